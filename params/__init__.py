@@ -1,0 +1,1 @@
+"""The shipped recipes. A folder named after a recipe holds its data and scripts."""

@@ -1,0 +1,1 @@
+"""The command line: commands parse, call and print, and import lazily."""

@@ -1,0 +1,1 @@
+"""Forward passes and sampling that compute each distinct prefix once."""

@@ -1,0 +1,1 @@
+"""What a stage kind is, and where kinds are found."""

@@ -1,0 +1,1 @@
+"""Loading models, adapting them, and saving them so that they load again."""

@@ -1,0 +1,1 @@
+"""From a recipe file to a graph of steps and its dvc.yaml."""

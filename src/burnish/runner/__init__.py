@@ -1,0 +1,1 @@
+"""Planning, freshness, and running one stage under DVC."""

@@ -1,0 +1,1 @@
+"""The one training routine, and the adapters that put TRL's trainers on it."""
