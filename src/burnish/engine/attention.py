@@ -1,0 +1,156 @@
+"""Attention over tokens laid out flat, plugged into Transformers by registration.
+
+A model builds its masks through our mask function and hands each to our attention function. So what we
+return as the "mask" is an `Attend`, which carries the layout and the model's own rule for which positions
+see which (causal, windowed, chunked). It also survives the recomputation of activation checkpointing.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.nn.functional import dropout, scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+from burnish.engine.tree import PrefixTree
+
+IMPLEMENTATION = "burnish_prefix_tree"
+
+# (batch, head, query position, key position) -> whether the query sees the key
+Rule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Unsupported(Exception):
+    """The model does something that the engine cannot reproduce."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One layer's attention arithmetic."""
+
+    scale: float | None
+    dropout: float
+    softcap: float | None
+
+    def __call__(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Tensors are [batch, heads, tokens, width]. `sees=None` means plain causal attention."""
+        groups = query.shape[1] // key.shape[1]
+        # Only the CPU's fused kernel takes grouped heads together with a mask.
+        if groups > 1 and (self.softcap or (sees is not None and query.device.type != "cpu")):
+            key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        if not self.softcap:
+            grouped = query.shape[1] != key.shape[1]
+            return scaled_dot_product_attention(
+                query, key, value, sees, self.dropout, sees is None, scale=self.scale, enable_gqa=grouped
+            )
+        scores = query @ key.transpose(2, 3) * (self.scale or query.shape[-1] ** -0.5)
+        scores = torch.tanh(scores / self.softcap) * self.softcap
+        if sees is None:
+            sees = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        weights = scores.masked_fill(~sees, -torch.inf).softmax(dim=-1, dtype=torch.float32)
+        return dropout(weights.to(value.dtype), self.dropout) @ value
+
+
+# (kernel, query, key, value), each [1, heads, tokens, width] -> [1, tokens, heads, width]
+Attend = Callable[[Kernel, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Layout(Protocol):
+    """What the flat tokens of one forward pass are to each other."""
+
+    def under(self, rule: Rule) -> Attend: ...
+
+
+class TreeLayout:
+    """The tokens are a prefix tree's nodes. `observe` sees each layer's keys and values, in order."""
+
+    def __init__(
+        self,
+        tree: PrefixTree,
+        device: torch.device,
+        observe: Callable[[torch.Tensor, torch.Tensor], None] | None = None,
+    ) -> None:
+        # Larger blocks waste arithmetic on masked pairs, and smaller ones waste kernel launches.
+        self.blocks = tree.blocks(128 if device.type == "cpu" else 1024)
+        keys = [np.concatenate([b.ancestors, np.arange(b.start, b.stop)]) for b in self.blocks]
+        self.key_counts = [len(block_keys) for block_keys in keys]
+        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self.chains = [not len(b.ancestors) and bool((tree.ends[b.start : b.stop] >= b.stop).all()) for b in self.blocks]
+        self.positions = torch.from_numpy(tree.positions).to(device)
+        self.ends = torch.from_numpy(tree.ends).to(device)
+        self.observe = observe
+
+    def under(self, rule: Rule) -> Attend:
+        masks = list(self._masks(rule))
+        query_counts = [block.stop - block.start for block in self.blocks]
+
+        def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            if self.observe:
+                self.observe(key, value)
+            # One gather and a split, since each slice's backward would fill a tensor of the full size.
+            keys, values = (x.index_select(2, self.keys).split(self.key_counts, dim=2) for x in (key, value))
+            blocks = zip(query.split(query_counts, dim=2), keys, values, masks, strict=True)
+            return torch.cat([kernel(*block).transpose(1, 2) for block in blocks], dim=1)
+
+        return attend
+
+    def _masks(self, rule: Rule) -> Iterator[torch.Tensor | None]:
+        for block, keys, is_chain in zip(self.blocks, self.keys.split(self.key_counts), self.chains, strict=True):
+            if is_chain and rule is causal_mask_function:
+                yield None
+                continue
+            queries = keys[len(block.ancestors) :, None]
+            descends = (keys <= queries) & (queries < self.ends[keys])
+            yield descends & allowed(rule, self.positions[queries], self.positions[keys])
+
+
+def allowed(rule: Rule, query_positions: torch.Tensor, key_positions: torch.Tensor) -> torch.Tensor:
+    first = query_positions.new_zeros(())
+    return rule(first, first, query_positions, key_positions)
+
+
+_layout: ContextVar[Layout] = ContextVar("layout")
+
+
+@contextmanager
+def laid_out(layout: Layout) -> Iterator[None]:
+    token = _layout.set(layout)
+    try:
+        yield
+    finally:
+        _layout.reset(token)
+
+
+def _mask(*, mask_function: Rule, use_vmap: bool = False, **_: Any) -> Attend:
+    if use_vmap:
+        raise Unsupported("its attention mask depends on more than positions")
+    return _layout.get().under(mask_function)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if not callable(attention_mask):
+        raise Unsupported("it builds its own attention mask")
+    if options.get("s_aux") is not None or options.get("position_bias") is not None:
+        raise Unsupported("its attention has sinks or a position bias")
+    return attention_mask(Kernel(scaling, dropout, softcap), query, key, value), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

@@ -1,0 +1,147 @@
+"""Serve TRL's `fused_lm_head=True` call, which returns per-token statistics instead of logits."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+from trl.trainer.utils import FusedCausalLMOutput
+
+from burnish.engine.shared import SharedPrefix, wrap_forward
+from burnish.engine.tree import sequence_cells
+
+IGNORED = -100
+LOGITS_AT_ONCE = 2**26
+
+# Each takes [tokens, vocabulary] logits and their log-softmax.
+STATISTICS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "entropy": lambda _, log_probs: -(log_probs.exp() * log_probs).sum(dim=1),
+    "mean_logits": lambda logits, _: logits.mean(dim=1),
+    "log_sum_sq_probs": lambda _, log_probs: (2 * log_probs).logsumexp(dim=1),
+    "top1": lambda logits, _: logits.argmax(dim=1),
+}
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a trainer reads from the head, besides the labels' log-probabilities."""
+
+    statistics: tuple[str, ...] = ()
+    differentiable: tuple[str, ...] = ()  # the statistics that enter the loss
+    temperature: float = 1.0
+
+
+def serve_shared(engine: SharedPrefix, head: Head) -> None:
+    """Project only the distinct supervised nodes."""
+    _serve(engine.model, partial(_shared_call, engine, head), engine.undo)
+
+
+def serve_plain(model: PreTrainedModel, undo: ExitStack) -> None:
+    """Give TRL's own call one right-padded row a sequence: the one layout that every architecture gets right.
+
+    Packed rows leak between examples in recurrent layers, and left padding shifts absolute positions.
+    """
+    _serve(model, partial(_plain_call, model.forward), undo)
+
+
+def _serve(model: PreTrainedModel, fused: Callable[..., FusedCausalLMOutput], undo: ExitStack) -> None:
+    unfused = model.forward
+
+    def forward(*args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
+        if not fused_lm_head:
+            return unfused(*args, **inputs)
+        routed = inputs.get("output_router_logits", False)
+        return fused(inputs["input_ids"], inputs["labels"], inputs.get("attention_mask"), inputs.get("position_ids"), routed)
+
+    # Trainers read the signature to learn what the model accepts.
+    forward.__wrapped__ = unfused  # type: ignore[attr-defined]
+    wrap_forward(model, forward, undo)
+
+
+def _shared_call(
+    engine: SharedPrefix,
+    head: Head,
+    input_ids: torch.Tensor,
+    labels: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    position_ids: torch.Tensor | None,
+    routed: bool,
+) -> FusedCausalLMOutput:
+    tree = engine.run_batch(input_ids, attention_mask, position_ids, routed)
+    supervised = labels[:, 1:] != IGNORED
+    targets = labels[:, 1:][supervised]
+    nodes, node_of_target = tree.nodes[:, :-1][supervised].unique(return_inverse=True)
+    config = engine.model.config.get_text_config()
+    project: Any = partial(_project, engine, head)
+    if engine.model.is_activation_checkpointing and torch.is_grad_enabled():
+        project = partial(checkpoint, project, use_reentrant=False)
+
+    # A batch without targets still needs one chunk, so that its loss has a gradient.
+    hidden = tree.hidden.index_select(0, nodes) if len(nodes) else tree.hidden[:1]
+    size = max(1, LOGITS_AT_ONCE // config.vocab_size)
+    order = node_of_target.argsort(stable=True)
+    counts = (node_of_target // size).bincount(minlength=1).tolist()
+    rows = (node_of_target[order] % size).split(counts)
+    chunks = [project(*chunk) for chunk in zip(hidden.split(size), rows, targets[order].split(counts), strict=True)]
+
+    values = {}
+    for name in chunks[0]:
+        flat = torch.cat([chunk[name] for chunk in chunks])[order.argsort()]
+        values[name] = flat.new_zeros(supervised.shape).masked_scatter(supervised, flat)
+    if "top1" in values:
+        values["is_top1"] = (values.pop("top1") == labels[:, 1:]) & supervised
+    loss = -values["log_probs"].sum() / supervised.sum().clamp(min=1)
+    if tree.router_logits is not None:
+        values["aux_loss"] = loss.new_zeros(())
+    if tree.router_logits:
+        experts = tree.router_logits[0].shape[-1]
+        values["aux_loss"] = load_balancing_loss_func(tree.router_logits, experts, config.num_experts_per_tok, attention_mask)
+    return FusedCausalLMOutput(loss=loss, label_mask=supervised, **values)
+
+
+def _project(
+    engine: SharedPrefix, head: Head, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    logits = engine.logits(hidden).float()
+    if head.temperature != 1:
+        logits = logits / head.temperature
+    log_probs = logits.log_softmax(dim=1)
+    values = {"log_probs": log_probs.flatten().gather(0, rows * logits.shape[1] + targets)}
+    for name in head.statistics:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and name in head.differentiable):
+            values[name] = STATISTICS[name](logits, log_probs).gather(0, rows)
+    return values
+
+
+def _plain_call(
+    forward: Callable[..., FusedCausalLMOutput],
+    input_ids: torch.Tensor,
+    labels: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    position_ids: torch.Tensor | None,
+    routed: bool,
+) -> FusedCausalLMOutput:
+    sequences = sequence_cells(input_ids, attention_mask, position_ids)
+    cells = pad_sequence([torch.from_numpy(np.array(s)) for s in sequences], True, -1).to(input_ids.device)
+    used = cells >= 0
+    output = forward(
+        input_ids=input_ids.flatten()[cells],
+        attention_mask=used.long(),
+        labels=labels.flatten()[cells].masked_fill(~used, IGNORED),
+        fused_lm_head=True,
+        **({"output_router_logits": True} if routed else {}),
+    )
+
+    def in_batch_layout(values: torch.Tensor) -> torch.Tensor:
+        predicted = used[:, 1:]
+        flat = values.new_zeros(input_ids.numel()).index_put((cells[:, 1:][predicted],), values[predicted])
+        return flat.view_as(input_ids)[:, 1:]
+
+    return FusedCausalLMOutput(**{name: in_batch_layout(x) if x.dim() == 2 else x for name, x in output.items()})

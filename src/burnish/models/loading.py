@@ -1,0 +1,68 @@
+"""Load a model, and refuse one whose weights are not all there."""
+
+from typing import Literal
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from burnish.data.encoder import Encoder
+from burnish.errors import UserError
+from burnish.models.source import ModelSource
+
+# "new_score" is a reward model about to be trained, whose head may be missing.
+ModelHead = Literal["language", "score", "new_score"]
+
+
+def load_config(source: ModelSource) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(source.location, **source.options)
+    except (OSError, ValueError) as error:
+        raise UserError(f"The model {source.location} cannot be loaded: {error}") from error
+
+
+def load_model(source: ModelSource, head: ModelHead, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    config = load_config(source)
+    if head == "new_score":
+        config.num_labels = 1
+    elif head == "score" and config.num_labels != 1:
+        raise UserError(f"{source.location} is not a reward model: it does not give one score for a conversation.")
+    loader = AutoModelForCausalLM if head == "language" else AutoModelForSequenceClassification
+    try:
+        model, found = loader.from_pretrained(
+            source.location, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **source.options
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"The model {source.location} cannot be loaded: {error}") from error
+    fresh = sorted(found["missing_keys"])
+    if head == "new_score":
+        fresh = [name for name in fresh if name.startswith(f"{model.base_model_prefix}.")]
+    if fresh:
+        raise UserError(
+            f"The model {source.location} lacks {len(fresh)} of its weights, such as {fresh[0]}, "
+            "which would start as random numbers. Check that its files are whole and match its config.json."
+        )
+    return model.to(device)
+
+
+def fit_to_tokenizer(model: PreTrainedModel, encoder: Encoder) -> None:
+    """Give the model the encoder's tokens: room for new ones, the pad token and the stop tokens."""
+    if len(encoder.tokenizer) > model.get_input_embeddings().num_embeddings and encoder.added_token_ids:
+        # Their embeddings are drawn at random. A fixed seed makes them the same in every stage.
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model.resize_token_embeddings(len(encoder.tokenizer))
+    model.config.get_text_config().pad_token_id = encoder.pad_id
+    if model.can_generate():
+        model.generation_config.pad_token_id = encoder.pad_id
+        model.generation_config.eos_token_id = list(encoder.stop_ids)
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model takes, if it has a limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)

@@ -1,0 +1,16 @@
+"""Where a model's files are."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    location: str  # a folder, or a Hub id
+    commit: str | None = None  # set for a Hub id
+    trust_remote_code: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
