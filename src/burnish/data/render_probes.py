@@ -108,6 +108,11 @@ def find_turn_marks(template: Template, added: re.Pattern[str], declared_stops: 
     with suppress(Unencodable):
         between = _between(template.render(chat, as_prompt=True), tag("text", 1), tag("text", 2))
 
+    after_question = prompt.partition(tag("text", 0))[2]
+    if closing == after_question:
+        # Asked or not, this template goes on to open another turn.
+        closing = "".join(added.findall(closing)[:1])
+
     written = _closing_token(closing, between, added, declared_stops)
     implied = None if written else next(iter(added.findall(between) or declared_stops), None)
     call_stop, before_result = _probe_tool_call(template, added, [*filter(None, [written]), *declared_stops])
@@ -116,9 +121,10 @@ def find_turn_marks(template: Template, added: re.Pattern[str], declared_stops: 
     stops = tuple(
         dict.fromkeys(filter(None, [written or implied, call_stop if written else implied_call_stop]))
     )
-    after_question = added.findall(prompt.partition(tag("text", 0))[2])[:1]
-    separators = frozenset([*stops, *added.findall(between), *after_question, *before_result])
-    opening = answered.removeprefix(prompt).partition(tag("text", 1))[0]
+    separators = frozenset(
+        [*stops, *added.findall(between), *added.findall(after_question)[:1], *before_result]
+    )
+    opening = answered[len(prompt) :].partition(tag("text", 1))[0] if answered.startswith(prompt) else ""
     return TurnMarks(stops, implied, implied_call_stop, separators, opening)
 
 

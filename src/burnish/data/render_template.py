@@ -1,15 +1,18 @@
 """A chat template as a function from messages to text."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-from jinja2 import TemplateError
-from transformers.utils.chat_template_utils import render_jinja_template
+import jinja2
+from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
 from burnish.data.records import Message
 from burnish.errors import UserError
 
 Tools = list[dict[str, Any]] | None
+
+_PLAIN_KEYS = {"role", "content", "weight"}
 
 
 class Unencodable(UserError):
@@ -25,14 +28,41 @@ class Template:
     def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
         """What `apply_chat_template` gives, without its work on the tokenizer at every call."""
         try:
-            texts, _ = render_jinja_template(
-                [[{key: value for key, value in turn.items() if value is not None} for turn in messages]],
-                tools=tools or None,
-                chat_template=self.source_with_tools if tools else self.source,
-                add_generation_prompt=as_prompt,
-                **self.special_tokens,
-            )
+            if tools or not all(
+                turn.keys() <= _PLAIN_KEYS and type(turn.get("content")) is str for turn in messages
+            ):
+                return self._render_any(messages, tools, as_prompt)
+            return self._render_plain(messages, as_prompt)
         # A template is a program: on a row that it does not expect, it fails as Python does.
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise Unencodable(f"the chat template refuses it: {error}") from error
+
+    def _render_any(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
+        texts, _ = render_jinja_template(
+            [[{key: value for key, value in turn.items() if value is not None} for turn in messages]],
+            tools=tools or None,
+            chat_template=self.source_with_tools if tools else self.source,
+            add_generation_prompt=as_prompt,
+            **self.special_tokens,
+        )
         return texts[0]
+
+    def _render_plain(self, messages: list[Message], as_prompt: bool) -> str:
+        """Messages of plain text need none of the copying that takes Transformers longer than rendering."""
+        compiled = _compiled(self.source)
+        return compiled.render(
+            self.special_tokens,
+            messages=messages,
+            tools=None,
+            documents=None,
+            add_generation_prompt=as_prompt,
+        )
+
+
+@cache
+def _compiled(source: str) -> jinja2.Template:
+    """A template of our own, in Transformers' sandbox."""
+    template = _compile_jinja_template(source).environment.from_string(source)
+    # Jinja copies its chain of globals at every render, and a flat dict copies many times faster.
+    template.globals = dict(template.globals)
+    return template

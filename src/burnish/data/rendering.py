@@ -4,6 +4,7 @@ Nothing here needs generation markers. The answer is what the template adds to t
 conversation gains that one message.
 """
 
+import re
 from typing import NamedTuple
 
 from burnish.data.records import Message
@@ -13,6 +14,7 @@ from burnish.data.tokenising import any_of
 from burnish.errors import UserError
 
 _OUTLINES_REMEMBERED = 10_000
+_TAG_OR_WORD = re.compile(r"<[^<>\s]*>|(\w+)")
 
 
 class Turn(NamedTuple):
@@ -39,25 +41,27 @@ class Renderer:
 
     def turn(self, messages: list[Message], tools: Tools) -> Turn:
         """The last message, an assistant's, and the prompt that it answers."""
-        turn = self._turn(messages, tools)
-        self._refuse_losses("turn", messages, tools)
-        return turn
-
-    def _turn(self, messages: list[Message], tools: Tools) -> Turn:
         prompt = self.template.render(messages[:-1], tools, as_prompt=True)
         answered = self.template.render(messages, tools)
+        self._refuse_losses("turn", messages, tools)
         if not answered.startswith(prompt):
             raise Unencodable(
                 "the chat template writes the prompt differently once the answer follows it, so training "
                 "would not match inference (if it opens a reasoning block, add `reasoning_content` or "
                 "turn thinking off in `template_args`; otherwise set another `chat_template`)"
             )
-        if stop := self._stop.search(answered, len(prompt)):
-            return Turn(prompt, answered[len(prompt) : stop.end()])
-        implied = self.marks.implied_call_stop if messages[-1].get("tool_calls") else self.marks.implied_stop
+        answer = self._until_stop(answered[len(prompt) :], messages[-1])
+        if not _has_every_word(answer, messages[-1].get("content") or ""):
+            raise Unencodable("the chat template leaves out part of an answer's text, such as its reasoning")
+        return Turn(prompt, answer)
+
+    def _until_stop(self, text: str, answer: Message) -> str:
+        if stop := self._stop.search(text):
+            return text[: stop.end()]
+        implied = self.marks.implied_call_stop if answer.get("tool_calls") else self.marks.implied_stop
         if implied is None:
             raise Unencodable("the chat template ends the answer without a stop token")
-        return Turn(prompt, answered[len(prompt) :] + implied)
+        return text + implied
 
     def _refuse_losses(self, use: str, messages: list[Message], tools: Tools) -> None:
         """Render stand-ins, once for each outline of a conversation, and look for every part of them.
@@ -70,7 +74,10 @@ class Renderer:
             return
         chat, listed = stand_ins(*outlines), stand_in_tools() if tools else None
         if use == "turn":
-            context, answer = self._turn(chat, listed)
+            context = self.template.render(chat[:-1], listed, as_prompt=True)
+            answer = self.template.render(chat, listed)
+            if answer.startswith(context):
+                answer = self._until_stop(answer[len(context) :], chat[-1])
             lost = _lost_part(outlines[-1], len(outlines) - 1, answer, is_answer=True)
             outlines = outlines[:-1]
         else:
@@ -99,3 +106,8 @@ def _lost_part(outline: Outline, index: int, text: str, *, is_answer: bool) -> s
     if any(tag(f"call{number}x", index) not in text for number in range(outline.tool_calls)):
         return f"a tool call of {message}"
     return None
+
+
+def _has_every_word(answer: str, content: str) -> bool:
+    """Templates trim an answer and lay out its tags anew. Some also cut it at a tag, which this notices."""
+    return content.strip() in answer or all(word in answer for word in _TAG_OR_WORD.findall(content))

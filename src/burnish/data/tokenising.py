@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from burnish.data.render_template import Unencodable
+from burnish.data.token_words import Words, keeps_words_apart, token_ids
 
 # Put inside a typed control token, and taken out again by `encode`. No UTF-8 text holds a lone surrogate.
 _BREAK = "\udfff"
@@ -41,6 +42,7 @@ class Tokeniser:
             and not any(token.content in other.content[1:] for other in added)
         ]
         self._cut = re.compile(f"({any_of(cuts).pattern})")
+        self._words = Words(backend) if keeps_words_apart(backend) else None
         self._seen: dict[str, list[int]] = {}
         self._seen_characters = 0
 
@@ -95,8 +97,7 @@ class Tokeniser:
         raise Unencodable("the tokenizer cannot start a new token where the answer starts")
 
     def _plain(self, text: str) -> list[int]:
-        # Only the batch call has a form that skips computing offsets.
-        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return token_ids(self._backend, text) if self._words is None else self._words.encode(text)
 
 
 def _require_unicode(text: str) -> None:
