@@ -53,7 +53,7 @@ _SERVED_BY: dict[View, tuple[Shape, ...]] = {
 
 
 def shape_of(record: Record) -> Shape:
-    # `text`, `label` and `labels` decide nothing before the others, since users' own columns bear those names.
+    # `text`, `label` and `labels` decide nothing before the others, since users have columns of those names.
     if "messages" in record:
         return Shape.demonstration
     if "chosen" in record:

@@ -89,7 +89,7 @@ def shapes_in(folder: Path, split: str) -> set[Shape]:
 
 
 def prompt_keys(folder: Path, split: str, *, earlier_turns: bool = False) -> set[int]:
-    """The `prompt_key` of each row. `earlier_turns` adds the prompts that a conversation answers on its way."""
+    """The `prompt_key` of each row. `earlier_turns` adds those of a conversation's earlier turns."""
     with _open(folder, split) as file:
         keys = set(file.read(["prompt_key"])["prompt_key"].to_numpy().tolist())
         if earlier_turns:
@@ -181,6 +181,6 @@ def _open_file(path: Path) -> pq.ParquetFile:
     if (file.schema_arrow.metadata or {}).get(_VERSION_KEY) != FORMAT_VERSION:
         file.close()
         raise UserError(
-            f"{path} is not a dataset in this version's format. Run the stage that made it again with --force."
+            f"{path} is not a dataset in this version's format. Rerun the stage that made it with --force."
         )
     return file

@@ -1,0 +1,135 @@
+"""The one pass over the sources: records go to the spool, their facts to the ledger, bad rows aside."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import orjson
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from burnish.data.cells import BadRow, as_text
+from burnish.data.columns import find_column
+from burnish.data.curation import Curation
+from burnish.data.draws import key_of
+from burnish.data.ledger import FACTS, TRAIN, UNDECIDED, Fate, Ledger
+from burnish.data.lengths import length_of
+from burnish.data.reading import Chunk, Row, chunks_of, rows_of
+from burnish.data.records import FIELDS, Record, Shape, answer_text, shape_of
+from burnish.data.rejections import Rejections
+from burnish.data.sources import Source
+from burnish.data.spool import Spool
+from burnish.data.store import SPLITS, to_batch
+from burnish.data.workers import map_on_all_cores
+from burnish.errors import UserError
+
+if TYPE_CHECKING:
+    from burnish.data.encoder import Encoder
+
+Locate = Callable[[Source], tuple[Path, str | None]]
+
+SHAPES = list(Shape)
+
+
+class _Taken(NamedTuple):
+    source: int
+    batch: pa.RecordBatch
+    facts: NDArray[np.void]
+    rejected: list[Row]
+    filtered: int
+
+
+def take_in(
+    curation: Curation, locate: Locate, encoder: "Encoder | None", spool: Spool, rejections: Rejections
+) -> tuple[Ledger, list[Counter[Fate]]]:
+    """The ledger, and for each source the counts of the rows that never reach it."""
+    unlisted: list[Counter[Fate]] = [Counter() for _ in curation.sources]
+    facts, earlier_keys, earlier_rows, start = [], [], [], 0
+    taker = _Taker(curation.split_by, curation.max_length, encoder)
+    with spool.writer() as writer, closing(map_on_all_cores(taker, _chunks(curation, locate))) as results:
+        for taken in results:
+            writer.write_batch(taken.batch)
+            rejections.add(taken.rejected)
+            unlisted[taken.source].update({Fate.rejected: len(taken.rejected), Fate.filtered: taken.filtered})
+            facts.append(taken.facts)
+            # Copies, since a view would keep the whole batch alive.
+            earlier_keys.append(np.array(taken.batch["earlier_keys"].flatten()))
+            earlier_rows.append(np.array(taken.batch["earlier_keys"].value_parent_indices()) + start)
+            start += len(taken.batch)
+    rejections.check(start + rejections.count, curation.max_rejected)
+    ledger = Ledger(np.concatenate(facts), np.concatenate(earlier_keys), np.concatenate(earlier_rows))
+    for index, source in enumerate(curation.sources):
+        if index not in ledger["source"]:
+            if unlisted[index][Fate.rejected]:
+                raise rejections.error(f"No row of {source.name} can be used. Mend it, or remove the source.")
+            raise UserError(f"No row of {source.name} passes `where: {source.where}`. Check its values.")
+    return ledger, unlisted
+
+
+def _chunks(curation: Curation, locate: Locate) -> Iterator[tuple[int, Chunk]]:
+    for index, source in enumerate(curation.sources):
+        for chunk in chunks_of(source, *locate(source)):
+            yield index, chunk
+
+
+@dataclass(frozen=True)
+class _Taker:
+    split_by: str | None
+    max_length: int | None
+    encoder: "Encoder | None"
+
+    def __call__(self, item: tuple[int, Chunk]) -> _Taken:
+        source, chunk = item
+        split_by = self.split_by if chunk.into is None else None
+        records, groups, rejected = [], [], []
+        for row in rows_of(chunk):
+            try:
+                if row.record is None:
+                    raise BadRow(row.rejected)
+                if split_by is not None:
+                    groups.append(_group_key(split_by, row.fields | row.record))
+                records.append(row.record)
+            except BadRow as error:
+                rejected.append(Row(row.file, row.number, rejected=str(error)))
+
+        batch = to_batch(records)
+        shapes = [shape_of(record) for record in records]
+        facts = np.zeros(len(records), FACTS)
+        facts["source"] = source
+        facts["shape"] = [SHAPES.index(shape) for shape in shapes]
+        facts["split"] = UNDECIDED if chunk.into is None else SPLITS.index(chunk.into)
+        facts["is_benchmark"] = facts["split"] > TRAIN
+        facts["prompt_key"] = batch["prompt_key"].to_numpy()
+        facts["split_key"] = facts["prompt_key"] if split_by is None else groups
+        facts["content_key"] = list(map(_content_key, records, shapes))
+        facts["longer_side"] = np.sign(list(map(_chosen_lead, records, shapes)))
+        if records and self.encoder is not None and self.max_length is not None:
+            facts[["longest", "tokens", "supervised"]] = [length_of(each, self.encoder) for each in records]
+            facts["fate"][facts["longest"] > self.max_length] = Fate.too_long
+        return _Taken(source, batch, facts, rejected, len(chunk.rows) - len(records) - len(rejected))
+
+
+def _group_key(name: str, columns: Record) -> int:
+    column = find_column(name, columns)
+    if column is None or columns[column] is None or not (group := as_text(columns[column]).strip()):
+        raise BadRow(f"the row has no `{name}`, which `split_by` names. Fill it in, or correct the name.")
+    return key_of(group.encode())
+
+
+def _content_key(record: Record, shape: Shape) -> int:
+    """An id or a date does not make a row new. A prompt's columns may: they tell rewards what is right."""
+    names = record if shape is Shape.prompt else (*FIELDS[shape], "tools", "solution")
+    return key_of(orjson.dumps({name: record.get(name) for name in names}, option=orjson.OPT_SORT_KEYS))
+
+
+def _chosen_lead(record: Record, shape: Shape) -> int:
+    if shape is not Shape.pair:
+        return 0
+    chosen, rejected = (
+        sum(len(answer_text(turn)) for turn in record[side]) for side in ("chosen", "rejected")
+    )
+    return chosen - rejected

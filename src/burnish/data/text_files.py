@@ -1,0 +1,92 @@
+"""Files as bytes and as text, and the rows of plain text."""
+
+import gzip
+import io
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import IO, Any
+
+import charset_normalizer
+import zstandard
+
+from burnish.data.cells import MAX_ROW_CHARACTERS, RawRow, as_raw_row
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstandard.open, ".zstd": zstandard.open}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
+_SAMPLE_BYTES = 1 << 23
+HEAD_CHARACTERS = 1 << 20
+
+
+class BadFile(Exception):
+    """A whole file cannot be read. The message follows `FILE: ` and gives the cause and the mend."""
+
+
+def format_suffix(path: Path) -> str:
+    """The ending that says what a file holds, behind any that says how it is compressed."""
+    return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in _OPENERS
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+
+
+def seekable(path: Path) -> Path | IO[bytes]:
+    """What to hand to a library that jumps about in a file."""
+    if not is_compressed(path):
+        return path
+    with open_bytes(path) as file:
+        return io.BytesIO(file.read())
+
+
+def open_text(path: Path) -> IO[str]:
+    """Bytes that do not decode become surrogates, so that their row is rejected and the others are read."""
+    encoding = _encoding_of(path)
+    errors = "surrogatepass" if encoding.startswith("utf_16") else "surrogateescape"
+    return io.TextIOWrapper(open_bytes(path), encoding=encoding, errors=errors)
+
+
+def _encoding_of(path: Path) -> str:
+    with open_bytes(path) as file:
+        sample = file.read(_SAMPLE_BYTES)
+    if len(sample) == _SAMPLE_BYTES:
+        # Whole lines and an even length, so that no character is cut.
+        sample = sample[: (sample.rfind(b"\n") + 1) // 2 * 2]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    return "utf_8_sig" if match is None or match.encoding == "utf_8" else match.encoding
+
+
+def read_head(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read(HEAD_CHARACTERS)
+
+
+def bounded_lines(file: IO[str]) -> Iterator[str]:
+    """The lines of a file. Of one that is too long for a row, only enough to tell so."""
+    while line := file.readline(MAX_ROW_CHARACTERS + 1):
+        yield line
+        while line and not line.endswith("\n"):
+            line = file.readline(HEAD_CHARACTERS)
+
+
+def text_rows(path: Path) -> Iterator[RawRow]:
+    """A row is a paragraph or, in a file without blank lines, a line."""
+    has_paragraphs = any(not line.strip() for line in read_head(path).strip().split("\n"))
+    with open_text(path) as file:
+        lines = enumerate(bounded_lines(file), start=1)
+        for is_blank, run in groupby(lines, key=lambda line: line[1].isspace()):
+            if not is_blank:
+                for number, text in [_paragraph(run)] if has_paragraphs else run:
+                    yield as_raw_row(number, {"text": text.removesuffix("\n")})
+
+
+def _paragraph(lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
+    number, text = next(lines)
+    for _, line in lines:
+        if len(text) <= MAX_ROW_CHARACTERS:
+            text += line
+    return number, text

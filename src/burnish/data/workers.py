@@ -1,0 +1,60 @@
+"""Apply a function to a stream on every core, in order, with little of the stream in memory at a time."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Up to this many items are done sooner than workers start.
+ITEMS_WITHOUT_WORKERS = 8
+
+_worker_function: Callable[[Any], Any]
+
+
+def map_on_all_cores(
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> Generator[Result, None, None]:
+    """`function` reaches each worker once, so it may carry large state."""
+    items = iter(items)
+    first = list(islice(items, ITEMS_WITHOUT_WORKERS + 1))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if len(first) <= ITEMS_WITHOUT_WORKERS or cores == 1:
+        yield from map(function, chain(first, items))
+        return
+    # A forked worker shares the parent's imports; a spawned one spends seconds and 100s of MB on its own.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    with ProcessPoolExecutor(cores, context, _start_worker, (function,)) as pool:
+        pending: deque[Future[Result]] = deque()
+        for item in chain(first, items):
+            pending.append(pool.submit(_apply, item))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _start_worker(function: Callable[[Any], Any]) -> None:
+    global _worker_function
+    _worker_function = function
+    # A tokenizer's threads do not survive a fork, and the other cores have workers of their own.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A worker whose parent was killed would wait for work forever, holding its parent's locks."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _apply(item: Any) -> Any:
+    return _worker_function(item)
