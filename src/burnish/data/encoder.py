@@ -134,13 +134,19 @@ class Encoder:
         for index in answers:
             prompt_ids, answer_ids = self._turn(messages[: index + 1], tools)
             known = _shared_length(sequences[-1].input_ids, prompt_ids)
-            if known < len(sequences[-1].input_ids):
+            is_rewritten = known < len(sequences[-1].input_ids)
+            if is_rewritten:
                 sequences.append(Sequence(prompt_ids[:known], [IGNORED] * known))
+            # Here the new part of the prompt holds earlier answers, and nothing shows where they lie.
+            if supervise == "all" and (is_rewritten or index == answers[0]) and _has_muted(messages[:index]):
+                raise Unencodable("`supervise: all` would train on an assistant turn that has `weight: 0`")
             ids, labels = sequences[-1]
             ids += prompt_ids[known:] + answer_ids
             labels += prompt_ids[known:] if supervise == "all" else [IGNORED] * (len(prompt_ids) - known)
             labels += answer_ids if is_answer(messages[index]) else [IGNORED] * len(answer_ids)
-        return [sequence for sequence in sequences if sequence.has_targets()]
+        if not all(sequence.has_targets() for sequence in sequences):
+            raise Unencodable("the chat template leaves it no token to learn from")
+        return sequences
 
     def pair(self, record: Record) -> Pair:
         prompt_ids, chosen_ids = self._completion(record, record["chosen"])
@@ -172,7 +178,10 @@ class Encoder:
         """A sampled completion as a message's text: without its stop token, or what the template adds."""
         ids = list(ids)
         end = next((index for index, token in enumerate(ids) if token in self.stop_ids), len(ids))
-        return self.decode(ids[:end]).removeprefix(self._renderer.marks.opening if self._renderer else "")
+        text = self.decode(ids[:end])
+        if self._renderer is None:
+            return text
+        return text.removeprefix(self._renderer.marks.opening).removesuffix(self._renderer.marks.ending)
 
     def save(self, folder: str | Path) -> None:
         self.tokenizer.backend_tokenizer.no_truncation()
@@ -234,6 +243,10 @@ class Encoder:
 
 def _answered(prompt_ids: list[int], answer_ids: list[int]) -> Sequence:
     return Sequence(prompt_ids + answer_ids, [IGNORED] * len(prompt_ids) + answer_ids)
+
+
+def _has_muted(messages: list[Message]) -> bool:
+    return any(message["role"] == "assistant" and not is_answer(message) for message in messages)
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:

@@ -18,7 +18,7 @@ from burnish.data.chat import Supervise
 from burnish.data.encoder import IGNORED, Encoder
 from burnish.data.encoding_rows import COLUMNS, Chunk, Form, Overlong, RowMaker
 from burnish.data.encoding_workers import make_chunks
-from burnish.data.packing import Packing, flat, pack
+from burnish.data.packing import Packing, bounds_of, flat, pack, row_lengths
 from burnish.data.store import count_rows, read_split
 from burnish.errors import UserError
 
@@ -119,8 +119,10 @@ def _write_rows(
 def _count_tokens(table: pa.Table) -> tuple[int, int]:
     """All tokens, with a pair's prompt once for each side, and those that the loss reads."""
     if "labels" in table.column_names:
-        labels = flat(table, "labels")
-        return len(labels), int((labels != IGNORED).sum())
+        is_labelled = flat(table, "labels") != IGNORED
+        # Nothing predicts a row's first token.
+        is_labelled[bounds_of(row_lengths(table))[:-1]] = False
+        return len(is_labelled), int(is_labelled.sum())
     answers = len(flat(table, "chosen_ids")) + len(flat(table, "rejected_ids"))
     prompts = len(flat(table, "prompt_ids")) if "prompt_ids" in table.column_names else 0
     return 2 * prompts + answers, answers

@@ -18,10 +18,14 @@ CHUNKS_WITHOUT_WORKERS = 8
 _worker_maker: RowMaker
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def make_chunks(maker: RowMaker, records: Iterator[Record]) -> Generator[Chunk, None, None]:
     batches = iter(lambda: list(islice(records, CHUNK_RECORDS)), [])
     first = list(islice(batches, CHUNKS_WITHOUT_WORKERS + 1))
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = usable_cores()
     if len(first) <= CHUNKS_WITHOUT_WORKERS or cores == 1:
         yield from map(maker, chain(first, batches))
         return

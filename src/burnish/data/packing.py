@@ -67,7 +67,7 @@ def bounds_of(lengths: Iterable[int]) -> np.ndarray:
     return np.cumsum([0, *lengths])
 
 
-def _lengths(table: pa.Table) -> list[int]:
+def row_lengths(table: pa.Table) -> list[int]:
     return table["input_ids"].combine_chunks().value_lengths().to_pylist()
 
 
@@ -85,9 +85,9 @@ def _windows(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
 
 
 def _best_fit(table: pa.Table, max_length: int) -> pa.Table:
-    bins = best_fit_decreasing(_lengths(table), max_length)
+    bins = best_fit_decreasing(row_lengths(table), max_length)
     ordered = table.take([index for members in bins for index in members])
-    examples = bounds_of(_lengths(ordered))
+    examples = bounds_of(row_lengths(ordered))
     return _rows(
         flat(ordered, "input_ids"), flat(ordered, "labels"), examples, examples[bounds_of(map(len, bins))]
     )
@@ -98,7 +98,7 @@ def _wrapped(windows: Iterable[pa.Table], max_length: int) -> Iterator[pa.Table]
     rest: pa.Table | None = None
     for window in windows:
         table = window if rest is None else pa.concat_tables([rest, window])
-        ids, labels, examples = flat(table, "input_ids"), flat(table, "labels"), bounds_of(_lengths(table))
+        ids, labels, examples = flat(table, "input_ids"), flat(table, "labels"), bounds_of(row_lengths(table))
         end = len(ids) - len(ids) % max_length
         rows = np.arange(0, end + 1, max_length)
         yield _with_targets(_rows(ids[:end], labels[:end], np.union1d(examples[examples < end], rows), rows))
@@ -107,7 +107,7 @@ def _wrapped(windows: Iterable[pa.Table], max_length: int) -> Iterator[pa.Table]
             {"input_ids": list_column(ids[end:], left), "labels": list_column(labels[end:], left)}
         )
     if rest is not None and len(rest):
-        examples = bounds_of(_lengths(rest))
+        examples = bounds_of(row_lengths(rest))
         yield _with_targets(_rows(flat(rest, "input_ids"), flat(rest, "labels"), examples, examples[[0, -1]]))
 
 
@@ -128,4 +128,4 @@ def _rows(ids: np.ndarray, labels: np.ndarray, examples: np.ndarray, rows: np.nd
 def _with_targets(table: pa.Table) -> pa.Table:
     """Wrapping can fill a whole row with a prompt."""
     targets_before = np.concatenate([[0], np.cumsum(flat(table, "labels") != IGNORED)])
-    return table.filter(np.diff(targets_before[bounds_of(_lengths(table))]) > 0)
+    return table.filter(np.diff(targets_before[bounds_of(row_lengths(table))]) > 0)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from burnish.data.records import Message
 from burnish.data.render_template import Template, Tools, Unencodable
+from burnish.data.tokenising import any_of
 
 
 class Outline(NamedTuple):
@@ -26,8 +27,9 @@ class TurnMarks(NamedTuple):
     implied_call_stop: str | None
     # Added tokens that separate turns, whether or not the tokenizer calls them special.
     separators: frozenset[str]
-    # What stands between the generation prompt and an answer's first word.
+    # What stands between the generation prompt and an answer's first word, and between its last and the stop.
     opening: str
+    ending: str
 
 
 USER, ANSWER = Outline("user"), Outline("assistant")
@@ -121,11 +123,13 @@ def find_turn_marks(template: Template, added: re.Pattern[str], declared_stops: 
     stops = tuple(
         dict.fromkeys(filter(None, [written or implied, call_stop if written else implied_call_stop]))
     )
+    ends = [*stops, *declared_stops]
     separators = frozenset(
-        [*stops, *added.findall(between), *added.findall(after_question)[:1], *before_result]
+        [*ends, *added.findall(between), *added.findall(after_question)[:1], *before_result]
     )
     opening = answered[len(prompt) :].partition(tag("text", 1))[0] if answered.startswith(prompt) else ""
-    return TurnMarks(stops, implied, implied_call_stop, separators, opening)
+    ending = any_of(ends).split(answered.partition(tag("text", 1))[2])[0]
+    return TurnMarks(stops, implied, implied_call_stop, separators, opening, ending)
 
 
 def _closing_token(closing: str, between: str, added: re.Pattern[str], declared: list[str]) -> str | None:

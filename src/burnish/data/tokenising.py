@@ -10,7 +10,9 @@ from burnish.data.render_template import Unencodable
 from burnish.data.token_words import Words, keeps_words_apart, token_ids
 
 # Put inside a typed control token, and taken out again by `encode`. No UTF-8 text holds a lone surrogate.
-_BREAK = "\udfff"
+_BREAK = "\udb7e"
+# How a template spells it that writes a tool call as ASCII JSON, or as Python does.
+_ESCAPED_BREAK = ascii(_BREAK).strip("'")
 _REMEMBERED_CHARACTERS = 1_000_000
 
 
@@ -31,7 +33,8 @@ class Tokeniser:
         """`separators` are guarded like special tokens. `written` is a sample of the template's output."""
         self._backend = backend
         added = list(backend.get_added_tokens_decoder().values())
-        self._control = any_of([*separators, *(token.content for token in added if token.special)])
+        special = [token.content for token in added if token.special]
+        self._control = any_of([*separators, *special, _ESCAPED_BREAK])
         self._control_starts = re.compile(f"(?=(?:{self._control.pattern})).", re.DOTALL)
         cuts = [
             token.content
@@ -73,12 +76,12 @@ class Tokeniser:
         if joined[: len(prompt_ids)] == prompt_ids:
             return joined[len(prompt_ids) :]
         # A token spans the boundary, as two newlines often do. At inference the prompt ends where it ends.
-        return [token for piece in answer.split(_BREAK) for token in self._continuation(piece)]
+        return [token for piece in _pieces(answer) for token in self._continuation(piece)]
 
     def _part(self, text: str) -> list[int]:
         ids = self._seen.get(text)
         if ids is None:
-            first, *rest = text.split(_BREAK)
+            first, *rest = _pieces(text)
             ids = self._plain(first)
             for piece in rest:
                 ids += self._continuation(piece)
@@ -98,6 +101,10 @@ class Tokeniser:
 
     def _plain(self, text: str) -> list[int]:
         return token_ids(self._backend, text) if self._words is None else self._words.encode(text)
+
+
+def _pieces(text: str) -> list[str]:
+    return text.replace(_ESCAPED_BREAK, _BREAK).split(_BREAK)
 
 
 def _require_unicode(text: str) -> None:

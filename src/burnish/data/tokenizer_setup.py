@@ -1,7 +1,9 @@
 """Load a model's tokenizer and give it the recipe's chat format."""
 
+import difflib
 import re
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
@@ -64,7 +66,7 @@ def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def install_format(tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> list[int]:
-    """Set the template and its defaults. Returns the ids that the vocabulary gained."""
+    """Set the template and its defaults. Returns the ids of the markers that are new to the model."""
     chat.verify()
     own = tokenizer.chat_template or {}
     sources: dict[str, str] = {}
@@ -74,10 +76,11 @@ def install_format(tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> list
 
     added: list[int] = []
     if (given := chat.template_text()) is not None:
-        sources = {"default": given}
         template = Template(given, given, tokenizer.special_tokens_map)
         defaults = replace(defaults, write_bos=_lacks_bos(tokenizer, template))
-        added = _add_markers(tokenizer, template)
+        added = _add_markers(tokenizer, template, own_sources=list(sources.values()))
+        sources = {"default": given}
+    _refuse_misspelt_args(chat, " ".join(sources.values()))
     defaults = replace(
         defaults,
         system=defaults.system if chat.system is None else chat.system,
@@ -99,14 +102,33 @@ def _lacks_bos(tokenizer: PreTrainedTokenizerBase, template: Template) -> bool:
     return bool(leading_ids(tokenizer)) and not text.startswith(tokenizer.bos_token)
 
 
-def _add_markers(tokenizer: PreTrainedTokenizerBase, template: Template) -> list[int]:
-    text = "".join(sample_renderings(template))
-    known, size = tokenizer.get_added_vocab(), len(tokenizer)
+def _add_markers(tokenizer: PreTrainedTokenizerBase, template: Template, own_sources: list[str]) -> list[int]:
+    """Make tokens of the template's markers. Returns those whose embeddings have yet to be learned."""
     markers = [
         marker
-        for marker in dict.fromkeys(_MARKER.findall(text))
+        for marker in dict.fromkeys(_MARKER.findall("".join(sample_renderings(template))))
         # Paired tags such as <tool_call> are markup inside a turn, which plain text serves as well.
-        if marker not in known and not marker.startswith("</") and f"</{marker[1:]}" not in template.source
+        if not marker.startswith("</") and f"</{marker[1:]}" not in template.source
     ]
-    tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in markers], True)
-    return list(range(size, len(tokenizer)))
+    known = tokenizer.get_added_vocab()
+    missing = [marker for marker in markers if marker not in known]
+    tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in missing], True)
+
+    # Many base models reserve chat markers that their pretraining never showed them.
+    own = [Template(source, source, template.special_tokens) for source in own_sources]
+    seen = "".join([*template.special_tokens.values(), *chain.from_iterable(map(sample_renderings, own))])
+    return sorted(
+        tokenizer.convert_tokens_to_ids(marker)
+        for marker in markers
+        if marker in missing or marker not in seen
+    )
+
+
+def _refuse_misspelt_args(chat: ChatFormat, source: str) -> None:
+    """A name that this template does not read may be meant for another model's. A near miss is a typo."""
+    words = set(re.findall(r"\w+", source))
+    for name in chat.template_args.keys() - words:
+        if nearest := difflib.get_close_matches(name, words, n=1, cutoff=0.85):
+            raise SettingError(
+                ("template_args", name), f"is not read by the chat template. Did you mean {nearest[0]}?"
+            )
