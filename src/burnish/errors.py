@@ -1,13 +1,20 @@
 """The errors that burnish raises on purpose. The command line prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+Key = tuple[str | int, ...]
 
 
 class BurnishError(Exception):
     """A run cannot go on, and the message says why."""
 
     exit_status = 1
+
+
+class Interrupted(BurnishError):
+    """A stage was told to stop, or an input of its was edited. Its work so far is still good."""
 
 
 class UserError(BurnishError):
@@ -19,7 +26,7 @@ class UserError(BurnishError):
 class SettingError(UserError):
     """A stage's setting is wrong. The recipe puts the file, the line and the dotted key before `problem`."""
 
-    def __init__(self, key: tuple[str | int, ...], problem: str) -> None:
+    def __init__(self, key: Key, problem: str) -> None:
         super().__init__(key, problem)
         self.key = key
         self.problem = problem
@@ -34,3 +41,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word, names, n=1):
         return f" Did you mean {nearest[0]}?"
     return f" Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
+
+
+@contextmanager
+def under(*key: str | int) -> Iterator[None]:
+    """Put `key` before the key of a `SettingError`, for settings that are nested in others."""
+    try:
+        yield
+    except SettingError as error:
+        raise SettingError((*key, *error.key), error.problem) from error

@@ -1,9 +1,36 @@
 """The base of everything that a recipe can set."""
 
-from pydantic import BaseModel, ConfigDict
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
 
 
 class Settings(BaseModel):
     """Frozen, and strict about keys, so that a typo is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+class Resources(Settings):
+    """How a stage uses the machine. None of it is part of the stage's identity."""
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    micro_batch: PositiveInt | None = None
+    gradient_checkpointing: bool | None = None
+    shared_prefix: bool = True
+    checkpoint_minutes: PositiveFloat = 10
+    checkpoint_steps: PositiveInt | None = None
+    keep_checkpoints: NonNegativeInt = 0
+    reward_timeout: PositiveFloat = 300
+
+
+def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
+    """Nested mappings as one, with joined keys."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            flat |= {f"{key}{separator}{inner}": leaf for inner, leaf in flatten(value, separator).items()}
+        else:
+            flat[str(key)] = value
+    return flat

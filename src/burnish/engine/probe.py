@@ -1,18 +1,12 @@
 """Decide from the model's behaviour, never from its name, whether the engine may run it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from transformers import PreTrainedModel
 
 from burnish.engine.attention import Unsupported
 from burnish.engine.shared import SharedPrefix
+from burnish.models.outputs import evaluating, tolerance
 from burnish.reporting import Reporter
-
-# Relative to the largest value. Rounding stays well below these; see docs/engine.md.
-FLOAT32_TOLERANCE = 5e-5
-HALF_TOLERANCE = 5e-2
 
 
 def accelerate(model: PreTrainedModel, reporter: Reporter) -> SharedPrefix | None:
@@ -41,17 +35,6 @@ def attach(model: PreTrainedModel) -> SharedPrefix:
             raise Unsupported(f"it fails on a flat batch ({type(error).__name__}: {error})") from error
     engine.distinct_tokens = 0
     return engine
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Switch dropout off for a while."""
-    was_training = model.training
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(was_training)
 
 
 def _branching_batch(model: PreTrainedModel) -> torch.Tensor:
@@ -84,7 +67,7 @@ def _compare(engine: SharedPrefix, input_ids: torch.Tensor, expected: tuple[torc
     exact = engine.model.dtype == torch.float32 and not torch.is_autocast_enabled(input_ids.device.type)
     for ours, plain in pairs:
         error = float((ours.float() - plain.float()).abs().max() / plain.float().abs().max())
-        if not error <= (FLOAT32_TOLERANCE if exact else HALF_TOLERANCE):
+        if not error <= tolerance(exact):
             raise Unsupported(f"its outputs differ from the plain pass by {error:.1e}")
 
 

@@ -9,14 +9,19 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
+from burnish.data.encoder import Encoder
 from burnish.engine.attention import Attend, Kernel, Rule, TreeLayout, allowed
 from burnish.engine.generation import Generation, Request
 from burnish.engine.picking import Answer, extend
-from burnish.engine.probe import evaluating
+from burnish.engine.probe import accelerate
 from burnish.engine.shared import SharedPrefix
 from burnish.engine.tree import PrefixTree
 from burnish.errors import UserError
-from burnish.models.loading import context_length
+from burnish.models.hardware import Hardware, keep_freed_memory
+from burnish.models.loading import context_length, fit_to_tokenizer, load_model
+from burnish.models.outputs import evaluating
+from burnish.models.source import ModelSource
+from burnish.reporting import Reporter
 
 MAX_ROWS = 128
 
@@ -90,6 +95,16 @@ class BuiltinSampler:
             )
         finally:
             self.model.generation_config = own_config
+
+
+def load_sampler(
+    source: ModelSource, encoder: Encoder, hardware: Hardware, shared_prefix: bool, reporter: Reporter
+) -> BuiltinSampler:
+    keep_freed_memory()
+    model = load_model(source, "language", hardware.dtype, hardware.device)
+    fit_to_tokenizer(model, encoder)
+    engine = accelerate(model, reporter) if shared_prefix else None
+    return BuiltinSampler(model, engine, encoder.stop_ids, hardware.cached_tokens)
 
 
 class _Decoder:

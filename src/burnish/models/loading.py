@@ -1,6 +1,6 @@
 """Load a model, and refuse one whose weights are not all there."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from transformers import (
@@ -11,6 +11,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from burnish.data.chat import ChatFormat
 from burnish.data.encoder import Encoder
 from burnish.errors import UserError
 from burnish.models.source import ModelSource
@@ -26,15 +27,14 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
         raise UserError(f"The model {source.location} cannot be loaded: {error}") from error
 
 
-def load_model(source: ModelSource, head: ModelHead, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    config = load_config(source)
-    if head == "new_score":
-        config.num_labels = 1
-    elif head == "score" and config.num_labels != 1:
-        raise UserError(f"{source.location} is not a reward model: it does not give one score for a conversation.")
-    loader = AutoModelForCausalLM if head == "language" else AutoModelForSequenceClassification
+def load_encoder(source: ModelSource, chat: ChatFormat) -> Encoder:
+    return Encoder.load(source.location, chat, **source.options)
+
+
+def load_model(source: ModelSource, head: ModelHead, dtype: torch.dtype | Literal["auto"], device: torch.device) -> PreTrainedModel:
+    config = _config_for(source, head)
     try:
-        model, found = loader.from_pretrained(
+        model, found = _loader(head).from_pretrained(
             source.location, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **source.options
         )
     except (OSError, ValueError) as error:
@@ -48,6 +48,28 @@ def load_model(source: ModelSource, head: ModelHead, dtype: torch.dtype, device:
             "which would start as random numbers. Check that its files are whole and match its config.json."
         )
     return model.to(device)
+
+
+def empty_model(source: ModelSource, head: ModelHead) -> PreTrainedModel:
+    """The model's structure, without its weights."""
+    try:
+        with torch.device("meta"):
+            return _loader(head).from_config(_config_for(source, head), trust_remote_code=source.trust_remote_code)
+    except ValueError as error:
+        raise UserError(f"The model {source.location} cannot be built: {error}") from error
+
+
+def _loader(head: ModelHead) -> Any:
+    return AutoModelForCausalLM if head == "language" else AutoModelForSequenceClassification
+
+
+def _config_for(source: ModelSource, head: ModelHead) -> PreTrainedConfig:
+    config = load_config(source)
+    if head == "new_score":
+        config.num_labels = 1
+    elif head == "score" and config.num_labels != 1:
+        raise UserError(f"{source.location} is not a reward model: it does not give one score for a conversation.")
+    return config
 
 
 def fit_to_tokenizer(model: PreTrainedModel, encoder: Encoder) -> None:

@@ -9,6 +9,7 @@ class ModelSource:
     location: str  # a folder, or a Hub id
     commit: str | None = None  # set for a Hub id
     trust_remote_code: bool = False
+    path: str | None = None  # a folder as the recipe sees it, which outputs can name
 
     @property
     def options(self) -> dict[str, Any]:

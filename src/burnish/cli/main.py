@@ -1,0 +1,182 @@
+"""The commands. They parse and print, and import the rest only when they run, so that --help is quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from burnish.environment import turn_off_usage_reports
+from burnish.errors import BurnishError
+from burnish.secrets import redact
+
+if TYPE_CHECKING:
+    from burnish.recipe.workspace import Workspace
+
+app = typer.Typer(
+    help="Post-train language models from one YAML recipe.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+RecipeArgument = Annotated[
+    Path | None, typer.Argument(help="A recipe's file. By default, the workspace's own.", show_default=False)
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_PREPARE, _RUN, _FOR_DVC = "Get ready", "Run", "What DVC calls"
+
+
+@app.command(rich_help_panel=_PREPARE)
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to make it.")],
+    recipe: Annotated[str, typer.Option(help="The shipped recipe to start from.")] = "quickstart",
+) -> None:
+    """Make a workspace: git, DVC, a recipe and sample data."""
+    from burnish.runner.scaffold import make_workspace
+
+    file = make_workspace(folder, recipe)
+    print(f"Made {folder}, with the recipe {file}. Next:\n\n  cd {folder}\n  burnish run")
+
+
+@app.command(rich_help_panel=_PREPARE)
+def inspect(
+    file: Annotated[str, typer.Argument(help="A data file, a folder or a glob.")],
+    model: Annotated[str | None, typer.Option(help="Also show which of this model's tokens are trained on.")] = None,
+    max_length: Annotated[int | None, typer.Option(min=1, help="Reject rows with more tokens.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="How many to show: 10, or all with --json.")] = None,
+    recipe: Annotated[Path | None, typer.Option(help="Take the model, chat format and columns from it.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how a file's rows are read."""
+    from burnish.cli.inspecting import show_rows
+
+    show_rows(file, model, max_length, rows, recipe, as_json)
+
+
+@app.command(rich_help_panel=_PREPARE)
+def check(recipe: RecipeArgument = None) -> None:
+    """Validate a recipe, its data and its models, without training."""
+    from burnish.cli.printing import print_checkup
+    from burnish.runner.checkup import check_recipe
+    from burnish.runner.display import Display
+
+    display = Display()
+    print_checkup(check_recipe(*_enter(recipe), display), display)
+
+
+@app.command(rich_help_panel=_RUN)
+def run(
+    recipe: RecipeArgument = None,
+    stage: Annotated[str | None, typer.Option(metavar="NAME", help="Only this stage, and stale ones that it needs.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Rerun the stage, or all of them, even if fresh.")] = False,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Edit the recipe first.")
+    ] = None,
+    refresh: Annotated[
+        list[str] | None, typer.Option(metavar="[NAME]", help="Pin one Hub model or dataset again, or all.")
+    ] = None,
+) -> None:
+    """Run the stages that are stale."""
+    from burnish.cli.printing import print_results
+    from burnish.runner.display import Display
+    from burnish.runner.session import Request, run_recipe
+    from burnish.runner.steps import StepRunner
+
+    def schedule(runner: StepRunner) -> None:
+        from burnish.flows import pipeline  # Prefect is slow to import, and often there is nothing to run
+
+        pipeline.schedule(runner)
+
+    display = Display()
+    request = Request(stage, force, assignments or (), refresh or ())
+    print_results(run_recipe(*_enter(recipe), request, display, schedule), display)
+
+
+@app.command(rich_help_panel=_RUN)
+def status(recipe: RecipeArgument = None, as_json: AsJson = False) -> None:
+    """Show which stages are fresh, stale or running, and why."""
+    from burnish.cli.printing import print_status
+    from burnish.runner.planning import read_graph
+    from burnish.runner.recovery import tidy
+    from burnish.runner.status import Freshness
+
+    graph = read_graph(*_enter(recipe))
+    tidy(graph, _to_stderr)
+    print_status(Freshness(graph).by_stage(), as_json)
+
+
+@app.command(rich_help_panel=_RUN)
+def clean(
+    keep: Annotated[int, typer.Option(min=1, metavar="N", help="Keep the last N results of each stage.")] = 3,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete. Without it, only show.")] = False,
+) -> None:
+    """Show or free the disk space that nothing refers to."""
+    from burnish.cli.printing import print_litter
+    from burnish.recipe.workspace import Workspace
+    from burnish.runner.cleaning import clean_workspace
+
+    print_litter(clean_workspace(Workspace.around(Path.cwd()), keep, yes, _to_stderr), yes)
+
+
+@app.command(rich_help_panel=_FOR_DVC)
+def plan(
+    recipe: RecipeArgument = None,
+    expect: Annotated[str | None, typer.Option(help="Fail unless the wiring has this digest.")] = None,
+) -> None:
+    """Validate a recipe, and write its dvc.yaml and each stage's spec."""
+    from burnish.runner.planning import plan_for_dvc
+    from burnish.runner.session import plan_recipe
+
+    if expect:
+        plan_for_dvc(*_enter(recipe), expect, print)
+    else:
+        print(f"Wrote {plan_recipe(*_enter(recipe), print)}.")
+
+
+@app.command(rich_help_panel=_FOR_DVC)
+def stage(spec: Annotated[Path, typer.Argument(help="A spec that `plan` wrote.")]) -> None:
+    """Run one stage from its spec."""
+    from burnish.recipe.workspace import Workspace
+    from burnish.runner.stage_command import run_stage
+
+    exit_status = run_stage(Workspace.around(Path.cwd()), spec)
+    # Everything is on disk, and tearing torch down takes seconds.
+    os._exit(exit_status)
+
+
+def _enter(recipe: Path | None) -> "tuple[Workspace, Path]":
+    """A recipe's paths count from its workspace."""
+    from burnish.recipe.workspace import Workspace
+
+    workspace, file = Workspace.of_recipe(recipe)
+    os.chdir(workspace.root)
+    return workspace, file
+
+
+def _to_stderr(message: str) -> None:
+    print(redact(message), file=sys.stderr)
+
+
+def _with_bare_refresh(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out."""
+    following = [*arguments[1:], "-"]
+    return [
+        "--refresh=*" if word == "--refresh" and (after.startswith("-") or after.endswith((".yaml", ".yml"))) else word
+        for word, after in zip(arguments, following, strict=False)
+    ]
+
+
+def main() -> None:
+    turn_off_usage_reports()
+    try:
+        app(_with_bare_refresh(sys.argv[1:]), prog_name="burnish")
+    except BurnishError as error:
+        _to_stderr(str(error))
+        sys.exit(error.exit_status)
+    except OSError as error:
+        from burnish.runner.process import disk_full
+
+        _to_stderr(str(disk_full(error, Path.cwd()) or error))
+        sys.exit(1)

@@ -1,0 +1,18 @@
+"""The environment variables that burnish sets for the tools that it runs."""
+
+import os
+
+# Each only where the user has not chosen otherwise.
+_DEFAULTS = {
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+def turn_off_usage_reports() -> None:
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,135 @@
+"""What the kinds in which a model answers prompts and rewards score the answers have in common."""
+
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from burnish.engine.generation import Generation
+from burnish.errors import Key, under
+from burnish.kinds.context import Context
+from burnish.kinds.reading import ReadingStage
+from burnish.kinds.stage import BASE, Input, Product, Survey
+from burnish.scoring.settings import Reward
+
+if TYPE_CHECKING:
+    from burnish.data.encoder import Encoder
+    from burnish.scoring.answers import Prompt
+    from burnish.scoring.functions import Attempt
+    from burnish.scoring.scorer import Score, Scorer
+
+
+class AnsweringStage(ReadingStage):
+    uses_device: ClassVar[bool] = True
+    default_temperature: ClassVar[float] = 1.0
+
+    rewards: list[Reward] = Field(min_length=1)
+    generation: Generation = Generation()
+
+    @model_validator(mode="after")
+    def _distinct_metrics(self) -> Self:
+        names = [reward.metric for reward in self.rewards]
+        for name in {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two rewards are called {name}; give one a `label`")
+        return self
+
+    def decoding(self) -> Generation:
+        return self.generation.at_default_temperature(self.default_temperature)
+
+    def inputs(self) -> list[Input]:
+        models = [
+            Input(("rewards", index, "model"), reward.model, (Product.reward_model,))
+            for index, reward in enumerate(self.rewards)
+            if reward.model
+        ]
+        return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), "prompts"), *models]
+
+    def files(self) -> dict[Key, str]:
+        return super().files() | {("rewards", i): reward.file for i, reward in enumerate(self.rewards) if reward.file}
+
+    def needs_verifying(self) -> bool:
+        return super().needs_verifying() or any(reward.file or reward.args for reward in self.rewards)
+
+    def verify(self, root: Path) -> None:
+        from burnish.scoring.functions import load_function
+
+        for index, reward in enumerate(self.rewards):
+            if reward.name:
+                with under("rewards", index):
+                    load_function(reward, root)
+        super().verify(root)
+
+    def warm_up(self) -> None:
+        import_module("burnish.scoring.reward_model")
+        super().warm_up()
+
+    def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
+        from burnish.models.loading import context_length, load_config
+        from burnish.scoring.answers import encode_prompts
+
+        limit = context_length(load_config(context.model(model)))
+        return encode_prompts(self.records(context, split), encoder, limit, context.reporter)
+
+    def scorer(
+        self, context: Context, prompts: "Sequence[Prompt]", encoder: "Encoder", with_models: bool = True
+    ) -> "Scorer":
+        """The stage's rewards, once they have passed their self-test."""
+        from burnish.models.hardware import Hardware
+        from burnish.scoring.reward_model import ModelReward
+        from burnish.scoring.scorer import Scorer
+
+        def reward_model(name: str) -> ModelReward:
+            hardware, shared = Hardware.named(context.device), context.resources.shared_prefix
+            return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter)
+
+        rewards = [reward for reward in self.rewards if with_models or not reward.model]
+        rows = [prompt.row for prompt in prompts]
+        scorer = Scorer(rewards, rows, context.root, context.resources.reward_timeout, reward_model)
+        scorer.self_test(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False))
+        return scorer
+
+
+class OneModelAnswering(AnsweringStage):
+    """A model that is not being trained answers each prompt."""
+
+    checks_training_data: ClassVar[bool] = False
+
+    model: str = Field(BASE, min_length=1)
+
+    def inputs(self) -> list[Input]:
+        model = Input(("model",), self.model, (Product.model,), with_training_data=self.checks_training_data)
+        return [*super().inputs(), model]
+
+    def splits_read(self, context: Context) -> list[str]:
+        return ["train"]
+
+    def survey(self, context: Context) -> Survey:
+        from burnish.models.hardware import Hardware
+        from burnish.models.loading import load_encoder
+        from burnish.training.footprint import answering_memory
+
+        source = context.model(self.model)
+        encoder = load_encoder(source, context.chat)
+        splits = self.splits_read(context)
+        prompts = [prompt for split in splits for prompt in self.prompts(context, self.model, encoder, split)]
+        self.scorer(context, prompts, encoder, with_models=False)
+        tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        return Survey(len(prompts), tokens, memory=answering_memory(source, Hardware.named(context.device)))
+
+    def scored_answers(
+        self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int
+    ) -> "Iterator[list[tuple[Attempt, Score]]]":
+        """For each prompt in turn, its `n` answers."""
+        from burnish.engine.sampler import load_sampler
+        from burnish.models.hardware import Hardware
+        from burnish.scoring.answers import answer_all
+
+        hardware, reporter, watch = Hardware.named(context.device), context.reporter, context.watch
+        sampler = load_sampler(context.model(self.model), encoder, hardware, context.resources.shared_prefix, reporter)
+        chunks = answer_all(prompts, n, sampler, self.decoding(), encoder, context.seed, context.scratch, reporter, watch)
+        watch.start_working()
+        for attempts in chunks:
+            scored = list(zip(attempts, scorer(attempts), strict=True))
+            yield from (scored[start : start + n] for start in range(0, len(scored), n))

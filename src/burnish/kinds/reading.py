@@ -1,0 +1,36 @@
+"""What the kinds that read a dataset's rows have in common."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from burnish.data.records import DESCRIPTIONS, Record, Shape, View, serves
+from burnish.errors import Key, SettingError
+from burnish.kinds.context import Context
+from burnish.kinds.stage import Stage
+
+
+class ReadingStage(Stage):
+    data: str = Field(min_length=1)
+    # A seeded sample of the rows. With `skip`, one stage can take the rows that another's `limit` left.
+    limit: PositiveInt | None = None
+    skip: NonNegativeInt = 0
+
+    def records(self, context: Context, split: str = "train") -> Iterator[Record]:
+        from burnish.data.store import read_split
+
+        return read_split(context.path(self.data), split, limit=self.limit, skip=self.skip, seed=context.seed)
+
+
+def check_shapes(key: Key, name: str, shapes: Iterable[Shape], view: View) -> None:
+    for shape in sorted(shapes):
+        if not serves(shape, view):
+            wanted = " or ".join(DESCRIPTIONS[other] for other in Shape if serves(other, view))
+            raise SettingError(key, f"is {name}, which holds {DESCRIPTIONS[shape]}. This stage needs {wanted}.")
+
+
+def check_dataset(key: Key, name: str, folder: Path, view: View) -> None:
+    from burnish.data.store import SPLITS, shapes_in
+
+    check_shapes(key, name, {shape for split in SPLITS for shape in shapes_in(folder, split)}, view)

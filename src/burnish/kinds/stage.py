@@ -1,0 +1,142 @@
+"""The interface of a stage kind.
+
+A kind is a subclass of `Stage`: its fields are the recipe's settings, and `run` does the work. Everything else
+here is asked for `status` too, so a kind imports torch only inside `verify`, `warm_up`, `survey` and `run`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from burnish.data.records import Shape, View
+from burnish.errors import Key
+from burnish.kinds.context import Context
+from burnish.settings import Settings
+
+BASE = "base"
+
+
+class Product(StrEnum):
+    dataset = "dataset"
+    files = "folder of files"
+    model = "model"
+    reward_model = "reward model"
+    evaluation = "evaluation"
+    release = "release"
+
+    @property
+    def output(self) -> str:
+        """The output of a stage on which later stages depend."""
+        return _OUTPUTS[self]
+
+
+_OUTPUTS = {
+    Product.dataset: "data",
+    Product.files: "files",
+    Product.model: "model",
+    Product.reward_model: "model",
+    Product.evaluation: "metrics.json",
+    Product.release: "receipt.json",
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    """A setting that names a stage or, for a model, `base`, a Hub id or a folder."""
+
+    key: Key
+    name: str
+    accepts: tuple[Product, ...]
+    view: View | None = None  # how a dataset is read
+    with_training_data: bool = False  # also give the stage every dataset on which this model was trained
+    passed_on: bool = False  # also give this input to stages that read this stage
+
+
+class HubDataset(NamedTuple):
+    key: Key
+    id: str
+    revision: str | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.id}@{self.revision}" if self.revision else self.id
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: dict[str, Any] = field(default_factory=dict)
+    card: str = ""  # Markdown
+    summary: str = ""  # one line for the terminal
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What `burnish check` can tell of a stage without running it."""
+
+    rows: int | None = None
+    tokens: int | None = None
+    steps: int | None = None
+    memory: int | None = None  # bytes on the device
+    disk: int = 0
+
+
+class Stage(Settings):
+    revision: ClassVar[int] = 1  # raise it when a change of code alters results
+    uses_device: ClassVar[bool] = False
+    uses_chat: ClassVar[bool] = True  # whether the recipe's seed and chat format are part of its identity
+    is_rehearsed: ClassVar[bool] = False  # whether `check` may run it in scratch space
+    part_class: ClassVar["type[Stage] | None"] = None
+
+    deps: list[str] = Field(default_factory=list)
+
+    @abstractmethod
+    def product(self) -> Product: ...
+
+    @abstractmethod
+    def run(self, context: Context) -> Result:
+        """Write `outputs` into `context.out`."""
+
+    def inputs(self) -> list[Input]:
+        return []
+
+    def files(self) -> dict[Key, str]:
+        """The user's files, folders and globs that it reads."""
+        return {("deps", index): path for index, path in enumerate(self.deps)}
+
+    def hub_datasets(self) -> list[HubDataset]:
+        return []
+
+    def outputs(self) -> list[str]:
+        """Besides metrics.json, manifest.json and README.md, which every stage has."""
+        return [self.product().output]
+
+    def shapes(self) -> set[Shape] | None:
+        """The shapes of the records that it makes, if its settings tell."""
+        return None
+
+    def parts(self) -> "dict[str, Stage]":
+        """Pieces of `part_class` that DVC runs and caches one by one. `run` then only gathers their outputs."""
+        return {}
+
+    def always_runs(self) -> bool:
+        return False
+
+    def check_wiring(self, stages: "Mapping[str, Stage]") -> None:
+        """Raise a `SettingError` if a setting does not suit the stages that this one reads."""
+
+    def needs_verifying(self) -> bool:
+        return False
+
+    def verify(self, root: Path) -> None:
+        """Raise a `SettingError` for what only slow imports can find. A pass is remembered."""
+
+    def warm_up(self) -> None:
+        """Import what `run` needs, while another stage may still hold the device."""
+
+    def survey(self, context: Context) -> Survey:
+        return Survey()

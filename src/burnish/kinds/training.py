@@ -1,0 +1,186 @@
+"""What the training kinds have in common. Each declares only its data and its trainer."""
+
+from abc import abstractmethod
+from functools import partial
+from math import ceil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import Field, JsonValue, PositiveInt, field_validator
+
+from burnish import markdown
+from burnish.data.chat import Supervise
+from burnish.data.records import View
+from burnish.errors import SettingError
+from burnish.kinds.context import Context
+from burnish.kinds.reading import ReadingStage
+from burnish.kinds.stage import BASE, Input, Product, Result, Survey
+
+if TYPE_CHECKING:
+    from burnish.data.encoder import Encoder
+    from burnish.data.encoding import Encoded
+    from burnish.data.encoding_rows import Form
+    from burnish.data.packing import Packing
+    from burnish.training.adapter import Adapter
+    from burnish.training.job import Job
+
+# For packed rows, and for models that state no limit.
+DEFAULT_LENGTH = 2048
+
+
+class TrainingStage(ReadingStage):
+    uses_device: ClassVar[bool] = True
+    starts_from: ClassVar[tuple[Product, ...]] = (Product.model,)
+
+    model: str = Field(BASE, min_length=1)
+    batch_size: PositiveInt = 8
+    trainer: dict[str, JsonValue] = Field(default_factory=dict)
+    lora: dict[str, JsonValue] | None = None
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value
+
+    @abstractmethod
+    def method(self) -> "type[Adapter]":
+        """Import the trainer."""
+
+    def product(self) -> Product:
+        return Product.model
+
+    def inputs(self) -> list[Input]:
+        return [*super().inputs(), Input(("model",), self.model, self.starts_from)]
+
+    def outputs(self) -> list[str]:
+        return ["model", *(["adapter"] if self.lora is not None else []), "curves.json"]
+
+    def needs_verifying(self) -> bool:
+        return bool(self.trainer or self.lora)
+
+    def verify(self, root: Path) -> None:
+        from burnish.training.routine import verify
+
+        verify(self.method(), self.batch_size, self.trainer, self.lora)
+
+    def warm_up(self) -> None:
+        self.method()
+
+    def job(self, context: Context) -> "Job":
+        from burnish.models.hardware import Hardware
+        from burnish.models.loading import load_encoder
+        from burnish.training.job import Job
+
+        source = context.model(self.model)
+        return Job(
+            source=source,
+            encoder=load_encoder(source, context.chat),
+            batch_size=self.batch_size,
+            trainer=self.trainer,
+            lora=self.lora,
+            seed=context.seed,
+            resources=context.resources,
+            hardware=Hardware.named(context.device),
+            out=context.out,
+            checkpoints=context.scratch / "checkpoints",
+            cache=context.cache,
+            reporter=context.reporter,
+            watch=context.watch,
+        )
+
+    def estimate(self, job: "Job", rows: int, tokens: int, longest: int, batches: int) -> Survey:
+        from burnish.training.footprint import training_footprint
+        from burnish.training.routine import config_for
+
+        config = config_for(self.method(), self.trainer, self.batch_size, use_cpu=True, bf16=False)
+        steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
+        step_tokens = tokens * config.per_device_train_batch_size // rows
+        return Survey(rows, tokens, steps, *training_footprint(job, self.method().model_head, step_tokens, longest))
+
+    def result(self, metrics: dict[str, float]) -> Result:
+        weights = "every weight" if self.lora is None else "LoRA, merged into `model/`"
+        figures = markdown.table(("figure", "value"), ((name, f"{value:.6g}") for name, value in metrics.items()))
+        card = (
+            f"Trained from {markdown.escape(self.model)} on {markdown.escape(self.data)} ({weights}). "
+            f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
+        )
+        headline = self.method().headline
+        return Result(metrics, card, f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}")
+
+
+class OfflineStage(TrainingStage):
+    """Trains on answers that the dataset holds."""
+
+    view: ClassVar[View]
+    form: ClassVar["Form"]
+
+    max_length: PositiveInt | None = None
+    overlong: Literal["drop", "truncate"] = "drop"
+
+    def inputs(self) -> list[Input]:
+        return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), self.view)]
+
+    def layout(self) -> "tuple[Supervise, Packing | None]":
+        return "assistant", None
+
+    def trainer_arguments(self, encoded: "Encoded") -> dict[str, Any]:
+        return {}
+
+    def run(self, context: Context) -> Result:
+        from burnish.training.labels import check_labels, first_kept
+        from burnish.training.routine import train
+
+        job = self.job(context)
+        encoded, max_length = self._encode(context, job.encoder)
+        dataset = encoded.dataset()
+        first = dataset[0]
+        witness = [token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())]
+        supervise, packing = self.layout()
+        check = None
+        if self.method().model_head == "language":
+            cuts = self.overlong == "truncate" or packing == "wrapped"
+            expected = first_kept(self.records(context), job.encoder, supervise, max_length, cuts)
+            check = partial(check_labels, expected=expected) if expected else None
+        metrics = train(job, self.method(), dataset, witness, check, **self.trainer_arguments(encoded))
+        counts = {"rows": encoded.rows, "tokens": encoded.tokens, "supervised_tokens": encoded.supervised_tokens}
+        lost = {"rows_dropped": sum(encoded.dropped.values()), "rows_truncated": encoded.truncated}
+        return self.result({**counts, **lost, **metrics})
+
+    def survey(self, context: Context) -> Survey:
+        import pyarrow.compute as pc
+
+        job = self.job(context)
+        encoded, _ = self._encode(context, job.encoder)
+        columns = encoded.dataset().data.select([0, 1] if self.form != "demonstrations" else [0]).columns
+        longest = sum(pc.max(pc.list_value_length(column)).as_py() for column in columns)
+        return self.estimate(job, encoded.rows, encoded.tokens, longest, ceil(encoded.rows / self.batch_size))
+
+    def _encode(self, context: Context, encoder: "Encoder") -> "tuple[Encoded, int]":
+        from burnish.data.encoding import encode_split
+        from burnish.models.loading import context_length, load_config
+
+        supervise, packing = self.layout()
+        most = context_length(load_config(context.model(self.model)))
+        if most and self.max_length and self.max_length > most:
+            raise SettingError(("max_length",), f"is {self.max_length}, and the model takes at most {most} tokens.")
+        max_length = self.max_length or (min(most or DEFAULT_LENGTH, DEFAULT_LENGTH) if packing else most)
+        max_length = max_length or DEFAULT_LENGTH
+        encoded = encode_split(
+            context.path(self.data),
+            "train",
+            encoder,
+            form=self.form,
+            cache=context.cache / "tokens",
+            max_length=max_length,
+            overlong=self.overlong,
+            supervise=supervise,
+            packing=packing,
+            limit=self.limit,
+            skip=self.skip,
+            seed=context.seed,
+        )
+        for reason, count in encoded.dropped.items():
+            context.reporter.note(f"Dropped {count} rows, each because {reason}.")
+        if encoded.truncated:
+            context.reporter.note(f"Cut {encoded.truncated} rows to {max_length} tokens.")
+        return encoded, max_length

@@ -1,0 +1,15 @@
+"""Markdown for cards, in which users' text stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+
+def escape(text: object) -> str:
+    """One line of prose."""
+    line = re.sub(r"[\\`*\[\]|#~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(str(text).split()))
+    return line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    lines = [map(escape, header), ["---"] * len(header), *(map(escape, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -1,0 +1,60 @@
+"""A stage's `lora:` as a PEFT config for the model at hand."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from transformers import PreTrainedModel
+
+from burnish.errors import SettingError, suggest
+from burnish.models.fields import check_fields
+from burnish.models.outputs import distance, outputs_on
+
+_OWNED = dict.fromkeys(
+    ("task_type", "peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
+    "It follows from the stage's kind and model.",
+)
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    checked = {"target_modules": "all-linear", **check_fields(options, LoraConfig, "LoRA", _OWNED)}
+    if checked.get("r", 1) < 1:
+        raise SettingError(("r",), "must be at least 1.")
+    try:
+        LoraConfig(**checked)
+    except (ValueError, TypeError, ImportError) as error:
+        raise SettingError((), f"is refused by PEFT: {error}") from error
+    return checked
+
+
+def lora_config(options: Mapping[str, Any], model: PreTrainedModel, new_token_ids: Sequence[int]) -> LoraConfig:
+    checked = checked_options(options)
+    names = {module: name for name, module in model.named_modules()}
+    # PEFT is content if any one of a list's names matches.
+    for setting in ("target_modules", "modules_to_save", "exclude_modules"):
+        for target in checked[setting] if isinstance(checked.get(setting), list) else ():
+            if not any(f".{name}".endswith(f".{target}") for name in names.values()):
+                weighted = {name.rpartition(".")[2] for module, name in names.items() if hasattr(module, "weight")}
+                raise SettingError(
+                    (setting,), f"names {target}, which matches no module of the model.{suggest(target, weighted)}"
+                )
+    if new_token_ids and "trainable_token_indices" not in checked:
+        tables = [model.get_input_embeddings()]
+        if (head := model.get_output_embeddings()) is not None and head.weight is not tables[0].weight:
+            tables.append(head)
+        checked["trainable_token_indices"] = {names[table]: list(new_token_ids) for table in tables}
+    return LoraConfig(task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS", **checked)
+
+
+def check_starts_unchanged(model: PeftModel, token_ids: Sequence[int], before: torch.Tensor, limit: float) -> None:
+    """With its adapter off the model is the reference, and the base on which `adapter/` will be loaded."""
+    with model.disable_adapter():
+        bare = outputs_on(model, token_ids)
+    for state, outputs in (("on", outputs_on(model, token_ids)), ("off", bare)):
+        if not distance(outputs, before) <= limit:
+            raise SettingError(
+                (),
+                f"makes the model differ from the stage's input before any training, with the adapter {state}. "
+                "Use an init_lora_weights that starts at zero and leaves the base weights alone, such as true.",
+            )

@@ -1,0 +1,39 @@
+"""Tell whether two models compute the same thing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+# Relative to the largest output. Rounding stays well below these; see docs/engine.md.
+FLOAT32_TOLERANCE = 5e-5
+HALF_TOLERANCE = 5e-2
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Switch dropout off for a while."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
+
+
+@torch.no_grad()
+def outputs_on(model: torch.nn.Module, token_ids: Sequence[int]) -> torch.Tensor:
+    """A language model's logits, or a reward model's score."""
+    input_ids = torch.tensor([list(token_ids)], device=next(model.parameters()).device)
+    with evaluating(model):
+        output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+    return output.logits.float().cpu()
+
+
+def distance(ours: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest difference, relative to the largest output. A lone score may be near 0, hence the floor."""
+    return float((ours - expected).abs().max() / expected.abs().max().clamp(min=1))
+
+
+def tolerance(exact: bool) -> float:
+    return FLOAT32_TOLERANCE if exact else HALF_TOLERANCE

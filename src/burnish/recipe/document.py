@@ -1,0 +1,84 @@
+"""A recipe's text as data, with the line of every key."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from burnish.errors import Key, SettingError, UserError
+from burnish.secrets import redact
+
+
+def parse_yaml(text: str) -> Any:
+    """YAML 1.2, as DVC reads it. Under 1.1, `1e-5` is text and `no` is false."""
+    return YAML(typ="safe", pure=True).load(text)
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str  # as messages give it
+    text: str
+
+    @classmethod
+    def read(cls, file: Path, name: str) -> Self:
+        try:
+            text = file.read_bytes().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
+            raise UserError(f"{name} is not UTF-8 text, which DVC needs. Save it as UTF-8.")
+        return cls(name, text)
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        try:
+            data = parse_yaml(self.text)
+        except (YAMLError, ValueError, RecursionError) as error:
+            mark = getattr(error, "problem_mark", None)
+            place = f"{self.name}:{mark.line + 1}" if mark else self.name
+            problem = str(getattr(error, "problem", None) or error).split(" with value")[0].splitlines()[0]
+            raise UserError(f"{place}: this is not valid YAML: {problem}.") from error
+        if not isinstance(data, dict):
+            raise UserError(f"{self.name} is not a recipe: it needs the keys `model` and `stages`.")
+        for number, line in enumerate(self.text.splitlines(), 1):
+            if redact(line) != line and not line.lstrip().startswith("#"):
+                raise UserError(
+                    f"{self.name}:{number}: this line holds a token or password, which dvc.lock and MLflow would "
+                    "keep. Have your script read it from an environment variable."
+                )
+        return data
+
+    @cached_property
+    def _root(self) -> Node:
+        return YAML(typ="safe", pure=True).compose(self.text)
+
+    def find(self, key: Key) -> tuple[int, Node | None]:
+        """The line of the key, or of as much of it as is written, and its value's node if all of it is."""
+        node, line = self._root, self._root.start_mark.line
+        for part in key:
+            if isinstance(node, MappingNode):
+                children = {name.value: (name, value) for name, value in node.value if isinstance(name.value, str)}
+            else:
+                items = node.value if isinstance(node, SequenceNode) else ()
+                children = {str(index): (item, item) for index, item in enumerate(items)}
+            if str(part) not in children:
+                return line + 1, None
+            name, node = children[str(part)]
+            line = name.start_mark.line
+        return line + 1, node
+
+    def error(self, error: SettingError) -> UserError:
+        return UserError(f"{self.name}:{self.find(error.key)[0]}: {error}")
+
+    @contextmanager
+    def placing(self, *key: str | int) -> Iterator[None]:
+        """Give a `SettingError` about the settings under `key` its file and line."""
+        try:
+            yield
+        except SettingError as error:
+            raise self.error(SettingError((*key, *error.key), error.problem)) from error

@@ -1,0 +1,70 @@
+"""A graph as dvc.yaml. It holds the wiring alone, so editing a setting leaves it as it is."""
+
+import os
+import shlex
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from burnish.kinds.stage import Product
+from burnish.recipe.graph import Graph, Step
+from burnish.recipe.loading import PLAN
+from burnish.recipe.pins import lock_file
+from burnish.recipe.workspace import GENERATED
+from burnish.storage import digest
+
+
+def dvc_path(graph: Graph) -> Path:
+    return graph.recipe.workspace.dvc_file(graph.recipe.file)
+
+
+def wiring_digest(graph: Graph) -> str:
+    return digest([_stage(step) for step in graph.steps.values()], bool(graph.hub_references))[:12]
+
+
+def dvc_stages(graph: Graph) -> dict[str, dict[str, Any]]:
+    recipe = graph.recipe
+    plan = {
+        "cmd": shlex.join(["burnish", "plan", recipe.document.name, "--expect", wiring_digest(graph)]),
+        **({"deps": [recipe.workspace.relative(lock_file(recipe))]} if graph.hub_references else {}),
+        "params": [{recipe.document.name: None}],
+        # It persists, so that a typo in the recipe deletes nothing.
+        "outs": [{f"out/{recipe.name}/{PLAN}": {"cache": False, "persist": True}}],
+    }
+    return {PLAN: plan} | {name: _stage(step) for name, step in graph.steps.items()}
+
+
+def dvc_text(graph: Graph) -> str:
+    folder = os.path.relpath(graph.recipe.workspace.root, dvc_path(graph).parent)
+    stages = {name: ({} if folder == "." else {"wdir": folder}) | stage for name, stage in dvc_stages(graph).items()}
+    curves = [path for step in graph.steps.values() for path in step.outs if path.endswith("/curves.json")]
+    plots = [{os.path.normpath(f"{folder}/{path}"): {"x": "step", "y": "loss"}} for path in curves]
+    yaml, text = YAML(), StringIO()
+    yaml.width = 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump(_literal({"stages": stages} | ({"plots": plots} if plots else {})), text)
+    return f"{GENERATED.format(graph.recipe.document.name)}\n{text.getvalue()}"
+
+
+def _stage(step: Step) -> dict[str, Any]:
+    metrics = f"{step.spec.folder}/metrics.json"
+    # A release acts on a registry that DVC cannot see. An uncached output keeps it out of the run cache.
+    receipt = f"{step.spec.folder}/{Product.release.output}" if step.stage.product() is Product.release else None
+    return {
+        "cmd": shlex.join(["burnish", "stage", step.spec_file]),
+        "deps": [step.spec_file, *step.spec.deps],
+        "outs": [{path: {"cache": False}} if path == receipt else path for path in step.outs if path != metrics],
+        "metrics": [metrics],
+        **({"always_changed": True} if step.stage.always_runs() else {}),
+    }
+
+
+def _literal(value: Any) -> Any:
+    """DVC would take ${...} in a path for one of its variables."""
+    if isinstance(value, dict):
+        return {_literal(key): _literal(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value

@@ -1,0 +1,179 @@
+"""A recipe as steps. A step is one DVC stage: a stage of the recipe, or a part of one."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from burnish.errors import SettingError
+from burnish.kinds.context import Location
+from burnish.kinds.reading import check_shapes
+from burnish.kinds.stage import BASE, Input, Product, Stage
+from burnish.recipe.loading import PART_SEPARATOR, PLAN, Recipe
+from burnish.recipe.pins import HubReference, Pins
+from burnish.recipe.references import dependency, resolve, stage_folder
+from burnish.recipe.spec import Spec
+from burnish.settings import Resources
+
+COMMON_OUTPUTS = ("metrics.json", "README.md", "manifest.json")
+
+
+def outputs_of(stage: Stage) -> list[str]:
+    return [*stage.outputs(), *COMMON_OUTPUTS]
+
+
+@dataclass(frozen=True)
+class Step:
+    spec: Spec
+    stage: Stage
+    resources: Resources
+    needs: tuple[str, ...]  # steps
+
+    @property
+    def name(self) -> str:
+        return self.spec.step
+
+    @property
+    def spec_file(self) -> str:
+        return f"out/{self.spec.recipe}/{PLAN}/{self.name}.json"
+
+    @property
+    def outs(self) -> list[str]:
+        return [f"{self.spec.folder}/{name}" for name in outputs_of(self.stage)]
+
+
+@dataclass(frozen=True)
+class Graph:
+    recipe: Recipe
+    steps: dict[str, Step]  # each after those that it needs
+    hub_references: list[HubReference]
+
+    def upstream(self, names: Iterable[str]) -> list[str]:
+        """These steps and all that they need, in order."""
+        wanted = set(names)
+        for name in reversed(self.steps):
+            if name in wanted:
+                wanted.update(self.steps[name].needs)
+        return [name for name in self.steps if name in wanted]
+
+    def steps_of(self, stage: str) -> list[str]:
+        return [name for name, step in self.steps.items() if step.spec.stage == stage]
+
+
+def build_graph(recipe: Recipe, pins: Pins) -> Graph:
+    return _Builder(recipe, pins).graph()
+
+
+class _Builder:
+    def __init__(self, recipe: Recipe, pins: Pins) -> None:
+        self.recipe, self.pins = recipe, pins
+        self.stages = {name: entry.stage for name, entry in recipe.entries.items()}
+        self.references: list[HubReference] = []
+        self.inputs: dict[str, dict[str, Location]] = {}
+
+    def graph(self) -> Graph:
+        resolve(self.recipe, Input((), BASE, (Product.model,)))
+        for name, stage in self.stages.items():
+            with self.recipe.placing(name):
+                self.inputs[name] = {wanted.name: self._locate(name, wanted) for wanted in stage.inputs()}
+                stage.check_wiring(self.stages)
+        steps = {}
+        for name in self._order():
+            with self.recipe.placing(name):
+                steps |= {step.name: step for step in self._steps(name)}
+        return Graph(self.recipe, steps, self.references)
+
+    def _locate(self, stage: str, wanted: Input) -> Location:
+        found = resolve(self.recipe, wanted)
+        if found.stage and wanted.view:
+            check_shapes(wanted.key, found.stage, self.stages[found.stage].shapes() or (), wanted.view)
+        if found.hub is None:
+            return found
+        is_base = wanted.name == BASE
+        key = ("model",) if is_base else ("stages", stage, *wanted.key)
+        self.references.append(HubReference("model", found.hub, key, (BASE if is_base else stage,)))
+        return Location(hub=found.hub.partition("@")[0], commit=self.pins["model"].get(found.hub))
+
+    def _needs(self, stage: str) -> list[str]:
+        return [found.stage for found in self.inputs[stage].values() if found.stage]
+
+    def _order(self) -> list[str]:
+        """As written, except that a stage comes after those that it needs."""
+        try:
+            TopologicalSorter({name: self._needs(name) for name in self.stages}).prepare()
+        except CycleError as error:
+            cycle = error.args[1][::-1]
+            problem = f"is part of a cycle: {' needs '.join(cycle)}. Change one of these references."
+            raise self.recipe.document.error(SettingError(("stages", cycle[0]), problem)) from None
+        return list(dict.fromkeys(before for name in self.stages for before in self._lineage(name)))
+
+    def _lineage(self, stage: str) -> list[str]:
+        """The stage, after everything behind it."""
+        behind = (before for need in self._needs(stage) for before in self._lineage(need))
+        return list(dict.fromkeys([*behind, stage]))
+
+    def _steps(self, name: str) -> Iterator[Step]:
+        stage, folder = self.stages[name], stage_folder(self.recipe, name)
+        parts: dict[str, Step] = {}
+        for label, part in stage.parts().items():
+            slug = re.sub(r"[^\w-]+", "_", label).strip("_")
+            step = self._reading_step(name, f"{name}{PART_SEPARATOR}{slug}", f"{folder}/parts/{slug}", part)
+            for other in (other for other in parts if parts[other].name.lower() == step.name.lower()):
+                raise SettingError((), f"has {other} and {label}, whose names are too alike. Rename one.")
+            parts[label] = step
+        yield from parts.values()
+        if not parts:
+            yield self._reading_step(name, name, folder, stage)
+            return
+        inputs = {label: Location(stage=step.name, path=step.spec.folder) for label, step in parts.items()}
+        deps = [path for step in parts.values() for path in step.outs if not path.endswith(COMMON_OUTPUTS[1:])]
+        yield self._step(name, name, folder, stage, inputs=inputs, deps=deps)
+
+    def _reading_step(self, name: str, step: str, folder: str, stage: Stage) -> Step:
+        inputs = {wanted.name: self.inputs[name][wanted.name] for wanted in stage.inputs()}
+        training_data: dict[str, Location] = {}
+        for wanted in stage.inputs():
+            if source := inputs[wanted.name].stage:
+                passed = [one.name for one in self.stages[source].inputs() if one.passed_on]
+                inputs |= {one: self.inputs[source][one] for one in passed}
+                training_data |= self._training_data(source) if wanted.with_training_data else {}
+        files = dict(stage.files())
+        if stage.uses_chat and (template := self.recipe.chat.template_file()):
+            files["chat_template",] = str(template)
+        paths = [found.path for found in (*inputs.values(), *training_data.values()) if found.path]
+        paths += [dependency(self.recipe, key, pattern) for key, pattern in files.items()]
+        commits = {}
+        for dataset in stage.hub_datasets():
+            self.references.append(HubReference("dataset", dataset.name, ("stages", name, *dataset.key), (name,)))
+            commits[dataset.name] = self.pins["dataset"].get(dataset.name)
+        deps = list(dict.fromkeys(paths))
+        return self._step(name, step, folder, stage, inputs=inputs, deps=deps, training_data=training_data, dataset_commits=commits)
+
+    def _training_data(self, model: str) -> dict[str, Location]:
+        trained = [name for name in self._lineage(model) if self.stages[name].product().output == "model"]
+        return {
+            found.stage: found
+            for name in trained
+            for found in self.inputs[name].values()
+            if found.stage and self.stages[found.stage].product() is Product.dataset
+        }
+
+    def _step(self, name: str, step: str, folder: str, stage: Stage, **reads: object) -> Step:
+        recipe, entry = self.recipe, self.recipe.entries[name]
+        shared = {"seed": recipe.seed, "chat": recipe.chat, "trust_remote_code": recipe.trust_remote_code}
+        spec = Spec.model_validate(
+            {
+                "format": 1,
+                "recipe": recipe.name,
+                "stage": name,
+                "step": step,
+                "folder": folder,
+                "kind": entry.kind,
+                "revision": entry.stage.revision,
+                "settings": stage.model_dump(mode="json", exclude_defaults=True),
+                **(shared if stage.uses_chat else {}),
+                **reads,
+            }
+        )
+        needs = dict.fromkeys(found.stage for found in spec.inputs.values() if found.stage)
+        return Step(spec, stage, entry.resources, tuple(needs))

@@ -1,0 +1,98 @@
+"""Read a recipe, and check every setting that can be checked quickly."""
+
+import re
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from burnish.data.chat import ChatFormat
+from burnish.errors import SettingError, suggest, under
+from burnish.kinds.registry import kind_names, load_kind
+from burnish.kinds.stage import BASE, Stage
+from burnish.recipe.document import Document
+from burnish.recipe.validation import validated
+from burnish.recipe.workspace import Workspace
+from burnish.settings import Resources
+
+PLAN = "plan"
+PART_SEPARATOR = "--"
+_RESERVED = {BASE: "the recipe's model", PLAN: "the DVC stage that reads the recipe"}
+
+
+class _TopLevel(ChatFormat):
+    model: str = Field(min_length=1)
+    seed: int = Field(0, ge=0, lt=2**32)
+    trust_remote_code: bool = False
+    resources: Resources = Resources()
+    stages: dict[Any, Any] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of a recipe's stages."""
+
+    kind: str
+    stage: Stage
+    resources: Resources
+
+
+@dataclass(frozen=True)
+class Recipe:
+    workspace: Workspace
+    file: Path
+    document: Document
+    model: str
+    seed: int
+    chat: ChatFormat
+    trust_remote_code: bool
+    entries: dict[str, Entry]
+
+    @property
+    def name(self) -> str:
+        return self.file.stem
+
+    def placing(self, stage: str) -> AbstractContextManager[None]:
+        return self.document.placing("stages", stage)
+
+
+def load_recipe(workspace: Workspace, file: Path) -> Recipe:
+    """The working folder must be the workspace, from which a recipe's paths count."""
+    document = Document.read(file, workspace.relative(file))
+    with document.placing():
+        top = validated(_TopLevel, document.data, "recipe")
+        chat = ChatFormat(**top.model_dump(include=set(ChatFormat.model_fields)))
+        chat.verify()
+    entries = {}
+    for name, settings in top.stages.items():
+        with document.placing("stages", name):
+            _check_name(name, list(entries))
+            entries[name] = _entry(settings, top.resources)
+    return Recipe(workspace, file, document, top.model, top.seed, chat, top.trust_remote_code, entries)
+
+
+def _check_name(name: Any, earlier: list[str]) -> None:
+    if not isinstance(name, str):
+        raise SettingError((), "is not text. Put the stage's name in quotes.")
+    if name.lower() in _RESERVED:
+        raise SettingError((), f"takes the name of {_RESERVED[name.lower()]}. Rename the stage.")
+    if not re.fullmatch(r"\w([\w -]{0,62}\w)?", name) or PART_SEPARATOR in name:
+        raise SettingError((), "cannot name a DVC stage. Use up to 64 letters, digits, spaces, _ and single -.")
+    if name.lower() in map(str.lower, earlier):
+        raise SettingError((), "differs from another stage's name only in case, which some disks ignore.")
+
+
+def _entry(settings: Any, shared: Resources) -> Entry:
+    if not isinstance(settings, dict):
+        raise SettingError((), "should be a mapping of settings, such as {kind: sft, data: data}.")
+    if "kind" not in settings:
+        for misspelt in (key for key in settings if suggest(str(key), ["kind"]).startswith(" Did")):
+            raise SettingError((misspelt,), "is not a setting. Did you mean kind?")
+        raise SettingError(("kind",), f"is missing. Choose from: {', '.join(kind_names())}.")
+    own = dict(settings)
+    kind, overrides = str(own.pop("kind")), own.pop("resources", {})
+    with under("resources"):
+        changes = validated(Resources, overrides, "resources").model_dump(exclude_unset=True)
+    return Entry(kind, validated(load_kind(kind), own, kind, ["resources"]), shared.model_copy(update=changes))

@@ -1,0 +1,88 @@
+"""The commits to which a recipe's Hub models and datasets are pinned, in a lock file beside it."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from burnish.errors import Key, SettingError, UserError, suggest
+from burnish.recipe.loading import Recipe
+from burnish.retries import with_retries
+from burnish.storage import read_json, write_json
+
+RepoType = Literal["model", "dataset"]
+Pins = dict[str, dict[str, str]]
+EVERYTHING = "*"
+
+
+@dataclass(frozen=True)
+class HubReference:
+    type: RepoType
+    name: str  # ID or ID@REVISION
+    key: Key  # from the top of the recipe
+    aliases: tuple[str, ...]  # what else `--refresh` may call it
+
+
+def lock_file(recipe: Recipe) -> Path:
+    return recipe.file.with_suffix(".lock")
+
+
+def read_pins(recipe: Recipe) -> Pins:
+    file = lock_file(recipe)
+    try:
+        stored = read_json(file) if file.exists() else {}
+        return {kind: dict(stored.get(kind, {})) for kind in ("model", "dataset")}
+    except (ValueError, TypeError, AttributeError) as error:
+        name = recipe.workspace.relative(file)
+        raise UserError(f"{name} is damaged. Restore it from git, or delete it to pin afresh.") from error
+
+
+def pin(recipe: Recipe, references: list[HubReference], refresh: Collection[str], note: Callable[[str], None]) -> Pins:
+    """Resolve what is new or is to be refreshed, and write the lock file."""
+    known = {name for one in references for name in (one.name, one.name.partition("@")[0], *one.aliases)}
+    for name in set(refresh) - known - {EVERYTHING}:
+        raise UserError(f"--refresh {name}: the recipe takes nothing of that name from the Hub.{suggest(name, known)}")
+    pins = read_pins(recipe)
+    resolved = set()
+    for one in references:
+        old = pins[one.type].get(one.name)
+        asked = {EVERYTHING, one.name, one.name.partition("@")[0], *one.aliases} & set(refresh)
+        if (old is None or asked) and (one.type, one.name) not in resolved:
+            resolved.add((one.type, one.name))
+            with recipe.document.placing(*one.key):
+                new = pins[one.type][one.name] = _commit(one, note)
+            note(f"{one.name} {'stays' if new == old else 'is now'} pinned to {new[:12]}.")
+    # Pins that are no longer used stay, so that undoing an edit gets the same commit and the cached results.
+    if references:
+        write_json(lock_file(recipe), {"format": 1, **pins})
+    return pins
+
+
+def _commit(reference: HubReference, note: Callable[[str], None]) -> str:
+    repo, _, revision = reference.name.partition("@")
+    try:
+        return with_retries(partial(_ask, reference.type, repo, revision or None), f"find {repo} on the Hub", note)
+    except (OSError, ValueError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"the Hub answered {status}" if status else str(error).splitlines()[0].rstrip(".")
+        local = "not a stage, a folder or" if reference.type == "model" else "not"
+        raise SettingError(
+            (),
+            f"is {reference.name}, which is {local} a {reference.type} that the Hub gives us ({cause}). "
+            "Check the spelling; for a private or gated one, set HF_TOKEN.",
+        ) from error
+
+
+def _ask(repo_type: RepoType, repo: str, revision: str | None) -> str:
+    import huggingface_hub as hub
+
+    if hub.is_offline_mode():
+        if revision and re.fullmatch("[0-9a-f]{40}", revision):
+            return revision
+        cached = hub.snapshot_download(repo, repo_type=repo_type, revision=revision, allow_patterns="config.json")
+        return Path(cached).name
+    if repo_type == "dataset":
+        return str(hub.dataset_info(repo, revision=revision).sha)
+    return str(hub.get_hf_file_metadata(hub.hf_hub_url(repo, "config.json", revision=revision)).commit_hash)

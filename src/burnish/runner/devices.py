@@ -1,0 +1,80 @@
+"""Find the machine's devices, and lend each to one stage at a time."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from burnish.errors import SettingError
+from burnish.storage import try_lock
+
+
+class Device(NamedTuple):
+    type: str
+    id: str = ""  # as CUDA_VISIBLE_DEVICES takes it
+
+
+def find_devices(wanted: str) -> list[Device]:
+    """The devices of the wanted type; for `auto`, of the best type. It does without torch, to be quick."""
+    found = {"cuda": _cuda(), "mps": _mps(), "cpu": [Device("cpu")]} if wanted != "cpu" else {"cpu": [Device("cpu")]}
+    if wanted == "auto":
+        return next(filter(None, found.values()))
+    if not found[wanted]:
+        raise SettingError(("resources", "device"), f"is {wanted}, and this machine has no such device.")
+    return found[wanted]
+
+
+@contextmanager
+def hold_device(devices: list[Device], stores: Path, note: Callable[[str], None]) -> Iterator[Device]:
+    """GPUs are locked for the whole machine. The CPU can be shared safely, so only for the workspace."""
+    has_waited = False
+    while True:
+        for device in devices:
+            shared = Path(tempfile.gettempdir()) / f"burnish-{os.getuid()}"
+            folder = stores / "locks" if device.type == "cpu" else shared
+            with try_lock(folder / f"{device.type}{device.id}.lock".replace("/", "_"), patience=0) as held:
+                if held:
+                    yield device
+                    return
+        if not has_waited:
+            has_waited = True
+            note(f"Waiting for the {devices[0].type.upper()}, which another stage has.")
+        time.sleep(0.2)
+
+
+def select(device: Device, wanted: str, note: Callable[[str], None]) -> str:
+    """Make `device` the only one that this process sees, and give torch's name for it."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = device.id
+    if device.type == "cpu" or "torch" not in sys.modules:
+        return device.type
+    if getattr(sys.modules["torch"], device.type).is_available():
+        return device.type
+    problem = f"the installed torch cannot use this machine's {device.type.upper()} device"
+    if wanted != "auto":
+        raise SettingError(("resources", "device"), f"is {wanted}, and {problem}.")
+    note(f"Running on the CPU, since {problem}.")
+    return "cpu"
+
+
+def _cuda() -> list[Device]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True, check=False)
+    uuids = [] if listed.returncode else listed.stdout.split()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = uuids if visible is None else [name.strip() for name in visible.split(",")]
+    # By UUID, so that two names for one GPU take one lock.
+    by_index = {str(index): uuid for index, uuid in enumerate(uuids)}
+    return [Device("cuda", by_index.get(name, name)) for name in names if name in by_index or name[:3] in ("GPU", "MIG")]
+
+
+def _mps() -> list[Device]:
+    return [Device("mps")] if (platform.system(), platform.machine()) == ("Darwin", "arm64") else []

@@ -1,0 +1,162 @@
+"""Run one step from its spec: check, compute, publish."""
+
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import BurnishError
+from burnish.kinds.context import Context
+from burnish.kinds.reading import check_dataset
+from burnish.kinds.stage import Result, Stage
+from burnish.recipe.graph import outputs_of
+from burnish.recipe.spec import Spec
+from burnish.recipe.workspace import Workspace
+from burnish.retries import with_retries
+from burnish.runner import devices
+from burnish.runner.events import Listener
+from burnish.runner.manifest import write_records
+from burnish.runner.runs import open_step_run
+from burnish.runner.step_files import StepFiles, Work, drop_recorded_work, remove
+from burnish.settings import Resources
+from burnish.storage import digest, read_json, write_text
+from burnish.tracking.journal import Journal, new_uid
+from burnish.tracking.outputs import record_outputs
+from burnish.tracking.registry import MlflowRegistry
+from burnish.watch import Watch
+
+
+@dataclass(frozen=True)
+class StepReporter:
+    step: str
+    listener: Listener
+    journal: Journal | None = None
+
+    def note(self, message: str) -> None:
+        print(message)  # the log
+        self.listener.note(self.step, message)
+
+    def progress(self, done: int, total: int, detail: str = "") -> None:
+        self.listener.progress(self.step, done, total, detail)
+
+    def metrics(self, values: Mapping[str, float], step: int) -> None:
+        if self.journal:
+            self.journal.metrics(values, step)
+
+
+def context_for(workspace: Workspace, spec: Spec, resources: Resources, **rest: Any) -> Context:
+    return Context(
+        recipe=spec.recipe,
+        root=workspace.root,
+        cache=workspace.cache,
+        training_data=rest.pop("training_data", spec.training_data),
+        inputs=rest.pop("inputs", spec.inputs),
+        dataset_commits=spec.dataset_commits,
+        seed=spec.seed,
+        chat=spec.chat,
+        trust_remote_code=spec.trust_remote_code,
+        resources=resources,
+        **rest,
+    )
+
+
+def check_datasets(stage: Stage, context: Context) -> None:
+    for wanted in stage.inputs():
+        if wanted.view and wanted.name in context.inputs and not stage.parts():
+            check_dataset(wanted.key, wanted.name, context.path(wanted.name), wanted.view)
+
+
+@dataclass(frozen=True)
+class Execution:
+    workspace: Workspace
+    spec: Spec
+    resources: Resources
+    watch: Watch  # of the spec's file and its deps
+    listener: Listener
+    parent_run: str
+
+    def run(self) -> str:
+        """The line that sums the step up."""
+        root, stage = self.workspace.root, self.spec.load_stage()
+        hashes = {path: self.watch.hashes[root / path] for path in self.spec.deps}
+        fingerprint = digest(self.spec.data(), hashes)
+        drop_recorded_work(self.workspace)
+        work = StepFiles(self.workspace, self.spec.recipe, self.spec.step).work(fingerprint)
+        if not work.run_uid.exists():
+            write_text(work.run_uid, new_uid())
+        uid = work.run_uid.read_text()
+        with open_step_run(self.workspace, self.spec, uid, self.parent_run, hashes) as journal:
+            reporter = StepReporter(self.spec.step, self.listener, journal)
+            if work.finished.exists() and not stage.always_runs():
+                reporter.note("An earlier run had finished this work, and was stopped before DVC recorded it.")
+            else:
+                self._compute(stage, work, reporter, journal, hashes, fingerprint)
+            self.watch.check()
+            work.publish(outputs_of(stage), root / self.spec.folder)
+            record_outputs(journal, work.draft)
+        return read_json(work.draft / "manifest.json")["summary"]
+
+    def _compute(
+        self, stage: Stage, work: Work, reporter: StepReporter, journal: Journal, hashes: dict[str, Any], fingerprint: str
+    ) -> None:
+        work.finished.unlink(missing_ok=True)
+        work.scratch.mkdir(exist_ok=True)
+        with self._device(stage, reporter) as device:
+            started = time.monotonic()
+            context = context_for(
+                self.workspace,
+                self.spec,
+                self.resources,
+                out=work.draft,
+                scratch=work.scratch,
+                reporter=reporter,
+                registry=MlflowRegistry(self.workspace.stores, journal),
+                device=device,
+                watch=self.watch,
+            )
+            check_datasets(stage, context)
+            result = self._attempt(stage, context)
+        if not self.watch.has_read_all:
+            self.watch.check_inputs()
+        for name in stage.outputs():
+            if not (work.draft / name).exists():
+                raise BurnishError(f"The {self.spec.kind} kind did not write its output {name}.")
+        facts = {"fingerprint": fingerprint, "mlflow_run_id": journal.run_id(), "run_uid": journal.uid}
+        seconds = round(time.monotonic() - started, 1)
+        write_records(work.draft, self.spec, result, hashes, **facts, device=device, seconds=seconds)
+        work.finished.touch()
+        self._drop_scratch(work)
+
+    def _attempt(self, stage: Stage, context: Context) -> Result:
+        def afresh() -> Result:
+            remove(context.out)
+            context.out.mkdir()
+            return stage.run(context)
+
+        try:
+            return with_retries(afresh, "reach the network", context.reporter.note)
+        except BaseException:
+            shutil.rmtree(context.out, ignore_errors=True)
+            raise
+
+    @contextmanager
+    def _device(self, stage: Stage, reporter: StepReporter) -> Iterator[str]:
+        with ExitStack() as held:
+            name = "cpu"
+            if stage.uses_device:
+                candidates = devices.find_devices(self.resources.device)
+                stage.warm_up()
+                device = held.enter_context(devices.hold_device(candidates, self.workspace.stores, reporter.note))
+                name = devices.select(device, self.resources.device, reporter.note)
+            yield name
+
+    def _drop_scratch(self, work: Work) -> None:
+        kept: Path = StepFiles(self.workspace, self.spec.recipe, self.spec.step).kept_checkpoints
+        remove(kept)
+        if self.resources.keep_checkpoints and (work.scratch / "checkpoints").exists():
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            (work.scratch / "checkpoints").rename(kept)
+        remove(work.scratch)

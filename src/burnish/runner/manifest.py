@@ -1,0 +1,56 @@
+"""The record that every stage leaves of how its outputs came about."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from burnish import markdown
+from burnish.kinds.stage import Result
+from burnish.recipe.spec import Spec
+from burnish.settings import flatten
+from burnish.storage import write_json, write_text
+
+FORMAT = 1
+_LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "trl", "peft", "accelerate", "datasets", "dvc", "mlflow")
+
+
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
+
+
+def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str, str | None], **facts: Any) -> None:
+    """metrics.json, the card and the manifest."""
+    write_json(folder / "metrics.json", result.metrics)
+    write_text(folder / "README.md", _card(spec, result, hashes))
+    manifest = {
+        "format": FORMAT,
+        **facts,
+        "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "summary": result.summary,
+        "inputs": hashes,
+        "versions": library_versions(),
+        "spec": spec.data(),
+    }
+    write_json(folder / "manifest.json", manifest)
+
+
+def settings_of(spec: Spec) -> dict[str, Any]:
+    """What the recipe says of a step, flat."""
+    data = spec.data()
+    shared = {name: data[name] for name in ("seed", "trust_remote_code") if name in data}
+    return flatten({"kind": spec.kind, **shared, **data.get("chat", {}), **data["settings"]})
+
+
+def _card(spec: Spec, result: Result, hashes: Mapping[str, str | None]) -> str:
+    pinned = [(found.hub, found.commit) for found in spec.inputs.values() if found.hub]
+    inputs = [*pinned, *spec.dataset_commits.items(), *hashes.items()]
+    blocks = [
+        f"# {markdown.escape(spec.recipe)}: {markdown.escape(spec.step)}",
+        result.card,
+        "## Settings",
+        markdown.table(("setting", "value"), settings_of(spec).items()),
+        *(["## Inputs", markdown.table(("input", "commit or hash"), inputs)] if inputs else []),
+    ]
+    return "\n\n".join(block.strip() for block in blocks if block) + "\n"

@@ -1,0 +1,78 @@
+"""From a recipe's file to a checked graph, and from that to the files that DVC runs."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from burnish.errors import UserError
+from burnish.recipe.dvc_file import dvc_path, dvc_text, wiring_digest
+from burnish.recipe.graph import Graph, build_graph
+from burnish.recipe.loading import PLAN, load_recipe
+from burnish.recipe.pins import pin, read_pins
+from burnish.recipe.spec import Spec
+from burnish.recipe.workspace import Workspace
+from burnish.runner.verification import verify_stages
+from burnish.settings import Resources
+from burnish.storage import read_json, write_json, write_text
+
+# What a stage needs to know that is no part of its identity. No step can have this name.
+_CIRCUMSTANCES = ".circumstances.json"
+
+
+def read_graph(workspace: Workspace, file: Path) -> Graph:
+    """Quick, offline and without writing."""
+    recipe = load_recipe(workspace, file)
+    return build_graph(recipe, read_pins(recipe))
+
+
+def checked_graph(workspace: Workspace, file: Path, note: Callable[[str], None], refresh: Collection[str] = ()) -> Graph:
+    graph = read_graph(workspace, file)
+    graph = build_graph(graph.recipe, pin(graph.recipe, graph.hub_references, refresh, note))
+    verify_stages(graph, note)
+    return graph
+
+
+def write_dvc_file(graph: Graph) -> None:
+    workspace, target = graph.recipe.workspace, dvc_path(graph)
+    other = workspace.recipe_behind(target)
+    if target.exists() and other is None:
+        raise UserError(f"{workspace.relative(target)} was not written by burnish. Move it, or rename the recipe.")
+    for namesake in (other, workspace.default_recipe()):
+        if namesake and namesake != graph.recipe.file and namesake.stem == graph.recipe.name and namesake.exists():
+            raise UserError(
+                f"{graph.recipe.document.name} has the same name as {workspace.relative(namesake)}, "
+                "so they would overwrite each other's outputs. Rename one."
+            )
+    write_text(target, dvc_text(graph))
+
+
+def write_specs(graph: Graph) -> None:
+    root = graph.recipe.workspace.root
+    folder = _plan_folder(graph.recipe.workspace, graph.recipe.name)
+    for step in graph.steps.values():
+        write_text(root / step.spec_file, step.spec.text())
+    resources = {name: entry.resources.model_dump(exclude_defaults=True) for name, entry in graph.recipe.entries.items()}
+    write_json(folder / _CIRCUMSTANCES, {"recipe": graph.recipe.document.name, "resources": resources})
+    for file in set(folder.iterdir()) - {folder / _CIRCUMSTANCES, *(root / step.spec_file for step in graph.steps.values())}:
+        file.unlink()
+
+
+def read_circumstances(workspace: Workspace, spec: Spec) -> tuple[str, Resources]:
+    """The recipe's file and the stage's resources."""
+    written = read_json(_plan_folder(workspace, spec.recipe) / _CIRCUMSTANCES)
+    return written["recipe"], Resources.model_validate(written["resources"][spec.stage])
+
+
+def plan_for_dvc(workspace: Workspace, file: Path, expected_wiring: str, note: Callable[[str], None]) -> None:
+    """DVC's first stage. DVC has read its graph already, so a new one is of no use to this run."""
+    graph = checked_graph(workspace, file, note)
+    if wiring_digest(graph) != expected_wiring:
+        name = graph.recipe.document.name
+        raise UserError(
+            f"The wiring of {name} (its stages, their references or their files) has changed since dvc.yaml was "
+            f"written. Run `burnish plan {name}` to write it again; `burnish run` and `burnish check` do that too."
+        )
+    write_specs(graph)
+
+
+def _plan_folder(workspace: Workspace, recipe: str) -> Path:
+    return workspace.root / "out" / recipe / PLAN

@@ -1,0 +1,64 @@
+"""Put a workspace right after a failure or a kill."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from burnish.errors import BurnishError
+from burnish.recipe.dvc_file import dvc_path
+from burnish.recipe.graph import Graph, Step
+from burnish.recipe.workspace import Workspace
+from burnish.runner.repository import has_dvc, is_dvc_at_work, run_dvc
+from burnish.runner.status import Freshness
+from burnish.runner.step_files import StepFiles, drop_recorded_work
+from burnish.storage import is_locked, try_lock
+from burnish.tracking.journal import Outbox
+from burnish.tracking.shipping import ship_leftovers
+
+
+def is_busy(workspace: Workspace) -> bool:
+    """Whether a stage is running, under whichever command."""
+    return is_dvc_at_work(workspace.root) or any(map(is_locked, workspace.state.glob("locks/*/*.lock")))
+
+
+@contextmanager
+def alone_in(workspace: Workspace, note: Callable[[str], None]) -> Iterator[None]:
+    with try_lock(workspace.state / "locks" / "run.lock", patience=2) as is_ours:
+        if not is_ours:
+            raise BurnishError("Another burnish command is at work in this workspace. `burnish status` shows a run's progress.")
+        if is_busy(workspace):
+            note("Waiting for a stage that is running under `dvc repro`, or saving its work after a kill.")
+            # Twice in a row, since `dvc repro` lets go for a moment between two stages.
+            idle = 0
+            while idle < 2:
+                idle = 0 if is_busy(workspace) else idle + 1
+                time.sleep(0.5)
+        yield
+
+
+def restore_outputs(graph: Graph, steps: Iterable[Step], note: Callable[[str], None]) -> None:
+    """DVC deletes a stage's outputs before it runs the stage. Bring back those of the last good run."""
+    freshness, workspace = Freshness(graph), graph.recipe.workspace
+    for step in steps:
+        files = StepFiles(workspace, graph.recipe.name, step.name)
+        if step.name in freshness.lock and (files.unfinished.exists() or freshness.missing_outputs(step)):
+            try:
+                run_dvc(dvc_path(graph).parent, "checkout", "--force", "--quiet", f"dvc.yaml:{step.name}")
+                note(f"{step.name}: the outputs of its last good run are back.")
+            except BurnishError:
+                note(f"{step.name}: DVC's cache does not have the outputs of its last run.")
+        files.unfinished.unlink(missing_ok=True)
+
+
+def tidy(graph: Graph, note: Callable[[str], None]) -> None:
+    """For commands that run nothing: clear up after a run that died, and leave a live one alone."""
+    workspace = graph.recipe.workspace
+    if not (has_dvc(workspace.root) and workspace.state.exists()):
+        return
+    ship_leftovers(Outbox(workspace.stores), note)
+    hit = [step for step in graph.steps.values() if StepFiles(workspace, graph.recipe.name, step.name).unfinished.exists()]
+    if hit and dvc_path(graph).exists():
+        with try_lock(workspace.state / "locks" / "run.lock", patience=0) as is_ours:
+            if is_ours and not is_busy(workspace):
+                restore_outputs(graph, hit, note)
+                drop_recorded_work(workspace)

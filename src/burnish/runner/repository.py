@@ -1,0 +1,125 @@
+"""git and DVC, as a workspace needs them."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from burnish.errors import BurnishError, UserError
+from burnish.recipe.document import parse_yaml
+from burnish.storage import read_json, write_text
+
+_IGNORED = ("/out/", "/.burnish/", "__pycache__/")
+
+
+def dvc_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "dvc", "--wait-for-lock", *arguments]
+
+
+def dvc_environment(**extra: str) -> dict[str, str]:
+    """DVC must find this `burnish`, and run it with a shell whose quoting we know."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    return {**os.environ, "PATH": path, "SHELL": "/bin/sh", **extra}
+
+
+def run_dvc(folder: Path, *arguments: str) -> None:
+    _run(dvc_command(*arguments), folder, f"dvc {arguments[0]}")
+
+
+def git(root: Path, *arguments: str) -> str | None:
+    """What git prints, or None if it says no."""
+    try:
+        done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True, check=False)
+    except FileNotFoundError as error:
+        raise BurnishError("burnish needs git, which is not on the PATH.") from error
+    return None if done.returncode else done.stdout.strip()
+
+
+def git_tags(root: Path) -> dict[str, str]:
+    if (commit := git(root, "rev-parse", "--verify", "HEAD")) is None:
+        return {}
+    is_dirty = bool(git(root, "status", "--porcelain", "--untracked-files=no", "--", ".", ":!*dvc.lock"))
+    return {"mlflow.source.git.commit": commit, "burnish.git.dirty": str(is_dirty).lower()}
+
+
+def has_dvc(root: Path) -> bool:
+    return (root / ".dvc").is_dir()
+
+
+def set_up(root: Path) -> None:
+    """Give a workspace git and DVC, unless it has them."""
+    if has_dvc(root) and git(root, "rev-parse", "--show-toplevel") is not None:
+        return
+    if git(root, "rev-parse", "--show-toplevel") is None or git(root, "check-ignore", "params") is not None:
+        _run(["git", "init", "--quiet"], root, "git init")
+    for name, patterns in ((".gitignore", _IGNORED), (".dvcignore", ("/.burnish/", "/.venv/", "__pycache__/"))):
+        lines = (root / name).read_text(encoding="utf-8").splitlines() if (root / name).exists() else []
+        write_text(root / name, "\n".join(dict.fromkeys([*lines, *patterns])) + "\n")
+    if not has_dvc(root):
+        run_dvc(root, "init", "--quiet", *([] if (root / ".git").exists() else ["--subdir"]))
+
+
+def read_lock(dvc_file: Path) -> dict[str, Any]:
+    """dvc.lock's entry for each stage."""
+    lock = dvc_file.with_suffix(".lock")
+    if not lock.exists():
+        return {}
+    try:
+        return dict((parse_yaml(lock.read_text(encoding="utf-8")) or {}).get("stages") or {})
+    except Exception as error:
+        raise UserError(f"{lock} is damaged. Restore it from git, or delete it: the run cache keeps the results.") from error
+
+
+def is_dvc_at_work(root: Path) -> bool:
+    """Whether a DVC command holds some of the workspace's files."""
+    try:
+        held = read_json(root / ".dvc" / "tmp" / "rwlock")
+    except (FileNotFoundError, ValueError):
+        return False
+    holders = [*held.get("write", {}).values(), *(one for many in held.get("read", {}).values() for one in many)]
+    return any(is_alive(holder["pid"]) for holder in holders)
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Hasher:
+    """DVC's own hash of a path, through its memory of files that have not changed, and without its locks."""
+
+    # DVC's objects are not made for threads.
+    _lock = threading.Lock()
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def __call__(self, path: Path | str) -> str | None:
+        from dvc_data.hashfile.build import build
+
+        whole = os.path.normpath(self.root / path)
+        if not Path(whole).exists():
+            return None
+        with self._lock:
+            repo = self._repo
+            return build(repo.cache.local, whole, repo.fs, "md5", ignore=repo.dvcignore, dry_run=True)[2].hash_info.value
+
+    @cached_property
+    def _repo(self) -> Any:
+        from dvc.repo import Repo
+
+        return Repo(str(self.root))
+
+
+def _run(command: Sequence[str], folder: Path, what: str) -> None:
+    done = subprocess.run(command, cwd=folder, env=dvc_environment(), capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise BurnishError(f"`{what}` failed: {(done.stderr or done.stdout).strip()}")

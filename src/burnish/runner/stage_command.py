@@ -1,0 +1,94 @@
+"""`burnish stage SPEC`: the command that DVC runs for a step."""
+
+import os
+import time
+import traceback
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+from burnish.errors import BurnishError, SettingError
+from burnish.recipe.document import Document
+from burnish.recipe.spec import Spec
+from burnish.recipe.workspace import Workspace
+from burnish.runner import process
+from burnish.runner.display import Display, duration
+from burnish.runner.events import PARENT_RUN, EventWriter, Listener
+from burnish.runner.execution import Execution
+from burnish.runner.planning import read_circumstances
+from burnish.runner.reaper import reaping
+from burnish.runner.repository import Hasher
+from burnish.runner.runs import open_pipeline_run
+from burnish.runner.step_files import StepFiles
+from burnish.secrets import redact
+from burnish.storage import digest, try_lock
+from burnish.tracking.journal import Outbox
+from burnish.tracking.shipping import shipping
+from burnish.watch import Watch
+
+
+def run_stage(workspace: Workspace, spec_file: Path) -> int:
+    """The exit status."""
+    spec = Spec.read(spec_file)
+    files = StepFiles(workspace, spec.recipe, spec.step)
+    with try_lock(files.lock) as is_ours:
+        if not is_ours:
+            raise BurnishError(f"{spec.step} is running already. Wait for it, then run again.")
+        with process.logging_to(files.log) as stdout:
+            if PARENT_RUN in os.environ:
+                return _under_flow(files, spec, spec_file, stdout)
+            return _under_plain_dvc(files, spec, spec_file, stdout)
+
+
+def _under_flow(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -> int:
+    events = EventWriter(stdout)
+    events.send("started")
+    try:
+        events.send("finished", summary=_execute(files, spec, spec_file, events, os.environ.pop(PARENT_RUN)))
+    except BurnishError as error:
+        events.send("failed", message=redact(str(error)), status=error.exit_status)
+        return error.exit_status
+    return 0
+
+
+def _under_plain_dvc(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -> int:
+    """There is no flow, so the stage shows its own progress, and the `dvc` process stands for the parent run."""
+    display, started, dvc = Display(stdout), time.monotonic(), process.starting_dvc()
+    uid = digest(dvc.pid, dvc.create_time(), str(files.workspace.root))[:32]
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(shipping(Outbox(files.workspace.stores), display.say))
+            stack.enter_context(open_pipeline_run(files.workspace, spec.recipe, uid, {}, "dvc repro"))
+            stack.enter_context(display.live())
+            summary = _execute(files, spec, spec_file, display, uid)
+    except BurnishError as error:
+        display.ended(spec.step, str(error), "red")
+        return error.exit_status
+    display.ended(spec.step, f"done in {duration(time.monotonic() - started)}. {summary}".strip(), "green")
+    return 0
+
+
+def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str) -> str:
+    """Whatever goes wrong comes out as a `BurnishError` that the user can act on."""
+    workspace = files.workspace
+    recipe_file, resources = read_circumstances(workspace, spec)
+    try:
+        files.mark_unfinished()
+        watch = Watch([spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root))
+        process.on_stop_signals(watch.stop)
+        process.end_with_starters()
+        with reaping():
+            summary = Execution(workspace, spec, resources, watch, listener, parent_run).run()
+        files.unfinished.unlink(missing_ok=True)
+        return summary
+    except Exception as error:
+        if full := process.disk_full(error, workspace.root):
+            raise full from error
+        traceback.print_exc()
+        if isinstance(error, SettingError):
+            document = Document.read(workspace.root / recipe_file, recipe_file)
+            is_recipes = error.key[:1] in (("chat_template",), ("template_args",))
+            raise document.error(SettingError((*(() if is_recipes else ("stages", spec.stage)), *error.key), error.problem)) from error
+        if isinstance(error, BurnishError):
+            raise
+        raise BurnishError(f"{type(error).__name__}: {error} (the traceback is in {workspace.relative(files.log)})") from error

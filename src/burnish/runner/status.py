@@ -1,0 +1,118 @@
+"""What is stale and why, from dvc.lock and hashes. `dvc status` fails during a run and sees only direct changes."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from burnish.recipe.dvc_file import dvc_path, dvc_stages
+from burnish.recipe.graph import Graph, Step
+from burnish.recipe.loading import PLAN
+from burnish.recipe.spec import Spec
+from burnish.runner.manifest import settings_of
+from burnish.runner.repository import Hasher, has_dvc, read_lock
+from burnish.runner.step_files import StepFiles
+from burnish.storage import read_json
+
+State = Literal["fresh", "stale", "running"]
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    why: list[str]
+
+
+class Freshness:
+    """One look at the workspace."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.root = graph, graph.recipe.workspace.root
+        self.lock = read_lock(dvc_path(graph)) if has_dvc(self.root) else {}
+        self.hash_of = Hasher(self.root)
+
+    def by_step(self) -> dict[str, Status]:
+        statuses: dict[str, Status] = {}
+        for name, step in self.graph.steps.items():
+            if StepFiles(self.graph.recipe.workspace, step.spec.recipe, name).is_running():
+                statuses[name] = Status("running", [])
+                continue
+            waiting = [need for need in step.needs if statuses[need].state != "fresh"]
+            why = self.reasons(step, ignoring=waiting) + [f"it follows {need}" for need in waiting]
+            statuses[name] = Status("stale" if why else "fresh", why if name in self.lock else why[:1])
+        return statuses
+
+    def by_stage(self) -> dict[str, Status]:
+        """By the recipe's names. A stage with parts is as its parts are."""
+        steps, stages = self.by_step(), {}
+        for stage in self.graph.recipe.entries:
+            names = self.graph.steps_of(stage)
+            states = {steps[name].state for name in names}
+            own = [f"it follows {name}" for name in names]
+            why = dict.fromkeys(reason for name in names for reason in steps[name].why if reason not in own)
+            state: State = "running" if "running" in states else "stale" if "stale" in states else "fresh"
+            stages[stage] = Status(state, list(why))
+        return stages
+
+    def reasons(self, step: Step, ignoring: list[str] | None = None) -> list[str]:
+        """Why DVC would run this step now. The outputs of the steps in `ignoring` are about to change anyway."""
+        if (entry := self.lock.get(step.name)) is None:
+            return ["it has not run"]
+        skipped = tuple(f"{self.graph.steps[name].spec.folder}/" for name in ignoring or ())
+        return list(self._reasons(step, entry, skipped))
+
+    def missing_outputs(self, step: Step) -> list[str]:
+        """Those that the last good run made, and that DVC's cache can give back."""
+        recorded = _hashes(self.lock.get(step.name, {}), "outs")
+        return [path for path in step.outs if path in recorded and not (self.root / path).exists()]
+
+    def is_plan_fresh(self) -> bool:
+        entry, recipe = self.lock.get(PLAN), self.graph.recipe
+        if entry is None or entry.get("cmd", "").replace(r"\${", "${") != dvc_stages(self.graph)[PLAN]["cmd"]:
+            return False
+        hashes = _hashes(entry, "deps") | _hashes(entry, "outs")
+        is_same = entry.get("params") == {recipe.document.name: recipe.document.data}
+        return is_same and all(self.hash_of(path) == recorded for path, recorded in hashes.items())
+
+    def _reasons(self, step: Step, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
+        if step.stage.always_runs():
+            yield "it always runs"
+        deps, outs = _hashes(entry, "deps"), _hashes(entry, "outs")
+        if deps.get(step.spec_file) != hashlib.md5(step.spec.text().encode(), usedforsecurity=False).hexdigest():
+            yield from self._spec_changes(step) or ["its settings changed"]
+        for path in step.spec.deps:
+            if path in deps and not path.startswith(skipped) and self.hash_of(path) != deps[path]:
+                yield f"{path} changed"
+        current = {path: self.hash_of(path) for path in step.outs if path in outs}
+        if missing := [path for path, found in current.items() if found is None]:
+            yield "its outputs are missing" if len(missing) > 1 else f"{missing[0]} is missing"
+        for path, found in current.items():
+            if found not in (None, outs[path]):
+                yield f"{path} is not as DVC recorded it"
+
+    def _spec_changes(self, step: Step) -> list[str]:
+        try:
+            old = Spec.model_validate(read_json(self.root / step.spec.folder / "manifest.json")["spec"])
+        except (OSError, ValueError, KeyError):
+            return []
+        before, after = _facts(old), _facts(step.spec)
+        return [
+            f"{name} changed from {_shown(before, name)} to {_shown(after, name)}"
+            for name in after | before
+            if before.get(name, ...) != after.get(name, ...)
+        ]
+
+
+def _facts(spec: Spec) -> dict[str, Any]:
+    places = {f"the model {name}": found.commit or found.path for name, found in spec.inputs.items() if not found.stage}
+    pins = {f"the dataset {name}": commit for name, commit in spec.dataset_commits.items()}
+    return settings_of(spec) | places | pins | {f"burnish's {spec.kind} code": spec.revision}
+
+
+def _shown(facts: dict[str, Any], name: str) -> str:
+    text = str(facts.get(name, "its default"))
+    return text if len(text) <= 48 else f"{text[:45]}..."
+
+
+def _hashes(entry: dict[str, Any], section: str) -> dict[str, str]:
+    return {item["path"]: item.get("md5") for item in entry.get(section, ())}

@@ -1,0 +1,164 @@
+"""Run a graph's steps through DVC. The flow decides when each starts."""
+
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Collection
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from burnish.errors import BurnishError, Interrupted, UserError
+from burnish.kinds.reading import check_dataset
+from burnish.recipe.dvc_file import dvc_path
+from burnish.recipe.graph import Graph, Step
+from burnish.runner.devices import find_devices
+from burnish.runner.display import Display, duration
+from burnish.runner.events import FLOW_PID, PARENT_RUN, parse_event
+from burnish.runner.reaper import GRACE_SECONDS
+from burnish.runner.recovery import restore_outputs
+from burnish.runner.repository import dvc_command, dvc_environment
+from burnish.runner.runs import record_restored
+from burnish.runner.status import Freshness
+from burnish.runner.step_files import StepFiles, drop_recorded_work
+
+
+class StepRunner:
+    def __init__(self, graph: Graph, todo: list[str], forced: Collection[str], display: Display, parent_run: str) -> None:
+        self.graph, self.todo, self.forced, self.display, self.parent_run = graph, todo, forced, display, parent_run
+        self.failures: dict[str, BurnishError] = {}
+        self.stop_reason: str | None = None
+        self._running: dict[str, subprocess.Popen[str]] = {}
+        self._lock = threading.Lock()
+        counts = [1]
+        for step in (graph.steps[name] for name in todo if graph.steps[name].stage.uses_device):
+            with graph.recipe.placing(step.spec.stage):
+                counts.append(len(find_devices(step.resources.device)))
+        # One more than the devices, so that the next stage has done its imports when a device comes free.
+        self._device_slots = threading.Semaphore(max(counts) + 1)
+        # What needs no model to have run goes first, so that bad data is found before any training.
+        late = {name for name in todo if any(graph.steps[one].stage.uses_device for one in graph.upstream([name]))}
+        self.early = [name for name in todo if name not in late]
+
+    def waits_for(self, name: str) -> list[str]:
+        step = self.graph.steps[name]
+        return [other for other in self.todo if other in step.needs or (other in self.early and name not in self.early)]
+
+    def run(self, name: str) -> None:
+        step = self.graph.steps[name]
+        with self._device_slots if step.stage.uses_device else nullcontext():
+            if self.failures or self.stop_reason:
+                raise Interrupted(f"{name} did not start, since the run is ending.")
+            try:
+                if name not in self.early:
+                    self._check_shapes()
+                self._run_if_stale(step)
+            except BurnishError as error:
+                self.failures[name] = error
+                raise
+
+    def stop(self, reason: str) -> None:
+        """Each stage saves its work first. A second call, or the grace period's end, kills them."""
+        is_first, self.stop_reason = self.stop_reason is None, self.stop_reason or reason
+        for process in list(self._running.values()):
+            _signal_group(process, signal.SIGTERM if is_first else signal.SIGKILL)
+        if is_first:
+            timer = threading.Timer(GRACE_SECONDS, self.stop, [reason])
+            timer.daemon = True
+            timer.start()
+
+    def _check_shapes(self) -> None:
+        """Of the datasets that are ready, against every stage that will read them."""
+        for step in (self.graph.steps[name] for name in self.todo):
+            for wanted in step.stage.inputs():
+                found = step.spec.inputs.get(wanted.name)
+                if wanted.view and found and not step.stage.parts() and (found.stage in self.early or found.stage not in self.todo):
+                    with self.graph.recipe.placing(step.spec.stage):
+                        check_dataset(wanted.key, wanted.name, self.graph.recipe.workspace.root / str(found.path), wanted.view)
+
+    def _run_if_stale(self, step: Step) -> None:
+        why = ["--force"] if step.name in self.forced else Freshness(self.graph).reasons(step)
+        if not why:
+            self.display.line(step.name, "up to date, since its inputs came out the same", "dim")
+            return
+        workspace, started = self.graph.recipe.workspace, time.monotonic()
+        files = StepFiles(workspace, step.spec.recipe, step.name)
+        files.mark_unfinished()
+        status, events, said = self._repro(step)
+        if status:
+            error = self._failure(step, events, said)
+            self.display.ended(step.name, "stopped" if self.stop_reason else "failed", "red")
+            restore_outputs(self.graph, [step], self.display.say)
+            raise error
+        files.unfinished.unlink(missing_ok=True)
+        if "finished" in events:
+            with self._lock:
+                drop_recorded_work(workspace)
+            message = f"done in {duration(time.monotonic() - started)}. {events['finished']['summary']}"
+            self.display.ended(step.name, message.strip(), "green")
+        else:
+            record_restored(workspace, step.spec, self.parent_run)
+            self.display.ended(step.name, "restored from DVC's cache", "green")
+
+    def _repro(self, step: Step) -> tuple[int, dict[str, Any], str]:
+        """DVC's exit status, the stage's last event of each kind, and the end of what DVC said."""
+        force = ["--force"] if step.name in self.forced else []
+        process = subprocess.Popen(
+            dvc_command("repro", "--single-item", *force, f"dvc.yaml:{step.name}"),
+            cwd=dvc_path(self.graph).parent,
+            env=dvc_environment(**{PARENT_RUN: self.parent_run, FLOW_PID: str(os.getpid())}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        )
+        self._running[step.name] = process
+        events: dict[str, Any] = {}
+        said: deque[str] = deque(maxlen=12)
+        try:
+            if self.stop_reason:
+                _signal_group(process, signal.SIGTERM)
+            # The pipe closes when the stage has ended too, which after a kill of `dvc` is later.
+            for line in process.stdout or ():
+                if (event := parse_event(line)) is None:
+                    said.append(line)
+                    continue
+                events[event["event"]] = event
+                self._show(step.name, event)
+            return process.wait(), events, "".join(said).strip()
+        finally:
+            if process.poll() != 0:
+                _signal_group(process, signal.SIGKILL)
+            del self._running[step.name]
+
+    def _show(self, step: str, event: dict[str, Any]) -> None:
+        match event["event"]:
+            case "started":
+                self.display.line(step, "started", "dim")
+            case "note":
+                self.display.note(step, event["message"])
+            case "progress":
+                self.display.progress(step, event["done"], event["total"], event["detail"])
+
+    def _failure(self, step: Step, events: dict[str, Any], said: str) -> BurnishError:
+        if self.stop_reason:
+            return Interrupted(self.stop_reason)
+        if failed := events.get("failed"):
+            return (UserError if failed["status"] == UserError.exit_status else BurnishError)(f"{step.name}: {failed['message']}")
+        if "started" in events and "finished" not in events:
+            workspace = self.graph.recipe.workspace
+            log = workspace.relative(StepFiles(workspace, step.spec.recipe, step.name).log)
+            return BurnishError(
+                f"{step.name} was killed, perhaps for want of memory; its log is {log}. Run again to go on from its "
+                "last checkpoint, with a smaller `resources.micro_batch` if memory was the cause."
+            )
+        return BurnishError(f"{step.name}: DVC failed. It said:\n{said}")
+
+
+def _signal_group(process: subprocess.Popen[str], number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)

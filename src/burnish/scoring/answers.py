@@ -1,0 +1,92 @@
+"""Have a model answer prompts, keeping finished answers so that a restart does not make them again."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from burnish.data.encoder import Encoder, Unencodable
+from burnish.data.records import Record, as_view, extra_columns, prompt_key
+from burnish.engine.generation import Generation, Request, Sampler
+from burnish.errors import UserError
+from burnish.reporting import Reporter
+from burnish.scoring.functions import Attempt
+from burnish.scoring.scorer import Score
+from burnish.storage import read_json, write_json
+from burnish.watch import Watch
+
+ANSWERS_AT_ONCE = 512
+
+
+class Prompt(NamedTuple):
+    row: Record
+    token_ids: list[int]
+
+
+def encode_prompts(
+    records: Iterable[Record], encoder: Encoder, context_length: int | None, reporter: Reporter
+) -> list[Prompt]:
+    prompts = []
+    dropped: Counter[str] = Counter()
+    for record in records:
+        (row,) = as_view(record, "prompts")
+        try:
+            token_ids = encoder.prompt(row)
+            if context_length is not None and len(token_ids) >= context_length:
+                raise Unencodable(f"it leaves no room for an answer in the model's {context_length} tokens")
+            prompts.append(Prompt(row, token_ids))
+        except Unencodable as reason:
+            dropped[str(reason)] += 1
+    if not prompts:
+        reasons = "; ".join(f"{count} were dropped because {reason}" for reason, count in dropped.items())
+        raise UserError(f"No prompt is left: {reasons or 'check `limit`, `skip` and the size of the split'}.")
+    for reason, count in dropped.items():
+        reporter.note(f"Dropped {count} prompts, each because {reason}.")
+    return prompts
+
+
+def answer_all(
+    prompts: Sequence[Prompt],
+    answers_each: int,
+    sampler: Sampler,
+    generation: Generation,
+    encoder: Encoder,
+    seed: int,
+    kept: Path,
+    reporter: Reporter,
+    watch: Watch,
+) -> Iterator[list[Attempt]]:
+    """The answers in order, a chunk of whole prompts at a time."""
+    total = len(prompts) * answers_each
+
+    def moved(before: int, done: int) -> None:
+        reporter.progress(before + done, total, "answers")
+
+    # Rows with one prompt get different answers, and a row's seed does not depend on the rows around it.
+    repeats: Counter[int] = Counter()
+    size = max(1, ANSWERS_AT_ONCE // answers_each)
+    for start in range(0, len(prompts), size):
+        chunk = [prompt for prompt in prompts[start : start + size] for _ in range(answers_each)]
+        requests = []
+        for row, token_ids in chunk:
+            repeats[key := prompt_key(row)] += 1
+            requests.append(Request(token_ids, (seed, key, repeats[key])))
+        file = kept / f"answers-{start}-{len(chunk)}.json"
+        if not file.exists():
+            write_json(file, sampler(requests, generation, partial(moved, start * answers_each)))
+        watch.check_inputs()
+        answers = read_json(file)
+        yield [Attempt(prompt.row, encoder.answer(ids), ids) for prompt, ids in zip(chunk, answers, strict=True)]
+
+
+def answer_row(attempt: Attempt, score: Score) -> dict[str, Any]:
+    """A line of a stage's answers.jsonl."""
+    return {
+        "prompt": attempt.row["prompt"],
+        "answer": attempt.text,
+        "tokens": len(attempt.token_ids),
+        "reward": score.total,
+        "scores": score.parts,
+        "columns": extra_columns(attempt.row),
+    }

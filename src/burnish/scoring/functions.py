@@ -1,0 +1,211 @@
+"""Load a reward function, and call it so that no fault of its can pass for a score."""
+
+import asyncio
+import inspect
+import math
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from burnish.data.records import Message, Record, extra_columns, questions
+from burnish.errors import Interrupted, SettingError, UserError, suggest
+from burnish.scoring.builtin import BUILTINS
+from burnish.scoring.settings import Reward
+from burnish.storage import digest
+
+_JUNK = "purple monkey dishwasher"
+_SELF_TEST_ROWS = 16
+
+
+class AnswerTimeout(Exception):
+    """A verifier raises this when one answer takes too long to check. That answer scores 0 and is counted."""
+
+
+class _Hung(BaseException):
+    """Not an `Exception`, which a reward's own handlers might swallow."""
+
+
+class _Fault(Exception):
+    """What a reward did wrong, as the end of a sentence."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One answer to one prompt."""
+
+    row: Record
+    text: str
+    token_ids: Sequence[int]
+
+    @property
+    def completion(self) -> list[Message]:
+        return [{"role": "assistant", "content": self.text}]
+
+
+def load_function(reward: Reward, root: Path) -> Callable[..., Any]:
+    if reward.file is None:
+        function = BUILTINS[reward.function]
+    else:
+        module = _load_module(root / reward.file, reward.file)
+        function = getattr(module, reward.function, None)  # type: ignore[assignment]
+        if not callable(function):
+            known = [name for name, value in vars(module).items() if inspect.isfunction(value)]
+            hint = suggest(reward.function, known)
+            raise SettingError((), f"names {reward.function}, which {reward.file} does not define.{hint}")
+    named = _named_parameters(function)
+    for name in reward.args:
+        if name not in named:
+            raise SettingError(("args", name), f"is not an argument of {reward.name}.{suggest(name, named)}")
+    return function
+
+
+class FunctionReward:
+    def __init__(self, reward: Reward, root: Path, columns: Sequence[str], timeout: float) -> None:
+        self.reward, self.columns, self.timeout = reward, columns, timeout
+        self.function = load_function(reward, root)
+        self.timeouts = 0
+        self._parameters = inspect.signature(self.function).parameters
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
+
+    def __call__(self, attempts: Sequence[Attempt], extras: dict[str, Any]) -> list[float | None]:
+        try:
+            return self._call(attempts, extras)
+        except AnswerTimeout:
+            return [self._alone(attempt, extras) for attempt in attempts]
+        except _Fault as fault:
+            for attempt in attempts:
+                self._alone(attempt, extras)
+            raise UserError(
+                f"The reward {self.reward.name} {fault}, on {len(attempts)} answers together, "
+                f"the first of them to {describe(attempts[0].row)}."
+            ) from fault
+
+    def self_test(self, rows: Sequence[Record], tokens: Callable[[str], list[int]], extras: dict[str, Any]) -> None:
+        """A reward that reads `solution` must score it above junk."""
+        constants = getattr(getattr(self.function, "__code__", None), "co_consts", ())
+        if not self.reward.self_test or not ("solution" in self._parameters or "solution" in constants):
+            return
+        rows = [row for row in rows if isinstance(row.get("solution"), str | int | float)][:_SELF_TEST_ROWS]
+        if not rows:
+            return
+        right = self([Attempt(row, str(row["solution"]), tokens(str(row["solution"]))) for row in rows], extras)
+        junk = self([Attempt(row, _JUNK, tokens(_JUNK)) for row in rows], extras)
+        if not any(a is not None and (b is None or a > b) for a, b in zip(right, junk, strict=True)):
+            raise UserError(
+                f"The reward {self.reward.name} does not score a row's own solution above junk, in any of "
+                f"{len(rows)} rows. For {describe(rows[0])} the solution {rows[0]['solution']!r:.80} scores "
+                f"{right[0]} and junk {junk[0]}. Mend the reward or the solutions' format. If an answer must "
+                "look unlike its solution, give the reward `self_test: false`."
+            )
+
+    def _alone(self, attempt: Attempt, extras: dict[str, Any]) -> float | None:
+        try:
+            return self._call([attempt], extras)[0]
+        except AnswerTimeout:
+            self.timeouts += 1
+            return 0.0
+        except _Fault as fault:
+            raise UserError(
+                f"The reward {self.reward.name} {fault}, on the answer {attempt.text!r:.120} "
+                f"to {describe(attempt.row)}."
+            ) from fault
+
+    def _call(self, attempts: Sequence[Attempt], extras: dict[str, Any]) -> list[float | None]:
+        arguments = {name: [attempt.row.get(name) for attempt in attempts] for name in self.columns}
+        arguments |= extras | self.reward.args
+        arguments["prompts"] = [[dict(turn) for turn in attempt.row["prompt"]] for attempt in attempts]
+        arguments["completions"] = [attempt.completion for attempt in attempts]
+        arguments["completion_ids"] = [list(attempt.token_ids) for attempt in attempts]
+        for name in _named_parameters(self.function):
+            if name not in arguments and self._parameters[name].default is inspect.Parameter.empty:
+                raise UserError(
+                    f"The reward {self.reward.name} needs the column `{name}`, which the data lacks. "
+                    f"Its other columns are: {', '.join(self.columns) or 'none'}."
+                )
+        if not self._takes_any:
+            arguments = {name: value for name, value in arguments.items() if name in self._parameters}
+        try:
+            with _time_limit(self.timeout):
+                scores = self.function(**arguments)
+                scores = asyncio.run(scores) if inspect.iscoroutine(scores) else scores
+        except _Hung:
+            raise _Fault(f"gave no result within resources.reward_timeout ({self.timeout:g} s)") from None
+        except (AnswerTimeout, Interrupted):
+            raise
+        except (Exception, SystemExit) as error:
+            raise _Fault(f"raised {_located(error, self.reward.file)}") from error
+        return _numbers(scores, len(attempts))
+
+
+def describe(row: Record) -> str:
+    """A row in a message. Splitting and sampling have lost its number, so give the words to search for."""
+    return f"the prompt {questions(row)[-1]!r:.120}"
+
+
+def columns_of(rows: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in [*extra_columns(row), *row.keys() & {"tools"}]))
+
+
+def _numbers(scores: Any, count: int) -> list[float | None]:
+    scores = scores.tolist() if hasattr(scores, "tolist") else scores
+    if not isinstance(scores, list | tuple):
+        raise _Fault(f"returned {scores!r:.40} instead of a list of scores")
+    if len(scores) != count:
+        raise _Fault(f"returned {len(scores)} scores for {count} answers")
+    for score in scores:
+        if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
+            raise _Fault(f"returned {score!r:.40}, which is neither a finite number nor None")
+    return [None if score is None else float(score) for score in scores]
+
+
+def _named_parameters(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+
+def _load_module(path: Path, shown: str) -> ModuleType:
+    """From the source itself: cached bytecode can miss an edit made within a second."""
+    source = path.read_bytes()
+    name = f"burnish_reward_{digest(str(path), source.hex())[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except (Exception, SystemExit) as error:
+            del sys.modules[name]
+            raise SettingError((), f"cannot be loaded: {shown} raised {_located(error, shown)}.") from error
+    return sys.modules[name]
+
+
+def _located(error: BaseException, file: str | None) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if file and Path(frame.filename).name == Path(file).name]
+    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Verifiers use SIGALRM for their own limits, and need the main thread for it. So leave them both."""
+
+    def expire(*_: object) -> None:
+        raise _Hung
+
+    previous = signal.signal(signal.SIGUSR1, expire)
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGUSR1, previous)

@@ -1,0 +1,131 @@
+"""The process that takes journals to MLflow, until its standard input closes."""
+
+import json
+import select
+import sys
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+
+from burnish.secrets import redact
+from burnish.storage import is_locked, read_json, write_json, write_text
+from burnish.tracking.journal import Outbox, now
+from burnish.tracking.store import experiment_id, open_client
+
+_LONGEST_PARAM, _LONGEST_TAG = 6000, 5000
+_LONGEST_PAUSE = 60
+
+
+class Shipper:
+    """Every call is safe to repeat, since a kill can come between a call and the note that it was made."""
+
+    def __init__(self, outbox: Outbox, client: MlflowClient) -> None:
+        self.outbox, self.client = outbox, client
+
+    def ship_all(self) -> None:
+        # In order of their start, so that a parent run exists before its children.
+        with FileLock(self.outbox.folder / "shipper.lock"):
+            for journal in self.outbox.journals():
+                self._ship(journal)
+
+    def _ship(self, journal: Path) -> None:
+        state_file, writer = journal.with_suffix(".state"), journal.with_suffix(".writer")
+        is_closed = not is_locked(writer)
+        state = read_json(state_file) if state_file.exists() else {"run_id": None, "offset": 0, "ended": False}
+        with journal.open("rb") as file:
+            file.seek(state["offset"])
+            lines = [line for line in file if line.endswith(b"\n")]
+        for kind, group in groupby(((json.loads(line), len(line)) for line in lines), lambda pair: pair[0]["event"]):
+            events, sizes = zip(*group, strict=True)
+            if kind == "start":
+                state["run_id"] = self._start(events[0])
+            else:
+                self._log(state["run_id"], kind, events)
+            state |= {"offset": state["offset"] + sum(sizes), "ended": kind == "end"}
+            write_json(state_file, state)
+        if is_closed:
+            if state["run_id"] and not state["ended"]:
+                self._log(state["run_id"], "end", [{"status": "KILLED", "time": now()}])
+            for path in (journal, state_file, writer):
+                path.unlink(missing_ok=True)
+
+    def _start(self, event: dict[str, Any]) -> str:
+        experiment = experiment_id(self.client, event["experiment"], self.outbox.stores)
+        tags = {**event["tags"], "burnish.uid": event["uid"]}
+        if event["parent"] and (parent := self._find(experiment, event["parent"])):
+            tags["mlflow.parentRunId"] = parent
+        if run_id := self._find(experiment, event["uid"]):
+            self.client.update_run(run_id, status="RUNNING")
+        else:
+            run_id = self.client.create_run(experiment, event["time"], tags, event["name"]).info.run_id
+        self._log(run_id, "tags", [{"tags": tags}])
+        self._log(run_id, "params", [event])
+        return run_id
+
+    def _find(self, experiment: str, uid: str) -> str | None:
+        runs = self.client.search_runs([experiment], f"tags.`burnish.uid` = '{uid}'", ViewType.ACTIVE_ONLY, 1)
+        return runs[0].info.run_id if runs else None
+
+    def _log(self, run_id: str, kind: str, events: Any) -> None:
+        try:
+            if kind == "metrics":
+                points = [Metric(*pair, one["time"], one["step"]) for one in events for pair in one["values"].items()]
+                self.client.log_batch(run_id, metrics=points)
+            else:
+                for event in events:
+                    self._log_one(run_id, kind, event)
+        except MlflowException as error:
+            if error.error_code not in ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST"):
+                raise
+            # Such as a run that was deleted. Trying again would hold up all that comes after, for ever.
+            write_text(self.outbox.refusal, f"MLflow refused a run's {kind}: {_first_line(error)}")
+
+    def _log_one(self, run_id: str, kind: str, event: dict[str, Any]) -> None:
+        match kind:
+            case "params":
+                params = [Param(_key(key), text[:_LONGEST_PARAM]) for key, text in event["params"].items()]
+                self.client.log_batch(run_id, params=params)
+            case "tags":
+                self.client.log_batch(run_id, tags=[RunTag(key, text[:_LONGEST_TAG]) for key, text in event["tags"].items()])
+            case "text":
+                self.client.log_text(run_id, event["text"], event["name"])
+            case "table":
+                self.client.log_table(run_id, event["columns"], event["name"])
+            case "dataset":
+                dataset = Dataset(event["name"], event["digest"], "local", json.dumps({"uri": event["path"]}))
+                self.client.log_inputs(run_id, [DatasetInput(dataset)])
+            case "end":
+                self.client.set_terminated(run_id, event["status"], event["time"])
+
+
+def _key(name: str) -> str:
+    return "".join(letter if letter.isalnum() or letter in "_-. " else "_" for letter in name)[:250]
+
+
+def _first_line(error: Exception) -> str:
+    return redact(f"{type(error).__name__}: {error}").splitlines()[0][:200]
+
+
+def main(stores: Path) -> None:
+    outbox, shipper = Outbox(stores), None
+    pause, is_last = 0.0, False
+    while not is_last:
+        is_last = bool(select.select([sys.stdin], [], [], pause)[0])
+        try:
+            shipper = shipper or Shipper(outbox, open_client(stores))
+            shipper.ship_all()
+        except Exception as error:  # noqa: BLE001 (whatever it is, the user is told and the journals stay)
+            write_text(outbox.trouble, _first_line(error))
+            pause = min(_LONGEST_PAUSE, 2 * pause + 1)
+        else:
+            outbox.trouble.unlink(missing_ok=True)
+            pause = 1
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

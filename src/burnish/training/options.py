@@ -1,0 +1,85 @@
+"""A stage's `trainer:` as the config of TRL's trainer."""
+
+import dataclasses
+from collections.abc import Mapping
+from fnmatch import fnmatch
+from typing import Any
+
+from transformers import TrainingArguments
+
+from burnish.errors import SettingError, suggest
+from burnish.models.fields import check_fields
+
+# The fields that burnish sets, or that would do nothing under it, and what to do instead.
+_OWNED = {
+    "output_dir run_name do_* push_to_hub hub_*": "A stage's results go to out/RECIPE/STAGE.",
+    "save_* resume_from_checkpoint ignore_data_skip enable_jit_checkpoint restore_callback_* "
+    "load_best_model_at_end": "Stages resume by themselves; see `resources.checkpoint_minutes`.",
+    "report_to logging_* log_* disable_tqdm project trackio_* num_completions_to_print "
+    "include_num_input_tokens_seen": "Every step is logged to MLflow.",
+    "eval_* *_eval per_device_eval_batch_size metric_for_best_model greater_is_better prediction_loss_only "
+    "include_for_metrics batch_eval_metrics": "Measure a model with an `evaluate` stage.",
+    "seed data_seed": "Use the recipe's `seed`.",
+    "max_length truncation_mode": "Use the stage's `max_length` and `overlong`.",
+    "max_completion_length generation_kwargs cache_implementation": "Use the stage's `generation`.",
+    "packing packing_strategy padding_free pad_to_multiple_of": "Padding is never computed; SFT has `packing`.",
+    "completion_only_loss assistant_only_loss label_names": "Use the stage's `supervise`.",
+    "label_smoothing_factor": "TRL has deprecated it, and it needs every logit.",
+    "chat_template_path chat_template_kwargs eos_token pad_token": "Use the recipe's `chat_template` and "
+    "`template_args`.",
+    "dataset_* remove_unused_columns": "Shape the data in a `prepare` stage.",
+    "model_init_kwargs trust_remote_code use_cache": "Use the recipe's `model` and `trust_remote_code`.",
+    "bf16 fp16 use_cpu": "Precision follows from the device; see `resources.device`.",
+    "use_vllm vllm_* use_transformers_* transformers_continuous_* ds3_*": "Answers come from its own sampler.",
+    "per_device_train_batch_size gradient_accumulation_steps auto_find_batch_size generation_batch_size "
+    "average_tokens_across_devices": "Use the stage's `batch_size`, and `resources.micro_batch` for memory.",
+    "gradient_checkpointing* activation_checkpointing*": "Use `resources.gradient_checkpointing`.",
+    "precompute_ref_* sync_ref_model ref_model_*": "The reference is the stage's input model, held fixed.",
+    "reward_weights": "Give each of the stage's `rewards` a `weight`.",
+    "fsdp* deepspeed ddp_* parallelism_config accelerator_config local_rank": "A stage runs on one device.",
+    "torch_compile* use_liger_kernel liger_* cast_lm_head_to_fp32 activation_offloading "
+    "torch_empty_cache_steps max_tool_calling_iterations": "It does not work with burnish's training step.",
+}
+
+# Where we differ from TRL's defaults. Its three epochs would surprise someone who asked for none.
+_DEFAULTS = {"num_train_epochs": 1}
+
+
+def checked_options(options: Mapping[str, Any], config: type[TrainingArguments]) -> dict[str, Any]:
+    fields = {field.name: field for field in dataclasses.fields(config)}
+    owned = {
+        name: advice
+        for patterns, advice in _OWNED.items()
+        for name in fields
+        if any(fnmatch(name, pattern) for pattern in patterns.split())
+    }
+    checked = check_fields(options, config, config.__name__.removesuffix("Config"), owned)
+    for name in ("learning_rate", "num_train_epochs"):
+        if checked.get(name, 1) <= 0:
+            raise SettingError((name,), "must be above 0.")
+    for name in checked.keys() & {"loss_type", "f_divergence_type", "importance_sampling_level", "scale_rewards"}:
+        # TRL finds a wrong choice only at the first step, and lists the right ones only in its help.
+        choices = [word for word in fields[name].metadata["help"].split("'") if word.isidentifier()]
+        for value in checked[name] if isinstance(checked[name], list) else [checked[name]]:
+            if value not in choices and not isinstance(options[name], bool):
+                raise SettingError((name,), f"cannot be {value!r}.{suggest(value, choices)}")
+    return _DEFAULTS | checked
+
+
+def build_config(config: type[TrainingArguments], options: Mapping[str, Any], **ours: Any) -> TrainingArguments:
+    fixed = {
+        "gradient_accumulation_steps": 1,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "remove_unused_columns": False,
+        "dataloader_pin_memory": False,
+        "pad_to_multiple_of": None,
+    }
+    checked = checked_options(options, config)
+    try:
+        return config(**fixed | checked | ours)
+    except (ValueError, TypeError) as error:
+        raise SettingError((), f"is refused by TRL: {error}") from error

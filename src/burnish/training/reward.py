@@ -1,0 +1,31 @@
+"""TRL's Bradley-Terry trainer on our tokens."""
+
+import torch
+from trl import RewardConfig, RewardTrainer
+
+from burnish.errors import BurnishError
+from burnish.models.outputs import distance, evaluating, tolerance
+from burnish.scoring.reward_model import score_batch
+from burnish.training.adapter import Adapter
+
+
+class RewardModelTrainer(RewardTrainer, Adapter):
+    config_class = RewardConfig
+    model_head = "new_score"
+    sides = 2
+    _prepare_dataset = Adapter._prepare_dataset
+
+    def finish(self) -> dict[str, float]:
+        """A model that reads its score from a padded position would train well and score nonsense."""
+        rows = self.train_dataset[:2]
+        conversations = [*rows["chosen_ids"], *rows["rejected_ids"]]
+        conversations.append(conversations[0][:-2])
+        with evaluating(self.model):
+            together = score_batch(self.model, conversations)
+            alone = torch.cat([score_batch(self.model, [ids]) for ids in conversations])
+        if not distance(together, alone) <= tolerance(exact=not self.args.bf16):
+            raise BurnishError(
+                "The reward model scores a conversation differently alone and in a padded batch, "
+                "so it was not kept. Its architecture does not honour the attention mask or the pad token."
+            )
+        return {}

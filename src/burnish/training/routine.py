@@ -1,0 +1,153 @@
+"""The one training routine: load, adapt, resume, train, save, and check what was saved."""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, set_seed
+
+from burnish.errors import BurnishError, Interrupted, SettingError, under
+from burnish.models import lora
+from burnish.models.hardware import keep_freed_memory
+from burnish.models.loading import fit_to_tokenizer, load_model
+from burnish.models.outputs import outputs_on, tolerance
+from burnish.models.saving import Expected, check_saved, has_tied_embeddings, save_adapter, save_model
+from burnish.storage import write_json
+from burnish.training.adapter import Adapter
+from burnish.training.checkpoints import Checkpoints
+from burnish.training.job import Job
+from burnish.training.options import build_config
+from burnish.training.progress import Progress, curves
+
+_WITNESS_TOKENS = 128
+
+
+def train(
+    job: Job,
+    method: type[Adapter],
+    dataset: Dataset,
+    witness: Sequence[int],
+    check_batches: Callable[[Adapter], None] | None = None,
+    **arguments: Any,
+) -> dict[str, float]:
+    """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
+    metrics, expected = _train_and_save(job, method, dataset, witness[-_WITNESS_TOKENS:], check_batches, arguments)
+    gc.collect()
+    saved = replace(job.source, location=str(job.out / "model"), commit=None)
+    check_saved(saved, "language" if method.model_head == "language" else "score", expected, job.hardware.device)
+    return metrics
+
+
+def verify(method: type[Adapter], batch_size: int, trainer: dict[str, Any], adapter: dict[str, Any] | None) -> None:
+    """Refuse the settings that can be seen to be wrong without a model."""
+    config_for(method, trainer, batch_size, use_cpu=True, bf16=False)
+    if adapter is not None:
+        with under("lora"):
+            lora.checked_options(adapter)
+
+
+def config_for(method: type[Adapter], options: dict[str, Any], batch_size: int, **ours: Any) -> TrainingArguments:
+    with under("trainer"):
+        return build_config(method.config_class, options, **method.own_fields(options, batch_size), **ours)
+
+
+def build_trainer(job: Job, method: type[Adapter], model: PreTrainedModel, dataset: Dataset, **arguments: Any) -> Adapter:
+    checkpointing = job.resources.gradient_checkpointing
+    config = config_for(
+        method,
+        job.trainer,
+        job.batch_size,
+        output_dir=str(job.checkpoints),
+        seed=job.seed,
+        use_cpu=job.hardware.device.type == "cpu",
+        bf16=job.hardware.bfloat16,
+        activation_checkpointing=job.hardware.checkpointing if checkpointing is None else checkpointing,
+    )
+    with under("lora"):
+        peft_config = None if job.lora is None else lora.lora_config(job.lora, model, job.encoder.added_token_ids)
+    try:
+        trainer = method(
+            model=model,
+            args=config,
+            train_dataset=dataset,
+            processing_class=job.encoder.tokenizer,
+            peft_config=peft_config,
+            **arguments,
+        )
+    except (ValueError, NotImplementedError) as error:
+        raise SettingError((), f"has settings that TRL or PEFT refuses for this model: {error}") from error
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def _train_and_save(
+    job: Job,
+    method: type[Adapter],
+    dataset: Dataset,
+    witness: Sequence[int],
+    check_batches: Callable[[Adapter], None] | None,
+    arguments: dict[str, Any],
+) -> tuple[dict[str, float], Expected]:
+    """A function of its own, so that the model and the optimiser are freed before the reload."""
+    set_seed(job.seed)
+    keep_freed_memory()
+    # Small updates vanish in half precision, so weights that are trained stay in float32.
+    dtype = torch.float32 if job.lora is None else job.hardware.dtype
+    model = load_model(job.source, method.model_head, dtype, job.hardware.device)
+    fit_to_tokenizer(model, job.encoder)
+    before, tied = outputs_on(model, witness), has_tied_embeddings(model)
+    limit = tolerance(exact=not job.hardware.bfloat16)
+
+    trainer = build_trainer(job, method, model, dataset, **arguments)
+    if job.lora is not None:
+        with under("lora"):
+            lora.check_starts_unchanged(trainer.model, witness, before, limit)
+    if check_batches:
+        check_batches(trainer)
+    with ExitStack() as undo:
+        trainer.set_up(job, undo)
+        _run(trainer, job)
+    history = curves(trainer.state)
+    metrics = {"steps": trainer.state.global_step, **_ending(history), **trainer.finish()}
+
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    after = outputs_on(model, witness)
+    if torch.equal(after, before):
+        raise BurnishError(
+            "Training did not change the model. Check `trainer.learning_rate` and `trainer.warmup_steps`, "
+            "and that rewards differ between answers to one prompt."
+        )
+    if job.lora is not None:
+        save_adapter(model, job.source.path or job.source.location, job.out / "adapter")
+        model = model.to("cpu", torch.float32).merge_and_unload(safe_merge=True)
+    # Trainers set the tokenizer's stop token in place of ours.
+    fit_to_tokenizer(model, job.encoder)
+    save_model(model, job.encoder, job.out / "model")
+    write_json(job.out / "curves.json", history)
+    return metrics, Expected(witness, after, limit, tied)
+
+
+def _run(trainer: Adapter, job: Job) -> None:
+    checkpoints = Checkpoints(trainer)
+    trainer.add_callback(checkpoints)
+    trainer.add_callback(Progress(job.reporter, trainer.headline))
+    job.watch.start_working()
+    with job.watch.deferring():
+        try:
+            trainer.train(resume_from_checkpoint=checkpoints.newest())
+        except Interrupted:
+            checkpoints.save()
+            raise
+        job.watch.has_read_all = True
+
+
+def _ending(history: list[dict[str, float]]) -> dict[str, float]:
+    """Each figure's mean over the last tenth of the steps, since one step's is mostly noise."""
+    last = history[-max(1, len(history) // 10) :]
+    names = sorted({name for step in last for name in step} - {"step", "epoch", "learning_rate"})
+    return {f"final/{name}": fmean(step[name] for step in last if name in step) for name in names}

@@ -1,0 +1,74 @@
+"""Notice the two reasons for which a healthy stage must stop: a signal, and an edit of what it reads."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from burnish.errors import Interrupted
+
+
+class Watch:
+    """DVC hashes a stage's inputs after it has run, so it would record an edit made meanwhile as used."""
+
+    def __init__(self, paths: Iterable[Path] = (), hash_of: Callable[[Path], str | None] = str) -> None:
+        self._hash_of = hash_of
+        self._stamps = {path: _stamp(path) for path in paths}
+        self.hashes = {path: hash_of(path) for path in self._stamps}
+        # A stage sets this once no edit can alter its result, which is then worth keeping whatever happens.
+        self.has_read_all = False
+        self._stop_reason: str | None = None
+        self._deferring = False
+        self._is_loaded = False
+
+    def start_working(self) -> None:
+        """Say that the inputs are loaded. Call it before keeping any work."""
+        self.check()
+        self._is_loaded = True
+
+    def stop(self, reason: str) -> None:
+        """Raise at once, or at the next `check` if the stage has work to save first."""
+        if self._stop_reason is None:
+            self._stop_reason = reason
+            if not self._deferring:
+                raise Interrupted(reason)
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """For a loop that calls `check` wherever it could resume."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
+    def check(self) -> None:
+        if self._stop_reason is not None:
+            raise Interrupted(self._stop_reason)
+        self.check_inputs()
+
+    def check_inputs(self) -> None:
+        for path, stamp in self._stamps.items():
+            if (current := _stamp(path)) == stamp:
+                continue
+            # While inputs are being read, even an edit that has been undone may have got in.
+            if not self._is_loaded or self._hash_of(path) != self.hashes[path]:
+                raise Interrupted(
+                    f"{path} was edited while the stage ran, so its result was not recorded. "
+                    "Run again to use the edit, or undo the edit and run again to go on from where it stopped."
+                )
+            self._stamps[path] = current
+
+
+def _stamp(path: Path) -> list[tuple[str, int, int]]:
+    files = [str(path)]
+    if path.is_dir():
+        files = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names]
+    stamps = []
+    for file in sorted(name for name in files if "/__pycache__/" not in name):
+        try:
+            status = Path(file).stat()
+        except FileNotFoundError:
+            continue
+        stamps.append((file, status.st_size, status.st_mtime_ns))
+    return stamps

@@ -1,0 +1,73 @@
+"""Run the user's own script. What it writes into $BURNISH_OUT is the stage's output."""
+
+import os
+import re
+import subprocess
+import sys
+from collections import deque
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from burnish.errors import Key, UserError
+from burnish.kinds.context import Context
+from burnish.kinds.stage import Input, Product, Result, Stage
+
+_SCRIPT = re.compile(r"""(?:^|(?<=\s))(["']?)([\w.][\w./-]*\.(?:py|sh|sql|js|R))\1(?=$|[\s;|&])""")
+
+
+class Command(Stage):
+    uses_chat: ClassVar[bool] = False
+
+    cmd: str = Field(min_length=1)
+    output: Literal["files", "model"] = "files"
+    # Stages whose outputs the script reads, each from $BURNISH_IN_NAME.
+    reads: list[str] = Field(default_factory=list)
+    always: bool = False
+
+    def product(self) -> Product:
+        return Product[self.output]
+
+    def inputs(self) -> list[Input]:
+        return [Input(("reads", index), name, tuple(Product)) for index, name in enumerate(self.reads)]
+
+    def files(self) -> dict[Key, str]:
+        """An edit of the script reruns the stage, also for someone who forgot to list it in `deps`."""
+        scripts = [match[2] for match in _SCRIPT.finditer(self.cmd) if Path(match[2]).is_file()]
+        return super().files() | {("cmd", index): script for index, script in enumerate(scripts)}
+
+    def always_runs(self) -> bool:
+        return self.always
+
+    def run(self, context: Context) -> Result:
+        folder = context.out / self.output
+        folder.mkdir()
+        inputs = {f"BURNISH_IN_{re.sub(r'[^A-Z0-9]', '_', name.upper())}": context.path(name) for name in self.reads}
+        # So that `python` is the one that has burnish's libraries, under plain `dvc repro` too.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+        environment = {**os.environ, **inputs, "PATH": path, "BURNISH_OUT": folder}
+        last_lines: deque[str] = deque(maxlen=8)
+        process = subprocess.Popen(
+            self.cmd,
+            shell=True,
+            cwd=context.root,
+            env={name: str(value) for name, value in environment.items()},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        )
+        for line in process.stdout or ():
+            last_lines.append(line)
+            sys.stdout.write(line)
+        if status := process.wait():
+            said = f" It ended with:\n{''.join(last_lines).rstrip()}" if last_lines else ""
+            raise UserError(f"`{self.cmd}` failed with status {status}.{said}")
+        files = [file for file in folder.rglob("*") if file.is_file()]
+        if not files:
+            raise UserError(f"`{self.cmd}` wrote nothing. Have it write into the folder that $BURNISH_OUT names.")
+        if self.output == "model" and not (folder / "config.json").is_file():
+            raise UserError(f"`{self.cmd}` wrote no config.json, so $BURNISH_OUT is not a model's folder.")
+        size = sum(file.stat().st_size for file in files)
+        return Result({"files": len(files), "bytes": size}, summary=f"{len(files)} files")

@@ -1,0 +1,49 @@
+"""Read sources into a dataset with train, validation and test splits."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from burnish.data.curation import Curation
+from burnish.data.sources import Source
+from burnish.errors import Key
+from burnish.kinds.context import Context
+from burnish.kinds.stage import BASE, HubDataset, Input, Product, Result, Stage
+
+
+class Prepare(Stage, Curation):
+    is_rehearsed: ClassVar[bool] = True
+
+    def product(self) -> Product:
+        return Product.dataset
+
+    def inputs(self) -> list[Input]:
+        stages = [
+            Input((*key, "stage"), source.stage, (Product.dataset, Product.files))
+            for key, source in self.all_sources()
+            if source.stage
+        ]
+        return [Input((), BASE, (Product.model,)), *stages]
+
+    def files(self) -> dict[Key, str]:
+        sources = self.all_sources()
+        return super().files() | {(*key, "path"): one.path for key, one in sources if one.path and not one.stage}
+
+    def hub_datasets(self) -> list[HubDataset]:
+        return [HubDataset((*key, "hub"), one.hub, one.revision) for key, one in self.all_sources() if one.hub]
+
+    def outputs(self) -> list[str]:
+        return ["data", "rejected.jsonl"]
+
+    def run(self, context: Context) -> Result:
+        from burnish.data.encoder import Encoder
+        from burnish.data.preparation import prepare
+
+        def locate(source: Source) -> tuple[Path, str | None]:
+            if source.hub:
+                return context.root, context.dataset_commits[HubDataset((), source.hub, source.revision).name]
+            return context.path(source.stage) if source.stage else context.root, None
+
+        base = context.model(BASE)
+        encoder = Encoder.load(base.location, context.chat, **base.options)
+        report = prepare(self, locate, context.out, context.seed, encoder, context.reporter)
+        return Result(report.metrics(), report.card())

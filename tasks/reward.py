@@ -1,0 +1,23 @@
+"""A Bradley-Terry reward model: learn to score each chosen answer above its rejected one."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from burnish.kinds.stage import Product
+from burnish.kinds.training import OfflineStage
+
+if TYPE_CHECKING:
+    from burnish.training.adapter import Adapter
+
+
+class RewardModel(OfflineStage):
+    view: ClassVar = "pairs"
+    form: ClassVar = "scored_pairs"
+    starts_from: ClassVar = (Product.model, Product.reward_model)
+
+    def product(self) -> Product:
+        return Product.reward_model
+
+    def method(self) -> "type[Adapter]":
+        from burnish.training.reward import RewardModelTrainer
+
+        return RewardModelTrainer

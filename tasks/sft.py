@@ -1,0 +1,34 @@
+"""Supervised fine-tuning: learn the assistant's turns of demonstrations."""
+
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import field_validator
+
+from burnish.data.chat import Supervise
+from burnish.kinds.training import OfflineStage
+
+if TYPE_CHECKING:
+    from burnish.training.adapter import Adapter
+
+Packing = Literal["bfd", "wrapped"]
+
+
+class Sft(OfflineStage):
+    view: ClassVar = "demonstrations"
+    form: ClassVar = "demonstrations"
+
+    supervise: Supervise = "assistant"
+    packing: Packing | None = None
+
+    @field_validator("packing", mode="before")
+    @classmethod
+    def _switch_packing(cls, value: Any) -> Any:
+        return ("bfd" if value else None) if isinstance(value, bool) else value
+
+    def layout(self) -> tuple[Supervise, Packing | None]:
+        return self.supervise, self.packing
+
+    def method(self) -> "type[Adapter]":
+        from burnish.training.sft import SftTrainer
+
+        return SftTrainer
