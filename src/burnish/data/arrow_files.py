@@ -1,7 +1,6 @@
 """The rows of Parquet files, of folders that `datasets` saved, and of datasets on the Hub."""
 
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +45,8 @@ def hub_rows(source: Source, commit: str | None) -> Iterator[RawRow]:
         splits = datasets.load_dataset(source.hub, source.config, revision=commit or source.revision)
     except (DatasetsError, OSError, ValueError, RuntimeError) as error:
         raise BadFile(
-            f"the dataset cannot be loaded ({error}). Check its id, `config` and `revision`, the network and, "
-            "for a private or gated one, `hf auth login`."
+            f"the dataset cannot be loaded ({error}). Check its id, `config` and `revision`, the network "
+            "and, for a private or gated one, `hf auth login`."
         ) from error
     yield from _dataset_rows(splits[_chosen_split(list(splits), source)])
 
@@ -75,7 +74,7 @@ def _dataset_rows(dataset: Any) -> Iterator[RawRow]:
 
 def _raw_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[RawRow]:
     types = " ".join(f"{field.name} {field.type}" for field in schema)
-    needs_mending = any(word in types for word in (*_TOOL_KEYS, "decimal"))
+    needs_mending = any(word in types for word in _TOOL_KEYS)
     for number, row in enumerate(rows, start=1):
         yield as_raw_row(number, _mended(row, in_tool=False) if needs_mending else row)
 
@@ -90,4 +89,4 @@ def _mended(value: Any, *, in_tool: bool) -> Any:
             for key, item in value.items()
             if item is not None or not in_tool
         }
-    return str(value) if isinstance(value, Decimal) else value
+    return value

@@ -1,7 +1,10 @@
 """Single values as users write them: JSON text, truth values and names, and the limits on a row."""
 
+import ast
+import datetime
 import json
 import re
+from decimal import Decimal
 from typing import Any
 
 import orjson
@@ -13,6 +16,7 @@ TOO_LARGE = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters. Cut it i
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
 NOT_UNICODE = "the row holds bytes that are not valid text. Mend them, and save the file as UTF-8."
 
+_PYTHON_LIST = re.compile(r"\s*\[[\s\[{]*(?:'|True|False)")
 _TRUE = {"true", "t", "yes", "y", "1", "1.0", "+", "+1", "good", "correct", "desirable"}
 _FALSE = {"false", "f", "no", "n", "0", "0.0", "-", "-1", "bad", "incorrect", "undesirable"}
 
@@ -38,6 +42,16 @@ def parse_json(text: str | bytes, what: str) -> Any:
     return value
 
 
+def parse_cell(text: str, what: str) -> Any:
+    """A list that was saved in a table's cell: as JSON, or as pandas writes it, in Python's spelling."""
+    if _PYTHON_LIST.match(text):
+        try:
+            text = orjson.dumps(ast.literal_eval(text.strip())).decode()
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            raise BadRow(f"{what} is neither JSON nor a Python list. Write it as JSON.") from None
+    return parse_json(text, what)
+
+
 def _parse_python_json(text: str, what: str, error: orjson.JSONDecodeError) -> Any:
     """Python and pandas write a missing number as NaN, which is not JSON. It becomes null."""
     try:
@@ -45,7 +59,7 @@ def _parse_python_json(text: str, what: str, error: orjson.JSONDecodeError) -> A
     except RecursionError:
         raise BadRow(TOO_DEEP) from None
     except orjson.JSONEncodeError as failure:
-        raise BadRow(why_not_json(failure)) from None
+        raise BadRow(_why_not_json(failure)) from None
     except ValueError:
         raise BadRow(
             f"{what} is not valid JSON ({error.msg}, at character {error.pos + 1}). Mend it."
@@ -54,12 +68,21 @@ def _parse_python_json(text: str, what: str, error: orjson.JSONDecodeError) -> A
 
 def as_raw_row(number: int, fields: Any) -> RawRow:
     try:
-        return number, orjson.dumps(fields)
+        return number, orjson.dumps(fields, default=_as_json_text)
     except orjson.JSONEncodeError as error:
-        return number, BadRow(why_not_json(error))
+        return number, BadRow(_why_not_json(error))
 
 
-def why_not_json(error: orjson.JSONEncodeError) -> str:
+def _as_json_text(value: Any) -> str:
+    """Arrow's values that orjson does not know, such as the timestamps that pandas wrote."""
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, Decimal | datetime.timedelta):
+        return str(value)
+    raise TypeError
+
+
+def _why_not_json(error: orjson.JSONEncodeError) -> str:
     if "surrogates" in str(error):
         return NOT_UNICODE
     if "Recursion" in str(error):

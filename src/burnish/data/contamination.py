@@ -21,7 +21,7 @@ from burnish.data.store import from_batch
 from burnish.data.workers import map_on_all_cores
 from burnish.errors import UserError
 
-# A run of words in more of the protected prompts than this is their template, and gives none of them away.
+# A run of words in more of the protected prompts than this, or in most, is their template.
 _BOILERPLATE_PROMPTS = 10
 
 
@@ -82,11 +82,27 @@ def _protect(records: Iterable[Record], size: int | None) -> _Protected:
     prompts: dict[int, NDArray[np.uint64]] = {}
     none = np.empty(0, np.uint64)
     for record in records:
-        ngrams = none if size is None else np.unique(_ngrams(questions(record), size))
-        prompts[prompt_key(record)] = ngrams
-    ngrams, counts = np.unique(np.concatenate([none, *prompts.values()]), return_counts=True)
-    most = min(_BOILERPLATE_PROMPTS, max(1, len(prompts) - 1))
-    return _Protected(np.array(list(prompts), np.int64), ngrams[counts <= most])
+        prompts[prompt_key(record)] = none if size is None else _ngrams(questions(record), size)
+    keys = np.array(list(prompts), np.int64)
+    return _Protected(keys, _telling(list(prompts.values()), size) if size and prompts else none)
+
+
+def _telling(prompts: list[NDArray[np.uint64]], size: int) -> NDArray[np.uint64]:
+    """The n-grams with no word of a template. Its end and a "What" would match many unrelated rows."""
+    ngrams, counts = np.unique(np.concatenate([np.unique(each) for each in prompts]), return_counts=True)
+    template = ngrams[counts > min(_BOILERPLATE_PROMPTS, max(1, len(prompts) // 2))]
+    if not len(template):
+        return ngrams
+    telling = []
+    for each in prompts:
+        if len(each):
+            overlaps = np.convolve(_among(template, each), np.ones(2 * size - 1))[size - 1 : 1 - size]
+            telling.append(each[overlaps == 0])
+    return np.unique(np.concatenate(telling))
+
+
+def _among(ordered: NDArray[np.uint64], ngrams: NDArray[np.uint64]) -> Mask:
+    return ordered.take(ordered.searchsorted(ngrams), mode="clip") == ngrams
 
 
 def _ngrams(texts: Iterable[str], size: int) -> NDArray[np.uint64]:
@@ -97,5 +113,5 @@ def _share_ngrams(protected: NDArray[np.uint64], size: int, batch: pa.RecordBatc
     found = np.zeros(len(batch), dtype=bool)
     for row, record in enumerate(from_batch(batch)):
         ngrams = _ngrams((text for _, text in texts_of(record)), size)
-        found[row] = (protected.take(protected.searchsorted(ngrams), mode="clip") == ngrams).any()
+        found[row] = _among(protected, ngrams).any()
     return found

@@ -7,8 +7,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-
-import zstandard
+from xml.etree.ElementTree import ParseError
 
 from burnish.data import arrow_files, tables
 from burnish.data.cells import RawRow, as_raw_row
@@ -22,7 +21,7 @@ _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)(\..*)?|.*\.dvc|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success",
     re.IGNORECASE,
 )
-_DAMAGE = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, zstandard.ZstdError)
+_DAMAGE = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, ParseError)
 
 
 @dataclass(frozen=True)
@@ -63,20 +62,23 @@ def _data_among(paths: list[Path]) -> list[Path]:
 
 
 def _file(path: Path, name: str, source: Source) -> File | None:
-    """The file, or None if it is a split of another stage that the source does not ask for."""
+    """The file, or None if it is a split that the source does not ask for."""
     try:
         is_prepared = path.suffix == ".parquet" and is_stored_split(path)
     except _DAMAGE as error:
         raise _damaged(name, error) from error
     split = path.name.partition(".")[0]
-    if split not in SPLITS or not (is_prepared or source.stage is not None) or path.is_dir():
+    is_named = source.path is not None and Path(source.path).name == path.name
+    # A folder's test.jsonl is held out, unless the source says where all of its rows go.
+    is_part_of_folder = not is_named and (source.into is None or source.split is not None)
+    if split not in SPLITS or path.is_dir() or not (is_prepared or source.stage or is_part_of_folder):
         rows = _prepared_rows(path) if is_prepared else _rows(path, source)
         return File(name, _placed(name, rows), is_prepared, source.into)
 
-    is_named = source.path is not None and Path(source.path).name == path.name
     if (source.split or (None if is_named else source.into) or split) != split:
         return None
-    if source.into is not None and SPLITS.index(source.into) < SPLITS.index(split):
+    is_a_stages = is_prepared or source.stage is not None
+    if is_a_stages and source.into is not None and SPLITS.index(source.into) < SPLITS.index(split):
         raise UserError(
             f"{name} holds another stage's {split} rows, and `into: {source.into}` would spoil them as a "
             "measure. Remove `into`, or read that stage's train split."
@@ -110,8 +112,8 @@ def _rows(path: Path, source: Source) -> Iterator[RawRow]:
         yield from text_rows(path)
     else:
         raise BadFile(
-            "the name does not say what the file holds. Save it as .jsonl, .json, .csv, .tsv, .xlsx, .parquet, "
-            ".txt or .md (with .gz or .zst if compressed), or leave it out with a glob."
+            "the name does not say what the file holds. Save it as .jsonl, .json, .csv, .tsv, .xlsx, "
+            ".parquet, .txt or .md (with .gz or .zst if compressed), or leave it out with a glob."
         )
 
 

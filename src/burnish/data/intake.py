@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,7 +19,7 @@ from burnish.data.draws import key_of
 from burnish.data.ledger import FACTS, TRAIN, UNDECIDED, Fate, Ledger
 from burnish.data.lengths import length_of
 from burnish.data.reading import Chunk, Row, chunks_of, rows_of
-from burnish.data.records import FIELDS, Record, Shape, answer_text, shape_of
+from burnish.data.records import FIELDS, Record, Shape, answer_text, extra_columns, shape_of
 from burnish.data.rejections import Rejections
 from burnish.data.sources import Source
 from burnish.data.spool import Spool
@@ -41,20 +41,31 @@ class _Taken(NamedTuple):
     facts: NDArray[np.void]
     rejected: list[Row]
     filtered: int
+    columns: set[str]
+
+
+@dataclass
+class SourceTally:
+    """What is known of a source besides its rows in the ledger."""
+
+    dropped: Counter[Fate] = field(default_factory=Counter)
+    other_columns: set[str] = field(default_factory=set)
 
 
 def take_in(
     curation: Curation, locate: Locate, encoder: "Encoder | None", spool: Spool, rejections: Rejections
-) -> tuple[Ledger, list[Counter[Fate]]]:
-    """The ledger, and for each source the counts of the rows that never reach it."""
-    unlisted: list[Counter[Fate]] = [Counter() for _ in curation.sources]
+) -> tuple[Ledger, list[SourceTally]]:
+    tallies = [SourceTally() for _ in curation.sources]
     facts, earlier_keys, earlier_rows, start = [], [], [], 0
     taker = _Taker(curation.split_by, curation.max_length, encoder)
     with spool.writer() as writer, closing(map_on_all_cores(taker, _chunks(curation, locate))) as results:
         for taken in results:
             writer.write_batch(taken.batch)
             rejections.add(taken.rejected)
-            unlisted[taken.source].update({Fate.rejected: len(taken.rejected), Fate.filtered: taken.filtered})
+            tallies[taken.source].other_columns |= taken.columns
+            tallies[taken.source].dropped.update(
+                {Fate.rejected: len(taken.rejected), Fate.filtered: taken.filtered}
+            )
             facts.append(taken.facts)
             # Copies, since a view would keep the whole batch alive.
             earlier_keys.append(np.array(taken.batch["earlier_keys"].flatten()))
@@ -64,10 +75,10 @@ def take_in(
     ledger = Ledger(np.concatenate(facts), np.concatenate(earlier_keys), np.concatenate(earlier_rows))
     for index, source in enumerate(curation.sources):
         if index not in ledger["source"]:
-            if unlisted[index][Fate.rejected]:
+            if tallies[index].dropped[Fate.rejected]:
                 raise rejections.error(f"No row of {source.name} can be used. Mend it, or remove the source.")
             raise UserError(f"No row of {source.name} passes `where: {source.where}`. Check its values.")
-    return ledger, unlisted
+    return ledger, tallies
 
 
 def _chunks(curation: Curation, locate: Locate) -> Iterator[tuple[int, Chunk]]:
@@ -106,11 +117,16 @@ class _Taker:
         facts["prompt_key"] = batch["prompt_key"].to_numpy()
         facts["split_key"] = facts["prompt_key"] if split_by is None else groups
         facts["content_key"] = list(map(_content_key, records, shapes))
-        facts["longer_side"] = np.sign(list(map(_chosen_lead, records, shapes)))
+        if Shape.pair in shapes:
+            chosen, rejected_side = np.array(list(map(_side_lengths, records, shapes))).T
+            facts["longer_side"] = np.sign(chosen - rejected_side)
+            facts["is_rejected_side_empty"] = (chosen > 0) & (rejected_side == 0)
         if records and self.encoder is not None and self.max_length is not None:
             facts[["longest", "tokens", "supervised"]] = [length_of(each, self.encoder) for each in records]
             facts["fate"][facts["longest"] > self.max_length] = Fate.too_long
-        return _Taken(source, batch, facts, rejected, len(chunk.rows) - len(records) - len(rejected))
+        filtered = len(chunk.rows) - len(records) - len(rejected)
+        columns = {name for record in records for name in extra_columns(record)}
+        return _Taken(source, batch, facts, rejected, filtered, columns)
 
 
 def _group_key(name: str, columns: Record) -> int:
@@ -126,10 +142,7 @@ def _content_key(record: Record, shape: Shape) -> int:
     return key_of(orjson.dumps({name: record.get(name) for name in names}, option=orjson.OPT_SORT_KEYS))
 
 
-def _chosen_lead(record: Record, shape: Shape) -> int:
+def _side_lengths(record: Record, shape: Shape) -> list[int]:
     if shape is not Shape.pair:
-        return 0
-    chosen, rejected = (
-        sum(len(answer_text(turn)) for turn in record[side]) for side in ("chosen", "rejected")
-    )
-    return chosen - rejected
+        return [0, 0]
+    return [sum(len(answer_text(turn)) for turn in record[side]) for side in ("chosen", "rejected")]

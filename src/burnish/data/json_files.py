@@ -1,4 +1,4 @@
-"""The rows of JSON and JSON Lines. What a file holds decides how it is read, since the two get each other's names."""
+"""The rows of JSON and JSON Lines. The content decides which a file is, as each gets the other's name."""
 
 import json
 import re
@@ -47,7 +47,7 @@ def _is_lines(head: str, *, named_so: bool) -> bool:
     first, *others = [line.rstrip() for line in head.split("\n", 20)[:20] if line.strip()] or [""]
     if first.startswith("["):
         return bool(others) and _is_json(first)
-    if first == "{" or first.endswith("["):
+    if first == "{" or first.endswith(("[", ",")):
         return False
     return named_so or any(line.startswith("{") and _is_json(line) for line in others)
 
@@ -79,8 +79,9 @@ def _array_items(file: IO[str]) -> Iterator[str]:
             more = file.read(max(HEAD_CHARACTERS, pending)) if pending <= MAX_ROW_CHARACTERS else ""
             if not more:
                 raise BadFile(
-                    f"row {count + 1} is not valid JSON ({error.msg}: line {lines_passed + error.lineno}), or is "
-                    f"longer than {MAX_ROW_CHARACTERS:,} characters. Mend it, and check that the file is whole."
+                    f"row {count + 1} is not valid JSON ({error.msg}: line {lines_passed + error.lineno}), "
+                    f"or is longer than {MAX_ROW_CHARACTERS:,} characters. "
+                    "Mend it, and check that the file is whole."
                 ) from None
             lines_passed += text.count("\n", 0, position)
             text, position = text[position:] + more, 0
@@ -105,7 +106,8 @@ def _values(text: str) -> Iterator[Any]:
             raise BadFile(TOO_DEEP) from None
         except json.JSONDecodeError as error:
             raise BadFile(
-                f"the file is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno}). Mend it."
+                f"the file is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno}). "
+                "Mend it."
             ) from None
         yield value
 

@@ -39,6 +39,7 @@ FACTS = np.dtype(
         ("content_key", np.int64),
         # For a pair, the sign of the chosen answer's length less the rejected one's.
         ("longer_side", np.int8),
+        ("is_rejected_side_empty", np.bool_),
         # In tokens, and zero for a row that was not measured.
         ("longest", np.int32),
         ("tokens", np.int32),

@@ -10,7 +10,7 @@ import numpy as np
 from burnish.data.contamination import drop_contaminated
 from burnish.data.curation import Curation
 from burnish.data.duplicates import drop_exact_duplicates, drop_near_duplicates
-from burnish.data.intake import SHAPES, Locate, take_in
+from burnish.data.intake import SHAPES, Locate, SourceTally, take_in
 from burnish.data.ledger import Fate, Ledger
 from burnish.data.mixing import apply_limits, apply_weights, assign_splits
 from burnish.data.records import DESCRIPTIONS
@@ -38,7 +38,7 @@ def prepare(
     with TemporaryDirectory(prefix=".spool", dir=out) as scratch, (out / "rejected.jsonl").open("wb") as file:
         spool, rejections = Spool(Path(scratch) / "records.arrow"), Rejections(file)
         reporter.progress(0, _STEPS, "reading")
-        ledger, unlisted = take_in(curation, locate, encoder, spool, rejections)
+        ledger, tallies = take_in(curation, locate, encoder, spool, rejections)
         assign_splits(ledger, curation, seed)
 
         reporter.progress(1, _STEPS, "removing duplicates")
@@ -68,7 +68,7 @@ def prepare(
     sides = ledger["longer_side"][ledger.kept]
     report = Report(
         sources=[
-            _source_counts(ledger, index, source.name, locate(source)[1], unlisted[index])
+            _source_counts(ledger, index, source.name, locate(source)[1], tallies[index])
             for index, source in enumerate(curation.sources)
         ],
         rejections=rejections.commonest(),
@@ -86,7 +86,7 @@ def prepare(
 
 
 def _source_counts(
-    ledger: Ledger, index: int, name: str, commit: str | None, unlisted: Counter[Fate]
+    ledger: Ledger, index: int, name: str, commit: str | None, tally: SourceTally
 ) -> SourceCounts:
     rows = ledger["source"] == index
     fates = np.bincount(ledger["fate"][rows], minlength=len(Fate)).tolist()
@@ -95,7 +95,8 @@ def _source_counts(
         name=name,
         commit=commit,
         shapes=[DESCRIPTIONS[SHAPES[shape]] for shape in np.unique(ledger["shape"][rows])],
-        fates=unlisted + Counter(dict(zip(Fate, fates, strict=True))),
+        other_columns=sorted(tally.other_columns),
+        fates=tally.dropped + Counter(dict(zip(Fate, fates, strict=True))),
         splits=dict(zip(SPLITS, splits, strict=True)),
     )
 
@@ -106,6 +107,11 @@ def _warnings(curation: Curation, ledger: Ledger, rejections: Rejections) -> lis
         warnings.append(
             f"{rejections.unprotected:,} rows of the sources under `decontaminate` cannot be read, so their "
             "prompts are not protected. rejected.jsonl lists them."
+        )
+    if empty := ledger["is_rejected_side_empty"][ledger.kept].sum():
+        warnings.append(
+            f"In {empty:,} pairs the rejected answer is empty, which teaches only not to stop at once. "
+            "Check that those answers were not lost."
         )
     if any(source.into is None for source in curation.sources):
         shares = (1 - (curation.validation + curation.test), curation.validation, curation.test)

@@ -46,7 +46,7 @@ class Chunk:
 
 
 def read_source(source: Source, root: Path, commit: str | None = None) -> Iterator[Row]:
-    """The rows that pass `where`, in file order. `limit` and `weight` need a seed, so `prepare` applies them."""
+    """The rows that pass `where`, in file order. `limit` and `weight` are for `prepare` to apply."""
     for chunk in chunks_of(source, root, commit):
         yield from rows_of(chunk)
 

@@ -48,7 +48,7 @@ class Rejections:
         if self.count and self.count / rows > max_rejected:
             raise self.error(
                 f"{self.count:,} of {rows:,} {which} ({self.count / rows:.1%}) cannot be used, and "
-                f"`max_rejected` allows {max_rejected * 100:g}%. Mend them, or raise it to go on without them."
+                f"`max_rejected` allows {max_rejected * 100:g}%. Mend them, or raise it to drop them."
             )
 
     def error(self, problem: str) -> UserError:

@@ -22,6 +22,7 @@ DROPS = {
     Fate.weight: "beyond a source's weight",
 }
 _BAR_WIDTH = 30
+_COLUMNS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class SourceCounts:
     name: str
     commit: str | None
     shapes: list[str]
+    other_columns: list[str]
     fates: Counter[Fate]
     splits: dict[str, int]
 
@@ -104,13 +106,14 @@ class Report:
             (
                 source.name + (f" at {source.commit}" if source.commit else ""),
                 ", ".join(source.shapes),
+                ", ".join(source.other_columns[:_COLUMNS_SHOWN]),
                 source.fates.total(),
                 source.fates.total() - source.fates[Fate.kept],
                 *source.splits.values(),
             )
             for source in self.sources
         ]
-        return _table(("source", "holds", "rows", "dropped", *SPLITS), rows)
+        return _table(("source", "holds", "other columns", "rows", "dropped", *SPLITS), rows)
 
     def _steps(self) -> str:
         left = self.fates.total()

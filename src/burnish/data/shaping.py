@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from burnish.data.cells import BadRow, folded, parse_json, quoted, truth
+from burnish.data.cells import BadRow, folded, parse_cell, quoted, truth
 from burnish.data.columns import Layout, layout_of, unknown_columns
 from burnish.data.records import DESCRIPTIONS, Message, Record, Shape, as_context, is_answer, shape_of
 from burnish.data.sources import Source
@@ -131,7 +131,10 @@ class _Row:
         for side in ("chosen", "rejected"):
             if not self.has(side):
                 raise BadRow(f"the pair has no `{side}` answer. Add it, or name its column with `columns:`.")
-        chosen, rejected = self._answer("chosen"), self._answer("rejected")
+        chosen = self._answer("chosen")
+        # Saying nothing is an answer that raters do see and reject.
+        is_silent = isinstance(said := self.take("rejected"), str) and not said.strip()
+        rejected = [{"role": "assistant", "content": ""}] if is_silent else self._answer("rejected")
         if _trimmed(chosen) == _trimmed(rejected):
             raise BadRow("the chosen and the rejected answer are the same. Remove the row.")
         if chosen and chosen[0]["role"] != "assistant":
@@ -248,7 +251,7 @@ def _label(value: Any) -> bool:
 
 def _list(value: Any, name: str) -> list[Any]:
     if isinstance(value, str):
-        value = parse_json(value, f"`{name}`")
+        value = parse_cell(value, f"`{name}`")
     if not isinstance(value, list) or not value:
         raise BadRow(f"`{name}` is {quoted(value)}. Make it a list that is not empty.")
     return value

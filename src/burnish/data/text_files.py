@@ -1,19 +1,18 @@
 """Files as bytes and as text, and the rows of plain text."""
 
-import gzip
 import io
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import charset_normalizer
-import zstandard
+import pyarrow as pa
 
 from burnish.data.cells import MAX_ROW_CHARACTERS, RawRow, as_raw_row
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstandard.open, ".zstd": zstandard.open}
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _SAMPLE_BYTES = 1 << 23
 HEAD_CHARACTERS = 1 << 20
 
@@ -28,11 +27,14 @@ def format_suffix(path: Path) -> str:
 
 
 def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in _OPENERS
+    return path.suffix.lower() in _CODECS
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+    if not is_compressed(path):
+        return path.open("rb")
+    # Arrow's streams notice a file that was cut short. The zstandard package's just end.
+    return io.BufferedReader(pa.input_stream(str(path), compression=_CODECS[path.suffix.lower()]))
 
 
 def seekable(path: Path) -> Path | IO[bytes]:
@@ -53,11 +55,24 @@ def open_text(path: Path) -> IO[str]:
 def _encoding_of(path: Path) -> str:
     with open_bytes(path) as file:
         sample = file.read(_SAMPLE_BYTES)
-    if len(sample) == _SAMPLE_BYTES:
-        # Whole lines and an even length, so that no character is cut.
-        sample = sample[: (sample.rfind(b"\n") + 1) // 2 * 2]
+    if len(sample) == _SAMPLE_BYTES and (end := sample.rfind(b"\n")) > 0:
+        # Whole lines, so that no character is cut. In UTF-16 that takes an even length.
+        sample = sample[: (end + 1) // 2 * 2 if b"\0" in sample else end]
     match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    return "utf_8_sig" if match is None or match.encoding == "utf_8" else match.encoding
+    if (
+        match is None
+        or match.encoding == "utf_8"
+        or (match.encoding == "cp1252" and _is_damaged_utf8(sample))
+    ):
+        return "utf_8_sig"
+    return match.encoding
+
+
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """One bad byte must not turn every é of a file into Ã©. Real Windows-1252 seldom decodes as UTF-8."""
+    text = sample.decode(errors="ignore")
+    decoded, undecoded = len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
+    return 4 * decoded >= undecoded
 
 
 def read_head(path: Path) -> str:

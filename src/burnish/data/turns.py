@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from burnish.data.cells import BadRow, as_text, folded, parse_json, quoted, truth
+from burnish.data.cells import BadRow, as_text, folded, parse_cell, parse_json, quoted, truth
 from burnish.data.records import Message
 
 ROLES = {
@@ -14,19 +14,21 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "function_call"),
 }
-SPEAKER_KEYS = ("role", "from", "speaker")
+_SPEAKER_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
+_CALL_KEYS = ("tool_calls", "function_call")
 _PLAIN_ROLES = ("system", "user", "assistant")
 
 _TRANSCRIPT_START = re.compile(r"\s*(?:### )?(?:Human|System):")
 _TRANSCRIPT_TURN = re.compile(r"(?:\A|\n|### )(Human|Assistant|System):")
-_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content)["']\s*:""")
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_KEY = re.compile(r"""["'](\w+)["']\s*:""")
 
 
 def read_turns(value: Any, roles: Mapping[str, str]) -> list[Message]:
     """A list of messages, one message, either as JSON text, or a `Human:`/`Assistant:` transcript."""
     if isinstance(value, str):
-        value = _split_transcript(value) if is_transcript(value) else parse_json(value, "the conversation")
+        value = _split_transcript(value) if is_transcript(value) else parse_cell(value, "the conversation")
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list):
@@ -38,9 +40,15 @@ def read_turns(value: Any, roles: Mapping[str, str]) -> list[Message]:
 def holds_turns(value: Any) -> bool:
     """Whether a prompt or an answer is written as messages, not as what one speaker says."""
     if isinstance(value, str):
-        return bool(_TURNS_AS_TEXT.match(value))
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and any(folded(key) in SPEAKER_KEYS for key in first)
+        if not _LIST_OF_OBJECTS.match(value):
+            return False
+        names = _KEY.findall(value)
+    else:
+        first = value[0] if isinstance(value, list) and value else value
+        names = list(first) if isinstance(first, dict) else []
+    # Both are needed: [{"from": "Paris", "to": "Rome"}] is an answer.
+    keys = set(map(folded, names))
+    return not keys.isdisjoint(_SPEAKER_KEYS) and not keys.isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS))
 
 
 def is_transcript(value: Any) -> bool:
@@ -55,8 +63,12 @@ def said_by(role: str, value: Any) -> Message:
 
 
 def read_content(value: Any) -> str:
+    if isinstance(value, str):
+        return value
     if value is None:
         return ""
+    if isinstance(value, float) and abs(value) >= 2**63:
+        raise BadRow("a turn is a number too large to be read exactly. Put it in quotes.")
     if isinstance(value, list) and all(isinstance(part, dict) for part in value):
         return "".join(_text_of_part(part) for part in value)
     if isinstance(value, dict | list):
@@ -67,7 +79,7 @@ def read_content(value: Any) -> str:
 def read_tools(value: Any) -> list[dict[str, Any]]:
     """Tool schemas in OpenAI's form, which chat templates expect."""
     if isinstance(value, str):
-        value = parse_json(value, "`tools`") if value.strip() else None
+        value = parse_cell(value, "`tools`") if value.strip() else None
     tools = []
     for tool in _listed(value):
         function = tool.get("function", tool) if isinstance(tool, dict) else None
@@ -90,14 +102,14 @@ def _read_turn(item: Any, roles: Mapping[str, str]) -> Message:
 
 
 def _read_rich_turn(item: dict[str, Any], roles: Mapping[str, str]) -> Message:
-    speaker, content = _first(item, SPEAKER_KEYS), _first(item, _CONTENT_KEYS)
+    speaker, content = _first(item, _SPEAKER_KEYS), _first(item, _CONTENT_KEYS)
     if speaker is None:
         raise BadRow(f"the message {quoted(item)} has no role. Give it `role` and `content`.")
     role = roles.get(folded(as_text(speaker)))
     if role is None:
         raise BadRow(f"the role {quoted(speaker)} is unknown. Map it with `roles:` or remove the turn.")
 
-    calls = _first(item, ("tool_calls", "function_call"))
+    calls = _first(item, _CALL_KEYS)
     if role == "function_call":
         role, content, calls = "assistant", None, content
     if role == "assistant" and (calls := _read_calls(calls)):
