@@ -102,7 +102,7 @@ class Report:
         return "\n\n".join(blocks) + "\n"
 
     def _sources(self) -> str:
-        rows = [
+        rows: list[Sequence[int | str]] = [
             (
                 source.name + (f" at {source.commit}" if source.commit else ""),
                 ", ".join(source.shapes),

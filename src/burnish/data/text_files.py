@@ -33,7 +33,7 @@ def is_compressed(path: Path) -> bool:
 def open_bytes(path: Path) -> IO[bytes]:
     if not is_compressed(path):
         return path.open("rb")
-    # Arrow's streams notice a file that was cut short. The zstandard package's just end.
+    # Arrow's streams read joined archives, and notice one that was cut short.
     return io.BufferedReader(pa.input_stream(str(path), compression=_CODECS[path.suffix.lower()]))
 
 

@@ -112,6 +112,7 @@ def _read_rich_turn(item: dict[str, Any], roles: Mapping[str, str]) -> Message:
     calls = _first(item, _CALL_KEYS)
     if role == "function_call":
         role, content, calls = "assistant", None, content
+    turn: Message
     if role == "assistant" and (calls := _read_calls(calls)):
         turn = {"role": role, "content": read_content(content), "tool_calls": calls}
     elif role == "tool":
