@@ -31,13 +31,19 @@ def schedule(runner: StepRunner) -> None:
     def run_step(name: str) -> None:
         runner.run(name)
 
-    @flow(name=f"burnish {recipe.name}", task_runner=ThreadPoolTaskRunner(len(runner.todo)), persist_result=False)
+    @flow(
+        name=f"burnish {recipe.name}",
+        task_runner=ThreadPoolTaskRunner(len(runner.todo)),
+        persist_result=False,
+    )
     def pipeline() -> Any:
         futures: dict[str, Any] = {}
         try:
             for name in sorted(runner.todo, key=lambda name: name not in runner.early):
                 earlier = [futures[other] for other in runner.waits_for(name)]
-                futures[name] = run_step.with_options(name=name, task_run_name=name).submit(name, wait_for=earlier)
+                futures[name] = run_step.with_options(name=name, task_run_name=name).submit(
+                    name, wait_for=earlier
+                )
             _wait_or_cancel(list(futures.values()), runner)
         except BaseException:
             # Cancelling does not reach the processes of submitted tasks.
@@ -51,7 +57,10 @@ def schedule(runner: StepRunner) -> None:
         return Failed(message=str(next(iter(runner.failures.values())))) if runner.failures else Completed()
 
     _keep_off_the_terminal()
-    with prefect_api(recipe.workspace.stores, lambda: runner.stop_reason) as url, temporary_settings({PREFECT_API_URL: url}):
+    with (
+        prefect_api(recipe.workspace.stores, lambda: runner.stop_reason) as url,
+        temporary_settings({PREFECT_API_URL: url}),
+    ):
         if runner.stop_reason:
             return
         try:
@@ -81,5 +90,7 @@ def _wait_or_cancel(futures: list[Any], runner: StepRunner) -> None:
 def _keep_off_the_terminal() -> None:
     """Prefect's logs still reach its API."""
     loggers = [logging.root, *(logging.getLogger(name) for name in logging.root.manager.loggerDict)]
-    for handler in {handler for logger in loggers for handler in logger.handlers if handler.name == "console"}:
+    for handler in {
+        handler for logger in loggers for handler in logger.handlers if handler.name == "console"
+    }:
         handler.setLevel(logging.CRITICAL + 1)

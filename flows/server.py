@@ -33,10 +33,23 @@ def prefect_api(stores: Path, is_stopping: Callable[[], object]) -> Iterator[str
     log = stores / "logs" / "prefect.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     app = ["--factory", "prefect.server.api.server:create_app", "--host", "127.0.0.1", "--port", str(port)]
-    environment = {"PREFECT_HOME": str(home), **os.environ, "PREFECT_UI_ENABLED": "0", "PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1"}
+    environment = {
+        "PREFECT_HOME": str(home),
+        **os.environ,
+        "PREFECT_UI_ENABLED": "0",
+        "PREFECT__SERVER_EPHEMERAL": "1",
+        "PREFECT__SERVER_FINAL": "1",
+    }
     with log.open("w") as file:
         command = [sys.executable, "-P", "-m", "uvicorn", *app, "--log-level", "error"]
-        server = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True)
+        server = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
     try:
         url = f"http://127.0.0.1:{port}/api"
         deadline = time.monotonic() + _START_SECONDS

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 
 def escape(text: object) -> str:
-    """One line of prose."""
-    line = re.sub(r"[\\`*\[\]|#~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(str(text).split()))
+    """One line of prose. An underscore inside a word means nothing to Markdown."""
+    line = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split()))
     return line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 

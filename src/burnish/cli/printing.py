@@ -30,7 +30,9 @@ def print_status(statuses: Mapping[str, Status], as_json: bool) -> None:
     if as_json:
         print(json.dumps({name: asdict(status) for name, status in statuses.items()}, indent=2))
         return
-    rows = [(name, Text(one.state, _COLOURS[one.state]), "; ".join(one.why)) for name, one in statuses.items()]
+    rows = [
+        (name, Text(one.state, _COLOURS[one.state]), "; ".join(one.why)) for name, one in statuses.items()
+    ]
     _print_table(Console(), ("stage", "state", "why"), rows)
 
 
@@ -71,12 +73,9 @@ def print_results(graph: Graph, display: Display) -> None:
 def print_checkup(checkup: "Checkup", display: Display) -> None:
     rows = []
     for name, found in checkup.surveys.items():
-        if isinstance(found, str):
-            rows.append([name, "", "", "", "", found])
-            continue
         counts = ["" if count is None else f"{count:,}" for count in (found.rows, found.tokens, found.steps)]
         memory = f"{size(found.memory)} of {size(checkup.memory[name])}" if found.memory else ""
-        rows.append([name, *counts, memory, ""])
+        rows.append([name, *counts, memory, checkup.remarks.get(name, "")])
     _print_table(display.console, ("stage", "rows", "tokens", "steps", "memory, about", ""), rows)
     for warning in checkup.warnings:
         display.note("warning", warning)

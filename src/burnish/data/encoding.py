@@ -17,9 +17,9 @@ from filelock import FileLock
 from burnish.data.chat import Supervise
 from burnish.data.encoder import IGNORED, Encoder
 from burnish.data.encoding_rows import COLUMNS, Chunk, Form, Overlong, RowMaker
-from burnish.data.encoding_workers import make_chunks
 from burnish.data.packing import Packing, bounds_of, flat, pack, row_lengths
 from burnish.data.store import count_rows, read_split
+from burnish.data.workers import map_on_all_cores
 from burnish.errors import UserError
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # Raise this when a change of code alters the rows or the files.
 _REVISION = 1
+CHUNK_RECORDS = 500
 _ROWS_FILE, _COUNTS_FILE = "rows.arrow", "counts.json"
 
 
@@ -82,7 +83,8 @@ def encode_split(
             draft = entry.with_suffix(".draft")
             draft.mkdir(exist_ok=True)
             try:
-                with closing(make_chunks(maker, records)) as chunks:
+                batches = iter(lambda: list(islice(records, CHUNK_RECORDS)), [])
+                with closing(map_on_all_cores(maker, batches)) as chunks:
                     counts = _write_rows(draft / _ROWS_FILE, chunks, form, packing, max_length)
                 if not counts["rows"]:
                     raise UserError(_why_nothing_is_left(folder, split, stored, counts["dropped"]))

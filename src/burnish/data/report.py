@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from burnish.data.ledger import Fate
 from burnish.data.store import SPLITS
+from burnish.markdown import table
 
 DROPS = {
     Fate.rejected: "bad rows",
@@ -152,14 +153,7 @@ def _histogram(lengths: NDArray[np.int32]) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[int | str]]) -> str:
-    cells = ([f"{cell:,}" if isinstance(cell, int) else _escaped(cell) for cell in row] for row in rows)
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *cells))
-
-
-def _escaped(text: str) -> str:
-    """Text on one line that Markdown shows as it is. An underscore inside a word means nothing to it."""
-    text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return table(header, ([f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows))
 
 
 def _fenced(text: str) -> str:

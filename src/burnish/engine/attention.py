@@ -82,7 +82,9 @@ class TreeLayout:
         keys = [np.concatenate([b.ancestors, np.arange(b.start, b.stop)]) for b in self.blocks]
         self.key_counts = [len(block_keys) for block_keys in keys]
         self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
-        self.chains = [not len(b.ancestors) and bool((tree.ends[b.start : b.stop] >= b.stop).all()) for b in self.blocks]
+        self.chains = [
+            not len(b.ancestors) and bool((tree.ends[b.start : b.stop] >= b.stop).all()) for b in self.blocks
+        ]
         self.positions = torch.from_numpy(tree.positions).to(device)
         self.ends = torch.from_numpy(tree.ends).to(device)
         self.observe = observe
@@ -91,7 +93,9 @@ class TreeLayout:
         masks = list(self._masks(rule))
         query_counts = [block.stop - block.start for block in self.blocks]
 
-        def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        def attend(
+            kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+        ) -> torch.Tensor:
             if self.observe:
                 self.observe(key, value)
             # One gather and a split, since each slice's backward would fill a tensor of the full size.
@@ -102,7 +106,9 @@ class TreeLayout:
         return attend
 
     def _masks(self, rule: Rule) -> Iterator[torch.Tensor | None]:
-        for block, keys, is_chain in zip(self.blocks, self.keys.split(self.key_counts), self.chains, strict=True):
+        for block, keys, is_chain in zip(
+            self.blocks, self.keys.split(self.key_counts), self.chains, strict=True
+        ):
             if is_chain and rule is causal_mask_function:
                 yield None
                 continue

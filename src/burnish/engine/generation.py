@@ -31,6 +31,9 @@ class Request(NamedTuple):
 
 class Sampler(Protocol):
     def __call__(
-        self, requests: Sequence[Request], generation: Generation, finished: Callable[[int], None] | None = None
+        self,
+        requests: Sequence[Request],
+        generation: Generation,
+        finished: Callable[[int], None] | None = None,
     ) -> list[list[int]]:
         """Each request's new tokens, with the stop token if it reached one. `finished` gets a running count."""

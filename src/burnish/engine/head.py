@@ -58,7 +58,13 @@ def _serve(model: PreTrainedModel, fused: Callable[..., FusedCausalLMOutput], un
         if not fused_lm_head:
             return unfused(*args, **inputs)
         routed = inputs.get("output_router_logits", False)
-        return fused(inputs["input_ids"], inputs["labels"], inputs.get("attention_mask"), inputs.get("position_ids"), routed)
+        return fused(
+            inputs["input_ids"],
+            inputs["labels"],
+            inputs.get("attention_mask"),
+            inputs.get("position_ids"),
+            routed,
+        )
 
     # Trainers read the signature to learn what the model accepts.
     forward.__wrapped__ = unfused  # type: ignore[attr-defined]
@@ -89,7 +95,9 @@ def _shared_call(
     order = node_of_target.argsort(stable=True)
     counts = (node_of_target // size).bincount(minlength=1).tolist()
     rows = (node_of_target[order] % size).split(counts)
-    chunks = [project(*chunk) for chunk in zip(hidden.split(size), rows, targets[order].split(counts), strict=True)]
+    chunks = [
+        project(*chunk) for chunk in zip(hidden.split(size), rows, targets[order].split(counts), strict=True)
+    ]
 
     values = {}
     for name in chunks[0]:
@@ -102,7 +110,9 @@ def _shared_call(
         values["aux_loss"] = loss.new_zeros(())
     if tree.router_logits:
         experts = tree.router_logits[0].shape[-1]
-        values["aux_loss"] = load_balancing_loss_func(tree.router_logits, experts, config.num_experts_per_tok, attention_mask)
+        values["aux_loss"] = load_balancing_loss_func(
+            tree.router_logits, experts, config.num_experts_per_tok, attention_mask
+        )
     return FusedCausalLMOutput(loss=loss, label_mask=supervised, **values)
 
 
@@ -144,4 +154,6 @@ def _plain_call(
         flat = values.new_zeros(input_ids.numel()).index_put((cells[:, 1:][predicted],), values[predicted])
         return flat.view_as(input_ids)[:, 1:]
 
-    return FusedCausalLMOutput(**{name: in_batch_layout(x) if x.dim() == 2 else x for name, x in output.items()})
+    return FusedCausalLMOutput(
+        **{name: in_batch_layout(x) if x.dim() == 2 else x for name, x in output.items()}
+    )

@@ -47,7 +47,9 @@ class AnsweringStage(ReadingStage):
         return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), "prompts"), *models]
 
     def files(self) -> dict[Key, str]:
-        return super().files() | {("rewards", i): reward.file for i, reward in enumerate(self.rewards) if reward.file}
+        return super().files() | {
+            ("rewards", i): reward.file for i, reward in enumerate(self.rewards) if reward.file
+        }
 
     def needs_verifying(self) -> bool:
         return super().needs_verifying() or any(reward.file or reward.args for reward in self.rewards)
@@ -65,7 +67,9 @@ class AnsweringStage(ReadingStage):
         import_module("burnish.scoring.reward_model")
         super().warm_up()
 
-    def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
+    def prompts(
+        self, context: Context, model: str, encoder: "Encoder", split: str = "train"
+    ) -> "list[Prompt]":
         from burnish.models.loading import context_length, load_config
         from burnish.scoring.answers import encode_prompts
 
@@ -111,12 +115,15 @@ class OneModelAnswering(AnsweringStage):
         from burnish.training.footprint import answering_memory
 
         source = context.model(self.model)
+        memory = answering_memory(source, Hardware.named(context.device))
+        if self.data not in context.inputs:
+            return Survey(memory=memory)
         encoder = load_encoder(source, context.chat)
         splits = self.splits_read(context)
         prompts = [prompt for split in splits for prompt in self.prompts(context, self.model, encoder, split)]
         self.scorer(context, prompts, encoder, with_models=False)
         tokens = sum(len(prompt.token_ids) for prompt in prompts)
-        return Survey(len(prompts), tokens, memory=answering_memory(source, Hardware.named(context.device)))
+        return Survey(len(prompts), tokens, memory=memory)
 
     def scored_answers(
         self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int
@@ -127,8 +134,12 @@ class OneModelAnswering(AnsweringStage):
         from burnish.scoring.answers import answer_all
 
         hardware, reporter, watch = Hardware.named(context.device), context.reporter, context.watch
-        sampler = load_sampler(context.model(self.model), encoder, hardware, context.resources.shared_prefix, reporter)
-        chunks = answer_all(prompts, n, sampler, self.decoding(), encoder, context.seed, context.scratch, reporter, watch)
+        sampler = load_sampler(
+            context.model(self.model), encoder, hardware, context.resources.shared_prefix, reporter
+        )
+        chunks = answer_all(
+            prompts, n, sampler, self.decoding(), encoder, context.seed, context.scratch, reporter, watch
+        )
         watch.start_working()
         for attempts in chunks:
             scored = list(zip(attempts, scorer(attempts), strict=True))

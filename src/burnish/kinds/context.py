@@ -38,7 +38,7 @@ class Context:
     scratch: Path  # survives a failure, and is shared only with runs of the same settings on the same inputs
     cache: Path  # shared by all stages, so key it by content
     reporter: Reporter
-    registry: ModelRegistry
+    registry: ModelRegistry | None = None  # `check` has none
     inputs: Mapping[str, Location] = field(default_factory=dict)
     training_data: Mapping[str, Location] = field(default_factory=dict)
     dataset_commits: Mapping[str, str | None] = field(default_factory=dict)
@@ -54,7 +54,9 @@ class Context:
 
     def model(self, name: str) -> ModelSource:
         found = self.inputs[name]
-        return ModelSource(found.hub or str(self.path(name)), found.commit, self.trust_remote_code, found.path)
+        return ModelSource(
+            found.hub or str(self.path(name)), found.commit, self.trust_remote_code, found.path
+        )
 
     def content_id(self, name: str) -> str:
         """The same text for inputs with the same content."""

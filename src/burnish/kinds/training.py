@@ -88,6 +88,13 @@ class TrainingStage(ReadingStage):
             watch=context.watch,
         )
 
+    def estimate_without_rows(self, job: "Job") -> Survey:
+        from burnish.training.footprint import training_footprint
+
+        return Survey(
+            None, None, None, *training_footprint(job, self.method().model_head, job.hardware.batch_tokens, 0)
+        )
+
     def estimate(self, job: "Job", rows: int, tokens: int, longest: int, batches: int) -> Survey:
         from burnish.training.footprint import training_footprint
         from burnish.training.routine import config_for
@@ -95,17 +102,23 @@ class TrainingStage(ReadingStage):
         config = config_for(self.method(), self.trainer, self.batch_size, use_cpu=True, bf16=False)
         steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
         step_tokens = tokens * config.per_device_train_batch_size // rows
-        return Survey(rows, tokens, steps, *training_footprint(job, self.method().model_head, step_tokens, longest))
+        return Survey(
+            rows, tokens, steps, *training_footprint(job, self.method().model_head, step_tokens, longest)
+        )
 
     def result(self, metrics: dict[str, float]) -> Result:
         weights = "every weight" if self.lora is None else "LoRA, merged into `model/`"
-        figures = markdown.table(("figure", "value"), ((name, f"{value:.6g}") for name, value in metrics.items()))
+        figures = markdown.table(
+            ("figure", "value"), ((name, f"{value:.6g}") for name, value in metrics.items())
+        )
         card = (
             f"Trained from {markdown.escape(self.model)} on {markdown.escape(self.data)} ({weights}). "
             f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
         )
         headline = self.method().headline
-        return Result(metrics, card, f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}")
+        return Result(
+            metrics, card, f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}"
+        )
 
 
 class OfflineStage(TrainingStage):
@@ -134,7 +147,9 @@ class OfflineStage(TrainingStage):
         encoded, max_length = self._encode(context, job.encoder)
         dataset = encoded.dataset()
         first = dataset[0]
-        witness = [token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())]
+        witness = [
+            token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())
+        ]
         supervise, packing = self.layout()
         check = None
         if self.method().model_head == "language":
@@ -142,7 +157,11 @@ class OfflineStage(TrainingStage):
             expected = first_kept(self.records(context), job.encoder, supervise, max_length, cuts)
             check = partial(check_labels, expected=expected) if expected else None
         metrics = train(job, self.method(), dataset, witness, check, **self.trainer_arguments(encoded))
-        counts = {"rows": encoded.rows, "tokens": encoded.tokens, "supervised_tokens": encoded.supervised_tokens}
+        counts = {
+            "rows": encoded.rows,
+            "tokens": encoded.tokens,
+            "supervised_tokens": encoded.supervised_tokens,
+        }
         lost = {"rows_dropped": sum(encoded.dropped.values()), "rows_truncated": encoded.truncated}
         return self.result({**counts, **lost, **metrics})
 
@@ -150,6 +169,8 @@ class OfflineStage(TrainingStage):
         import pyarrow.compute as pc
 
         job = self.job(context)
+        if self.data not in context.inputs:
+            return self.estimate_without_rows(job)
         encoded, _ = self._encode(context, job.encoder)
         columns = encoded.dataset().data.select([0, 1] if self.form != "demonstrations" else [0]).columns
         longest = sum(pc.max(pc.list_value_length(column)).as_py() for column in columns)
@@ -162,7 +183,9 @@ class OfflineStage(TrainingStage):
         supervise, packing = self.layout()
         most = context_length(load_config(context.model(self.model)))
         if most and self.max_length and self.max_length > most:
-            raise SettingError(("max_length",), f"is {self.max_length}, and the model takes at most {most} tokens.")
+            raise SettingError(
+                ("max_length",), f"is {self.max_length}, and the model takes at most {most} tokens."
+            )
         max_length = self.max_length or (min(most or DEFAULT_LENGTH, DEFAULT_LENGTH) if packing else most)
         max_length = max_length or DEFAULT_LENGTH
         encoded = encode_split(

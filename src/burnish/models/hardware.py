@@ -19,7 +19,8 @@ class Hardware:
     @classmethod
     def named(cls, device: str) -> "Hardware":
         if device.startswith("cuda"):
-            return cls(torch.device(device), torch.cuda.is_bf16_supported(False), True, 8192, 2**16)
+            bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+            return cls(torch.device(device), bfloat16, True, 8192, 2**16)
         return cls(torch.device(device), False, False, 1024, 2**14)
 
     @property

@@ -31,11 +31,18 @@ def load_encoder(source: ModelSource, chat: ChatFormat) -> Encoder:
     return Encoder.load(source.location, chat, **source.options)
 
 
-def load_model(source: ModelSource, head: ModelHead, dtype: torch.dtype | Literal["auto"], device: torch.device) -> PreTrainedModel:
+def load_model(
+    source: ModelSource, head: ModelHead, dtype: torch.dtype | Literal["auto"], device: torch.device
+) -> PreTrainedModel:
     config = _config_for(source, head)
     try:
         model, found = _loader(head).from_pretrained(
-            source.location, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **source.options
+            source.location,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+            **source.options,
         )
     except (OSError, ValueError) as error:
         raise UserError(f"The model {source.location} cannot be loaded: {error}") from error
@@ -54,7 +61,9 @@ def empty_model(source: ModelSource, head: ModelHead) -> PreTrainedModel:
     """The model's structure, without its weights."""
     try:
         with torch.device("meta"):
-            return _loader(head).from_config(_config_for(source, head), trust_remote_code=source.trust_remote_code)
+            return _loader(head).from_config(
+                _config_for(source, head), trust_remote_code=source.trust_remote_code
+            )
     except ValueError as error:
         raise UserError(f"The model {source.location} cannot be built: {error}") from error
 
@@ -68,7 +77,9 @@ def _config_for(source: ModelSource, head: ModelHead) -> PreTrainedConfig:
     if head == "new_score":
         config.num_labels = 1
     elif head == "score" and config.num_labels != 1:
-        raise UserError(f"{source.location} is not a reward model: it does not give one score for a conversation.")
+        raise UserError(
+            f"{source.location} is not a reward model: it does not give one score for a conversation."
+        )
     return config
 
 

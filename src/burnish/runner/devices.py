@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from burnish.errors import SettingError
 from burnish.storage import try_lock
 
@@ -23,7 +25,11 @@ class Device(NamedTuple):
 
 def find_devices(wanted: str) -> list[Device]:
     """The devices of the wanted type; for `auto`, of the best type. It does without torch, to be quick."""
-    found = {"cuda": _cuda(), "mps": _mps(), "cpu": [Device("cpu")]} if wanted != "cpu" else {"cpu": [Device("cpu")]}
+    found = (
+        {"cuda": _cuda(), "mps": _mps(), "cpu": [Device("cpu")]}
+        if wanted != "cpu"
+        else {"cpu": [Device("cpu")]}
+    )
     if wanted == "auto":
         return next(filter(None, found.values()))
     if not found[wanted]:
@@ -63,17 +69,35 @@ def select(device: Device, wanted: str, note: Callable[[str], None]) -> str:
     return "cpu"
 
 
+def memory_of(device: Device) -> int:
+    if device.type == "cuda":
+        # A MIG slice has no answer of its own, so it gets its card's.
+        sizes = _ask_nvidia("memory.total", f"--id={device.id}") or _ask_nvidia("memory.total")
+        return int(sizes[0]) * 2**20
+    limits = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
+    texts = [limit.read_text().strip() for limit in limits if limit.exists()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())])
+
+
+def _ask_nvidia(field: str, *options: str) -> list[str]:
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return [] if answer.returncode else answer.stdout.split()
+
+
 def _cuda() -> list[Device]:
     if not shutil.which("nvidia-smi"):
         return []
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    listed = subprocess.run(query, capture_output=True, text=True, check=False)
-    uuids = [] if listed.returncode else listed.stdout.split()
+    uuids = _ask_nvidia("uuid")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = uuids if visible is None else [name.strip() for name in visible.split(",")]
     # By UUID, so that two names for one GPU take one lock.
     by_index = {str(index): uuid for index, uuid in enumerate(uuids)}
-    return [Device("cuda", by_index.get(name, name)) for name in names if name in by_index or name[:3] in ("GPU", "MIG")]
+    return [
+        Device("cuda", by_index.get(name, name))
+        for name in names
+        if name in by_index or name[:3] in ("GPU", "MIG")
+    ]
 
 
 def _mps() -> list[Device]:

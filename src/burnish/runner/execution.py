@@ -36,7 +36,8 @@ class StepReporter:
     journal: Journal | None = None
 
     def note(self, message: str) -> None:
-        print(message)  # the log
+        if self.journal:
+            print(message)  # a running stage's output is its log
         self.listener.note(self.step, message)
 
     def progress(self, done: int, total: int, detail: str = "") -> None:
@@ -91,7 +92,9 @@ class Execution:
         with open_step_run(self.workspace, self.spec, uid, self.parent_run, hashes) as journal:
             reporter = StepReporter(self.spec.step, self.listener, journal)
             if work.finished.exists() and not stage.always_runs():
-                reporter.note("An earlier run had finished this work, and was stopped before DVC recorded it.")
+                reporter.note(
+                    "An earlier run had finished this work, and was stopped before DVC recorded it."
+                )
             else:
                 self._compute(stage, work, reporter, journal, hashes, fingerprint)
             self.watch.check()
@@ -100,7 +103,13 @@ class Execution:
         return read_json(work.draft / "manifest.json")["summary"]
 
     def _compute(
-        self, stage: Stage, work: Work, reporter: StepReporter, journal: Journal, hashes: dict[str, Any], fingerprint: str
+        self,
+        stage: Stage,
+        work: Work,
+        reporter: StepReporter,
+        journal: Journal,
+        hashes: dict[str, Any],
+        fingerprint: str,
     ) -> None:
         work.finished.unlink(missing_ok=True)
         work.scratch.mkdir(exist_ok=True)
@@ -149,7 +158,9 @@ class Execution:
             if stage.uses_device:
                 candidates = devices.find_devices(self.resources.device)
                 stage.warm_up()
-                device = held.enter_context(devices.hold_device(candidates, self.workspace.stores, reporter.note))
+                device = held.enter_context(
+                    devices.hold_device(candidates, self.workspace.stores, reporter.note)
+                )
                 name = devices.select(device, self.resources.device, reporter.note)
             yield name
 

@@ -24,7 +24,9 @@ def read_graph(workspace: Workspace, file: Path) -> Graph:
     return build_graph(recipe, read_pins(recipe))
 
 
-def checked_graph(workspace: Workspace, file: Path, note: Callable[[str], None], refresh: Collection[str] = ()) -> Graph:
+def checked_graph(
+    workspace: Workspace, file: Path, note: Callable[[str], None], refresh: Collection[str] = ()
+) -> Graph:
     graph = read_graph(workspace, file)
     graph = build_graph(graph.recipe, pin(graph.recipe, graph.hub_references, refresh, note))
     verify_stages(graph, note)
@@ -35,9 +37,16 @@ def write_dvc_file(graph: Graph) -> None:
     workspace, target = graph.recipe.workspace, dvc_path(graph)
     other = workspace.recipe_behind(target)
     if target.exists() and other is None:
-        raise UserError(f"{workspace.relative(target)} was not written by burnish. Move it, or rename the recipe.")
+        raise UserError(
+            f"{workspace.relative(target)} was not written by burnish. Move it, or rename the recipe."
+        )
     for namesake in (other, workspace.default_recipe()):
-        if namesake and namesake != graph.recipe.file and namesake.stem == graph.recipe.name and namesake.exists():
+        if (
+            namesake
+            and namesake != graph.recipe.file
+            and namesake.stem == graph.recipe.name
+            and namesake.exists()
+        ):
             raise UserError(
                 f"{graph.recipe.document.name} has the same name as {workspace.relative(namesake)}, "
                 "so they would overwrite each other's outputs. Rename one."
@@ -50,9 +59,15 @@ def write_specs(graph: Graph) -> None:
     folder = _plan_folder(graph.recipe.workspace, graph.recipe.name)
     for step in graph.steps.values():
         write_text(root / step.spec_file, step.spec.text())
-    resources = {name: entry.resources.model_dump(exclude_defaults=True) for name, entry in graph.recipe.entries.items()}
+    resources = {
+        name: entry.resources.model_dump(exclude_defaults=True)
+        for name, entry in graph.recipe.entries.items()
+    }
     write_json(folder / _CIRCUMSTANCES, {"recipe": graph.recipe.document.name, "resources": resources})
-    for file in set(folder.iterdir()) - {folder / _CIRCUMSTANCES, *(root / step.spec_file for step in graph.steps.values())}:
+    for file in set(folder.iterdir()) - {
+        folder / _CIRCUMSTANCES,
+        *(root / step.spec_file for step in graph.steps.values()),
+    }:
         file.unlink()
 
 

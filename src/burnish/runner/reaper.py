@@ -25,7 +25,9 @@ def reaping() -> Iterator[None]:
     unmarked = {name: value for name, value in os.environ.items() if not name.startswith("BURNISH_OWNER_")}
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-P", "-m", __name__, mark]
-    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=unmarked, start_new_session=True)
+    reaper = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=unmarked, start_new_session=True
+    )
     os.environ[mark] = "1"
     try:
         yield

@@ -25,7 +25,9 @@ def is_busy(workspace: Workspace) -> bool:
 def alone_in(workspace: Workspace, note: Callable[[str], None]) -> Iterator[None]:
     with try_lock(workspace.state / "locks" / "run.lock", patience=2) as is_ours:
         if not is_ours:
-            raise BurnishError("Another burnish command is at work in this workspace. `burnish status` shows a run's progress.")
+            raise BurnishError(
+                "Another burnish command is at work in this workspace. `burnish status` shows a run's progress."
+            )
         if is_busy(workspace):
             note("Waiting for a stage that is running under `dvc repro`, or saving its work after a kill.")
             # Twice in a row, since `dvc repro` lets go for a moment between two stages.
@@ -56,7 +58,11 @@ def tidy(graph: Graph, note: Callable[[str], None]) -> None:
     if not (has_dvc(workspace.root) and workspace.state.exists()):
         return
     ship_leftovers(Outbox(workspace.stores), note)
-    hit = [step for step in graph.steps.values() if StepFiles(workspace, graph.recipe.name, step.name).unfinished.exists()]
+    hit = [
+        step
+        for step in graph.steps.values()
+        if StepFiles(workspace, graph.recipe.name, step.name).unfinished.exists()
+    ]
     if hit and dvc_path(graph).exists():
         with try_lock(workspace.state / "locks" / "run.lock", patience=0) as is_ours:
             if is_ours and not is_busy(workspace):

@@ -58,7 +58,10 @@ def set_up(root: Path) -> None:
         return
     if git(root, "rev-parse", "--show-toplevel") is None or git(root, "check-ignore", "params") is not None:
         _run(["git", "init", "--quiet"], root, "git init")
-    for name, patterns in ((".gitignore", _IGNORED), (".dvcignore", ("/.burnish/", "/.venv/", "__pycache__/"))):
+    for name, patterns in (
+        (".gitignore", _IGNORED),
+        (".dvcignore", ("/.burnish/", "/.venv/", "__pycache__/")),
+    ):
         lines = (root / name).read_text(encoding="utf-8").splitlines() if (root / name).exists() else []
         write_text(root / name, "\n".join(dict.fromkeys([*lines, *patterns])) + "\n")
     if not has_dvc(root):
@@ -73,7 +76,9 @@ def read_lock(dvc_file: Path) -> dict[str, Any]:
     try:
         return dict((parse_yaml(lock.read_text(encoding="utf-8")) or {}).get("stages") or {})
     except Exception as error:
-        raise UserError(f"{lock} is damaged. Restore it from git, or delete it: the run cache keeps the results.") from error
+        raise UserError(
+            f"{lock} is damaged. Restore it from git, or delete it: the run cache keeps the results."
+        ) from error
 
 
 def is_dvc_at_work(root: Path) -> bool:
@@ -82,7 +87,10 @@ def is_dvc_at_work(root: Path) -> bool:
         held = read_json(root / ".dvc" / "tmp" / "rwlock")
     except (FileNotFoundError, ValueError):
         return False
-    holders = [*held.get("write", {}).values(), *(one for many in held.get("read", {}).values() for one in many)]
+    holders = [
+        *held.get("write", {}).values(),
+        *(one for many in held.get("read", {}).values() for one in many),
+    ]
     return any(is_alive(holder["pid"]) for holder in holders)
 
 
@@ -110,7 +118,9 @@ class Hasher:
             return None
         with self._lock:
             repo = self._repo
-            return build(repo.cache.local, whole, repo.fs, "md5", ignore=repo.dvcignore, dry_run=True)[2].hash_info.value
+            return build(repo.cache.local, whole, repo.fs, "md5", ignore=repo.dvcignore, dry_run=True)[
+                2
+            ].hash_info.value
 
     @cached_property
     def _repo(self) -> Any:
@@ -120,6 +130,8 @@ class Hasher:
 
 
 def _run(command: Sequence[str], folder: Path, what: str) -> None:
-    done = subprocess.run(command, cwd=folder, env=dvc_environment(), capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, cwd=folder, env=dvc_environment(), capture_output=True, text=True, check=False
+    )
     if done.returncode:
         raise BurnishError(f"`{what}` failed: {(done.stderr or done.stdout).strip()}")

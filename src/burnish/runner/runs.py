@@ -29,7 +29,9 @@ def open_step_run(
     tags = {"burnish.recipe": spec.recipe, "burnish.stage": spec.stage, "burnish.kind": spec.kind}
     pinned = {f"commit.{name}": found.commit for name, found in spec.inputs.items() if found.commit}
     params = settings_of(spec) | pinned
-    with open_run(Outbox(workspace.stores), uid, spec.recipe, spec.step, parent, params, tags | git_tags(workspace.root)) as journal:
+    with open_run(
+        Outbox(workspace.stores), uid, spec.recipe, spec.step, parent, params, tags | git_tags(workspace.root)
+    ) as journal:
         produced = {found.path: name for name, found in (spec.inputs | spec.training_data).items()}
         datasets = {
             produced.get(path, path): (path, str(digest))
@@ -45,6 +47,8 @@ def record_restored(workspace: Workspace, spec: Spec, parent: str) -> None:
     folder = workspace.root / spec.folder
     manifest = read_json(folder / "manifest.json")
     with open_step_run(workspace, spec, new_uid(), parent, manifest["inputs"]) as journal:
-        journal.write("tags", tags={"burnish.restored_from": manifest["mlflow_run_id"] or manifest["run_uid"]})
+        journal.write(
+            "tags", tags={"burnish.restored_from": manifest["mlflow_run_id"] or manifest["run_uid"]}
+        )
         record_curves(journal, folder)
         record_outputs(journal, folder)

@@ -37,7 +37,11 @@ class Request:
 
 
 def run_recipe(
-    workspace: Workspace, file: Path, request: Request, display: Display, schedule: Callable[[StepRunner], None]
+    workspace: Workspace,
+    file: Path,
+    request: Request,
+    display: Display,
+    schedule: Callable[[StepRunner], None],
 ) -> Graph:
     with alone_in(workspace, display.say):
         with _edited(workspace, file, request.assignments):
@@ -137,4 +141,10 @@ def _record_evaluations(graph: Graph, journal: Journal) -> None:
     statuses = Freshness(graph).by_stage()
     for name, entry in graph.recipe.entries.items():
         if entry.stage.product() is Product.evaluation and statuses[name].state == "fresh":
-            journal.metrics({name: read_json(graph.recipe.workspace.root / graph.steps[name].spec.folder / "metrics.json")})
+            journal.metrics(
+                {
+                    name: read_json(
+                        graph.recipe.workspace.root / graph.steps[name].spec.folder / "metrics.json"
+                    )
+                }
+            )

@@ -74,11 +74,14 @@ def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, 
     recipe_file, resources = read_circumstances(workspace, spec)
     try:
         files.mark_unfinished()
-        watch = Watch([spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root))
+        watch = Watch(
+            [spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root)
+        )
         process.on_stop_signals(watch.stop)
         process.end_with_starters()
         with reaping():
             summary = Execution(workspace, spec, resources, watch, listener, parent_run).run()
+        files.succeeded.touch()
         files.unfinished.unlink(missing_ok=True)
         return summary
     except Exception as error:
@@ -88,7 +91,11 @@ def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, 
         if isinstance(error, SettingError):
             document = Document.read(workspace.root / recipe_file, recipe_file)
             is_recipes = error.key[:1] in (("chat_template",), ("template_args",))
-            raise document.error(SettingError((*(() if is_recipes else ("stages", spec.stage)), *error.key), error.problem)) from error
+            raise document.error(
+                SettingError((*(() if is_recipes else ("stages", spec.stage)), *error.key), error.problem)
+            ) from error
         if isinstance(error, BurnishError):
             raise
-        raise BurnishError(f"{type(error).__name__}: {error} (the traceback is in {workspace.relative(files.log)})") from error
+        raise BurnishError(
+            f"{type(error).__name__}: {error} (the traceback is in {workspace.relative(files.log)})"
+        ) from error

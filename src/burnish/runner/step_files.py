@@ -35,6 +35,11 @@ class StepFiles:
         return self._under("locks", ".unfinished")
 
     @property
+    def succeeded(self) -> Path:
+        """Touched at each success."""
+        return self._under("locks", ".succeeded")
+
+    @property
     def kept_checkpoints(self) -> Path:
         return self._under("checkpoints")
 

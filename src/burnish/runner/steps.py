@@ -26,8 +26,16 @@ from burnish.runner.step_files import StepFiles, drop_recorded_work
 
 
 class StepRunner:
-    def __init__(self, graph: Graph, todo: list[str], forced: Collection[str], display: Display, parent_run: str) -> None:
-        self.graph, self.todo, self.forced, self.display, self.parent_run = graph, todo, forced, display, parent_run
+    def __init__(
+        self, graph: Graph, todo: list[str], forced: Collection[str], display: Display, parent_run: str
+    ) -> None:
+        self.graph, self.todo, self.forced, self.display, self.parent_run = (
+            graph,
+            todo,
+            forced,
+            display,
+            parent_run,
+        )
         self.failures: dict[str, BurnishError] = {}
         self.stop_reason: str | None = None
         self._running: dict[str, subprocess.Popen[str]] = {}
@@ -39,12 +47,18 @@ class StepRunner:
         # One more than the devices, so that the next stage has done its imports when a device comes free.
         self._device_slots = threading.Semaphore(max(counts) + 1)
         # What needs no model to have run goes first, so that bad data is found before any training.
-        late = {name for name in todo if any(graph.steps[one].stage.uses_device for one in graph.upstream([name]))}
+        late = {
+            name for name in todo if any(graph.steps[one].stage.uses_device for one in graph.upstream([name]))
+        }
         self.early = [name for name in todo if name not in late]
 
     def waits_for(self, name: str) -> list[str]:
         step = self.graph.steps[name]
-        return [other for other in self.todo if other in step.needs or (other in self.early and name not in self.early)]
+        return [
+            other
+            for other in self.todo
+            if other in step.needs or (other in self.early and name not in self.early)
+        ]
 
     def run(self, name: str) -> None:
         step = self.graph.steps[name]
@@ -74,9 +88,19 @@ class StepRunner:
         for step in (self.graph.steps[name] for name in self.todo):
             for wanted in step.stage.inputs():
                 found = step.spec.inputs.get(wanted.name)
-                if wanted.view and found and not step.stage.parts() and (found.stage in self.early or found.stage not in self.todo):
+                if (
+                    wanted.view
+                    and found
+                    and not step.stage.parts()
+                    and (found.stage in self.early or found.stage not in self.todo)
+                ):
                     with self.graph.recipe.placing(step.spec.stage):
-                        check_dataset(wanted.key, wanted.name, self.graph.recipe.workspace.root / str(found.path), wanted.view)
+                        check_dataset(
+                            wanted.key,
+                            wanted.name,
+                            self.graph.recipe.workspace.root / str(found.path),
+                            wanted.view,
+                        )
 
     def _run_if_stale(self, step: Step) -> None:
         why = ["--force"] if step.name in self.forced else Freshness(self.graph).reasons(step)
@@ -148,7 +172,9 @@ class StepRunner:
         if self.stop_reason:
             return Interrupted(self.stop_reason)
         if failed := events.get("failed"):
-            return (UserError if failed["status"] == UserError.exit_status else BurnishError)(f"{step.name}: {failed['message']}")
+            return (UserError if failed["status"] == UserError.exit_status else BurnishError)(
+                f"{step.name}: {failed['message']}"
+            )
         if "started" in events and "finished" not in events:
             workspace = self.graph.recipe.workspace
             log = workspace.relative(StepFiles(workspace, step.spec.recipe, step.name).log)

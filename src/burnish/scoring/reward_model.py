@@ -22,7 +22,12 @@ class ModelReward:
     timeouts = 0
 
     def __init__(
-        self, source: ModelSource, system: str | None, hardware: Hardware, shared_prefix: bool, reporter: Reporter
+        self,
+        source: ModelSource,
+        system: str | None,
+        hardware: Hardware,
+        shared_prefix: bool,
+        reporter: Reporter,
     ) -> None:
         self.source, self.batch_tokens = source, 2 * hardware.batch_tokens
         self.encoder = load_encoder(source, ChatFormat(system=system))
@@ -41,13 +46,17 @@ class ModelReward:
             batch = distinct[start : start + rows]
             values = score_batch(self.model, batch)
             if not values.isfinite().all():
-                raise BurnishError(f"The reward model {self.source.location} gave a score that is not finite.")
+                raise BurnishError(
+                    f"The reward model {self.source.location} gave a score that is not finite."
+                )
             scores.update(zip(batch, values.tolist(), strict=True))
         return [None if ids is None else scores[ids] for ids in encoded]
 
     def _tokens(self, attempt: Attempt) -> tuple[int, ...] | None:
         try:
-            ids = self.encoder.conversation(attempt.row["prompt"] + attempt.completion, attempt.row.get("tools"))
+            ids = self.encoder.conversation(
+                attempt.row["prompt"] + attempt.completion, attempt.row.get("tools")
+            )
         except Unencodable:
             return None
         return tuple(ids) if len(ids) <= (context_length(self.model.config) or len(ids)) else None

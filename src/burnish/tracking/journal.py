@@ -81,15 +81,26 @@ class Journal:
 
 @contextmanager
 def open_run(
-    outbox: Outbox, uid: str, experiment: str, name: str, parent: str | None, params: Mapping[str, Any], tags: Mapping[str, str]
+    outbox: Outbox,
+    uid: str,
+    experiment: str,
+    name: str,
+    parent: str | None,
+    params: Mapping[str, Any],
+    tags: Mapping[str, str],
 ) -> Iterator[Journal]:
     """A run with a `uid` that MLflow knows already goes on as that run."""
     path = outbox.folder / f"{time.time_ns()}-{uid}.jsonl"
     # A journal without an end, whose lock is free, is that of a run that was killed.
     with try_lock(path.with_suffix(".writer")), path.open("a", encoding="utf-8") as file:
         journal = Journal(outbox, uid, path, file)
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in flatten(params).items()}
-        journal.write("start", uid=uid, experiment=experiment, name=name, parent=parent, params=texts, tags=tags)
+        texts = {
+            key: value if isinstance(value, str) else json.dumps(value)
+            for key, value in flatten(params).items()
+        }
+        journal.write(
+            "start", uid=uid, experiment=experiment, name=name, parent=parent, params=texts, tags=tags
+        )
         try:
             yield journal
         except BaseException as error:

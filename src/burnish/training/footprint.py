@@ -27,7 +27,11 @@ def training_footprint(job: Job, head: ModelHead, step_tokens: int, longest: int
     config = model.config.get_text_config()
     weights = trained = model.num_parameters()
     # A layer keeps the input of each projection and about as much again for its norms and activations.
-    widths = [sum(weight.shape) for weight in model.parameters() if weight.dim() == 2 and config.vocab_size not in weight.shape]
+    widths = [
+        sum(weight.shape)
+        for weight in model.parameters()
+        if weight.dim() == 2 and config.vocab_size not in weight.shape
+    ]
     if job.lora is not None:
         with under("lora"):
             adapter = lora_config(job.lora, model, ())
@@ -55,6 +59,10 @@ def answering_memory(source: ModelSource, hardware: Hardware) -> int:
     model = empty_model(source, "language")
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    width = model.get_input_embeddings().weight.shape[1] * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    width = (
+        model.get_input_embeddings().weight.shape[1]
+        * (getattr(config, "num_key_value_heads", None) or heads)
+        // heads
+    )
     cache = 2 * getattr(config, "num_hidden_layers", 1) * width * hardware.cached_tokens
     return _RUNTIME + (model.num_parameters() + cache) * hardware.dtype.itemsize

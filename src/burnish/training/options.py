@@ -57,7 +57,12 @@ def checked_options(options: Mapping[str, Any], config: type[TrainingArguments])
     for name in ("learning_rate", "num_train_epochs"):
         if checked.get(name, 1) <= 0:
             raise SettingError((name,), "must be above 0.")
-    for name in checked.keys() & {"loss_type", "f_divergence_type", "importance_sampling_level", "scale_rewards"}:
+    for name in checked.keys() & {
+        "loss_type",
+        "f_divergence_type",
+        "importance_sampling_level",
+        "scale_rewards",
+    }:
         # TRL finds a wrong choice only at the first step, and lists the right ones only in its help.
         choices = [word for word in fields[name].metadata["help"].split("'") if word.isidentifier()]
         for value in checked[name] if isinstance(checked[name], list) else [checked[name]]:
@@ -66,7 +71,9 @@ def checked_options(options: Mapping[str, Any], config: type[TrainingArguments])
     return _DEFAULTS | checked
 
 
-def build_config(config: type[TrainingArguments], options: Mapping[str, Any], **ours: Any) -> TrainingArguments:
+def build_config(
+    config: type[TrainingArguments], options: Mapping[str, Any], **ours: Any
+) -> TrainingArguments:
     fixed = {
         "gradient_accumulation_steps": 1,
         "logging_steps": 1,

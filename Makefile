@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# DVC's stages call `burnish`, and so do the tests.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install run test test-slow lint
+
+install: .venv/.installed
+
+# A strict editable install lists its files, so it is redone when a folder gains or loses one.
+FOLDERS := $(shell find src/burnish flows tasks params -type d ! -name __pycache__)
+SOURCES := $(shell find $(FOLDERS) -maxdepth 1 -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
+
+.venv/.dependencies: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/.sources-$(SOURCES):
+	mkdir -p .venv && rm -f .venv/.sources-* && touch $@
+
+.venv/.installed: .venv/.dependencies .venv/.sources-$(SOURCES)
+	$(BIN)/pip install --quiet --no-deps --editable . --config-settings editable_mode=strict
+	touch $@
+
+run: install
+	$(BIN)/burnish run
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-slow: install
+	$(BIN)/pytest -m slow

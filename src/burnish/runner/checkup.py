@@ -1,0 +1,134 @@
+"""`burnish check`: try the data and the models against each stage, without training."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from burnish.kinds.context import Context, Location
+from burnish.kinds.stage import Product, Survey
+from burnish.recipe.graph import Graph, Step
+from burnish.recipe.workspace import Workspace
+from burnish.runner import devices
+from burnish.runner.display import Display
+from burnish.runner.execution import StepReporter, check_datasets, context_for
+from burnish.runner.planning import checked_graph, write_dvc_file
+from burnish.runner.recovery import tidy
+from burnish.runner.repository import has_dvc
+from burnish.runner.status import Freshness
+from burnish.storage import read_json
+
+
+@dataclass
+class Checkup:
+    recipe: str
+    surveys: dict[str, Survey] = field(default_factory=dict)
+    remarks: dict[str, str] = field(default_factory=dict)
+    memory: dict[str, int] = field(default_factory=dict)  # what each step's device has
+    warnings: list[str] = field(default_factory=list)
+
+
+def check_recipe(workspace: Workspace, file: Path, display: Display) -> Checkup:
+    graph = checked_graph(workspace, file, display.say)
+    tidy(graph, display.say)
+    workspace.state.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="check-", dir=workspace.state) as scratch:
+        checkup = _Rehearsal(graph, Path(scratch), display).run()
+    if has_dvc(workspace.root) and file.is_relative_to(workspace.root):
+        write_dvc_file(graph)
+    return checkup
+
+
+class _Rehearsal:
+    def __init__(self, graph: Graph, scratch: Path, display: Display) -> None:
+        self.graph, self.scratch, self.display = graph, scratch, display
+        self.workspace = graph.recipe.workspace
+        self.checkup = Checkup(graph.recipe.document.name)
+        self.statuses = Freshness(graph).by_step()
+        # For each step, its output or something that will be like it.
+        self.stand_ins: dict[str, Location] = {}
+
+    def run(self) -> Checkup:
+        for name, step in self.graph.steps.items():
+            if not step.stage.parts():
+                with self.graph.recipe.placing(step.spec.stage):
+                    self._check(step)
+            output = f"{step.spec.folder}/{step.stage.product().output}"
+            if self.statuses[name].state == "fresh" or (
+                step.stage.always_runs() and (self.workspace.root / output).exists()
+            ):
+                self.stand_ins[name] = Location(stage=name, path=output)
+        stale = [name for name, status in self.statuses.items() if status.state != "fresh"]
+        needed = sum(self.checkup.surveys.get(name, Survey()).disk for name in stale)
+        if needed > (free := shutil.disk_usage(self.workspace.root).free):
+            self.checkup.warnings.append(
+                f"The stale stages may need {needed / 2**20:,.0f} MB of disk, and {free / 2**20:,.0f} MB is free. "
+                "`burnish clean` shows what can go."
+            )
+        return self.checkup
+
+    def _check(self, step: Step) -> None:
+        inputs, stage = self._known(step.spec.inputs), step.stage
+        unknown = sorted({str(found.stage) for name, found in step.spec.inputs.items() if name not in inputs})
+        context = self._context(step, inputs)
+        models = [wanted for wanted in stage.inputs() if Product.model in wanted.accepts and not wanted.view]
+        check_datasets(stage, context)
+        self._check_outside_models(step, context)
+        survey = Survey()
+        if stage.is_rehearsed and self.statuses[step.name].state == "fresh":
+            survey = _counted(read_json(self.workspace.root / step.spec.folder / "metrics.json"))
+        elif stage.is_rehearsed and not unknown:
+            context.out.mkdir(parents=True)
+            survey = _counted(stage.run(context).metrics)
+            self.stand_ins[step.name] = Location(
+                stage=step.name, path=str(context.out / stage.product().output)
+            )
+        elif all(wanted.name in inputs for wanted in models):
+            survey = stage.survey(context)
+            # A model's tokenizer and size are those of the model from which it is trained.
+            if models and stage.uses_device and stage.product().output == Product.model.output:
+                self.stand_ins[step.name] = inputs[models[0].name]
+        self.checkup.surveys[step.name] = survey
+        if unknown and (stage.uses_device or stage.is_rehearsed) and survey.rows is None:
+            self.checkup.remarks[step.name] = f"more is known once {' and '.join(unknown)} has run"
+        if survey.memory:
+            self._compare_memory(step, survey.memory)
+
+    def _check_outside_models(self, step: Step, context: Context) -> None:
+        for wanted in step.stage.inputs():
+            if step.spec.inputs[wanted.name].stage is None and step.stage.uses_device:
+                from burnish.models.loading import empty_model
+
+                is_scorer = wanted.accepts == (Product.reward_model,)
+                empty_model(context.model(wanted.name), "score" if is_scorer else "language")
+
+    def _compare_memory(self, step: Step, needed: int) -> None:
+        device = devices.find_devices(step.resources.device)[0]
+        has = self.checkup.memory[step.name] = devices.memory_of(device)
+        if needed > has:
+            self.checkup.warnings.append(
+                f"{step.name} may need more memory than the {device.type.upper()} has. "
+                "Try `lora`, `resources.gradient_checkpointing` or a lower `max_length`."
+            )
+
+    def _known(self, locations: dict[str, Location]) -> dict[str, Location]:
+        found = {name: self.stand_ins.get(one.stage) if one.stage else one for name, one in locations.items()}
+        return {name: one for name, one in found.items() if one}
+
+    def _context(self, step: Step, inputs: dict[str, Location]) -> Context:
+        device = devices.find_devices(step.resources.device)[0].type if step.stage.uses_device else "cpu"
+        return context_for(
+            self.workspace,
+            step.spec,
+            step.resources,
+            inputs=inputs,
+            training_data=self._known(step.spec.training_data),
+            out=self.scratch / step.name / "out",
+            scratch=self.scratch / step.name / "scratch",
+            reporter=StepReporter(step.name, self.display),
+            device=device,
+        )
+
+
+def _counted(metrics: dict[str, float]) -> Survey:
+    return Survey(rows=int(sum(metrics.get(f"rows_{split}", 0) for split in ("train", "validation", "test"))))

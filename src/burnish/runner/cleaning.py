@@ -1,0 +1,95 @@
+"""`burnish clean`: find and free what nothing refers to. Registered models are MLflow's copies, and stay."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from burnish.recipe.document import parse_yaml
+from burnish.recipe.workspace import Workspace
+from burnish.runner.recovery import alone_in
+from burnish.runner.repository import has_dvc
+from burnish.runner.step_files import Work, all_work, drop_recorded_work, remove
+from burnish.storage import read_json
+from burnish.tracking.journal import Outbox
+from burnish.tracking.shipping import ship_leftovers
+
+
+@dataclass(frozen=True)
+class Litter:
+    what: str
+    paths: list[Path]
+    size: int
+
+
+def clean_workspace(
+    workspace: Workspace, keep: int, delete: bool, note: Callable[[str], None]
+) -> list[Litter]:
+    with alone_in(workspace, note):
+        ship_leftovers(Outbox(workspace.stores), note)
+        drop_recorded_work(workspace)
+        leftovers = [*workspace.state.glob("check-*"), *workspace.state.glob("snapshot-*")]
+        groups = {
+            f"results older than each stage's last {keep}": list(_old_results(workspace, keep, note)),
+            "unfinished work that a later run has replaced": [*_replaced_work(workspace), *leftovers],
+            "encoded rows and reference log-probabilities, made again when needed": list(
+                workspace.cache.glob("*")
+            ),
+        }
+        litter = [Litter(what, paths, sum(map(_size, paths))) for what, paths in groups.items()]
+        for path in (path for one in litter for path in one.paths if delete):
+            remove(path)
+    return litter
+
+
+def _replaced_work(workspace: Workspace) -> Iterator[Path]:
+    """A step's newest work is what its next run resumes, unless the step has succeeded since."""
+    by_step: dict[Path, list[Work]] = defaultdict(list)
+    for files, work in all_work(workspace):
+        by_step[files.succeeded].append(work)
+    for succeeded, works in by_step.items():
+        *older, newest = sorted((work.folder for work in works), key=lambda folder: folder.stat().st_mtime)
+        yield from older
+        if (
+            succeeded.exists()
+            and succeeded.stat().st_mtime > newest.stat().st_mtime
+            and not Work(newest).finished.exists()
+        ):
+            yield newest
+
+
+def _old_results(workspace: Workspace, keep: int, note: Callable[[str], None]) -> Iterator[Path]:
+    """`dvc gc` would keep the whole run cache or none of it."""
+    if not has_dvc(workspace.root):
+        return
+    from dvc.repo import Repo
+
+    with Repo(str(workspace.root)) as repo:
+        objects = Path(repo.cache.local.path)
+        if not objects.is_relative_to(workspace.root):
+            note("DVC's cache is outside the workspace and may be shared, so it is left to `dvc gc`.")
+            return
+        used = repo.used_objs(
+            all_commits=True, all_branches=True, all_tags=True, all_experiments=True, force=True
+        )
+        wanted = {one.value for hashes in used.values() for one in hashes}
+        records = sorted(
+            Path(repo.stage_cache.cache_dir).glob("*/*/*"), key=lambda file: -file.stat().st_mtime
+        )
+    seen: dict[str, int] = defaultdict(int)
+    for record in records:
+        run = parse_yaml(record.read_text(encoding="utf-8"))
+        seen[command := str(run["cmd"])] += 1
+        hashes = {out["md5"] for out in run.get("outs", ()) if "md5" in out}
+        if seen[command] <= keep or hashes <= wanted or not command.startswith("burnish stage"):
+            wanted |= hashes
+        else:
+            yield record
+    files = {file.parent.name + file.name: file for file in objects.glob("*/*")}
+    for name in [name for name in wanted & files.keys() if name.endswith(".dir")]:
+        wanted |= {entry["md5"] for entry in read_json(files[name])}
+    yield from (file for name, file in files.items() if name not in wanted)
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

@@ -1,0 +1,51 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from burnish.environment import turn_off_usage_reports
+
+# Two workers share the cores, and tiny models gain nothing from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "DVC_ROOT"):
+    os.environ.pop(name, None)
+turn_off_usage_reports()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The smoke recipe's random model."""
+    from stage_runs import make_model
+
+    folder = tmp_path_factory.mktemp("tiny")
+    make_model(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def requests_data(tmp_path_factory):
+    from stage_runs import painting_rows, store
+
+    rows = painting_rows()
+    return store(
+        tmp_path_factory.mktemp("requests"), train=rows[:104], validation=rows[104:124], test=rows[124:]
+    )
+
+
+@pytest.fixture(scope="session")
+def pairs_data(tmp_path_factory):
+    from stage_runs import painting_pairs, store
+
+    return store(tmp_path_factory.mktemp("pairs"), train=painting_pairs()[:48])
+
+
+@pytest.fixture(scope="session")
+def tuned(tmp_path_factory, tiny, requests_data):
+    """A model that knows the answers' format, and often gets their fields wrong."""
+    from stage_runs import run
+
+    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 5}}
+    return run("sft", settings, tmp_path_factory.mktemp("tuned"), base=tiny, data=requests_data).out / "model"

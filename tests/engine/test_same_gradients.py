@@ -1,0 +1,259 @@
+"""Our trainers against TRL's own, which pad, accumulate evenly and keep a reference model."""
+
+from contextlib import ExitStack
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from stage_runs import SHORT, context, painting_pairs, painting_rows, stage, store, turn
+from transformers import TrainerCallback, set_seed
+
+from burnish.data.encoding import encode_split
+from burnish.models.loading import fit_to_tokenizer, load_model
+from burnish.scoring.builtin import json_fields
+from burnish.training.grpo import prompt_dataset
+from burnish.training.routine import build_trainer
+
+# The second step starts from changed weights, so LoRA's A matrices and the log-ratios are in play too.
+TWO_STEPS = {
+    "max_steps": 2,
+    "optim": "sgd",
+    "learning_rate": 0.02,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+}
+PLAIN = {
+    "use_cpu": True,
+    "bf16": False,
+    "activation_checkpointing": False,
+    "report_to": "none",
+    "save_strategy": "no",
+}
+PLAIN |= {"logging_steps": 1, "disable_tqdm": True, "seed": 0, "gradient_accumulation_steps": 2}
+VARIANTS = {
+    "full": (None, {}),
+    "uneven micro-batches": (None, {"micro_batch": 3}),
+    "lora": ({"r": 4}, {"micro_batch": 3}),
+    "checkpointing": (None, {"gradient_checkpointing": True}),
+    "without the engine": (None, {"micro_batch": 3, "shared_prefix": False}),
+}
+
+
+class Steps(TrainerCallback):
+    def __init__(self):
+        self.gradients = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
+
+
+def trained(trainer):
+    trainer.add_callback(steps := Steps())
+    trainer.train()
+    return [log["loss"] for log in trainer.state.log_history if "loss" in log], steps.gradients
+
+
+def assert_same(ours, theirs):
+    assert len(ours[1]) == len(theirs[1]) == 2
+    assert ours[0] == pytest.approx(theirs[0], rel=1e-5, abs=1e-6)
+    for our_gradient, their_gradient in zip(ours[1], theirs[1], strict=True):
+        assert their_gradient.norm() > 1e-3
+        assert (our_gradient - their_gradient).norm() / their_gradient.norm() <= 1e-5
+
+
+def fresh_model(job, head):
+    set_seed(0)
+    model = load_model(job.source, head, torch.float32, torch.device("cpu"))
+    fit_to_tokenizer(model, job.encoder)
+    return model
+
+
+def our_steps(kind, job, dataset, prepare=None, **arguments):
+    method = kind.method()
+    trainer = build_trainer(job, method, fresh_model(job, method.model_head), dataset, **arguments)
+    with ExitStack() as undo:
+        trainer.set_up(job, undo)
+        if prepare:
+            prepare(trainer)
+        steps = trained(trainer)
+    assert (trainer.engine is not None and trainer.engine.distinct_tokens > 0) == job.resources.shared_prefix
+    return steps
+
+
+def their_steps(trainer_class, config, job, dataset, head="language", **arguments):
+    task = "CAUSAL_LM" if head == "language" else "SEQ_CLS"
+    lora = job.lora and LoraConfig(task_type=task, target_modules="all-linear", **job.lora)
+    model, tokenizer = fresh_model(job, head), job.encoder.tokenizer
+    return trained(
+        trainer_class(
+            model,
+            args=config,
+            train_dataset=dataset,
+            processing_class=tokenizer,
+            peft_config=lora,
+            **arguments,
+        )
+    )
+
+
+def offline(name, tmp_path, model, rows, variant, options=None, packing=None):
+    lora, resources = VARIANTS[variant]
+    given = context(tmp_path, resources=resources, base=model, data=store(tmp_path / "data", train=rows))
+    kind = stage(name, {"lora": lora})
+    encoded = encode_split(
+        given.path("data"),
+        "train",
+        kind.job(given).encoder,
+        form=kind.form,
+        cache=given.cache,
+        max_length=120,
+        packing=packing,
+    )
+    kind = stage(name, {"lora": lora, "batch_size": encoded.rows, "trainer": TWO_STEPS | (options or {})})
+    job = kind.job(given)
+    return job, encoded, our_steps(kind, job, encoded.dataset(), **kind.trainer_arguments(encoded))
+
+
+def uneven_chats():
+    rows = painting_rows()
+    return [
+        {"messages": [message for row in rows[i : i + 1 + i % 3] for message in row["messages"]]}
+        for i in range(8)
+    ]
+
+
+@pytest.mark.parametrize("packing", [None, "bfd"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_sft(tmp_path, tuned, variant, packing):
+    job, encoded, ours = offline("sft", tmp_path, tuned, uneven_chats(), variant, packing=packing)
+    assert (encoded.rows < 8) == bool(packing)
+    config = trl.SFTConfig(
+        str(tmp_path),
+        per_device_train_batch_size=-(-encoded.rows // 2),
+        dataset_kwargs={"skip_prepare_dataset": True},
+        max_length=None,
+        **TWO_STEPS | PLAIN,
+    )
+    assert_same(ours, their_steps(trl.SFTTrainer, config, job, encoded.dataset()))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_reward(tmp_path, tuned, variant):
+    job, _, ours = offline("reward", tmp_path, tuned, painting_pairs()[:8], variant)
+    config = trl.RewardConfig(str(tmp_path), per_device_train_batch_size=4, **TWO_STEPS | PLAIN)
+    texts = Dataset.from_list(painting_pairs()[:8])
+    assert_same(ours, their_steps(trl.RewardTrainer, config, job, texts, "new_score"))
+
+
+class TokenisedDpo(trl.DPOTrainer):
+    """TRL's tokens would go on past the stop token, to the newline that the template puts after it."""
+
+    def _prepare_dataset(self, dataset, *_):
+        return dataset
+
+
+DPO_LOSSES = [
+    *(
+        {"loss_type": name}
+        for name in ("hinge", "ipo", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")
+    ),
+    *({"loss_type": name} for name in ("discopop", "sigmoid_norm", "aot", "aot_unpaired")),
+    *({"loss_type": name, "label_smoothing": 0.1} for name in ("exo_pair", "robust", "udpo")),
+    {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
+    {"use_weighting": True, "ld_alpha": 0.5, "f_divergence_type": "js_divergence"},
+]
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        *((variant, {}) for variant in VARIANTS),
+        *(("uneven micro-batches", options) for options in DPO_LOSSES),
+    ],
+    ids=str,
+)
+def test_dpo(tmp_path, tuned, variant, options):
+    is_whole = options.get("loss_type") in ("aot", "aot_unpaired", ["sigmoid", "sft"])
+    # The squared losses start large.
+    options = options | ({"learning_rate": 1e-4} if options.get("loss_type") in ("ipo", "sppo_hard") else {})
+    job, encoded, ours = offline("dpo", tmp_path, tuned, painting_pairs()[:8], variant, options)
+    assert job.reporter.said("runs whole") == is_whole
+    batches = {
+        "per_device_train_batch_size": 8 if is_whole else 4,
+        "gradient_accumulation_steps": 1 if is_whole else 2,
+    }
+    loss = {"loss_type": [options["loss_type"]]} if isinstance(options.get("loss_type"), str) else {}
+    config = trl.DPOConfig(str(tmp_path), **TWO_STEPS | PLAIN | options | loss | batches)
+    assert_same(ours, their_steps(TokenisedDpo, config, job, encoded.dataset()))
+
+
+GRPO_OPTIONS = [
+    *({"loss_type": name} for name in ("grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo")),
+    {"beta": 0.5},
+    {"num_iterations": 2},
+    {"temperature": 0.7},
+    {"entropy_coef": 0.1},
+]
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        *((variant, {}) for variant in VARIANTS),
+        *(("uneven micro-batches", options) for options in GRPO_OPTIONS),
+        ("lora", {"beta": 0.5}),
+    ],
+    ids=str,
+)
+def test_grpo_on_fixed_rollouts(tmp_path, tuned, variant, options):
+    lora, resources = VARIANTS[variant]
+    rows = painting_rows()[:4]
+    given = context(tmp_path, resources=resources, base=tuned, data=store(tmp_path / "data", train=rows))
+    options = TWO_STEPS | {"num_generations": 4, "shuffle_dataset": False} | options
+    settings = {
+        "lora": lora,
+        "batch_size": 4,
+        "trainer": options,
+        "rewards": ["json_fields"],
+        "generation": SHORT,
+    }
+    kind = stage("grpo", settings)
+    job = kind.job(given)
+    prompts = kind.prompts(given, "base", job.encoder)
+    solutions = [prompt.row["solution"] for prompt in prompts]
+    # The first group's answers tie, so it has no advantage and no backward pass of ours.
+    texts = [
+        text
+        for i, one in enumerate(solutions)
+        for text in ([one] * 4 if i == 0 else [one, one[:9], solutions[0], "{}"])
+    ]
+    rollouts = [job.encoder.tokenizer.encode(text) + job.encoder.stop_ids[:1] for text in texts]
+
+    def fix_rollouts(trainer):
+        trainer.sampler = lambda *_: rollouts
+
+    class FixedRollouts(trl.GRPOTrainer):
+        def _generate_single_turn(self, *_):
+            return rollouts, None, None
+
+    arguments = {
+        "prompts": prompts,
+        "generation": kind.decoding(),
+        "scorer": kind.scorer(given, prompts, job.encoder),
+    }
+    ours = our_steps(kind, job, prompt_dataset(prompts), fix_rollouts, **arguments)
+    # These are means over a micro-batch in TRL, so only its whole batch is the same loss.
+    parts = 1 if options.get("loss_type") == "bnpo" or "entropy_coef" in options else 2
+    batches = {"per_device_train_batch_size": 16 // parts, "gradient_accumulation_steps": parts}
+    config = trl.GRPOConfig(
+        str(tmp_path), max_completion_length=SHORT["max_new_tokens"], **PLAIN | options | batches
+    )
+    dataset = Dataset.from_list(
+        [
+            {"prompt": [turn("user", prompt.row["prompt"][0]["content"])], "solution": prompt.row["solution"]}
+            for prompt in prompts
+        ]
+    )
+    assert_same(ours, their_steps(FixedRollouts, config, job, dataset, reward_funcs=json_fields))

@@ -1,0 +1,55 @@
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from workspaces import CHAIN, Shell
+
+from burnish.flows.server import prefect_api
+from burnish.runner import repository
+from burnish.tracking.store import open_client
+
+
+@pytest.fixture(scope="session")
+def prefect_url(tmp_path_factory):
+    with prefect_api(tmp_path_factory.mktemp("prefect"), lambda: False) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def toy_plugin(tmp_path_factory):
+    """The toy kinds, installed as any plugin is."""
+    folder = tmp_path_factory.mktemp("plugin")
+    shutil.copy(Path(__file__).parents[1] / "toy" / "toy_kinds.py", folder)
+    (info := folder / "toy-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[burnish.kinds]\ntoy-rows = toy_kinds:Rows\ntoy-fit = toy_kinds:Fit\n"
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def empty_workspace(tmp_path_factory):
+    """git, DVC and MLflow's database take seconds to make, so tests copy them."""
+    root = tmp_path_factory.mktemp("empty")
+    (root / "params").mkdir()
+    repository.set_up(root)
+    open_client(root / ".burnish")
+    return root
+
+
+@pytest.fixture
+def shell(tmp_path, empty_workspace, toy_plugin, prefect_url):
+    root = shutil.copytree(empty_workspace, tmp_path / "workspace")
+    shell = Shell(
+        root, {"PYTHONPATH": str(toy_plugin), "PREFECT_API_URL": prefect_url, "TMPDIR": str(tmp_path)}
+    )
+    shell.write("params/toy.yaml", CHAIN)
+    shell.write("data/rows.txt", "a\nb\n")
+    shell.write("base-model/config.json", "{}")
+    yield shell
+    for process in shell.processes():
+        with suppress(psutil.Error):
+            process.kill()

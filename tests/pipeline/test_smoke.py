@@ -1,0 +1,62 @@
+"""The whole chain with its real kinds, once, with nothing set up beforehand."""
+
+import json
+
+import pytest
+from workspaces import Shell
+
+ASK_THE_CHAMPION = """
+import mlflow
+mlflow.set_tracking_uri("sqlite:///.burnish/mlflow/mlflow.db")
+model = mlflow.pyfunc.load_model("models:/smoke@champion")
+print(model.predict({"messages": [{"role": "user", "content": "Paint the door red."}], "max_tokens": 24, "temperature": 0.01}))
+"""
+
+
+@pytest.fixture
+def shell(tmp_path):
+    Shell(tmp_path)("burnish", "init", "workspace", "--recipe", "smoke")
+    return Shell(tmp_path / "workspace", {"HF_HUB_OFFLINE": "1"})
+
+
+def test_the_smoke_recipe_ends_in_a_registered_model(shell):
+    output = shell("burnish", "run")
+    assert shell.processes() == []
+    assert shell.stale() == shell.dvc_stale() == []
+    assert "The champion is" in output
+
+    results = json.loads(shell.read("out/smoke/eval/metrics.json"))
+    assert {split: list(models) for split, models in results.items()} == dict.fromkeys(
+        ("validation", "test"), ["base", "sft", "dpo", "grpo"]
+    )
+    assert results["test"]["sft"]["json_fields"]["low"] > results["test"]["base"]["json_fields"]["high"]
+    assert len(shell.read("out/smoke/eval/answers.jsonl").splitlines()) == 4 * 38
+
+    best = json.loads(shell.read("out/smoke/release/receipt.json"))["model"]
+    means = {name: measured["json_fields"]["mean"] for name, measured in results["validation"].items()}
+    assert means[best] == max(means.values())
+    assert shell.mlflow().get_model_version_by_alias("smoke", "champion").tags["burnish.model"] == best
+    assert '{"thing": "' in shell("python", "-c", ASK_THE_CHAMPION)
+
+    parent, *children = shell.runs()
+    assert len(children) == 13
+    assert {(run.info.status, run.data.tags["mlflow.parentRunId"]) for run in children} == {
+        ("FINISHED", parent.info.run_id)
+    }
+    assert (
+        parent.data.metrics["eval/test/sft/json_fields/mean"] == results["test"]["sft"]["json_fields"]["mean"]
+    )
+    assert {"README.md", "answers.json"} <= {
+        file.path for file in shell.mlflow().list_artifacts(shell.runs("grpo")[0].info.run_id)
+    }
+    for file in (*shell.root.glob("out/smoke/*/model/*"), *shell.root.glob("out/smoke/*/adapter/*")):
+        assert str(shell.root).encode() not in file.read_bytes(), file
+
+    shell.edit("params/smoke.yaml", "beta: 0.1", "beta: 0.2")
+    assert shell.stale() == ["dpo", "grpo", "eval", "release"]
+    shell("burnish", "plan")
+    assert shell.dvc_stale() == ["plan", "dpo"]
+    shell.edit("params/smoke.yaml", "beta: 0.2", "beta: 0.1")
+    shell("dvc", "repro", "--single-item", "plan")
+    shell("dvc", "repro", "--single-item", "--force", "release")
+    assert len(shell.mlflow().search_model_versions()) == 1

@@ -1,0 +1,125 @@
+import shutil
+
+import pytest
+from stage_runs import SHORT, Recorder, edit_json, run
+
+from burnish.errors import Interrupted
+from burnish.scoring import answers
+from burnish.watch import Watch
+
+EPOCHS = {"learning_rate": 1e-3, "num_train_epochs": 3}
+GRPO = {"rewards": ["json_fields"], "generation": SHORT, "limit": 12, "batch_size": 4}
+METHODS = {
+    "sft": ("sft", {"limit": 20, "trainer": EPOCHS}),
+    "sft with lora": ("sft", {"limit": 20, "lora": {"lora_dropout": 0.1}, "trainer": EPOCHS}),
+    "reward": ("reward", {"limit": 20, "trainer": EPOCHS}),
+    "reward with lora": ("reward", {"limit": 20, "lora": True, "trainer": EPOCHS}),
+    "dpo": ("dpo", {"limit": 20, "trainer": EPOCHS}),
+    "dpo with lora": ("dpo", {"limit": 20, "lora": True, "trainer": EPOCHS}),
+    "grpo with a reference": ("grpo", GRPO | {"trainer": EPOCHS | {"beta": 0.1}}),
+    "grpo with lora, reusing answers": (
+        "grpo",
+        GRPO | {"lora": True, "trainer": EPOCHS | {"beta": 0.1, "num_iterations": 3}},
+    ),
+}
+
+
+@pytest.fixture
+def inputs(tmp_path, tuned, requests_data, pairs_data):
+    """With dropout, which a resumed run must also repeat."""
+    base = shutil.copytree(tuned, tmp_path / "base")
+    edit_json(base / "config.json", attention_dropout=0.1)
+    return lambda kind: {"base": base, "data": pairs_data if kind in ("reward", "dpo") else requests_data}
+
+
+def stopped_after(step, kind, settings, folder, **options):
+    watch = Watch()
+    reporter = Recorder(on_step=lambda done: done == step and watch.stop("Stopped by SIGTERM."))
+    with pytest.raises(Interrupted, match="SIGTERM"):
+        run(kind, settings, folder, watch=watch, reporter=reporter, **options)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_resumed_run_ends_with_the_unbroken_runs_weights(tmp_path, inputs, method):
+    kind, settings = METHODS[method]
+    unbroken = run(kind, settings, tmp_path / "unbroken", **inputs(kind))
+    # At the end of an epoch, and inside a later one. Reused answers are first used up.
+    stops, resumed_at = ((3, 13), 15) if "reusing" in method else ((3, 7), 7)
+    for step in stops:
+        stopped_after(step, kind, settings, tmp_path / "broken", **inputs(kind))
+    shutil.rmtree(tmp_path / "broken" / "cache", ignore_errors=True)
+    resumed = run(kind, settings, tmp_path / "broken", **inputs(kind))
+    assert resumed.reporter.said(f"Resuming from step {resumed_at}.")
+    assert min(resumed.reporter.points) == resumed_at + 1
+    assert resumed.weights == unbroken.weights
+    assert resumed.curve("loss") == unbroken.curve("loss")
+
+
+@pytest.mark.parametrize("damage", ["unfinished", "cut short"])
+def test_a_half_written_checkpoint_is_skipped(tmp_path, inputs, damage):
+    kind, settings = METHODS["sft"]
+    stopped_after(
+        5, kind, settings, tmp_path, resources={"checkpoint_steps": 2, "keep_checkpoints": 2}, **inputs(kind)
+    )
+    checkpoints = tmp_path / "scratch" / "checkpoints"
+    assert sorted(folder.name for folder in checkpoints.iterdir()) == ["checkpoint-4", "checkpoint-5"]
+    if damage == "unfinished":
+        (checkpoints / "checkpoint-5" / "complete.json").unlink()
+    (checkpoints / "checkpoint-5" / "optimizer.pt").write_bytes(b"PK")
+    resumed = run(kind, settings, tmp_path, **inputs(kind))
+    assert resumed.reporter.said("Skipping the checkpoint of step 5")
+    assert resumed.weights == run(kind, settings, tmp_path / "unbroken", **inputs(kind)).weights
+
+
+def test_an_edit_of_a_file_that_a_reward_reads_never_reaches_the_weights(tmp_path, inputs):
+    word = tmp_path / "word.txt"
+    word.write_text("red")
+    (tmp_path / "likes.py").write_text(
+        f"def word(completions, **_):\n    return [open({str(word)!r}).read() in c[0]['content'] for c in completions]\n"
+    )
+    settings = GRPO | {"rewards": [f"{tmp_path}/likes.py:word"], "trainer": EPOCHS}
+    unbroken = run("grpo", settings, tmp_path / "unbroken", **inputs("grpo"))
+    reporter = Recorder(on_step=lambda step: step == 4 and word.write_text("green"))
+    with pytest.raises(Interrupted, match=r"word\.txt was edited"):
+        run(
+            "grpo",
+            settings,
+            tmp_path,
+            reporter=reporter,
+            watch=Watch([word], lambda path: path.read_text()),
+            **inputs("grpo"),
+        )
+    word.write_text("red")
+    resumed = run("grpo", settings, tmp_path, **inputs("grpo"))
+    assert resumed.reporter.said("Resuming from step 4.")
+    assert resumed.weights == unbroken.weights
+
+
+@pytest.mark.parametrize("kind", ["sample", "evaluate"])
+def test_finished_answers_are_kept(tmp_path, tuned, requests_data, monkeypatch, kind):
+    monkeypatch.setattr(answers, "ANSWERS_AT_ONCE", 12)
+    settings = {"rewards": ["json_fields"], "generation": SHORT | {"temperature": 1}, "n": 3, "limit": 10}
+    given = {"base": tuned, "data": requests_data}
+    watch = Watch()
+    reporter = Recorder(on_progress=lambda done, *_: done > 26 and watch.stop("Stopped by SIGTERM."))
+    with pytest.raises(Interrupted):
+        run(kind, settings, tmp_path, watch=watch, reporter=reporter, **given)
+    counts = []
+    resumed = run(
+        kind, settings, tmp_path, reporter=Recorder(on_progress=lambda done, *_: counts.append(done)), **given
+    )
+    assert min(counts) == 24
+    assert resumed.answers == run(kind, settings, tmp_path / "unbroken", **given).answers
+
+
+def test_another_seed_gives_other_weights(tmp_path, inputs):
+    settings = {"trainer": {"max_steps": 2}}
+    assert (
+        len(
+            {
+                run("sft", settings, tmp_path / str(seed), seed=seed, **inputs("sft")).weights
+                for seed in (0, 1)
+            }
+        )
+        == 2
+    )
