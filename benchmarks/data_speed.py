@@ -175,9 +175,7 @@ def compare(arguments: argparse.Namespace) -> dict[str, object]:
             if run is not ours
         }
         if arguments.large_rows:
-            large = measure(
-                "burnish", write_rows(arguments.data, arguments.large_rows, Path(scratch)), arguments
-            )
+            large = measure("burnish", write_rows(arguments.data, arguments.large_rows, Path(scratch)), arguments)
             growth = round(large["seconds"] / ours["seconds"], 2)
             results["burnish_large"] = {"rows": arguments.large_rows, **large, "time_growth": growth}
     return results

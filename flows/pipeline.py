@@ -41,9 +41,7 @@ def schedule(runner: StepRunner) -> None:
         try:
             for name in sorted(runner.todo, key=lambda name: name not in runner.early):
                 earlier = [futures[other] for other in runner.waits_for(name)]
-                futures[name] = run_step.with_options(name=name, task_run_name=name).submit(
-                    name, wait_for=earlier
-                )
+                futures[name] = run_step.with_options(name=name, task_run_name=name).submit(name, wait_for=earlier)
             _wait_or_cancel(list(futures.values()), runner)
         except BaseException:
             # Cancelling does not reach the processes of submitted tasks.
@@ -90,7 +88,5 @@ def _wait_or_cancel(futures: list[Any], runner: StepRunner) -> None:
 def _keep_off_the_terminal() -> None:
     """Prefect's logs still reach its API."""
     loggers = [logging.root, *(logging.getLogger(name) for name in logging.root.manager.loggerDict)]
-    for handler in {
-        handler for logger in loggers for handler in logger.handlers if handler.name == "console"
-    }:
+    for handler in {handler for logger in loggers for handler in logger.handlers if handler.name == "console"}:
         handler.setLevel(logging.CRITICAL + 1)

@@ -43,9 +43,7 @@ class Command(Stage):
     def run(self, context: Context) -> Result:
         folder = context.out / self.output
         folder.mkdir()
-        inputs = {
-            f"BURNISH_IN_{re.sub(r'[^A-Z0-9]', '_', name.upper())}": context.path(name) for name in self.reads
-        }
+        inputs = {f"BURNISH_IN_{re.sub(r'[^A-Z0-9]', '_', name.upper())}": context.path(name) for name in self.reads}
         # So that `python` is the one that has burnish's libraries, under plain `dvc repro` too.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         environment = {**os.environ, **inputs, "PATH": path, "BURNISH_OUT": folder}
@@ -68,9 +66,7 @@ class Command(Stage):
             raise UserError(f"`{self.cmd}` failed with status {status}.{said}")
         files = [file for file in folder.rglob("*") if file.is_file()]
         if not files:
-            raise UserError(
-                f"`{self.cmd}` wrote nothing. Have it write into the folder that $BURNISH_OUT names."
-            )
+            raise UserError(f"`{self.cmd}` wrote nothing. Have it write into the folder that $BURNISH_OUT names.")
         if self.output == "model" and not (folder / "config.json").is_file():
             raise UserError(f"`{self.cmd}` wrote no config.json, so $BURNISH_OUT is not a model's folder.")
         size = sum(file.stat().st_size for file in files)

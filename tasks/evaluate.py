@@ -56,17 +56,13 @@ class EvaluateModel(Measuring, OneModelAnswering):
         from burnish.scoring.intervals import estimate
 
         encoder = load_encoder(context.model(self.model), context.chat)
-        by_split = {
-            split: self.prompts(context, self.model, encoder, split) for split in self.splits_read(context)
-        }
+        by_split = {split: self.prompts(context, self.model, encoder, split) for split in self.splits_read(context)}
         prompts = [prompt for split in by_split.values() for prompt in split]
         splits = [split for split in by_split for _ in by_split[split]]
         scorer = self.scorer(context, prompts, encoder)
         answers = []
         scores: dict[tuple[str, str], list[tuple[float, int]]] = defaultdict(list)
-        for group, split in zip(
-            self.scored_answers(context, encoder, prompts, scorer, self.n), splits, strict=True
-        ):
+        for group, split in zip(self.scored_answers(context, encoder, prompts, scorer, self.n), splits, strict=True):
             for attempt, score in group:
                 answers.append({"model": self.model, "split": split, **answer_row(attempt, score)})
                 for metric, value in score.parts.items():
@@ -79,9 +75,7 @@ class EvaluateModel(Measuring, OneModelAnswering):
             if not measured:
                 raise UserError(f"The reward {reward.metric} scored none of the {len(answers)} answers.")
             for split in measured:
-                metrics[split][self.model][reward.metric] = estimate(
-                    *zip(*scores[split, reward.metric], strict=True)
-                )
+                metrics[split][self.model][reward.metric] = estimate(*zip(*scores[split, reward.metric], strict=True))
         write_lines(context.out / "answers.jsonl", answers)
         means = [f"{name} {one['mean']:.3f}" for name, one in metrics[splits[-1]][self.model].items()]
         return Result(metrics, _card(metrics), f"{splits[-1]}: {', '.join(means)}")
@@ -95,7 +89,8 @@ class EvaluateModel(Measuring, OneModelAnswering):
             if leaked := [record for key, record in asked.items() if key in trained]:
                 raise UserError(
                     f"{len(leaked)} of the {split} prompts of {self.data} are in the train split of {name}, on which "
-                    f"{self.model} was trained, so its score would mean nothing. One is {questions(leaked[0])[-1]!r:.120}. "
+                    f"{self.model} was trained, so its score would mean nothing. "
+                    f"One is {questions(leaked[0])[-1]!r:.120}. "
                     f"Have the stage that prepares those rows list {self.data}'s sources under `decontaminate`."
                 )
 
@@ -113,9 +108,7 @@ class Evaluate(Measuring):
         return self
 
     def inputs(self) -> list[Input]:
-        models = [
-            Input(("models", i), name, (Product.model,), passed_on=True) for i, name in enumerate(self.models)
-        ]
+        models = [Input(("models", i), name, (Product.model,), passed_on=True) for i, name in enumerate(self.models)]
         return [*super().inputs(), *models]
 
     def parts(self) -> dict[str, Stage]:

@@ -26,9 +26,7 @@ class Grpo(AnsweringStage, TrainingStage):
             return settings
         moved = {name: value for name, value in trainer.items() if name in Generation.model_fields}
         for name in moved.keys() & generation.keys():
-            raise ValueError(
-                f"{name} is set in both `trainer` and `generation`; keep the one in `generation`"
-            )
+            raise ValueError(f"{name} is set in both `trainer` and `generation`; keep the one in `generation`")
         kept = {name: value for name, value in trainer.items() if name not in moved}
         return settings | {"trainer": kept, "generation": generation | moved}
 
@@ -65,6 +63,4 @@ class Grpo(AnsweringStage, TrainingStage):
         self.scorer(context, prompts, job.encoder, with_models=False)
         lengths = [len(prompt.token_ids) for prompt in prompts]
         batches = len(prompts) // self.batch_size * int(str(self.trainer.get("num_iterations", 1)))
-        return self.estimate(
-            job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches
-        )
+        return self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)

@@ -26,14 +26,10 @@ class Prepare(Stage, Curation):
 
     def files(self) -> dict[Key, str]:
         sources = self.all_sources()
-        return super().files() | {
-            (*key, "path"): one.path for key, one in sources if one.path and not one.stage
-        }
+        return super().files() | {(*key, "path"): one.path for key, one in sources if one.path and not one.stage}
 
     def hub_datasets(self) -> list[HubDataset]:
-        return [
-            HubDataset((*key, "hub"), one.hub, one.revision) for key, one in self.all_sources() if one.hub
-        ]
+        return [HubDataset((*key, "hub"), one.hub, one.revision) for key, one in self.all_sources() if one.hub]
 
     def outputs(self) -> list[str]:
         return ["data", "rejected.jsonl"]

@@ -34,9 +34,7 @@ class Promote(Stage):
             known = [reward.metric for reward in evaluation.rewards]
             if self.metric not in known:
                 hint = suggest(self.metric, known)
-                raise SettingError(
-                    ("metric",), f"is {self.metric}, which {self.evaluation} does not measure.{hint}"
-                )
+                raise SettingError(("metric",), f"is {self.metric}, which {self.evaluation} does not measure.{hint}")
 
     def run(self, context: Context) -> Result:
         results = read_json(context.path(self.evaluation))
@@ -57,9 +55,7 @@ class Promote(Stage):
         registry.set_alias(name, version, ALIAS)
         source = context.inputs[best]
         receipt = {"name": name, "version": version, "alias": ALIAS, "model": best}
-        write_json(
-            context.out / "receipt.json", receipt | {"path": source.path or source.hub, "metric": metric}
-        )
+        write_json(context.out / "receipt.json", receipt | {"path": source.path or source.hub, "metric": metric})
         metrics = {"version": version} | {name: {metric: figure} for name, figure in figures.items()}
         return Result(metrics, card, f"{best} is version {version} of {name}")
 
@@ -72,9 +68,7 @@ class Promote(Stage):
         metric = self.metric or next(iter(next(iter(models.values()))))
         means = {name: measured[metric]["mean"] for name, measured in models.items() if metric in measured}
         if not means:
-            raise UserError(
-                f"{self.evaluation} has no {metric} on its {split} rows, so no model can be chosen."
-            )
+            raise UserError(f"{self.evaluation} has no {metric} on its {split} rows, so no model can be chosen.")
         # A tie goes to the model listed last.
         return split, metric, max(reversed(means), key=means.__getitem__)
 

@@ -51,9 +51,7 @@ class Sample(OneModelAnswering):
             answers += [answer_row(*scored) for scored in group]
             scored = [(attempt, score.total) for attempt, score in group if score.total is not None]
             # Training would end a cut-off answer with a stop token, and teach the model to stop there.
-            whole = [
-                one for one in scored if one[0].token_ids[-1] in encoder.stop_ids and one[0].text.strip()
-            ]
+            whole = [one for one in scored if one[0].token_ids[-1] in encoder.stop_ids and one[0].text.strip()]
             if not whole:
                 dropped["no answer was whole and scored"] += 1
                 continue
@@ -80,9 +78,7 @@ class Sample(OneModelAnswering):
         }
         summary = f"{len(records)} rows from {len(prompts)} prompts" + (f" ({reasons})" if reasons else "")
         card = f"{summary}. {markdown.escape(self.model)} wrote the answers, and the stage's rewards ranked them."
-        return Result(
-            metrics | {"prompts_dropped": dropped.total()} | scorer.report(context.reporter), card, summary
-        )
+        return Result(metrics | {"prompts_dropped": dropped.total()} | scorer.report(context.reporter), card, summary)
 
     def _record(self, best: "Attempt", worst: "Attempt") -> Record:
         rest = {name: value for name, value in best.row.items() if name != "prompt"}

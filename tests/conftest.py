@@ -30,9 +30,7 @@ def requests_data(tmp_path_factory):
     from stage_runs import painting_rows, store
 
     rows = painting_rows()
-    return store(
-        tmp_path_factory.mktemp("requests"), train=rows[:104], validation=rows[104:124], test=rows[124:]
-    )
+    return store(tmp_path_factory.mktemp("requests"), train=rows[:104], validation=rows[104:124], test=rows[124:])
 
 
 @pytest.fixture(scope="session")

@@ -19,9 +19,7 @@ needs_public_data = pytest.mark.skipif(not PUBLIC_DATA.is_dir(), reason="../shar
 
 def turns(*contents: str) -> list[dict[str, Any]]:
     """The user's and the assistant's, by turns."""
-    return [
-        {"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)
-    ]
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
 
 
 def chat(*contents: str, **columns: Any) -> dict[str, Any]:

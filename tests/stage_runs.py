@@ -38,9 +38,7 @@ def painting_pairs():
     pairs = []
     for index, row in enumerate(painting_rows()):
         prompt, chosen = row["messages"]
-        rejected = (
-            chosen["content"][:-12] if index % 3 == 0 else chosen["content"] + " I want" * (1 + index % 4)
-        )
+        rejected = chosen["content"][:-12] if index % 3 == 0 else chosen["content"] + " I want" * (1 + index % 4)
         pairs.append({"prompt": [prompt], "chosen": [chosen], "rejected": [turn("assistant", rejected)]})
     return pairs
 
@@ -91,9 +89,7 @@ class Ran:
         return (self.out / "model" / "model.safetensors").read_bytes()
 
 
-def context(
-    folder, *, resources=None, reporter=None, watch=None, chat=CHAT, training_data=None, seed=0, **inputs
-):
+def context(folder, *, resources=None, reporter=None, watch=None, chat=CHAT, training_data=None, seed=0, **inputs):
     for name in ("out", "scratch"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     return Context(

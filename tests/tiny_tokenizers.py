@@ -18,8 +18,7 @@ TURNS = (
 # Like a reasoning model's: only the last answer keeps its reasoning block.
 REWRITING = TURNS.replace(
     "{{ m.content }}",
-    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content }}",
+    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
 )
 STYLES = ("bytes", "pattern", "spaces")
 MARKERS = ("<|open|>", "<|close|>")
@@ -45,9 +44,7 @@ def _trained(style: str) -> str:
         tokenizer.pre_tokenizer = as_bytes if style == "bytes" else by_pattern
         tokenizer.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=len(alphabet) + 70, initial_alphabet=alphabet, show_progress=False
-    )
+    trainer = trainers.BpeTrainer(vocab_size=len(alphabet) + 70, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator(_CORPUS, trainer)
     return tokenizer.to_str()
 

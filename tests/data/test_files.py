@@ -103,9 +103,7 @@ def test_workbook_cells_read_as_they_are_shown(tmp_path):
 def test_parquet_does_not_give_one_tool_anothers_keys(tmp_path):
     rows = [chat("Do it", "") for _ in range(2)]
     for row, arguments in zip(rows, ({"level": 40}, {"door": "shed"}), strict=True):
-        row["messages"][1]["tool_calls"] = [
-            {"type": "function", "function": {"name": "f", "arguments": arguments}}
-        ]
+        row["messages"][1]["tool_calls"] = [{"type": "function", "function": {"name": "f", "arguments": arguments}}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert read_records(tmp_path / "a.parquet") == rows
 

@@ -54,10 +54,7 @@ def test_similarity_sets_how_near(workspace):
         [{"system": prose(0, 500), "prompt": prose(seed, 9), "completion": "Yes"} for seed in (1, 2)],
         [chat(prose(0, 500), reply) for reply in ("Yes", "No")],
         [chat(prose(0), prose(1), label=label) for label in (True, False)],
-        [
-            {"prompt": prose(0, 500), "chosen": prose(a, 9), "rejected": prose(b, 9)}
-            for a, b in ((1, 2), (2, 1))
-        ],
+        [{"prompt": prose(0, 500), "chosen": prose(a, 9), "rejected": prose(b, 9)} for a, b in ((1, 2), (2, 1))],
         [chat("👍", "!"), chat("👎", "?")],
     ],
     ids=["system prompt", "answer", "label", "ranking", "no words"],
@@ -96,9 +93,7 @@ def test_ngrams_find_a_question_quoted_anywhere(workspace, is_listed):
 def test_ngrams_work_without_spaces(workspace):
     question = "小明有三个苹果他又买了五个一共有几个"
     name = workspace.write("a.jsonl", [chat(f"请回答{question}", "八"), chat("今天天气怎么样", "好")])
-    report = workspace.prepare(
-        name, benchmark(workspace, [{"prompt": question}]), decontaminate={"ngram": 13}
-    )
+    report = workspace.prepare(name, benchmark(workspace, [{"prompt": question}]), decontaminate={"ngram": 13})
     assert report.metrics()["dropped_contaminated"] == 1
 
 

@@ -66,9 +66,7 @@ def test_appending_and_reordering_move_no_row(workspace):
 def test_the_split_rule_never_changes(workspace):
     workspace.prepare(workspace.write("a.jsonl", numbered_chats(range(12))), **SHARES)
     places = workspace.places()
-    assert (
-        " ".join(places[f"q {number}?"][:2] for number in range(12)) == "va tr tr va tr tr tr tr tr tr tr va"
-    )
+    assert " ".join(places[f"q {number}?"][:2] for number in range(12)) == "va tr tr va tr tr tr tr tr tr tr va"
 
 
 def test_resizing_one_held_out_split_leaves_the_other(workspace):
@@ -132,9 +130,7 @@ def test_a_limit_is_a_seeded_sample_that_grows_by_adding(workspace):
 
 def test_stored_samples_with_skip_are_disjoint(workspace):
     workspace.prepare(workspace.write("a.jsonl", numbered_chats(range(30))))
-    first, rest = (
-        list(read_split(workspace.out / "data", "train", **part)) for part in ({"limit": 10}, {"skip": 10})
-    )
+    first, rest = (list(read_split(workspace.out / "data", "train", **part)) for part in ({"limit": 10}, {"skip": 10}))
     assert len(first) == 10
     assert sorted(first + rest, key=str) == sorted(workspace.split("train"), key=str)
 

@@ -17,9 +17,7 @@ from burnish.errors import UserError
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 
 CHARACTERS = "ab Z0,;|\t\n\"'\\{}[]:é€中😀\u2028"
-texts = st.text(CHARACTERS, min_size=1, max_size=20).filter(str.strip) | st.sampled_from(
-    ["NA", "null", "007"]
-)
+texts = st.text(CHARACTERS, min_size=1, max_size=20).filter(str.strip) | st.sampled_from(["NA", "null", "007"])
 exchanges = st.lists(st.tuples(texts, texts), min_size=1, max_size=5)
 TURN_KEYS = [
     "role",
@@ -36,9 +34,7 @@ TURN_KEYS = [
 WORDS = ["user", "assistant", "tool", "function_call", "", "x", "yes", "[]", "{}", "Human: a\nAssistant:"]
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 2) | st.sampled_from(WORDS),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(TURN_KEYS), inner, max_size=3)
-    ),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(TURN_KEYS), inner, max_size=3),
     max_leaves=6,
 )
 odd_turns = st.lists(
@@ -90,9 +86,7 @@ def test_any_row_is_refused_or_survives_the_store(folder, row):
 
 
 @seeded
-@given(
-    st.binary(max_size=40), st.sampled_from(["a.jsonl", "a.json", "a.csv", "a.tsv", "a.txt"]), st.booleans()
-)
+@given(st.binary(max_size=40), st.sampled_from(["a.jsonl", "a.json", "a.csv", "a.tsv", "a.txt"]), st.booleans())
 def test_any_bytes_give_rows_or_a_message(folder, noise, name, has_start):
     start = b'{"prompt": "q"}\n' if "json" in name else b"prompt,completion\n"
     (folder / name).write_bytes(start * has_start + noise)

@@ -139,9 +139,7 @@ def test_columns_and_roles_map_the_rest(read):
 
 
 def test_where_matches_values_however_they_are_typed(read):
-    rows = [
-        chat("q", "a", stars=stars, ok=ok) for stars, ok in ((5, True), ("4", "yes"), (3, True), (5, "no"))
-    ]
+    rows = [chat("q", "a", stars=stars, ok=ok) for stars, ok in ((5, True), ("4", "yes"), (3, True), (5, "no"))]
     assert read(*rows, where={"stars": [4, 5], "ok": True}) == rows[:2]
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from tiny_tokenizers import REWRITING, TURNS, assistant, system, tiny_encoder, user
 
-from burnish.data import encoding, encoding_workers
+from burnish.data import encoding
 from burnish.data.chat import ChatFormat
 from burnish.data.encoder import IGNORED
 from burnish.data.encoding import encode_split
@@ -124,7 +124,7 @@ def test_wrapping_keeps_text_longer_than_a_row(encode):
 def test_the_same_content_elsewhere_is_not_encoded_again(encode, tmp_path, monkeypatch):
     first = encode([chat("one?", "a")])
     shutil.move(tmp_path / "data", tmp_path / "moved")
-    monkeypatch.delattr(encoding, "make_chunks")
+    monkeypatch.delattr(encoding, "map_on_all_cores")
 
     options = {"form": "demonstrations", "cache": tmp_path / "cache", "max_length": 50}
     assert encode_split(tmp_path / "moved", "train", tiny_encoder(), **options) == first
@@ -162,8 +162,7 @@ def test_an_entry_that_lost_its_rows_is_made_again(encode):
 
 @pytest.fixture
 def with_workers(monkeypatch):
-    monkeypatch.setattr(encoding_workers, "CHUNK_RECORDS", 2)
-    monkeypatch.setattr(encoding_workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr(encoding, "CHUNK_RECORDS", 2)
 
 
 @pytest.mark.usefixtures("with_workers")

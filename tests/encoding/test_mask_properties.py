@@ -45,19 +45,13 @@ def learned_turns(messages):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize(
-    ("template", "opening"), [(TURNS, ""), (REWRITING, "<think></think>")], ids=["a", "r"]
-)
+@pytest.mark.parametrize(("template", "opening"), [(TURNS, ""), (REWRITING, "<think></think>")], ids=["a", "r"])
 @seeded
 @given(messages=conversations(PLAIN + TYPED), supervise=st.sampled_from(["assistant", "last"]))
 def test_exactly_the_answers_are_learned_each_after_its_prompt(template, opening, style, messages, supervise):
     encoder = cached_encoder(template, style=style)
     opener, closer = encoder.tokenizer.convert_tokens_to_ids(list(MARKERS))
-    runs = [
-        (one, *span)
-        for one in encoder.demonstration({"messages": messages}, supervise)
-        for span in spans(one)
-    ]
+    runs = [(one, *span) for one in encoder.demonstration({"messages": messages}, supervise) for span in spans(one)]
     turns = learned_turns(messages)[-1 if supervise == "last" else 0 :]
 
     for index, (sequence, start, end) in zip(turns, runs, strict=True):

@@ -33,9 +33,7 @@ def test_each_answer_follows_the_tokens_of_its_prompt_at_inference(template, sty
     trained_prompts = [one.input_ids[:start] for one in sequences for start, _ in spans(one)]
 
     assert trained_prompts == [encoder.prompt({"prompt": CHAT[:end]}) for end in (2, 4)]
-    assert trained_prompts == [
-        plain_ids(encoder.tokenizer, CHAT[:end], add_generation_prompt=True) for end in (2, 4)
-    ]
+    assert trained_prompts == [plain_ids(encoder.tokenizer, CHAT[:end], add_generation_prompt=True) for end in (2, 4)]
 
 
 @pytest.mark.parametrize("style", STYLES)

@@ -35,9 +35,7 @@ def packed(examples, packing, window):
         for row in table.to_pylist():
             pieces, start = [], 0
             for length in row["seq_lengths"]:
-                pieces.append(
-                    (row["input_ids"][start : start + length], row["labels"][start : start + length])
-                )
+                pieces.append((row["input_ids"][start : start + length], row["labels"][start : start + length]))
                 start += length
             assert 0 < start == len(row["input_ids"]) == len(row["labels"]) <= ROW
             result.append(pieces)

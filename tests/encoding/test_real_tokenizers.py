@@ -42,9 +42,7 @@ def test_training_sees_what_the_saved_tokenizer_gives_at_inference(tmp_path, mod
         runs = [(one, *span) for one in encoder.demonstration(row) for span in spans(one)]
         assert encoder.conversation(messages) == plain_ids(served, messages)
         for index, (sequence, start, end) in zip(answers, runs, strict=True):
-            assert sequence.input_ids[:start] == plain_ids(
-                served, messages[:index], add_generation_prompt=True
-            )
+            assert sequence.input_ids[:start] == plain_ids(served, messages[:index], add_generation_prompt=True)
             assert encoder.decode(sequence.labels[start:end]) == messages[index]["content"] + "<|im_end|>"
 
 

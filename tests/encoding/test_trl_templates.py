@@ -156,9 +156,7 @@ def test_turning_thinking_off_mends_a_refusal(name):
 def test_saved_defaults_equal_explicit_ones(name):
     plain, chat = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8")), [user("SaidA")]
     try:
-        expected = plain_ids(
-            plain, [system("SaidB"), *chat], add_generation_prompt=True, enable_thinking=False
-        )
+        expected = plain_ids(plain, [system("SaidB"), *chat], add_generation_prompt=True, enable_thinking=False)
     except jinja2.TemplateError:
         pytest.skip("the template takes no system prompt of plain text")
 

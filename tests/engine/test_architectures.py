@@ -55,10 +55,7 @@ def branching_sequences():
 
 def gradient(model, loss):
     return torch.cat(
-        [
-            part.flatten()
-            for part in torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
-        ]
+        [part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
     )
 
 
@@ -91,17 +88,14 @@ def test_gradients_equal_those_of_one_row_at_a_time(name, layout):
             "attention_mask": ([[1] * len(s) for s in sequences], 0),
         }
         batch = {
-            key: torch.tensor([[pad] * (40 - len(row)) + row for row in value])
-            for key, (value, pad) in rows.items()
+            key: torch.tensor([[pad] * (40 - len(row)) + row for row in value]) for key, (value, pad) in rows.items()
         }
     loss = -model(**batch, fused_lm_head=True).log_probs.sum()
 
     assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
     assert (gradient(model, loss) - expected).norm() / expected.norm() <= 1e-5
     if engine:
-        assert engine.distinct_tokens == len(
-            {tuple(ids[: n + 1]) for ids in sequences for n in range(len(ids))}
-        )
+        assert engine.distinct_tokens == len({tuple(ids[: n + 1]) for ids in sequences for n in range(len(ids))})
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -115,10 +109,7 @@ def test_greedy_answers_equal_those_of_generate(name):
     ]
     # Room for three answers at a time, so that finished ones must make way.
     sampler = BuiltinSampler(model, accelerate(model, Recorder()), stops, cached_tokens=150)
-    assert (
-        sampler([Request(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0))
-        == expected
-    )
+    assert sampler([Request(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0)) == expected
 
 
 def test_sampled_tokens_follow_the_models_distribution_whatever_the_batch():

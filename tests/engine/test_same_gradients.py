@@ -118,10 +118,7 @@ def offline(name, tmp_path, model, rows, variant, options=None, packing=None):
 
 def uneven_chats():
     rows = painting_rows()
-    return [
-        {"messages": [message for row in rows[i : i + 1 + i % 3] for message in row["messages"]]}
-        for i in range(8)
-    ]
+    return [{"messages": [message for row in rows[i : i + 1 + i % 3] for message in row["messages"]]} for i in range(8)]
 
 
 @pytest.mark.parametrize("packing", [None, "bfd"])
@@ -155,10 +152,7 @@ class TokenisedDpo(trl.DPOTrainer):
 
 
 DPO_LOSSES = [
-    *(
-        {"loss_type": name}
-        for name in ("hinge", "ipo", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")
-    ),
+    *({"loss_type": name} for name in ("hinge", "ipo", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")),
     *({"loss_type": name} for name in ("discopop", "sigmoid_norm", "aot", "aot_unpaired")),
     *({"loss_type": name, "label_smoothing": 0.1} for name in ("exo_pair", "robust", "udpo")),
     {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
@@ -247,9 +241,7 @@ def test_grpo_on_fixed_rollouts(tmp_path, tuned, variant, options):
     # These are means over a micro-batch in TRL, so only its whole batch is the same loss.
     parts = 1 if options.get("loss_type") == "bnpo" or "entropy_coef" in options else 2
     batches = {"per_device_train_batch_size": 16 // parts, "gradient_accumulation_steps": parts}
-    config = trl.GRPOConfig(
-        str(tmp_path), max_completion_length=SHORT["max_new_tokens"], **PLAIN | options | batches
-    )
+    config = trl.GRPOConfig(str(tmp_path), max_completion_length=SHORT["max_new_tokens"], **PLAIN | options | batches)
     dataset = Dataset.from_list(
         [
             {"prompt": [turn("user", prompt.row["prompt"][0]["content"])], "solution": prompt.row["solution"]}

@@ -24,9 +24,7 @@ def toy_plugin(tmp_path_factory):
     shutil.copy(Path(__file__).parents[1] / "toy" / "toy_kinds.py", folder)
     (info := folder / "toy-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(
-        "[burnish.kinds]\ntoy-rows = toy_kinds:Rows\ntoy-fit = toy_kinds:Fit\n"
-    )
+    (info / "entry_points.txt").write_text("[burnish.kinds]\ntoy-rows = toy_kinds:Rows\ntoy-fit = toy_kinds:Fit\n")
     return folder
 
 
@@ -43,9 +41,7 @@ def empty_workspace(tmp_path_factory):
 @pytest.fixture
 def shell(tmp_path, empty_workspace, toy_plugin, prefect_url):
     root = shutil.copytree(empty_workspace, tmp_path / "workspace")
-    shell = Shell(
-        root, {"PYTHONPATH": str(toy_plugin), "PREFECT_API_URL": prefect_url, "TMPDIR": str(tmp_path)}
-    )
+    shell = Shell(root, {"PYTHONPATH": str(toy_plugin), "PREFECT_API_URL": prefect_url, "TMPDIR": str(tmp_path)})
     shell.write("params/toy.yaml", CHAIN)
     shell.write("data/rows.txt", "a\nb\n")
     shell.write("base-model/config.json", "{}")

@@ -13,9 +13,7 @@ def weights(shell, stage, recipe="toy"):
 
 def assert_nothing_to_do(shell):
     assert shell.stale() == shell.dvc_stale() == []
-    assert "everything is up to date" in shell(
-        "burnish", "run", PREFECT_API_URL="http://127.0.0.1:1/never-asked"
-    )
+    assert "everything is up to date" in shell("burnish", "run", PREFECT_API_URL="http://127.0.0.1:1/never-asked")
     shell("dvc", "repro")
     assert shell.ran() == []
 
@@ -163,7 +161,8 @@ def test_a_command_feeds_later_stages_and_can_always_run(shell):
     shell.write("outside.txt", "one")
     shell.write(
         RECIPE,
-        "model: base-model\nstages:\n  export: {kind: command, cmd: python export.py, always: true}\n  sft: {kind: toy-fit, name: sft, after: export}\n",
+        "model: base-model\nstages:\n  export: {kind: command, cmd: python export.py, always: true}\n"
+        "  sft: {kind: toy-fit, name: sft, after: export}\n",
     )
     shell("burnish", "run")
     assert shell.status()["export"]["why"] == ["it always runs"]

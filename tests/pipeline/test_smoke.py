@@ -9,7 +9,8 @@ ASK_THE_CHAMPION = """
 import mlflow
 mlflow.set_tracking_uri("sqlite:///.burnish/mlflow/mlflow.db")
 model = mlflow.pyfunc.load_model("models:/smoke@champion")
-print(model.predict({"messages": [{"role": "user", "content": "Paint the door red."}], "max_tokens": 24, "temperature": 0.01}))
+messages = [{"role": "user", "content": "Paint the door red."}]
+print(model.predict({"messages": messages, "max_tokens": 24, "temperature": 0.01}))
 """
 
 
@@ -26,8 +27,8 @@ def test_the_smoke_recipe_ends_in_a_registered_model(shell):
     assert "The champion is" in output
 
     results = json.loads(shell.read("out/smoke/eval/metrics.json"))
-    assert {split: list(models) for split, models in results.items()} == dict.fromkeys(
-        ("validation", "test"), ["base", "sft", "dpo", "grpo"]
+    assert {split: tuple(models) for split, models in results.items()} == dict.fromkeys(
+        ("validation", "test"), ("base", "sft", "dpo", "grpo")
     )
     assert results["test"]["sft"]["json_fields"]["low"] > results["test"]["base"]["json_fields"]["high"]
     assert len(shell.read("out/smoke/eval/answers.jsonl").splitlines()) == 4 * 38
@@ -43,9 +44,7 @@ def test_the_smoke_recipe_ends_in_a_registered_model(shell):
     assert {(run.info.status, run.data.tags["mlflow.parentRunId"]) for run in children} == {
         ("FINISHED", parent.info.run_id)
     }
-    assert (
-        parent.data.metrics["eval/test/sft/json_fields/mean"] == results["test"]["sft"]["json_fields"]["mean"]
-    )
+    assert parent.data.metrics["eval/test/sft/json_fields/mean"] == results["test"]["sft"]["json_fields"]["mean"]
     assert {"README.md", "answers.json"} <= {
         file.path for file in shell.mlflow().list_artifacts(shell.runs("grpo")[0].info.run_id)
     }

@@ -80,9 +80,7 @@ def test_a_cancel_in_prefect_stops_the_stage_and_other_settings_never_use_its_ch
     assert "Another burnish command is at work" in shell(*RUN, status=1)
     running = {"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}, "sort": "START_TIME_DESC"}
     run_id = httpx.post(f"{prefect_url}/flow_runs/filter", json=running).json()[0]["id"]
-    httpx.post(
-        f"{prefect_url}/flow_runs/{run_id}/set_state", json={"state": {"type": "CANCELLING"}}
-    ).raise_for_status()
+    httpx.post(f"{prefect_url}/flow_runs/{run_id}/set_state", json={"state": {"type": "CANCELLING"}}).raise_for_status()
     assert "Cancelled in Prefect" in shell.finish(process, status=1)
     wait_until(lambda: not shell.processes())
     assert httpx.get(f"{prefect_url}/flow_runs/{run_id}").json()["state_type"] == "CANCELLED"

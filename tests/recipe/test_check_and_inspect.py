@@ -61,9 +61,7 @@ def test_check_counts_rows_tokens_and_steps_and_leaves_no_outputs(burnish):
     ],
 )
 def test_check_finds_what_does_not_fit(burnish, old, new, message):
-    Path("broken.jsonl").write_text(
-        '{"prompt": \n' * 3 + Path("rows.jsonl").read_text()[:400].rpartition("\n")[0]
-    )
+    Path("broken.jsonl").write_text('{"prompt": \n' * 3 + Path("rows.jsonl").read_text()[:400].rpartition("\n")[0])
     said = burnish("check", recipe=RECIPE.replace(old, new))
     assert said.status == 2
     assert message in said.err
@@ -71,9 +69,7 @@ def test_check_finds_what_does_not_fit(burnish, old, new, message):
 
 def test_check_warns_of_a_model_too_large_for_the_memory_and_the_disk(burnish):
     config = json.loads(Path("tiny/config.json").read_text())
-    Path("tiny/config.json").write_text(
-        json.dumps(config | {"hidden_size": 2**17, "intermediate_size": 2**22})
-    )
+    Path("tiny/config.json").write_text(json.dumps(config | {"hidden_size": 2**17, "intermediate_size": 2**22}))
     said = burnish("check", recipe=RECIPE)
     assert "sft may need more memory than the CPU has" in said.out
     assert "MB of disk, and" in said.out
@@ -107,9 +103,7 @@ def test_inspect_shows_the_tokens_that_training_gets(burnish, tmp_path):
 def test_inspect_marks_the_trained_tokens_and_overlong_rows(burnish, monkeypatch):
     arguments = ("inspect", "rows.jsonl", "--model", "tiny", "--rows", 1)
     assert 'assistant\n⟦{"thing": "door", "colour": "red"}<|end|>⟧' in burnish(*arguments).out
-    assert (
-        "more than max_length (5)" in lines(burnish(*arguments, "--json", "--max-length", 5))[0]["rejected"]
-    )
+    assert "more than max_length (5)" in lines(burnish(*arguments, "--json", "--max-length", 5))[0]["rejected"]
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")

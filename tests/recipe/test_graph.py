@@ -26,9 +26,7 @@ def graph_of(text):
 def changed(old, new):
     assert old in SMOKE
     before, after = graph_of(SMOKE).steps, graph_of(SMOKE.replace(old, new)).steps
-    return [
-        name for name in after if name not in before or before[name].spec.text() != after[name].spec.text()
-    ]
+    return [name for name in after if name not in before or before[name].spec.text() != after[name].spec.text()]
 
 
 def test_the_committed_dvc_yaml_is_the_default_recipes():
@@ -45,9 +43,7 @@ def test_the_quickstarts_data_is_what_its_generator_writes():
 
 def documented_recipes():
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    blocks = [
-        block for page in pages for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
-    ]
+    blocks = [block for page in pages for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
     return [block for block in blocks if re.search("^model:", block, re.MULTILINE) and "\nstages:" in block]
 
 
@@ -72,9 +68,7 @@ def test_an_edit_changes_the_identity_of_its_own_steps_alone(burnish):
     assert changed("seed: 0", "resources: {micro_batch: 1}  # the default seed") == []
     assert changed("learning_rate: 1e-3, beta: 0.1", "beta: 0.10, learning_rate: 0.001") == []
     assert changed("kind: dpo,", "kind: dpo, batch_size: 8, resources: {shared_prefix: false},") == []
-    assert changed("Reply in JSON.", "Be brief.") == [
-        name for name in graph_of(SMOKE).steps if name != "tiny"
-    ]
+    assert changed("Reply in JSON.", "Be brief.") == [name for name in graph_of(SMOKE).steps if name != "tiny"]
 
 
 def test_each_model_is_evaluated_apart_and_checked_against_the_data_behind_it(burnish):
@@ -99,9 +93,7 @@ TEXT = "# top\nstages:\n  dpo:   {kind: dpo,   trainer: {beta: 0.1}}  # why\n  e
 
 
 def test_set_changes_only_the_value():
-    assert with_setting(Document("r", TEXT), "stages.dpo.trainer.beta=2e-1").text == TEXT.replace(
-        "0.1", "2e-1"
-    )
+    assert with_setting(Document("r", TEXT), "stages.dpo.trainer.beta=2e-1").text == TEXT.replace("0.1", "2e-1")
     assert with_setting(Document("r", TEXT), "eval.models.1=c").text == TEXT.replace("b]", "c]")
 
 
@@ -112,9 +104,7 @@ def test_set_adds_keys_and_keeps_comments():
     assert "# why" in edited.text
 
 
-@pytest.mark.parametrize(
-    "assignment", ["beta", "stages.dp.beta=1", "dpo.kind.x=1", "dpo.kind=[", "eval.models.5=c"]
-)
+@pytest.mark.parametrize("assignment", ["beta", "stages.dp.beta=1", "dpo.kind.x=1", "dpo.kind=[", "eval.models.5=c"])
 def test_a_wrong_assignment_is_refused(assignment):
     with pytest.raises(UserError, match="--set"):
         with_setting(Document("r", TEXT), assignment)

@@ -1,3 +1,4 @@
+# ruff: noqa: E501 (a mistake and its message stand on one line)
 from pathlib import Path
 
 import pytest
@@ -64,9 +65,7 @@ def test_a_mistake_gives_one_message_with_its_place(burnish, old, new, message):
 
 
 def test_a_trainer_field_is_checked_against_trl_before_anything_runs(burnish):
-    said = burnish(
-        "run", recipe=RECIPE.replace("    data: pairs", "    data: pairs\n    trainer:\n      bta: 0.1")
-    )
+    said = burnish("run", recipe=RECIPE.replace("    data: pairs", "    data: pairs\n    trainer:\n      bta: 0.1"))
     assert (said.status, said.err) == (
         2,
         "params/mine.yaml:12: stages.dpo.trainer.bta is not a DPO setting. Did you mean beta?\n",

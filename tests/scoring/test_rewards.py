@@ -124,13 +124,14 @@ def test_a_verifiers_own_time_limit_scores_zero_and_is_counted(tmp_path):
 @pytest.mark.parametrize("signature", ["completions, solution", "completions, **columns"])
 def test_a_reward_must_score_the_solution_above_junk(tmp_path, signature):
     """The solutions end in `#### n`, and the first reward expects a bare number."""
-    body = "def score({}):\n    {}return [c[0]['content'].split('#### ')[-1] == {} for c, s in zip(completions, solution)]\n"
+    body = "def score({}):\n    {}return "
+    body += "[c[0]['content'].split('#### ')[-1] == {} for c, s in zip(completions, solution)]\n"
     unpack = "solution = columns['solution']; " * ("columns" in signature)
     with pytest.raises(UserError, match="does not score a row's own solution above junk"):
         scorer(tmp_path, body.format(signature, unpack, "s")).self_test(list)
-    scorer(
-        tmp_path, body.format(signature, unpack, "s"), {"name": "rewards.py:score", "self_test": False}
-    ).self_test(list)
+    scorer(tmp_path, body.format(signature, unpack, "s"), {"name": "rewards.py:score", "self_test": False}).self_test(
+        list
+    )
     scorer(tmp_path, body.format(signature, unpack, "s.split('#### ')[-1]")).self_test(list)
 
 
@@ -146,7 +147,5 @@ def test_the_interval_of_a_share_is_wilsons(right):
 def test_repeated_answers_to_a_prompt_do_not_narrow_the_interval():
     scores = np.random.default_rng(0).random(15)
     figure = estimate(np.repeat(scores, 4), np.repeat(range(15), 4))
-    assert (figure["low"], figure["high"]) == pytest.approx(
-        tuple(ttest_1samp(scores, 0).confidence_interval())
-    )
+    assert (figure["low"], figure["high"]) == pytest.approx(tuple(ttest_1samp(scores, 0).confidence_interval()))
     assert figure["n"] == 60

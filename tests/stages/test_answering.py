@@ -27,9 +27,7 @@ def test_pairs_set_the_best_answer_against_the_worst(tmp_path, tuned, requests_d
 def test_best_of_n_gives_demonstrations(tmp_path, tuned, requests_data):
     ran = run("sample", SAMPLE | {"keep": "best", "n": 8}, tmp_path, base=tuned, data=requests_data)
     rows = list(read_split(ran.out / "data", "train"))
-    assert (
-        sum(score(row["messages"], row["solution"]) for row in rows) / len(rows) > ran.metrics["reward"] + 0.1
-    )
+    assert sum(score(row["messages"], row["solution"]) for row in rows) / len(rows) > ran.metrics["reward"] + 0.1
 
 
 def test_no_pairs_at_all_is_an_error(tmp_path, tuned, requests_data):
@@ -66,9 +64,7 @@ def test_a_reward_model_reads_answers_in_its_own_template(tmp_path, tuned, reque
             [*answer["prompt"], turn("assistant", answer["answer"])], return_tensors="pt"
         )
         assert answer["scores"]["judge"] == pytest.approx(model(**tokens).logits.item(), abs=1e-4)
-        assert answer["reward"] == pytest.approx(
-            answer["scores"]["json_fields"] + 0.5 * answer["scores"]["judge"]
-        )
+        assert answer["reward"] == pytest.approx(answer["scores"]["json_fields"] + 0.5 * answer["scores"]["judge"])
 
 
 def test_a_language_model_is_no_reward_model(tmp_path, tuned, requests_data):

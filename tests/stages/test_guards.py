@@ -136,9 +136,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(tmp
 def test_grpo_stops_when_it_has_long_had_nothing_to_learn_from(
     tmp_path, tuned, requests_data, score, generation, message
 ):
-    (tmp_path / "flat.py").write_text(
-        f"def score(completions, **_):\n    return [{score} for c in completions]\n"
-    )
+    (tmp_path / "flat.py").write_text(f"def score(completions, **_):\n    return [{score} for c in completions]\n")
     settings = {
         "rewards": ["flat.py:score"],
         "generation": generation,

@@ -35,9 +35,7 @@ def test_an_sft_model_answers_through_plain_transformers(tuned):
     ids=str,
 )
 def test_sft_lowers_the_loss(tmp_path, tiny, requests_data, settings):
-    ran = run(
-        "sft", {"trainer": {"learning_rate": 1e-2}, **settings}, tmp_path, base=tiny, data=requests_data
-    )
+    ran = run("sft", {"trainer": {"learning_rate": 1e-2}, **settings}, tmp_path, base=tiny, data=requests_data)
     assert ran.curve("loss")[-1] < ran.curve("loss")[0] - 0.3
 
 
@@ -54,10 +52,7 @@ def test_a_reward_model_ranks_unseen_pairs(tmp_path, tuned, pairs_data, lora):
         return model(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
 
     unseen = painting_pairs()[48:88]
-    assert (
-        fmean(score(one["prompt"] + one["chosen"]) > score(one["prompt"] + one["rejected"]) for one in unseen)
-        >= 0.9
-    )
+    assert fmean(score(one["prompt"] + one["chosen"]) > score(one["prompt"] + one["rejected"]) for one in unseen) >= 0.9
 
 
 @LORA
@@ -65,9 +60,7 @@ def test_dpo_widens_the_margin_on_unseen_pairs(tmp_path, tuned, pairs_data, lora
     settings = {"lora": lora, "trainer": {"learning_rate": 2e-3, "num_train_epochs": 2}}
     folder = run("dpo", settings, tmp_path, base=tuned, data=pairs_data).out / "model"
     unseen = painting_pairs()[48:68]
-    before, after = (
-        log_prob(one, unseen, "chosen") - log_prob(one, unseen, "rejected") for one in (tuned, folder)
-    )
+    before, after = (log_prob(one, unseen, "chosen") - log_prob(one, unseen, "rejected") for one in (tuned, folder))
     assert after > before + 1
 
 
@@ -88,9 +81,7 @@ def test_grpo_raises_the_reward(tmp_path, tuned, requests_data, lora):
 
 
 def test_the_adapter_on_the_input_model_is_the_merged_model(tmp_path, tuned, pairs_data):
-    out = run(
-        "dpo", {"lora": True, "trainer": {"learning_rate": 1e-2}}, tmp_path, base=tuned, data=pairs_data
-    ).out
+    out = run("dpo", {"lora": True, "trainer": {"learning_rate": 1e-2}}, tmp_path, base=tuned, data=pairs_data).out
     ids = torch.arange(3, 40)[None]
     merged = AutoModelForCausalLM.from_pretrained(out / "model")
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tuned), out / "adapter")

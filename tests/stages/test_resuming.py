@@ -58,9 +58,7 @@ def test_a_resumed_run_ends_with_the_unbroken_runs_weights(tmp_path, inputs, met
 @pytest.mark.parametrize("damage", ["unfinished", "cut short"])
 def test_a_half_written_checkpoint_is_skipped(tmp_path, inputs, damage):
     kind, settings = METHODS["sft"]
-    stopped_after(
-        5, kind, settings, tmp_path, resources={"checkpoint_steps": 2, "keep_checkpoints": 2}, **inputs(kind)
-    )
+    stopped_after(5, kind, settings, tmp_path, resources={"checkpoint_steps": 2, "keep_checkpoints": 2}, **inputs(kind))
     checkpoints = tmp_path / "scratch" / "checkpoints"
     assert sorted(folder.name for folder in checkpoints.iterdir()) == ["checkpoint-4", "checkpoint-5"]
     if damage == "unfinished":
@@ -75,7 +73,8 @@ def test_an_edit_of_a_file_that_a_reward_reads_never_reaches_the_weights(tmp_pat
     word = tmp_path / "word.txt"
     word.write_text("red")
     (tmp_path / "likes.py").write_text(
-        f"def word(completions, **_):\n    return [open({str(word)!r}).read() in c[0]['content'] for c in completions]\n"
+        f"def word(completions, **_):\n"
+        f"    return [open({str(word)!r}).read() in c[0]['content'] for c in completions]\n"
     )
     settings = GRPO | {"rewards": [f"{tmp_path}/likes.py:word"], "trainer": EPOCHS}
     unbroken = run("grpo", settings, tmp_path / "unbroken", **inputs("grpo"))
@@ -114,12 +113,4 @@ def test_finished_answers_are_kept(tmp_path, tuned, requests_data, monkeypatch, 
 
 def test_another_seed_gives_other_weights(tmp_path, inputs):
     settings = {"trainer": {"max_steps": 2}}
-    assert (
-        len(
-            {
-                run("sft", settings, tmp_path / str(seed), seed=seed, **inputs("sft")).weights
-                for seed in (0, 1)
-            }
-        )
-        == 2
-    )
+    assert len({run("sft", settings, tmp_path / str(seed), seed=seed, **inputs("sft")).weights for seed in (0, 1)}) == 2

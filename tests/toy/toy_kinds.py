@@ -33,9 +33,7 @@ class Rows(Stage):
 
     def run(self, context):
         log("rows")
-        rows = [
-            line for line in (context.root / self.path).read_text().splitlines() if not line.startswith("#")
-        ]
+        rows = [line for line in (context.root / self.path).read_text().splitlines() if not line.startswith("#")]
         while flag("hold-rows"):
             time.sleep(0.05)
         if "broken" in rows:

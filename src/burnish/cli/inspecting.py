@@ -62,9 +62,7 @@ def show_rows(
         elif is_shown or ("rejected" in line and counts["rejected"] <= _ROWS_SHOWN):
             _print_row(console, row, line, encoder)
     if not as_json:
-        console.print(
-            f"{counts.total():,} rows: " + ", ".join(f"{count:,} {what}" for what, count in counts.items())
-        )
+        console.print(f"{counts.total():,} rows: " + ", ".join(f"{count:,} {what}" for what, count in counts.items()))
 
 
 def _from_recipe(file: Path, data: str) -> _Reading:
@@ -104,9 +102,7 @@ def _load_encoder(reading: _Reading) -> "Encoder | None":
     return Encoder.load(reading.model.location, reading.chat, **reading.model.options)
 
 
-def _line(
-    row: Row, encoder: "Encoder | None", supervise: Supervise, max_length: int | None
-) -> dict[str, Any]:
+def _line(row: Row, encoder: "Encoder | None", supervise: Supervise, max_length: int | None) -> dict[str, Any]:
     if row.record is None:
         return {"row": row.number, "rejected": row.rejected}
     if encoder is None:
@@ -137,9 +133,7 @@ def _print_row(console: Console, row: Row, line: dict[str, Any], encoder: "Encod
     if encoder:
         for sequence in line["sequences"]:
             console.print(
-                _coloured(
-                    sequence, encoder, has_colour=console.color_system is not None and not console.no_color
-                )
+                _coloured(sequence, encoder, has_colour=console.color_system is not None and not console.no_color)
             )
     for name in () if encoder else FIELDS[shape_of(record)]:
         turns = record[name] if isinstance(record[name], list) and isinstance(record[name][0], dict) else None
@@ -159,8 +153,6 @@ def _coloured(sequence: dict[str, list[int]], encoder: "Encoder", has_colour: bo
     pairs = zip(sequence["input_ids"], sequence["labels"], strict=True)
     for is_trained, run in groupby(pairs, lambda pair: pair[1] >= 0):
         words = encoder.decode(token for token, _ in run)
-        text.append(
-            f"⟦{words}⟧" if is_trained and not has_colour else words, "bold green" if is_trained else "dim"
-        )
+        text.append(f"⟦{words}⟧" if is_trained and not has_colour else words, "bold green" if is_trained else "dim")
     trained = sum(label >= 0 for label in sequence["labels"])
     return text.append(f"\n{len(sequence['input_ids'])} tokens, {trained} trained", "cyan")

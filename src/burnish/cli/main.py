@@ -43,14 +43,10 @@ def init(
 @app.command(rich_help_panel=_PREPARE)
 def inspect(
     file: Annotated[str, typer.Argument(help="A data file, a folder or a glob.")],
-    model: Annotated[
-        str | None, typer.Option(help="Also show which of this model's tokens are trained on.")
-    ] = None,
+    model: Annotated[str | None, typer.Option(help="Also show which of this model's tokens are trained on.")] = None,
     max_length: Annotated[int | None, typer.Option(min=1, help="Reject rows with more tokens.")] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="How many to show: 10, or all with --json.")] = None,
-    recipe: Annotated[
-        Path | None, typer.Option(help="Take the model, chat format and columns from it.")
-    ] = None,
+    recipe: Annotated[Path | None, typer.Option(help="Take the model, chat format and columns from it.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show how a file's rows are read."""
@@ -76,9 +72,7 @@ def run(
     stage: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this stage, and stale ones that it needs.")
     ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Rerun the stage, or all of them, even if fresh.")
-    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Rerun the stage, or all of them, even if fresh.")] = False,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Edit the recipe first.")
     ] = None,
@@ -171,9 +165,7 @@ def _with_bare_refresh(arguments: list[str]) -> list[str]:
     """Typer has no option whose value may be left out."""
     following = [*arguments[1:], "-"]
     return [
-        "--refresh=*"
-        if word == "--refresh" and (after.startswith("-") or after.endswith((".yaml", ".yml")))
-        else word
+        "--refresh=*" if word == "--refresh" and (after.startswith("-") or after.endswith((".yaml", ".yml"))) else word
         for word, after in zip(arguments, following, strict=False)
     ]
 

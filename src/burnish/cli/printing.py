@@ -30,9 +30,7 @@ def print_status(statuses: Mapping[str, Status], as_json: bool) -> None:
     if as_json:
         print(json.dumps({name: asdict(status) for name, status in statuses.items()}, indent=2))
         return
-    rows = [
-        (name, Text(one.state, _COLOURS[one.state]), "; ".join(one.why)) for name, one in statuses.items()
-    ]
+    rows = [(name, Text(one.state, _COLOURS[one.state]), "; ".join(one.why)) for name, one in statuses.items()]
     _print_table(Console(), ("stage", "state", "why"), rows)
 
 

@@ -61,9 +61,7 @@ def _parse_python_json(text: str, what: str, error: orjson.JSONDecodeError) -> A
     except orjson.JSONEncodeError as failure:
         raise BadRow(_why_not_json(failure)) from None
     except ValueError:
-        raise BadRow(
-            f"{what} is not valid JSON ({error.msg}, at character {error.pos + 1}). Mend it."
-        ) from None
+        raise BadRow(f"{what} is not valid JSON ({error.msg}, at character {error.pos + 1}). Mend it.") from None
 
 
 def as_raw_row(number: int, fields: Any) -> RawRow:

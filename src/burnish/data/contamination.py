@@ -62,9 +62,7 @@ def drop_contaminated(
     return dropped
 
 
-def _listed_records(
-    source: Source, locate: Locate, rejections: Rejections, max_rejected: float
-) -> Iterator[Record]:
+def _listed_records(source: Source, locate: Locate, rejections: Rejections, max_rejected: float) -> Iterator[Record]:
     rows, rejected = 0, rejections.apart()
     for row in read_source(source, *locate(source)):
         rows += 1

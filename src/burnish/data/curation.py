@@ -21,8 +21,7 @@ class Decontamination(Settings):
         for source in self.sources:
             if (source.limit, source.weight, source.into) != (None, None, None):
                 raise ValueError(
-                    f"{source.name} is protected whole and feeds no split; "
-                    "remove its `limit`, `weight` and `into`"
+                    f"{source.name} is protected whole and feeds no split; remove its `limit`, `weight` and `into`"
                 )
         return self
 
@@ -64,8 +63,5 @@ class Curation(Settings):
         """Every source that is read, each with its key in these settings."""
         return [
             *((("sources", index), source) for index, source in enumerate(self.sources)),
-            *(
-                (("decontaminate", "sources", index), source)
-                for index, source in enumerate(self.decontaminate.sources)
-            ),
+            *((("decontaminate", "sources", index), source) for index, source in enumerate(self.decontaminate.sources)),
         ]

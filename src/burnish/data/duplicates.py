@@ -22,9 +22,7 @@ _ROW_HASHES, _ANSWER_HASHES = 128, 32
 _ANSWER_SIMILARITY = 0.5
 _ROWS_AT_ONCE = 1 << 16
 # Sixteen bits of each MinHash value are enough, and four of them read as one number make an LSH band.
-_SIGNATURE = np.dtype(
-    [("row", np.uint16, _ROW_HASHES), ("answers", np.uint16, _ANSWER_HASHES), ("verdict", np.int64)]
-)
+_SIGNATURE = np.dtype([("row", np.uint16, _ROW_HASHES), ("answers", np.uint16, _ANSWER_HASHES), ("verdict", np.int64)])
 
 
 def drop_exact_duplicates(ledger: Ledger) -> None:

@@ -77,14 +77,10 @@ class Encoder:
         declared = [stop for stop in (tokenizer.eos_token_id, *configured_stops) if stop is not None]
         self._renderer = self._probe_template(declared) if tokenizer.chat_template else None
 
-        turn_ends = (
-            tokenizer.convert_tokens_to_ids(list(self._renderer.marks.stops)) if self._renderer else []
-        )
+        turn_ends = tokenizer.convert_tokens_to_ids(list(self._renderer.marks.stops)) if self._renderer else []
         self.stop_ids: list[int] = list(dict.fromkeys([*turn_ends, *declared]))
         if not self.stop_ids:
-            raise UserError(
-                f"{name} has no token that ends a text. Set eos_token in its tokenizer_config.json."
-            )
+            raise UserError(f"{name} has no token that ends a text. Set eos_token in its tokenizer_config.json.")
         if tokenizer.pad_token_id is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(self.stop_ids[0])
         self.pad_id: int = tokenizer.pad_token_id
@@ -108,9 +104,7 @@ class Encoder:
 
     def prompt(self, record: Record) -> list[int]:
         """The tokens that the model is given at inference."""
-        return self._tokeniser.encode(
-            self._chat.prompt(*self._defused(record["prompt"], record.get("tools")))
-        )
+        return self._tokeniser.encode(self._chat.prompt(*self._defused(record["prompt"], record.get("tools"))))
 
     def conversation(self, messages: list[Message], tools: Tools = None) -> list[int]:
         """The whole rendering, as a reward model reads it."""
@@ -252,6 +246,4 @@ def _has_muted(messages: list[Message]) -> bool:
 def _shared_length(first: list[int], second: list[int]) -> int:
     if second[: len(first)] == first:
         return len(first)
-    return next(
-        (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second)
-    )
+    return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))

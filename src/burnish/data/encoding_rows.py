@@ -56,8 +56,7 @@ class RowMaker:
                     values[column].fromlist(tokens)
                     lengths[column].append(len(tokens))
         columns = [
-            list_column(np.asarray(tokens), bounds_of(sizes))
-            for tokens, sizes in zip(values, lengths, strict=True)
+            list_column(np.asarray(tokens), bounds_of(sizes)) for tokens, sizes in zip(values, lengths, strict=True)
         ]
         return Chunk(pa.table(columns, names=names), truncated, dropped)
 
@@ -71,10 +70,7 @@ class RowMaker:
             sides, was_cut = self._fitted_sides(sides, len(prompt))
             return [(prompt, *sides)], was_cut
         tools = record.get("tools")
-        sides = [
-            self.encoder.conversation(record["prompt"] + record[side], tools)
-            for side in ("chosen", "rejected")
-        ]
+        sides = [self.encoder.conversation(record["prompt"] + record[side], tools) for side in ("chosen", "rejected")]
         sides, was_cut = self._fitted_sides(sides, 0)
         return [tuple(sides)], was_cut
 

@@ -36,9 +36,7 @@ class File:
 
 def files_of(source: Source, root: Path, commit: str | None) -> list[File]:
     if source.hub is not None:
-        return [
-            File(source.name, _placed(source.name, arrow_files.hub_rows(source, commit)), into=source.into)
-        ]
+        return [File(source.name, _placed(source.name, arrow_files.hub_rows(source, commit)), into=source.into)]
     pattern = source.path or "."
     paths = matching_files(root, pattern)
     if source.stage is not None and not all(_is_inside(path, root) for path in paths):
@@ -54,9 +52,7 @@ def files_of(source: Source, root: Path, commit: str | None) -> list[File]:
 
 def _data_among(paths: list[Path]) -> list[Path]:
     """What a folder or a glob holds: its data files, and each folder that `datasets` saved as one entry."""
-    saved = [
-        folder for folder in sorted({path.parent for path in paths}) if arrow_files.is_saved_dataset(folder)
-    ]
+    saved = [folder for folder in sorted({path.parent for path in paths}) if arrow_files.is_saved_dataset(folder)]
     entries = {next((folder for folder in saved if path.is_relative_to(folder)), path) for path in paths}
     return sorted(entry for entry in entries if not _NOT_DATA.fullmatch(entry.name))
 
@@ -101,9 +97,7 @@ def _rows(path: Path, source: Source) -> Iterator[RawRow]:
     elif suffix in (".xlsx", ".xlsm"):
         yield from tables.workbook_rows(path, source)
     elif source.split is not None:
-        raise BadFile(
-            f"the file has no parts, so `split: {source.split}` picks nothing. Remove it, or use `into:`."
-        )
+        raise BadFile(f"the file has no parts, so `split: {source.split}` picks nothing. Remove it, or use `into:`.")
     elif suffix in (".csv", ".tsv"):
         yield from tables.delimited_rows(path, source)
     elif suffix == ".parquet":
@@ -128,9 +122,7 @@ def _placed(name: str, rows: Iterator[RawRow]) -> Iterator[RawRow]:
 
 
 def _damaged(name: str, error: Exception) -> UserError:
-    return UserError(
-        f"{name}: the file cannot be read ({error}). Check that it is whole, and is what its name says."
-    )
+    return UserError(f"{name}: the file cannot be read ({error}). Check that it is whole, and is what its name says.")
 
 
 def _name(path: Path, root: Path, source: Source) -> str:

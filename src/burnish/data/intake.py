@@ -63,9 +63,7 @@ def take_in(
             writer.write_batch(taken.batch)
             rejections.add(taken.rejected)
             tallies[taken.source].other_columns |= taken.columns
-            tallies[taken.source].dropped.update(
-                {Fate.rejected: len(taken.rejected), Fate.filtered: taken.filtered}
-            )
+            tallies[taken.source].dropped.update({Fate.rejected: len(taken.rejected), Fate.filtered: taken.filtered})
             facts.append(taken.facts)
             # Copies, since a view would keep the whole batch alive.
             earlier_keys.append(np.array(taken.batch["earlier_keys"].flatten()))

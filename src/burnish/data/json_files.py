@@ -106,8 +106,7 @@ def _values(text: str) -> Iterator[Any]:
             raise BadFile(TOO_DEEP) from None
         except json.JSONDecodeError as error:
             raise BadFile(
-                f"the file is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno}). "
-                "Mend it."
+                f"the file is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno}). Mend it."
             ) from None
         yield value
 

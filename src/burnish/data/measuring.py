@@ -16,9 +16,7 @@ _EXAMPLES = 3
 _RUN_CHARACTERS = 600
 
 
-def count_tokens(
-    ledger: Ledger, spool: Spool, encoder: Encoder, seed: int, *, is_measured: bool
-) -> TokenCounts:
+def count_tokens(ledger: Ledger, spool: Spool, encoder: Encoder, seed: int, *, is_measured: bool) -> TokenCounts:
     """`is_measured` says that the ledger has every row's length. Otherwise a sample is measured."""
     rows = ledger.kept if is_measured else _sample(ledger, ledger.kept, SAMPLE_ROWS, seed)
     if not is_measured:
@@ -27,9 +25,7 @@ def count_tokens(
     rendered = rows & (ledger["tokens"] > 0)
     # Held-out rows stay out of sight.
     shown = _sample(ledger, rendered & (ledger["split"] == TRAIN), _EXAMPLES, seed)
-    examples = [
-        _runs(each, encoder) for record in spool.records(shown) for each in encoder.sequences(record)[-2:]
-    ]
+    examples = [_runs(each, encoder) for record in spool.records(shown) for each in encoder.sequences(record)[-2:]]
     return TokenCounts(
         lengths=ledger["longest"][rendered],
         tokens=int(ledger["tokens"][rendered].sum()),

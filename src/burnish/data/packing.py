@@ -88,9 +88,7 @@ def _best_fit(table: pa.Table, max_length: int) -> pa.Table:
     bins = best_fit_decreasing(row_lengths(table), max_length)
     ordered = table.take([index for members in bins for index in members])
     examples = bounds_of(row_lengths(ordered))
-    return _rows(
-        flat(ordered, "input_ids"), flat(ordered, "labels"), examples, examples[bounds_of(map(len, bins))]
-    )
+    return _rows(flat(ordered, "input_ids"), flat(ordered, "labels"), examples, examples[bounds_of(map(len, bins))])
 
 
 def _wrapped(windows: Iterable[pa.Table], max_length: int) -> Iterator[pa.Table]:
@@ -103,9 +101,7 @@ def _wrapped(windows: Iterable[pa.Table], max_length: int) -> Iterator[pa.Table]
         rows = np.arange(0, end + 1, max_length)
         yield _with_targets(_rows(ids[:end], labels[:end], np.union1d(examples[examples < end], rows), rows))
         left = np.union1d([end], examples[examples > end]) - end
-        rest = pa.table(
-            {"input_ids": list_column(ids[end:], left), "labels": list_column(labels[end:], left)}
-        )
+        rest = pa.table({"input_ids": list_column(ids[end:], left), "labels": list_column(labels[end:], left)})
     if rest is not None and len(rest):
         examples = bounds_of(row_lengths(rest))
         yield _with_targets(_rows(flat(rest, "input_ids"), flat(rest, "labels"), examples, examples[[0, -1]]))

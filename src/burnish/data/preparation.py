@@ -85,9 +85,7 @@ def prepare(
     return report
 
 
-def _source_counts(
-    ledger: Ledger, index: int, name: str, commit: str | None, tally: SourceTally
-) -> SourceCounts:
+def _source_counts(ledger: Ledger, index: int, name: str, commit: str | None, tally: SourceTally) -> SourceCounts:
     rows = ledger["source"] == index
     fates = np.bincount(ledger["fate"][rows], minlength=len(Fate)).tolist()
     splits = np.bincount(ledger["split"][rows & ledger.kept], minlength=len(SPLITS)).tolist()

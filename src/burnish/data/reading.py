@@ -129,8 +129,7 @@ def _check_columns(file: str, columns: dict[str, None], source: Source, *, has_r
         for name in names:
             if name is not None and find_column(name, columns) is None:
                 raise UserError(
-                    f"{file}: `{setting}` names the column `{name}`, which the first rows lack."
-                    f"{suggest(name, columns)}"
+                    f"{file}: `{setting}` names the column `{name}`, which the first rows lack.{suggest(name, columns)}"
                 )
     if not has_records:
         try:

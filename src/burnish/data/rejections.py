@@ -28,9 +28,7 @@ class Rejections:
 
     def add(self, rows: Iterable[Row]) -> None:
         for row in rows:
-            self._file.write(
-                orjson.dumps({"file": row.file, "row": row.number, "reason": row.rejected}) + b"\n"
-            )
+            self._file.write(orjson.dumps({"file": row.file, "row": row.number, "reason": row.rejected}) + b"\n")
             # Reasons that differ only in a quoted value or a position are one kind of fault.
             kind = _PARTICULARS.sub("", str(row.rejected))
             self._counts[kind] += 1

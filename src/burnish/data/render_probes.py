@@ -120,13 +120,9 @@ def find_turn_marks(template: Template, added: re.Pattern[str], declared_stops: 
     call_stop, before_result = _probe_tool_call(template, added, [*filter(None, [written]), *declared_stops])
     implied_call_stop = None if written else next(iter(before_result), implied)
 
-    stops = tuple(
-        dict.fromkeys(filter(None, [written or implied, call_stop if written else implied_call_stop]))
-    )
+    stops = tuple(dict.fromkeys(filter(None, [written or implied, call_stop if written else implied_call_stop])))
     ends = [*stops, *declared_stops]
-    separators = frozenset(
-        [*ends, *added.findall(between), *added.findall(after_question)[:1], *before_result]
-    )
+    separators = frozenset([*ends, *added.findall(between), *added.findall(after_question)[:1], *before_result])
     opening = answered[len(prompt) :].partition(tag("text", 1))[0] if answered.startswith(prompt) else ""
     ending = any_of(ends).split(answered.partition(tag("text", 1))[2])[0]
     return TurnMarks(stops, implied, implied_call_stop, separators, opening, ending)
@@ -143,9 +139,7 @@ def _closing_token(closing: str, between: str, added: re.Pattern[str], declared:
     return next((token for token in candidates if token in declared), candidates[-1] if candidates else None)
 
 
-def _probe_tool_call(
-    template: Template, added: re.Pattern[str], stops: list[str]
-) -> tuple[str | None, list[str]]:
+def _probe_tool_call(template: Template, added: re.Pattern[str], stops: list[str]) -> tuple[str | None, list[str]]:
     """The token that ends a tool call, and those that come after the call's turn and before its result."""
     chat, tools, argument = stand_ins(USER, CALL, RESULT), stand_in_tools(), tag("call0x", 1)
     try:

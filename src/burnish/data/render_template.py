@@ -28,9 +28,7 @@ class Template:
     def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
         """What `apply_chat_template` gives, without its work on the tokenizer at every call."""
         try:
-            if tools or not all(
-                turn.keys() <= _PLAIN_KEYS and type(turn.get("content")) is str for turn in messages
-            ):
+            if tools or not all(turn.keys() <= _PLAIN_KEYS and type(turn.get("content")) is str for turn in messages):
                 return self._render_any(messages, tools, as_prompt)
             return self._render_plain(messages, as_prompt)
         # A template is a program: on a row that it does not expect, it fails as Python does.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from burnish.data.ledger import Fate
 from burnish.data.store import SPLITS
-from burnish.markdown import table
+from burnish.markdown import escape, table
 
 DROPS = {
     Fate.rejected: "bad rows",
@@ -86,7 +86,7 @@ class Report:
         return f"Of {self.fates.total():,} rows, kept {kept}" + (f"; dropped {dropped}." if dropped else ".")
 
     def card(self) -> str:
-        blocks = [*map(_escaped, self.warnings), "## Sources", self._sources(), "## Steps", self._steps()]
+        blocks = [*map(escape, self.warnings), "## Sources", self._sources(), "## Steps", self._steps()]
         if self.rejections:
             blocks += ["## Bad rows", "`rejected.jsonl` lists them all."]
             blocks.append(_table(("rows", "first of them"), self.rejections))

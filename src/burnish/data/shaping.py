@@ -141,9 +141,7 @@ class _Row:
             shared = _shared_prompt_length(chosen, rejected)
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
             if holds_turns(stated := self.take("prompt")) and prompt[0]["role"] != "system":
-                prompt = [
-                    turn for turn in read_turns(stated, self._roles) if turn["role"] == "system"
-                ] + prompt
+                prompt = [turn for turn in read_turns(stated, self._roles) if turn["role"] == "system"] + prompt
             prompt = self._with_preamble(prompt)
         else:
             prompt = self._prompt()
@@ -156,9 +154,7 @@ class _Row:
     def _steps(self) -> Record:
         steps, labels = _list(self.take("completions"), "completions"), _list(self.take("labels"), "labels")
         if len(steps) != len(labels):
-            raise BadRow(
-                f"the row has {len(steps)} steps and {len(labels)} labels. Give each step one label."
-            )
+            raise BadRow(f"the row has {len(steps)} steps and {len(labels)} labels. Give each step one label.")
         return {
             "prompt": _checked_prompt(self._prompt()),
             "completions": [said_by("assistant", step)["content"] for step in steps],
@@ -200,14 +196,8 @@ class _Row:
         if holds_turns(history):
             return read_turns(history, self._roles)
         if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
-            raise BadRow(
-                "`history` is not a list of [prompt, answer]. Mend it, or set `columns: {history: null}`."
-            )
-        return [
-            turn
-            for asked, answer in history
-            for turn in (said_by("user", asked), said_by("assistant", answer))
-        ]
+            raise BadRow("`history` is not a list of [prompt, answer]. Mend it, or set `columns: {history: null}`.")
+        return [turn for asked, answer in history for turn in (said_by("user", asked), said_by("assistant", answer))]
 
 
 def _checked_prompt(prompt: list[Message]) -> list[Message]:
@@ -220,9 +210,7 @@ def _checked_prompt(prompt: list[Message]) -> list[Message]:
 
 def _checked_answer(answer: list[Message]) -> list[Message]:
     if not answer or answer[0]["role"] != "assistant" or not any(map(is_answer, answer)):
-        raise BadRow(
-            "an answer does not start with an assistant's turn to learn from. Mend its role or weight."
-        )
+        raise BadRow("an answer does not start with an assistant's turn to learn from. Mend its role or weight.")
     return answer
 
 

@@ -45,9 +45,7 @@ class Source(Settings):
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if (self.hub is None) == (self.path is None and self.stage is None):
-            raise ValueError(
-                "give one of `path`, `hub` and `stage` (`stage` may come with a `path` inside its output)"
-            )
+            raise ValueError("give one of `path`, `hub` and `stage` (`stage` may come with a `path` inside its output)")
         if self.hub is None and (self.config is not None or self.revision is not None):
             raise ValueError("`config` and `revision` belong to a `hub` source; remove them")
         return self

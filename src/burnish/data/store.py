@@ -58,9 +58,7 @@ def split_writer(folder: Path, split: str) -> pq.ParquetWriter:
     return pq.ParquetWriter(folder / f"{split}.parquet", SCHEMA, use_dictionary=False, write_statistics=False)
 
 
-def read_split(
-    folder: Path, split: str, *, limit: int | None = None, skip: int = 0, seed: int = 0
-) -> Iterator[Record]:
+def read_split(folder: Path, split: str, *, limit: int | None = None, skip: int = 0, seed: int = 0) -> Iterator[Record]:
     """The records of a split, in stored order.
 
     With `limit` or `skip`, rows are ranked by a seeded hash of their prompt, and only the ranks from `skip`
@@ -180,7 +178,5 @@ def _open_file(path: Path) -> pq.ParquetFile:
     file = pq.ParquetFile(path)
     if (file.schema_arrow.metadata or {}).get(_VERSION_KEY) != FORMAT_VERSION:
         file.close()
-        raise UserError(
-            f"{path} is not a dataset in this version's format. Rerun the stage that made it with --force."
-        )
+        raise UserError(f"{path} is not a dataset in this version's format. Rerun the stage that made it with --force.")
     return file

@@ -46,9 +46,7 @@ def _top_rows(head: str, delimiter: str) -> list[Cells]:
     return list(islice(csv.reader(io.StringIO(head), delimiter=delimiter), _ROWS_ABOVE_HEADER))
 
 
-def _split_lines(
-    lines: Iterator[str], delimiter: str, is_spaced: bool, titles: int
-) -> Iterator[Cells | BadRow]:
+def _split_lines(lines: Iterator[str], delimiter: str, is_spaced: bool, titles: int) -> Iterator[Cells | BadRow]:
     taken: list[str] = []
 
     def remembered() -> Iterator[str]:
@@ -93,9 +91,7 @@ def workbook_rows(path: Path, source: Source) -> Iterator[RawRow]:
         else:
             sheets = {name: sheet for name, sheet in sheets.items() if sheet.sheet_state == "visible"}
         tops = {
-            name: [
-                [] if isinstance(row, BadRow) else row for row in islice(_cells(sheet), _ROWS_ABOVE_HEADER)
-            ]
+            name: [[] if isinstance(row, BadRow) else row for row in islice(_cells(sheet), _ROWS_ABOVE_HEADER)]
             for name, sheet in sheets.items()
         }
         headers = {name: _find_header(top, source) for name, top in tops.items()}

@@ -59,11 +59,7 @@ def _encoding_of(path: Path) -> str:
         # Whole lines, so that no character is cut. In UTF-16 that takes an even length.
         sample = sample[: (end + 1) // 2 * 2 if b"\0" in sample else end]
     match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if (
-        match is None
-        or match.encoding == "utf_8"
-        or (match.encoding == "cp1252" and _is_damaged_utf8(sample))
-    ):
+    if match is None or match.encoding == "utf_8" or (match.encoding == "cp1252" and _is_damaged_utf8(sample)):
         return "utf_8_sig"
     return match.encoding
 

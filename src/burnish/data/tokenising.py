@@ -54,9 +54,7 @@ class Tokeniser:
         if isinstance(value, str):
             if not value.isascii():
                 _require_unicode(value)
-            return (
-                self._control_starts.sub(rf"\g<0>{_BREAK}", value) if self._control.search(value) else value
-            )
+            return self._control_starts.sub(rf"\g<0>{_BREAK}", value) if self._control.search(value) else value
         if isinstance(value, dict):
             return {self.defuse(key): self.defuse(item) for key, item in value.items()}
         if isinstance(value, list):

@@ -21,13 +21,9 @@ from burnish.errors import SettingError, UserError
 _MARKER = re.compile(r"<[^<>\s=]*[|\uff5c_][^<>\s=]*>|\[/?[A-Z_]{3,}\]")
 
 
-def load_tokenizer(
-    model: str | Path, revision: str | None, trust_remote_code: bool
-) -> PreTrainedTokenizerBase:
+def load_tokenizer(model: str | Path, revision: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            model, revision=revision, trust_remote_code=trust_remote_code
-        )
+        tokenizer = AutoTokenizer.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise UserError(
             f"The tokenizer of {model} cannot be loaded. Name a Hub id, or a folder that holds a tokenizer. "
@@ -46,17 +42,13 @@ def load_tokenizer(
 
 def configured_stop_ids(model: str | Path, revision: str | None) -> list[int]:
     """Where the model's generation config says to stop."""
-    path = cached_file(
-        model, GENERATION_CONFIG_NAME, revision=revision, _raise_exceptions_for_missing_entries=False
-    )
+    path = cached_file(model, GENERATION_CONFIG_NAME, revision=revision, _raise_exceptions_for_missing_entries=False)
     stops = GenerationConfig.from_pretrained(Path(path).parent).eos_token_id if path else None
     return [stops] if isinstance(stops, int) else list(stops or ())
 
 
 def template_of(tokenizer: PreTrainedTokenizerBase) -> Template:
-    return Template(
-        tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[]), tokenizer.special_tokens_map
-    )
+    return Template(tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[]), tokenizer.special_tokens_map)
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -118,9 +110,7 @@ def _add_markers(tokenizer: PreTrainedTokenizerBase, template: Template, own_sou
     own = [Template(source, source, template.special_tokens) for source in own_sources]
     seen = "".join([*template.special_tokens.values(), *chain.from_iterable(map(sample_renderings, own))])
     return sorted(
-        tokenizer.convert_tokens_to_ids(marker)
-        for marker in markers
-        if marker in missing or marker not in seen
+        tokenizer.convert_tokens_to_ids(marker) for marker in markers if marker in missing or marker not in seen
     )
 
 
@@ -129,6 +119,4 @@ def _refuse_misspelt_args(chat: ChatFormat, source: str) -> None:
     words = set(re.findall(r"\w+", source))
     for name in chat.template_args.keys() - words:
         if nearest := difflib.get_close_matches(name, words, n=1, cutoff=0.85):
-            raise SettingError(
-                ("template_args", name), f"is not read by the chat template. Did you mean {nearest[0]}?"
-            )
+            raise SettingError(("template_args", name), f"is not read by the chat template. Did you mean {nearest[0]}?")

@@ -19,9 +19,7 @@ ITEMS_WITHOUT_WORKERS = 8
 _worker_function: Callable[[Any], Any]
 
 
-def map_on_all_cores(
-    function: Callable[[Item], Result], items: Iterable[Item]
-) -> Generator[Result, None, None]:
+def map_on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
     """`function` reaches each worker once, so it may carry large state."""
     items = iter(items)
     first = list(islice(items, ITEMS_WITHOUT_WORKERS + 1))

@@ -93,9 +93,7 @@ class TreeLayout:
         masks = list(self._masks(rule))
         query_counts = [block.stop - block.start for block in self.blocks]
 
-        def attend(
-            kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-        ) -> torch.Tensor:
+        def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             if self.observe:
                 self.observe(key, value)
             # One gather and a split, since each slice's backward would fill a tensor of the full size.
@@ -106,9 +104,7 @@ class TreeLayout:
         return attend
 
     def _masks(self, rule: Rule) -> Iterator[torch.Tensor | None]:
-        for block, keys, is_chain in zip(
-            self.blocks, self.keys.split(self.key_counts), self.chains, strict=True
-        ):
+        for block, keys, is_chain in zip(self.blocks, self.keys.split(self.key_counts), self.chains, strict=True):
             if is_chain and rule is causal_mask_function:
                 yield None
                 continue

@@ -95,9 +95,7 @@ def _shared_call(
     order = node_of_target.argsort(stable=True)
     counts = (node_of_target // size).bincount(minlength=1).tolist()
     rows = (node_of_target[order] % size).split(counts)
-    chunks = [
-        project(*chunk) for chunk in zip(hidden.split(size), rows, targets[order].split(counts), strict=True)
-    ]
+    chunks = [project(*chunk) for chunk in zip(hidden.split(size), rows, targets[order].split(counts), strict=True)]
 
     values = {}
     for name in chunks[0]:
@@ -154,6 +152,4 @@ def _plain_call(
         flat = values.new_zeros(input_ids.numel()).index_put((cells[:, 1:][predicted],), values[predicted])
         return flat.view_as(input_ids)[:, 1:]
 
-    return FusedCausalLMOutput(
-        **{name: in_batch_layout(x) if x.dim() == 2 else x for name, x in output.items()}
-    )
+    return FusedCausalLMOutput(**{name: in_batch_layout(x) if x.dim() == 2 else x for name, x in output.items()})

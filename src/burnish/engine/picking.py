@@ -21,9 +21,7 @@ class Answer:
         self.done = False
 
 
-def extend(
-    answers: Sequence[Answer], logits: torch.Tensor, generation: Generation, stop_ids: Collection[int]
-) -> None:
+def extend(answers: Sequence[Answer], logits: torch.Tensor, generation: Generation, stop_ids: Collection[int]) -> None:
     """Add a token to each answer from its row of `logits`."""
     for answer, token in zip(answers, _pick(answers, logits.float(), generation), strict=True):
         answer.tokens.append(token)

@@ -14,9 +14,7 @@ def accelerate(model: PreTrainedModel, reporter: Reporter) -> SharedPrefix | Non
     try:
         return attach(model)
     except Unsupported as reason:
-        reporter.note(
-            f"Using the plain forward pass: the shared-prefix engine cannot run this model, since {reason}."
-        )
+        reporter.note(f"Using the plain forward pass: the shared-prefix engine cannot run this model, since {reason}.")
         return None
 
 
@@ -58,9 +56,7 @@ def _plain_outputs(model: PreTrainedModel, input_ids: torch.Tensor) -> tuple[tor
 
 
 @torch.no_grad()
-def _compare(
-    engine: SharedPrefix, input_ids: torch.Tensor, expected: tuple[torch.Tensor, torch.Tensor]
-) -> None:
+def _compare(engine: SharedPrefix, input_ids: torch.Tensor, expected: tuple[torch.Tensor, torch.Tensor]) -> None:
     hidden, logits = expected
     tree = engine.run_batch(input_ids)
     pairs = [(tree.hidden[tree.nodes], hidden)]

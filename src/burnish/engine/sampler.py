@@ -120,18 +120,14 @@ class _Decoder:
         self.rows, self.length = rows, length
         self.device = engine.model.device
         self.live: list[Answer] = []  # answer i owns row i of the cache
-        self.cache: list[
-            tuple[torch.Tensor, ...]
-        ] = []  # a layer's keys and values: [rows, heads, length, width]
+        self.cache: list[tuple[torch.Tensor, ...]] = []  # a layer's keys and values: [rows, heads, length, width]
 
     def steps(self, answers: list[Answer]) -> Iterator[None]:
         waiting = deque(sorted(answers, key=lambda answer: list(answer.prompt)))
         while waiting or self.live:
             # Waiting for a few free rows keeps prefills large enough to share prefixes.
             if waiting and len(self.live) <= self.rows * 3 // 4:
-                self._prefill(
-                    [waiting.popleft() for _ in range(min(len(waiting), self.rows - len(self.live)))]
-                )
+                self._prefill([waiting.popleft() for _ in range(min(len(waiting), self.rows - len(self.live)))])
             else:
                 self._decode()
             self._drop_finished()
@@ -141,16 +137,12 @@ class _Decoder:
         tree = PrefixTree.of([np.array(answer.prompt) for answer in answers])
         rows = np.repeat(len(self.live) + np.arange(len(answers)), [len(path) for path in tree.paths])
         nodes = np.concatenate(tree.paths)
-        row, position, node = (
-            torch.from_numpy(x).to(self.device) for x in (rows, tree.positions[nodes], nodes)
-        )
+        row, position, node = (torch.from_numpy(x).to(self.device) for x in (rows, tree.positions[nodes], nodes))
         layers = count()
 
         def store(*states: torch.Tensor) -> None:
             if (layer := next(layers)) == len(self.cache):
-                self.cache.append(
-                    tuple(x.new_zeros(self.rows, x.shape[1], self.length, x.shape[3]) for x in states)
-                )
+                self.cache.append(tuple(x.new_zeros(self.rows, x.shape[1], self.length, x.shape[3]) for x in states))
             for cached, new in zip(self.cache[layer], states, strict=True):
                 cached[row, :, position] = new[0].transpose(0, 1)[node]
 
@@ -183,9 +175,7 @@ class _Decoder:
 class _NextTokens:
     """The layout of a decoding step: token i continues row i of the cache."""
 
-    def __init__(
-        self, cache: list[tuple[torch.Tensor, ...]], positions: np.ndarray, device: torch.device
-    ) -> None:
+    def __init__(self, cache: list[tuple[torch.Tensor, ...]], positions: np.ndarray, device: torch.device) -> None:
         self.layers = iter(cache)
         self.positions = torch.from_numpy(positions).to(device)
         self.rows = torch.arange(len(positions), device=device)
@@ -195,9 +185,7 @@ class _NextTokens:
         rows, columns = len(self.rows), len(self.columns)
         sees = allowed(rule, self.positions[:, None], self.columns)[:, None, None]
 
-        def attend(
-            kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-        ) -> torch.Tensor:
+        def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             layer = next(self.layers)
             for cached, new in zip(layer, (key, value), strict=True):
                 cached[self.rows, :, self.positions] = new[0].transpose(0, 1)

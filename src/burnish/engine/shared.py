@@ -55,9 +55,7 @@ class SharedPrefix:
 
     def run(self, tokens: np.ndarray, positions: np.ndarray, layout: Layout, **options: Any) -> Any:
         """The backbone's output for flat tokens."""
-        input_ids, position_ids = (
-            torch.from_numpy(x).to(self.model.device)[None] for x in (tokens, positions)
-        )
+        input_ids, position_ids = (torch.from_numpy(x).to(self.model.device)[None] for x in (tokens, positions))
         # Without a mask, Transformers would take the jumps in position for packing.
         attention_mask = torch.ones_like(input_ids)
         with laid_out(layout):
@@ -97,9 +95,7 @@ class SharedPrefix:
         self._replayed = hidden[None]
         try:
             placeholder = torch.zeros((1, len(hidden)), dtype=torch.long, device=hidden.device)
-            return (
-                type(self.model).forward(self.model, input_ids=placeholder, use_cache=False).logits.squeeze(0)
-            )
+            return type(self.model).forward(self.model, input_ids=placeholder, use_cache=False).logits.squeeze(0)
         finally:
             self._replayed = None
 
@@ -114,9 +110,7 @@ class SharedPrefix:
             return self._output_class(last_hidden_state=self._replayed)
         if any(options.get(name) is not None for name in ("cache", "past_key_values", "inputs_embeds")):
             raise Unsupported("the engine takes token ids, and no cache")
-        tree = self.run_batch(
-            input_ids, attention_mask, position_ids, bool(options.get("output_router_logits"))
-        )
+        tree = self.run_batch(input_ids, attention_mask, position_ids, bool(options.get("output_router_logits")))
         hidden = tree.hidden.index_select(0, tree.nodes.flatten()).unflatten(0, tree.nodes.shape)
         routed = {} if tree.router_logits is None else {"router_logits": tree.router_logits}
         return self._output_class(last_hidden_state=hidden, **routed)

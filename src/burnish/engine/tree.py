@@ -73,9 +73,7 @@ def sequence_cells(
 ) -> list[np.ndarray]:
     """For each sequence of a padded or packed batch, where its tokens lie in the flattened batch."""
     rows, width = input_ids.shape
-    used = (
-        np.ones((rows, width), dtype=bool) if attention_mask is None else attention_mask.bool().cpu().numpy()
-    )
+    used = np.ones((rows, width), dtype=bool) if attention_mask is None else attention_mask.bool().cpu().numpy()
     starts = used & (used.cumsum(axis=1) == 1)
     if position_ids is not None:
         starts |= used & (position_ids.cpu().numpy() == 0)

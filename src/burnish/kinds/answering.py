@@ -47,9 +47,7 @@ class AnsweringStage(ReadingStage):
         return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), "prompts"), *models]
 
     def files(self) -> dict[Key, str]:
-        return super().files() | {
-            ("rewards", i): reward.file for i, reward in enumerate(self.rewards) if reward.file
-        }
+        return super().files() | {("rewards", i): reward.file for i, reward in enumerate(self.rewards) if reward.file}
 
     def needs_verifying(self) -> bool:
         return super().needs_verifying() or any(reward.file or reward.args for reward in self.rewards)
@@ -67,9 +65,7 @@ class AnsweringStage(ReadingStage):
         import_module("burnish.scoring.reward_model")
         super().warm_up()
 
-    def prompts(
-        self, context: Context, model: str, encoder: "Encoder", split: str = "train"
-    ) -> "list[Prompt]":
+    def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
         from burnish.models.loading import context_length, load_config
         from burnish.scoring.answers import encode_prompts
 
@@ -134,9 +130,7 @@ class OneModelAnswering(AnsweringStage):
         from burnish.scoring.answers import answer_all
 
         hardware, reporter, watch = Hardware.named(context.device), context.reporter, context.watch
-        sampler = load_sampler(
-            context.model(self.model), encoder, hardware, context.resources.shared_prefix, reporter
-        )
+        sampler = load_sampler(context.model(self.model), encoder, hardware, context.resources.shared_prefix, reporter)
         chunks = answer_all(
             prompts, n, sampler, self.decoding(), encoder, context.seed, context.scratch, reporter, watch
         )

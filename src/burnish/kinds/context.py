@@ -54,9 +54,7 @@ class Context:
 
     def model(self, name: str) -> ModelSource:
         found = self.inputs[name]
-        return ModelSource(
-            found.hub or str(self.path(name)), found.commit, self.trust_remote_code, found.path
-        )
+        return ModelSource(found.hub or str(self.path(name)), found.commit, self.trust_remote_code, found.path)
 
     def content_id(self, name: str) -> str:
         """The same text for inputs with the same content."""

@@ -27,9 +27,7 @@ def check_shapes(key: Key, name: str, shapes: Iterable[Shape], view: View) -> No
     for shape in sorted(shapes):
         if not serves(shape, view):
             wanted = " or ".join(DESCRIPTIONS[other] for other in Shape if serves(other, view))
-            raise SettingError(
-                key, f"is {name}, which holds {DESCRIPTIONS[shape]}. This stage needs {wanted}."
-            )
+            raise SettingError(key, f"is {name}, which holds {DESCRIPTIONS[shape]}. This stage needs {wanted}.")
 
 
 def check_dataset(key: Key, name: str, folder: Path, view: View) -> None:

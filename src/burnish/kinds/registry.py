@@ -18,7 +18,5 @@ def kind_names() -> list[str]:
 
 def load_kind(name: str) -> type[Stage]:
     if name not in _entry_points():
-        raise SettingError(
-            ("kind",), f"is {name!r}, which is not a kind of stage.{suggest(name, kind_names())}"
-        )
+        raise SettingError(("kind",), f"is {name!r}, which is not a kind of stage.{suggest(name, kind_names())}")
     return _entry_points()[name].load()

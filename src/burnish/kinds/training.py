@@ -102,23 +102,17 @@ class TrainingStage(ReadingStage):
         config = config_for(self.method(), self.trainer, self.batch_size, use_cpu=True, bf16=False)
         steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
         step_tokens = tokens * config.per_device_train_batch_size // rows
-        return Survey(
-            rows, tokens, steps, *training_footprint(job, self.method().model_head, step_tokens, longest)
-        )
+        return Survey(rows, tokens, steps, *training_footprint(job, self.method().model_head, step_tokens, longest))
 
     def result(self, metrics: dict[str, float]) -> Result:
         weights = "every weight" if self.lora is None else "LoRA, merged into `model/`"
-        figures = markdown.table(
-            ("figure", "value"), ((name, f"{value:.6g}") for name, value in metrics.items())
-        )
+        figures = markdown.table(("figure", "value"), ((name, f"{value:.6g}") for name, value in metrics.items()))
         card = (
             f"Trained from {markdown.escape(self.model)} on {markdown.escape(self.data)} ({weights}). "
             f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
         )
         headline = self.method().headline
-        return Result(
-            metrics, card, f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}"
-        )
+        return Result(metrics, card, f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}")
 
 
 class OfflineStage(TrainingStage):
@@ -147,9 +141,7 @@ class OfflineStage(TrainingStage):
         encoded, max_length = self._encode(context, job.encoder)
         dataset = encoded.dataset()
         first = dataset[0]
-        witness = [
-            token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())
-        ]
+        witness = [token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())]
         supervise, packing = self.layout()
         check = None
         if self.method().model_head == "language":
@@ -183,9 +175,7 @@ class OfflineStage(TrainingStage):
         supervise, packing = self.layout()
         most = context_length(load_config(context.model(self.model)))
         if most and self.max_length and self.max_length > most:
-            raise SettingError(
-                ("max_length",), f"is {self.max_length}, and the model takes at most {most} tokens."
-            )
+            raise SettingError(("max_length",), f"is {self.max_length}, and the model takes at most {most} tokens.")
         max_length = self.max_length or (min(most or DEFAULT_LENGTH, DEFAULT_LENGTH) if packing else most)
         max_length = max_length or DEFAULT_LENGTH
         encoded = encode_split(

@@ -9,9 +9,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from burnish.errors import SettingError, suggest
 
 
-def check_fields(
-    options: Mapping[str, Any], config: type, title: str, owned: Mapping[str, str]
-) -> dict[str, Any]:
+def check_fields(options: Mapping[str, Any], config: type, title: str, owned: Mapping[str, str]) -> dict[str, Any]:
     """The options, converted to their fields' types. `owned` says of each refused field what to do instead."""
     known = {field.name for field in dataclasses.fields(config) if field.init}
     types = _types(config)

@@ -61,9 +61,7 @@ def empty_model(source: ModelSource, head: ModelHead) -> PreTrainedModel:
     """The model's structure, without its weights."""
     try:
         with torch.device("meta"):
-            return _loader(head).from_config(
-                _config_for(source, head), trust_remote_code=source.trust_remote_code
-            )
+            return _loader(head).from_config(_config_for(source, head), trust_remote_code=source.trust_remote_code)
     except ValueError as error:
         raise UserError(f"The model {source.location} cannot be built: {error}") from error
 
@@ -77,9 +75,7 @@ def _config_for(source: ModelSource, head: ModelHead) -> PreTrainedConfig:
     if head == "new_score":
         config.num_labels = 1
     elif head == "score" and config.num_labels != 1:
-        raise UserError(
-            f"{source.location} is not a reward model: it does not give one score for a conversation."
-        )
+        raise UserError(f"{source.location} is not a reward model: it does not give one score for a conversation.")
     return config
 
 

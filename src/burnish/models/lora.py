@@ -36,18 +36,14 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def lora_config(
-    options: Mapping[str, Any], model: PreTrainedModel, new_token_ids: Sequence[int]
-) -> LoraConfig:
+def lora_config(options: Mapping[str, Any], model: PreTrainedModel, new_token_ids: Sequence[int]) -> LoraConfig:
     checked = checked_options(options)
     names = {module: name for name, module in model.named_modules()}
     # PEFT is content if any one of a list's names matches.
     for setting in ("target_modules", "modules_to_save", "exclude_modules"):
         for target in checked[setting] if isinstance(checked.get(setting), list) else ():
             if not any(f".{name}".endswith(f".{target}") for name in names.values()):
-                weighted = {
-                    name.rpartition(".")[2] for module, name in names.items() if hasattr(module, "weight")
-                }
+                weighted = {name.rpartition(".")[2] for module, name in names.items() if hasattr(module, "weight")}
                 raise SettingError(
                     (setting,),
                     f"names {target}, which matches no module of the model.{suggest(target, weighted)}",
@@ -60,9 +56,7 @@ def lora_config(
     return LoraConfig(task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS", **checked)
 
 
-def check_starts_unchanged(
-    model: PeftModel, token_ids: Sequence[int], before: torch.Tensor, limit: float
-) -> None:
+def check_starts_unchanged(model: PeftModel, token_ids: Sequence[int], before: torch.Tensor, limit: float) -> None:
     """With its adapter off the model is the reference, and the base on which `adapter/` will be loaded."""
     with model.disable_adapter():
         bare = outputs_on(model, token_ids)

@@ -62,9 +62,7 @@ class Document:
         node, line = self._root, self._root.start_mark.line
         for part in key:
             if isinstance(node, MappingNode):
-                children = {
-                    name.value: (name, value) for name, value in node.value if isinstance(name.value, str)
-                }
+                children = {name.value: (name, value) for name, value in node.value if isinstance(name.value, str)}
             else:
                 items = node.value if isinstance(node, SequenceNode) else ()
                 children = {str(index): (item, item) for index, item in enumerate(items)}

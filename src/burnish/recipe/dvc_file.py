@@ -38,9 +38,7 @@ def dvc_stages(graph: Graph) -> dict[str, dict[str, Any]]:
 
 def dvc_text(graph: Graph) -> str:
     folder = os.path.relpath(graph.recipe.workspace.root, dvc_path(graph).parent)
-    stages = {
-        name: ({} if folder == "." else {"wdir": folder}) | stage for name, stage in dvc_stages(graph).items()
-    }
+    stages = {name: ({} if folder == "." else {"wdir": folder}) | stage for name, stage in dvc_stages(graph).items()}
     curves = [path for step in graph.steps.values() for path in step.outs if path.endswith("/curves.json")]
     plots = [{os.path.normpath(f"{folder}/{path}"): {"x": "step", "y": "loss"}} for path in curves]
     yaml, text = YAML(), StringIO()
@@ -53,15 +51,11 @@ def dvc_text(graph: Graph) -> str:
 def _stage(step: Step) -> dict[str, Any]:
     metrics = f"{step.spec.folder}/metrics.json"
     # A release acts on a registry that DVC cannot see. An uncached output keeps it out of the run cache.
-    receipt = (
-        f"{step.spec.folder}/{Product.release.output}" if step.stage.product() is Product.release else None
-    )
+    receipt = f"{step.spec.folder}/{Product.release.output}" if step.stage.product() is Product.release else None
     return {
         "cmd": shlex.join(["burnish", "stage", step.spec_file]),
         "deps": [step.spec_file, *step.spec.deps],
-        "outs": [
-            {path: {"cache": False}} if path == receipt else path for path in step.outs if path != metrics
-        ],
+        "outs": [{path: {"cache": False}} if path == receipt else path for path in step.outs if path != metrics],
         "metrics": [metrics],
         **({"always_changed": True} if step.stage.always_runs() else {}),
     }

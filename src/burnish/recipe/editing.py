@@ -45,9 +45,7 @@ def _full_key(document: Document, dotted: str) -> Key:
     is_stage = isinstance(stages, dict) and key[0] in stages and len(key) > 1 and key[0] not in document.data
     key = ("stages", *key) if is_stage else key
     if key[0] == "stages" and len(key) > 2 and isinstance(stages, dict) and key[1] not in stages:
-        raise UserError(
-            f"--set {dotted}: the recipe has no stage {key[1]}.{suggest(key[1], map(str, stages))}"
-        )
+        raise UserError(f"--set {dotted}: the recipe has no stage {key[1]}.{suggest(key[1], map(str, stages))}")
     return key
 
 

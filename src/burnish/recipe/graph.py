@@ -126,9 +126,7 @@ class _Builder:
             yield self._reading_step(name, name, folder, stage)
             return
         inputs = {label: Location(stage=step.name, path=step.spec.folder) for label, step in parts.items()}
-        deps = [
-            path for step in parts.values() for path in step.outs if not path.endswith(COMMON_OUTPUTS[1:])
-        ]
+        deps = [path for step in parts.values() for path in step.outs if not path.endswith(COMMON_OUTPUTS[1:])]
         yield self._step(name, name, folder, stage, inputs=inputs, deps=deps)
 
     def _reading_step(self, name: str, step: str, folder: str, stage: Stage) -> Step:
@@ -146,9 +144,7 @@ class _Builder:
         paths += [dependency(self.recipe, key, pattern) for key, pattern in files.items()]
         commits = {}
         for dataset in stage.hub_datasets():
-            self.references.append(
-                HubReference("dataset", dataset.name, ("stages", name, *dataset.key), (name,))
-            )
+            self.references.append(HubReference("dataset", dataset.name, ("stages", name, *dataset.key), (name,)))
             commits[dataset.name] = self.pins["dataset"].get(dataset.name)
         deps = list(dict.fromkeys(paths))
         return self._step(

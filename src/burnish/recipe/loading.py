@@ -79,9 +79,7 @@ def _check_name(name: Any, earlier: list[str]) -> None:
     if name.lower() in _RESERVED:
         raise SettingError((), f"takes the name of {_RESERVED[name.lower()]}. Rename the stage.")
     if not re.fullmatch(r"\w([\w -]{0,62}\w)?", name) or PART_SEPARATOR in name:
-        raise SettingError(
-            (), "cannot name a DVC stage. Use up to 64 letters, digits, spaces, _ and single -."
-        )
+        raise SettingError((), "cannot name a DVC stage. Use up to 64 letters, digits, spaces, _ and single -.")
     if name.lower() in map(str.lower, earlier):
         raise SettingError((), "differs from another stage's name only in case, which some disks ignore.")
 
@@ -97,6 +95,4 @@ def _entry(settings: Any, shared: Resources) -> Entry:
     kind, overrides = str(own.pop("kind")), own.pop("resources", {})
     with under("resources"):
         changes = validated(Resources, overrides, "resources").model_dump(exclude_unset=True)
-    return Entry(
-        kind, validated(load_kind(kind), own, kind, ["resources"]), shared.model_copy(update=changes)
-    )
+    return Entry(kind, validated(load_kind(kind), own, kind, ["resources"]), shared.model_copy(update=changes))

@@ -39,15 +39,11 @@ def read_pins(recipe: Recipe) -> Pins:
         raise UserError(f"{name} is damaged. Restore it from git, or delete it to pin afresh.") from error
 
 
-def pin(
-    recipe: Recipe, references: list[HubReference], refresh: Collection[str], note: Callable[[str], None]
-) -> Pins:
+def pin(recipe: Recipe, references: list[HubReference], refresh: Collection[str], note: Callable[[str], None]) -> Pins:
     """Resolve what is new or is to be refreshed, and write the lock file."""
     known = {name for one in references for name in (one.name, one.name.partition("@")[0], *one.aliases)}
     for name in set(refresh) - known - {EVERYTHING}:
-        raise UserError(
-            f"--refresh {name}: the recipe takes nothing of that name from the Hub.{suggest(name, known)}"
-        )
+        raise UserError(f"--refresh {name}: the recipe takes nothing of that name from the Hub.{suggest(name, known)}")
     pins = read_pins(recipe)
     resolved = set()
     for one in references:
@@ -67,9 +63,7 @@ def pin(
 def _commit(reference: HubReference, note: Callable[[str], None]) -> str:
     repo, _, revision = reference.name.partition("@")
     try:
-        return with_retries(
-            partial(_ask, reference.type, repo, revision or None), f"find {repo} on the Hub", note
-        )
+        return with_retries(partial(_ask, reference.type, repo, revision or None), f"find {repo} on the Hub", note)
     except (OSError, ValueError) as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         cause = f"the Hub answered {status}" if status else str(error).splitlines()[0].rstrip(".")
@@ -87,9 +81,7 @@ def _ask(repo_type: RepoType, repo: str, revision: str | None) -> str:
     if hub.is_offline_mode():
         if revision and re.fullmatch("[0-9a-f]{40}", revision):
             return revision
-        cached = hub.snapshot_download(
-            repo, repo_type=repo_type, revision=revision, allow_patterns="config.json"
-        )
+        cached = hub.snapshot_download(repo, repo_type=repo_type, revision=revision, allow_patterns="config.json")
         return Path(cached).name
     if repo_type == "dataset":
         return str(hub.dataset_info(repo, revision=revision).sha)

@@ -28,22 +28,16 @@ def resolve(recipe: Recipe, wanted: Input) -> Location:
             raise SettingError(wanted.key, f"is base, which is a model. {_choices(recipe, wanted)}")
         with recipe.document.placing():
             if recipe.model == BASE:
-                raise SettingError(
-                    ("model",), "is base, which is the name for this very model. Give a Hub id."
-                )
+                raise SettingError(("model",), "is base, which is the name for this very model. Give a Hub id.")
             return resolve(recipe, Input(("model",), recipe.model, (Product.model,)))
     if name in recipe.entries:
         product = recipe.entries[name].stage.product()
         if product not in wanted.accepts:
-            raise SettingError(
-                wanted.key, f"is {name}, which makes {_a(product)}. {_choices(recipe, wanted)}"
-            )
+            raise SettingError(wanted.key, f"is {name}, which makes {_a(product)}. {_choices(recipe, wanted)}")
         return Location(stage=name, path=f"{stage_folder(recipe, name)}/{product.output}")
     known = [*recipe.entries, BASE]
     if not set(wanted.accepts) <= set(_MODELS):
-        hint = (
-            suggest(name, known) if difflib.get_close_matches(name, known) else f" {_choices(recipe, wanted)}"
-        )
+        hint = suggest(name, known) if difflib.get_close_matches(name, known) else f" {_choices(recipe, wanted)}"
         raise SettingError(wanted.key, f"is {name}, which is not a stage.{hint}")
     return _outside_model(recipe, wanted, known)
 
@@ -67,9 +61,7 @@ def _outside_model(recipe: Recipe, wanted: Input, stages: list[str]) -> Location
     folder = Path(name).expanduser()
     if (root / folder).is_dir():
         if not (root / folder / "config.json").is_file():
-            raise SettingError(
-                wanted.key, f"is the folder {name}, which holds no config.json and so no model."
-            )
+            raise SettingError(wanted.key, f"is the folder {name}, which holds no config.json and so no model.")
         return Location(path=_watchable(recipe, wanted.key, folder))
     looks_like_stage = "/" not in name and difflib.get_close_matches(name, stages)
     if looks_like_stage or not _HUB_ID.fullmatch(name):
@@ -94,9 +86,7 @@ def _watchable(recipe: Recipe, key: Key, path: Path) -> str:
 def _choices(recipe: Recipe, wanted: Input) -> str:
     fitting = [name for name, entry in recipe.entries.items() if entry.stage.product() in wanted.accepts]
     needs = f"It must be {' or '.join(map(_a, wanted.accepts))}"
-    return (
-        f"{needs}: {', '.join(fitting)}." if fitting else f"{needs}, and no stage of this recipe makes one."
-    )
+    return f"{needs}: {', '.join(fitting)}." if fitting else f"{needs}, and no stage of this recipe makes one."
 
 
 def _a(product: Product) -> str:

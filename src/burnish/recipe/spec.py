@@ -39,9 +39,7 @@ class Spec(Settings):
         try:
             return cls.model_validate_json(file.read_bytes())
         except (OSError, ValidationError) as error:
-            raise UserError(
-                f"{file} is not a stage's spec. `burnish plan` writes the specs again."
-            ) from error
+            raise UserError(f"{file} is not a stage's spec. `burnish plan` writes the specs again.") from error
 
     def data(self) -> dict[str, Any]:
         return _sorted(self.model_dump(mode="json", exclude_defaults=True))
@@ -52,9 +50,7 @@ class Spec(Settings):
     def load_stage(self) -> Stage:
         kind = load_kind(self.kind)
         if kind.revision != self.revision:
-            raise UserError(
-                "Another version of burnish planned this stage. Run `burnish plan`, then try again."
-            )
+            raise UserError("Another version of burnish planned this stage. Run `burnish plan`, then try again.")
         is_part = self.step != self.stage
         return (kind.part_class if is_part and kind.part_class else kind).model_validate(self.settings)
 

@@ -29,9 +29,7 @@ def validated(model: type[M], data: Any, title: str, also_known: Iterable[str] =
         case "value_error":
             raise SettingError(key, f"is wrong: {message}.")
         case "model_type" | "dict_type":
-            raise SettingError(
-                key, f"is {_shown(error['input'])}, and should be a mapping of keys to values."
-            )
+            raise SettingError(key, f"is {_shown(error['input'])}, and should be a mapping of keys to values.")
     raise SettingError(key, f"is {_shown(error['input'])}. {message.replace('Input should', 'It should')}.")
 
 

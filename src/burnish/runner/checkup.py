@@ -80,9 +80,7 @@ class _Rehearsal:
         elif stage.is_rehearsed and not unknown:
             context.out.mkdir(parents=True)
             survey = _counted(stage.run(context).metrics)
-            self.stand_ins[step.name] = Location(
-                stage=step.name, path=str(context.out / stage.product().output)
-            )
+            self.stand_ins[step.name] = Location(stage=step.name, path=str(context.out / stage.product().output))
         elif all(wanted.name in inputs for wanted in models):
             survey = stage.survey(context)
             # A model's tokenizer and size are those of the model from which it is trained.

@@ -22,9 +22,7 @@ class Litter:
     size: int
 
 
-def clean_workspace(
-    workspace: Workspace, keep: int, delete: bool, note: Callable[[str], None]
-) -> list[Litter]:
+def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callable[[str], None]) -> list[Litter]:
     with alone_in(workspace, note):
         ship_leftovers(Outbox(workspace.stores), note)
         drop_recorded_work(workspace)
@@ -32,9 +30,7 @@ def clean_workspace(
         groups = {
             f"results older than each stage's last {keep}": list(_old_results(workspace, keep, note)),
             "unfinished work that a later run has replaced": [*_replaced_work(workspace), *leftovers],
-            "encoded rows and reference log-probabilities, made again when needed": list(
-                workspace.cache.glob("*")
-            ),
+            "encoded rows and reference log-probabilities, made again when needed": list(workspace.cache.glob("*")),
         }
         litter = [Litter(what, paths, sum(map(_size, paths))) for what, paths in groups.items()]
         for path in (path for one in litter for path in one.paths if delete):
@@ -69,13 +65,9 @@ def _old_results(workspace: Workspace, keep: int, note: Callable[[str], None]) -
         if not objects.is_relative_to(workspace.root):
             note("DVC's cache is outside the workspace and may be shared, so it is left to `dvc gc`.")
             return
-        used = repo.used_objs(
-            all_commits=True, all_branches=True, all_tags=True, all_experiments=True, force=True
-        )
+        used = repo.used_objs(all_commits=True, all_branches=True, all_tags=True, all_experiments=True, force=True)
         wanted = {one.value for hashes in used.values() for one in hashes}
-        records = sorted(
-            Path(repo.stage_cache.cache_dir).glob("*/*/*"), key=lambda file: -file.stat().st_mtime
-        )
+        records = sorted(Path(repo.stage_cache.cache_dir).glob("*/*/*"), key=lambda file: -file.stat().st_mtime)
     seen: dict[str, int] = defaultdict(int)
     for record in records:
         run = parse_yaml(record.read_text(encoding="utf-8"))

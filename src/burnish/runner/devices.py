@@ -25,11 +25,7 @@ class Device(NamedTuple):
 
 def find_devices(wanted: str) -> list[Device]:
     """The devices of the wanted type; for `auto`, of the best type. It does without torch, to be quick."""
-    found = (
-        {"cuda": _cuda(), "mps": _mps(), "cpu": [Device("cpu")]}
-        if wanted != "cpu"
-        else {"cpu": [Device("cpu")]}
-    )
+    found = {"cuda": _cuda(), "mps": _mps(), "cpu": [Device("cpu")]} if wanted != "cpu" else {"cpu": [Device("cpu")]}
     if wanted == "auto":
         return next(filter(None, found.values()))
     if not found[wanted]:
@@ -94,9 +90,7 @@ def _cuda() -> list[Device]:
     # By UUID, so that two names for one GPU take one lock.
     by_index = {str(index): uuid for index, uuid in enumerate(uuids)}
     return [
-        Device("cuda", by_index.get(name, name))
-        for name in names
-        if name in by_index or name[:3] in ("GPU", "MIG")
+        Device("cuda", by_index.get(name, name)) for name in names if name in by_index or name[:3] in ("GPU", "MIG")
     ]
 
 

@@ -37,6 +37,4 @@ class EventWriter:
 
 
 def parse_event(line: str) -> dict[str, Any] | None:
-    return (
-        json.loads(line.removeprefix(_PREFIX)) if line.startswith(_PREFIX) and line.endswith("\n") else None
-    )
+    return json.loads(line.removeprefix(_PREFIX)) if line.startswith(_PREFIX) and line.endswith("\n") else None

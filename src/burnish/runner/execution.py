@@ -92,9 +92,7 @@ class Execution:
         with open_step_run(self.workspace, self.spec, uid, self.parent_run, hashes) as journal:
             reporter = StepReporter(self.spec.step, self.listener, journal)
             if work.finished.exists() and not stage.always_runs():
-                reporter.note(
-                    "An earlier run had finished this work, and was stopped before DVC recorded it."
-                )
+                reporter.note("An earlier run had finished this work, and was stopped before DVC recorded it.")
             else:
                 self._compute(stage, work, reporter, journal, hashes, fingerprint)
             self.watch.check()
@@ -158,9 +156,7 @@ class Execution:
             if stage.uses_device:
                 candidates = devices.find_devices(self.resources.device)
                 stage.warm_up()
-                device = held.enter_context(
-                    devices.hold_device(candidates, self.workspace.stores, reporter.note)
-                )
+                device = held.enter_context(devices.hold_device(candidates, self.workspace.stores, reporter.note))
                 name = devices.select(device, self.resources.device, reporter.note)
             yield name
 

@@ -31,9 +31,7 @@ def library_versions() -> dict[str, str]:
     return {name: version(name) for name in _LIBRARIES}
 
 
-def write_records(
-    folder: Path, spec: Spec, result: Result, hashes: Mapping[str, str | None], **facts: Any
-) -> None:
+def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str, str | None], **facts: Any) -> None:
     """metrics.json, the card and the manifest."""
     write_json(folder / "metrics.json", result.metrics)
     write_text(folder / "README.md", _card(spec, result, hashes))

@@ -37,16 +37,9 @@ def write_dvc_file(graph: Graph) -> None:
     workspace, target = graph.recipe.workspace, dvc_path(graph)
     other = workspace.recipe_behind(target)
     if target.exists() and other is None:
-        raise UserError(
-            f"{workspace.relative(target)} was not written by burnish. Move it, or rename the recipe."
-        )
+        raise UserError(f"{workspace.relative(target)} was not written by burnish. Move it, or rename the recipe.")
     for namesake in (other, workspace.default_recipe()):
-        if (
-            namesake
-            and namesake != graph.recipe.file
-            and namesake.stem == graph.recipe.name
-            and namesake.exists()
-        ):
+        if namesake and namesake != graph.recipe.file and namesake.stem == graph.recipe.name and namesake.exists():
             raise UserError(
                 f"{graph.recipe.document.name} has the same name as {workspace.relative(namesake)}, "
                 "so they would overwrite each other's outputs. Rename one."
@@ -60,8 +53,7 @@ def write_specs(graph: Graph) -> None:
     for step in graph.steps.values():
         write_text(root / step.spec_file, step.spec.text())
     resources = {
-        name: entry.resources.model_dump(exclude_defaults=True)
-        for name, entry in graph.recipe.entries.items()
+        name: entry.resources.model_dump(exclude_defaults=True) for name, entry in graph.recipe.entries.items()
     }
     write_json(folder / _CIRCUMSTANCES, {"recipe": graph.recipe.document.name, "resources": resources})
     for file in set(folder.iterdir()) - {

@@ -60,9 +60,7 @@ def on_stop_signals(stop: Callable[[str], None]) -> None:
 def starting_dvc() -> psutil.Process:
     """The process that ran this one, past any shell between."""
     parents = psutil.Process().parents()
-    return next(
-        (one for one in parents if "-c" not in one.cmdline()[:4] or "sh" not in one.name()), parents[0]
-    )
+    return next((one for one in parents if "-c" not in one.cmdline()[:4] or "sh" not in one.name()), parents[0])
 
 
 def end_with_starters() -> None:

@@ -59,9 +59,7 @@ def tidy(graph: Graph, note: Callable[[str], None]) -> None:
         return
     ship_leftovers(Outbox(workspace.stores), note)
     hit = [
-        step
-        for step in graph.steps.values()
-        if StepFiles(workspace, graph.recipe.name, step.name).unfinished.exists()
+        step for step in graph.steps.values() if StepFiles(workspace, graph.recipe.name, step.name).unfinished.exists()
     ]
     if hit and dvc_path(graph).exists():
         with try_lock(workspace.state / "locks" / "run.lock", patience=0) as is_ours:

@@ -130,8 +130,6 @@ class Hasher:
 
 
 def _run(command: Sequence[str], folder: Path, what: str) -> None:
-    done = subprocess.run(
-        command, cwd=folder, env=dvc_environment(), capture_output=True, text=True, check=False
-    )
+    done = subprocess.run(command, cwd=folder, env=dvc_environment(), capture_output=True, text=True, check=False)
     if done.returncode:
         raise BurnishError(f"`{what}` failed: {(done.stderr or done.stdout).strip()}")

@@ -47,8 +47,6 @@ def record_restored(workspace: Workspace, spec: Spec, parent: str) -> None:
     folder = workspace.root / spec.folder
     manifest = read_json(folder / "manifest.json")
     with open_step_run(workspace, spec, new_uid(), parent, manifest["inputs"]) as journal:
-        journal.write(
-            "tags", tags={"burnish.restored_from": manifest["mlflow_run_id"] or manifest["run_uid"]}
-        )
+        journal.write("tags", tags={"burnish.restored_from": manifest["mlflow_run_id"] or manifest["run_uid"]})
         record_curves(journal, folder)
         record_outputs(journal, folder)

@@ -20,14 +20,10 @@ def make_workspace(folder: Path, recipe: str) -> str:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder for the workspace.")
     root = folder.resolve()
-    sources = [
-        file for file in (*shipped.glob(f"{recipe}.*"), *shipped.glob(f"{recipe}/*")) if file.is_file()
-    ]
+    sources = [file for file in (*shipped.glob(f"{recipe}.*"), *shipped.glob(f"{recipe}/*")) if file.is_file()]
     targets = {root / "params" / source.relative_to(shipped): source for source in sources}
     for target in (target for target in targets if target.exists()):
-        raise UserError(
-            f"{folder / target.relative_to(root)} exists already, and stays as it is. Name another folder."
-        )
+        raise UserError(f"{folder / target.relative_to(root)} exists already, and stays as it is. Name another folder.")
     for target, source in targets.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)

@@ -142,9 +142,5 @@ def _record_evaluations(graph: Graph, journal: Journal) -> None:
     for name, entry in graph.recipe.entries.items():
         if entry.stage.product() is Product.evaluation and statuses[name].state == "fresh":
             journal.metrics(
-                {
-                    name: read_json(
-                        graph.recipe.workspace.root / graph.steps[name].spec.folder / "metrics.json"
-                    )
-                }
+                {name: read_json(graph.recipe.workspace.root / graph.steps[name].spec.folder / "metrics.json")}
             )

@@ -74,9 +74,7 @@ def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, 
     recipe_file, resources = read_circumstances(workspace, spec)
     try:
         files.mark_unfinished()
-        watch = Watch(
-            [spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root)
-        )
+        watch = Watch([spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root))
         process.on_stop_signals(watch.stop)
         process.end_with_starters()
         with reaping():

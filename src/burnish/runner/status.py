@@ -78,10 +78,7 @@ class Freshness:
         if step.stage.always_runs():
             yield "it always runs"
         deps, outs = _hashes(entry, "deps"), _hashes(entry, "outs")
-        if (
-            deps.get(step.spec_file)
-            != hashlib.md5(step.spec.text().encode(), usedforsecurity=False).hexdigest()
-        ):
+        if deps.get(step.spec_file) != hashlib.md5(step.spec.text().encode(), usedforsecurity=False).hexdigest():
             yield from self._spec_changes(step) or ["its settings changed"]
         for path in step.spec.deps:
             if path in deps and not path.startswith(skipped) and self.hash_of(path) != deps[path]:
@@ -107,11 +104,7 @@ class Freshness:
 
 
 def _facts(spec: Spec) -> dict[str, Any]:
-    places = {
-        f"the model {name}": found.commit or found.path
-        for name, found in spec.inputs.items()
-        if not found.stage
-    }
+    places = {f"the model {name}": found.commit or found.path for name, found in spec.inputs.items() if not found.stage}
     pins = {f"the dataset {name}": commit for name, commit in spec.dataset_commits.items()}
     return settings_of(spec) | places | pins | {f"burnish's {spec.kind} code": spec.revision}
 

@@ -47,18 +47,12 @@ class StepRunner:
         # One more than the devices, so that the next stage has done its imports when a device comes free.
         self._device_slots = threading.Semaphore(max(counts) + 1)
         # What needs no model to have run goes first, so that bad data is found before any training.
-        late = {
-            name for name in todo if any(graph.steps[one].stage.uses_device for one in graph.upstream([name]))
-        }
+        late = {name for name in todo if any(graph.steps[one].stage.uses_device for one in graph.upstream([name]))}
         self.early = [name for name in todo if name not in late]
 
     def waits_for(self, name: str) -> list[str]:
         step = self.graph.steps[name]
-        return [
-            other
-            for other in self.todo
-            if other in step.needs or (other in self.early and name not in self.early)
-        ]
+        return [other for other in self.todo if other in step.needs or (other in self.early and name not in self.early)]
 
     def run(self, name: str) -> None:
         step = self.graph.steps[name]

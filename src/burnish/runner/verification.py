@@ -27,9 +27,7 @@ def verify_stages(graph: Graph, note: Callable[[str], None]) -> None:
                 for file in entry.stage.files().values()
                 if file.endswith(".py") and (root / file).is_file()
             ]
-            key = digest(
-                entry.kind, entry.stage.model_dump(mode="json", exclude_defaults=True), code, versions
-            )
+            key = digest(entry.kind, entry.stage.model_dump(mode="json", exclude_defaults=True), code, versions)
             passes[name] = recipe.workspace.cache / "verified" / key
     pending = [name for name, file in passes.items() if not file.exists()]
     if not pending:

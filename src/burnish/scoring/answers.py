@@ -77,9 +77,7 @@ def answer_all(
             write_json(file, sampler(requests, generation, partial(moved, start * answers_each)))
         watch.check_inputs()
         answers = read_json(file)
-        yield [
-            Attempt(prompt.row, encoder.answer(ids), ids) for prompt, ids in zip(chunk, answers, strict=True)
-        ]
+        yield [Attempt(prompt.row, encoder.answer(ids), ids) for prompt, ids in zip(chunk, answers, strict=True)]
 
 
 def answer_row(attempt: Attempt, score: Score) -> dict[str, Any]:

@@ -12,8 +12,7 @@ Field = tuple[tuple[str, ...], str]
 def exact_match(completions: list[Completion], solution: list[Any], **_: Any) -> list[float]:
     """1 if the answer is the solution, apart from space at either end."""
     return [
-        float(_text(answer) == _solution_text(wanted))
-        for answer, wanted in zip(completions, solution, strict=True)
+        float(_text(answer) == _solution_text(wanted)) for answer, wanted in zip(completions, solution, strict=True)
     ]
 
 

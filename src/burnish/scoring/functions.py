@@ -87,9 +87,7 @@ class FunctionReward:
                 f"the first of them to {describe(attempts[0].row)}."
             ) from fault
 
-    def self_test(
-        self, rows: Sequence[Record], tokens: Callable[[str], list[int]], extras: dict[str, Any]
-    ) -> None:
+    def self_test(self, rows: Sequence[Record], tokens: Callable[[str], list[int]], extras: dict[str, Any]) -> None:
         """A reward that reads `solution` must score it above junk."""
         constants = getattr(getattr(self.function, "__code__", None), "co_consts", ())
         if not self.reward.self_test or not ("solution" in self._parameters or "solution" in constants):
@@ -97,9 +95,7 @@ class FunctionReward:
         rows = [row for row in rows if isinstance(row.get("solution"), str | int | float)][:_SELF_TEST_ROWS]
         if not rows:
             return
-        right = self(
-            [Attempt(row, str(row["solution"]), tokens(str(row["solution"]))) for row in rows], extras
-        )
+        right = self([Attempt(row, str(row["solution"]), tokens(str(row["solution"]))) for row in rows], extras)
         junk = self([Attempt(row, _JUNK, tokens(_JUNK)) for row in rows], extras)
         if not any(a is not None and (b is None or a > b) for a, b in zip(right, junk, strict=True)):
             raise UserError(
@@ -154,9 +150,7 @@ def describe(row: Record) -> str:
 
 
 def columns_of(rows: Sequence[Record]) -> list[str]:
-    return list(
-        dict.fromkeys(name for row in rows for name in [*extra_columns(row), *row.keys() & {"tools"}])
-    )
+    return list(dict.fromkeys(name for row in rows for name in [*extra_columns(row), *row.keys() & {"tools"}]))
 
 
 def _numbers(scores: Any, count: int) -> list[float | None]:

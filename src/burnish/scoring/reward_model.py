@@ -46,17 +46,13 @@ class ModelReward:
             batch = distinct[start : start + rows]
             values = score_batch(self.model, batch)
             if not values.isfinite().all():
-                raise BurnishError(
-                    f"The reward model {self.source.location} gave a score that is not finite."
-                )
+                raise BurnishError(f"The reward model {self.source.location} gave a score that is not finite.")
             scores.update(zip(batch, values.tolist(), strict=True))
         return [None if ids is None else scores[ids] for ids in encoded]
 
     def _tokens(self, attempt: Attempt) -> tuple[int, ...] | None:
         try:
-            ids = self.encoder.conversation(
-                attempt.row["prompt"] + attempt.completion, attempt.row.get("tools")
-            )
+            ids = self.encoder.conversation(attempt.row["prompt"] + attempt.completion, attempt.row.get("tools"))
         except Unencodable:
             return None
         return tuple(ids) if len(ids) <= (context_length(self.model.config) or len(ids)) else None

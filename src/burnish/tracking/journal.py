@@ -94,13 +94,8 @@ def open_run(
     # A journal without an end, whose lock is free, is that of a run that was killed.
     with try_lock(path.with_suffix(".writer")), path.open("a", encoding="utf-8") as file:
         journal = Journal(outbox, uid, path, file)
-        texts = {
-            key: value if isinstance(value, str) else json.dumps(value)
-            for key, value in flatten(params).items()
-        }
-        journal.write(
-            "start", uid=uid, experiment=experiment, name=name, parent=parent, params=texts, tags=tags
-        )
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in flatten(params).items()}
+        journal.write("start", uid=uid, experiment=experiment, name=name, parent=parent, params=texts, tags=tags)
         try:
             yield journal
         except BaseException as error:

@@ -27,9 +27,7 @@ def record_outputs(journal: Journal, folder: Path) -> None:
     if (answers := folder / "answers.jsonl").exists():
         every = 1 + sum(1 for _ in read_lines(answers)) // _SAMPLE_ANSWERS
         rows = [_sample(row) for row in islice(read_lines(answers), 0, None, every)]
-        journal.write(
-            "table", name="answers.json", columns={name: [row[name] for row in rows] for name in rows[0]}
-        )
+        journal.write("table", name="answers.json", columns={name: [row[name] for row in rows] for name in rows[0]})
 
 
 def record_curves(journal: Journal, folder: Path) -> None:

@@ -37,8 +37,7 @@ class MlflowRegistry:
             if (run_id := self._journal.run_id()) is None:
                 raise MlflowException("it does not have this stage's run")
             requirements = [
-                f"{one}=={installed_version(one).partition('+')[0]}"
-                for one in ("torch", "transformers", "accelerate")
+                f"{one}=={installed_version(one).partition('+')[0]}" for one in ("torch", "transformers", "accelerate")
             ]
             snapshot = f"{scratch}/model"
             mlflow.transformers.save_model(
@@ -56,9 +55,7 @@ class MlflowRegistry:
                     raise
             source = f"{self._client.get_run(run_id).info.artifact_uri}/model"
             tags = {**tags, _DIGEST_TAG: digest}
-            return int(
-                self._client.create_model_version(name, source, run_id, tags, description=card[:5000]).version
-            )
+            return int(self._client.create_model_version(name, source, run_id, tags, description=card[:5000]).version)
 
     def set_alias(self, name: str, version: int, alias: str) -> None:
         with self._reaching():

@@ -36,15 +36,11 @@ class Shipper:
     def _ship(self, journal: Path) -> None:
         state_file, writer = journal.with_suffix(".state"), journal.with_suffix(".writer")
         is_closed = not is_locked(writer)
-        state = (
-            read_json(state_file) if state_file.exists() else {"run_id": None, "offset": 0, "ended": False}
-        )
+        state = read_json(state_file) if state_file.exists() else {"run_id": None, "offset": 0, "ended": False}
         with journal.open("rb") as file:
             file.seek(state["offset"])
             lines = [line for line in file if line.endswith(b"\n")]
-        for kind, group in groupby(
-            ((json.loads(line), len(line)) for line in lines), lambda pair: pair[0]["event"]
-        ):
+        for kind, group in groupby(((json.loads(line), len(line)) for line in lines), lambda pair: pair[0]["event"]):
             events, sizes = zip(*group, strict=True)
             if kind == "start":
                 state["run_id"] = self._start(events[0])
@@ -78,11 +74,7 @@ class Shipper:
     def _log(self, run_id: str, kind: str, events: Any) -> None:
         try:
             if kind == "metrics":
-                points = [
-                    Metric(*pair, one["time"], one["step"])
-                    for one in events
-                    for pair in one["values"].items()
-                ]
+                points = [Metric(*pair, one["time"], one["step"]) for one in events for pair in one["values"].items()]
                 self.client.log_batch(run_id, metrics=points)
             else:
                 for event in events:

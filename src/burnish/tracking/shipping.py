@@ -20,17 +20,13 @@ def shipping(outbox: Outbox, note: Callable[[str], None]) -> Iterator[None]:
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as file:
         command = [sys.executable, "-P", "-m", "burnish.tracking.shipper", str(outbox.stores)]
-        shipper = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=file, stderr=file, start_new_session=True
-        )
+        shipper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file, stderr=file, start_new_session=True)
     try:
         yield
     finally:
         try:
             shipper.communicate(timeout=_FAREWELL_SECONDS)
-            reason = (
-                outbox.trouble.read_text() if outbox.trouble.exists() else shipper.returncode and f"see {log}"
-            )
+            reason = outbox.trouble.read_text() if outbox.trouble.exists() else shipper.returncode and f"see {log}"
         except subprocess.TimeoutExpired:
             shipper.kill()
             shipper.wait()

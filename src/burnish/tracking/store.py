@@ -35,9 +35,7 @@ def experiment_id(client: "MlflowClient", name: str, stores: Path) -> str:
             return experiment.experiment_id
         # A server has its own place for artifacts. A bare database would put them under the working folder.
         is_served = tracking_uri(stores).startswith(("http", "databricks"))
-        return client.create_experiment(
-            name, None if is_served else (stores / "mlflow" / "artifacts").as_uri()
-        )
+        return client.create_experiment(name, None if is_served else (stores / "mlflow" / "artifacts").as_uri())
 
 
 def _create_database(file: Path, stores: Path) -> None:

@@ -64,9 +64,7 @@ class Adapter(Trainer):
         """Runs while the model is still the stage's input, also when training will resume."""
         self.job = job
         self.engine = self.attach_engine(self.bare_model, undo)
-        self.splitter = Splitter(
-            job.resources.micro_batch, job.hardware.batch_tokens, self.engine is not None
-        )
+        self.splitter = Splitter(job.resources.micro_batch, job.hardware.batch_tokens, self.engine is not None)
         if reason := self.why_whole():
             job.reporter.note(f"Each batch runs whole, without micro-batches, since {reason}.")
 
@@ -89,13 +87,9 @@ class Adapter(Trainer):
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
 
-    def training_step(
-        self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None
-    ) -> torch.Tensor:
+    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         # Dropout and shuffles then depend on the step alone, and a resumed run repeats an unbroken one.
-        torch.manual_seed(
-            int(np.random.SeedSequence([self.args.seed, self.state.global_step]).generate_state(1)[0])
-        )
+        torch.manual_seed(int(np.random.SeedSequence([self.args.seed, self.state.global_step]).generate_state(1)[0]))
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
@@ -108,9 +102,7 @@ class Adapter(Trainer):
         self._require_finite("loss", loss)
         return loss
 
-    def _accumulate(
-        self, model: torch.nn.Module, batch: Batch, logged: dict[str, int]
-    ) -> torch.Tensor | None:
+    def _accumulate(self, model: torch.nn.Module, batch: Batch, logged: dict[str, int]) -> torch.Tensor | None:
         """The batch's loss, with its gradient in the model. None if it has to be tried again in smaller parts."""
         units, weights = self.units(batch), self.unit_weights(batch)
         parts = [list(range(len(units)))]

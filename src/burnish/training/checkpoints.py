@@ -36,9 +36,7 @@ class Checkpoints(TrainerCallback):
             resources = self.job.resources
             steps = self.trainer.state.global_step - self._saved_step
             minutes = (time.monotonic() - self._saved_at) / 60
-            if minutes >= resources.checkpoint_minutes or steps >= (
-                resources.checkpoint_steps or float("inf")
-            ):
+            if minutes >= resources.checkpoint_minutes or steps >= (resources.checkpoint_steps or float("inf")):
                 self.save()
 
     def save(self) -> None:

@@ -60,9 +60,7 @@ def answering_memory(source: ModelSource, hardware: Hardware) -> int:
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = (
-        model.get_input_embeddings().weight.shape[1]
-        * (getattr(config, "num_key_value_heads", None) or heads)
-        // heads
+        model.get_input_embeddings().weight.shape[1] * (getattr(config, "num_key_value_heads", None) or heads) // heads
     )
     cache = 2 * getattr(config, "num_hidden_layers", 1) * width * hardware.cached_tokens
     return _RUNTIME + (model.num_parameters() + cache) * hardware.dtype.itemsize

@@ -74,9 +74,7 @@ class GrpoTrainer(GRPOTrainer, Adapter):
     def set_up(self, job: Job, undo: ExitStack) -> None:
         super().set_up(job, undo)
         self.eos_token_ids = list(job.encoder.stop_ids)
-        self.sampler = BuiltinSampler(
-            self.bare_model, self.engine, self.eos_token_ids, job.hardware.cached_tokens
-        )
+        self.sampler = BuiltinSampler(self.bare_model, self.engine, self.eos_token_ids, job.hardware.cached_tokens)
         if self.ref_model is not None:
             add_fused_lm_head(self.ref_model.eval().requires_grad_(False), temperature=self.temperature)
             self.attach_engine(self.ref_model, undo)
@@ -92,9 +90,7 @@ class GrpoTrainer(GRPOTrainer, Adapter):
         return self.state.global_step % (self.args.steps_per_generation * self.num_iterations) == 0
 
     def units(self, batch: Batch) -> list[Unit]:
-        ids, mask = (
-            torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], dim=1) for x in ("ids", "mask")
-        )
+        ids, mask = (torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
         return units_of(ids, mask, self.sides)
 
     def unit_weights(self, batch: Batch) -> np.ndarray:
@@ -109,9 +105,7 @@ class GrpoTrainer(GRPOTrainer, Adapter):
 
     def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
         # Some losses divide by the whole batch's tokens. This makes them means over the part, like the rest.
-        return super().part_loss(
-            model, part | {"num_items_in_batch": part["num_items_in_batch"] * share}, share
-        )
+        return super().part_loss(model, part | {"num_items_in_batch": part["num_items_in_batch"] * share}, share)
 
     def why_whole(self) -> str | None:
         if self.top_entropy_quantile < 1 or self._entropy_bonus_enabled:
@@ -147,18 +141,12 @@ class GrpoTrainer(GRPOTrainer, Adapter):
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return [prompt.token_ids for prompt in self._asked], None, {}
 
-    def _generate_single_turn(
-        self, prompt_ids: list[list[int]], *_: Any
-    ) -> tuple[list[list[int]], None, None]:
-        requests = [
-            Request(ids, (self.args.seed, self.state.global_step, i)) for i, ids in enumerate(prompt_ids)
-        ]
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[list[list[int]], None, None]:
+        requests = [Request(ids, (self.args.seed, self.state.global_step, i)) for i, ids in enumerate(prompt_ids)]
         with self.accelerator.autocast():
             return self.sampler(requests, self.generation), None, None
 
-    def _calculate_rewards(
-        self, inputs: Any, prompts: Any, texts: Any, answers: list[list[int]]
-    ) -> torch.Tensor:
+    def _calculate_rewards(self, inputs: Any, prompts: Any, texts: Any, answers: list[list[int]]) -> torch.Tensor:
         attempts = [
             Attempt(prompt.row, self.job.encoder.answer(ids), ids)
             for prompt, ids in zip(self._asked, answers, strict=True)
@@ -171,10 +159,7 @@ class GrpoTrainer(GRPOTrainer, Adapter):
         self._metrics["train"]["unscored"].append(sum(score.total is None for score in scores))
         # TRL leaves an answer out of its group's baseline only when all of its rewards are NaN.
         table = [
-            [
-                np.nan if score.total is None else score.parts.get(name, np.nan)
-                for name in self.reward_func_names
-            ]
+            [np.nan if score.total is None else score.parts.get(name, np.nan) for name in self.reward_func_names]
             for score in scores
         ]
         return torch.tensor(table, dtype=torch.float32, device=self.args.device)

@@ -32,9 +32,7 @@ def check_labels(trainer: Adapter, expected: Sequence) -> None:
         labels = batch.get("labels")
         if labels is None:
             labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORED)
-        for ids, targets, mask in zip(
-            batch["input_ids"], labels, batch["attention_mask"].bool(), strict=True
-        ):
+        for ids, targets, mask in zip(batch["input_ids"], labels, batch["attention_mask"].bool(), strict=True):
             if ids[mask].tolist() == expected.input_ids and targets[mask].tolist()[1:] == expected.labels[1:]:
                 return
     raise BurnishError(

@@ -50,10 +50,7 @@ class Splitter:
 
 def units_of(input_ids: torch.Tensor, attention_mask: torch.Tensor, sides: int) -> list[Unit]:
     """TRL lays pairs out as all the chosen rows, then all the rejected."""
-    rows = [
-        ids[mask]
-        for ids, mask in zip(input_ids.cpu().numpy(), attention_mask.bool().cpu().numpy(), strict=True)
-    ]
+    rows = [ids[mask] for ids, mask in zip(input_ids.cpu().numpy(), attention_mask.bool().cpu().numpy(), strict=True)]
     count = len(rows) // sides
     return [rows[index::count] for index in range(count)]
 
@@ -72,6 +69,4 @@ def select(batch: Batch, part: Sequence[int], count: int) -> Batch:
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has a type for it."""
     words = ("can't allocate memory", "out of memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        word in str(error) for word in words
-    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)

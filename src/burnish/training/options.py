@@ -71,9 +71,7 @@ def checked_options(options: Mapping[str, Any], config: type[TrainingArguments])
     return _DEFAULTS | checked
 
 
-def build_config(
-    config: type[TrainingArguments], options: Mapping[str, Any], **ours: Any
-) -> TrainingArguments:
+def build_config(config: type[TrainingArguments], options: Mapping[str, Any], **ours: Any) -> TrainingArguments:
     fixed = {
         "gradient_accumulation_steps": 1,
         "logging_steps": 1,

@@ -34,6 +34,4 @@ def curves(state: TrainerState) -> list[dict[str, float]]:
 
 
 def _finite(logs: Mapping[str, Any]) -> dict[str, float]:
-    return {
-        name: value for name, value in logs.items() if isinstance(value, int | float) and math.isfinite(value)
-    }
+    return {name: value for name, value in logs.items() if isinstance(value, int | float) and math.isfinite(value)}

@@ -36,20 +36,14 @@ def train(
     **arguments: Any,
 ) -> dict[str, float]:
     """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
-    metrics, expected = _train_and_save(
-        job, method, dataset, witness[-_WITNESS_TOKENS:], check_batches, arguments
-    )
+    metrics, expected = _train_and_save(job, method, dataset, witness[-_WITNESS_TOKENS:], check_batches, arguments)
     gc.collect()
     saved = replace(job.source, location=str(job.out / "model"), commit=None)
-    check_saved(
-        saved, "language" if method.model_head == "language" else "score", expected, job.hardware.device
-    )
+    check_saved(saved, "language" if method.model_head == "language" else "score", expected, job.hardware.device)
     return metrics
 
 
-def verify(
-    method: type[Adapter], batch_size: int, trainer: dict[str, Any], adapter: dict[str, Any] | None
-) -> None:
+def verify(method: type[Adapter], batch_size: int, trainer: dict[str, Any], adapter: dict[str, Any] | None) -> None:
     """Refuse the settings that can be seen to be wrong without a model."""
     config_for(method, trainer, batch_size, use_cpu=True, bf16=False)
     if adapter is not None:
@@ -57,9 +51,7 @@ def verify(
             lora.checked_options(adapter)
 
 
-def config_for(
-    method: type[Adapter], options: dict[str, Any], batch_size: int, **ours: Any
-) -> TrainingArguments:
+def config_for(method: type[Adapter], options: dict[str, Any], batch_size: int, **ours: Any) -> TrainingArguments:
     with under("trainer"):
         return build_config(method.config_class, options, **method.own_fields(options, batch_size), **ours)
 
@@ -79,9 +71,7 @@ def build_trainer(
         activation_checkpointing=job.hardware.checkpointing if checkpointing is None else checkpointing,
     )
     with under("lora"):
-        peft_config = (
-            None if job.lora is None else lora.lora_config(job.lora, model, job.encoder.added_token_ids)
-        )
+        peft_config = None if job.lora is None else lora.lora_config(job.lora, model, job.encoder.added_token_ids)
     try:
         trainer = method(
             model=model,

@@ -28,9 +28,7 @@ class _Unpacking:
             [
                 {"input_ids": row["input_ids"][start:end], "labels": row["labels"][start:end]}
                 for row in rows
-                for start, end in pairwise(
-                    accumulate(row.get("seq_lengths", [len(row["labels"])]), initial=0)
-                )
+                for start, end in pairwise(accumulate(row.get("seq_lengths", [len(row["labels"])]), initial=0))
             ]
         )
 
