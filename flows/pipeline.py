@@ -10,6 +10,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import get_client
 from prefect.context import get_run_context
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import TerminationSignal
 from prefect.futures import wait
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -18,6 +19,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from burnish.errors import BurnishError
 from burnish.flows.server import prefect_api
+from burnish.runner.process import on_stop_signals
 from burnish.runner.steps import StepRunner
 
 _SECONDS_BETWEEN_POLLS = 5
@@ -38,6 +40,8 @@ def schedule(runner: StepRunner) -> None:
     )
     def pipeline() -> Any:
         futures: dict[str, Any] = {}
+        # Again, since Prefect has put in a handler that would end the flow before its stages had saved.
+        on_stop_signals(runner.stop)
         try:
             for name in sorted(runner.todo, key=lambda name: name not in runner.early):
                 earlier = [futures[other] for other in runner.waits_for(name)]
@@ -62,7 +66,11 @@ def schedule(runner: StepRunner) -> None:
         if runner.stop_reason:
             return
         try:
-            pipeline(return_state=True)
+            state = pipeline(return_state=True)
+            if not (state.is_completed() or runner.failures or runner.stop_reason):
+                raise BurnishError(f"Prefect ended the flow as {state.name}: {state.message}")
+        except TerminationSignal:
+            runner.stop_reason = runner.stop_reason or "Stopped by SIGTERM."
         except (RuntimeError, httpx.HTTPError) as error:
             raise BurnishError(f"Prefect at {url} cannot be used: {error}") from error
         finally:

@@ -4,13 +4,15 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+import time
 from collections import deque
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from burnish.errors import Key, UserError
+from burnish.errors import Key, SettingError, UserError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Input, Product, Result, Stage
 
@@ -43,26 +45,15 @@ class Command(Stage):
     def run(self, context: Context) -> Result:
         folder = context.out / self.output
         folder.mkdir()
+        for index in (index for index, name in enumerate(self.reads) if context.inputs[name].path is None):
+            raise SettingError(("reads", index), "is on the Hub, and has no folder here. Load it by its id.")
         inputs = {f"BURNISH_IN_{re.sub(r'[^A-Z0-9]', '_', name.upper())}": context.path(name) for name in self.reads}
         # So that `python` is the one that has burnish's libraries, under plain `dvc repro` too.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         environment = {**os.environ, **inputs, "PATH": path, "BURNISH_OUT": folder}
-        last_lines: deque[str] = deque(maxlen=8)
-        process = subprocess.Popen(
-            self.cmd,
-            shell=True,
-            cwd=context.root,
-            env={name: str(value) for name, value in environment.items()},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        )
-        for line in process.stdout or ():
-            last_lines.append(line)
-            sys.stdout.write(line)
-        if status := process.wait():
-            said = f" It ended with:\n{''.join(last_lines).rstrip()}" if last_lines else ""
+        status, last_lines = self._call(context.root, {name: str(value) for name, value in environment.items()})
+        if status:
+            said = f" It ended with:\n{last_lines}" if last_lines else ""
             raise UserError(f"`{self.cmd}` failed with status {status}.{said}")
         files = [file for file in folder.rglob("*") if file.is_file()]
         if not files:
@@ -71,3 +62,17 @@ class Command(Stage):
             raise UserError(f"`{self.cmd}` wrote no config.json, so $BURNISH_OUT is not a model's folder.")
         size = sum(file.stat().st_size for file in files)
         return Result({"files": len(files), "bytes": size}, summary=f"{len(files)} files")
+
+    def _call(self, folder: Path, environment: dict[str, str]) -> tuple[int, str]:
+        """Its output goes through a file, since a server that it leaves running would hold a pipe open."""
+        last_lines: deque[str] = deque(maxlen=8)
+        with tempfile.NamedTemporaryFile() as output, Path(output.name).open(errors="replace") as reader:
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = subprocess.Popen(self.cmd, shell=True, cwd=folder, env=environment, **streams)
+            while True:
+                status = process.poll()
+                last_lines.extend(lines := reader.readlines())
+                sys.stdout.write("".join(lines))
+                if status is not None:
+                    return status, "".join(last_lines).rstrip()
+                time.sleep(0.1)

@@ -10,7 +10,7 @@ from burnish import markdown
 from burnish.errors import SettingError, UserError, suggest
 from burnish.kinds.answering import AnsweringStage
 from burnish.kinds.context import Context
-from burnish.kinds.stage import BASE, Input, Product, Result, Stage
+from burnish.kinds.stage import Input, Product, Result, Stage
 from burnish.scoring.tables import comparison, with_interval
 from burnish.storage import digest, read_json, write_json
 
@@ -46,9 +46,8 @@ class Promote(Stage):
 
         name, registry = self.name or context.recipe, context.registry
         assert registry is not None
-        identity = digest(
-            context.content_id(best), context.chat.model_dump() if self._is_foreign(best, context) else None
-        )
+        chat = [context.chat.model_dump(), context.chat.template_text()] if self._is_foreign(best, context) else None
+        identity = digest(context.content_id(best), chat)
         version = registry.find(name, identity) or registry.register(
             name, identity, self._folder(best, context), card, {"burnish.model": best}
         )
@@ -73,7 +72,7 @@ class Promote(Stage):
         return split, metric, max(reversed(means), key=means.__getitem__)
 
     def _is_foreign(self, name: str, context: Context) -> bool:
-        return name == BASE or context.inputs[name].stage is None
+        return context.inputs[name].is_foreign or context.inputs[name].stage is None
 
     def _folder(self, name: str, context: Context) -> Path:
         """A model that burnish did not train has yet to get the chat format in which it was measured."""

@@ -23,6 +23,10 @@ class UserError(BurnishError):
     exit_status = 2
 
 
+class CodeFault(Exception):
+    """What the user's own code did wrong, as the end of a sentence. It is never tried again."""
+
+
 class SettingError(UserError):
     """A stage's setting is wrong. The recipe puts the file, the line and the dotted key before `problem`."""
 

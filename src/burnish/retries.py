@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, CodeFault, Interrupted
 
 T = TypeVar("T")
 
@@ -20,14 +20,15 @@ def with_retries(call: Callable[[], T], what: str, note: Callable[[str], None]) 
             if (cause := _passing_cause(error)) is None:
                 raise
             if (pause := next(pauses, None)) is None:
-                raise BurnishError(f"Could not {what}, in {len(PAUSES) + 1} tries: {cause}.") from error
+                ours = error if isinstance(error, BurnishError) else ""
+                raise BurnishError(f"Could not {what}, in {len(PAUSES) + 1} tries: {cause}. {ours}".strip()) from error
             note(f"Could not {what}: {cause}. Trying again in {pause} s.")
             time.sleep(pause)
 
 
 def _passing_cause(error: BaseException | None) -> str | None:
     """Clients wrap the network's errors in their own, so look through the chain. It leaves out URLs."""
-    while error is not None:
+    while error is not None and not isinstance(error, Interrupted | CodeFault):
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status is not None:
             return f"the server answered {status}" if status in (408, 429) or status >= 500 else None

@@ -30,7 +30,7 @@ class Watch:
         """Raise at once, or at the next `check` if the stage has work to save first."""
         if self._stop_reason is None:
             self._stop_reason = reason
-            if not self._deferring:
+            if not (self._deferring or self.has_read_all):
                 raise Interrupted(reason)
 
     @contextmanager

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 from stage_runs import SHORT, Recorder, edit_json, run
+from transformers import MixtralConfig, MixtralForCausalLM
 
 from burnish.errors import Interrupted
-from burnish.scoring import answers
 from burnish.watch import Watch
 
 EPOCHS = {"learning_rate": 1e-3, "num_train_epochs": 3}
@@ -55,6 +55,16 @@ def test_a_resumed_run_ends_with_the_unbroken_runs_weights(tmp_path, inputs, met
     assert resumed.curve("loss") == unbroken.curve("loss")
 
 
+def test_experts_whose_names_change_on_disk_are_resumed_too(tmp_path, tiny, requests_data):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_local_experts": 3}
+    config = MixtralConfig(vocab_size=512, num_attention_heads=4, num_key_value_heads=2, **sizes)
+    MixtralForCausalLM(config).save_pretrained(base)
+    settings, given = {"limit": 24, "trainer": {"learning_rate": 1e-2}}, {"base": base, "data": requests_data}
+    stopped_after(2, "sft", settings, tmp_path, **given)
+    assert run("sft", settings, tmp_path, **given).weights == run("sft", settings, tmp_path / "whole", **given).weights
+
+
 @pytest.mark.parametrize("damage", ["unfinished", "cut short"])
 def test_a_half_written_checkpoint_is_skipped(tmp_path, inputs, damage):
     kind, settings = METHODS["sft"]
@@ -95,8 +105,7 @@ def test_an_edit_of_a_file_that_a_reward_reads_never_reaches_the_weights(tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["sample", "evaluate"])
-def test_finished_answers_are_kept(tmp_path, tuned, requests_data, monkeypatch, kind):
-    monkeypatch.setattr(answers, "ANSWERS_AT_ONCE", 12)
+def test_finished_answers_are_kept(tmp_path, tuned, requests_data, kind):
     settings = {"rewards": ["json_fields"], "generation": SHORT | {"temperature": 1}, "n": 3, "limit": 10}
     given = {"base": tuned, "data": requests_data}
     watch = Watch()
@@ -107,7 +116,7 @@ def test_finished_answers_are_kept(tmp_path, tuned, requests_data, monkeypatch, 
     resumed = run(
         kind, settings, tmp_path, reporter=Recorder(on_progress=lambda done, *_: counts.append(done)), **given
     )
-    assert min(counts) == 24
+    assert min(counts) == 28
     assert resumed.answers == run(kind, settings, tmp_path / "unbroken", **given).answers
 
 

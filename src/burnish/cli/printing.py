@@ -37,17 +37,7 @@ def print_status(statuses: Mapping[str, Status], as_json: bool) -> None:
 def print_results(graph: Graph, display: Display) -> None:
     """The evaluations that are up to date, and where the model is."""
     root = graph.recipe.workspace.root
-    statuses = Freshness(graph).by_step()
-    # A stage that always runs is never fresh, and nor is anything after it.
-    ready = [
-        graph.steps[name]
-        for name in graph.recipe.entries
-        if all(
-            reason == "it always runs" or reason.startswith("it follows")
-            for before in graph.upstream([name])
-            for reason in statuses[before].why
-        )
-    ]
+    ready = [graph.steps[name] for name in Freshness(graph).current() if name in graph.recipe.entries]
     places = []
     for step in ready:
         product = step.stage.product()

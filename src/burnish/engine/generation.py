@@ -29,11 +29,15 @@ class Request(NamedTuple):
     seed: Sequence[int]
 
 
+# Takes a request's index and its answer.
+Finished = Callable[[int, list[int]], None]
+
+
 class Sampler(Protocol):
     def __call__(
         self,
         requests: Sequence[Request],
         generation: Generation,
-        finished: Callable[[int], None] | None = None,
+        finished: Finished = ...,
     ) -> list[list[int]]:
-        """Each request's new tokens, with the stop token if it reached one. `finished` gets a running count."""
+        """Each request's new tokens, with the stop token if it reached one. `finished` hears of each in turn."""

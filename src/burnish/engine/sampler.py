@@ -1,7 +1,7 @@
 """The built-in samplers: one on the engine, and one on `generate` for models that the engine cannot run."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from burnish.data.encoder import Encoder
 from burnish.engine.attention import Attend, Kernel, Rule, TreeLayout, allowed
-from burnish.engine.generation import Generation, Request
+from burnish.engine.generation import Finished, Generation, Request
 from burnish.engine.picking import Answer, extend
 from burnish.engine.probe import accelerate
 from burnish.engine.shared import SharedPrefix
@@ -38,7 +38,7 @@ class BuiltinSampler:
         self,
         requests: Sequence[Request],
         generation: Generation,
-        finished: Callable[[int], None] | None = None,
+        finished: Finished = lambda *_: None,
     ) -> list[list[int]]:
         answers = [Answer(request, self._budget(request, generation)) for request in requests]
         if not answers:
@@ -50,9 +50,10 @@ class BuiltinSampler:
                 steps = _Decoder(self.engine, generation, self.stop_ids, rows, length).steps(answers)
             else:
                 steps = self._generate(answers, generation, rows)
+            pending = dict(enumerate(answers))
             for _ in steps:
-                if finished:
-                    finished(sum(answer.done for answer in answers))
+                for index in [index for index, answer in pending.items() if answer.done]:
+                    finished(index, pending.pop(index).tokens)
         return [answer.tokens for answer in answers]
 
     def _budget(self, request: Request, generation: Generation) -> int:

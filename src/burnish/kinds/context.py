@@ -19,6 +19,7 @@ class Location(Settings):
     path: str | None = None
     hub: str | None = None
     commit: str | None = None
+    is_foreign: bool = False  # made by a stage that does not know the recipe's chat format
 
 
 class ModelRegistry(Protocol):

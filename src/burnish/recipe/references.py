@@ -34,7 +34,8 @@ def resolve(recipe: Recipe, wanted: Input) -> Location:
         product = recipe.entries[name].stage.product()
         if product not in wanted.accepts:
             raise SettingError(wanted.key, f"is {name}, which makes {_a(product)}. {_choices(recipe, wanted)}")
-        return Location(stage=name, path=f"{stage_folder(recipe, name)}/{product.output}")
+        is_foreign = product in _MODELS and not recipe.entries[name].stage.uses_chat
+        return Location(stage=name, path=f"{stage_folder(recipe, name)}/{product.output}", is_foreign=is_foreign)
     known = [*recipe.entries, BASE]
     if not set(wanted.accepts) <= set(_MODELS):
         hint = suggest(name, known) if difflib.get_close_matches(name, known) else f" {_choices(recipe, wanted)}"
@@ -78,6 +79,8 @@ def _watchable(recipe: Recipe, key: Key, path: Path) -> str:
             key,
             "makes DVC watch a folder that holds this recipe's outputs. Put the files in a folder such as data/.",
         )
+    if recipe.file.is_relative_to(whole):
+        raise SettingError(key, "makes DVC watch the recipe's own folder. Put the files in a folder such as data/.")
     if whole.is_relative_to(root / "out" / recipe.name):
         raise SettingError(key, "is among this recipe's own outputs. Name the stage that makes it instead.")
     return recipe.workspace.relative(whole) if whole.is_relative_to(root) else os.path.normpath(path)

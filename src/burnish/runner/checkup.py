@@ -13,7 +13,7 @@ from burnish.runner import devices
 from burnish.runner.display import Display
 from burnish.runner.execution import StepReporter, check_datasets, context_for
 from burnish.runner.planning import checked_graph, write_dvc_file
-from burnish.runner.recovery import tidy
+from burnish.runner.recovery import tidy, unless_busy
 from burnish.runner.repository import has_dvc
 from burnish.runner.status import Freshness
 from burnish.storage import read_json
@@ -34,8 +34,9 @@ def check_recipe(workspace: Workspace, file: Path, display: Display) -> Checkup:
     workspace.state.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="check-", dir=workspace.state) as scratch:
         checkup = _Rehearsal(graph, Path(scratch), display).run()
-    if has_dvc(workspace.root) and file.is_relative_to(workspace.root):
-        write_dvc_file(graph)
+    with unless_busy(workspace) as is_idle:
+        if is_idle and has_dvc(workspace.root) and file.is_relative_to(workspace.root):
+            write_dvc_file(graph)
     return checkup
 
 

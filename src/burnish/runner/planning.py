@@ -10,6 +10,8 @@ from burnish.recipe.loading import PLAN, load_recipe
 from burnish.recipe.pins import pin, read_pins
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
+from burnish.runner.repository import read_lock
+from burnish.runner.step_files import remove
 from burnish.runner.verification import verify_stages
 from burnish.settings import Resources
 from burnish.storage import read_json, write_json, write_text
@@ -61,6 +63,17 @@ def write_specs(graph: Graph) -> None:
         *(root / step.spec_file for step in graph.steps.values()),
     }:
         file.unlink()
+
+
+def drop_undeclared_outputs(graph: Graph) -> None:
+    """Such as the adapter of a stage that no longer uses LoRA. DVC would leave it beside the new model."""
+    root = graph.recipe.workspace.root
+    declared = {path for step in graph.steps.values() for path in step.outs}
+    folders = tuple(f"{step.spec.folder}/" for step in graph.steps.values())
+    for entry in read_lock(dvc_path(graph)).values():
+        for path in {out["path"] for out in entry["outs"]} - declared:
+            if path.startswith(folders) and ".." not in Path(path).parts:
+                remove(root / path)
 
 
 def read_circumstances(workspace: Workspace, spec: Spec) -> tuple[str, Resources]:

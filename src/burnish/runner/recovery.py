@@ -8,7 +8,7 @@ from burnish.errors import BurnishError
 from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Step
 from burnish.recipe.workspace import Workspace
-from burnish.runner.repository import has_dvc, is_dvc_at_work, run_dvc
+from burnish.runner.repository import DamagedLock, has_dvc, is_dvc_at_work, read_lock, run_dvc
 from burnish.runner.status import Freshness
 from burnish.runner.step_files import StepFiles, drop_recorded_work
 from burnish.storage import is_locked, try_lock
@@ -38,6 +38,23 @@ def alone_in(workspace: Workspace, note: Callable[[str], None]) -> Iterator[None
         yield
 
 
+@contextmanager
+def unless_busy(workspace: Workspace) -> Iterator[bool]:
+    """Whether we have the workspace to ourselves, without waiting for it."""
+    with try_lock(workspace.state / "locks" / "run.lock", patience=0) as is_ours:
+        yield is_ours and not is_busy(workspace)
+
+
+def set_aside_damaged_lock(graph: Graph, note: Callable[[str], None]) -> None:
+    """A kill can cut dvc.lock short. The run cache holds the same facts, and DVC writes them back."""
+    workspace = graph.recipe.workspace
+    try:
+        read_lock(dvc_path(graph))
+    except DamagedLock:
+        aside = dvc_path(graph).with_suffix(".lock").replace(workspace.state / f"{graph.recipe.name}.damaged.lock")
+        note(f"dvc.lock was damaged, and is now {workspace.relative(aside)}. Results come back from DVC's run cache.")
+
+
 def restore_outputs(graph: Graph, steps: Iterable[Step], note: Callable[[str], None]) -> None:
     """DVC deletes a stage's outputs before it runs the stage. Bring back those of the last good run."""
     freshness, workspace = Freshness(graph), graph.recipe.workspace
@@ -62,7 +79,8 @@ def tidy(graph: Graph, note: Callable[[str], None]) -> None:
         step for step in graph.steps.values() if StepFiles(workspace, graph.recipe.name, step.name).unfinished.exists()
     ]
     if hit and dvc_path(graph).exists():
-        with try_lock(workspace.state / "locks" / "run.lock", patience=0) as is_ours:
-            if is_ours and not is_busy(workspace):
+        with unless_busy(workspace) as is_idle:
+            if is_idle:
+                set_aside_damaged_lock(graph, note)
                 restore_outputs(graph, hit, note)
                 drop_recorded_work(workspace)

@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import psutil
+from ruamel.yaml import YAMLError
 
 from burnish.errors import BurnishError, UserError
 from burnish.recipe.document import parse_yaml
@@ -54,31 +57,36 @@ def has_dvc(root: Path) -> bool:
 
 def set_up(root: Path) -> None:
     """Give a workspace git and DVC, unless it has them."""
-    if has_dvc(root) and git(root, "rev-parse", "--show-toplevel") is not None:
-        return
-    if git(root, "rev-parse", "--show-toplevel") is None or git(root, "check-ignore", "params") is not None:
+    is_ignored = not has_dvc(root) and git(root, "check-ignore", "params") is not None
+    if is_ignored or git(root, "rev-parse", "--show-toplevel") is None:
         _run(["git", "init", "--quiet"], root, "git init")
     for name, patterns in (
         (".gitignore", _IGNORED),
         (".dvcignore", ("/.burnish/", "/.venv/", "__pycache__/")),
     ):
         lines = (root / name).read_text(encoding="utf-8").splitlines() if (root / name).exists() else []
-        write_text(root / name, "\n".join(dict.fromkeys([*lines, *patterns])) + "\n")
+        if missing := [pattern for pattern in patterns if pattern not in lines]:
+            write_text(root / name, "\n".join([*lines, *missing]) + "\n")
     if not has_dvc(root):
         run_dvc(root, "init", "--quiet", *([] if (root / ".git").exists() else ["--subdir"]))
 
 
+class DamagedLock(UserError):
+    """dvc.lock cannot be read."""
+
+
 def read_lock(dvc_file: Path) -> dict[str, Any]:
-    """dvc.lock's entry for each stage."""
+    """dvc.lock's entry for each stage. DVC writes the file in place, so a reader may have to look again."""
     lock = dvc_file.with_suffix(".lock")
-    if not lock.exists():
-        return {}
-    try:
-        return dict((parse_yaml(lock.read_text(encoding="utf-8")) or {}).get("stages") or {})
-    except Exception as error:
-        raise UserError(
-            f"{lock} is damaged. Restore it from git, or delete it: the run cache keeps the results."
-        ) from error
+    for _ in range(20):
+        if not lock.exists():
+            return {}
+        with suppress(YAMLError, ValueError, LookupError, TypeError, AttributeError):
+            stages = parse_yaml(text := lock.read_text(encoding="utf-8"))["stages"]
+            if text.endswith("\n") and all(out["path"] for entry in stages.values() for out in entry.get("outs", ())):
+                return {name: {"outs": [], **entry} for name, entry in stages.items()}
+        time.sleep(0.1)
+    raise DamagedLock(f"{lock} is damaged. `burnish run` makes it again from DVC's run cache.")
 
 
 def is_dvc_at_work(root: Path) -> bool:

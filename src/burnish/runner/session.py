@@ -15,10 +15,10 @@ from burnish.recipe.loading import PLAN
 from burnish.recipe.workspace import Workspace
 from burnish.runner import repository
 from burnish.runner.display import Display
-from burnish.runner.planning import checked_graph, write_dvc_file, write_specs
+from burnish.runner.planning import checked_graph, drop_undeclared_outputs, write_dvc_file, write_specs
 from burnish.runner.process import on_stop_signals
 from burnish.runner.reaper import reaping
-from burnish.runner.recovery import alone_in, restore_outputs
+from burnish.runner.recovery import alone_in, restore_outputs, set_aside_damaged_lock
 from burnish.runner.runs import open_pipeline_run
 from burnish.runner.status import Freshness
 from burnish.runner.step_files import drop_recorded_work
@@ -61,9 +61,7 @@ def plan_recipe(workspace: Workspace, file: Path, note: Callable[[str], None]) -
     """Get a recipe ready for plain `dvc repro`, and give the path of its dvc.yaml."""
     with alone_in(workspace, note):
         graph = checked_graph(workspace, file, note)
-        repository.set_up(workspace.root)
-        write_dvc_file(graph)
-        write_specs(graph)
+        _write_files(graph, note)
     return workspace.relative(dvc_path(graph))
 
 
@@ -91,10 +89,16 @@ def _targets(graph: Graph, stage: str | None) -> list[str]:
     return list(graph.steps) if stage is None else graph.steps_of(stage)
 
 
-def _write_plan(graph: Graph, display: Display) -> None:
+def _write_files(graph: Graph, note: Callable[[str], None]) -> None:
     repository.set_up(graph.recipe.workspace.root)
+    set_aside_damaged_lock(graph, note)
     write_dvc_file(graph)
     write_specs(graph)
+    drop_undeclared_outputs(graph)
+
+
+def _write_plan(graph: Graph, display: Display) -> None:
+    _write_files(graph, display.say)
     restore_outputs(graph, graph.steps.values(), display.say)
     drop_recorded_work(graph.recipe.workspace)
     # The specs are written, but DVC has to hear of it, or `dvc status` would disagree with us.
@@ -138,9 +142,9 @@ def _run_steps(
 
 def _record_evaluations(graph: Graph, journal: Journal) -> None:
     """On the parent run too, which is what people compare."""
-    statuses = Freshness(graph).by_stage()
+    current = Freshness(graph).current()
     for name, entry in graph.recipe.entries.items():
-        if entry.stage.product() is Product.evaluation and statuses[name].state == "fresh":
+        if entry.stage.product() is Product.evaluation and name in current:
             journal.metrics(
                 {name: read_json(graph.recipe.workspace.root / graph.steps[name].spec.folder / "metrics.json")}
             )

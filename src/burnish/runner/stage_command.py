@@ -44,7 +44,9 @@ def _under_flow(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[str]) 
     events = EventWriter(stdout)
     events.send("started")
     try:
-        events.send("finished", summary=_execute(files, spec, spec_file, events, os.environ.pop(PARENT_RUN)))
+        summary, _ = _execute(files, spec, spec_file, events, os.environ.pop(PARENT_RUN))
+        files.mark_succeeded()
+        events.send("finished", summary=summary)
     except BurnishError as error:
         events.send("failed", message=redact(str(error)), status=error.exit_status)
         return error.exit_status
@@ -60,7 +62,10 @@ def _under_plain_dvc(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[s
             stack.enter_context(shipping(Outbox(files.workspace.stores), display.say))
             stack.enter_context(open_pipeline_run(files.workspace, spec.recipe, uid, {}, "dvc repro"))
             stack.enter_context(display.live())
-            summary = _execute(files, spec, spec_file, display, uid)
+            summary, watch = _execute(files, spec, spec_file, display, uid)
+        # Waiting for MLflow can take a while, and DVC has yet to hash the inputs.
+        watch.check_inputs()
+        files.mark_succeeded()
     except BurnishError as error:
         display.ended(spec.step, str(error), "red")
         return error.exit_status
@@ -68,7 +73,7 @@ def _under_plain_dvc(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[s
     return 0
 
 
-def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str) -> str:
+def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str) -> tuple[str, Watch]:
     """Whatever goes wrong comes out as a `BurnishError` that the user can act on."""
     workspace = files.workspace
     recipe_file, resources = read_circumstances(workspace, spec)
@@ -78,10 +83,7 @@ def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, 
         process.on_stop_signals(watch.stop)
         process.end_with_starters()
         with reaping():
-            summary = Execution(workspace, spec, resources, watch, listener, parent_run).run()
-        files.succeeded.touch()
-        files.unfinished.unlink(missing_ok=True)
-        return summary
+            return Execution(workspace, spec, resources, watch, listener, parent_run).run(), watch
     except Exception as error:
         if full := process.disk_full(error, workspace.root):
             raise full from error

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from burnish.kinds.stage import Product
 from burnish.recipe.dvc_file import dvc_path, dvc_stages
 from burnish.recipe.graph import Graph, Step
 from burnish.recipe.loading import PLAN
@@ -14,6 +15,7 @@ from burnish.runner.repository import Hasher, has_dvc, read_lock
 from burnish.runner.step_files import StepFiles
 from burnish.storage import read_json
 
+_ALWAYS = "it always runs"
 State = Literal["fresh", "stale", "running"]
 
 
@@ -61,10 +63,16 @@ class Freshness:
         skipped = tuple(f"{self.graph.steps[name].spec.folder}/" for name in ignoring or ())
         return list(self._reasons(step, entry, skipped))
 
+    def current(self) -> list[str]:
+        """The steps whose outputs follow from today's inputs, counting those that always run."""
+        changed = {name for name, step in self.graph.steps.items() if set(self.reasons(step)) - {_ALWAYS}}
+        return [name for name in self.graph.steps if not changed.intersection(self.graph.upstream([name]))]
+
     def missing_outputs(self, step: Step) -> list[str]:
         """Those that the last good run made, and that DVC's cache can give back."""
         recorded = _hashes(self.lock.get(step.name, {}), "outs")
-        return [path for path in step.outs if path in recorded and not (self.root / path).exists()]
+        cached = [path for path in step.outs if path in recorded and not path.endswith(Product.release.output)]
+        return [path for path in cached if not (self.root / path).exists()]
 
     def is_plan_fresh(self) -> bool:
         entry, recipe = self.lock.get(PLAN), self.graph.recipe
@@ -76,7 +84,7 @@ class Freshness:
 
     def _reasons(self, step: Step, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
         if step.stage.always_runs():
-            yield "it always runs"
+            yield _ALWAYS
         deps, outs = _hashes(entry, "deps"), _hashes(entry, "outs")
         if deps.get(step.spec_file) != hashlib.md5(step.spec.text().encode(), usedforsecurity=False).hexdigest():
             yield from self._spec_changes(step) or ["its settings changed"]

@@ -53,6 +53,10 @@ class StepFiles:
         self.unfinished.parent.mkdir(parents=True, exist_ok=True)
         self.unfinished.touch()
 
+    def mark_succeeded(self) -> None:
+        self.succeeded.touch()
+        self.unfinished.unlink(missing_ok=True)
+
 
 @dataclass(frozen=True)
 class Work:

@@ -1,5 +1,6 @@
 """Have a model answer prompts, keeping finished answers so that a restart does not make them again."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -13,10 +14,11 @@ from burnish.errors import UserError
 from burnish.reporting import Reporter
 from burnish.scoring.functions import Attempt
 from burnish.scoring.scorer import Score
-from burnish.storage import read_json, write_json
+from burnish.storage import write_text
 from burnish.watch import Watch
 
-ANSWERS_AT_ONCE = 512
+# Scored a chunk at a time, so that a faulty reward shows early.
+ANSWERS_AT_ONCE = 1024
 
 
 class Prompt(NamedTuple):
@@ -58,26 +60,37 @@ def answer_all(
     watch: Watch,
 ) -> Iterator[list[Attempt]]:
     """The answers in order, a chunk of whole prompts at a time."""
-    total = len(prompts) * answers_each
-
-    def moved(before: int, done: int) -> None:
-        reporter.progress(before + done, total, "answers")
-
+    asked = [prompt for prompt in prompts for _ in range(answers_each)]
     # Rows with one prompt get different answers, and a row's seed does not depend on the rows around it.
     repeats: Counter[int] = Counter()
-    size = max(1, ANSWERS_AT_ONCE // answers_each)
-    for start in range(0, len(prompts), size):
-        chunk = [prompt for prompt in prompts[start : start + size] for _ in range(answers_each)]
-        requests = []
-        for row, token_ids in chunk:
-            repeats[key := prompt_key(row)] += 1
-            requests.append(Request(token_ids, (seed, key, repeats[key])))
-        file = kept / f"answers-{start}-{len(chunk)}.json"
-        if not file.exists():
-            write_json(file, sampler(requests, generation, partial(moved, start * answers_each)))
+    requests = []
+    for row, token_ids in asked:
+        repeats[key := prompt_key(row)] += 1
+        requests.append(Request(token_ids, (seed, key, repeats[key])))
+    answers = _read_kept(file := kept / "answers.jsonl")
+    if answers:
+        reporter.note(f"Going on after the {len(answers)} answers that an earlier run finished.")
+
+    def finished(wanted: list[int], index: int, token_ids: list[int]) -> None:
+        answers[wanted[index]] = token_ids
+        with file.open("a") as lines:
+            lines.write(json.dumps([wanted[index], token_ids]) + "\n")
+        reporter.progress(len(answers), len(asked), "answers")
+
+    size = max(1, ANSWERS_AT_ONCE // answers_each) * answers_each
+    for start in range(0, len(asked), size):
+        chunk = range(start, min(len(asked), start + size))
+        wanted = [index for index in chunk if index not in answers]
+        sampler([requests[index] for index in wanted], generation, partial(finished, wanted))
         watch.check_inputs()
-        answers = read_json(file)
-        yield [Attempt(prompt.row, encoder.answer(ids), ids) for prompt, ids in zip(chunk, answers, strict=True)]
+        yield [Attempt(asked[index].row, encoder.answer(answers[index]), answers[index]) for index in chunk]
+
+
+def _read_kept(file: Path) -> dict[int, list[int]]:
+    """A kill can leave the last line unfinished."""
+    text = file.read_text() if file.exists() else ""
+    write_text(file, whole := text[: text.rfind("\n") + 1])
+    return dict(map(json.loads, whole.splitlines()))
 
 
 def answer_row(attempt: Attempt, score: Score) -> dict[str, Any]:

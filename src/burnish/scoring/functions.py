@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from burnish.data.records import Message, Record, extra_columns, questions
-from burnish.errors import Interrupted, SettingError, UserError, suggest
+from burnish.errors import CodeFault, Interrupted, SettingError, UserError, suggest
 from burnish.scoring.builtin import BUILTINS
 from burnish.scoring.settings import Reward
 from burnish.storage import digest
@@ -30,10 +30,6 @@ class AnswerTimeout(Exception):
 
 class _Hung(BaseException):
     """Not an `Exception`, which a reward's own handlers might swallow."""
-
-
-class _Fault(Exception):
-    """What a reward did wrong, as the end of a sentence."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,7 @@ class FunctionReward:
             return self._call(attempts, extras)
         except AnswerTimeout:
             return [self._alone(attempt, extras) for attempt in attempts]
-        except _Fault as fault:
+        except CodeFault as fault:
             for attempt in attempts:
                 self._alone(attempt, extras)
             raise UserError(
@@ -111,7 +107,7 @@ class FunctionReward:
         except AnswerTimeout:
             self.timeouts += 1
             return 0.0
-        except _Fault as fault:
+        except CodeFault as fault:
             raise UserError(
                 f"The reward {self.reward.name} {fault}, on the answer {attempt.text!r:.120} "
                 f"to {describe(attempt.row)}."
@@ -136,11 +132,11 @@ class FunctionReward:
                 scores = self.function(**arguments)
                 scores = asyncio.run(scores) if inspect.iscoroutine(scores) else scores
         except _Hung:
-            raise _Fault(f"gave no result within resources.reward_timeout ({self.timeout:g} s)") from None
+            raise CodeFault(f"gave no result within resources.reward_timeout ({self.timeout:g} s)") from None
         except (AnswerTimeout, Interrupted):
             raise
         except (Exception, SystemExit) as error:
-            raise _Fault(f"raised {_located(error, self.reward.file)}") from error
+            raise CodeFault(f"raised {_located(error, self.reward.file)}") from error
         return _numbers(scores, len(attempts))
 
 
@@ -156,12 +152,12 @@ def columns_of(rows: Sequence[Record]) -> list[str]:
 def _numbers(scores: Any, count: int) -> list[float | None]:
     scores = scores.tolist() if hasattr(scores, "tolist") else scores
     if not isinstance(scores, list | tuple):
-        raise _Fault(f"returned {scores!r:.40} instead of a list of scores")
+        raise CodeFault(f"returned {scores!r:.40} instead of a list of scores")
     if len(scores) != count:
-        raise _Fault(f"returned {len(scores)} scores for {count} answers")
+        raise CodeFault(f"returned {len(scores)} scores for {count} answers")
     for score in scores:
         if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
-            raise _Fault(f"returned {score!r:.40}, which is neither a finite number nor None")
+            raise CodeFault(f"returned {score!r:.40}, which is neither a finite number nor None")
     return [None if score is None else float(score) for score in scores]
 
 

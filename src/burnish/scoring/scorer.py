@@ -76,12 +76,15 @@ class Scorer:
         self._unscored["no reward applies to their row"] += parts.count({})
         return [Score(self._total(scores), scores) for scores in parts]
 
+    @property
+    def timeouts(self) -> int:
+        return sum(judge.timeouts for judge in self._judges)
+
     def report(self, reporter: Reporter) -> dict[str, float]:
         """Say what went unscored or timed out, and give the counts with what the rewards logged."""
         for reason, count in (+self._unscored).items():
             reporter.note(f"{count} answers are unscored, since {reason}.")
-        timeouts = sum(judge.timeouts for judge in self._judges)
-        if timeouts:
+        if timeouts := self.timeouts:
             reporter.note(f"{timeouts} answers scored 0, since a verifier reached its time limit on them.")
         logged = {name: fmean(values) for name, values in self._logged.items()}
         return {**logged, "unscored": self._unscored.total(), "verifier_timeouts": timeouts}

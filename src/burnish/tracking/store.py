@@ -32,6 +32,9 @@ def experiment_id(client: "MlflowClient", name: str, stores: Path) -> str:
     stores.mkdir(parents=True, exist_ok=True)
     with FileLock(stores / "mlflow.lock"):
         if experiment := client.get_experiment_by_name(name):
+            # MLflow keeps a deleted experiment's name, and takes no runs under it.
+            if experiment.lifecycle_stage == "deleted":
+                client.restore_experiment(experiment.experiment_id)
             return experiment.experiment_id
         # A server has its own place for artifacts. A bare database would put them under the working folder.
         is_served = tracking_uri(stores).startswith(("http", "databricks"))

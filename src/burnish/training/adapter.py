@@ -4,12 +4,15 @@ It stands after TRL's class among a trainer's bases, so that it replaces the ste
 and TRL's own wrappers of that step still run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from burnish.engine.head import Head, serve_plain, serve_shared
@@ -19,6 +22,8 @@ from burnish.errors import BurnishError
 from burnish.models.loading import ModelHead
 from burnish.training.job import Job
 from burnish.training.micro_batches import Batch, Splitter, Unit, is_out_of_memory, select, units_of
+
+_WEIGHTS = "trained.safetensors"
 
 
 class Adapter(Trainer):
@@ -87,6 +92,36 @@ class Adapter(Trainer):
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
 
+    def _save(self, output_dir: str, state_dict: Any = None) -> None:
+        """Transformers renames some weights when it saves, and then skips them with a warning when it resumes."""
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        save_file({name: tensor.contiguous() for name, tensor in self._changing().items()}, f"{output_dir}/{_WEIGHTS}")
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        with safe_open(f"{resume_from_checkpoint}/{_WEIGHTS}", "pt") as saved:
+            for name, tensor in self._changing().items():
+                tensor.copy_(saved.get_tensor(name))
+
+    def _changing(self) -> dict[str, torch.Tensor]:
+        stored = self.model.state_dict().keys()
+        trained = {name: weight.data for name, weight in self.model.named_parameters() if weight.requires_grad}
+        return trained | {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
+
+    def in_parts(self, units: Sequence[Unit], compute: Callable[[list[int]], torch.Tensor]) -> torch.Tensor:
+        """A pass without gradients, in micro-batches. `compute` gives a row for each unit of its part."""
+        parts, rows, order = self.splitter.cut(units), [], []
+        while parts:
+            try:
+                rows.append(compute(parts[0]))
+                order += parts.pop(0)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._shrink(len(parts[0]), error)
+                left = [index for part in parts for index in part]
+                parts = [[left[i] for i in part] for part in self.splitter.cut([units[i] for i in left])]
+        return torch.cat(rows)[np.argsort(order)]
+
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         # Dropout and shuffles then depend on the step alone, and a resumed run repeats an unbroken one.
         torch.manual_seed(int(np.random.SeedSequence([self.args.seed, self.state.global_step]).generate_state(1)[0]))
@@ -119,7 +154,7 @@ class Adapter(Trainer):
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self._shrink(len(part), error)
+                self._shrink(1 if self.why_whole() else len(part), error)
                 return None
             losses.append(loss.detach())
         # TRL would average the parts' figures as if the parts were of one size.
@@ -129,8 +164,8 @@ class Adapter(Trainer):
         return torch.stack(losses).sum()
 
     def _shrink(self, units: int, error: BaseException) -> None:
-        if units == 1 or self.why_whole():
-            what = "one row" if units == 1 else "a batch that cannot be split"
+        if units == 1:
+            what = "a batch that cannot be split" if self.why_whole() else "one row"
             raise BurnishError(
                 f"Out of memory on {what}. Set `resources.gradient_checkpointing: true`, use `lora`, "
                 "or lower `max_length` or `batch_size`."

@@ -1,6 +1,5 @@
 """TRL's DPO trainer on our tokens, with the reference's log-probabilities computed once and cached."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -53,24 +52,26 @@ class DpoTrainer(DPOTrainer, Adapter):
         file = job.cache / "reference" / f"{digest(*key, job.resources.micro_batch)}.json"
         with evaluating(self.model):
             if not file.exists():
-                write_json(file, np.concatenate(list(self._reference_chunks())).tolist())
+                starts = range(0, len(self.train_dataset), _REFERENCE_ROWS)
+                write_json(file, [pair for start in starts for pair in self._reference_of(start)])
             reference = np.array(read_json(file), dtype=np.float32)
             self._check_reference(torch.from_numpy(reference))
         for side, name in enumerate(("ref_chosen_logps", "ref_rejected_logps")):
             self.train_dataset: Dataset = self.train_dataset.add_column(name, reference[:, side])
 
-    def _reference_chunks(self) -> Iterator[np.ndarray]:
+    def _reference_of(self, start: int) -> list[list[float]]:
         total = len(self.train_dataset)
-        for start in range(0, total, _REFERENCE_ROWS):
-            rows = self.train_dataset.select(range(start, min(total, start + _REFERENCE_ROWS)))
-            batch = self._prepare_inputs(self.data_collator(list(rows)))
-            logps = np.empty((len(rows), 2), dtype=np.float32)
-            done = start
-            for part in self.splitter.cut(self.units(batch)):
-                sides = self.compute_ref_log_probs(self.model, select(batch, part, len(rows)))
-                logps[part] = torch.stack(sides, dim=1).float().cpu().numpy()
-                self.job.reporter.progress(done := done + len(part), total, "reference")
-            yield logps
+        rows = self.train_dataset.select(range(start, min(total, start + _REFERENCE_ROWS)))
+        batch = self._prepare_inputs(self.data_collator(list(rows)))
+        done = start
+
+        def sides(part: list[int]) -> torch.Tensor:
+            nonlocal done
+            logps = torch.stack(self.compute_ref_log_probs(self.model, select(batch, part, len(rows))), dim=1)
+            self.job.reporter.progress(done := done + len(part), total, "reference")
+            return logps
+
+        return self.in_parts(self.units(batch), sides).tolist()
 
     @torch.no_grad()
     def _check_reference(self, reference: torch.Tensor) -> None:

@@ -83,7 +83,10 @@ class GrpoTrainer(GRPOTrainer, Adapter):
 
     def finish(self) -> dict[str, float]:
         write_lines(self.job.out / "answers.jsonl", self._last_answers)
-        return self.scorer.report(self.job.reporter)
+        self.scorer.report(self.job.reporter)
+        # From the history, which also has the steps before a resume.
+        counts = ("unscored", "verifier_timeouts")
+        return {name: sum(step.get(name, 0) for step in self.state.log_history) for name in counts}
 
     def can_resume_here(self) -> bool:
         """TRL would sample anew in the middle of a generation's steps."""
@@ -138,6 +141,20 @@ class GrpoTrainer(GRPOTrainer, Adapter):
         self._asked = [self.prompts[row["row"]] for row in inputs]
         return super()._generate_and_score_completions(inputs)
 
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, kept: int, **options: Any
+    ) -> Any:
+        whole = super()._get_per_token_logps_and_entropies
+        if torch.is_grad_enabled():
+            return whole(model, input_ids, attention_mask, kept, **options)
+        # The reference's and the old policy's passes, which TRL would make on the whole batch at once.
+        units = units_of(input_ids, attention_mask, self.sides)
+        return (
+            self.in_parts(units, lambda part: whole(model, input_ids[part], attention_mask[part], kept)[0]),
+            None,
+            None,
+        )
+
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return [prompt.token_ids for prompt in self._asked], None, {}
 
@@ -152,11 +169,13 @@ class GrpoTrainer(GRPOTrainer, Adapter):
             for prompt, ids in zip(self._asked, answers, strict=True)
         ]
         self.scorer.extras |= {"trainer_state": self.state, "log_metric": self._log_metric}
+        timeouts = self.scorer.timeouts
         scores = self.scorer(attempts)
         # A reward may have read one of the stage's `deps` just now.
         self.job.watch.check_inputs()
         self._last_answers = [answer_row(*scored) for scored in zip(attempts, scores, strict=True)]
         self._metrics["train"]["unscored"].append(sum(score.total is None for score in scores))
+        self._metrics["train"]["verifier_timeouts"].append(self.scorer.timeouts - timeouts)
         # TRL leaves an answer out of its group's baseline only when all of its rewards are NaN.
         table = [
             [np.nan if score.total is None else score.parts.get(name, np.nan) for name in self.reward_func_names]
