@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from stage_runs import ROOT
 from workspaces import Shell
 
 ASK_THE_CHAMPION = """
@@ -59,3 +60,7 @@ def test_the_smoke_recipe_ends_in_a_registered_model(shell):
     shell("dvc", "repro", "--single-item", "plan")
     shell("dvc", "repro", "--single-item", "--force", "release")
     assert len(shell.mlflow().search_model_versions()) == 1
+
+    # A slice of the fault benchmark, which needs an unbroken run to compare with.
+    benchmark = str(ROOT / "benchmarks" / "faults.py")
+    assert '"kills": 2' in shell("python", benchmark, "--kills", "2", "--stage", "sft", "--unbroken", str(shell.root))

@@ -236,6 +236,13 @@ def test_an_input_model_that_lacks_a_weight_is_refused(tmp_path, tuned, requests
         run("sft", FEW, tmp_path, base=base, data=requests_data)
 
 
+def test_nothing_is_merged_into_quantised_weights(tmp_path, tuned, requests_data):
+    base = shutil.copytree(tuned, tmp_path / "base")
+    edit_json(base / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(UserError, match="is quantised"):
+        run("sft", FEW | {"lora": True}, tmp_path, base=base, data=requests_data)
+
+
 def test_pickled_weights_are_refused(tmp_path, tuned, requests_data):
     base = shutil.copytree(tuned, tmp_path / "base")
     torch.save(load_file(base / "model.safetensors"), base / "pytorch_model.bin")

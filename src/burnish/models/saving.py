@@ -18,8 +18,6 @@ from burnish.storage import read_json, write_json
 
 
 def save_model(model: PreTrainedModel, encoder: Encoder, folder: Path) -> None:
-    if getattr(model, "is_quantized", False):
-        raise BurnishError("The model's weights are quantised, and training cannot be merged into them.")
     # Trainers switch the cache off, and whoever loads the folder wants it.
     model.config.use_cache = True
     model.save_pretrained(folder)

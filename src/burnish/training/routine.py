@@ -11,10 +11,10 @@ import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, set_seed
 
-from burnish.errors import BurnishError, Interrupted, SettingError, under
+from burnish.errors import BurnishError, Interrupted, SettingError, UserError, under
 from burnish.models import lora
 from burnish.models.hardware import keep_freed_memory
-from burnish.models.loading import fit_to_tokenizer, load_model
+from burnish.models.loading import fit_to_tokenizer, load_config, load_model
 from burnish.models.outputs import outputs_on, tolerance
 from burnish.models.saving import Expected, check_saved, has_tied_embeddings, save_adapter, save_model
 from burnish.storage import write_json
@@ -98,6 +98,11 @@ def _train_and_save(
     """A function of its own, so that the model and the optimiser are freed before the reload."""
     set_seed(job.seed)
     keep_freed_memory()
+    if getattr(load_config(job.source), "quantization_config", None):
+        raise UserError(
+            f"The model {job.source.location} is quantised, and what training learns cannot be merged into such "
+            "weights. Name its full-precision original."
+        )
     # Small updates vanish in half precision, so weights that are trained stay in float32.
     dtype = torch.float32 if job.lora is None else job.hardware.dtype
     model = load_model(job.source, method.model_head, dtype, job.hardware.device)
