@@ -27,7 +27,7 @@ class Resources(Settings):
 
 def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
     """Nested mappings as one, with joined keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
             flat |= {f"{key}{separator}{inner}": leaf for inner, leaf in flatten(value, separator).items()}

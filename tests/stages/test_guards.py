@@ -11,6 +11,7 @@ from stage_runs import SHORT, Recorder, edit_json, painting_rows, run, store, tu
 from torch.nn.modules.module import register_module_forward_hook
 from transformers.models.llama.modeling_llama import LlamaForSequenceClassification, LlamaMLP
 
+from burnish.data.chat import ChatFormat
 from burnish.data.encoder import Encoder
 from burnish.errors import BurnishError, UserError
 from burnish.storage import read_json, write_json
@@ -266,3 +267,11 @@ def test_overlong_rows_are_dropped_and_counted(tmp_path, tuned):
     ran = run("sft", FEW | {"max_length": 60}, tmp_path, base=tuned, data=data)
     assert (ran.metrics["rows"], ran.metrics["rows_dropped"]) == (9, 1)
     assert ran.reporter.said("Dropped 1 rows, each because it is longer than max_length (60)")
+
+
+def test_many_rows_that_the_template_refuses_are_an_error(tmp_path, tuned, requests_data):
+    picky = "{% if 'door' in messages | string %}{{ raise_exception('no doors') }}{% endif %}"
+    (tmp_path / "picky.jinja").write_text(picky + (tuned / "chat_template.jinja").read_text())
+    chat = ChatFormat(chat_template=str(tmp_path / "picky.jinja"))
+    with pytest.raises(UserError, match=r"of its 104 rows cannot be encoded for base, most because .*no doors"):
+        run("sft", FEW, tmp_path, chat=chat, base=tuned, data=requests_data)

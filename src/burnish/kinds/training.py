@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # For packed rows, and for models that state no limit.
 DEFAULT_LENGTH = 2048
+MOST_REFUSED = 0.05
 
 
 class TrainingStage(ReadingStage):
@@ -192,8 +193,23 @@ class OfflineStage(TrainingStage):
             skip=self.skip,
             seed=context.seed,
         )
+        self._check_refusals(context, encoded.dropped)
         for reason, count in encoded.dropped.items():
             context.reporter.note(f"Dropped {count} rows, each because {reason}.")
         if encoded.truncated:
             context.reporter.note(f"Cut {encoded.truncated} rows to {max_length} tokens.")
         return encoded, max_length
+
+    def _check_refusals(self, context: Context, dropped: dict[str, int]) -> None:
+        """Dropping long rows is a choice. Many rows that cannot be encoded at all are a fault."""
+        from burnish.data.store import count_rows
+
+        rows = count_rows(context.path(self.data), "train") - self.skip
+        rows = min(rows, self.limit or rows)
+        refused = {reason: count for reason, count in dropped.items() if "max_length" not in reason}
+        if (count := sum(refused.values())) > max(1, MOST_REFUSED * rows):
+            raise SettingError(
+                ("data",),
+                f"is {self.data}, and {count} of its {rows} rows cannot be encoded for {self.model}, most because "
+                f"{next(iter(refused))}. `burnish inspect FILE --model MODEL` shows which.",
+            )

@@ -65,7 +65,7 @@ def load_recipe(workspace: Workspace, file: Path) -> Recipe:
         top = validated(_TopLevel, document.data, "recipe")
         chat = ChatFormat(**top.model_dump(include=set(ChatFormat.model_fields)))
         chat.verify()
-    entries = {}
+    entries: dict[str, Entry] = {}
     for name, settings in top.stages.items():
         with document.placing("stages", name):
             _check_name(name, list(entries))

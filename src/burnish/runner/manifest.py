@@ -50,7 +50,7 @@ def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str,
 def settings_of(spec: Spec) -> dict[str, Any]:
     """What the recipe says of a step, flat."""
     data = spec.data()
-    shared = {name: data[name] for name in ("seed", "trust_remote_code") if name in data}
+    shared: dict[str, Any] = {name: data[name] for name in ("seed", "trust_remote_code") if name in data}
     return flatten({"kind": spec.kind, **shared, **data.get("chat", {}), **data["settings"]})
 
 

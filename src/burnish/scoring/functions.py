@@ -114,7 +114,7 @@ class FunctionReward:
             ) from fault
 
     def _call(self, attempts: Sequence[Attempt], extras: dict[str, Any]) -> list[float | None]:
-        arguments = {name: [attempt.row.get(name) for attempt in attempts] for name in self.columns}
+        arguments: dict[str, Any] = {name: [attempt.row.get(name) for attempt in attempts] for name in self.columns}
         arguments |= extras | self.reward.args
         arguments["prompts"] = [[dict(turn) for turn in attempt.row["prompt"]] for attempt in attempts]
         arguments["completions"] = [attempt.completion for attempt in attempts]

@@ -36,7 +36,8 @@ class Shipper:
     def _ship(self, journal: Path) -> None:
         state_file, writer = journal.with_suffix(".state"), journal.with_suffix(".writer")
         is_closed = not is_locked(writer)
-        state = read_json(state_file) if state_file.exists() else {"run_id": None, "offset": 0, "ended": False}
+        state: dict[str, Any] = {"run_id": None, "offset": 0, "ended": False}
+        state |= read_json(state_file) if state_file.exists() else {}
         with journal.open("rb") as file:
             file.seek(state["offset"])
             lines = [line for line in file if line.endswith(b"\n")]
