@@ -45,5 +45,5 @@ def tuned(tmp_path_factory, tiny, requests_data):
     """A model that knows the answers' format, and often gets their fields wrong."""
     from stage_runs import run
 
-    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 5}}
+    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 8}}
     return run("sft", settings, tmp_path_factory.mktemp("tuned"), base=tiny, data=requests_data).out / "model"

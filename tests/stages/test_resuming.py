@@ -70,7 +70,7 @@ def test_a_half_written_checkpoint_is_skipped(tmp_path, inputs, damage):
     kind, settings = METHODS["sft"]
     stopped_after(5, kind, settings, tmp_path, resources={"checkpoint_steps": 2, "keep_checkpoints": 2}, **inputs(kind))
     checkpoints = tmp_path / "scratch" / "checkpoints"
-    assert sorted(folder.name for folder in checkpoints.iterdir()) == ["checkpoint-4", "checkpoint-5"]
+    assert sorted(folder.name for folder in checkpoints.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-5"]
     if damage == "unfinished":
         (checkpoints / "checkpoint-5" / "complete.json").unlink()
     (checkpoints / "checkpoint-5" / "optimizer.pt").write_bytes(b"PK")

@@ -57,17 +57,11 @@ def checked_options(options: Mapping[str, Any], config: type[TrainingArguments])
     for name in ("learning_rate", "num_train_epochs"):
         if checked.get(name, 1) <= 0:
             raise SettingError((name,), "must be above 0.")
-    for name in checked.keys() & {
-        "loss_type",
-        "f_divergence_type",
-        "importance_sampling_level",
-        "scale_rewards",
-    }:
-        # TRL finds a wrong choice only at the first step, and lists the right ones only in its help.
-        choices = [word for word in fields[name].metadata["help"].split("'") if word.isidentifier()]
-        for value in checked[name] if isinstance(checked[name], list) else [checked[name]]:
-            if value not in choices and not isinstance(options[name], bool):
-                raise SettingError((name,), f"cannot be {value!r}.{suggest(value, choices)}")
+    if losses := checked.get("loss_type"):
+        # TRL finds a wrong name only at the first step, and lists the right ones only in its help.
+        choices = [word for word in fields["loss_type"].metadata["help"].split("'") if word.isidentifier()]
+        for loss in set(losses if isinstance(losses, list) else [losses]) - set(choices):
+            raise SettingError(("loss_type",), f"cannot be {loss!r}.{suggest(loss, choices)}")
     return _DEFAULTS | checked
 
 

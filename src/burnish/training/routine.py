@@ -155,6 +155,6 @@ def _run(trainer: Adapter, job: Job) -> None:
 
 def _ending(history: list[dict[str, float]]) -> dict[str, float]:
     """Each figure's mean over the last tenth of the steps, since one step's is mostly noise."""
-    last = history[-max(1, len(history) // 10) :]
-    names = sorted({name for step in last for name in step} - {"step", "epoch", "learning_rate"})
-    return {f"final/{name}": fmean(step[name] for step in last if name in step) for name in names}
+    names = sorted({name for step in history for name in step} - {"step", "epoch", "learning_rate"})
+    series = {name: [step[name] for step in history if name in step] for name in names}
+    return {f"final/{name}": fmean(values[-max(1, len(values) // 10) :]) for name, values in series.items()}
