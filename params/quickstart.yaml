@@ -42,8 +42,8 @@ stages:
     kind: dpo
     model: sft
     data: pairs
-    lora: {r: 16}
-    trainer: {learning_rate: 1e-4, beta: 0.1}
+    lora: {r: 16, lora_alpha: 32}
+    trainer: {learning_rate: 3e-4, beta: 0.1}
 
   grpo:
     kind: grpo
@@ -54,8 +54,8 @@ stages:
     batch_size: 6
     rewards: [json_fields, {model: reward, weight: 0.1}]
     generation: {max_new_tokens: 32}
-    lora: {r: 16}
-    trainer: {learning_rate: 4e-4, num_generations: 4}
+    lora: {r: 16, lora_alpha: 32}
+    trainer: {learning_rate: 5e-4, num_generations: 4}
 
   eval:
     kind: evaluate

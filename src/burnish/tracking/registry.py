@@ -47,6 +47,8 @@ class MlflowRegistry:
                 model_card=ModelCard(card, ignore_metadata_errors=True),
                 pip_requirements=requirements,
             )
+            # MLflow takes the folder for a Hub id, and writes that it found no licence there.
+            Path(snapshot, "LICENSE.txt").unlink(missing_ok=True)
             self._client.log_artifacts(run_id, snapshot, "model")
             try:
                 self._client.create_registered_model(name)
