@@ -83,7 +83,8 @@ def _from_recipe(file: Path, data: str) -> _Reading:
         if base := step.spec.inputs.get(BASE):
             location = base.hub or str(workspace.root / str(base.path))
             reading.model = ModelSource(location, base.commit, graph.recipe.trust_remote_code)
-        for source in step.stage.sources if isinstance(step.stage, Curation) else ():
+        sources: list[Source] = step.stage.sources if isinstance(step.stage, Curation) else []
+        for source in sources:
             if (
                 source.path
                 and not source.stage

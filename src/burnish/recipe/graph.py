@@ -77,7 +77,7 @@ class _Builder:
             with self.recipe.placing(name):
                 self.inputs[name] = {wanted.name: self._locate(name, wanted) for wanted in stage.inputs()}
                 stage.check_wiring(self.stages)
-        steps = {}
+        steps: dict[str, Step] = {}
         for name in self._order():
             with self.recipe.placing(name):
                 steps |= {step.name: step for step in self._steps(name)}

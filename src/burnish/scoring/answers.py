@@ -38,8 +38,8 @@ def encode_prompts(
             if context_length is not None and len(token_ids) >= context_length:
                 raise Unencodable(f"it leaves no room for an answer in the model's {context_length} tokens")
             prompts.append(Prompt(row, token_ids))
-        except Unencodable as reason:
-            dropped[str(reason)] += 1
+        except Unencodable as error:
+            dropped[str(error)] += 1
     if not prompts:
         reasons = "; ".join(f"{count} were dropped because {reason}" for reason, count in dropped.items())
         raise UserError(f"No prompt is left: {reasons or 'check `limit`, `skip` and the size of the split'}.")

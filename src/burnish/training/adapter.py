@@ -159,7 +159,7 @@ class Adapter(Trainer):
             losses.append(loss.detach())
         # TRL would average the parts' figures as if the parts were of one size.
         for name, values in self._metrics["train"].items():
-            if len(new := values[logged.get(name, 0) :]) == len(parts) > 1 and sum(shares):
+            if len(new := values[logged.get(name, 0) :]) == len(parts) > 1 and any(shares):
                 values[-len(parts) :] = [float(np.average(new, weights=shares))]
         return torch.stack(losses).sum()
 
