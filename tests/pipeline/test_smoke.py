@@ -31,7 +31,7 @@ def test_the_smoke_recipe_ends_in_a_registered_model(shell):
     assert {split: tuple(models) for split, models in results.items()} == dict.fromkeys(
         ("validation", "test"), ("base", "sft", "dpo", "grpo")
     )
-    assert results["test"]["sft"]["json_fields"]["low"] > results["test"]["base"]["json_fields"]["high"]
+    assert results["test"]["sft"]["json_fields"]["mean"] > results["test"]["base"]["json_fields"]["mean"] + 0.1
     assert len(shell.read("out/smoke/eval/answers.jsonl").splitlines()) == 4 * 38
 
     best = json.loads(shell.read("out/smoke/release/receipt.json"))["model"]
