@@ -25,7 +25,7 @@ stages:
     model: sft
     data: data
     skip: 200
-    limit: 64
+    limit: 48
     n: 4
     rewards: [json_fields]
     keep: pairs
@@ -49,9 +49,9 @@ stages:
     kind: grpo
     model: dpo
     data: data
-    skip: 264
-    limit: 48
-    batch_size: 6
+    skip: 248
+    limit: 64
+    batch_size: 8
     rewards: [json_fields, {model: reward, weight: 0.1}]
     generation: {max_new_tokens: 32}
     lora: {r: 16, lora_alpha: 32}

@@ -4,6 +4,7 @@ import os
 
 # Each only where the user has not chosen otherwise.
 _DEFAULTS = {
+    "DO_NOT_TRACK": "1",  # Prefect's client
     "DVC_NO_ANALYTICS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",

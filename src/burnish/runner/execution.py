@@ -111,7 +111,7 @@ class Execution:
     ) -> None:
         work.finished.unlink(missing_ok=True)
         work.scratch.mkdir(exist_ok=True)
-        with self._device(stage, reporter) as device:
+        with self._device(stage, reporter) as (device, waited):
             started = time.monotonic()
             context = context_for(
                 self.workspace,
@@ -133,7 +133,7 @@ class Execution:
                 raise BurnishError(f"The {self.spec.kind} kind did not write its output {name}.")
         facts = {"fingerprint": fingerprint, "mlflow_run_id": journal.run_id(), "run_uid": journal.uid}
         seconds = round(time.monotonic() - started, 1)
-        write_records(work.draft, self.spec, result, hashes, **facts, device=device, seconds=seconds)
+        write_records(work.draft, self.spec, result, hashes, **facts, device=device, seconds=seconds, waited=waited)
         work.finished.touch()
         self._drop_scratch(work)
 
@@ -150,15 +150,18 @@ class Execution:
             raise
 
     @contextmanager
-    def _device(self, stage: Stage, reporter: StepReporter) -> Iterator[str]:
+    def _device(self, stage: Stage, reporter: StepReporter) -> Iterator[tuple[str, float]]:
+        """torch's name for it, and the seconds spent waiting for it."""
         with ExitStack() as held:
-            name = "cpu"
+            name, waited = "cpu", 0.0
             if stage.uses_device:
                 candidates = devices.find_devices(self.resources.device)
                 stage.warm_up()
+                asked = time.monotonic()
                 device = held.enter_context(devices.hold_device(candidates, self.workspace.stores, reporter.note))
+                waited = round(time.monotonic() - asked, 1)
                 name = devices.select(device, self.resources.device, reporter.note)
-            yield name
+            yield name, waited
 
     def _drop_scratch(self, work: Work) -> None:
         kept: Path = StepFiles(self.workspace, self.spec.recipe, self.spec.step).kept_checkpoints

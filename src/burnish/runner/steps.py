@@ -23,6 +23,7 @@ from burnish.runner.repository import dvc_command, dvc_environment
 from burnish.runner.runs import record_restored
 from burnish.runner.status import Freshness
 from burnish.runner.step_files import StepFiles, drop_recorded_work
+from burnish.storage import read_json
 
 
 class StepRunner:
@@ -114,7 +115,10 @@ class StepRunner:
         if "finished" in events:
             with self._lock:
                 drop_recorded_work(workspace)
-            message = f"done in {duration(time.monotonic() - started)}. {events['finished']['summary']}"
+            waited = read_json(workspace.root / step.spec.folder / "manifest.json")["waited"]
+            message = (
+                f"done in {duration(max(0, time.monotonic() - started - waited))}. {events['finished']['summary']}"
+            )
             self.display.ended(step.name, message.strip(), "green")
         else:
             record_restored(workspace, step.spec, self.parent_run)
