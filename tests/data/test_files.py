@@ -181,3 +181,10 @@ def test_missing_file_suggests_the_nearest(tmp_path):
     saved(tmp_path, "chats.jsonl", LINES)
     with pytest.raises(UserError, match=r"Did you mean chats\.jsonl"):
         read_records(tmp_path / "chat.jsonl")
+
+
+def test_control_characters_do_not_make_a_file_utf16(tmp_path):
+    question = "\x1b[32mWhich code means missing?\x1b[0m"
+    for padding in ("", "\n"):
+        table = f"prompt,completion\n{question},NA\nWhat does JSON call nothing?,null\n{padding}"
+        assert read_records(saved(tmp_path, "rows.csv", table))[0] == chat(question, "NA")

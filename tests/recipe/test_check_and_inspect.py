@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from stage_runs import CHAT
+from workspaces import Shell
 
 from burnish.data.encoder import Encoder
 from burnish.data.encoding import encode_split
@@ -108,3 +109,9 @@ def test_inspect_marks_the_trained_tokens_and_overlong_rows(burnish, monkeypatch
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     assert '\x1b[1;32m{"thing"' in burnish(*arguments).out
+
+
+def test_inspect_prints_any_text_in_an_ascii_locale(tmp_path):
+    Path("some.jsonl").write_text('{"text": "Zoë"}', encoding="utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert "Zoë" in Shell(tmp_path)("burnish", "inspect", "some.jsonl", "--json", **ascii_only)

@@ -1,5 +1,6 @@
 """The commands. They parse and print, and import the rest only when they run, so that --help is quick."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -172,6 +173,10 @@ def _with_bare_refresh(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     turn_off_usage_reports()
+    # A scheduler often runs commands in an ASCII locale, and users' text is not ASCII.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding == "ascii":
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         app(_with_bare_refresh(sys.argv[1:]), prog_name="burnish")
     except BurnishError as error:

@@ -1,5 +1,6 @@
 """Files as bytes and as text, and the rows of plain text."""
 
+import codecs
 import io
 from collections.abc import Iterator
 from itertools import groupby
@@ -58,7 +59,10 @@ def _encoding_of(path: Path) -> str:
     if len(sample) == _SAMPLE_BYTES and (end := sample.rfind(b"\n")) > 0:
         # Whole lines, so that no character is cut. In UTF-16 that takes an even length.
         sample = sample[: (end + 1) // 2 * 2 if b"\0" in sample else end]
-    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    # Almost any bytes decode as UTF-16, so it needs a sign: a BOM, or the zero byte of a line's end.
+    may_be_wide = b"\0" in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    candidates = [name for name in _ENCODINGS if may_be_wide or not name.startswith("utf_16")]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=1.0).best()
     if match is None or match.encoding == "utf_8" or (match.encoding == "cp1252" and _is_damaged_utf8(sample)):
         return "utf_8_sig"
     return match.encoding
