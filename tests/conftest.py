@@ -15,6 +15,11 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "D
 turn_off_usage_reports()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left idle at the end."""
+    items.sort(key=lambda item: item.path.name != "test_smoke.py")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The smoke recipe's random model."""
