@@ -25,6 +25,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 
@@ -166,7 +167,7 @@ def compare(arguments: argparse.Namespace) -> dict[str, object]:
     }
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         file = write_rows(arguments.data, arguments.rows, Path(scratch))
-        runs = {name: measure(name, file, arguments) for name in RUNS}
+        runs = {name: measure(name, file, arguments) for name in (*arguments.against, "burnish")}
         ours = runs["burnish"]
         results |= runs
         results["speedup"] = {
@@ -176,8 +177,10 @@ def compare(arguments: argparse.Namespace) -> dict[str, object]:
         }
         if arguments.large_rows:
             large = measure("burnish", write_rows(arguments.data, arguments.large_rows, Path(scratch)), arguments)
-            growth = round(large["seconds"] / ours["seconds"], 2)
-            results["burnish_large"] = {"rows": arguments.large_rows, **large, "time_growth": growth}
+            # A shared machine's speed drifts over minutes, so the small size is timed on both sides of the large.
+            small = [ours["seconds"], measure("burnish", file, arguments)["seconds"]]
+            growth = {"small_seconds": small, "time_growth": round(large["seconds"] / fmean(small), 2)}
+            results["burnish_large"] = {"rows": arguments.large_rows, **large, **growth}
     return results
 
 
@@ -187,6 +190,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=100_000, help="for the comparison with TRL")
     parser.add_argument("--large-rows", type=int, default=1_000_000, help="for the scaling run; 0 skips it")
+    trl_runs = [name for name in RUNS if name != "burnish"]
+    parser.add_argument("--against", nargs="*", choices=trl_runs, default=trl_runs, help="none skips TRL")
     parser.add_argument("--max-length", type=int, default=2048)
     parser.add_argument("--scratch", type=Path, help="where to write; a million rows take about 5 GB")
     parser.add_argument("--child", choices=RUNS, help=argparse.SUPPRESS)

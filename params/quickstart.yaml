@@ -25,7 +25,7 @@ stages:
     model: sft
     data: data
     skip: 200
-    limit: 48
+    limit: 64
     n: 4
     rewards: [json_fields]
     keep: pairs
@@ -49,20 +49,21 @@ stages:
     kind: grpo
     model: dpo
     data: data
-    skip: 248
-    limit: 64
-    batch_size: 8
+    skip: 264
+    limit: 48
+    batch_size: 6
     rewards: [json_fields, {model: reward, weight: 0.1}]
     generation: {max_new_tokens: 32}
     lora: {r: 16, lora_alpha: 32}
     trainer: {learning_rate: 5e-4, num_generations: 4}
 
+  # Sampled, as a served model's answers often are. Greedy answers would hide a fault that comes one time in three.
   eval:
     kind: evaluate
     models: [base, sft, dpo, grpo]
     data: data
     rewards: [json_match, json_fields]
-    generation: {max_new_tokens: 32}
+    generation: {max_new_tokens: 32, temperature: 1}
 
   release:
     kind: promote

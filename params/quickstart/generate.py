@@ -3,8 +3,7 @@
     python params/quickstart/generate.py
 
 `solution` is the JSON that the request calls for. `completion` is the demonstration, and it has the faults
-of answers logged from a chat model: most polite requests get a chatty answer, and most timers
-have their number in quotes.
+of answers logged from a chat model: most polite requests get a chatty answer, and many numbers are quoted.
 """
 
 import json
@@ -41,7 +40,7 @@ ACTIONS = {
     )),
 }  # fmt: skip
 POLITE = ("Please {}.", "Could you {}?", "Would you {}, please?")
-POLITE_SHARE, CHATTY_WHEN_POLITE, QUOTED_WHEN_TIMER = 0.35, 0.7, 0.8
+POLITE_SHARE, CHATTY_WHEN_POLITE, QUOTED_SHARE = 0.35, 0.7, 0.3
 
 
 def compact(value: dict[str, object]) -> str:
@@ -56,8 +55,7 @@ def row(chance: random.Random) -> dict[str, str]:
     solution = {"action": action, word_field: word, number_field: number}
 
     is_polite = chance.random() < POLITE_SHARE
-    is_quoted = chance.random() < QUOTED_WHEN_TIMER and action == "timer"
-    answer = compact(solution | {number_field: str(number)} if is_quoted else solution)
+    answer = compact(solution | {number_field: str(number)} if chance.random() < QUOTED_SHARE else solution)
     if is_polite and chance.random() < CHATTY_WHEN_POLITE:
         answer = f"Sure! {answer}"
     prompt = chance.choice(POLITE).format(request) if is_polite else f"{request.capitalize()}."
