@@ -1,9 +1,10 @@
 import os
 import signal
+import socket
 
 import httpx
 import pytest
-from workspaces import SHORT_CHAIN, free_port, wait_until
+from workspaces import SHORT_CHAIN, Shell, free_port, wait_until
 
 RECIPE, WEIGHTS = "params/toy.yaml", "out/toy/sft/model/weights.txt"
 RUN, REPRO = ("burnish", "run"), ("dvc", "repro")
@@ -151,6 +152,40 @@ def test_what_mlflow_missed_is_logged_later(shell):
     parent, _, sft = shell.runs()
     assert (sft.info.status, sft.data.metrics["loss"]) == ("FINISHED", 0.25)
     assert sft.data.tags["mlflow.parentRunId"] == parent.info.run_id
+
+
+@pytest.mark.slow
+def test_an_mlflow_that_never_answers_holds_no_stage_up_for_long(shell):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        shell.env["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert "MLflow has not got everything" in shell(*RUN)
+    assert shell.read(WEIGHTS) == "a b sft=0.1"
+    del shell.env["MLFLOW_TRACKING_URI"]
+    shell("burnish", "status")
+    assert [run.info.status for run in shell.runs()] == ["FINISHED"] * 3
+
+
+@pytest.mark.slow
+def test_a_dvc_lock_that_a_kill_cut_short_is_made_again_without_training(retraining):
+    shell = retraining
+    shell.edit(RECIPE, ", beta: 0.5", "")
+    shell.write("dvc.lock", shell.read("dvc.lock")[:-25])
+    assert "dvc.lock was damaged" in shell(*RUN)
+    assert (shell.ran(), shell.stale(), shell.read(WEIGHTS)) == ([], [], "a b sft=0.1")
+
+
+@pytest.mark.slow
+def test_checkpoints_stay_when_the_recipe_keeps_them_and_old_outputs_go(tmp_path):
+    Shell(tmp_path)("burnish", "init", "smoke", "--recipe", "smoke")
+    shell = Shell(tmp_path / "smoke")
+    keeping = "sft.resources={checkpoint_steps: 20, keep_checkpoints: 2}"
+    shell(*RUN, "--stage", "sft", "--set", keeping, "--set", "sft.lora=true")
+    kept = shell.root / ".burnish/checkpoints/smoke/sft"
+    assert sorted(folder.name for folder in kept.glob("checkpoint-*")) == ["checkpoint-60", "checkpoint-80"]
+    assert (shell.root / "out/smoke/sft/adapter").exists()
+    shell(*RUN, "--stage", "sft", "--set", "sft.resources={}", "--set", "sft.lora=false")
+    assert not list(shell.root.glob(".burnish/**/checkpoint-*"))
+    assert not (shell.root / "out/smoke/sft/adapter").exists()
 
 
 BRANCHES = SHORT_CHAIN + "  other: {kind: toy-fit, name: other, after: rows}\n"
