@@ -59,6 +59,13 @@ def weights(workspace: Path) -> dict[str, str]:
     return {file.parts[-3]: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 
+def outputs(workspace: Path) -> dict[str, str]:
+    """Less the manifests, which hold ids and times, and the plan, which holds the resources."""
+    files = [file for file in workspace.glob("out/smoke/**/*") if file.is_file() and file.name != "manifest.json"]
+    hashes = {str(file.relative_to(workspace)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+    return {name: digest for name, digest in hashes.items() if "/plan/" not in name}
+
+
 def processes(workspace: Path) -> list[psutil.Process]:
     every = psutil.process_iter(["cwd", "cmdline"])
     return [one for one in every if one.info["cwd"] == str(workspace) and one.info["cmdline"]]
@@ -121,7 +128,7 @@ def main() -> None:
     command = [*BURNISH, "run", *(["--stage", arguments.stage] if arguments.stage else [])]
     chance = random.Random(arguments.seed)
     landed: list[Kill] = []
-    same, printed = [], ""
+    same, printed, differing = [], "", Counter()
     with tempfile.TemporaryDirectory() as folder, prefect_api(Path(folder), lambda: False) as url:
         os.environ["PREFECT_API_URL"] = url
         scratch = Path(folder).resolve()
@@ -135,11 +142,13 @@ def main() -> None:
             hits, output = run_with_kills(workspace, command, kills)
             landed, printed = landed + hits, printed + output
             same.append(bool(weights(workspace)) and weights(workspace).items() <= weights(unbroken).items())
+            differing.update(name for name, _ in outputs(workspace).items() - outputs(unbroken).items())
             print(f"run {len(same)}: {len(hits)} kills, the same weights: {same[-1]}", file=sys.stderr)
     report = {
         "kills": len(landed),
         "runs": len(same),
         "runs_with_the_unbroken_weights": sum(same),
+        "outputs_that_differ": differing,
         "resumes_from_a_checkpoint": printed.count("Resuming from step"),
         "tracebacks": printed.count("Traceback"),
         "by_step": Counter(kill.step for kill in landed),

@@ -174,6 +174,13 @@ def test_a_dvc_lock_that_a_kill_cut_short_is_made_again_without_training(retrain
     assert (shell.ran(), shell.stale(), shell.read(WEIGHTS)) == ([], [], "a b sft=0.1")
 
 
+def test_dvcs_list_of_claims_that_a_kill_has_torn_blocks_nothing(retraining):
+    shell = retraining
+    shell.write(".dvc/tmp/rwlock", "")
+    shell(*RUN)
+    assert shell.stale() == []
+
+
 @pytest.mark.slow
 def test_checkpoints_stay_when_the_recipe_keeps_them_and_old_outputs_go(tmp_path):
     Shell(tmp_path)("burnish", "init", "smoke", "--recipe", "smoke")
