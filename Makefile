@@ -3,7 +3,7 @@ BIN := .venv/bin
 # DVC's stages call `burnish`, and so do the tests.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-slow lint
+.PHONY: install run test test-slow test-vllm lint bench
 
 install: .venv/.installed
 
@@ -37,3 +37,15 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+.venv-vllm/.installed: .venv/.dependencies tests/real_vllm/make_environment.py
+	$(BIN)/python tests/real_vllm/make_environment.py .venv-vllm
+	touch $@
+
+test-vllm: install .venv-vllm/.installed
+	.venv-vllm/bin/python -m pytest -m vllm tests/real_vllm
+
+DATA ?= ../shared/data
+
+bench: install
+	$(BIN)/python benchmarks/speed --data '$(DATA)' $(if $(DEVICE),--device $(DEVICE)) $(WORKLOADS)

@@ -2,15 +2,14 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from burnish.kinds.training import OfflineStage
+from burnish.kinds.training import PairStage
 
 if TYPE_CHECKING:
     from burnish.data.encoding import Encoded
     from burnish.training.adapter import Adapter
 
 
-class Dpo(OfflineStage):
-    view: ClassVar = "pairs"
+class Dpo(PairStage):
     form: ClassVar = "pairs"
 
     def method(self) -> "type[Adapter]":

@@ -52,6 +52,7 @@ class Grpo(AnsweringStage, TrainingStage):
         prompts = self.prompts(context, self.model, job.encoder)
         scorer = self.scorer(context, prompts, job.encoder)
         arguments: dict[str, Any] = {"prompts": prompts, "generation": self.decoding(), "scorer": scorer}
+        arguments["vllm"] = self.vllm_plan(context, self.model, job.encoder)
         metrics = train(job, self.method(), prompt_dataset(prompts), prompts[0].token_ids, **arguments)
         return self.result({"rows": len(prompts), **metrics})
 

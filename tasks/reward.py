@@ -3,14 +3,13 @@
 from typing import TYPE_CHECKING, ClassVar
 
 from burnish.kinds.stage import Product
-from burnish.kinds.training import OfflineStage
+from burnish.kinds.training import PairStage
 
 if TYPE_CHECKING:
     from burnish.training.adapter import Adapter
 
 
-class RewardModel(OfflineStage):
-    view: ClassVar = "pairs"
+class RewardModel(PairStage):
     form: ClassVar = "scored_pairs"
     starts_from: ClassVar = (Product.model, Product.reward_model)
 

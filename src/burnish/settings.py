@@ -1,9 +1,10 @@
 """The base of everything that a recipe can set."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 
 class Settings(BaseModel):
@@ -23,6 +24,16 @@ class Resources(Settings):
     checkpoint_steps: PositiveInt | None = None
     keep_checkpoints: NonNegativeInt = 0
     reward_timeout: PositiveFloat = 300
+    liger: bool = False
+    sampler: Literal["auto", "builtin", "vllm"] = "auto"
+    sampler_devices: NonNegativeInt = 0
+    sampler_memory: float | None = Field(None, gt=0, le=1)
+    sampler_timeout: PositiveFloat = 300
+
+    def samples_with_vllm(self, device_type: str) -> bool:
+        if self.sampler != "auto":
+            return self.sampler == "vllm"
+        return bool(self.sampler_devices or (device_type == "cuda" and find_spec("vllm")))
 
 
 def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:

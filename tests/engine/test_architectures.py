@@ -1,11 +1,14 @@
 """On any architecture the engine is right or steps aside, and so are the samplers."""
 
+import re
 from contextlib import ExitStack
 
 import pytest
 import torch
-from stage_runs import Recorder
-from transformers import AutoConfig, AutoModelForCausalLM
+from stage_runs import ROOT, Recorder
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.modeling_layers import GradientCheckpointingLayer
 from trl.trainer.utils import add_fused_lm_head
 
 from burnish.engine.generation import Generation, Request
@@ -18,26 +21,58 @@ SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
 WINDOW = {"sliding_window": 5, "head_dim": 8}
 # Each with its options, and whether the engine runs it.
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+LATENT |= {"intermediate_size": 48, "num_key_value_heads": 4, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 ARCHITECTURES = {
     "llama": (GROUPED, True),
     "mistral": (GROUPED | WINDOW, True),
+    "mixtral": (GROUPED | LOCAL_EXPERTS, True),
+    "gemma": (GROUPED | {"head_dim": 8}, True),
     "gemma2": (GROUPED | WINDOW | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, True),
-    "gemma3_text": (GROUPED | WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}, True),
+    "gemma3_text": (GROUPED | WINDOW | MIXED, True),
+    "qwen2": (GROUPED | WINDOW | MIXED | {"use_sliding_window": True}, True),
+    "qwen2_moe": (GROUPED | EXPERTS | {"shared_expert_intermediate_size": 16}, True),
     "qwen3": (GROUPED | {"head_dim": 8}, True),
-    "qwen3_moe": (GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, True),
+    "qwen3_moe": (GROUPED | EXPERTS, True),
+    "deepseek_v3": (LATENT | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, True),
+    "phi": (GROUPED, True),
     "phi3": (GROUPED, True),
+    "smollm3": (GROUPED | {"no_rope_layers": [1, 0]}, True),
+    "olmo2": (GROUPED, True),
+    "olmoe": (GROUPED | {"num_experts": 4, "num_experts_per_tok": 2}, True),
+    "granite": (GROUPED | {"logits_scaling": 4.0, "residual_multiplier": 0.5, "attention_multiplier": 0.3}, True),
+    "cohere2": (GROUPED | {"sliding_window": 5} | MIXED, True),
+    "glm4": (GROUPED | {"head_dim": 8}, True),
+    "stablelm": (GROUPED, True),
+    "starcoder2": (GROUPED | {"sliding_window": 5}, True),
     "gpt2": ({}, True),
     "gpt_neox": ({"intermediate_size": 48}, True),
+    "gpt_bigcode": ({}, True),
+    "opt": ({"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0}, True),
+    "gpt_oss": (GROUPED | WINDOW | LOCAL_EXPERTS, False),
+    "gpt_neo": ({"attention_types": [[["global", "local"], 1]], "window_size": 5}, False),
+    "gptj": ({"rotary_dim": 4}, True),
+    "falcon": ({}, True),
     "bloom": ({}, False),
     "lfm2": (GROUPED | {"layer_types": ["conv", "full_attention"]}, False),
+    "qwen3_next": (GROUPED | EXPERTS | LINEAR | {"layer_types": ["linear_attention", "full_attention"]}, False),
 }
+ROUTED = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe")
 
 
-def random_model(name):
+def random_model(name, head=None):
     torch.manual_seed(0)
     config = AutoConfig.for_model(name, **SIZES | ARCHITECTURES[name][0])
     # Transformers' fused attention leaves soft-capping out.
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = (head or AutoModelForCausalLM).from_config(config, attn_implementation="eager").eval()
+    # Norms start as ones or zeros, which would hide what is done with their weights.
+    for weight in (weight for weight in model.parameters() if weight.dim() == 1):
+        weight.data += 0.1 * torch.randn_like(weight)
+    return model
 
 
 def branching_sequences():
@@ -59,7 +94,19 @@ def gradient(model, loss):
     )
 
 
-@pytest.mark.parametrize("layout", ["left-padded", "packed"])
+def padded(sequences):
+    return {
+        "input_ids": pad_sequence([torch.tensor(ids) for ids in sequences], True),
+        "attention_mask": pad_sequence([torch.ones(len(ids), dtype=torch.long) for ids in sequences], True),
+    }
+
+
+def assert_close(ours, expected):
+    assert expected.norm() > 0
+    assert (ours - expected).norm() / expected.norm() <= 1e-5
+
+
+@pytest.mark.parametrize("layout", ["left-padded", "packed", "checkpointed"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_gradients_equal_those_of_one_row_at_a_time(name, layout):
     model, sequences = random_model(name), branching_sequences()
@@ -73,6 +120,12 @@ def test_gradients_equal_those_of_one_row_at_a_time(name, layout):
     assert (engine is not None) == ARCHITECTURES[name][1]
     assert reporter.said("Using the plain forward pass") == (engine is None)
     serve_shared(engine, Head()) if engine else serve_plain(model, ExitStack())
+    if layout == "checkpointed":
+        model.activation_checkpointing_enable()
+        # Layers are recomputed only in training, and dropout would make the two passes differ.
+        for layer in (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)):
+            layer.training = True
+        assert model.is_activation_checkpointing
     labels = [[-100] * 3 + ids[3:] for ids in sequences]
     if layout == "packed":
         rows = {
@@ -93,14 +146,50 @@ def test_gradients_equal_those_of_one_row_at_a_time(name, layout):
     loss = -model(**batch, fused_lm_head=True).log_probs.sum()
 
     assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
-    assert (gradient(model, loss) - expected).norm() / expected.norm() <= 1e-5
+    assert_close(gradient(model, loss), expected)
     if engine:
         assert engine.distinct_tokens == len({tuple(ids[: n + 1]) for ids in sequences for n in range(len(ids))})
 
 
+@pytest.mark.parametrize("name", ROUTED)
+def test_the_experts_balancing_loss_counts_a_shared_token_for_each_of_its_rows(name):
+    model, batch = random_model(name), padded(branching_sequences())
+    expected = gradient(model, model(**batch, output_router_logits=True).aux_loss)
+    serve_shared(accelerate(model, Recorder()), Head())
+    labels = batch["input_ids"].masked_fill(torch.arange(40) != 5, -100)
+    ours = model(**batch, labels=labels, output_router_logits=True, fused_lm_head=True).aux_loss
+    assert_close(gradient(model, ours), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_moe", "gpt2", "gpt_neox", "opt"])
+def test_a_reward_models_gradients_equal_those_of_the_plain_pass(name):
+    model, batch = random_model(name, AutoModelForSequenceClassification), padded(branching_sequences())
+    expected = gradient(model, model(**batch).logits.square().sum())
+    assert accelerate(model, Recorder())
+    assert_close(gradient(model, model(**batch, use_cache=False).logits.square().sum()), expected)
+
+
+def test_past_the_last_attention_only_supervised_tokens_are_computed():
+    model, batch, seen = random_model("llama"), padded(branching_sequences()[:1]), []
+    serve_shared(accelerate(model, Recorder()), Head())
+    for layer in model.model.layers:
+        layer.mlp.up_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+    model(**batch, labels=batch["input_ids"].masked_fill(torch.arange(40) < 35, -100), fused_lm_head=True)
+    assert seen == [40, 5]
+
+
+def test_the_docs_list_which_architectures_are_accelerated():
+    rows = [line.split("|") for line in (ROOT / "docs" / "engine.md").read_text().splitlines()]
+    listed = {row[1].strip(): set(re.findall(r"`(\w+)`", row[2])) for row in rows if len(row) == 4}
+    assert listed["accelerated"] == {name for name, (_, is_run) in ARCHITECTURES.items() if is_run}
+    assert listed["plain pass"] == set(ARCHITECTURES) - listed["accelerated"]
+
+
+@pytest.mark.parametrize("has_trunk", [False, True])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_greedy_answers_equal_those_of_generate(name):
+def test_greedy_answers_equal_those_of_generate(name, has_trunk):
     model, prompts, stops = random_model(name), branching_sequences(), [2, 7, 11, 30]
+    prompts = [[9, 8, 7, 6, 5, 4, 3] * has_trunk + ids for ids in prompts]
     expected = [
         model.generate(torch.tensor([ids]), max_new_tokens=10, do_sample=False, eos_token_id=stops)[
             0, len(ids) :
@@ -123,6 +212,21 @@ def test_sampled_tokens_follow_the_models_distribution_whatever_the_batch():
     answers = sampler(requests, generation)
     assert (torch.tensor(answers).flatten().bincount(minlength=64) / 4000 - expected).abs().max() < 0.025
     assert sampler(requests[100:105], generation) == answers[100:105]
+
+
+def test_answers_share_their_tokens_until_they_part_and_do_not_depend_on_it():
+    model, prompts = random_model("llama"), branching_sequences()[:4]
+    sampler = BuiltinSampler(model, engine := accelerate(model, Recorder()), [2, 7], cached_tokens=1000)
+    requests = [Request(prompt, [row, i]) for row, prompt in enumerate(prompts) for i in range(8)]
+    generation = Generation(max_new_tokens=12, temperature=0.1)
+    answers = sampler(requests, generation)
+    assert 8 < len(set(map(tuple, answers))) < 32
+    assert answers == [sampler([request], generation)[0] for request in requests]
+
+    sampler.cached_tokens, engine.distinct_tokens = 10_000, 0
+    assert sampler(requests, generation) == answers
+    texts = [request.prompt + answer[:-1] for request, answer in zip(requests, answers, strict=True)]
+    assert engine.distinct_tokens == len({tuple(ids[: n + 1]) for ids in texts for n in range(len(ids))})
 
 
 def test_closing_the_engine_gives_the_model_back():

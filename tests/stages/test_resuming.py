@@ -15,6 +15,7 @@ METHODS = {
     "reward": ("reward", {"limit": 20, "trainer": EPOCHS}),
     "reward with lora": ("reward", {"limit": 20, "lora": True, "trainer": EPOCHS}),
     "dpo": ("dpo", {"limit": 20, "trainer": EPOCHS}),
+    "dpo grouped by prompt": ("dpo", {"limit": 20, "group_by_prompt": True, "trainer": EPOCHS}),
     "dpo with lora": ("dpo", {"limit": 20, "lora": True, "trainer": EPOCHS}),
     "grpo with a reference": ("grpo", GRPO | {"trainer": EPOCHS | {"beta": 0.1}}),
     "grpo with lora, reusing answers": (

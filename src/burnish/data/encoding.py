@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from burnish.data.chat import Supervise
 from burnish.data.encoder import IGNORED, Encoder
-from burnish.data.encoding_rows import COLUMNS, Chunk, Form, Overlong, RowMaker
+from burnish.data.encoding_rows import Chunk, Form, Overlong, RowMaker
 from burnish.data.packing import Packing, bounds_of, flat, pack, row_lengths
 from burnish.data.store import count_rows, read_split
 from burnish.data.workers import map_on_all_cores
@@ -63,6 +63,7 @@ def encode_split(
     limit: int | None = None,
     skip: int = 0,
     seed: int = 0,
+    keyed: bool = False,
 ) -> Encoded:
     if packing is not None and form != "demonstrations":
         raise UserError("Only demonstrations can be packed. Remove `packing` from this stage.")
@@ -71,6 +72,7 @@ def encode_split(
         content = hashlib.file_digest(file, "sha256").hexdigest()
     sample = [limit, skip, seed] if limit is not None or skip else None
     key = [_REVISION, content, sample, encoder.digest, form, max_length, overlong, supervise, packing]
+    key += ["keyed"] if keyed else []
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
     entry = cache / digest
@@ -78,14 +80,14 @@ def encode_split(
     # Stages and ranks that want the same tokens wait for the first, instead of repeating its work.
     with FileLock(entry.with_suffix(".lock")):
         if not ((entry / _COUNTS_FILE).is_file() and (entry / _ROWS_FILE).is_file()):
-            maker = RowMaker(encoder, form, None if packing == "wrapped" else max_length, overlong, supervise)
+            maker = RowMaker(encoder, form, None if packing == "wrapped" else max_length, overlong, supervise, keyed)
             records = read_split(folder, split, limit=limit, skip=skip, seed=seed)
             draft = entry.with_suffix(".draft")
             draft.mkdir(exist_ok=True)
             try:
                 batches = iter(lambda: list(islice(records, CHUNK_RECORDS)), [])
                 with closing(map_on_all_cores(maker, batches)) as chunks:
-                    counts = _write_rows(draft / _ROWS_FILE, chunks, form, packing, max_length)
+                    counts = _write_rows(draft / _ROWS_FILE, chunks, maker.columns, packing, max_length)
                 if not counts["rows"]:
                     raise UserError(_why_nothing_is_left(folder, split, stored, counts["dropped"]))
                 (draft / _COUNTS_FILE).write_text(json.dumps(counts))
@@ -97,7 +99,7 @@ def encode_split(
 
 
 def _write_rows(
-    path: Path, chunks: Iterable[Chunk], form: Form, packing: Packing | None, max_length: int
+    path: Path, chunks: Iterable[Chunk], columns: Iterable[str], packing: Packing | None, max_length: int
 ) -> dict[str, Any]:
     counts = Counter(rows=0, tokens=0, supervised_tokens=0, truncated=0)
     dropped: Counter[str] = Counter()
@@ -108,7 +110,7 @@ def _write_rows(
             dropped.update(chunk.dropped)
             yield chunk.table
 
-    names = [*COLUMNS[form], *(["seq_lengths"] if packing else [])]
+    names = [*columns, *(["seq_lengths"] if packing else [])]
     with pa.ipc.new_stream(path, pa.schema((name, pa.list_(pa.int32())) for name in names)) as writer:
         for table in pack(tables(), packing, max_length) if packing else tables():
             if len(table):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from burnish.data.chat import Supervise
 from burnish.data.encoder import Encoder, Sequence, Unencodable
 from burnish.data.packing import bounds_of, list_column
-from burnish.data.records import Record, as_view
+from burnish.data.records import Record, as_view, prompt_key
 
 Form = Literal["demonstrations", "pairs", "scored_pairs"]
 Overlong = Literal["drop", "truncate"]
@@ -22,6 +22,8 @@ COLUMNS: dict[Form, tuple[str, ...]] = {
     "pairs": ("prompt_ids", "chosen_ids", "rejected_ids"),
     "scored_pairs": ("chosen_ids", "rejected_ids"),
 }
+# A further column, of two numbers that rows with one prompt have in common.
+PROMPT_KEY = "prompt_key"
 
 
 class Chunk(NamedTuple):
@@ -37,9 +39,14 @@ class RowMaker:
     max_length: int | None
     overlong: Overlong
     supervise: Supervise
+    keyed: bool = False
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*COLUMNS[self.form], *([PROMPT_KEY] if self.keyed else []))
 
     def __call__(self, records: list[Record]) -> Chunk:
-        names = COLUMNS[self.form]
+        names = self.columns
         values = [array("i") for _ in names]
         lengths: list[list[int]] = [[] for _ in names]
         truncated = 0
@@ -51,8 +58,9 @@ class RowMaker:
                 dropped[str(reason)] += 1
                 continue
             truncated += was_cut
+            key = [array("i", prompt_key(record).to_bytes(8)).tolist()] if self.keyed else []
             for row in rows:
-                for column, tokens in enumerate(row):
+                for column, tokens in enumerate([*row, *key]):
                     values[column].fromlist(tokens)
                     lengths[column].append(len(tokens))
         columns = [

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from burnish.engine.tree import PrefixTree
+from burnish.engine.varlen import Branches, varlen_fault
 
 IMPLEMENTATION = "burnish_prefix_tree"
 
@@ -50,12 +52,16 @@ class Kernel:
             return scaled_dot_product_attention(
                 query, key, value, sees, self.dropout, sees is None, scale=self.scale, enable_gqa=grouped
             )
-        scores = query @ key.transpose(2, 3) * (self.scale or query.shape[-1] ** -0.5)
-        scores = torch.tanh(scores / self.softcap) * self.softcap
         if sees is None:
-            sees = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        weights = scores.masked_fill(~sees, -torch.inf).softmax(dim=-1, dtype=torch.float32)
-        return dropout(weights.to(value.dtype), self.dropout) @ value
+            sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
+        return dropout(self.weights(query @ key.mT, query.shape[-1], sees).to(value.dtype), self.dropout) @ value
+
+    def weights(self, products: torch.Tensor, width: int, sees: torch.Tensor) -> torch.Tensor:
+        """How much each query takes of each value, from the products of queries and keys."""
+        scores = products * (self.scale or width**-0.5)
+        if self.softcap:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        return scores.masked_fill(~sees, -torch.inf).softmax(dim=-1, dtype=torch.float32)
 
 
 # (kernel, query, key, value), each [1, heads, tokens, width] -> [1, tokens, heads, width]
@@ -66,6 +72,10 @@ class Layout(Protocol):
     """What the flat tokens of one forward pass are to each other."""
 
     def under(self, rule: Rule) -> Attend: ...
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 class TreeLayout:
@@ -81,24 +91,30 @@ class TreeLayout:
         self.blocks = tree.blocks(128 if device.type == "cpu" else 1024)
         keys = [np.concatenate([b.ancestors, np.arange(b.start, b.stop)]) for b in self.blocks]
         self.key_counts = [len(block_keys) for block_keys in keys]
-        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self.keys = to_device(np.concatenate(keys), device)
         self.chains = [
             not len(b.ancestors) and bool((tree.ends[b.start : b.stop] >= b.stop).all()) for b in self.blocks
         ]
-        self.positions = torch.from_numpy(tree.positions).to(device)
-        self.ends = torch.from_numpy(tree.ends).to(device)
+        self.positions, self.ends = to_device(tree.positions, device), to_device(tree.ends, device)
+        self.branches = Branches(tree, device) if device.type == "cuda" else None
         self.observe = observe
+        self.remarks: set[str] = set()  # for the user, on how attention ran
 
     def under(self, rule: Rule) -> Attend:
-        masks = list(self._masks(rule))
+        masks = cache(lambda: list(self._masks(rule)))
         query_counts = [block.stop - block.start for block in self.blocks]
 
         def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             if self.observe:
                 self.observe(key, value)
+            if self.branches and rule is causal_mask_function and not (kernel.softcap or kernel.dropout):
+                fault = varlen_fault(value.device, value.dtype, query.shape[1], key.shape[1], key.shape[3])
+                if fault is None and key.shape == value.shape:
+                    return self.branches(query, key, value, kernel.scale)
+                self.remarks.add(f"The variable-length attention kernel is not used, since {fault or 'widths differ'}.")
             # One gather and a split, since each slice's backward would fill a tensor of the full size.
             keys, values = (x.index_select(2, self.keys).split(self.key_counts, dim=2) for x in (key, value))
-            blocks = zip(query.split(query_counts, dim=2), keys, values, masks, strict=True)
+            blocks = zip(query.split(query_counts, dim=2), keys, values, masks(), strict=True)
             return torch.cat([kernel(*block).transpose(1, 2) for block in blocks], dim=1)
 
         return attend

@@ -14,19 +14,13 @@ from transformers import PreTrainedModel
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from trl.trainer.utils import FusedCausalLMOutput
 
-from burnish.engine.shared import SharedPrefix, wrap_forward
+from burnish.engine.attention import to_device
+from burnish.engine.shared import SharedPrefix, on_host, wrap_forward
+from burnish.engine.statistics import summarise
 from burnish.engine.tree import sequence_cells
 
 IGNORED = -100
 LOGITS_AT_ONCE = 2**26
-
-# Each takes [tokens, vocabulary] logits and their log-softmax.
-STATISTICS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "entropy": lambda _, log_probs: -(log_probs.exp() * log_probs).sum(dim=1),
-    "mean_logits": lambda logits, _: logits.mean(dim=1),
-    "log_sum_sq_probs": lambda _, log_probs: (2 * log_probs).logsumexp(dim=1),
-    "top1": lambda logits, _: logits.argmax(dim=1),
-}
 
 
 @dataclass(frozen=True)
@@ -80,30 +74,31 @@ def _shared_call(
     position_ids: torch.Tensor | None,
     routed: bool,
 ) -> FusedCausalLMOutput:
-    tree = engine.run_batch(input_ids, attention_mask, position_ids, routed)
-    supervised = labels[:, 1:] != IGNORED
-    targets = labels[:, 1:][supervised]
-    nodes, node_of_target = tree.nodes[:, :-1][supervised].unique(return_inverse=True)
+    # The indices are worked out on the host. On the device, each count would make the host wait for it.
+    ids, targets, mask, positions = on_host(input_ids, labels, attention_mask, position_ids)
+    is_target = targets.numpy()[:, 1:] != IGNORED
+    tree = engine.run_batch(ids, mask, positions, routed, np.pad(is_target, ((0, 0), (0, 1))))
+    nodes, node_of_target = np.unique(tree.host_nodes[:, :-1][is_target], return_inverse=True)
+    order = node_of_target.argsort(kind="stable")
     config = engine.model.config.get_text_config()
+    size = max(1, LOGITS_AT_ONCE // config.vocab_size)
+    counts = np.bincount(node_of_target // size, minlength=1).tolist()
+    indices = nodes, node_of_target[order] % size, targets.numpy()[:, 1:][is_target][order]
+    read, rows, tokens, cells = (to_device(x, labels.device) for x in (*indices, np.flatnonzero(is_target)[order]))
     project: Any = partial(_project, engine, head)
     if engine.model.is_activation_checkpointing and torch.is_grad_enabled():
         project = partial(checkpoint, project, use_reentrant=False)
 
     # A batch without targets still needs one chunk, so that its loss has a gradient.
-    hidden = tree.hidden.index_select(0, nodes) if len(nodes) else tree.hidden[:1]
-    size = max(1, LOGITS_AT_ONCE // config.vocab_size)
-    order = node_of_target.argsort(stable=True)
-    counts = (node_of_target // size).bincount(minlength=1).tolist()
-    rows = (node_of_target[order] % size).split(counts)
-    chunks = [project(*chunk) for chunk in zip(hidden.split(size), rows, targets[order].split(counts), strict=True)]
-
-    values = {}
+    hidden = tree.hidden.index_select(0, read) if len(nodes) else tree.hidden[:1]
+    chunks = [project(*one) for one in zip(hidden.split(size), rows.split(counts), tokens.split(counts), strict=True)]
+    values, supervised = {}, labels[:, 1:] != IGNORED
     for name in chunks[0]:
-        flat = torch.cat([chunk[name] for chunk in chunks])[order.argsort()]
-        values[name] = flat.new_zeros(supervised.shape).masked_scatter(supervised, flat)
+        flat = torch.cat([chunk[name] for chunk in chunks])
+        values[name] = flat.new_zeros(supervised.numel()).index_copy(0, cells, flat).view(supervised.shape)
     if "top1" in values:
         values["is_top1"] = (values.pop("top1") == labels[:, 1:]) & supervised
-    loss = -values["log_probs"].sum() / supervised.sum().clamp(min=1)
+    loss = -values["log_probs"].sum() / max(1, len(order))
     if tree.router_logits is not None:
         values["aux_loss"] = loss.new_zeros(())
     if tree.router_logits:
@@ -120,12 +115,7 @@ def _project(
     logits = engine.logits(hidden).float()
     if head.temperature != 1:
         logits = logits / head.temperature
-    log_probs = logits.log_softmax(dim=1)
-    values = {"log_probs": log_probs.flatten().gather(0, rows * logits.shape[1] + targets)}
-    for name in head.statistics:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and name in head.differentiable):
-            values[name] = STATISTICS[name](logits, log_probs).gather(0, rows)
-    return values
+    return summarise(logits, rows, targets, head.statistics, head.differentiable)
 
 
 def _plain_call(

@@ -1,21 +1,33 @@
 """Decide from the model's behaviour, never from its name, whether the engine may run it."""
 
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
 import torch
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from burnish.engine.attention import Unsupported
-from burnish.engine.shared import SharedPrefix
+from burnish.engine.attention import TreeLayout, Unsupported
+from burnish.engine.lean import lean_forward
+from burnish.engine.shared import SharedPrefix, wrap_forward
+from burnish.engine.tail import Call, tail_of
+from burnish.engine.tree import PrefixTree
 from burnish.models.outputs import evaluating, tolerance
 from burnish.reporting import Reporter
+
+Outputs = tuple[torch.Tensor, torch.Tensor]  # the backbone's last hidden states, and the head's logits
 
 
 def accelerate(model: PreTrainedModel, reporter: Reporter) -> SharedPrefix | None:
     """The engine, attached to `model`, if it reproduces the plain pass. Otherwise say why not."""
     try:
-        return attach(model)
+        engine = attach(model)
     except Unsupported as reason:
         reporter.note(f"Using the plain forward pass: the shared-prefix engine cannot run this model, since {reason}.")
         return None
+    engine.note = reporter.note
+    return engine
 
 
 def attach(model: PreTrainedModel) -> SharedPrefix:
@@ -25,6 +37,7 @@ def attach(model: PreTrainedModel) -> SharedPrefix:
         engine = SharedPrefix(model)
         try:
             _compare(engine, input_ids, expected)
+            _cut_work(engine, input_ids, expected)
             _check_isolation(engine, input_ids)
         except (Unsupported, torch.OutOfMemoryError):
             engine.close()
@@ -46,7 +59,7 @@ def _branching_batch(model: PreTrainedModel) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _plain_outputs(model: PreTrainedModel, input_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _plain_outputs(model: PreTrainedModel, input_ids: torch.Tensor) -> Outputs:
     hidden: list[torch.Tensor] = []
     with model.get_decoder().register_forward_hook(lambda _module, _inputs, output: hidden.append(output[0])):
         logits = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids)).logits
@@ -56,19 +69,59 @@ def _plain_outputs(model: PreTrainedModel, input_ids: torch.Tensor) -> tuple[tor
 
 
 @torch.no_grad()
-def _compare(engine: SharedPrefix, input_ids: torch.Tensor, expected: tuple[torch.Tensor, torch.Tensor]) -> None:
+def _compare(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outputs, every: int = 1) -> None:
     hidden, logits = expected
-    tree = engine.run_batch(input_ids)
-    pairs = [(tree.hidden[tree.nodes], hidden)]
+    read = np.zeros(input_ids.shape, dtype=bool)
+    read[:, ::every] = True
+    tree = engine.run_batch(input_ids, read=read)
+    pairs = [(tree.hidden[tree.nodes[:, ::every]], hidden[:, ::every])]
     if logits.dim() == 3:
-        pairs.append((engine.logits(tree.hidden)[tree.nodes], logits))
+        pairs.append((engine.logits(tree.hidden)[tree.nodes[:, ::every]], logits[:, ::every]))
     else:
-        engine.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids))
+        scores = engine.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids)).logits
+        # A score may be near 0, so its error is taken beside a 1.
+        pairs.append((pad(scores, (0, 1), value=1), pad(logits, (0, 1), value=1)))
     exact = engine.model.dtype == torch.float32 and not torch.is_autocast_enabled(input_ids.device.type)
     for ours, plain in pairs:
         error = float((ours.float() - plain.float()).abs().max() / plain.float().abs().max())
         if not error <= tolerance(exact):
             raise Unsupported(f"its outputs differ from the plain pass by {error:.1e}")
+
+
+@torch.no_grad()
+def _cut_work(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outputs) -> None:
+    """Put in lean modules and trim the last layer. A model on which that shows keeps its own modules, whole."""
+    calls, attentions = _calls(engine, input_ids)
+    cuts = engine.undo.enter_context(ExitStack())
+    for module, arguments in {call.module: call.arguments for call in calls if call.is_token_wise}.items():
+        if forward := lean_forward(module, arguments):
+            wrap_forward(module, forward, cuts)
+    engine.trim(tail_of(calls, attentions), cuts)
+    engine.reads_last_token = expected[1].dim() == 2
+    try:
+        _compare(engine, input_ids, expected, every=3)
+    except Unsupported:
+        cuts.close()
+
+
+def _calls(engine: SharedPrefix, input_ids: torch.Tensor) -> tuple[list[Call], int]:
+    """What the backbone's modules are called with, and how often it attends."""
+    tree = PrefixTree.of(list(input_ids.cpu().numpy()))
+    calls: list[Call] = []
+    attentions: list[None] = []
+    started: dict[torch.nn.Module, int] = {}
+
+    def record(module: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> None:
+        tensors = [*arguments, output]
+        is_flat = all(torch.is_tensor(x) and x.dim() == 3 and x.shape[:2] == (1, len(tree.tokens)) for x in tensors)
+        calls.append(Call(module, arguments, started[module], is_flat and len(arguments) == 1 and not options))
+
+    with ExitStack() as hooks:
+        for module in list(engine.model.get_decoder().modules())[1:]:
+            hooks.enter_context(module.register_forward_pre_hook(lambda one, _: started.update({one: len(attentions)})))
+            hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
+        engine.run(tree.tokens, tree.positions, TreeLayout(tree, input_ids.device, lambda *_: attentions.append(None)))
+    return calls, len(attentions)
 
 
 @torch.enable_grad()

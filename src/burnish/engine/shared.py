@@ -1,14 +1,16 @@
 """A model whose backbone runs on the prefix tree of each batch instead of on the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from burnish.engine.attention import IMPLEMENTATION, Layout, TreeLayout, Unsupported, laid_out
+from burnish.engine.attention import IMPLEMENTATION, Layout, TreeLayout, Unsupported, laid_out, to_device
+from burnish.engine.tail import on_rows
 from burnish.engine.tree import PrefixTree, sequence_cells
 
 
@@ -16,6 +18,14 @@ class TreePass(NamedTuple):
     hidden: torch.Tensor  # [nodes, width]
     nodes: torch.Tensor  # [rows, columns]: each cell's node. Padding gets node 0.
     router_logits: tuple[torch.Tensor, ...] | None  # each [cells, experts], as the plain pass gives them
+    host_nodes: np.ndarray
+
+
+def on_host(*tensors: torch.Tensor | None) -> list[Any]:
+    """A batch's columns, in one transfer: each transfer makes the host wait for the device."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    copies = iter(torch.stack([tensor.long().expand_as(given[0]) for tensor in given]).cpu())
+    return [None if tensor is None else next(copies) for tensor in tensors]
 
 
 def wrap_forward(module: torch.nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
@@ -23,7 +33,7 @@ def wrap_forward(module: torch.nn.Module, forward: Callable[..., Any], undo: Exi
     if "forward" in vars(module):
         undo.callback(setattr, module, "forward", module.forward)
     else:
-        undo.callback(delattr, module, "forward")
+        undo.callback(vars(module).pop, "forward", None)
     module.forward = forward
 
 
@@ -42,6 +52,10 @@ class SharedPrefix:
         self._plain_backbone = backbone.forward
         self._output_class: Any = None
         self._replayed: torch.Tensor | None = None
+        self._read: torch.Tensor | None = None
+        self._remarks: set[str] = set()
+        self.note: Callable[[str], None] = lambda _: None
+        self.reads_last_token = False  # as a reward model's head does
         self.undo = ExitStack()
         self.undo.callback(model.set_attn_implementation, model.config._attn_implementation)
         model.set_attn_implementation(IMPLEMENTATION)
@@ -53,19 +67,37 @@ class SharedPrefix:
     def close(self) -> None:
         self.undo.close()
 
-    def run(self, tokens: np.ndarray, positions: np.ndarray, layout: Layout, **options: Any) -> Any:
-        """The backbone's output for flat tokens."""
-        input_ids, position_ids = (torch.from_numpy(x).to(self.model.device)[None] for x in (tokens, positions))
+    def trim(self, tail: Sequence[torch.nn.Module], undo: ExitStack) -> None:
+        """Have these modules, which follow the last attention, compute only the nodes that a pass says it reads."""
+        for module in tail:
+            wrap_forward(module, partial(lambda forward, x: on_rows(forward, self._read, x), module.forward), undo)
+
+    def run(
+        self,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        layout: Layout,
+        read: torch.Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        """The backbone's output for flat tokens. Given `read`, it is right for those tokens alone."""
+        input_ids, position_ids = (to_device(x, self.model.device)[None] for x in (tokens, positions))
         # Without a mask, Transformers would take the jumps in position for packing.
         attention_mask = torch.ones_like(input_ids)
-        with laid_out(layout):
-            output = self._plain_backbone(
-                input_ids=input_ids,
-                attention_mask=attention_mask,
-                position_ids=position_ids,
-                use_cache=False,
-                **options,
-            )
+        # A recomputation would come too late to know what was read, and the routers' loss reads every token.
+        is_recomputed = self.model.is_activation_checkpointing and torch.is_grad_enabled()
+        self._read = None if is_recomputed or options.get("output_router_logits") else read
+        try:
+            with laid_out(layout):
+                output = self._plain_backbone(
+                    input_ids=input_ids,
+                    attention_mask=attention_mask,
+                    position_ids=position_ids,
+                    use_cache=False,
+                    **options,
+                )
+        finally:
+            self._read = None
         self._output_class = type(output)
         self.distinct_tokens += len(tokens)
         return output
@@ -76,19 +108,27 @@ class SharedPrefix:
         attention_mask: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
         output_router_logits: bool = False,
+        read: np.ndarray | None = None,
     ) -> TreePass:
+        """`read` marks the cells whose hidden states will be used. By default all are."""
+        device = self.model.device
+        input_ids, attention_mask, position_ids = on_host(input_ids, attention_mask, position_ids)
         cells = sequence_cells(input_ids, attention_mask, position_ids)
-        tokens = input_ids.cpu().numpy().ravel()
+        tokens = input_ids.numpy().ravel()
         tree = PrefixTree.of([tokens[sequence] for sequence in cells])
+        node_of_cell = np.zeros(input_ids.shape, dtype=np.int64)
+        node_of_cell.ravel()[np.concatenate(cells)] = np.concatenate(tree.paths)
+        wanted = to_device(np.unique(node_of_cell[read]), device) if read is not None and read.any() else None
         options = {"output_router_logits": True} if output_router_logits else {}
-        output = self.run(tree.tokens, tree.positions, TreeLayout(tree, self.model.device), **options)
-        node_of_cell = np.zeros(len(tokens), dtype=np.int64)
-        node_of_cell[np.concatenate(cells)] = np.concatenate(tree.paths)
-        nodes = torch.from_numpy(node_of_cell).to(self.model.device)
+        output = self.run(tree.tokens, tree.positions, layout := TreeLayout(tree, device), wanted, **options)
+        for remark in layout.remarks - self._remarks:
+            self._remarks.add(remark)
+            self.note(remark)
+        nodes = to_device(node_of_cell, device)
         routed = None
         if output_router_logits:
-            routed = tuple(layer.flatten(0, -2).index_select(0, nodes) for layer in output.router_logits)
-        return TreePass(output.last_hidden_state[0], nodes.view_as(input_ids), routed)
+            routed = tuple(layer.flatten(0, -2).index_select(0, nodes.flatten()) for layer in output.router_logits)
+        return TreePass(output.last_hidden_state[0], nodes, routed, node_of_cell)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[tokens, width] -> [tokens, vocabulary], by the model's own head, with its scaling and capping."""
@@ -110,7 +150,19 @@ class SharedPrefix:
             return self._output_class(last_hidden_state=self._replayed)
         if any(options.get(name) is not None for name in ("cache", "past_key_values", "inputs_embeds")):
             raise Unsupported("the engine takes token ids, and no cache")
-        tree = self.run_batch(input_ids, attention_mask, position_ids, bool(options.get("output_router_logits")))
+        input_ids, attention_mask, position_ids = on_host(input_ids, attention_mask, position_ids)
+        read = self._last_tokens(input_ids, attention_mask) if self.reads_last_token else None
+        tree = self.run_batch(input_ids, attention_mask, position_ids, bool(options.get("output_router_logits")), read)
         hidden = tree.hidden.index_select(0, tree.nodes.flatten()).unflatten(0, tree.nodes.shape)
         routed = {} if tree.router_logits is None else {"router_logits": tree.router_logits}
         return self._output_class(last_hidden_state=hidden, **routed)
+
+    def _last_tokens(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> np.ndarray:
+        """Each row's end, by each of the ways in which heads find it: the pad token, the mask, the last column."""
+        ids = input_ids.numpy()
+        every = np.ones(ids.shape, dtype=bool)
+        masked = every if attention_mask is None else attention_mask.numpy() != 0
+        read = ~every
+        for used in (ids != self.model.config.get_text_config().pad_token_id, masked, every):
+            read[np.arange(len(ids)), (used * np.arange(ids.shape[1])).argmax(axis=1)] = True
+        return read

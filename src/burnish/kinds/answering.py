@@ -1,21 +1,25 @@
 """What the kinds in which a model answers prompts and rewards score the answers have in common."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing, nullcontext
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from burnish.engine.generation import Generation
-from burnish.errors import Key, under
+from burnish.errors import Key, SettingError, under
 from burnish.kinds.context import Context
 from burnish.kinds.reading import ReadingStage
 from burnish.kinds.stage import BASE, Input, Product, Survey
 from burnish.scoring.settings import Reward
+from burnish.settings import Resources
 
 if TYPE_CHECKING:
     from burnish.data.encoder import Encoder
+    from burnish.engine.vllm_choice import VllmPlan
     from burnish.scoring.answers import Prompt
     from burnish.scoring.functions import Attempt
     from burnish.scoring.scorer import Score, Scorer
@@ -60,6 +64,22 @@ class AnsweringStage(ReadingStage):
                 with under("rewards", index):
                     load_function(reward, root)
         super().verify(root)
+
+    def extra_devices(self, resources: Resources, device_type: str) -> int:
+        others = super().extra_devices(resources, device_type)
+        if not resources.samples_with_vllm(device_type):
+            return others
+        if not find_spec("vllm"):
+            key = "sampler" if resources.sampler == "vllm" else "sampler_devices"
+            raise SettingError(("resources", key), "needs vLLM, which is not installed. Install the `vllm` extra.")
+        return others + resources.sampler_devices
+
+    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
+        from burnish.engine.vllm_choice import VllmPlan
+        from burnish.models.hardware import Hardware
+
+        machine = Hardware.named(context.device), context.resources, context.extra_devices
+        return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter)
 
     def warm_up(self) -> None:
         import_module("burnish.scoring.reward_model")
@@ -130,11 +150,15 @@ class OneModelAnswering(AnsweringStage):
         from burnish.scoring.answers import answer_all
 
         hardware, reporter, watch = Hardware.named(context.device), context.reporter, context.watch
-        sampler = load_sampler(context.model(self.model), encoder, hardware, context.resources.shared_prefix, reporter)
-        chunks = answer_all(
-            prompts, n, sampler, self.decoding(), encoder, context.seed, context.scratch, reporter, watch
-        )
-        watch.start_working()
-        for attempts in chunks:
-            scored = list(zip(attempts, scorer(attempts), strict=True))
-            yield from (scored[start : start + n] for start in range(0, len(scored), n))
+        longest = max(len(prompt.token_ids) for prompt in prompts) + self.generation.max_new_tokens
+        vllm = self.vllm_plan(context, self.model, encoder).start(longest)
+        with closing(vllm) if vllm else nullcontext():
+            source, shared = context.model(self.model), context.resources.shared_prefix
+            sampler = vllm or load_sampler(source, encoder, hardware, shared, reporter)
+            chunks = answer_all(
+                prompts, n, sampler, self.decoding(), encoder, context.seed, context.scratch, reporter, watch
+            )
+            watch.start_working()
+            for attempts in chunks:
+                scored = list(zip(attempts, scorer(attempts), strict=True))
+                yield from (scored[start : start + n] for start in range(0, len(scored), n))

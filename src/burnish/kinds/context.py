@@ -1,6 +1,6 @@
 """What a stage is given when it runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -49,6 +49,7 @@ class Context:
     resources: Resources = field(default_factory=Resources)
     device: str = "cpu"
     watch: Watch = field(default_factory=Watch)
+    extra_devices: Sequence[str] = ()  # as CUDA_VISIBLE_DEVICES takes them
 
     def path(self, name: str) -> Path:
         return self.root / str(self.inputs[name].path)

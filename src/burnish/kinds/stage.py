@@ -16,7 +16,7 @@ from pydantic import Field
 from burnish.data.records import Shape, View
 from burnish.errors import Key
 from burnish.kinds.context import Context
-from burnish.settings import Settings
+from burnish.settings import Resources, Settings
 
 BASE = "base"
 
@@ -134,6 +134,10 @@ class Stage(Settings):
 
     def verify(self, root: Path) -> None:
         """Raise a `SettingError` for what only slow imports can find. A pass is remembered."""
+
+    def extra_devices(self, resources: Resources, device_type: str) -> int:
+        """How many it needs besides its own. Raise a `SettingError` for resources that cannot be honoured."""
+        return 0
 
     def warm_up(self) -> None:
         """Import what `run` needs, while another stage may still hold the device."""

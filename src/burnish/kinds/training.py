@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from functools import partial
+from importlib.util import find_spec
 from math import ceil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, PositiveInt, field_validator
+from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from burnish import markdown
 from burnish.data.chat import Supervise
@@ -15,6 +16,7 @@ from burnish.errors import SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.reading import ReadingStage
 from burnish.kinds.stage import BASE, Input, Product, Result, Survey
+from burnish.settings import Resources
 
 if TYPE_CHECKING:
     from burnish.data.encoder import Encoder
@@ -63,6 +65,11 @@ class TrainingStage(ReadingStage):
         from burnish.training.routine import verify
 
         verify(self.method(), self.batch_size, self.trainer, self.lora)
+
+    def extra_devices(self, resources: Resources, device_type: str) -> int:
+        if resources.liger and not (device_type == "cuda" and find_spec("liger_kernel")):
+            raise SettingError(("resources", "liger"), "needs a CUDA device and the `liger` extra.")
+        return super().extra_devices(resources, device_type)
 
     def warm_up(self) -> None:
         self.method()
@@ -131,6 +138,9 @@ class OfflineStage(TrainingStage):
     def layout(self) -> "tuple[Supervise, Packing | None]":
         return "assistant", None
 
+    def keeps_prompts_together(self) -> bool:
+        return False
+
     def trainer_arguments(self, encoded: "Encoded") -> dict[str, Any]:
         return {}
 
@@ -192,6 +202,7 @@ class OfflineStage(TrainingStage):
             limit=self.limit,
             skip=self.skip,
             seed=context.seed,
+            keyed=self.keeps_prompts_together(),
         )
         self._check_refusals(context, encoded.dropped)
         for reason, count in encoded.dropped.items():
@@ -213,3 +224,18 @@ class OfflineStage(TrainingStage):
                 f"is {self.data}, and {count} of its {rows} rows cannot be encoded for {self.model}, most because "
                 f"{next(iter(refused))}. `burnish inspect FILE --model MODEL` shows which.",
             )
+
+
+class PairStage(OfflineStage):
+    view: ClassVar = "pairs"
+
+    group_by_prompt: bool = False
+
+    @model_validator(mode="after")
+    def _one_order(self) -> Self:
+        if self.group_by_prompt and "train_sampling_strategy" in self.trainer:
+            raise ValueError("`group_by_prompt` and `trainer.train_sampling_strategy` both set the order; keep one")
+        return self
+
+    def keeps_prompts_together(self) -> bool:
+        return self.group_by_prompt

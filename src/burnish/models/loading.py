@@ -41,6 +41,8 @@ def load_model(
             config=config,
             dtype=dtype,
             use_safetensors=True,
+            # Transformers would fetch compiled kernels from the Hub, which no recipe pins or agrees to run.
+            use_kernels=False,
             output_loading_info=True,
             **source.options,
         )

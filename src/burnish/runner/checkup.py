@@ -115,7 +115,7 @@ class _Rehearsal:
         return {name: one for name, one in found.items() if one}
 
     def _context(self, step: Step, inputs: dict[str, Location]) -> Context:
-        device = devices.find_devices(step.resources.device)[0].type if step.stage.uses_device else "cpu"
+        device = devices.devices_for(step.stage, step.resources)[0][0].type if step.stage.uses_device else "cpu"
         return context_for(
             self.workspace,
             step.spec,

@@ -2,25 +2,29 @@
 
 import os
 import platform
+import random
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from burnish.errors import SettingError
+from burnish.kinds.stage import Stage
+from burnish.settings import Resources
 from burnish.storage import try_lock
 
 
 class Device(NamedTuple):
     type: str
     id: str = ""  # as CUDA_VISIBLE_DEVICES takes it
+    extra_ids: tuple[str, ...] = ()  # of those held with it
 
 
 def find_devices(wanted: str) -> list[Device]:
@@ -33,22 +37,37 @@ def find_devices(wanted: str) -> list[Device]:
     return found[wanted]
 
 
+def devices_for(stage: Stage, resources: Resources) -> tuple[list[Device], int]:
+    """The devices that a stage may use, and how many it holds besides its own. A server shares the one CPU."""
+    found = find_devices(resources.device)
+    extra = stage.extra_devices(resources, found[0].type)
+    if extra >= len(found) and found[0].type != "cpu":
+        raise SettingError(
+            ("resources", "sampler_devices"),
+            f"is {extra}, which with the stage's own makes {extra + 1} devices. This machine has {len(found)}.",
+        )
+    return found, min(extra, len(found) - 1)
+
+
 @contextmanager
-def hold_device(devices: list[Device], stores: Path, note: Callable[[str], None]) -> Iterator[Device]:
+def hold_device(devices: list[Device], stores: Path, note: Callable[[str], None], extra: int = 0) -> Iterator[Device]:
     """GPUs are locked for the whole machine. The CPU can be shared safely, so only for the workspace."""
+    folder = stores / "locks" if devices[0].type == "cpu" else Path(tempfile.gettempdir()) / f"burnish-{os.getuid()}"
     has_waited = False
     while True:
-        for device in devices:
-            shared = Path(tempfile.gettempdir()) / f"burnish-{os.getuid()}"
-            folder = stores / "locks" if device.type == "cpu" else shared
-            with try_lock(folder / f"{device.type}{device.id}.lock".replace("/", "_"), patience=0) as held:
-                if held:
-                    yield device
+        # All or none, so that two stages never each hold what the other waits for.
+        with ExitStack() as locks:
+            held = []
+            for device in devices:
+                lock = folder / f"{device.type}{device.id}.lock".replace("/", "_")
+                held += [device] if locks.enter_context(try_lock(lock, patience=0)) else []
+                if len(held) > extra:
+                    yield held[0]._replace(extra_ids=tuple(other.id for other in held[1:]))
                     return
         if not has_waited:
             has_waited = True
             note(f"Waiting for the {devices[0].type.upper()}, which another stage has.")
-        time.sleep(0.2)
+        time.sleep(random.uniform(0.1, 0.3))
 
 
 def select(device: Device, wanted: str, note: Callable[[str], None]) -> str:

@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -111,7 +111,7 @@ class Execution:
     ) -> None:
         work.finished.unlink(missing_ok=True)
         work.scratch.mkdir(exist_ok=True)
-        with self._device(stage, reporter) as (device, waited):
+        with self._device(stage, reporter) as (device, extra_devices, waited):
             started = time.monotonic()
             context = context_for(
                 self.workspace,
@@ -123,6 +123,7 @@ class Execution:
                 registry=MlflowRegistry(self.workspace.stores, journal),
                 device=device,
                 watch=self.watch,
+                extra_devices=extra_devices,
             )
             check_datasets(stage, context)
             result = self._attempt(stage, context)
@@ -150,18 +151,17 @@ class Execution:
             raise
 
     @contextmanager
-    def _device(self, stage: Stage, reporter: StepReporter) -> Iterator[tuple[str, float]]:
-        """torch's name for it, and the seconds spent waiting for it."""
-        with ExitStack() as held:
-            name, waited = "cpu", 0.0
-            if stage.uses_device:
-                candidates = devices.find_devices(self.resources.device)
-                stage.warm_up()
-                asked = time.monotonic()
-                device = held.enter_context(devices.hold_device(candidates, self.workspace.stores, reporter.note))
-                waited = round(time.monotonic() - asked, 1)
-                name = devices.select(device, self.resources.device, reporter.note)
-            yield name, waited
+    def _device(self, stage: Stage, reporter: StepReporter) -> Iterator[tuple[str, tuple[str, ...], float]]:
+        """torch's name for it, the ids of any further ones, and the seconds spent waiting for them."""
+        if not stage.uses_device:
+            yield "cpu", (), 0.0
+            return
+        candidates, extra = devices.devices_for(stage, self.resources)
+        stage.warm_up()
+        asked = time.monotonic()
+        with devices.hold_device(candidates, self.workspace.stores, reporter.note, extra) as device:
+            waited = round(time.monotonic() - asked, 1)
+            yield devices.select(device, self.resources.device, reporter.note), device.extra_ids, waited
 
     def _drop_scratch(self, work: Work) -> None:
         kept: Path = StepFiles(self.workspace, self.spec.recipe, self.spec.step).kept_checkpoints

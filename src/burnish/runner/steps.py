@@ -14,7 +14,7 @@ from burnish.errors import BurnishError, Interrupted, UserError
 from burnish.kinds.reading import check_dataset
 from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Step
-from burnish.runner.devices import find_devices
+from burnish.runner.devices import devices_for
 from burnish.runner.display import Display, duration
 from burnish.runner.events import FLOW_PID, PARENT_RUN, parse_event
 from burnish.runner.reaper import GRACE_SECONDS
@@ -44,7 +44,7 @@ class StepRunner:
         counts = [1]
         for step in (graph.steps[name] for name in todo if graph.steps[name].stage.uses_device):
             with graph.recipe.placing(step.spec.stage):
-                counts.append(len(find_devices(step.resources.device)))
+                counts.append(len(devices_for(step.stage, step.resources)[0]))
         # One more than the devices, so that the next stage has done its imports when a device comes free.
         self._device_slots = threading.Semaphore(max(counts) + 1)
         # What needs no model to have run goes first, so that bad data is found before any training.

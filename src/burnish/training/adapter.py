@@ -15,11 +15,13 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
+from burnish.data.encoding_rows import PROMPT_KEY
 from burnish.engine.head import Head, serve_plain, serve_shared
 from burnish.engine.probe import accelerate
 from burnish.engine.shared import SharedPrefix
 from burnish.errors import BurnishError
 from burnish.models.loading import ModelHead
+from burnish.training.grouping import ByPrompt
 from burnish.training.job import Job
 from burnish.training.micro_batches import Batch, Splitter, Unit, is_out_of_memory, select, units_of
 
@@ -91,6 +93,11 @@ class Adapter(Trainer):
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
+
+    def _get_train_sampler(self, *arguments: Any) -> Any:
+        if PROMPT_KEY in self.train_dataset.column_names:
+            return ByPrompt(map(tuple, self.train_dataset[PROMPT_KEY]), self.args.seed)
+        return super()._get_train_sampler(*arguments)
 
     def _save(self, output_dir: str, state_dict: Any = None) -> None:
         """Transformers renames some weights when it saves, and then skips them with a warning when it resumes."""

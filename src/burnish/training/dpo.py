@@ -1,6 +1,7 @@
 """TRL's DPO trainer on our tokens, with the reference's log-probabilities computed once and cached."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from burnish.models.outputs import distance, evaluating, tolerance
 from burnish.storage import digest, read_json, write_json
 from burnish.training.adapter import Adapter
 from burnish.training.job import Job
-from burnish.training.micro_batches import select
+from burnish.training.micro_batches import Batch, select
 
 _REFERENCE_ROWS = 256
 
@@ -52,26 +53,29 @@ class DpoTrainer(DPOTrainer, Adapter):
         file = job.cache / "reference" / f"{digest(*key, job.resources.micro_batch)}.json"
         with evaluating(self.model):
             if not file.exists():
-                starts = range(0, len(self.train_dataset), _REFERENCE_ROWS)
-                write_json(file, [pair for start in starts for pair in self._reference_of(start)])
+                write_json(file, self._reference())
             reference = np.array(read_json(file), dtype=np.float32)
             self._check_reference(torch.from_numpy(reference))
         for side, name in enumerate(("ref_chosen_logps", "ref_rejected_logps")):
             self.train_dataset: Dataset = self.train_dataset.add_column(name, reference[:, side])
 
-    def _reference_of(self, start: int) -> list[list[float]]:
-        total = len(self.train_dataset)
-        rows = self.train_dataset.select(range(start, min(total, start + _REFERENCE_ROWS)))
-        batch = self._prepare_inputs(self.data_collator(list(rows)))
-        done = start
+    def _reference(self) -> list[list[float]]:
+        """Here the order is free, so a prompt's pairs go together wherever they are in the epoch."""
+        order = np.argsort([hash(tuple(ids)) for ids in self.train_dataset["prompt_ids"]], kind="stable")
+        done = 0
 
-        def sides(part: list[int]) -> torch.Tensor:
+        def sides(batch: Batch, part: list[int]) -> torch.Tensor:
             nonlocal done
-            logps = torch.stack(self.compute_ref_log_probs(self.model, select(batch, part, len(rows))), dim=1)
-            self.job.reporter.progress(done := done + len(part), total, "reference")
-            return logps
+            logps = self.compute_ref_log_probs(self.model, select(batch, part, len(batch["input_ids"]) // 2))
+            self.job.reporter.progress(done := done + len(part), len(order), "reference")
+            return torch.stack(logps, dim=1)
 
-        return self.in_parts(self.units(batch), sides).tolist()
+        found = []
+        for start in range(0, len(order), _REFERENCE_ROWS):
+            rows = self.train_dataset.select(order[start : start + _REFERENCE_ROWS], keep_in_memory=True)
+            batch = self._prepare_inputs(self.data_collator(list(rows)))
+            found.append(self.in_parts(self.units(batch), partial(sides, batch)))
+        return torch.cat(found)[order.argsort()].tolist()
 
     @torch.no_grad()
     def _check_reference(self, reference: torch.Tensor) -> None:

@@ -14,12 +14,15 @@ from trl.trainer.utils import RepeatSampler, add_fused_lm_head
 from burnish.engine.generation import Generation, Request
 from burnish.engine.head import Head
 from burnish.engine.sampler import BuiltinSampler
+from burnish.engine.vllm_base import VllmSampler
+from burnish.engine.vllm_choice import VllmPlan
 from burnish.errors import BurnishError, SettingError
 from burnish.scoring.answers import Prompt, answer_row
 from burnish.scoring.functions import Attempt
 from burnish.scoring.scorer import Scorer
 from burnish.storage import write_lines
 from burnish.training.adapter import Adapter
+from burnish.training.following import Following
 from burnish.training.job import Job
 from burnish.training.micro_batches import Batch, Unit, units_of
 from burnish.training.options import checked_options
@@ -28,6 +31,7 @@ from burnish.training.options import checked_options
 _TOKEN_MEANS = ("bnpo", "dapo", "cispo", "vespo")
 # How many steps in a row may teach nothing.
 PATIENCE = 20
+_WITNESS_TOKENS = 128
 
 
 def prompt_dataset(prompts: Sequence[Prompt]) -> Dataset:
@@ -45,9 +49,11 @@ class GrpoTrainer(GRPOTrainer, Adapter):
         prompts: Sequence[Prompt],
         generation: Generation,
         scorer: Scorer,
+        vllm: VllmPlan | None = None,
         **arguments: Any,
     ) -> None:
-        self.prompts, self.generation, self.scorer = prompts, generation, scorer
+        self.prompts, self.generation, self.scorer, self.vllm = prompts, generation, scorer, vllm
+        self.following: Following | None = None
         needed = args.generation_batch_size // args.num_generations
         if len(prompts) < needed:
             raise SettingError(("batch_size",), f"needs {needed} prompts, and the data has {len(prompts)}.")
@@ -75,11 +81,37 @@ class GrpoTrainer(GRPOTrainer, Adapter):
         super().set_up(job, undo)
         self.eos_token_ids = list(job.encoder.stop_ids)
         self.sampler = BuiltinSampler(self.bare_model, self.engine, self.eos_token_ids, job.hardware.cached_tokens)
+        longest = max(len(prompt.token_ids) for prompt in self.prompts) + self.generation.max_new_tokens
+        if self.vllm and (sampler := self.vllm.start(longest, self._lead)):
+            undo.callback(self._let_go, sampler)
+            self._correct_for_vllm()
         if self.ref_model is not None:
             add_fused_lm_head(self.ref_model.eval().requires_grad_(False), temperature=self.temperature)
             self.attach_engine(self.ref_model, undo)
         if spare := len(self.prompts) % (self.args.generation_batch_size // self.num_generations):
             job.reporter.note(f"{spare} prompts sit out each epoch, since they do not fill a batch.")
+
+    def _lead(self, sampler: VllmSampler) -> None:
+        witness = self.prompts[0].token_ids[-_WITNESS_TOKENS:]
+        self.following = Following(self, sampler, witness, self.job.checkpoints.parent)
+
+    def _let_go(self, sampler: VllmSampler) -> None:
+        self.following = None
+        sampler.close()
+
+    def _correct_for_vllm(self) -> None:
+        """Switch on TRL's importance weights, which make up for the gap between the sampler and the trainer."""
+        if not self.args.vllm_importance_sampling_correction:
+            return
+        if self.generation != Generation(**self.generation.model_dump(include={"max_new_tokens", "temperature"})):
+            self.job.reporter.note(
+                "Answers get no importance weights, since with `top_p`, `top_k`, `min_p` or `repetition_penalty` "
+                "vLLM's log-probabilities are not the model's."
+            )
+            return
+        self.use_vllm = True
+        if self.loss_type == "vespo":  # it takes only weights for each token
+            self.vllm_importance_sampling_mode = self.args.vllm_importance_sampling_mode.replace("sequence", "token")
 
     def finish(self) -> dict[str, float]:
         write_lines(self.job.out / "answers.jsonl", self._last_answers)
@@ -158,10 +190,14 @@ class GrpoTrainer(GRPOTrainer, Adapter):
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return [prompt.token_ids for prompt in self._asked], None, {}
 
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[list[list[int]], None, None]:
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[list[list[int]], Any, None]:
         requests = [Request(ids, (self.args.seed, self.state.global_step, i)) for i, ids in enumerate(prompt_ids)]
-        with self.accelerator.autocast():
-            return self.sampler(requests, self.generation), None, None
+        if self.following is None:
+            with self.accelerator.autocast():
+                return self.sampler(requests, self.generation), None, None
+        self._metrics["train"]["sampler_gap"].append(self.following.update())
+        answers, log_probs = zip(*self.following.sampler.rollouts(requests, self.generation), strict=True)
+        return list(answers), list(log_probs) if self.use_vllm else None, None
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, texts: Any, answers: list[list[int]]) -> torch.Tensor:
         attempts = [

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from burnish.engine.tree import in_tree_order, shared_length
+from burnish.engine.tree import in_tree_order
 
 Batch = dict[str, Any]
 # The sequences that must stay together: a row, or the two sides of a pair.
@@ -25,27 +25,44 @@ class Splitter:
         order = [index for index, _ in in_tree_order([unit[0] for unit in units])]
         if self.max_units is not None:
             return [order[start : start + self.max_units] for start in range(0, len(order), self.max_units)]
-        before = [None, *(units[index][0] for index in order)]
-        costs = [self._tokens(units[index], previous) for index, previous in zip(order, before, strict=False)]
-        # Even parts, so that no small one is left over at the end.
-        aim = sum(costs) / max(1, ceil(sum(costs) / self.max_tokens))
-        parts: list[list[int]] = []
-        used = 0
-        for index, cost in zip(order, costs, strict=True):
-            if not parts or used >= aim or used + cost > self.max_tokens:
-                parts.append([])
-                used, cost = 0, self._tokens(units[index], None)
-            parts[-1].append(index)
-            used += cost
-        return parts
+        return [order[start:stop] for start, stop in pairwise(self._bounds([units[index] for index in order]))]
 
-    def _tokens(self, unit: Unit, previous: np.ndarray | None) -> int:
-        tokens = 0
-        for sequence in unit:
-            shared = shared_length(previous, sequence) if self.shares_prefixes and previous is not None else 0
-            tokens += len(sequence) - shared
-            previous = sequence
-        return tokens
+    def _bounds(self, units: Sequence[Unit]) -> list[int]:
+        """Where to cut so that the fewest tokens are computed again, by dynamic programming from the end."""
+        if not units:
+            return []
+        sequences, sides = [sequence for unit in units for sequence in unit], len(units[0])
+        lengths = np.array([len(sequence) for sequence in sequences])
+        # What the plain pass needs for the largest unit has to fit anyway, so other units may join it for as much.
+        most = max(self.max_tokens, int(lengths.reshape(-1, sides).sum(axis=1).max()))
+        overlaps, shared = _Overlaps(sequences), np.zeros_like(lengths)
+        least, stops = np.zeros(len(units) + 1), [0] * len(units)
+        for start in reversed(range(len(units))):
+            for first in range(start * sides, (start + 1) * sides) if self.shares_prefixes else ():
+                shared[first + 1 :] = np.maximum(shared, overlaps.of(first))[first + 1 :]
+            tokens = (lengths - shared)[start * sides :].cumsum()[sides - 1 :: sides]
+            tokens = tokens[tokens <= most]
+            # A pass has a cost of its own. The square breaks ties towards even parts.
+            costs = tokens + most / 16 + tokens**2 / (64 * most) + least[start + 1 :][: len(tokens)]
+            least[start], stops[start] = costs.min(), start + 1 + int(costs.argmin())
+        bounds = [0]
+        while bounds[-1] < len(units):
+            bounds.append(stops[bounds[-1]])
+        return bounds
+
+
+class _Overlaps:
+    """In sorted order, two sequences share the least that any neighbours between them do."""
+
+    def __init__(self, sequences: Sequence[np.ndarray]) -> None:
+        order, self.with_previous = np.array(list(in_tree_order(sequences))).T
+        self.ranks = order.argsort()
+
+    def of(self, index: int) -> np.ndarray:
+        """How many tokens each other sequence shares with this one."""
+        before, after = np.split(self.with_previous[1:], [self.ranks[index]])
+        runs = np.minimum.accumulate(before[::-1])[::-1], [0], np.minimum.accumulate(after)
+        return np.concatenate(runs)[self.ranks]
 
 
 def units_of(input_ids: torch.Tensor, attention_mask: torch.Tensor, sides: int) -> list[Unit]:

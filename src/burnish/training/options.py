@@ -30,14 +30,15 @@ _OWNED = {
     "dataset_* remove_unused_columns": "Shape the data in a `prepare` stage.",
     "model_init_kwargs trust_remote_code use_cache": "Use the recipe's `model` and `trust_remote_code`.",
     "bf16 fp16 use_cpu": "Precision follows from the device; see `resources.device`.",
-    "use_vllm vllm_* use_transformers_* transformers_continuous_* ds3_*": "Answers come from its own sampler.",
+    "use_vllm vllm_[!i]* use_transformers_* transformers_continuous_* ds3_*": "Use `resources.sampler`.",
     "per_device_train_batch_size gradient_accumulation_steps auto_find_batch_size generation_batch_size "
     "average_tokens_across_devices": "Use the stage's `batch_size`, and `resources.micro_batch` for memory.",
     "gradient_checkpointing* activation_checkpointing*": "Use `resources.gradient_checkpointing`.",
     "precompute_ref_* sync_ref_model ref_model_*": "The reference is the stage's input model, held fixed.",
     "reward_weights": "Give each of the stage's `rewards` a `weight`.",
     "fsdp* deepspeed ddp_* parallelism_config accelerator_config local_rank": "A stage runs on one device.",
-    "torch_compile* use_liger_kernel liger_* cast_lm_head_to_fp32 activation_offloading "
+    "use_liger_kernel liger_*": "Use `resources.liger`.",
+    "torch_compile* cast_lm_head_to_fp32 activation_offloading "
     "torch_empty_cache_steps max_tool_calling_iterations": "It does not work with burnish's training step.",
 }
 

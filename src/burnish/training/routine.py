@@ -11,9 +11,11 @@ import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, set_seed
 
+from burnish.engine.vllm_base import VllmFailure
 from burnish.errors import BurnishError, Interrupted, SettingError, UserError, under
 from burnish.models import lora
 from burnish.models.hardware import keep_freed_memory
+from burnish.models.liger import use_liger
 from burnish.models.loading import fit_to_tokenizer, load_config, load_model
 from burnish.models.outputs import outputs_on, tolerance
 from burnish.models.saving import Expected, check_saved, has_tied_embeddings, save_adapter, save_model
@@ -107,6 +109,8 @@ def _train_and_save(
     dtype = torch.float32 if job.lora is None else job.hardware.dtype
     model = load_model(job.source, method.model_head, dtype, job.hardware.device)
     fit_to_tokenizer(model, job.encoder)
+    if job.resources.liger:
+        use_liger(model, witness)
     before, tied = outputs_on(model, witness), has_tied_embeddings(model)
     limit = tolerance(exact=not job.hardware.bfloat16)
 
@@ -147,7 +151,7 @@ def _run(trainer: Adapter, job: Job) -> None:
     with job.watch.deferring():
         try:
             trainer.train(resume_from_checkpoint=checkpoints.newest())
-        except Interrupted:
+        except (Interrupted, VllmFailure):
             checkpoints.save()
             raise
         job.watch.has_read_all = True

@@ -1,0 +1,59 @@
+"""From logits to the targets' log-probabilities, and what else a trainer reads of each distribution."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# Each takes [tokens, vocabulary] logits, their log-softmax and their softmax.
+STATISTICS: dict[str, Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "entropy": lambda _, log_probs, probs: -torch.linalg.vecdot(probs, log_probs),
+    "mean_logits": lambda logits, _, __: logits.mean(dim=1),
+    "log_sum_sq_probs": lambda _, log_probs, __: (2 * log_probs).logsumexp(dim=1),
+    "top1": lambda logits, _, __: logits.max(dim=1).indices,
+}
+# A block of this many logits stays in a CPU's cache through all of the passes over it.
+_CPU_BLOCK = 2**19
+
+
+def summarise(
+    logits: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, names: Sequence[str], differentiable: Sequence[str]
+) -> dict[str, torch.Tensor]:
+    """A value for each target, which is predicted by its row of `logits`. The logits may be overwritten."""
+    if differentiable and torch.is_grad_enabled():
+        log_probs = logits.log_softmax(dim=1)
+        picked, probs = log_probs[rows, targets], log_probs.exp()
+        figures = [STATISTICS[name](logits, log_probs, probs) for name in names]
+    else:
+        picked, *figures = _InPlace.apply(logits, rows, targets, names)
+    return {"log_probs": picked} | {name: figure.gather(0, rows) for name, figure in zip(names, figures, strict=True)}
+
+
+class _InPlace(torch.autograd.Function):
+    """The logits' buffer becomes the probabilities, and then the gradient. Autograd would make four more like it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, names: Sequence[str]
+    ) -> tuple[torch.Tensor, ...]:
+        buffer = logits.detach()
+        picked, found = buffer[rows, targets], []
+        size = max(1, _CPU_BLOCK // buffer.shape[1]) if buffer.is_cpu else len(buffer)
+        with torch.autocast(buffer.device.type, enabled=False):
+            for block in buffer.split(size):
+                log_probs = block.log_softmax(dim=1)
+                probs = log_probs.exp()
+                # The top token's logit and log-probability give the normaliser, without another pass of exp.
+                ends = [block.amax(dim=1), log_probs.amax(dim=1)]
+                found.append([*ends, *(STATISTICS[name](block, log_probs, probs) for name in names)])
+                block.copy_(probs)
+        top_logit, top_log_prob, *figures = (torch.cat(column) for column in zip(*found, strict=True))
+        ctx.save_for_backward(buffer, rows, targets)
+        ctx.mark_non_differentiable(*figures)
+        return picked - top_logit[rows] + top_log_prob[rows], *figures
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        probs, rows, targets = ctx.saved_tensors
+        probs.mul_(-grad.new_zeros(len(probs)).index_add_(0, rows, grad)[:, None])
+        return probs.index_put_((rows, targets), grad, accumulate=True), None, None, None

@@ -1,0 +1,32 @@
+"""Past the last attention no token reads another, so only the tokens whose outputs are read need computing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Call(NamedTuple):
+    """A module's call, as the probe saw it."""
+
+    module: torch.nn.Module
+    arguments: tuple[Any, ...]
+    attentions_before: int
+    is_token_wise: bool  # it took one [1, tokens, width] tensor and nothing else, and gave one
+
+
+def tail_of(calls: Sequence[Call], attentions: int) -> list[torch.nn.Module]:
+    """The outermost modules with a matrix of weights that ran only after the last of `attentions`."""
+    earlier = {call.module for call in calls if call.attentions_before < attentions or not call.is_token_wise}
+    late = dict.fromkeys(call.module for call in calls if call.module not in earlier)
+    heavy = [module for module in late if any(weight.dim() > 1 for weight in module.parameters())]
+    inner = {child for module in heavy for child in module.modules() if child is not module}
+    return [module for module in heavy if module not in inner]
+
+
+def on_rows(forward: Callable[..., torch.Tensor], rows: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+    """`forward` of these tokens, and zeros for the rest."""
+    if rows is None:
+        return forward(x)
+    output = forward(x.index_select(1, rows))
+    return output.new_zeros(1, x.shape[1], output.shape[2]).index_copy(1, rows, output)

@@ -1,0 +1,65 @@
+"""A whole tree's causal attention in one call of PyTorch's variable-length kernel, which needs CUDA."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+from burnish.engine.tree import PrefixTree
+
+
+class Branches:
+    """Each branch is a sequence whose keys are its ancestors and then itself. The kernel aligns their ends."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device, kernel: Callable[..., object] = varlen_attn) -> None:
+        keys = [np.concatenate([one.ancestors, np.arange(one.start, one.stop)]) for one in tree.branches]
+        counts = [one.stop - one.start for one in tree.branches], list(map(len, keys))
+        self.keys = torch.from_numpy(np.concatenate(keys)).to(device, non_blocking=True)
+        bounds = [torch.tensor([0, *accumulate(one)], dtype=torch.int32) for one in counts]
+        self.bounds = [one.to(device, non_blocking=True) for one in bounds]
+        self.longest, self.kernel = list(map(max, counts)), kernel
+
+    def __call__(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+    ) -> torch.Tensor:
+        """[1, heads, tokens, width] each -> [1, tokens, heads, width]."""
+        # Under autocast the rotary embedding leaves queries and keys in float32.
+        query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+        output = self.kernel(
+            query.contiguous(),
+            key.index_select(0, self.keys),
+            value.index_select(0, self.keys),
+            *self.bounds,
+            *self.longest,
+            scale=scale,
+            window_size=(-1, 0),
+            enable_gqa=query.shape[1] != key.shape[1],
+        )
+        return torch.as_tensor(output)[None]
+
+
+@cache
+def varlen_fault(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> str | None:
+    """Why the kernel cannot serve these shapes, if it cannot. Its backends differ in what they take and align."""
+    tree = PrefixTree.of([np.array([1, 2, 3, 4, 5, 6]), np.array([1, 2, 3, 4, 7, 8, 9])])
+    random = torch.Generator().manual_seed(0)
+    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        states = [
+            torch.randn(1, count, len(tree.tokens), width, generator=random).to(device, dtype).requires_grad_()
+            for count in (heads, key_heads, key_heads)
+        ]
+        nodes = np.arange(len(tree.tokens))
+        sees = torch.from_numpy((nodes <= nodes[:, None]) & (nodes[:, None] < tree.ends)).to(device)
+        expected = scaled_dot_product_attention(states[0], states[1], states[2], sees, enable_gqa=True).transpose(1, 2)
+        try:
+            found = Branches(tree, device)(states[0], states[1], states[2], None)
+            ours, plain = ([x, *torch.autograd.grad(x.square().sum(), states)] for x in (found, expected))
+        except (RuntimeError, ValueError) as error:
+            return f"it fails here ({str(error).splitlines()[0][:120]})"
+    if all((a - b).float().norm() <= 0.03 * b.float().norm() for a, b in zip(ours, plain, strict=True)):
+        return None
+    return "it gives other results here"

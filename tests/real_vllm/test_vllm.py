@@ -1,0 +1,110 @@
+"""Against a real vLLM: `make test-vllm`."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+from stage_runs import CHAT, SHORT, Recorder, reward_file, run
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from burnish.engine.generation import Generation, Request
+from burnish.engine.vllm_base import Launch, VllmFailure
+from burnish.engine.vllm_server import VllmServer
+from burnish.models.hardware import Hardware
+from burnish.models.loading import load_encoder
+from burnish.models.source import ModelSource
+from burnish.training.following import Following
+
+pytestmark = pytest.mark.vllm
+MODES = {"colocated": {"sampler": "vllm"}, "server": {"sampler_devices": 1}}
+GRPO = {"rewards": ["json_fields"], "generation": SHORT | {"temperature": 0.8}, "batch_size": 8}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, tiny, requests_data):
+    """As `tuned`, with heads wide enough for vLLM's kernels."""
+    base = tmp_path_factory.mktemp("wide")
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(tiny, head_dim=32)
+    AutoModelForCausalLM.from_config(config).save_pretrained(base)
+    AutoTokenizer.from_pretrained(tiny).save_pretrained(base)
+    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 8}}
+    return run("sft", settings, tmp_path_factory.mktemp("tuned"), base=base, data=requests_data).out / "model"
+
+
+@pytest.fixture(autouse=True)
+def small_cache(monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+
+def servers():
+    return [one for one in psutil.Process().children() if "--host" in one.cmdline()]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_greedy_answers_are_those_of_the_built_in_sampler(tmp_path, model, requests_data, mode):
+    settings, given = {"rewards": ["json_fields"], "generation": SHORT}, {"base": model, "data": requests_data}
+    ran = run("evaluate", settings, tmp_path, resources=MODES[mode], **given)
+    assert ran.reporter.said("Sampling with vLLM")
+    assert ran.answers == run("evaluate", settings, tmp_path / "builtin", **given).answers
+    assert not servers()
+
+
+@pytest.mark.parametrize(
+    ("mode", "lora"), [("colocated", None), ("colocated", {"r": 8}), ("server", {"r": 8})], ids=str
+)
+def test_grpo_learns_and_the_sampler_follows(tmp_path, model, requests_data, mode, lora):
+    reward_file(tmp_path, "def red(completions):\n    return [float('red' in c[0]['content']) for c in completions]\n")
+    settings = GRPO | {
+        "lora": lora,
+        "rewards": ["rewards.py:red"],
+        "trainer": {"learning_rate": 3e-3, "num_train_epochs": 2},
+    }
+    ran = run("grpo", settings, tmp_path, resources=MODES[mode], base=model, data=requests_data)
+    rewards = ran.curve("reward")
+    print(f"{mode}, LoRA {lora}: the largest gap is {max(ran.curve('sampler_gap')):.1e}")
+    assert sum(rewards[-5:]) > sum(rewards[:5]) + 0.5
+    assert max(ran.curve("sampler_gap")) < 1e-4
+    assert max(ran.curve("sampling/sampling_logp_difference/mean")) < 1e-4
+    assert not servers()
+
+
+def test_weights_that_stop_arriving_stop_the_stage(tmp_path, model, requests_data, monkeypatch):
+    reporter = Recorder(on_step=lambda step: step == 2 and monkeypatch.setattr(Following, "_send", lambda _: None))
+    settings = GRPO | {"trainer": {"learning_rate": 1e-5}}
+    with pytest.raises(VllmFailure, match="have stopped following the trainer's: at step 2"):
+        run("grpo", settings, tmp_path, resources=MODES["colocated"], reporter=reporter, base=model, data=requests_data)
+
+
+def test_a_dead_server_stops_the_stage_and_its_work_is_kept(tmp_path, model, requests_data):
+    reporter = Recorder(on_step=lambda step: step == 2 and servers()[0].kill())
+    settings, given = GRPO | {"limit": 32}, {"base": model, "data": requests_data}
+    with pytest.raises(VllmFailure, match="The vLLM server died"):
+        run("grpo", settings, tmp_path, resources=MODES["server"], reporter=reporter, **given)
+    assert run("grpo", settings, tmp_path, **given).reporter.said("Resuming from step 2.")
+
+
+def test_seeds_repeat_and_a_silent_server_is_an_error(tmp_path, model):
+    source = ModelSource(str(model))
+    launch = Launch(source, Hardware.named("cpu"), load_encoder(source, CHAT).stop_ids, 64, 0.3)
+    server = VllmServer(launch, [], 300, tmp_path / "vllm.log")
+    try:
+        requests = [Request([5, 6, 7], (seed,)) for seed in range(8)]
+        answers = server(requests, hot := Generation(max_new_tokens=8, temperature=2))
+        assert len(set(map(tuple, answers))) > 4
+        assert server(requests[3:5], hot) == answers[3:5]
+        (listener,) = psutil.Process(server.process.pid).net_connections()[:1]
+        assert listener.laddr.ip == "127.0.0.1"
+
+        server.timeout, stopped = 3, time.monotonic()
+        os.killpg(server.process.pid, signal.SIGSTOP)
+        with pytest.raises(VllmFailure, match=r"was silent for resources.sampler_timeout \(3 s\)"):
+            server(requests, hot)
+        assert time.monotonic() >= stopped + 3
+        assert server.process.poll() is not None
+    finally:
+        server.close()
