@@ -9,12 +9,15 @@ from stage_runs import Recorder
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 from transformers.masking_utils import causal_mask_function
 
 from burnish.engine.attention import Kernel, TreeLayout
+from burnish.engine.generation import Generation, Request
 from burnish.engine.head import Head, serve_shared
 from burnish.engine.probe import accelerate
+from burnish.engine.sampler import BuiltinSampler
 from burnish.engine.tree import PrefixTree
 from burnish.engine.varlen import Branches, varlen_fault
 
@@ -45,6 +48,22 @@ def test_a_device_without_the_kernel_gets_the_blocks_and_a_remark():
     layout.branches = Branches(TREE, CPU)
     assert torch.equal(layout.under(causal_mask_function)(Kernel(None, 0, None), *states), expected)
     assert "attention kernel is not used, since it fails here" in layout.remarks.pop()
+
+
+def test_the_kernel_can_first_be_tried_inside_a_checkpointed_layer():
+    layout, states = TreeLayout(TREE, CPU), torch.randn(1, 2, len(TREE.tokens), 8, requires_grad=True)
+    attend, layout.branches = layout.under(causal_mask_function), Branches(TREE, CPU)
+    varlen_fault.cache_clear()
+    checkpoint(attend, Kernel(None, 0, None), states, states, states, use_reentrant=False).sum().backward()
+    assert states.grad.any()
+
+
+def test_under_autocast_decoding_follows_the_plain_pass(tuned):
+    model = AutoModelForCausalLM.from_pretrained(tuned, use_kernels=False)
+    requests, greedy = [Request([5, 6, 7, token], [0]) for token in (8, 9)], Generation(max_new_tokens=3, temperature=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        plain = BuiltinSampler(model, None, [2], 1000)(requests, greedy)
+        assert BuiltinSampler(model, accelerate(model, Recorder()), [2], 1000)(requests, greedy) == plain
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -115,3 +115,17 @@ def test_inspect_prints_any_text_in_an_ascii_locale(tmp_path):
     Path("some.jsonl").write_text('{"text": "Zoë"}', encoding="utf-8")
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     assert "Zoë" in Shell(tmp_path)("burnish", "inspect", "some.jsonl", "--json", **ascii_only)
+
+
+@pytest.mark.parametrize(
+    ("resources", "message"),
+    [
+        ("{sampler: vllm}", "stages.pairs.resources.sampler needs vLLM, which is not installed"),
+        ("{sampler_devices: 1}", "stages.pairs.resources.sampler_devices needs vLLM"),
+        ("{liger: true}", "stages.sft.resources.liger needs a CUDA device"),
+    ],
+)
+def test_check_refuses_resources_that_this_machine_cannot_honour(burnish, resources, message):
+    said = burnish("check", recipe=f"{RECIPE}resources: {resources}\n")
+    assert said.status == 2
+    assert message in said.err

@@ -165,7 +165,10 @@ class _NextTokens:
             trunk_keys, trunk_values = (held[0] for held in cache.trunk[layer])
             # The query heads that share a key head pose as its tokens.
             grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-            products = torch.cat([by_trunk(grouped, trunk_keys.mT), grouped @ keys.mT], dim=3)
+            grouped, keys, trunk_keys = grouped.float(), keys.float(), trunk_keys.float()
+            # In half precision a large product would be off by enough to change what is sampled.
+            with torch.autocast(cache.device.type, enabled=False):
+                products = torch.cat([by_trunk(grouped, trunk_keys.mT), grouped @ keys.mT], dim=3)
             weights = kernel.weights(products, query.shape[-1], sees).to(values.dtype)
             output = by_trunk(weights[..., :trunk], trunk_values) + weights[..., trunk:] @ values
             return output.flatten(1, 2)[None]

@@ -27,12 +27,11 @@ class Branches:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
     ) -> torch.Tensor:
         """[1, heads, tokens, width] each -> [1, tokens, heads, width]."""
-        # Under autocast the rotary embedding leaves queries and keys in float32.
-        query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+        # Under autocast queries and keys come in float32. A shared node's gradients are summed in float32 too.
         output = self.kernel(
-            query.contiguous(),
-            key.index_select(0, self.keys),
-            value.index_select(0, self.keys),
+            query.to(value.dtype).contiguous(),
+            *(x.float().index_select(0, self.keys).to(value.dtype) for x in (key, value)),
             *self.bounds,
             *self.longest,
             scale=scale,
@@ -47,7 +46,9 @@ def varlen_fault(device: torch.device, dtype: torch.dtype, heads: int, key_heads
     """Why the kernel cannot serve these shapes, if it cannot. Its backends differ in what they take and align."""
     tree = PrefixTree.of([np.array([1, 2, 3, 4, 5, 6]), np.array([1, 2, 3, 4, 7, 8, 9])])
     random = torch.Generator().manual_seed(0)
-    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+    # The first call may come from inside a checkpointed layer, whose recomputation would not repeat this.
+    own_tensors = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    with torch.enable_grad(), torch.autocast(device.type, enabled=False), own_tensors:
         states = [
             torch.randn(1, count, len(tree.tokens), width, generator=random).to(device, dtype).requires_grad_()
             for count in (heads, key_heads, key_heads)

@@ -40,12 +40,13 @@ class VllmServer(VllmSampler):
         options = launch.engine_arguments() | {"host": "127.0.0.1", "port": port, "uvicorn_log_level": "warning"}
         if launch.hardware.device.type == "cuda":
             options |= {"tensor_parallel_size": len(devices), "weight_transfer_config": json.dumps({"backend": "nccl"})}
-        command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", options.pop("model")]
+        command: list[Any] = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", options.pop("model")]
         for name, value in options.items():
             flag = f"--{name.replace('_', '-')}"
             command += [flag] if value is True else [flag, str(value)] if value else []
         # The trainer's end of the weights' transfer reads these too.
-        os.environ |= LOOPBACK
+        unproxied = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
+        os.environ |= LOOPBACK | {"no_proxy": f"{unproxied},127.0.0.1".lstrip(",")}
         # The routes that take new weights exist only in its development mode.
         environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "CUDA_VISIBLE_DEVICES": ",".join(devices)}
         environment.pop("VLLM_API_KEY", None)

@@ -21,7 +21,7 @@ class Hardware:
         if device.startswith("cuda"):
             bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
             return cls(torch.device(device), bfloat16, True, 8192, 2**16)
-        return cls(torch.device(device), False, False, 1024, 2**14)
+        return cls(torch.device(device), False, False, 768, 2**14)
 
     @property
     def dtype(self) -> torch.dtype:

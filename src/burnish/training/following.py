@@ -23,6 +23,8 @@ class Following:
 
     def __init__(self, trainer: Adapter, sampler: VllmSampler, witness: Sequence[int], scratch: Path) -> None:
         self.trainer, self.sampler, self.witness, self.scratch = trainer, sampler, witness, scratch
+        if any("token_adapter" in name for name, _ in trainer.model.named_parameters()):
+            raise VllmFailure("vLLM cannot take the embeddings that LoRA trains for a template's new tokens.")
         self._last_change = self._log_probs()
         self.noise = _gap(*self._last_change)
         at_start, least = _HALF_GAPS if trainer.args.bf16 else _FLOAT32_GAPS

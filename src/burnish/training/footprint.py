@@ -47,7 +47,7 @@ def training_footprint(job: Job, head: ModelHead, step_tokens: int, longest: int
     if job.hardware.checkpointing if checkpointing is None else checkpointing:
         layers = getattr(config, "num_hidden_layers", 1)
         kept = kept // layers + layers * model.get_input_embeddings().weight.shape[1]
-    logits = 0 if head != "language" else 12 * min(tokens * config.vocab_size, LOGITS_AT_ONCE)
+    logits = 0 if head != "language" else 6 * min(tokens * config.vocab_size, LOGITS_AT_ONCE)
     frozen = 0 if job.lora is None else weights * size
     # A trained weight has its gradient and Adam's two moments.
     memory = _RUNTIME + frozen + 16 * trained + tokens * kept * size + logits
