@@ -1,0 +1,43 @@
+"""Do each run in a process of its own."""
+
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from meter import Meter, Task
+
+
+def call(device: str, name: str, *arguments: Any) -> Any:
+    """A function of `ours`."""
+    return _in_new_process(device, _call, name, arguments)
+
+
+def run(task: Task, options: Any, gradient_file: Path | None = None) -> dict:
+    """TRL with these options, or without any, burnish."""
+    return _in_new_process(task.device, _run, task, options, gradient_file)
+
+
+def _in_new_process(device: str, function: Any, *arguments: Any) -> Any:
+    os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    # Forked from one that has done nothing but the imports, which take longer than some runs. CUDA allows no fork.
+    context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+    context.set_forkserver_preload([f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "reward", "grpo")])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _call(name: str, arguments: tuple) -> Any:
+    return getattr(import_module("ours"), name)(*arguments)
+
+
+def _run(task: Task, options: Any, gradient_file: Path | None) -> dict:
+    meter = Meter(task.device, gradient_file)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        if options is None:
+            return import_module("ours").run(task, meter, Path(folder))
+        return import_module("theirs").run(task, meter, Path(folder), options)

@@ -1,0 +1,106 @@
+"""burnish's side: its trainers and its sampler, with default resources."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from meter import OPTIMISER, Meter, Task, fix_rollouts, peak_flops
+from transformers import set_seed
+from workloads import ANSWERS_EACH, MAX_NEW_TOKENS
+
+from burnish.data.chat import ChatFormat
+from burnish.data.store import write_splits
+from burnish.engine.generation import Generation, Request
+from burnish.engine.sampler import load_sampler
+from burnish.kinds.context import Context, Location
+from burnish.kinds.registry import load_kind
+from burnish.models.hardware import Hardware, keep_freed_memory
+from burnish.models.loading import fit_to_tokenizer, load_encoder, load_model
+from burnish.models.source import ModelSource
+from burnish.scoring.answers import encode_prompts
+from burnish.settings import Resources
+from burnish.training.grpo import prompt_dataset
+from burnish.training.routine import build_trainer
+
+
+class Quiet:
+    def note(self, message: str) -> None: ...
+
+    def progress(self, done: int, total: int, detail: str = "") -> None: ...
+
+    def metrics(self, values: dict, step: int) -> None: ...
+
+
+def _context(model: str, device: str, folder: Path) -> Context:
+    inputs = {"base": Location(hub=model), "data": Location(path="data")}
+    out, scratch, cache = (folder / name for name in ("out", "scratch", "cache"))
+    # As on TRL's side. On a CPU it is the default.
+    resources = Resources(gradient_checkpointing=False)
+    return Context("speed", folder, out, scratch, cache, Quiet(), inputs=inputs, device=device, resources=resources)
+
+
+def tune(model: str, device: str, records: list[dict], folder: Path) -> None:
+    """A short SFT stage, into `folder`/out/model."""
+    write_splits(folder / "data", {"train": records})
+    stage = load_kind("sft")(data="data", trainer={"learning_rate": 4e-4, "warmup_steps": 4})
+    stage.run(_context(model, device, folder))
+
+
+def _sampler(model: str, device: str):
+    source = ModelSource(model)
+    return load_sampler(source, load_encoder(source, ChatFormat()), Hardware.named(device), True, Quiet())
+
+
+def rollouts(model: str, device: str, prompts: list[list[int]]) -> list[list[int]]:
+    requests = [Request(prompt, (row, i)) for row, prompt in enumerate(prompts) for i in range(ANSWERS_EACH)]
+    return _sampler(model, device)(requests, Generation(max_new_tokens=MAX_NEW_TOKENS, temperature=1))
+
+
+def run(task: Task, meter: Meter, folder: Path) -> dict:
+    figures = _evaluate(task, meter) if task.kind == "evaluate" else _train(task, meter, folder)
+    return meter.figures() | figures | {"peak_flops": peak_flops(task.device, Hardware.named(task.device).dtype)}
+
+
+def _evaluate(task: Task, meter: Meter) -> dict:
+    sampler = _sampler(task.model, task.device)
+    requests = [Request(row["prompt_ids"], (0,)) for row in task.rows]
+    meter.on_train_begin()
+    answers = sampler(requests, Generation(max_new_tokens=MAX_NEW_TOKENS, temperature=0))
+    meter.on_step_end()
+    return {"answers": answers}
+
+
+def _train(task: Task, meter: Meter, folder: Path) -> dict:
+    context = _context(task.model, task.device, folder)
+    settings = {"trainer": OPTIMISER | {"train_sampling_strategy": "sequential"}}
+    if task.kind == "grpo":
+        settings = {
+            "trainer": OPTIMISER | {"num_generations": ANSWERS_EACH, "shuffle_dataset": False},
+            "rewards": ["json_fields"],
+            "generation": {"max_new_tokens": MAX_NEW_TOKENS},
+        }
+    stage = load_kind(task.kind).model_validate({"data": "data", "batch_size": task.batch_size, **settings})
+    job, method = stage.job(context), stage.method()
+    dataset, arguments = Dataset.from_list(task.rows), {"rows_digest": "speed"} if task.kind == "dpo" else {}
+    if task.kind == "grpo":
+        prompts = encode_prompts(task.records, job.encoder, None, context.reporter)
+        dataset, scorer = prompt_dataset(prompts), stage.scorer(context, prompts, job.encoder)
+        arguments = {"prompts": prompts, "generation": stage.decoding(), "scorer": scorer}
+
+    keep_freed_memory()
+    set_seed(0)
+    model = load_model(job.source, method.model_head, torch.float32, job.hardware.device)
+    fit_to_tokenizer(model, job.encoder)
+    trainer = build_trainer(job, method, model, dataset, **arguments)
+    meter.watch(trainer)
+    if task.kind == "dpo":
+        trainer._reference = meter.as_reference(trainer._reference)
+    if task.kind == "grpo":
+        fix_rollouts(trainer, task.rollouts)
+    with ExitStack() as undo:
+        trainer.set_up(job, undo)
+        assert trainer.engine is not None, "the engine does not run this model"
+        trainer.train()
+    flat = [step["frac_reward_zero_std"] for step in trainer.state.log_history if "frac_reward_zero_std" in step]
+    return {"groups_without_variance": sum(flat) / len(flat)} if flat else {}

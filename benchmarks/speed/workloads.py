@@ -1,0 +1,94 @@
+"""What is timed: which rows, in which order, and how many to a step."""
+
+import random
+import runpy
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from burnish.storage import read_lines
+
+SHORT_SYSTEM = "Reply in JSON."  # that of the shipped SNIPS recipe
+ANSWERS_EACH, MAX_NEW_TOKENS = 8, 100
+
+
+def turn(role: str, content: str) -> list[dict]:
+    return [{"role": role, "content": content}]
+
+
+def snips(data: Path, pattern: str = "train_*_full.json", system: str | None = SHORT_SYSTEM) -> list[dict]:
+    """`system=None` lists the intents and their slots."""
+    convert = runpy.run_path(str(files("burnish.params") / "snips" / "convert.py"))
+    sources = sorted((data / "snips").glob(pattern))
+    if system is None:
+        slots = {
+            intent: sorted({span["entity"] for request in requests for span in request["data"] if "entity" in span})
+            for file in sources
+            for intent, requests in convert["read"](file).items()
+        }
+        listed = "\n".join(f"{intent}: {', '.join(names)}" for intent, names in slots.items())
+        system = f"Reply with one JSON object: the request's intent, then its slots. The intents and slots:\n{listed}"
+    return [
+        {"messages": turn("system", system) + turn("user", row["prompt"]) + turn("assistant", row["completion"])}
+        for file in sources
+        for row in convert["rows"](file)
+    ]
+
+
+def gsm8k(data: Path) -> list[dict]:
+    rows = read_lines(data / "gsm8k" / "train.jsonl")
+    return [{"messages": turn("user", row["question"]) + turn("assistant", row["answer"])} for row in rows]
+
+
+def pairs(data: Path, name: str) -> list[dict]:
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    rows = read_lines(data / name / "pairs.jsonl")
+    return [{side: turn(role, row[side]) for side, role in roles.items()} for row in rows if all(map(row.get, roles))]
+
+
+def typical(rows: list, count: int) -> list:
+    """Evenly spaced by length, so that a small sample stands for the whole, and then shuffled."""
+    ranked = sorted(rows, key=lambda row: len(str(row)))
+    sample = [ranked[(2 * index + 1) * len(rows) // (2 * count)] for index in range(count)]
+    random.Random(0).shuffle(sample)
+    return sample
+
+
+def typical_groups(rows: list[dict], count: int) -> list[dict]:
+    """Whole prompts in turn, as `group_by_prompt` orders them."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[str(row["prompt"])].append(row)
+    prompts = 1
+    while len(sample := [row for group in typical(list(groups.values()), prompts) for row in group]) < count:
+        prompts += 1
+    return sample[:count]
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: str
+    source: Callable[[Path], list[dict]]
+    batch_size: int
+    steps: int
+    target: float
+    most_padded: int | None = None  # rows in a padded pass, where a whole batch would not fit in 24 GB
+    pick: Callable[[list, int], list] = typical
+
+    def rows(self, data: Path, scale: int) -> list[dict]:
+        return self.pick(self.source(data), self.batch_size * self.steps * scale)
+
+
+WORKLOADS = {
+    "sft-snips": Workload("sft", lambda data: snips(data, system=None), 8, 2, 4),
+    "sft-gsm8k": Workload("sft", gsm8k, 8, 2, 1.3),
+    "dpo-pandalm": Workload("dpo", lambda data: pairs(data, "pandalm"), 8, 1, 2),
+    "dpo-qa": Workload("dpo", lambda data: pairs(data, "qa_feedback"), 4, 1, 3, 2),
+    "dpo-qa-grouped": Workload("dpo", lambda data: pairs(data, "qa_feedback"), 8, 1, 5, 2, typical_groups),
+    "reward-pandalm": Workload("reward", lambda data: pairs(data, "pandalm"), 8, 1, 1.5),
+    "reward-qa": Workload("reward", lambda data: pairs(data, "qa_feedback"), 4, 1, 2, 2),
+    "grpo-snips": Workload("grpo", snips, 4, 1, 3),
+    "evaluate-snips": Workload("evaluate", lambda data: snips(data, "validate_*.json"), 128, 1, 2),
+}
