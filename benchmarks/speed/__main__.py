@@ -58,8 +58,8 @@ def make_task(workload: Workload, arguments: argparse.Namespace) -> Task:
     return Task(workload.kind, model, device, workload.batch_size, records, rows, rollouts, list(encoder.stop_ids))
 
 
-def try_options(task: Task, workload: Workload, work: Path) -> dict[Options, float]:
-    """The seconds of each option tried. A micro-batch is doubled or halved for as long as that helps."""
+def try_options(task: Task, workload: Workload, work: Path) -> tuple[Options, dict[Options, float]]:
+    """The best, and the seconds of each one tried. A micro-batch is doubled or halved for as long as that helps."""
     key = digest(asdict(task), version("trl"), version("torch"), hardware_name(task.device))
     file = work / f"trials-{key[:16]}.json"
     kept = read_json(file) if file.exists() else {}
@@ -91,14 +91,15 @@ def try_options(task: Task, workload: Workload, work: Path) -> dict[Options, flo
     most = workload.most_padded if workload.most_padded and task.device == "cpu" else whole
     seconds(Options(most, is_plain=True))
     # A pair of long rows fills a CPU's matrix products, so a second adds only padding, as the plain trial shows.
-    most = 1 if most < whole else most
+    if most < whole:
+        return Options(1), tried
     best = climb(Options({"grpo": 8, "evaluate": 32}.get(task.kind, 1)))
     if task.kind == "sft":
         climb(Options(2, padding_free=True), least=2)
     # On a GPU it would turn the weights that GRPO trains into bfloat16 for good.
     if task.kind == "evaluate" or (task.kind, task.device) == ("grpo", "cpu"):
         seconds(Options(best.micro_batch if task.kind == "grpo" else whole, continuous_batching=True))
-    return tried
+    return min(tried, key=tried.__getitem__), tried
 
 
 def compare(task: Task, best: Options, runs: int) -> dict:
@@ -140,8 +141,7 @@ def compare(task: Task, best: Options, runs: int) -> dict:
 def measure(name: str, arguments: argparse.Namespace) -> dict:
     say(name)
     task = make_task(workload := WORKLOADS[name], arguments)
-    tried = try_options(task, workload, arguments.work)
-    best = min(tried, key=tried.__getitem__)
+    best, tried = try_options(task, workload, arguments.work)
     result = compare(task, best, arguments.runs)
     plain = next((seconds for options, seconds in tried.items() if options.is_plain), None)
     return {

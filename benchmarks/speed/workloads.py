@@ -90,5 +90,5 @@ WORKLOADS = {
     "reward-pandalm": Workload("reward", lambda data: pairs(data, "pandalm"), 8, 1, 1.5),
     "reward-qa": Workload("reward", lambda data: pairs(data, "qa_feedback"), 4, 1, 2, 2),
     "grpo-snips": Workload("grpo", snips, 4, 1, 3),
-    "evaluate-snips": Workload("evaluate", lambda data: snips(data, "validate_*.json"), 128, 1, 2),
+    "evaluate-snips": Workload("evaluate", lambda data: snips(data, "validate_*.json"), 64, 1, 2),
 }

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.modeling_layers import GradientCheckpointingLayer
 from trl.trainer.utils import add_fused_lm_head
 
+from burnish.engine import repacking
 from burnish.engine.generation import Generation, Request
 from burnish.engine.head import Head, serve_plain, serve_shared
 from burnish.engine.probe import accelerate
@@ -227,6 +228,19 @@ def test_answers_share_their_tokens_until_they_part_and_do_not_depend_on_it():
     assert sampler(requests, generation) == answers
     texts = [request.prompt + answer[:-1] for request, answer in zip(requests, answers, strict=True)]
     assert engine.distinct_tokens == len({tuple(ids[: n + 1]) for ids in texts for n in range(len(ids))})
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_repacked_weights_give_the_same_answers_and_do_not_outlast_the_sampling(name, monkeypatch):
+    monkeypatch.setattr(repacking, "LEAST_WEIGHTS", 1)
+    model, requests = random_model(name), [Request(ids, [0]) for ids in branching_sequences()]
+    sampler, generation = BuiltinSampler(model, accelerate(model, Recorder()), [2], 1000), Generation(temperature=0)
+    generation = generation.model_copy(update={"max_new_tokens": 8})
+    with repacking.repacked(model):
+        assert "forward" in vars(model.lm_head)
+        answers = sampler(requests, generation)
+    assert "forward" not in vars(model.lm_head)
+    assert answers == sampler(requests, generation)
 
 
 def test_closing_the_engine_gives_the_model_back():

@@ -11,6 +11,7 @@ from stage_runs import SHORT, context, painting_pairs, painting_rows, stage, sto
 from transformers import TrainerCallback, set_seed
 
 from burnish.data.encoding import encode_split
+from burnish.engine.statistics import summarise
 from burnish.models.loading import fit_to_tokenizer, load_model
 from burnish.scoring.builtin import json_fields
 from burnish.training.grpo import prompt_dataset
@@ -249,3 +250,14 @@ def test_grpo_on_fixed_rollouts(tmp_path, tuned, variant, options):
         ]
     )
     assert_same(ours, their_steps(FixedRollouts, config, job, dataset, reward_funcs=json_fields))
+
+
+@pytest.mark.parametrize("differentiable", [(), ("entropy",)])
+def test_a_peaked_distribution_over_a_real_vocabulary_loses_no_precision(differentiable):
+    logits = torch.randn(4, 50_000, generator=torch.Generator().manual_seed(0))
+    logits[:, :4] += 18 * torch.eye(4)
+    rows = targets = torch.arange(4)
+    exact = logits.double().requires_grad_()
+    exact.log_softmax(dim=1)[rows, targets].sum().backward()
+    summarise(logits.requires_grad_() * 1, rows, targets, ("entropy",), differentiable)["log_probs"].sum().backward()
+    assert (logits.grad - exact.grad).abs().max() < 2e-6

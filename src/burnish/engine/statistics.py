@@ -1,4 +1,8 @@
-"""From logits to the targets' log-probabilities, and what else a trainer reads of each distribution."""
+"""From logits to the targets' log-probabilities, and what else a trainer reads of each distribution.
+
+Not through `log_softmax`: on a CPU its running sum drops a real vocabulary's many small terms beside one large
+one, which puts the gradient off by 6e-5.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,7 +25,7 @@ def summarise(
 ) -> dict[str, torch.Tensor]:
     """A value for each target, which is predicted by its row of `logits`. The logits may be overwritten."""
     if differentiable and torch.is_grad_enabled():
-        log_probs = logits.log_softmax(dim=1)
+        log_probs = logits - logits.logsumexp(dim=1, keepdim=True)
         picked, probs = log_probs[rows, targets], log_probs.exp()
         figures = [STATISTICS[name](logits, log_probs, probs) for name in names]
     else:
@@ -41,16 +45,17 @@ class _InPlace(torch.autograd.Function):
         size = max(1, _CPU_BLOCK // buffer.shape[1]) if buffer.is_cpu else len(buffer)
         with torch.autocast(buffer.device.type, enabled=False):
             for block in buffer.split(size):
-                log_probs = block.log_softmax(dim=1)
+                top = block.amax(dim=1, keepdim=True)
+                log_probs = block - top
                 probs = log_probs.exp()
-                # The top token's logit and log-probability give the normaliser, without another pass of exp.
-                ends = [block.amax(dim=1), log_probs.amax(dim=1)]
-                found.append([*ends, *(STATISTICS[name](block, log_probs, probs) for name in names)])
+                total = probs.sum(dim=1, keepdim=True)
+                log_probs, probs = log_probs.sub_(total.log()), probs.div_(total)
+                found.append([top[:, 0], total[:, 0], *(STATISTICS[name](block, log_probs, probs) for name in names)])
                 block.copy_(probs)
-        top_logit, top_log_prob, *figures = (torch.cat(column) for column in zip(*found, strict=True))
+        top, total, *figures = (torch.cat(column) for column in zip(*found, strict=True))
         ctx.save_for_backward(buffer, rows, targets)
         ctx.mark_non_differentiable(*figures)
-        return picked - top_logit[rows] + top_log_prob[rows], *figures
+        return picked - top[rows] - total.log()[rows], *figures
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:

@@ -13,6 +13,7 @@ from trl.trainer.utils import RepeatSampler, add_fused_lm_head
 
 from burnish.engine.generation import Generation, Request
 from burnish.engine.head import Head
+from burnish.engine.repacking import repacked
 from burnish.engine.sampler import BuiltinSampler
 from burnish.engine.vllm_base import VllmSampler
 from burnish.engine.vllm_choice import VllmPlan
@@ -193,7 +194,8 @@ class GrpoTrainer(GRPOTrainer, Adapter):
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[list[list[int]], Any, None]:
         requests = [Request(ids, (self.args.seed, self.state.global_step, i)) for i, ids in enumerate(prompt_ids)]
         if self.following is None:
-            with self.accelerator.autocast():
+            # The copies of the weights take the room that the gradients have just left.
+            with self.accelerator.autocast(), repacked(self.bare_model):
                 return self.sampler(requests, self.generation), None, None
         self._metrics["train"]["sampler_gap"].append(self.following.update())
         answers, log_probs = zip(*self.following.sampler.rollouts(requests, self.generation), strict=True)
