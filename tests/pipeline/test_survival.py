@@ -174,11 +174,16 @@ def test_a_dvc_lock_that_a_kill_cut_short_is_made_again_without_training(retrain
     assert (shell.ran(), shell.stale(), shell.read(WEIGHTS)) == ([], [], "a b sft=0.1")
 
 
-def test_dvcs_list_of_claims_that_a_kill_has_torn_blocks_nothing(retraining):
+def test_files_of_dvcs_that_a_kill_has_torn_block_nothing(retraining):
     shell = retraining
+    shell(*REPRO)
+    shell.ran()
+    shell.edit(RECIPE, ", beta: 0.5", "")
     shell.write(".dvc/tmp/rwlock", "")
+    for record in shell.root.glob(".dvc/cache/runs/*/*/*"):
+        record.unlink()
     shell(*RUN)
-    assert shell.stale() == []
+    assert (shell.stale(), shell.read(WEIGHTS)) == ([], "a b sft=0.1")
 
 
 @pytest.mark.slow

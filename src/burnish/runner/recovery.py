@@ -8,9 +8,10 @@ from burnish.errors import BurnishError
 from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Step
 from burnish.recipe.workspace import Workspace
-from burnish.runner.repository import DamagedLock, drop_torn_claims, has_dvc, is_dvc_at_work, read_lock, run_dvc
+from burnish.runner.repository import DamagedLock, has_dvc, is_dvc_at_work, read_lock, run_dvc
 from burnish.runner.status import Freshness
 from burnish.runner.step_files import StepFiles, drop_recorded_work
+from burnish.runner.torn_files import drop_torn_files
 from burnish.storage import is_locked, try_lock
 from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import ship_leftovers
@@ -58,7 +59,7 @@ def set_aside_damaged_lock(graph: Graph, note: Callable[[str], None]) -> None:
 def restore_outputs(graph: Graph, steps: Iterable[Step], note: Callable[[str], None]) -> None:
     """DVC deletes a stage's outputs before it runs the stage. Bring back those of the last good run."""
     freshness, workspace = Freshness(graph), graph.recipe.workspace
-    drop_torn_claims(workspace.root)
+    drop_torn_files(workspace.root)
     for step in steps:
         files = StepFiles(workspace, graph.recipe.name, step.name)
         if step.name in freshness.lock and (files.unfinished.exists() or freshness.missing_outputs(step)):
@@ -76,7 +77,8 @@ def tidy(graph: Graph, note: Callable[[str], None]) -> None:
     if not (has_dvc(workspace.root) and workspace.state.exists()):
         return
     ship_leftovers(Outbox(workspace.stores), note)
-    drop_torn_claims(workspace.root)
+    if not is_busy(workspace):
+        drop_torn_files(workspace.root)
     hit = [
         step for step in graph.steps.values() if StepFiles(workspace, graph.recipe.name, step.name).unfinished.exists()
     ]

@@ -16,7 +16,7 @@ from ruamel.yaml import YAMLError
 
 from burnish.errors import BurnishError, UserError
 from burnish.recipe.document import parse_yaml
-from burnish.storage import read_json, try_lock, write_text
+from burnish.storage import read_json, write_text
 
 _IGNORED = ("/out/", "/.burnish/", "__pycache__/")
 
@@ -100,20 +100,6 @@ def is_dvc_at_work(root: Path) -> bool:
         *(one for many in held.get("read", {}).values() for one in many),
     ]
     return any(is_alive(holder["pid"]) for holder in holders)
-
-
-def drop_torn_claims(root: Path) -> None:
-    """DVC rewrites its list of who holds which files in place. Torn by a kill, it fails every later command."""
-    claims = root / ".dvc" / "tmp" / "rwlock"
-    if not claims.exists():
-        return
-    # DVC's own lock on that list, so that a write in progress is not taken for a torn one.
-    with try_lock(claims.with_suffix(".lock"), patience=2) as is_ours:
-        try:
-            read_json(claims)
-        except ValueError:
-            if is_ours:
-                claims.unlink()
 
 
 def is_alive(pid: int) -> bool:
