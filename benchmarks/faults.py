@@ -77,44 +77,48 @@ def draw(chance: random.Random, step: str, seconds: float) -> Kill:
     return Kill(step, is_at_work, delay, chance.choice(("flow", "dvc", "stage")), chance.choice(SIGNALS))
 
 
-def strike(workspace: Path, flow: subprocess.Popen, kill: Kill) -> bool:
-    """Whether the kill landed before the run ended."""
-    started = time.time()
+def is_due(workspace: Path, kill: Kill, since: float) -> bool:
     pattern = f"work/smoke/{kill.step}/*/out" if kill.is_at_work else f"logs/smoke/{kill.step}.log"
-    while flow.poll() is None:
-        with suppress(FileNotFoundError):
-            if any(path.stat().st_mtime > started for path in (workspace / ".burnish").glob(pattern)):
-                break
+    with suppress(FileNotFoundError):
+        return any(path.stat().st_mtime > since for path in (workspace / ".burnish").glob(pattern))
+    return False
+
+
+def strike(workspace: Path, flow: subprocess.Popen, kills: list[Kill]) -> Kill | None:
+    """Deal the kill of whichever step starts first, unless the run ends before it lands."""
+    started = time.time()
+    while not (kill := next((one for one in kills if is_due(workspace, one, started)), None)):
+        if flow.poll() is not None:
+            return None
         time.sleep(0.02)
     time.sleep(kill.delay)
     ending = {"flow": "never", "dvc": f"dvc.yaml:{kill.step}", "stage": f"/{kill.step}.json"}[kill.victim]
     victims = [one for one in processes(workspace) if one.info["cmdline"][-1].endswith(ending)]
     if flow.poll() is not None:
-        return False
+        return None
     # If the step has just ended, the flow takes the blow.
     try:
         (victims[-1] if victims else flow).send_signal(kill.signal)
     except psutil.NoSuchProcess:
         flow.send_signal(kill.signal)
-    return True
+    return kill
 
 
 def run_with_kills(workspace: Path, command: list[str], kills: list[Kill]) -> tuple[list[Kill], str]:
     """The kills that landed, and all that the runs printed."""
     landed, log = [], workspace.with_suffix(".log")
     with log.open("w") as output:
-        for kill in [*kills, None]:
-            if kill and any(manifest["spec"]["step"] == kill.step for manifest in manifests(workspace)):
-                continue
+        while True:
             flow = subprocess.Popen(command, cwd=workspace, stdout=output, stderr=output, start_new_session=True)
-            if kill and strike(workspace, flow, kill):
+            if kill := strike(workspace, flow, [one for one in kills if one not in landed]):
                 landed.append(kill)
             elif flow.wait():
                 sys.exit(f"A run failed without being killed:\n{log.read_text()[-3000:]}")
             flow.wait()
             if left := psutil.wait_procs(processes(workspace), timeout=150)[1]:
                 sys.exit(f"After {kill} these are left: {left}")
-    return landed, log.read_text()
+            if kill is None:
+                return landed, log.read_text()
 
 
 def main() -> None:

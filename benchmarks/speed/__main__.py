@@ -99,7 +99,7 @@ def try_options(task: Task, workload: Workload, work: Path) -> tuple[Options, di
     # On a GPU it would turn the weights that GRPO trains into bfloat16 for good.
     if task.kind == "evaluate" or (task.kind, task.device) == ("grpo", "cpu"):
         seconds(Options(best.micro_batch if task.kind == "grpo" else whole, continuous_batching=True))
-    return min(tried, key=tried.__getitem__), tried
+    return min(filter(workload.rival, tried), key=tried.__getitem__), tried
 
 
 def compare(task: Task, best: Options, runs: int) -> dict:

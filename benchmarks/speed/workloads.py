@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from burnish.storage import read_lines
 
@@ -35,6 +36,10 @@ def snips(data: Path, pattern: str = "train_*_full.json", system: str | None = S
         for file in sources
         for row in convert["rows"](file)
     ]
+
+
+def snips_held_out(data: Path) -> list[dict]:
+    return snips(data, "validate_*.json")
 
 
 def gsm8k(data: Path) -> list[dict]:
@@ -73,9 +78,10 @@ class Workload:
     source: Callable[[Path], list[dict]]
     batch_size: int
     steps: int
-    target: float
+    target: float | None
     most_padded: int | None = None  # rows in a padded pass, where a whole batch would not fit in 24 GB
     pick: Callable[[list, int], list] = typical
+    rival: Callable[[Any], bool] = lambda options: True  # which of the options tried may be the other side
 
     def rows(self, data: Path, scale: int) -> list[dict]:
         return self.pick(self.source(data), self.batch_size * self.steps * scale)
@@ -90,5 +96,8 @@ WORKLOADS = {
     "reward-pandalm": Workload("reward", lambda data: pairs(data, "pandalm"), 8, 1, 1.5),
     "reward-qa": Workload("reward", lambda data: pairs(data, "qa_feedback"), 4, 1, 2, 2),
     "grpo-snips": Workload("grpo", snips, 4, 1, 3),
-    "evaluate-snips": Workload("evaluate", lambda data: snips(data, "validate_*.json"), 64, 1, 2),
+    "evaluate-snips": Workload("evaluate", snips_held_out, 64, 1, 2, rival=lambda one: not one.continuous_batching),
+    "evaluate-snips-continuous": Workload(
+        "evaluate", snips_held_out, 64, 1, None, rival=lambda one: one.continuous_batching
+    ),
 }

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.modeling_layers import GradientCheckpointingLayer
 from trl.trainer.utils import add_fused_lm_head
 
-from burnish.engine import repacking
+from burnish.engine import decoder, probe, repacking
 from burnish.engine.generation import Generation, Request
 from burnish.engine.head import Head, serve_plain, serve_shared
 from burnish.engine.probe import accelerate
@@ -215,7 +215,7 @@ def test_sampled_tokens_follow_the_models_distribution_whatever_the_batch():
     assert sampler(requests[100:105], generation) == answers[100:105]
 
 
-def test_answers_share_their_tokens_until_they_part_and_do_not_depend_on_it():
+def test_answers_share_their_tokens_until_they_part_and_do_not_depend_on_it(monkeypatch):
     model, prompts = random_model("llama"), branching_sequences()[:4]
     sampler = BuiltinSampler(model, engine := accelerate(model, Recorder()), [2, 7], cached_tokens=1000)
     requests = [Request(prompt, [row, i]) for row, prompt in enumerate(prompts) for i in range(8)]
@@ -224,10 +224,33 @@ def test_answers_share_their_tokens_until_they_part_and_do_not_depend_on_it():
     assert 8 < len(set(map(tuple, answers))) < 32
     assert answers == [sampler([request], generation)[0] for request in requests]
 
+    monkeypatch.setattr(decoder, "_SPARE_TOKENS", 0)
     sampler.cached_tokens, engine.distinct_tokens = 10_000, 0
     assert sampler(requests, generation) == answers
     texts = [request.prompt + answer[:-1] for request, answer in zip(requests, answers, strict=True)]
     assert engine.distinct_tokens == len({tuple(ids[: n + 1]) for ids in texts for n in range(len(ids))})
+
+
+@pytest.mark.parametrize("temperature", [0, 0.1])
+def test_guessed_tokens_save_passes_and_change_no_answer(temperature, monkeypatch):
+    model, passes = random_model("mistral"), []
+    sampler = BuiltinSampler(model, accelerate(model, Recorder()), [], cached_tokens=1000)
+    model.get_input_embeddings().register_forward_pre_hook(lambda *_: passes.append(None))
+    requests = [Request(branching_sequences()[3], [seed]) for seed in range(2)]
+    generation = Generation(max_new_tokens=60, temperature=temperature)
+    answers, with_guesses = sampler(requests, generation), len(passes)
+    monkeypatch.setattr(decoder, "_SPARE_TOKENS", 0)
+    assert sampler(requests, generation) == answers
+    assert with_guesses < len(passes) - with_guesses == 60
+
+
+def test_a_model_that_the_lean_modules_would_change_keeps_its_own_and_says_so(monkeypatch):
+    monkeypatch.setattr(probe, "lean_forward", lambda module, _: torch.tanh if hasattr(module, "up_proj") else None)
+    model, batch, reporter = random_model("llama"), padded(branching_sequences()[:1]), Recorder()
+    expected = model(**batch).logits
+    assert accelerate(model, reporter)
+    assert reporter.said("keeps its own norms and MLPs")
+    assert_close(model(**batch, use_cache=False).logits, expected)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])

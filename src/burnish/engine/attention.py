@@ -89,7 +89,7 @@ class TreeLayout:
     ) -> None:
         # Larger blocks waste arithmetic on masked pairs, and smaller ones waste kernel launches.
         self.blocks = tree.blocks(128 if device.type == "cpu" else 1024)
-        keys = [np.concatenate([b.ancestors, np.arange(b.start, b.stop)]) for b in self.blocks]
+        keys = [block.keys for block in self.blocks]
         self.key_counts = [len(block_keys) for block_keys in keys]
         self.keys = to_device(np.concatenate(keys), device)
         self.chains = [

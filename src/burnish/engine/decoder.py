@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from burnish.engine.attention import Attend, Kernel, Rule, TreeLayout, allowed, to_device
+from burnish.engine.drafts import Drafts
 from burnish.engine.generation import Generation
 from burnish.engine.picking import Answer, extend
 from burnish.engine.shared import SharedPrefix
@@ -17,6 +18,8 @@ from burnish.engine.tree import PrefixTree
 States = tuple[torch.Tensor, ...]  # a layer's keys and values
 # The answers that have the same prompt and the same tokens so far. They share a row of the cache until they part.
 Thread = list[Answer]
+# A pass over this many tokens takes hardly longer than one over a single token, since reading the weights sets its pace.
+_SPARE_TOKENS, _LONGEST_DRAFT = 16, 4
 
 
 def trunk_length(answers: Sequence[Answer]) -> int:
@@ -33,6 +36,7 @@ class Decoder:
         self.engine, self.generation, self.stop_ids = engine, generation, stop_ids
         self.cache = _Cache(rows, trunk, engine.model.device)
         self.threads: list[Thread] = []  # thread i owns row i of the cache
+        self.drafts = Drafts()
 
     def steps(self, answers: list[Answer]) -> Iterator[None]:
         waiting = deque(sorted(answers, key=lambda answer: list(answer.prompt)))
@@ -53,17 +57,33 @@ class Decoder:
         layout = _Prompts(self.cache, tree, len(self.threads))
         ends = to_device(np.array([path[-1] - layout.known for path in tree.paths]), self.cache.device)
         output = self.engine.run(tree.tokens[layout.known :], tree.positions[layout.known :], layout, read=ends)
-        self._extend(threads, output.last_hidden_state[0, ends])
+        self._extend(threads, self.engine.logits(output.last_hidden_state[0, ends]))
         self.threads += threads
 
     def _decode(self) -> None:
-        tokens = np.array([thread[0].tokens[-1] for thread in self.threads])
-        positions = np.array([len(thread[0].prompt) + len(thread[0].tokens) - 1 for thread in self.threads])
-        output = self.engine.run(tokens, positions, _NextTokens(self.cache, positions))
-        self._extend(self.threads, output.last_hidden_state[0])
+        """A guessed token counts only if it is the one picked anyway, so guessing changes no answer."""
+        leads = [thread[0] for thread in self.threads]
+        tokens = self._with_drafts(leads)
+        positions = np.array([[len(one.prompt) + len(one.tokens) - 1] for one in leads]) + np.arange(tokens.shape[1])
+        output = self.engine.run(tokens.ravel(), positions.ravel(), _NextTokens(self.cache, positions))
+        logits = self.engine.logits(output.last_hidden_state[0]).unflatten(0, tokens.shape)
+        self._extend(self.threads, logits[:, 0])
+        rows = list(range(len(leads)))
+        for column in range(1, tokens.shape[1]):
+            if rows := [row for row in rows if _all_picked(self.threads[row], tokens[row, column])]:
+                self._extend([self.threads[row] for row in rows], logits[rows, column])
 
-    def _extend(self, threads: list[Thread], hidden: torch.Tensor) -> None:
-        answers, logits = [answer for thread in threads for answer in thread], self.engine.logits(hidden)
+    def _with_drafts(self, leads: list[Answer]) -> np.ndarray:
+        """[threads, width]: each one's last token, and guesses at the next where the pass has room for them."""
+        room = min(_LONGEST_DRAFT, _SPARE_TOKENS // len(leads) - 1, *(one.budget - len(one.tokens) for one in leads))
+        drafts = [self.drafts.after([*one.prompt, *one.tokens], room) if room > 0 else [] for one in leads]
+        width = max(map(len, drafts))
+        return np.array(
+            [[one.tokens[-1], *draft, *[0] * (width - len(draft))] for one, draft in zip(leads, drafts, strict=True)]
+        )
+
+    def _extend(self, threads: list[Thread], logits: torch.Tensor) -> None:
+        answers = [answer for thread in threads for answer in thread]
         if len(answers) > len(threads):
             logits = logits[[row for row, thread in enumerate(threads) for _ in thread]]
         extend(answers, logits, self.generation, self.stop_ids)
@@ -72,13 +92,20 @@ class Decoder:
         """Split threads whose answers have parted and drop finished ones, moving as few rows as can be."""
         parted: dict[tuple[int, int], Thread] = {}
         for row, thread in enumerate(self.threads):
-            for answer in (answer for answer in thread if not answer.done):
-                parted.setdefault((row, answer.tokens[-1]), []).append(answer)
+            for answer in thread:
+                if answer.done:
+                    self.drafts.remember(answer.tokens)
+                else:
+                    parted.setdefault((row, answer.tokens[-1]), []).append(answer)
         staying = {key[0]: key for key in parted if key[0] < len(parted)}
         moving = (key for key in parted if staying.get(key[0]) != key)
         keys = [staying.get(row) or next(moving) for row in range(len(parted))]
         self.cache.copy_rows({row: key[0] for row, key in enumerate(keys) if key[0] != row})
         self.threads = [parted[key] for key in keys]
+
+
+def _all_picked(thread: Thread, token: int) -> bool:
+    return all(answer.tokens[-1] == token and not answer.done for answer in thread)
 
 
 class _Cache:
@@ -141,7 +168,7 @@ class _Prompts:
 
 
 class _NextTokens:
-    """The layout of a decoding step: token i continues row i of the cache."""
+    """The layout of a decoding step: `positions` is [rows, width], and row i continues row i of the cache."""
 
     def __init__(self, cache: _Cache, positions: np.ndarray) -> None:
         self.cache, self.layers = cache, count()
@@ -150,8 +177,9 @@ class _NextTokens:
 
     def under(self, rule: Rule) -> Attend:
         cache, (rows, columns), trunk = self.cache, self.size, self.cache.trunk_length
-        row, column = torch.arange(rows, device=cache.device), self.positions - trunk
-        sees = allowed(rule, self.positions[:, None], torch.arange(trunk + columns, device=cache.device))[:, None, None]
+        row, column = torch.arange(rows, device=cache.device)[:, None], self.positions - trunk
+        sees = allowed(rule, self.positions[..., None], torch.arange(trunk + columns, device=cache.device))
+        width = self.positions.shape[1]
 
         def by_trunk(x: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
             """[rows, heads, group, a] times [heads, a, b], as one product a head instead of one a row."""
@@ -160,17 +188,18 @@ class _NextTokens:
         def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             own = cache.own_states(layer := next(self.layers), (key, value), rows, columns)
             for held, new in zip(own, (key, value), strict=True):
-                held[row, :, column] = new[0].transpose(0, 1)
+                held[row, :, column] = new[0].transpose(0, 1).unflatten(0, (rows, width))
             keys, values = (held[:rows, :, :columns] for held in own)
             trunk_keys, trunk_values = (held[0] for held in cache.trunk[layer])
             # The query heads that share a key head pose as its tokens.
-            grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+            grouped = query[0].unflatten(1, (rows, width)).transpose(0, 1).reshape(rows, key.shape[1], -1, key.shape[3])
             grouped, keys, trunk_keys = grouped.float(), keys.float(), trunk_keys.float()
             # In half precision a large product would be off by enough to change what is sampled.
             with torch.autocast(cache.device.type, enabled=False):
                 products = torch.cat([by_trunk(grouped, trunk_keys.mT), grouped @ keys.mT], dim=3)
-            weights = kernel.weights(products, query.shape[-1], sees).to(values.dtype)
+            weights = kernel.weights(products.unflatten(2, (-1, width)), key.shape[3], sees[:, None, None])
+            weights = weights.flatten(2, 3).to(values.dtype)
             output = by_trunk(weights[..., :trunk], trunk_values) + weights[..., trunk:] @ values
-            return output.flatten(1, 2)[None]
+            return output.reshape(rows, query.shape[1], width, -1).transpose(1, 2).flatten(0, 1)[None]
 
         return attend

@@ -27,6 +27,8 @@ def accelerate(model: PreTrainedModel, reporter: Reporter) -> SharedPrefix | Non
         reporter.note(f"Using the plain forward pass: the shared-prefix engine cannot run this model, since {reason}.")
         return None
     engine.note = reporter.note
+    for remark in engine.remarks:
+        reporter.note(remark)
     return engine
 
 
@@ -100,8 +102,11 @@ def _cut_work(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outputs) 
     engine.reads_last_token = expected[1].dim() == 2
     try:
         _compare(engine, input_ids, expected, every=3)
-    except Unsupported:
+    except Unsupported as reason:
         cuts.close()
+        engine.remarks.add(
+            f"The model keeps its own norms and MLPs and its whole last layer, since otherwise {reason}."
+        )
 
 
 def _calls(engine: SharedPrefix, input_ids: torch.Tensor) -> tuple[list[Call], int]:

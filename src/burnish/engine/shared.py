@@ -53,7 +53,7 @@ class SharedPrefix:
         self._output_class: Any = None
         self._replayed: torch.Tensor | None = None
         self._read: torch.Tensor | None = None
-        self._remarks: set[str] = set()
+        self.remarks: set[str] = set()  # for the user, on how the model runs
         self.note: Callable[[str], None] = lambda _: None
         self.reads_last_token = False  # as a reward model's head does
         self.undo = ExitStack()
@@ -121,8 +121,8 @@ class SharedPrefix:
         wanted = to_device(np.unique(node_of_cell[read]), device) if read is not None and read.any() else None
         options = {"output_router_logits": True} if output_router_logits else {}
         output = self.run(tree.tokens, tree.positions, layout := TreeLayout(tree, device), wanted, **options)
-        for remark in layout.remarks - self._remarks:
-            self._remarks.add(remark)
+        for remark in layout.remarks - self.remarks:
+            self.remarks.add(remark)
             self.note(remark)
         nodes = to_device(node_of_cell, device)
         routed = None

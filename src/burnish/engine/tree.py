@@ -15,6 +15,10 @@ class Block(NamedTuple):
     stop: int
     ancestors: np.ndarray
 
+    @property
+    def keys(self) -> np.ndarray:
+        return np.concatenate([self.ancestors, np.arange(self.start, self.stop)])
+
 
 @dataclass(frozen=True)
 class PrefixTree:

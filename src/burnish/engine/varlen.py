@@ -16,7 +16,7 @@ class Branches:
     """Each branch is a sequence whose keys are its ancestors and then itself. The kernel aligns their ends."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, kernel: Callable[..., object] = varlen_attn) -> None:
-        keys = [np.concatenate([one.ancestors, np.arange(one.start, one.stop)]) for one in tree.branches]
+        keys = [one.keys for one in tree.branches]
         counts = [one.stop - one.start for one in tree.branches], list(map(len, keys))
         self.keys = torch.from_numpy(np.concatenate(keys)).to(device, non_blocking=True)
         bounds = [torch.tensor([0, *accumulate(one)], dtype=torch.int32) for one in counts]

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -18,15 +17,10 @@ from typing import Any
 import httpx
 
 from burnish.engine.vllm_base import LOOPBACK, Launch, Order, Reply, VllmFailure, VllmSampler
+from burnish.servers import free_port
 
 _REQUESTS_AT_ONCE = 256
 _COUNTERS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class VllmServer(VllmSampler):

@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 from burnish.engine.vllm_base import VllmFailure, VllmSampler
-from burnish.engine.vllm_server import VllmServer, free_port
+from burnish.engine.vllm_server import VllmServer
 from burnish.errors import BurnishError
 from burnish.models.outputs import outputs_on
+from burnish.servers import free_port
 from burnish.training.adapter import Adapter
 
 # Mean gaps in a token's log-probability that rounding does not reach: at the start, and the least limit after it.

@@ -18,6 +18,7 @@ from burnish.engine.sampler import BuiltinSampler
 from burnish.engine.vllm_base import VllmSampler
 from burnish.engine.vllm_choice import VllmPlan
 from burnish.errors import BurnishError, SettingError
+from burnish.models.outputs import WITNESS_TOKENS
 from burnish.scoring.answers import Prompt, answer_row
 from burnish.scoring.functions import Attempt
 from burnish.scoring.scorer import Scorer
@@ -32,7 +33,6 @@ from burnish.training.options import checked_options
 _TOKEN_MEANS = ("bnpo", "dapo", "cispo", "vespo")
 # How many steps in a row may teach nothing.
 PATIENCE = 20
-_WITNESS_TOKENS = 128
 
 
 def prompt_dataset(prompts: Sequence[Prompt]) -> Dataset:
@@ -93,7 +93,7 @@ class GrpoTrainer(GRPOTrainer, Adapter):
             job.reporter.note(f"{spare} prompts sit out each epoch, since they do not fill a batch.")
 
     def _lead(self, sampler: VllmSampler) -> None:
-        witness = self.prompts[0].token_ids[-_WITNESS_TOKENS:]
+        witness = self.prompts[0].token_ids[-WITNESS_TOKENS:]
         self.following = Following(self, sampler, witness, self.job.checkpoints.parent)
 
     def _let_go(self, sampler: VllmSampler) -> None:

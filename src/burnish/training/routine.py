@@ -17,7 +17,7 @@ from burnish.models import lora
 from burnish.models.hardware import keep_freed_memory
 from burnish.models.liger import use_liger
 from burnish.models.loading import fit_to_tokenizer, load_config, load_model
-from burnish.models.outputs import outputs_on, tolerance
+from burnish.models.outputs import WITNESS_TOKENS, outputs_on, tolerance
 from burnish.models.saving import Expected, check_saved, has_tied_embeddings, save_adapter, save_model
 from burnish.storage import write_json
 from burnish.training.adapter import Adapter
@@ -25,8 +25,6 @@ from burnish.training.checkpoints import Checkpoints
 from burnish.training.job import Job
 from burnish.training.options import build_config
 from burnish.training.progress import Progress, curves
-
-_WITNESS_TOKENS = 128
 
 
 def train(
@@ -38,7 +36,7 @@ def train(
     **arguments: Any,
 ) -> dict[str, float]:
     """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
-    metrics, expected = _train_and_save(job, method, dataset, witness[-_WITNESS_TOKENS:], check_batches, arguments)
+    metrics, expected = _train_and_save(job, method, dataset, witness[-WITNESS_TOKENS:], check_batches, arguments)
     gc.collect()
     saved = replace(job.source, location=str(job.out / "model"), commit=None)
     check_saved(saved, "language" if method.model_head == "language" else "score", expected, job.hardware.device)
