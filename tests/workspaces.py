@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -28,12 +27,6 @@ def wait_until(condition, seconds=180):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.1)
     return result
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @dataclass
@@ -92,6 +85,12 @@ class Shell:
     def edit(self, path, old, new):
         assert old in self.read(path)
         self.write(path, self.read(path).replace(old, new))
+
+    def commit(self):
+        for name, value in (("name", "a"), ("email", "a@example.invalid")):
+            self("git", "config", f"user.{name}", value)
+        self("git", "add", ".")
+        self("git", "commit", "--quiet", "-m", "Work")
 
     def ledger(self):
         return (self.home / "ledger").read_text().splitlines() if (self.home / "ledger").exists() else []

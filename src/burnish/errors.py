@@ -27,6 +27,10 @@ class CodeFault(Exception):
     """What the user's own code did wrong, as the end of a sentence. It is never tried again."""
 
 
+class AnswerTimeout(Exception):
+    """A verifier raises this when one answer takes too long to check. That answer scores 0 and is counted."""
+
+
 class SettingError(UserError):
     """A stage's setting is wrong. The recipe puts the file, the line and the dotted key before `problem`."""
 

@@ -13,3 +13,8 @@ def escape(text: object) -> str:
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     lines = [map(escape, header), ["---"] * len(header), *(map(escape, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def without_front_matter(card: str) -> str:
+    """MLflow would show it as text."""
+    return card.partition("\n---\n")[2].lstrip() if card.startswith("---\n") else card

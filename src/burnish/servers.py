@@ -58,13 +58,19 @@ class Server:
 
 @contextmanager
 def started(
-    name: str, port: int, command: Sequence[str], environment: Mapping[str, str], log: Path
+    name: str, port: int, command: Sequence[str], environment: Mapping[str, str], log: Path, cwd: Path | None = None
 ) -> Iterator[Server]:
     """In a session of its own, so that Ctrl-C does not end it before its clients."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as file:
         process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+            command,
+            cwd=cwd,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
         )
     try:
         yield Server(name, f"http://{HOST}:{port}", process, log)

@@ -2,15 +2,32 @@
 
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 
 class Settings(BaseModel):
     """Frozen, and strict about keys, so that a typo is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+class Shorthand(Settings):
+    """Settings for which a recipe may write the value of one field alone."""
+
+    bare_field: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_value(cls, value: Any) -> Any:
+        return {cls.bare_field: value} if isinstance(value, str) else value
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:
+        described = handler(schema)
+        handler.resolve_ref_schema(described)["type"] = ["object", "string"]
+        return described
 
 
 class Resources(Settings):

@@ -12,8 +12,11 @@ from typing import Any
 
 
 def write_text(path: Path, text: str) -> None:
-    """Leaves a file that already holds `text` untouched, since running stages watch for writes."""
-    content = text.encode()
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Leaves a file that already holds `content` untouched, since running stages watch for writes."""
     if path.is_file() and path.read_bytes() == content:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -105,8 +105,7 @@ def test_plain_dvc_refuses_changed_wiring_and_typos_and_deletes_nothing(shell):
 
 def test_mlflow_and_prefect_hold_the_run(shell, prefect_url):
     shell.write("params/tracked.yaml", SHORT_CHAIN)
-    shell("git", "add", ".")
-    shell("git", "-c", "user.name=a", "-c", "user.email=a@example.invalid", "commit", "-m", "Start")
+    shell.commit()
     output = shell("burnish", "run", "params/tracked.yaml")
     assert "sft: done in" in output
     assert "The last model is in out/tracked/sft/model." in output

@@ -52,6 +52,16 @@ def test_the_smoke_recipe_ends_in_a_registered_model(shell):
     for file in (*shell.root.glob("out/smoke/*/model/*"), *shell.root.glob("out/smoke/*/adapter/*")):
         assert str(shell.root).encode() not in file.read_bytes(), file
 
+    shell("dvc", "plots", "show", "--out", "../plots")
+    assert "dpo/curves.json" in shell.read("../plots/index.html")
+    assert "an adapter for out/smoke/sft/model" in shell("burnish", "export", "dpo", "../adapter", "--adapter")
+    assert {"adapter_model.safetensors", "chat_template.jinja"} < (
+        names := {one.name for one in (shell.home / "adapter").iterdir()}
+    )
+    assert not names & {"model.safetensors", "config.json"}
+    assert "has no adapter" in shell("burnish", "export", "sft", "../other", "--adapter", status=2)
+    assert "exists already" in shell("burnish", "export", "sft", "../adapter", status=2)
+
     shell.edit("params/smoke.yaml", "beta: 0.1", "beta: 0.2")
     assert shell.stale() == ["dpo", "grpo", "eval", "release"]
     shell("burnish", "plan")

@@ -4,7 +4,9 @@ import socket
 
 import httpx
 import pytest
-from workspaces import SHORT_CHAIN, Shell, free_port, wait_until
+from workspaces import SHORT_CHAIN, Shell, wait_until
+
+from burnish.servers import free_port
 
 RECIPE, WEIGHTS = "params/toy.yaml", "out/toy/sft/model/weights.txt"
 RUN, REPRO = ("burnish", "run"), ("dvc", "repro")

@@ -145,7 +145,7 @@ def test_the_interval_of_a_share_is_wilsons(right):
 
 
 def test_repeated_answers_to_a_prompt_do_not_narrow_the_interval():
-    scores = np.random.default_rng(0).random(15)
+    scores = np.random.default_rng(0).normal(size=15)
     figure = estimate(np.repeat(scores, 4), np.repeat(range(15), 4))
     assert (figure["low"], figure["high"]) == pytest.approx(tuple(ttest_1samp(scores, 0).confidence_interval()))
     assert figure["n"] == 60

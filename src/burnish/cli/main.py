@@ -4,16 +4,24 @@ import io
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from burnish.cli import shipping
+from burnish.cli.app import (
+    AsJson,
+    OnFailure,
+    OnPromotion,
+    OnRefusal,
+    RecipeArgument,
+    UsesRemote,
+    enter,
+    graph_of,
+    to_stderr,
+)
 from burnish.environment import turn_off_usage_reports
 from burnish.errors import BurnishError
-from burnish.secrets import redact
-
-if TYPE_CHECKING:
-    from burnish.recipe.workspace import Workspace
 
 app = typer.Typer(
     help="Post-train language models from one YAML recipe.",
@@ -22,11 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-RecipeArgument = Annotated[
-    Path | None, typer.Argument(help="A recipe's file. By default, the workspace's own.", show_default=False)
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_PREPARE, _RUN, _FOR_DVC = "Get ready", "Run", "What DVC calls"
+_PREPARE, _RUN, _LOOK, _SHIP, _FOR_DVC = "Get ready", "Run", "Look at results", "Ship", "What DVC calls"
 
 
 @app.command(rich_help_panel=_PREPARE)
@@ -64,7 +68,7 @@ def check(recipe: RecipeArgument = None) -> None:
     from burnish.runner.display import Display
 
     display = Display()
-    print_checkup(check_recipe(*_enter(recipe), display), display)
+    print_checkup(check_recipe(*enter(recipe), display), display)
 
 
 @app.command(rich_help_panel=_RUN)
@@ -80,10 +84,15 @@ def run(
     refresh: Annotated[
         list[str] | None, typer.Option(metavar="[NAME]", help="Pin one Hub model or dataset again, or all.")
     ] = None,
+    remote: UsesRemote = True,
+    on_failure: OnFailure = None,
+    on_promotion: OnPromotion = None,
+    on_refusal: OnRefusal = None,
 ) -> None:
     """Run the stages that are stale."""
     from burnish.cli.printing import print_results
     from burnish.runner.display import Display
+    from burnish.runner.hooks import Hooks
     from burnish.runner.session import Request, run_recipe
     from burnish.runner.steps import StepRunner
 
@@ -93,20 +102,46 @@ def run(
         pipeline.schedule(runner)
 
     display = Display()
-    request = Request(stage, force, assignments or (), refresh or ())
-    print_results(run_recipe(*_enter(recipe), request, display, schedule), display)
+    hooks = Hooks(on_failure or (), on_promotion or (), on_refusal or ())
+    request = Request(stage, force, assignments or (), refresh or (), hooks, remote)
+    print_results(run_recipe(*enter(recipe), request, display, schedule), display)
+
+
+@app.command(rich_help_panel=_RUN)
+def schedule(
+    cron: Annotated[str, typer.Option(help="When to run, such as '0 2 * * *'.", show_default=False)],
+    recipe: RecipeArgument = None,
+    timezone: Annotated[str, typer.Option(help="Such as Europe/Paris.")] = "UTC",
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="For Prefect's server, if it starts one.")] = None,
+    remote: UsesRemote = True,
+    on_failure: OnFailure = None,
+    on_promotion: OnPromotion = None,
+    on_refusal: OnRefusal = None,
+) -> None:
+    """Run a recipe on a schedule, until stopped."""
+    from burnish.flows.schedule import cron_schedule, serve_recipe
+    from burnish.runner.display import Display
+    from burnish.runner.hooks import Hooks
+    from burnish.runner.planning import checked_graph
+    from burnish.runner.remote import Remote
+
+    (workspace, file), when, say = enter(recipe), cron_schedule(cron, timezone), Display().say
+    # So that a mistake shows now, and not at night.
+    (hooks := Hooks(on_failure or (), on_promotion or (), on_refusal or ())).verify()
+    Remote(workspace, say, remote).pull_sources()
+    checked_graph(workspace, file, say)
+    serve_recipe(workspace, file, when, hooks, remote, port, say)
 
 
 @app.command(rich_help_panel=_RUN)
 def status(recipe: RecipeArgument = None, as_json: AsJson = False) -> None:
     """Show which stages are fresh, stale or running, and why."""
     from burnish.cli.printing import print_status
-    from burnish.runner.planning import read_graph
     from burnish.runner.recovery import tidy
     from burnish.runner.status import Freshness
 
-    graph = read_graph(*_enter(recipe))
-    tidy(graph, _to_stderr)
+    graph = graph_of(recipe)
+    tidy(graph, to_stderr)
     print_status(Freshness(graph).by_stage(), as_json)
 
 
@@ -120,7 +155,24 @@ def clean(
     from burnish.recipe.workspace import Workspace
     from burnish.runner.cleaning import clean_workspace
 
-    print_litter(clean_workspace(Workspace.around(Path.cwd()), keep, yes, _to_stderr), yes)
+    print_litter(clean_workspace(Workspace.around(Path.cwd()), keep, yes, to_stderr), yes)
+
+
+@app.command(rich_help_panel=_LOOK)
+def ui(
+    mlflow_port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 5000, or a free one.")] = None,
+    prefect_port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 4200, or a free one.")] = None,
+) -> None:
+    """Start MLflow's and Prefect's pages, until stopped."""
+    from burnish.flows.dashboards import show
+    from burnish.recipe.workspace import Workspace
+    from burnish.runner.display import Display
+
+    show(Workspace.around(Path.cwd()).stores, mlflow_port, prefect_port, Display().say)
+
+
+for command in (shipping.chat, shipping.serve, shipping.export, shipping.rollback):
+    app.command(rich_help_panel=_SHIP)(command)
 
 
 @app.command(rich_help_panel=_FOR_DVC)
@@ -133,9 +185,9 @@ def plan(
     from burnish.runner.session import plan_recipe
 
     if expect:
-        plan_for_dvc(*_enter(recipe), expect, print)
+        plan_for_dvc(*enter(recipe), expect, print)
     else:
-        print(f"Wrote {plan_recipe(*_enter(recipe), print)}.")
+        print(f"Wrote {plan_recipe(*enter(recipe), print)}.")
 
 
 @app.command(rich_help_panel=_FOR_DVC)
@@ -147,19 +199,6 @@ def stage(spec: Annotated[Path, typer.Argument(help="A spec that `plan` wrote.")
     exit_status = run_stage(Workspace.around(Path.cwd()), spec)
     # Everything is on disk, and tearing torch down takes seconds.
     os._exit(exit_status)
-
-
-def _enter(recipe: Path | None) -> "tuple[Workspace, Path]":
-    """A recipe's paths count from its workspace."""
-    from burnish.recipe.workspace import Workspace
-
-    workspace, file = Workspace.of_recipe(recipe)
-    os.chdir(workspace.root)
-    return workspace, file
-
-
-def _to_stderr(message: str) -> None:
-    print(redact(message), file=sys.stderr)
 
 
 def _with_bare_refresh(arguments: list[str]) -> list[str]:
@@ -180,10 +219,10 @@ def main() -> None:
     try:
         app(_with_bare_refresh(sys.argv[1:]), prog_name="burnish")
     except BurnishError as error:
-        _to_stderr(str(error))
+        to_stderr(str(error))
         sys.exit(error.exit_status)
     except OSError as error:
         from burnish.runner.process import disk_full
 
-        _to_stderr(str(disk_full(error, Path.cwd()) or error))
+        to_stderr(str(disk_full(error, Path.cwd()) or error))
         sys.exit(1)

@@ -14,6 +14,7 @@ from burnish.kinds.stage import Product
 from burnish.recipe.graph import Graph
 from burnish.runner.display import Display
 from burnish.runner.status import Freshness, Status
+from burnish.scoring.measurement import BENCHMARKS
 from burnish.scoring.tables import comparison
 from burnish.secrets import redact
 from burnish.storage import read_json
@@ -44,17 +45,22 @@ def print_results(graph: Graph, display: Display) -> None:
         path = f"{step.spec.folder}/{product.output}"
         if product is Product.evaluation:
             for split, models in read_json(root / path).items():
-                display.say(f"\n{step.name}, {split} split: means with 95% intervals")
+                display.say(f"\n{step.name}, {split}{' split' * (split != BENCHMARKS)}: means with 95% intervals")
                 _print_table(display.console, *comparison(models))
         elif product is Product.model:
             places = [f"The last model is in {path}."]
     for step in (step for step in ready if step.stage.product() is Product.release):
         receipt = read_json(root / step.spec.folder / Product.release.output)
         places = [place for place in places if not place.startswith("The last")]
-        places.append(
-            f"The {receipt['alias']} is {receipt['model']}: {receipt['path']}, "
-            f"and models:/{receipt['name']}@{receipt['alias']} (version {receipt['version']}) in MLflow."
-        )
+        if receipt.get("outcome") == "refused":
+            places.append(receipt["summary"])
+        else:
+            places.append(
+                f"The {receipt['alias']} is {receipt['model']}: {receipt['path']}, "
+                f"and models:/{receipt['name']}@{receipt['alias']} (version {receipt['version']}) in MLflow."
+            )
+    if (root / (report := f"out/{graph.recipe.name}/report.html")).exists():
+        places.append(f"Report: {report}")
     display.say("\n".join(["", *places, f"MLflow: {redact(tracking_uri(graph.recipe.workspace.stores))}"]))
 
 

@@ -89,7 +89,14 @@ def as_view(record: Record, view: View) -> list[Record]:
         )
     rest = {name: value for name, value in record.items() if name not in FIELDS[shape]}
     if view == "prompts" and shape is not Shape.prompt:
-        return [{"prompt": prompt_of(record), "solution": answer_text(_last_answer(record)), **rest}]
+        answer = _last_answer(record)
+        # The calls of a turn that also has text would otherwise be lost.
+        calls = (
+            {"solution_calls": answer_text({**answer, "content": ""})}
+            if answer["content"] and answer.get("tool_calls")
+            else {}
+        )
+        return [{"prompt": prompt_of(record), "solution": answer_text(answer), **calls, **rest}]
     if view == "demonstrations" and shape is Shape.pair:
         return [{"messages": as_context(record["prompt"]) + record["chosen"], **rest}]
     if view == "unpaired" and shape is Shape.pair:

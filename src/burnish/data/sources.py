@@ -2,19 +2,21 @@
 
 import glob
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from burnish.errors import UserError, suggest
-from burnish.settings import Settings
+from burnish.settings import Shorthand
 
 Split = Literal["train", "validation", "test"]
 Role = Literal["system", "user", "assistant", "tool", "function_call"]
 Scalar = bool | int | float | str | None
 
 
-class Source(Settings):
+class Source(Shorthand):
+    bare_field: ClassVar[str] = "path"
+
     path: str | None = Field(None, min_length=1)
     hub: str | None = Field(None, min_length=1)
     stage: str | None = Field(None, min_length=1)
@@ -31,11 +33,6 @@ class Source(Settings):
     limit: PositiveInt | None = None
     weight: PositiveFloat | None = None
     into: Split | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
     @field_validator("roles", mode="before")
     @classmethod

@@ -18,7 +18,7 @@ from burnish.engine.tree import PrefixTree
 States = tuple[torch.Tensor, ...]  # a layer's keys and values
 # The answers that have the same prompt and the same tokens so far. They share a row of the cache until they part.
 Thread = list[Answer]
-# A pass over this many tokens takes hardly longer than one over a single token, since reading the weights sets its pace.
+# A pass over this many tokens takes hardly longer than over one, since reading the weights sets its pace.
 _SPARE_TOKENS, _LONGEST_DRAFT = 16, 4
 
 

@@ -1,7 +1,8 @@
 """What the kinds in which a model answers prompts and rewards score the answers have in common."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,20 +10,32 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from burnish.engine.generation import Generation
+from burnish.engine.generation import Finished, Generation, Request, Sampler
 from burnish.errors import Key, SettingError, under
 from burnish.kinds.context import Context
 from burnish.kinds.reading import ReadingStage
 from burnish.kinds.stage import BASE, Input, Product, Survey
 from burnish.scoring.settings import Reward
 from burnish.settings import Resources
+from burnish.storage import digest
 
 if TYPE_CHECKING:
     from burnish.data.encoder import Encoder
     from burnish.engine.vllm_choice import VllmPlan
     from burnish.scoring.answers import Prompt
     from burnish.scoring.functions import Attempt
+    from burnish.scoring.reward_model import ModelReward
     from burnish.scoring.scorer import Score, Scorer
+
+
+def check_sampler(resources: Resources, device_type: str) -> int:
+    """How many devices the sampler needs of its own."""
+    if not resources.samples_with_vllm(device_type):
+        return 0
+    if not find_spec("vllm"):
+        key = "sampler" if resources.sampler == "vllm" else "sampler_devices"
+        raise SettingError(("resources", key), "needs vLLM, which is not installed. Install the `vllm` extra.")
+    return resources.sampler_devices
 
 
 class AnsweringStage(ReadingStage):
@@ -51,7 +64,7 @@ class AnsweringStage(ReadingStage):
         return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), "prompts"), *models]
 
     def files(self) -> dict[Key, str]:
-        return super().files() | {("rewards", i): reward.file for i, reward in enumerate(self.rewards) if reward.file}
+        return super().files() | {("rewards", i): one.file_read for i, one in enumerate(self.rewards) if one.file_read}
 
     def needs_verifying(self) -> bool:
         return super().needs_verifying() or any(reward.file or reward.args for reward in self.rewards)
@@ -66,13 +79,7 @@ class AnsweringStage(ReadingStage):
         super().verify(root)
 
     def extra_devices(self, resources: Resources, device_type: str) -> int:
-        others = super().extra_devices(resources, device_type)
-        if not resources.samples_with_vllm(device_type):
-            return others
-        if not find_spec("vllm"):
-            key = "sampler" if resources.sampler == "vllm" else "sampler_devices"
-            raise SettingError(("resources", key), "needs vLLM, which is not installed. Install the `vllm` extra.")
-        return others + resources.sampler_devices
+        return super().extra_devices(resources, device_type) + check_sampler(resources, device_type)
 
     def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
         from burnish.engine.vllm_choice import VllmPlan
@@ -92,21 +99,24 @@ class AnsweringStage(ReadingStage):
         limit = context_length(load_config(context.model(model)))
         return encode_prompts(self.records(context, split), encoder, limit, context.reporter)
 
+    def reward_model(self, context: Context, name: str) -> "ModelReward":
+        from burnish.models.hardware import Hardware
+        from burnish.scoring.reward_model import ModelReward
+
+        hardware, shared = Hardware.named(context.device), context.resources.shared_prefix
+        return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter)
+
     def scorer(
         self, context: Context, prompts: "Sequence[Prompt]", encoder: "Encoder", with_models: bool = True
     ) -> "Scorer":
         """The stage's rewards, once they have passed their self-test."""
-        from burnish.models.hardware import Hardware
-        from burnish.scoring.reward_model import ModelReward
         from burnish.scoring.scorer import Scorer
-
-        def reward_model(name: str) -> ModelReward:
-            hardware, shared = Hardware.named(context.device), context.resources.shared_prefix
-            return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter)
 
         rewards = [reward for reward in self.rewards if with_models or not reward.model]
         rows = [prompt.row for prompt in prompts]
-        scorer = Scorer(rewards, rows, context.root, context.resources.reward_timeout, reward_model)
+        scorer = Scorer(
+            rewards, rows, context.root, context.resources.reward_timeout, partial(self.reward_model, context)
+        )
         scorer.self_test(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False))
         return scorer
 
@@ -145,20 +155,45 @@ class OneModelAnswering(AnsweringStage):
         self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int
     ) -> "Iterator[list[tuple[Attempt, Score]]]":
         """For each prompt in turn, its `n` answers."""
-        from burnish.engine.sampler import load_sampler
-        from burnish.models.hardware import Hardware
+        for attempts in self.answers(context, self.model, encoder, prompts, n):
+            scored = list(zip(attempts, scorer(attempts), strict=True))
+            yield from (scored[start : start + n] for start in range(0, len(scored), n))
+
+    def answers(
+        self, context: Context, model: str, encoder: "Encoder", prompts: "Sequence[Prompt]", n: int
+    ) -> "Iterator[list[Attempt]]":
+        """In chunks. They are cached apart from their scores, by all that decides them."""
         from burnish.scoring.answers import answer_all
 
-        hardware, reporter, watch = Hardware.named(context.device), context.reporter, context.watch
-        longest = max(len(prompt.token_ids) for prompt in prompts) + self.generation.max_new_tokens
-        vllm = self.vllm_plan(context, self.model, encoder).start(longest)
-        with closing(vllm) if vllm else nullcontext():
-            source, shared = context.model(self.model), context.resources.shared_prefix
-            sampler = vllm or load_sampler(source, encoder, hardware, shared, reporter)
-            chunks = answer_all(
-                prompts, n, sampler, self.decoding(), encoder, context.seed, context.scratch, reporter, watch
+        generation, with_vllm = self.decoding(), context.resources.samples_with_vllm(context.device)
+        key = digest(context.content_id(model), encoder.stop_ids, generation.model_dump(), context.device, with_vllm)
+        longest = max(len(prompt.token_ids) for prompt in prompts) + generation.max_new_tokens
+        kept = context.cache / "answers" / key
+        with self.sampler(context, model, encoder, longest) as sampler:
+            yield from answer_all(
+                prompts, n, sampler, generation, encoder, context.seed, kept, context.reporter, context.watch
             )
-            watch.start_working()
-            for attempts in chunks:
-                scored = list(zip(attempts, scorer(attempts), strict=True))
-                yield from (scored[start : start + n] for start in range(0, len(scored), n))
+
+    @contextmanager
+    def sampler(self, context: Context, model: str, encoder: "Encoder", longest: int) -> Iterator[Sampler]:
+        """It loads the model only when it is asked for something."""
+        from burnish.engine.sampler import load_sampler
+        from burnish.models.hardware import Hardware
+
+        @cache
+        def loaded() -> Sampler:
+            if vllm := self.vllm_plan(context, model, encoder).start(longest):
+                undo.callback(vllm.close)
+            hardware, shared = Hardware.named(context.device), context.resources.shared_prefix
+            sampler = vllm or load_sampler(context.model(model), encoder, hardware, shared, context.reporter)
+            context.watch.start_working()
+            return sampler
+
+        def sample(
+            requests: Sequence[Request], generation: Generation, finished: Finished = lambda *_: None
+        ) -> list[list[int]]:
+            return loaded()(requests, generation, finished) if requests else []
+
+        with ExitStack() as undo:
+            undo.callback(loaded.cache_clear)
+            yield sample

@@ -1,15 +1,22 @@
 """What a stage is given when it runs."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from burnish.data.chat import ChatFormat
+from burnish.data.sources import matching_files
 from burnish.models.source import ModelSource
 from burnish.reporting import Reporter
 from burnish.settings import Resources, Settings
+from burnish.storage import digest
+from burnish.tracking.versions import Version
 from burnish.watch import Watch
+
+if TYPE_CHECKING:
+    from burnish.kinds.stage import Stage
 
 
 class Location(Settings):
@@ -20,6 +27,8 @@ class Location(Settings):
     hub: str | None = None
     commit: str | None = None
     is_foreign: bool = False  # made by a stage that does not know the recipe's chat format
+    has_own_format: bool = False  # a released model, which is judged in the format with which it is served
+    content: str | None = None  # stands for its hash
 
 
 class ModelRegistry(Protocol):
@@ -29,6 +38,19 @@ class ModelRegistry(Protocol):
         """Store a copy of `folder` as a new version."""
 
     def set_alias(self, name: str, version: int, alias: str) -> None: ...
+
+    def version(self, name: str, number_or_alias: int | str) -> Version | None: ...
+
+    def download(self, version: Version, scratch: Path) -> Path:
+        """The model as a plain folder."""
+
+    def tag(self, version: Version, key: str, value: str | None) -> None: ...
+
+    def attach(self, version: Version, name: str, text: str) -> None: ...
+
+    def attach_folder(self, version: Version, name: str, folder: Path) -> None: ...
+
+    def attachment(self, version: Version, name: str) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -50,6 +72,7 @@ class Context:
     device: str = "cpu"
     watch: Watch = field(default_factory=Watch)
     extra_devices: Sequence[str] = ()  # as CUDA_VISIBLE_DEVICES takes them
+    stages: "Mapping[str, Stage]" = field(default_factory=dict)  # those of the inputs `with_settings`
 
     def path(self, name: str) -> Path:
         return self.root / str(self.inputs[name].path)
@@ -61,4 +84,36 @@ class Context:
     def content_id(self, name: str) -> str:
         """The same text for inputs with the same content."""
         found = self.inputs[name]
-        return str(found.commit or self.watch.hashes[self.path(name)])
+        return found.content or found.commit or self.file_id(str(found.path))
+
+    def file_id(self, pattern: str) -> str:
+        """The same for a file, a folder or a glob."""
+        if known := self.watch.hashes.get(self.root / pattern):
+            return known
+        hashes = []
+        for path in matching_files(self.root, pattern):
+            with path.open("rb") as file:
+                hashes.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
+        return digest(hashes)
+
+    def is_foreign(self, name: str) -> bool:
+        """Whether a model lacks the recipe's chat format."""
+        return self.inputs[name].is_foreign or self.inputs[name].stage is None
+
+    def served_folder(self, name: str) -> Path:
+        """A model with the chat format in which it is measured."""
+        if not self.is_foreign(name):
+            return self.path(name)
+        from burnish.models.saving import save_with_format
+
+        save_with_format(self.model(name), self.chat, self.scratch / "model")
+        return self.scratch / "model"
+
+    def adapter(self, name: str) -> Path | None:
+        """A model's LoRA adapter, if it has one."""
+        found = self.inputs[name]
+        folder = (self.root / str(found.path)).with_name("adapter")
+        return folder if found.stage and folder.is_dir() else None
+
+    def chat_for(self, name: str) -> ChatFormat:
+        return ChatFormat() if self.inputs[name].has_own_format else self.chat

@@ -19,6 +19,7 @@ from burnish.kinds.context import Context
 from burnish.settings import Resources, Settings
 
 BASE = "base"
+ORIGIN = ".origin"  # among a stage's inputs, the model from which its model was trained
 
 
 class Product(StrEnum):
@@ -55,6 +56,8 @@ class Input:
     view: View | None = None  # how a dataset is read
     with_training_data: bool = False  # also give the stage every dataset on which this model was trained
     passed_on: bool = False  # also give this input to stages that read this stage
+    with_settings: bool = False  # also give the stage this stage's settings, files and other outputs
+    with_origin: bool = False  # also give it `ORIGIN`
 
 
 class HubDataset(NamedTuple):

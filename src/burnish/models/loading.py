@@ -27,6 +27,10 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
         raise UserError(f"The model {source.location} cannot be loaded: {error}") from error
 
 
+def is_reward_model(config: PreTrainedConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
 def load_encoder(source: ModelSource, chat: ChatFormat) -> Encoder:
     return Encoder.load(source.location, chat, **source.options)
 

@@ -8,9 +8,9 @@ from graphlib import CycleError, TopologicalSorter
 from burnish.errors import SettingError
 from burnish.kinds.context import Location
 from burnish.kinds.reading import check_shapes
-from burnish.kinds.stage import BASE, Input, Product, Stage
+from burnish.kinds.stage import BASE, ORIGIN, Input, Product, Stage
 from burnish.recipe.loading import PART_SEPARATOR, PLAN, Recipe
-from burnish.recipe.pins import HubReference, Pins
+from burnish.recipe.pins import HubReference, Pins, read_pins
 from burnish.recipe.references import dependency, resolve, stage_folder
 from burnish.recipe.spec import Spec
 from burnish.settings import Resources
@@ -28,6 +28,7 @@ class Step:
     stage: Stage
     resources: Resources
     needs: tuple[str, ...]  # steps
+    is_frozen: bool = False
 
     @property
     def name(self) -> str:
@@ -62,6 +63,13 @@ class Graph:
 
 def build_graph(recipe: Recipe, pins: Pins) -> Graph:
     return _Builder(recipe, pins).graph()
+
+
+def locate_model(graph: Graph, name: str) -> Location:
+    """As a stage that named it would get it."""
+    builder = _Builder(graph.recipe, read_pins(graph.recipe))
+    builder.graph()
+    return builder._locate(name, Input((), name, (Product.model, Product.reward_model)))
 
 
 class _Builder:
@@ -132,16 +140,26 @@ class _Builder:
     def _reading_step(self, name: str, step: str, folder: str, stage: Stage) -> Step:
         inputs = {wanted.name: self.inputs[name][wanted.name] for wanted in stage.inputs()}
         training_data: dict[str, Location] = {}
+        files, stages, outputs = dict(stage.files()), {}, []
         for wanted in stage.inputs():
-            if source := inputs[wanted.name].stage:
-                passed = [one.name for one in self.stages[source].inputs() if one.passed_on]
-                inputs |= {one: self.inputs[source][one] for one in passed}
-                training_data |= self._training_data(source) if wanted.with_training_data else {}
-        files = dict(stage.files())
+            if (source := inputs[wanted.name].stage) is None:
+                continue
+            behind, theirs = self.stages[source], self.inputs[source]
+            passed = [one for one in behind.inputs() if one.passed_on]
+            inputs |= {one.name: theirs[one.name] for one in passed}
+            for one in (wanted, *passed):
+                if one.with_training_data and (model := inputs[one.name].stage):
+                    training_data |= self._training_data(model)
+            for one in (one for one in behind.inputs() if wanted.with_origin and one.key == ("model",)):
+                inputs[ORIGIN] = theirs[one.name]
+            if wanted.with_settings:
+                stages[source] = self.recipe.entries[source].kind, behind.model_dump(mode="json", exclude_defaults=True)
+                outputs += [f"{stage_folder(self.recipe, source)}/{output}" for output in behind.outputs()]
+                files |= {(*wanted.key, *key): pattern for key, pattern in behind.files().items()}
         if stage.uses_chat and (template := self.recipe.chat.template_file()):
             files["chat_template",] = str(template)
         paths = [found.path for found in (*inputs.values(), *training_data.values()) if found.path]
-        paths += [dependency(self.recipe, key, pattern) for key, pattern in files.items()]
+        paths += outputs + [dependency(self.recipe, key, pattern) for key, pattern in files.items()]
         commits = {}
         for dataset in stage.hub_datasets():
             self.references.append(HubReference("dataset", dataset.name, ("stages", name, *dataset.key), (name,)))
@@ -156,6 +174,7 @@ class _Builder:
             deps=deps,
             training_data=training_data,
             dataset_commits=commits,
+            stages=stages,
         )
 
     def _training_data(self, model: str) -> dict[str, Location]:

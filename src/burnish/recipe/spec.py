@@ -31,6 +31,8 @@ class Spec(Settings):
     inputs: dict[str, Location] = Field(default_factory=dict)
     training_data: dict[str, Location] = Field(default_factory=dict)
     dataset_commits: dict[str, str | None] = Field(default_factory=dict)
+    # The kind and settings of each input that is wanted with them.
+    stages: dict[str, tuple[str, dict[str, Any]]] = Field(default_factory=dict)
     # Every path whose content is part of the identity.
     deps: list[str] = Field(default_factory=list)
 
@@ -46,6 +48,9 @@ class Spec(Settings):
 
     def text(self) -> str:
         return as_json(self.data())
+
+    def load_input_stages(self) -> dict[str, Stage]:
+        return {name: load_kind(kind).model_validate(settings) for name, (kind, settings) in self.stages.items()}
 
     def load_stage(self) -> Stage:
         kind = load_kind(self.kind)

@@ -30,7 +30,9 @@ def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callabl
         groups = {
             f"results older than each stage's last {keep}": list(_old_results(workspace, keep, note)),
             "unfinished work that a later run has replaced": [*_replaced_work(workspace), *leftovers],
-            "encoded rows and reference log-probabilities, made again when needed": list(workspace.cache.glob("*")),
+            "cached tokens, log-probabilities, answers and verdicts, made again when needed": list(
+                workspace.cache.glob("*")
+            ),
         }
         litter = [Litter(what, paths, sum(map(_size, paths))) for what, paths in groups.items()]
         for path in (path for one in litter for path in one.paths if delete):

@@ -19,6 +19,7 @@ from burnish.retries import with_retries
 from burnish.runner import devices
 from burnish.runner.events import Listener
 from burnish.runner.manifest import write_records
+from burnish.runner.repository import git_state
 from burnish.runner.runs import open_step_run
 from burnish.runner.step_files import StepFiles, Work, drop_recorded_work, remove
 from burnish.settings import Resources
@@ -60,6 +61,7 @@ def context_for(workspace: Workspace, spec: Spec, resources: Resources, **rest: 
         chat=spec.chat,
         trust_remote_code=spec.trust_remote_code,
         resources=resources,
+        stages=spec.load_input_stages(),
         **rest,
     )
 
@@ -78,6 +80,7 @@ class Execution:
     watch: Watch  # of the spec's file and its deps
     listener: Listener
     parent_run: str
+    command: str | None = None  # that reproduces it
 
     def run(self) -> str:
         """The line that sums the step up."""
@@ -111,6 +114,7 @@ class Execution:
     ) -> None:
         work.finished.unlink(missing_ok=True)
         work.scratch.mkdir(exist_ok=True)
+        git = git_state(self.workspace.root)
         with self._device(stage, reporter) as (device, extra_devices, waited):
             started = time.monotonic()
             context = context_for(
@@ -132,7 +136,8 @@ class Execution:
         for name in stage.outputs():
             if not (work.draft / name).exists():
                 raise BurnishError(f"The {self.spec.kind} kind did not write its output {name}.")
-        facts = {"fingerprint": fingerprint, "mlflow_run_id": journal.run_id(), "run_uid": journal.uid}
+        facts: dict[str, Any] = {"fingerprint": fingerprint, "mlflow_run_id": journal.run_id(), "run_uid": journal.uid}
+        facts |= {"command": self.command, "git": git}
         seconds = round(time.monotonic() - started, 1)
         write_records(work.draft, self.spec, result, hashes, **facts, device=device, seconds=seconds, waited=waited)
         work.finished.touch()

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from burnish import markdown
-from burnish.kinds.stage import Result
+from burnish.kinds.stage import Product, Result
 from burnish.recipe.spec import Spec
-from burnish.settings import flatten
 from burnish.storage import write_json, write_text
+from burnish.views.cards import model_card
+from burnish.views.lineage import flat_settings, trace
 
 FORMAT = 1
 _LIBRARIES = (
@@ -32,10 +33,9 @@ def library_versions() -> dict[str, str]:
 
 
 def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str, str | None], **facts: Any) -> None:
-    """metrics.json, the card and the manifest."""
+    """metrics.json, the card and the manifest. The working folder must be the workspace."""
     write_json(folder / "metrics.json", result.metrics)
-    write_text(folder / "README.md", _card(spec, result, hashes))
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": FORMAT,
         **facts,
         "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -43,15 +43,20 @@ def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str,
         "inputs": hashes,
         "versions": library_versions(),
         "spec": spec.data(),
+        "card": result.card,
     }
+    card, product = _card(spec, result, hashes), spec.load_stage().product()
+    if product not in (Product.evaluation, Product.release):
+        manifest["lineage"] = trace(Path.cwd(), manifest, result.metrics)
+    if product in (Product.model, Product.reward_model):
+        card = model_card(f"{spec.recipe}: {spec.step}", manifest["lineage"], result.card)
+    write_text(folder / "README.md", card)
     write_json(folder / "manifest.json", manifest)
 
 
 def settings_of(spec: Spec) -> dict[str, Any]:
     """What the recipe says of a step, flat."""
-    data = spec.data()
-    shared: dict[str, Any] = {name: data[name] for name in ("seed", "trust_remote_code") if name in data}
-    return flatten({"kind": spec.kind, **shared, **data.get("chat", {}), **data["settings"]})
+    return flat_settings(spec.data())
 
 
 def _card(spec: Spec, result: Result, hashes: Mapping[str, str | None]) -> str:

@@ -57,6 +57,13 @@ def on_stop_signals(stop: Callable[[str], None]) -> None:
             signal.signal(number, lambda received, _: stop(f"Stopped by {signal.Signals(received).name}."))
 
 
+def stop_requests() -> list[str]:
+    """A list that gains an item at each signal, for a command that waits until it is stopped."""
+    reasons: list[str] = []
+    on_stop_signals(reasons.append)
+    return reasons
+
+
 def starting_dvc() -> psutil.Process:
     """The process that ran this one, past any shell between."""
     parents = psutil.Process().parents()

@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -22,11 +22,10 @@ def reaping() -> Iterator[None]:
     """On success what is left was left on purpose, such as a server that a user's command restarted."""
     mark = f"BURNISH_OWNER_{uuid.uuid4().hex}"
     # Unmarked, since an outer reaper must not end this one before it has done its work.
-    unmarked = {name: value for name, value in os.environ.items() if not name.startswith("BURNISH_OWNER_")}
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-P", "-m", __name__, mark]
     reaper = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=unmarked, start_new_session=True
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=unmarked(os.environ), start_new_session=True
     )
     os.environ[mark] = "1"
     try:
@@ -35,6 +34,10 @@ def reaping() -> Iterator[None]:
     finally:
         del os.environ[mark]
         reaper.communicate()
+
+
+def unmarked(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not name.startswith("BURNISH_OWNER_")}
 
 
 def end_processes(processes: list[psutil.Process]) -> None:

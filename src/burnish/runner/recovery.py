@@ -1,5 +1,6 @@
 """Put a workspace right after a failure or a kill."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -23,8 +24,10 @@ def is_busy(workspace: Workspace) -> bool:
 
 
 @contextmanager
-def alone_in(workspace: Workspace, note: Callable[[str], None]) -> Iterator[None]:
-    with try_lock(workspace.state / "locks" / "run.lock", patience=2) as is_ours:
+def alone_in(workspace: Workspace, note: Callable[[str], None], waits: bool = False) -> Iterator[None]:
+    if is_locked(lock := workspace.state / "locks" / "run.lock") and waits:
+        note("Waiting for another burnish command in this workspace.")
+    with try_lock(lock, patience=math.inf if waits else 2) as is_ours:
         if not is_ours:
             raise BurnishError(
                 "Another burnish command is at work in this workspace. `burnish status` shows a run's progress."
@@ -60,15 +63,28 @@ def restore_outputs(graph: Graph, steps: Iterable[Step], note: Callable[[str], N
     """DVC deletes a stage's outputs before it runs the stage. Bring back those of the last good run."""
     freshness, workspace = Freshness(graph), graph.recipe.workspace
     drop_torn_files(workspace.root)
-    for step in steps:
-        files = StepFiles(workspace, graph.recipe.name, step.name)
-        if step.name in freshness.lock and (files.unfinished.exists() or freshness.missing_outputs(step)):
-            try:
-                run_dvc(dvc_path(graph).parent, "checkout", "--force", "--quiet", f"dvc.yaml:{step.name}")
-                note(f"{step.name}: the outputs of its last good run are back.")
-            except BurnishError:
-                note(f"{step.name}: DVC's cache does not have the outputs of its last run.")
-        files.unfinished.unlink(missing_ok=True)
+    marks = {step.name: StepFiles(workspace, graph.recipe.name, step.name).unfinished for step in steps}
+    lost = [
+        name
+        for name, mark in marks.items()
+        if name in freshness.lock and (mark.exists() or freshness.missing_outputs(graph.steps[name]))
+    ]
+
+    def check_out(*names: str) -> bool:
+        try:
+            run_dvc(dvc_path(graph).parent, "checkout", "--force", "--quiet", *(f"dvc.yaml:{name}" for name in names))
+        except BurnishError:
+            return False
+        return True
+
+    are_all_back = len(lost) > 1 and check_out(*lost)
+    for name in lost:
+        if are_all_back or check_out(name):
+            note(f"{name}: the outputs of its last good run are back.")
+        else:
+            note(f"{name}: DVC's cache does not have the outputs of its last run.")
+    for mark in marks.values():
+        mark.unlink(missing_ok=True)
 
 
 def tidy(graph: Graph, note: Callable[[str], None]) -> None:

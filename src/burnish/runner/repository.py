@@ -5,8 +5,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -44,11 +44,17 @@ def git(root: Path, *arguments: str) -> str | None:
     return None if done.returncode else done.stdout.strip()
 
 
-def git_tags(root: Path) -> dict[str, str]:
+def git_state(root: Path) -> dict[str, Any] | None:
     if (commit := git(root, "rev-parse", "--verify", "HEAD")) is None:
-        return {}
+        return None
     is_dirty = bool(git(root, "status", "--porcelain", "--untracked-files=no", "--", ".", ":!*dvc.lock"))
-    return {"mlflow.source.git.commit": commit, "burnish.git.dirty": str(is_dirty).lower()}
+    return {"commit": commit, "is_dirty": is_dirty}
+
+
+def git_tags(root: Path) -> dict[str, str]:
+    if (state := git_state(root)) is None:
+        return {}
+    return {"mlflow.source.git.commit": state["commit"], "burnish.git.dirty": str(state["is_dirty"]).lower()}
 
 
 def has_dvc(root: Path) -> bool:
@@ -124,11 +130,14 @@ class Hasher:
         whole = os.path.normpath(self.root / path)
         if not Path(whole).exists():
             return None
+        with self.repo() as repo:
+            *_, found = build(repo.cache.local, whole, repo.fs, "md5", ignore=repo.dvcignore, dry_run=True)
+            return found.hash_info.value
+
+    @contextmanager
+    def repo(self) -> Iterator[Any]:
         with self._lock:
-            repo = self._repo
-            return build(repo.cache.local, whole, repo.fs, "md5", ignore=repo.dvcignore, dry_run=True)[
-                2
-            ].hash_info.value
+            yield self._repo
 
     @cached_property
     def _repo(self) -> Any:

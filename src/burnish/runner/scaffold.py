@@ -9,6 +9,7 @@ from burnish.errors import UserError, suggest
 from burnish.recipe.workspace import Workspace
 from burnish.runner import repository
 from burnish.runner.planning import read_graph, write_dvc_file
+from burnish.storage import write_text
 
 
 def make_workspace(folder: Path, recipe: str) -> str:
@@ -27,6 +28,9 @@ def make_workspace(folder: Path, recipe: str) -> str:
     for target, source in targets.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
+    if not (root / "prefect.yaml").exists():
+        deployment = (files("burnish") / "flows" / "prefect.yaml").read_text(encoding="utf-8")
+        write_text(root / "prefect.yaml", deployment.replace("quickstart", recipe))
     repository.set_up(root)
     file = root / "params" / f"{recipe}.yaml"
     with chdir(root):

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from burnish.errors import Interrupted, UserError, suggest
+from burnish.errors import BurnishError, Interrupted, UserError, suggest
 from burnish.kinds.stage import Product
 from burnish.recipe.document import Document
 from burnish.recipe.dvc_file import dvc_path
@@ -15,17 +16,21 @@ from burnish.recipe.loading import PLAN
 from burnish.recipe.workspace import Workspace
 from burnish.runner import repository
 from burnish.runner.display import Display
+from burnish.runner.hooks import Hooks
 from burnish.runner.planning import checked_graph, drop_undeclared_outputs, write_dvc_file, write_specs
-from burnish.runner.process import on_stop_signals
-from burnish.runner.reaper import reaping
+from burnish.runner.recording import describe_run, note_outputs, publish, title_of
 from burnish.runner.recovery import alone_in, restore_outputs, set_aside_damaged_lock
-from burnish.runner.runs import open_pipeline_run
+from burnish.runner.remote import Remote
+from burnish.runner.runs import open_pipeline_run, recipe_params
 from burnish.runner.status import Freshness
 from burnish.runner.step_files import drop_recorded_work
 from burnish.runner.steps import StepRunner
-from burnish.storage import read_json
-from burnish.tracking.journal import Journal, Outbox, new_uid
+from burnish.tracking.history import Run
+from burnish.tracking.journal import Outbox, new_uid
 from burnish.tracking.shipping import ship_leftovers, shipping
+
+# Events for the hooks, each with its facts.
+News = list[tuple[str, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class Request:
     force: bool = False
     assignments: Sequence[str] = ()
     refresh: Collection[str] = ()
+    hooks: Hooks = field(default_factory=Hooks)
+    uses_remote: bool = True
+    waits: bool = False  # for another command in the workspace
+    command: str = "burnish run"
 
 
 def run_recipe(
@@ -43,18 +52,59 @@ def run_recipe(
     display: Display,
     schedule: Callable[[StepRunner], None],
 ) -> Graph:
-    with alone_in(workspace, display.say):
-        with _edited(workspace, file, request.assignments):
-            graph = checked_graph(workspace, file, display.say, request.refresh)
-            targets = _targets(graph, request.stage)
-        _write_plan(graph, display)
-        forced = set(targets) if request.force else set()
-        todo = _announce(graph, graph.upstream(targets), forced, display)
-        if todo:
-            _run_steps(graph, todo, forced, display, schedule)
+    """Hooks are called once the workspace is free again, so that they can run burnish's commands."""
+    news: News = []
+    request.hooks.verify()
+    try:
+        with alone_in(workspace, display.say, request.waits):
+            graph = _run(workspace, file, request, display, schedule, news)
+    except Exception as error:
+        news += [] if isinstance(error, Interrupted) else [("failure", {"text": f"{file.stem} failed: {error}"})]
+        _tell(news, request.hooks, workspace, file.stem, display)
+        raise
+    if _tell(news, request.hooks, workspace, file.stem, display):
+        raise BurnishError("The run finished, but a hook failed.")
+    return graph
+
+
+def _run(
+    workspace: Workspace,
+    file: Path,
+    request: Request,
+    display: Display,
+    schedule: Callable[[StepRunner], None],
+    news: News,
+) -> Graph:
+    remote = Remote(workspace, display.say, request.uses_remote)
+    remote.pull_sources()
+    with _edited(workspace, file, request.assignments):
+        graph = checked_graph(workspace, file, display.say, request.refresh)
+        targets = targets_of(graph, request.stage)
+    _write_plan(graph, wanted := graph.upstream(targets), remote, display)
+    forced = set(targets) if request.force else set()
+    runner = StepRunner(graph, _announce(graph, wanted, forced, display), forced, display, new_uid(), remote)
+    try:
+        if runner.todo:
+            _run_steps(runner, request, schedule, news)
         else:
             ship_leftovers(Outbox(workspace.stores), display.say)
+    finally:
+        if not runner.stop_reason and (fault := remote.push(dvc_path(graph))):
+            display.say(fault)
+            news.append(("failure", {"text": f"{file.stem}: {fault}"}))
     return graph
+
+
+def _tell(news: News, hooks: Hooks, workspace: Workspace, recipe: str, display: Display) -> bool:
+    """Whether a hook failed. That is news too."""
+    has_failed = False
+    for event, facts in news:
+        for fault in hooks.call(event, {"recipe": recipe, **facts}, workspace.root, display.say):
+            display.say(fault)
+            has_failed = True
+            if event != "failure":
+                news.append(("failure", {"text": f"{recipe}: {fault}"}))
+    return has_failed
 
 
 def plan_recipe(workspace: Workspace, file: Path, note: Callable[[str], None]) -> str:
@@ -82,7 +132,7 @@ def _edited(workspace: Workspace, file: Path, assignments: Sequence[str]) -> Ite
         raise UserError(f"{error} The recipe is as it was before --set.") from error
 
 
-def _targets(graph: Graph, stage: str | None) -> list[str]:
+def targets_of(graph: Graph, stage: str | None) -> list[str]:
     if stage is not None and stage not in graph.recipe.entries:
         hint = suggest(stage, graph.recipe.entries)
         raise UserError(f"--stage {stage}: {graph.recipe.document.name} has no such stage.{hint}")
@@ -97,8 +147,11 @@ def _write_files(graph: Graph, note: Callable[[str], None]) -> None:
     drop_undeclared_outputs(graph)
 
 
-def _write_plan(graph: Graph, display: Display) -> None:
+def _write_plan(graph: Graph, wanted: list[str], remote: Remote, display: Display) -> None:
     _write_files(graph, display.say)
+    freshness = Freshness(graph)
+    lacking = [name for name in wanted if freshness.missing_outputs(graph.steps[name])]
+    remote.fetch(out["md5"] for name in lacking for out in freshness.lock[name]["outs"] if "md5" in out)
     restore_outputs(graph, graph.steps.values(), display.say)
     drop_recorded_work(graph.recipe.workspace)
     # The specs are written, but DVC has to hear of it, or `dvc status` would disagree with us.
@@ -119,32 +172,28 @@ def _announce(graph: Graph, wanted: list[str], forced: set[str], display: Displa
     return todo
 
 
-def _run_steps(
-    graph: Graph, todo: list[str], forced: set[str], display: Display, schedule: Callable[[StepRunner], None]
-) -> None:
-    recipe, uid = graph.recipe, new_uid()
-    runner = StepRunner(graph, todo, forced, display, uid)
+def _run_steps(runner: StepRunner, request: Request, schedule: Callable[[StepRunner], None], news: News) -> None:
+    graph, display, uid = runner.graph, runner.display, runner.parent_run
+    recipe, run = graph.recipe, describe_run(graph, uid, request.command, request.assignments)
+    run.history.save(run.record)
     with (
         shipping(Outbox(recipe.workspace.stores), display.say),
-        open_pipeline_run(recipe.workspace, recipe.name, uid, recipe.document.data, "burnish run") as journal,
-        reaping(),
-        display.live(),
+        open_pipeline_run(
+            recipe.workspace, recipe.name, uid, recipe_params(recipe), request.command, title_of(run)
+        ) as journal,
     ):
-        journal.write("text", name=recipe.file.name, text=recipe.document.text)
-        on_stop_signals(runner.stop)
-        schedule(runner)
-        if runner.stop_reason:
-            raise Interrupted(f"{runner.stop_reason} Run again to go on from where it stopped.")
-        for failure in runner.failures.values():
-            raise failure
-        _record_evaluations(graph, journal)
+        journal.text(recipe.file.name, recipe.document.text)
+        error = runner.run_all(schedule) or next(iter(runner.failures.values()), None)
+        note_outputs(run, graph, runner.outcomes, error)
+        news += _verdicts(run)
+        publish(run, graph, journal)
+        if error:
+            raise error
 
 
-def _record_evaluations(graph: Graph, journal: Journal) -> None:
-    """On the parent run too, which is what people compare."""
-    current = Freshness(graph).current()
-    for name, entry in graph.recipe.entries.items():
-        if entry.stage.product() is Product.evaluation and name in current:
-            journal.metrics(
-                {name: read_json(graph.recipe.workspace.root / graph.steps[name].spec.folder / "metrics.json")}
-            )
+def _verdicts(run: Run) -> Iterator[tuple[str, dict[str, Any]]]:
+    for stage in (stage for stage in run.stages("release") if run.record.steps[stage].outcome == "ran"):
+        receipt = run.read(stage, Product.release.output)
+        if event := {"promoted": "promotion", "refused": "refusal"}.get(receipt.get("outcome")):
+            facts = {name: receipt[name] for name in ("name", "version", "candidate")}
+            yield event, {"text": f"{run.record.recipe}: {receipt['summary']}", "run": run.record.number, **facts}

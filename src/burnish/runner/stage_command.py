@@ -1,27 +1,31 @@
 """`burnish stage SPEC`: the command that DVC runs for a step."""
 
 import os
+import shlex
 import time
 import traceback
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-from burnish.errors import BurnishError, SettingError
+from burnish.errors import BurnishError, SettingError, UserError
 from burnish.recipe.document import Document
+from burnish.recipe.graph import Graph
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
 from burnish.runner import process
 from burnish.runner.display import Display, duration
 from burnish.runner.events import PARENT_RUN, EventWriter, Listener
 from burnish.runner.execution import Execution
-from burnish.runner.planning import read_circumstances
+from burnish.runner.planning import read_circumstances, read_graph
 from burnish.runner.reaper import reaping
+from burnish.runner.recording import describe_run, note_outputs, publish, title_of
 from burnish.runner.repository import Hasher
-from burnish.runner.runs import open_pipeline_run
+from burnish.runner.runs import open_pipeline_run, recipe_params
 from burnish.runner.step_files import StepFiles
 from burnish.secrets import redact
 from burnish.storage import digest, try_lock
+from burnish.tracking.history import History, Run
 from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import shipping
 from burnish.watch import Watch
@@ -60,9 +64,17 @@ def _under_plain_dvc(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[s
     try:
         with ExitStack() as stack:
             stack.enter_context(shipping(Outbox(files.workspace.stores), display.say))
-            stack.enter_context(open_pipeline_run(files.workspace, spec.recipe, uid, {}, "dvc repro"))
+            graph, run = _pipeline_of(files.workspace, spec, uid, display)
+            params, title = ({}, "") if graph is None or run is None else (recipe_params(graph.recipe), title_of(run))
+            journal = stack.enter_context(
+                open_pipeline_run(files.workspace, spec.recipe, uid, params, "dvc repro", title)
+            )
             stack.enter_context(display.live())
             summary, watch = _execute(files, spec, spec_file, display, uid)
+            if graph and run:
+                earlier = {name: "ran" for name, step in run.record.steps.items() if step.outcome == "ran"}
+                note_outputs(run, graph, earlier | {spec.step: "ran"})
+                publish(run, graph, journal)
         # Waiting for MLflow can take a while, and DVC has yet to hash the inputs.
         watch.check_inputs()
         files.mark_succeeded()
@@ -73,17 +85,34 @@ def _under_plain_dvc(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[s
     return 0
 
 
+def _pipeline_of(workspace: Workspace, spec: Spec, uid: str, display: Display) -> tuple[Graph | None, Run | None]:
+    """The record that all the stages of one `dvc repro` share."""
+    try:
+        graph = read_graph(workspace, workspace.root / read_circumstances(workspace, spec)[0])
+    except (UserError, OSError) as error:
+        display.note(spec.step, f"This run gets no report, since its recipe cannot be read now: {error}")
+        return None, None
+    history = History(workspace.stores)
+    for run in map(history.run, history.numbers()[-10:]):
+        if run.record.uid == uid and run.record.recipe == spec.recipe:
+            return (graph, run) if run.record.text == graph.recipe.document.text else (None, None)
+    run = describe_run(graph, uid, "dvc repro")
+    history.save(run.record)
+    return graph, run
+
+
 def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str) -> tuple[str, Watch]:
     """Whatever goes wrong comes out as a `BurnishError` that the user can act on."""
     workspace = files.workspace
     recipe_file, resources = read_circumstances(workspace, spec)
+    command = shlex.join(["burnish", "run", recipe_file, "--stage", spec.stage])
     try:
         files.mark_unfinished()
         watch = Watch([spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root))
         process.on_stop_signals(watch.stop)
         process.end_with_starters()
         with reaping():
-            return Execution(workspace, spec, resources, watch, listener, parent_run).run(), watch
+            return Execution(workspace, spec, resources, watch, listener, parent_run, command).run(), watch
     except Exception as error:
         if full := process.disk_full(error, workspace.root):
             raise full from error

@@ -6,7 +6,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -17,8 +17,10 @@ from burnish.recipe.graph import Graph, Step
 from burnish.runner.devices import devices_for
 from burnish.runner.display import Display, duration
 from burnish.runner.events import FLOW_PID, PARENT_RUN, parse_event
-from burnish.runner.reaper import GRACE_SECONDS
+from burnish.runner.process import on_stop_signals
+from burnish.runner.reaper import GRACE_SECONDS, reaping
 from burnish.runner.recovery import restore_outputs
+from burnish.runner.remote import Remote
 from burnish.runner.repository import dvc_command, dvc_environment
 from burnish.runner.runs import record_restored
 from burnish.runner.status import Freshness
@@ -28,15 +30,17 @@ from burnish.storage import read_json
 
 class StepRunner:
     def __init__(
-        self, graph: Graph, todo: list[str], forced: Collection[str], display: Display, parent_run: str
+        self,
+        graph: Graph,
+        todo: list[str],
+        forced: Collection[str],
+        display: Display,
+        parent_run: str,
+        remote: Remote | None = None,
     ) -> None:
-        self.graph, self.todo, self.forced, self.display, self.parent_run = (
-            graph,
-            todo,
-            forced,
-            display,
-            parent_run,
-        )
+        self.graph, self.todo, self.forced = graph, todo, forced
+        self.display, self.parent_run, self.remote = display, parent_run, remote
+        self.outcomes: dict[str, str] = {}
         self.failures: dict[str, BurnishError] = {}
         self.stop_reason: str | None = None
         self._running: dict[str, subprocess.Popen[str]] = {}
@@ -50,6 +54,21 @@ class StepRunner:
         # What needs no model to have run goes first, so that bad data is found before any training.
         late = {name for name in todo if any(graph.steps[one].stage.uses_device for one in graph.upstream([name]))}
         self.early = [name for name in todo if name not in late]
+
+    def run_all(self, schedule: "Callable[[StepRunner], None]") -> BurnishError | None:
+        """What ended the run, unless it was a step's own failure."""
+        try:
+            with reaping(), self.display.live():
+                on_stop_signals(self.stop)
+                schedule(self)
+                if self.stop_reason:
+                    raise Interrupted(f"{self.stop_reason} Run again to go on from where it stopped.")
+                # Through the reaper, which ends what a failed step has left.
+                for failure in self.failures.values():
+                    raise failure
+        except BurnishError as error:
+            return None if error in self.failures.values() else error
+        return None
 
     def waits_for(self, name: str) -> list[str]:
         step = self.graph.steps[name]
@@ -66,6 +85,7 @@ class StepRunner:
                 self._run_if_stale(step)
             except BurnishError as error:
                 self.failures[name] = error
+                self.outcomes[name] = "stopped" if self.stop_reason else "failed"
                 raise
 
     def stop(self, reason: str) -> None:
@@ -104,6 +124,8 @@ class StepRunner:
             return
         workspace, started = self.graph.recipe.workspace, time.monotonic()
         files = StepFiles(workspace, step.spec.recipe, step.name)
+        if self.remote and step.name not in self.forced:
+            self.remote.fetch_result(dvc_path(self.graph), step.name)
         files.mark_unfinished()
         status, events, said = self._repro(step)
         if status:
@@ -112,6 +134,7 @@ class StepRunner:
             restore_outputs(self.graph, [step], self.display.say)
             raise error
         files.unfinished.unlink(missing_ok=True)
+        self.outcomes[step.name] = "ran" if "finished" in events else "restored"
         if "finished" in events:
             with self._lock:
                 drop_recorded_work(workspace)

@@ -1,6 +1,5 @@
-"""Have a model answer prompts, keeping finished answers so that a restart does not make them again."""
+"""Have a model answer prompts, keeping finished answers so that neither a restart nor a new scorer makes them again."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -13,8 +12,9 @@ from burnish.engine.generation import Generation, Request, Sampler
 from burnish.errors import UserError
 from burnish.reporting import Reporter
 from burnish.scoring.functions import Attempt
+from burnish.scoring.memo import Memo
 from burnish.scoring.scorer import Score
-from burnish.storage import write_text
+from burnish.storage import digest
 from burnish.watch import Watch
 
 # Scored a chunk at a time, so that a faulty reward shows early.
@@ -59,7 +59,7 @@ def answer_all(
     reporter: Reporter,
     watch: Watch,
 ) -> Iterator[list[Attempt]]:
-    """The answers in order, a chunk of whole prompts at a time."""
+    """The answers in order, a chunk of whole prompts at a time. `kept` is for this model and `generation` alone."""
     asked = [prompt for prompt in prompts for _ in range(answers_each)]
     # Rows with one prompt get different answers, and a row's seed does not depend on the rows around it.
     repeats: Counter[int] = Counter()
@@ -67,14 +67,14 @@ def answer_all(
     for row, token_ids in asked:
         repeats[key := prompt_key(row)] += 1
         requests.append(Request(token_ids, (seed, key, repeats[key])))
-    answers = _read_kept(file := kept / "answers.jsonl")
+    memo, keys = Memo(kept / "answers.jsonl"), [digest(*request)[:32] for request in requests]
+    answers = {index: memo.known[key] for index, key in enumerate(keys) if key in memo.known}
     if answers:
         reporter.note(f"Going on after the {len(answers)} answers that an earlier run finished.")
 
     def finished(wanted: list[int], index: int, token_ids: list[int]) -> None:
         answers[wanted[index]] = token_ids
-        with file.open("a") as lines:
-            lines.write(json.dumps([wanted[index], token_ids]) + "\n")
+        memo.add(keys[wanted[index]], token_ids)
         reporter.progress(len(answers), len(asked), "answers")
 
     size = max(1, ANSWERS_AT_ONCE // answers_each) * answers_each
@@ -86,13 +86,6 @@ def answer_all(
         yield [Attempt(asked[index].row, encoder.answer(answers[index]), answers[index]) for index in chunk]
 
 
-def _read_kept(file: Path) -> dict[int, list[int]]:
-    """A kill can leave the last line unfinished."""
-    text = file.read_text() if file.exists() else ""
-    write_text(file, whole := text[: text.rfind("\n") + 1])
-    return dict(map(json.loads, whole.splitlines()))
-
-
 def answer_row(attempt: Attempt, score: Score) -> dict[str, Any]:
     """A line of a stage's answers.jsonl."""
     return {
@@ -102,4 +95,6 @@ def answer_row(attempt: Attempt, score: Score) -> dict[str, Any]:
         "reward": score.total,
         "scores": score.parts,
         "columns": extra_columns(attempt.row),
+        "token_ids": list(attempt.token_ids),
+        **({"tools": attempt.row["tools"]} if "tools" in attempt.row else {}),
     }

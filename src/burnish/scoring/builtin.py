@@ -1,9 +1,16 @@
 """The built-in rewards. They have TRL's signature, as a user's own do."""
 
 import json
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+
+from burnish.data.records import normalise
+from burnish.scoring.maths import same_result
+from burnish.scoring.tool_calls import calls_in
 
 Completion = list[dict[str, Any]]
 Field = tuple[tuple[str, ...], str]
@@ -14,6 +21,39 @@ def exact_match(completions: list[Completion], solution: list[Any], **_: Any) ->
     return [
         float(_text(answer) == _solution_text(wanted)) for answer, wanted in zip(completions, solution, strict=True)
     ]
+
+
+def normalised_match(completions: list[Completion], solution: list[Any], **_: Any) -> list[float]:
+    """1 if the answer is the solution, apart from case, spacing, punctuation and English articles."""
+    pairs = zip(completions, solution, strict=True)
+    return [float(_bare_words(_text(answer)) == _bare_words(_solution_text(wanted))) for answer, wanted in pairs]
+
+
+def regex(completions: list[Completion], *, pattern: str, **_: Any) -> list[float]:
+    """1 if the pattern is found in the answer."""
+    compiled = re.compile(pattern)
+    return [float(bool(compiled.search(_text(answer)))) for answer in completions]
+
+
+def json_valid(completions: list[Completion], **_: Any) -> list[float]:
+    """1 if the answer is JSON alone."""
+    return _compare_json(completions, [{}] * len(completions), lambda *_: 1)
+
+
+def json_schema(completions: list[Completion], *, schema: Any, **_: Any) -> list[float]:
+    """1 if the answer is JSON alone and meets the schema, which may be given as a file."""
+    from jsonschema import Draft202012Validator, SchemaError, validators
+    from referencing import Registry
+
+    schema = json.loads(Path(schema).read_bytes()) if isinstance(schema, str) else schema
+    draft = validators.validator_for(schema, Draft202012Validator)
+    try:
+        draft.check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"this is not a JSON Schema: {error.message}") from error
+    # With an empty registry, a `$ref` to an address is an error and not a download.
+    validator = draft(schema, registry=Registry())
+    return _compare_json(completions, [{}] * len(completions), lambda ours, _: validator.is_valid(ours))
 
 
 def json_match(completions: list[Completion], solution: list[Any], **_: Any) -> list[float]:
@@ -31,13 +71,59 @@ def json_fields(completions: list[Completion], solution: list[Any], **_: Any) ->
     return _compare_json(completions, solution, f1)
 
 
-BUILTINS: dict[str, Callable[..., list[float]]] = {
-    reward.__name__: reward for reward in (exact_match, json_match, json_fields)
-}
+def tool_call_match(
+    completions: list[Completion], solution: list[Any], solution_calls: list[Any] | None = None, **_: Any
+) -> list[float]:
+    """1 if the answer makes the solution's tool calls and no others, in any order."""
+
+    def calls(text: str) -> list[str]:
+        return sorted(_canonical(json.loads(json.dumps(call), parse_float=_number)) for call in calls_in(text))
+
+    rows = zip(completions, solution, solution_calls or [None] * len(solution), strict=True)
+    return [float(calls(_text(answer)) == calls(_solution_text(made or wanted))) for answer, wanted, made in rows]
+
+
+def math_match(completions: list[Completion], solution: list[Any], **_: Any) -> list[float]:
+    """1 if the final results are equal. Either side may mark its own as `#### n` or `\\boxed{n}`."""
+    pairs = zip(completions, solution, strict=True)
+    return [float(same_result(_text(answer), _solution_text(wanted))) for answer, wanted in pairs]
+
+
+def think_format(completions: list[Completion], **_: Any) -> list[float]:
+    """1 if the answer opens with one `<think>` block."""
+    from trl.rewards import think_format_reward
+
+    return think_format_reward(completions)
+
+
+def length_penalty(
+    completion_ids: list[list[int]], *, max_tokens: int, ramp: int | None = None, **_: Any
+) -> list[float]:
+    """DAPO's soft penalty: 0, then falling to -1 over the last `ramp` tokens (a fifth) up to `max_tokens`."""
+    from trl.rewards import get_soft_overlong_punishment
+
+    if not 0 <= (ramp := max_tokens // 5 if ramp is None else ramp) <= max_tokens:
+        raise ValueError("`ramp` must lie between 0 and `max_tokens`")
+    return get_soft_overlong_punishment(max_tokens, ramp)(completion_ids)
+
+
+_ALL: tuple[Callable[..., list[float]], ...] = (
+    *(exact_match, normalised_match, regex, json_valid, json_schema, json_match, json_fields),
+    *(tool_call_match, math_match, think_format, length_penalty),
+)
+BUILTINS = {reward.__name__: reward for reward in _ALL}
 
 
 def _text(completion: Completion) -> str:
     return completion[-1]["content"].strip()
+
+
+def _bare_words(text: str) -> list[str]:
+    """Signs and points inside numbers stay. So does a lone "A", which is a choice and not an article."""
+    pieces = re.split(r"((?<!\w)-(?=\d)|\.(?=\d))", normalise(text))
+    pieces[::2] = ["".join(one for one in piece if unicodedata.category(one)[0] != "P") for piece in pieces[::2]]
+    words = "".join(pieces).split()
+    return [word for word in words if word not in ("a", "an", "the")] or words or [text]
 
 
 def _solution_text(solution: Any) -> str:
@@ -63,10 +149,11 @@ def _compare_json(
     return scores
 
 
-def _parse(text: str) -> Any:
-    def number(digits: str) -> float:
-        return int(value) if (value := float(digits)).is_integer() else value
+def _number(digits: str) -> float:
+    return int(value) if (value := float(digits)).is_integer() else value
 
+
+def _parse(text: str) -> Any:
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is not JSON")
 
@@ -76,7 +163,7 @@ def _parse(text: str) -> Any:
             raise ValueError("a key is repeated")
         return value
 
-    return json.loads(text, parse_float=number, parse_constant=refuse, object_pairs_hook=distinct)
+    return json.loads(text, parse_float=_number, parse_constant=refuse, object_pairs_hook=distinct)
 
 
 def _canonical(value: Any) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import re
 import signal
 import sys
 import threading
@@ -15,17 +16,13 @@ from types import ModuleType
 from typing import Any
 
 from burnish.data.records import Message, Record, extra_columns, questions
-from burnish.errors import CodeFault, Interrupted, SettingError, UserError, suggest
+from burnish.errors import AnswerTimeout, CodeFault, Interrupted, SettingError, UserError, suggest
 from burnish.scoring.builtin import BUILTINS
 from burnish.scoring.settings import Reward
 from burnish.storage import digest
 
 _JUNK = "purple monkey dishwasher"
 _SELF_TEST_ROWS = 16
-
-
-class AnswerTimeout(Exception):
-    """A verifier raises this when one answer takes too long to check. That answer scores 0 and is counted."""
 
 
 class _Hung(BaseException):
@@ -59,6 +56,11 @@ def load_function(reward: Reward, root: Path) -> Callable[..., Any]:
     for name in reward.args:
         if name not in named:
             raise SettingError(("args", name), f"is not an argument of {reward.name}.{suggest(name, named)}")
+    if reward.file is None and reward.args:
+        try:
+            function(completions=[], completion_ids=[], solution=[], **reward.args)
+        except (ValueError, TypeError, OSError, re.error) as error:
+            raise SettingError(("args",), f"do not suit {reward.name}: {error}") from error
     return function
 
 
@@ -91,7 +93,9 @@ class FunctionReward:
         rows = [row for row in rows if isinstance(row.get("solution"), str | int | float)][:_SELF_TEST_ROWS]
         if not rows:
             return
-        right = self([Attempt(row, str(row["solution"]), tokens(str(row["solution"]))) for row in rows], extras)
+        reads_calls = "solution_calls" in self._parameters
+        texts = [str((reads_calls and row.get("solution_calls")) or row["solution"]) for row in rows]
+        right = self([Attempt(row, text, tokens(text)) for row, text in zip(rows, texts, strict=True)], extras)
         junk = self([Attempt(row, _JUNK, tokens(_JUNK)) for row in rows], extras)
         if not any(a is not None and (b is None or a > b) for a, b in zip(right, junk, strict=True)):
             raise UserError(

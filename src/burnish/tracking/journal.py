@@ -61,6 +61,9 @@ class Journal:
         self._file.write(redact(json.dumps({"event": event, "time": now(), **fields})) + "\n")
         self._file.flush()
 
+    def text(self, name: str, text: str) -> None:
+        self.write("text", name=name, text=text)
+
     def metrics(self, values: Mapping[str, Any], step: int = 0) -> None:
         numbers = {
             re.sub(r"[^\w./ -]|(?<![^/])[./]", "_", name): value
@@ -90,10 +93,7 @@ def open_run(
     tags: Mapping[str, str],
 ) -> Iterator[Journal]:
     """A run with a `uid` that MLflow knows already goes on as that run."""
-    path = outbox.folder / f"{time.time_ns()}-{uid}.jsonl"
-    # A journal without an end, whose lock is free, is that of a run that was killed.
-    with try_lock(path.with_suffix(".writer")), path.open("a", encoding="utf-8") as file:
-        journal = Journal(outbox, uid, path, file)
+    with _journal(outbox, uid) as journal:
         texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in flatten(params).items()}
         journal.write("start", uid=uid, experiment=experiment, name=name, parent=parent, params=texts, tags=tags)
         try:
@@ -105,3 +105,19 @@ def open_run(
                 journal.write("end", status="KILLED" if isinstance(error, Interrupted) else "FAILED")
             raise
         journal.write("end", status="FINISHED")
+
+
+@contextmanager
+def amending(outbox: Outbox, uid: str, experiment: str) -> Iterator[Journal]:
+    """Add to a run that has ended, if MLflow has it."""
+    with _journal(outbox, uid) as journal:
+        journal.write("amend", uid=uid, experiment=experiment)
+        yield journal
+
+
+@contextmanager
+def _journal(outbox: Outbox, uid: str) -> Iterator[Journal]:
+    path = outbox.folder / f"{time.time_ns()}-{uid}.jsonl"
+    # A journal without an end, whose lock is free, is that of a run that was killed.
+    with try_lock(path.with_suffix(".writer")), path.open("a", encoding="utf-8") as file:
+        yield Journal(outbox, uid, path, file)

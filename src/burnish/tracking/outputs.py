@@ -6,6 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from burnish.markdown import without_front_matter
+from burnish.scoring.measurement import SCORES
 from burnish.storage import read_json, read_lines
 from burnish.tracking.journal import Journal
 
@@ -19,15 +21,26 @@ def record_datasets(journal: Journal, datasets: Mapping[str, tuple[str, str]]) -
 
 
 def record_outputs(journal: Journal, folder: Path) -> None:
-    journal.metrics(read_json(folder / "metrics.json"))
+    journal.metrics(metrics := read_json(folder / "metrics.json"))
+    if (folder / SCORES).exists() and "promoted" not in metrics and {len(models) for models in metrics.values()} == {1}:
+        # Also without the model's name, so that the runs of several models line up.
+        means = {
+            split: {name: one["mean"] for found in models.values() for name, one in found.items()}
+            for split, models in metrics.items()
+        }
+        journal.metrics(means)
     card = (folder / "README.md").read_text(encoding="utf-8")
-    journal.write("text", name="README.md", text=card)
-    journal.write("tags", tags={"mlflow.note.content": card})
-    journal.write("text", name="manifest.json", text=(folder / "manifest.json").read_text(encoding="utf-8"))
-    if (answers := folder / "answers.jsonl").exists():
+    record_card(journal, card)
+    journal.text("manifest.json", (folder / "manifest.json").read_text(encoding="utf-8"))
+    if (answers := folder / "answers.jsonl").exists() and answers.stat().st_size:
         every = 1 + sum(1 for _ in read_lines(answers)) // _SAMPLE_ANSWERS
         rows = [_sample(row) for row in islice(read_lines(answers), 0, None, every)]
         journal.write("table", name="answers.json", columns={name: [row[name] for row in rows] for name in rows[0]})
+
+
+def record_card(journal: Journal, card: str) -> None:
+    journal.text("README.md", card)
+    journal.write("tags", tags={"mlflow.note.content": without_front_matter(card)})
 
 
 def record_curves(journal: Journal, folder: Path) -> None:
@@ -39,4 +52,5 @@ def record_curves(journal: Journal, folder: Path) -> None:
 
 def _sample(row: dict[str, Any]) -> dict[str, Any]:
     texts = {"prompt": row["prompt"][-1]["content"], "scores": json.dumps(row["scores"])}
-    return row | texts | {"columns": json.dumps(row["columns"], ensure_ascii=False)}
+    shown = {name: value for name, value in row.items() if name not in ("token_ids", "tools", "row")}
+    return shown | texts | {"columns": json.dumps(row["columns"], ensure_ascii=False)}

@@ -1,4 +1,4 @@
-"""MLflow's model registry, for the stage that releases a model."""
+"""MLflow's model registry: the released models, and what is stored with each."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -6,25 +6,28 @@ from contextlib import contextmanager
 from functools import cached_property
 from importlib.metadata import version as installed_version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from burnish.errors import BurnishError
+from burnish.markdown import without_front_matter
 from burnish.tracking.journal import Journal
 from burnish.tracking.store import open_client, tracking_uri
+from burnish.tracking.versions import DIGEST, Version
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_DIGEST_TAG = "burnish.digest"
+_ATTACHED = "release"
 
 
 class MlflowRegistry:
-    def __init__(self, stores: Path, journal: Journal) -> None:
+    def __init__(self, stores: Path, journal: Journal | None = None) -> None:
+        """Only registering needs a `journal`: a version belongs to the run of the stage that released it."""
         self._stores, self._journal = stores, journal
 
     def find(self, name: str, digest: str) -> int | None:
         with self._reaching():
-            found = self._client.search_model_versions(f"tags.`{_DIGEST_TAG}` = '{digest}'")
+            found = self._client.search_model_versions(f"tags.`{DIGEST}` = '{digest}'")
             return max((int(version.version) for version in found if version.name == name), default=None)
 
     def register(self, name: str, digest: str, folder: Path, card: str, tags: Mapping[str, str]) -> int:
@@ -34,7 +37,7 @@ class MlflowRegistry:
         from mlflow.exceptions import MlflowException
 
         with self._reaching(), tempfile.TemporaryDirectory(dir=self._stores, prefix="snapshot-") as scratch:
-            if (run_id := self._journal.run_id()) is None:
+            if self._journal is None or (run_id := self._journal.run_id()) is None:
                 raise MlflowException("it does not have this stage's run")
             requirements = [
                 f"{one}=={installed_version(one).partition('+')[0]}" for one in ("torch", "transformers", "accelerate")
@@ -56,12 +59,79 @@ class MlflowRegistry:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
             source = f"{self._client.get_run(run_id).info.artifact_uri}/model"
-            tags = {**tags, _DIGEST_TAG: digest}
-            return int(self._client.create_model_version(name, source, run_id, tags, description=card[:5000]).version)
+            tags = {**tags, DIGEST: digest}
+            return int(
+                self._client.create_model_version(
+                    name, source, run_id, tags, description=without_front_matter(card)[:5000]
+                ).version
+            )
 
     def set_alias(self, name: str, version: int, alias: str) -> None:
         with self._reaching():
             self._client.set_registered_model_alias(name, alias, str(version))
+
+    def version(self, name: str, number_or_alias: int | str) -> Version | None:
+        from mlflow.exceptions import MlflowException
+
+        with self._reaching():
+            try:
+                if isinstance(number_or_alias, int):
+                    return _version(self._client.get_model_version(name, str(number_or_alias)))
+                number = self._client.get_registered_model(name).aliases.get(number_or_alias)
+                return self.version(name, int(number)) if number else None
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                return None
+
+    def versions(self, name: str) -> list[Version]:
+        quoted = f'"{name}"' if "'" in name else f"'{name}'"
+        with self._reaching():
+            return [_version(one) for one in self._client.search_model_versions(f"name = {quoted}")]
+
+    def download(self, version: Version, scratch: Path) -> Path:
+        """MLflow's wrapping stays around the folder, with the card as model_card.md."""
+        from mlflow.artifacts import download_artifacts
+
+        with self._reaching():
+            # From a store on this machine it needs no copy.
+            target = None if version.source.startswith(("file:", "/")) else str(scratch)
+            whole = Path(download_artifacts(version.source, dst_path=target, tracking_uri=tracking_uri(self._stores)))
+        if not (whole / "model" / "config.json").is_file():
+            raise BurnishError(f"Version {version.number} of {version.name} holds no Transformers model.")
+        return whole / "model"
+
+    def tag(self, version: Version, key: str, value: str | None) -> None:
+        """None removes it."""
+        with self._reaching():
+            if value is not None:
+                self._client.set_model_version_tag(version.name, str(version.number), key, value)
+            elif key in version.tags:
+                self._client.delete_model_version_tag(version.name, str(version.number), key)
+
+    def attach(self, version: Version, name: str, text: str) -> None:
+        """A version that someone registered by hand may have no run, and so nowhere to keep things."""
+        with self._reaching():
+            if version.run_id:
+                self._client.log_text(version.run_id, text, f"{_ATTACHED}/{name}")
+
+    def attach_folder(self, version: Version, name: str, folder: Path) -> None:
+        with self._reaching():
+            self._client.log_artifacts(version.run_id, str(folder), f"{_ATTACHED}/{name}")
+
+    def attachment(self, version: Version, name: str) -> str | None:
+        with tempfile.TemporaryDirectory() as scratch:
+            file = self.fetch(version, name, Path(scratch))
+            return file.read_text(encoding="utf-8") if file else None
+
+    def fetch(self, version: Version, name: str, scratch: Path) -> Path | None:
+        """An attached file or folder."""
+        path = f"{_ATTACHED}/{name}"
+        with self._reaching():
+            listed = self._client.list_artifacts(version.run_id, path.rpartition("/")[0]) if version.run_id else ()
+            if path not in [one.path for one in listed]:
+                return None
+            return Path(self._client.download_artifacts(version.run_id, path, str(scratch)))
 
     @cached_property
     def _client(self) -> "MlflowClient":
@@ -75,6 +145,10 @@ class MlflowRegistry:
             yield
         except MlflowException as error:
             raise BurnishError(
-                f"MLflow at {tracking_uri(self._stores)} did not take the model: {str(error)[:300]}. "
-                "Everything before this stage is kept; run again when MLflow is back."
+                f"MLflow at {tracking_uri(self._stores)} cannot be used: {str(error)[:300]}. "
+                "Finished stages are kept; run again when MLflow is back."
             ) from error
+
+
+def _version(found: Any) -> Version:
+    return Version(found.name, int(found.version), found.run_id or None, found.source, dict(found.tags))

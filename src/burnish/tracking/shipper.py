@@ -45,9 +45,12 @@ class Shipper:
             events, sizes = zip(*group, strict=True)
             if kind == "start":
                 state["run_id"] = self._start(events[0])
-            else:
+            elif kind == "amend":
+                experiment = experiment_id(self.client, events[0]["experiment"], self.outbox.stores)
+                state["run_id"] = self._find(experiment, events[0]["uid"])
+            elif state["run_id"]:
                 self._log(state["run_id"], kind, events)
-            state |= {"offset": state["offset"] + sum(sizes), "ended": kind == "end"}
+            state |= {"offset": state["offset"] + sum(sizes), "ended": state["ended"] or kind in ("end", "amend")}
             write_json(state_file, state)
         if is_closed:
             if state["run_id"] and not state["ended"]:

@@ -16,6 +16,10 @@ def tracking_uri(stores: Path) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{stores / 'mlflow' / 'mlflow.db'}"
 
 
+def is_served(stores: Path) -> bool:
+    return tracking_uri(stores).startswith(("http", "databricks"))
+
+
 def open_client(stores: Path) -> "MlflowClient":
     # MLflow's own retries last for minutes. Ours keep nobody waiting.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
@@ -37,8 +41,7 @@ def experiment_id(client: "MlflowClient", name: str, stores: Path) -> str:
                 client.restore_experiment(experiment.experiment_id)
             return experiment.experiment_id
         # A server has its own place for artifacts. A bare database would put them under the working folder.
-        is_served = tracking_uri(stores).startswith(("http", "databricks"))
-        return client.create_experiment(name, None if is_served else (stores / "mlflow" / "artifacts").as_uri())
+        return client.create_experiment(name, None if is_served(stores) else (stores / "mlflow" / "artifacts").as_uri())
 
 
 def _create_database(file: Path, stores: Path) -> None:

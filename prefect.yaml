@@ -1,0 +1,1 @@
+flows/prefect.yaml

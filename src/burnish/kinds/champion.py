@@ -1,0 +1,91 @@
+"""Measure the two sides of a release on the same rows, and nothing that has been measured already."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from burnish.kinds.context import Context, Location
+from burnish.kinds.measuring import HeldOut, MeasuredModel
+from burnish.kinds.stage import BASE
+from burnish.scoring.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements
+from burnish.storage import digest
+from burnish.tracking.versions import EXAM_FILE, TRAINED_PROMPTS, Version
+
+_CHAMPION = "the champion"
+
+
+class Contest:
+    """`measuring` gives the evaluation's settings for one model, on the split on which the release is judged."""
+
+    def __init__(
+        self, context: Context, outputs: Path, split: HeldOut | str, measuring: Callable[[str], MeasuredModel]
+    ) -> None:
+        self.context, self.split, self.measuring = context, split, measuring
+        self.evaluated = read_measurements(outputs / SCORES, outputs / ANSWERS)
+        self.exam = self._digest()
+
+    def of_model(self, name: str) -> Measurement:
+        if name in self.evaluated and self.split in self.evaluated[name].scores:
+            return self.evaluated[name].only(self.split)
+        self.context.reporter.note(f"Measuring {name} on {self.split}, which the evaluation has not.")
+        # What trained the others says nothing of the base model.
+        return self._take(name, replace(self.context, training_data={}) if name == BASE else self.context)
+
+    def of_champion(self, champion: Version) -> Measurement:
+        context, registry, file = self.context, self.context.registry, EXAM_FILE.format(self.exam)
+        assert registry is not None
+        if (stored := registry.attachment(champion, file)) is not None:
+            return self._without_seen(Measurement.from_data(json.loads(stored)), champion)
+        context.reporter.note(f"Measuring the champion, version {champion.number}, which has not had these rows.")
+        with tempfile.TemporaryDirectory(dir=context.scratch) as scratch:
+            folder = registry.download(champion, Path(scratch))
+            location = Location(path=str(folder), content=champion.content, has_own_format=True)
+            found = self._take(
+                _CHAMPION, replace(context, inputs={**context.inputs, _CHAMPION: location}, training_data={})
+            )
+        context.watch.check_inputs()
+        registry.attach(champion, file, as_text(found))
+        return self._without_seen(found, champion)
+
+    def trained_prompts(self) -> list[int]:
+        from burnish.data.store import prompt_keys
+
+        folders = [self.context.root / str(one.path) for one in self.context.training_data.values()]
+        return sorted({key for folder in folders for key in prompt_keys(folder, "train", earlier_turns=True)})
+
+    def _take(self, name: str, context: Context) -> Measurement:
+        from burnish.kinds.exam import Exam
+
+        return Exam(self.measuring(name), context).take()
+
+    def _without_seen(self, found: Measurement, champion: Version) -> Measurement:
+        """New shares or sources can move a row on which the champion was trained into the test split."""
+        assert self.context.registry is not None
+        trained = set(json.loads(self.context.registry.attachment(champion, TRAINED_PROMPTS) or "[]"))
+        metrics = found.scores.get(self.split, {}) if self.split != BENCHMARKS else {}
+        if seen := {prompt for series in metrics.values() for prompt in series.prompts} & trained:
+            self.context.reporter.note(
+                f"The comparison leaves out {len(seen)} prompts that the champion was trained on."
+            )
+            kept = {
+                name: one.at([i for i, key in enumerate(one.prompts) if key not in seen])
+                for name, one in metrics.items()
+            }
+            found.scores[self.split] = {name: series for name, series in kept.items() if series.rows}
+        return found
+
+    def _digest(self) -> str:
+        """Of all that a model's scores depend on, apart from the model. Rows of other splits are no part of it."""
+        context, stage = self.context, self.measuring(BASE)
+        rows = [digest(record) for record in stage.records(context, self.split)] if stage.data else []
+        scorers = [one.name for one in stage.inputs() if one.key not in (("model",), ("data",))]
+        files = [context.file_id(file) for file in stage.files().values()]
+        chat = [context.chat.model_dump(), context.chat.template_text()] if scorers else None
+        settings = stage.model_dump(mode="json", exclude_defaults=True, exclude={"data"})
+        return digest(settings, rows, [context.content_id(name) for name in scorers], files, chat, context.seed)[:32]
+
+
+def as_text(found: Measurement) -> str:
+    return json.dumps(asdict(found), allow_nan=False)

@@ -1,0 +1,91 @@
+"""Set a model's answers against its rival's, before an evaluation's judge. Importing this imports torch."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from burnish.data.chat import ChatFormat
+from burnish.engine.generation import Request
+from burnish.errors import SettingError
+from burnish.kinds.context import Context
+from burnish.kinds.measuring import MeasuredModel
+from burnish.models.loading import context_length, is_reward_model, load_config, load_encoder
+from burnish.scoring.answers import encode_prompts
+from burnish.scoring.functions import Attempt
+from burnish.scoring.judges import Ask, Duel, Endpoint, wins
+from burnish.scoring.measurement import row_id
+from burnish.scoring.memo import Memo
+from burnish.scoring.settings import SOLUTION, Judge
+from burnish.storage import digest
+
+
+def duel_results(stage: MeasuredModel, context: Context, ours: Sequence[Attempt]) -> dict[int, float | None]:
+    """By index, for each answer that has a rival: 1 for a win, 0.5 for a tie, None for an unreadable verdict."""
+    judge = stage.judge
+    assert judge is not None
+    rivals = _rivals(stage, judge, context, ours)
+    differing = [index for index, text in rivals.items() if text.strip() != ours[index].text.strip()]
+    pairs = [(ours[index], Attempt(ours[index].row, rivals[index], ())) for index in differing]
+    shares = _shares(stage, judge, context, pairs) if pairs else []
+    if shares and shares.count(None) == len(shares):
+        raise SettingError(("judge",), f"gave no verdict that could be read, on {len(shares)} pairs of answers.")
+    if None in shares:
+        context.reporter.note(f"{shares.count(None)} of {len(rivals)} verdicts were unreadable, and are left out.")
+    return dict.fromkeys(rivals, 0.5) | dict(zip(differing, shares, strict=True))
+
+
+def _rivals(stage: MeasuredModel, judge: Judge, context: Context, ours: Sequence[Attempt]) -> dict[int, str]:
+    if judge.against == SOLUTION:
+        found = {index: str(one.row[SOLUTION]) for index, one in enumerate(ours) if one.row.get(SOLUTION) is not None}
+        if not found:
+            raise SettingError(("judge", "against"), f"is {SOLUTION}, and no row of {stage.data} has one.")
+        return found
+    source = context.model(judge.against)
+    encoder = load_encoder(source, context.chat)
+    rows = (one.row for one in ours[:: stage.n])
+    prompts = encode_prompts(rows, encoder, context_length(load_config(source)), context.reporter)
+    texts = defaultdict(list)
+    for chunk in stage.answers(context, judge.against, encoder, prompts, stage.n):
+        for attempt in chunk:
+            texts[row_id(attempt.row)].append(attempt.text)
+    return {index: left.pop(0) for index, one in enumerate(ours) if (left := texts[row_id(one.row)])}
+
+
+def _shares(
+    stage: MeasuredModel, judge: Judge, context: Context, pairs: list[tuple[Attempt, Attempt]]
+) -> list[float | None]:
+    if judge.model and is_reward_model(load_config(context.model(judge.model))):
+        scores = stage.reward_model(context, judge.model)([side for pair in pairs for side in pair], {})
+        both = zip(scores[::2], scores[1::2], strict=True)
+        return [None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in both]
+    who = [judge.endpoint, judge.name, judge.args]
+    if judge.model:
+        who = [context.content_id(judge.model), judge.generation.model_dump()]
+    memo = Memo(context.cache / "verdicts" / f"{digest(*who)}.jsonl")
+    with _asking(stage, judge, context) as ask:
+        return wins([Duel(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
+
+
+@contextmanager
+def _asking(stage: MeasuredModel, judge: Judge, context: Context) -> Iterator[Ask]:
+    if judge.model is None:
+        yield Endpoint(judge, context.reporter.note)
+        return
+    model, source = judge.model, context.model(judge.model)
+    # The recipe's system prompt is for the model under test.
+    encoder, limit = load_encoder(source, ChatFormat()), context_length(load_config(source))
+
+    def ask(questions: list[str], attempt: int) -> list[str]:
+        prompts = {one: encoder.prompt({"prompt": [{"role": "user", "content": one}]}) for one in questions}
+        prompts = {one: ids for one, ids in prompts.items() if limit is None or len(ids) < limit}
+        requests = [Request(ids, (context.seed, attempt, int(digest(one)[:15], 16))) for one, ids in prompts.items()]
+        # Asked again, a greedy judge would say the same.
+        generation = judge.generation.model_copy(
+            update={"temperature": judge.generation.temperature or min(attempt, 1)}
+        )
+        longest = max(map(len, prompts.values()), default=0) + generation.max_new_tokens
+        with stage.sampler(context, model, encoder, longest) as sampler:
+            replies = dict(zip(prompts, map(encoder.answer, sampler(requests, generation)), strict=True))
+        return [replies.get(one, "") for one in questions]
+
+    yield ask

@@ -1,0 +1,91 @@
+"""Tell the outside of a failure, a promotion or a refusal, by a webhook or a command."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from burnish.errors import BurnishError, UserError
+from burnish.retries import with_retries
+from burnish.runner.reaper import unmarked
+from burnish.runner.repository import dvc_environment
+from burnish.secrets import redact
+
+_COMMAND_SECONDS, _WEBHOOK_SECONDS = 600, 30
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Each target is a URL, a shell command, or `$NAME` for the one that an environment variable holds."""
+
+    failure: Sequence[str] = ()
+    promotion: Sequence[str] = ()
+    refusal: Sequence[str] = ()
+
+    def verify(self) -> None:
+        for target in (*self.failure, *self.promotion, *self.refusal):
+            _expanded(target)
+
+    def call(self, event: str, facts: dict[str, Any], root: Path, note: Callable[[str], None]) -> list[str]:
+        """What went wrong. One target's fault does not keep the news from the others."""
+        body, faults = json.loads(redact(json.dumps({"event": event, **facts}))), []
+        for target in getattr(self, event):
+            try:
+                is_url = (target := _expanded(target)).startswith(("http://", "https://"))
+                _post(target, body, note) if is_url else _run(target, body, root)
+            except BurnishError as error:
+                faults.append(f"The {event} hook failed: {error}")
+        return faults
+
+
+def _expanded(target: str) -> str:
+    if re.fullmatch(r"\$\w+", target) and not os.environ.get(target[1:]):
+        raise UserError(f"A hook is {target}, and that environment variable is not set.")
+    return os.environ[target[1:]] if re.fullmatch(r"\$\w+", target) else target
+
+
+def _post(url: str, body: dict[str, Any], note: Callable[[str], None]) -> None:
+    """Messages name only the host, since a webhook's path is its secret."""
+    import httpx
+
+    try:
+        host = urlsplit(url).hostname
+        with_retries(
+            lambda: httpx.post(url, json=body, timeout=_WEBHOOK_SECONDS).raise_for_status(), f"call {host}", note
+        )
+    except httpx.HTTPStatusError as error:
+        raise BurnishError(f"{host} answered {error.response.status_code}.") from None
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        raise BurnishError(f"its address cannot be used ({type(error).__name__}).") from None
+
+
+def _run(command: str, body: dict[str, Any], root: Path) -> None:
+    """A server that it starts is meant to stay, so it gets no pipe of ours, and no reaper knows it."""
+    facts = {f"BURNISH_{name.upper()}": str(value) for name, value in body.items() if value is not None}
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        options: dict[str, Any] = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": output,
+            "stderr": output,
+            "start_new_session": True,
+        }
+        try:
+            status = subprocess.call(
+                command,
+                shell=True,
+                cwd=root,
+                env=unmarked(dvc_environment(**facts)),
+                timeout=_COMMAND_SECONDS,
+                **options,
+            )
+        except subprocess.TimeoutExpired:
+            raise BurnishError(f"`{command}` took more than {_COMMAND_SECONDS} s.") from None
+        output.seek(0)
+        if status:
+            raise BurnishError(f"`{command}` ended with status {status}. {output.read()[-500:]}".strip())

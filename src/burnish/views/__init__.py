@@ -1,0 +1,1 @@
+"""What people read of models and runs: cards, the report, comparisons."""

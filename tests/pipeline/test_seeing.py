@@ -1,0 +1,69 @@
+import json
+import re
+import signal
+
+import httpx
+import pytest
+from huggingface_hub import ModelCard
+from workspaces import SHORT_CHAIN, wait_until
+
+RECIPE = "params/toy.yaml"
+
+
+def test_dvcs_own_views_and_experiments_work(shell):
+    shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, beta: 0.3"))
+    shell("burnish", "plan")
+    shell("dvc", "repro")
+    shell.commit()
+    shell("dvc", "exp", "run", "--temp", "--name", "higher", "-S", f"{RECIPE}:stages.sft.beta=0.5")
+    assert shell.ran() == ["rows", "sft", "sft"]
+    assert shell.read("out/toy/sft/model/weights.txt") == "a b sft=0.3"
+    diff = json.loads(shell("dvc", "metrics", "diff", "--json", "HEAD", "higher"))
+    assert diff["out/toy/sft/metrics.json"]["beta"] == {"old": 0.3, "new": 0.5, "diff": pytest.approx(0.2)}
+
+    # Plain DVC's runs line up in MLflow and have a report too, with the figures of stages that did not run.
+    first, second = (run for run in shell.runs() if "mlflow.parentRunId" not in run.data.tags)
+    assert (first.data.metrics, second.data.metrics) == (
+        {"rows/rows": 2, "sft/beta": 0.3},
+        {"rows/rows": 2, "sft/beta": 0.5},
+    )
+    assert first.data.params.keys() == second.data.params.keys()
+    assert {"report.html", "sft.md"} <= {file.path for file in shell.mlflow().list_artifacts(second.info.run_id)}
+    assert ModelCard(shell.read("out/toy/sft/README.md")).data.library_name == "transformers"
+
+
+def test_a_failed_run_has_a_report_that_says_why(shell):
+    shell.write("data/rows.txt", "<b>\nbroken\n")
+    shell.write(RECIPE, SHORT_CHAIN.replace("rows.txt", "<i>.txt"))
+    (shell.root / "data/rows.txt").rename(shell.root / "data/<i>.txt")
+    shell("burnish", "run", status=2)
+    assert "data/&lt;i&gt;.txt row 2 is broken" in shell.read("out/toy/report.html")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+def test_ui_starts_both_servers_on_loopback_and_leaves_nothing(shell, number):
+    process = shell.start("burnish", "ui", PREFECT_API_URL=None, PYTHONUNBUFFERED="1")
+    addresses = dict(process.stdout.readline().strip().split(": ") for _ in range(2))
+    for name, url in addresses.items():
+        assert re.fullmatch(r"http://127\.0\.0\.1:\d+", url)
+        assert name in httpx.get(url, follow_redirects=True).text
+    listening = [one.laddr.ip for each in shell.processes() for one in each.net_connections() if one.status == "LISTEN"]
+    assert set(listening) == {"127.0.0.1"}
+    assert "is taken" in shell("burnish", "ui", "--mlflow-port", addresses["MLflow"].rpartition(":")[2], status=2)
+    process.send_signal(number)
+    shell.finish(process, status=0 if number == signal.SIGINT else None)
+    wait_until(lambda: not shell.processes(), 30)
+
+
+@pytest.mark.slow
+def test_the_shipped_prefect_yaml_runs_on_a_work_pool(shell):
+    from stage_runs import ROOT
+
+    shell.write(RECIPE, SHORT_CHAIN)
+    shell.write("prefect.yaml", (ROOT / "prefect.yaml").read_text().replace("quickstart", "toy"))
+    shell.env |= {"PWD": str(shell.root), "PREFECT_HOME": str(shell.home / "prefect")}
+    shell("prefect", "work-pool", "create", "burnish", "--type", "process")
+    shell("prefect", "--no-prompt", "deploy", "--all")
+    shell("prefect", "deployment", "run", "burnish/toy")
+    shell("prefect", "worker", "start", "--pool", "burnish", "--run-once")
+    assert shell.ran() == ["rows", "sft"]
