@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # Teach a small model to turn requests to a home assistant into JSON. The data is synthetic; see
 # quickstart/generate.py. Its demonstrations are often chatty or malformed, as logged answers are, so SFT
 # learns the task with those faults, and the stages after it have them to train away.

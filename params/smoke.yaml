@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # The whole chain on a tiny random model and made-up rows, offline. It tests the pipeline, not the model.
 model: tiny
 system: Reply in JSON.

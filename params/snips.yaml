@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # Voice requests to JSON, on the SNIPS data. It reads the published files from data/snips; see docs/results.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 system: Reply in JSON.

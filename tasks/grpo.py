@@ -1,9 +1,11 @@
 """Group relative policy optimisation: sample answers to each prompt, and move towards the better ones."""
 
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import model_validator
 
+from burnish.data.records import View
 from burnish.engine.generation import Generation
 from burnish.kinds.answering import AnsweringStage
 from burnish.kinds.context import Context
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Grpo(AnsweringStage, TrainingStage):
+    view: ClassVar[View] = "prompts"
+
     @model_validator(mode="before")
     @classmethod
     def _decoding_from_trainer(cls, settings: Any) -> Any:
@@ -51,10 +55,13 @@ class Grpo(AnsweringStage, TrainingStage):
         job = self.job(context)
         prompts = self.prompts(context, self.model, job.encoder)
         scorer = self.scorer(context, prompts, job.encoder)
+        if reader := self.on_validation(context):
+            held_out = reader.prompts(context, self.model, job.encoder, "validation")
+            job = replace(job, held_out=(held_out, scorer.on_rows([prompt.row for prompt in held_out])))
         arguments: dict[str, Any] = {"prompts": prompts, "generation": self.decoding(), "scorer": scorer}
         arguments["vllm"] = self.vllm_plan(context, self.model, job.encoder)
         metrics = train(job, self.method(), prompt_dataset(prompts), prompts[0].token_ids, **arguments)
-        return self.result({"rows": len(prompts), **metrics})
+        return self.result({"rows": len(prompts), **metrics}, context.out)
 
     def survey(self, context: Context) -> Survey:
         job = self.job(context)
@@ -62,6 +69,7 @@ class Grpo(AnsweringStage, TrainingStage):
             return self.estimate_without_rows(job)
         prompts = self.prompts(context, self.model, job.encoder)
         self.scorer(context, prompts, job.encoder, with_models=False)
+        self.on_validation(context)
         lengths = [len(prompt.token_ids) for prompt in prompts]
         batches = len(prompts) // self.batch_size * int(str(self.trainer.get("num_iterations", 1)))
         return self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)

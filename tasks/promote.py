@@ -147,7 +147,9 @@ class Promote(Stage, Gate):
             context.reporter.note("The candidate is chosen and judged on the same rows, which flatters it.")
         changed = {"by": [], "splits": ["test" if split == BENCHMARKS else split]}
         outputs = context.path(self.evaluation).parent
-        contest = verdict.contest = Contest(context, outputs, split, lambda model: evaluation.part(model, **changed))
+        contest = verdict.contest = Contest(
+            context, outputs, split, lambda model: evaluation.part(model, **changed), evaluation.revision
+        )
         ours = contest.of_model(best)
         rival = f"version {verdict.champion.number}" if verdict.champion else BASE
         theirs = contest.of_champion(verdict.champion) if verdict.champion else contest.of_model(BASE)

@@ -1,6 +1,7 @@
 """Make training data from a model's own answers: the best against the worst, or the best alone."""
 
 from collections import Counter
+from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -52,6 +53,13 @@ class Sample(OneModelAnswering):
             scored = [(attempt, score.total) for attempt, score in group if score.total is not None]
             # Training would end a cut-off answer with a stop token, and teach the model to stop there.
             whole = [one for one in scored if one[0].token_ids[-1] in encoder.stop_ids and one[0].text.strip()]
+            if context.is_smoke:
+                # Two steps of training seldom give answers that stop or differ, and later stages need rows.
+                first = group[0][0]
+                records.append(
+                    self._record(replace(first, text=f"{first.text} a"), replace(first, text=f"{first.text} b"))
+                )
+                continue
             if not whole:
                 dropped["no answer was whole and scored"] += 1
                 continue

@@ -20,7 +20,7 @@ class Sft(OfflineStage):
     supervise: Supervise = "assistant"
     packing: Packing | None = None
 
-    @field_validator("packing", mode="before")
+    @field_validator("packing", mode="before", json_schema_input_type=Packing | bool | None)
     @classmethod
     def _switch_packing(cls, value: Any) -> Any:
         return ("bfd" if value else None) if isinstance(value, bool) else value

@@ -53,6 +53,16 @@ class Resources(Settings):
         return bool(self.sampler_devices or (device_type == "cuda" and find_spec("vllm")))
 
 
+class Validation(Settings):
+    """How a stage measures itself on the validation split while it trains."""
+
+    every: PositiveInt | None = None  # steps. By default, a tenth of them.
+    patience: PositiveInt | None = None  # stop after this many validations without a gain
+    keep: Literal["best", "last"] = "best"
+    limit: PositiveInt | None = None
+    data: str | None = Field(None, min_length=1)  # by default, the stage's own
+
+
 def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
     """Nested mappings as one, with joined keys."""
     flat: dict[str, Any] = {}

@@ -14,6 +14,7 @@ from burnish.data.encoding import encode_split
 from burnish.engine.statistics import summarise
 from burnish.models.loading import fit_to_tokenizer, load_model
 from burnish.scoring.builtin import json_fields
+from burnish.training.experimental import ORPOConfig, ORPOTrainer
 from burnish.training.grpo import prompt_dataset
 from burnish.training.routine import build_trainer
 
@@ -182,6 +183,61 @@ def test_dpo(tmp_path, tuned, variant, options):
     loss = {"loss_type": [options["loss_type"]]} if isinstance(options.get("loss_type"), str) else {}
     config = trl.DPOConfig(str(tmp_path), **TWO_STEPS | PLAIN | options | loss | batches)
     assert_same(ours, their_steps(TokenisedDpo, config, job, encoded.dataset()))
+
+
+class TokenisedKto(trl.KTOTrainer):
+    """TRL's own shuffle and borrowed answers, with our tokens in place of its texts' own."""
+
+    def _prepare_dataset(self, dataset, *arguments):
+        texts = [
+            {"prompt": "a", "completion": "b", "label": bool(flag), "row": row}
+            for row, (flag,) in enumerate(dataset["is_good"])
+        ]
+        order = list(super()._prepare_dataset(Dataset.from_list(texts), *arguments)["row"])
+        rows = [dataset[row] | {"label": texts[row]["label"]} for row in order]
+        borrowed = [
+            {"KL_completion_ids": rows[index - 1]["completion_ids"]} if self.calculate_KL else {}
+            for index in range(len(rows))
+        ]
+        return Dataset.from_list([row | other for row, other in zip(rows, borrowed, strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        *((variant, {"undesirable_weight": 0.5}) for variant in VARIANTS),
+        ("uneven micro-batches", {"loss_type": "apo_zero_unpaired"}),
+    ],
+    ids=str,
+)
+def test_kto(tmp_path, tuned, variant, options):
+    # Only borrowed answers that are good make the baseline rise above 0.
+    rows = [
+        {"prompt": pair["prompt"], "completion": pair["chosen"], "label": index > 0}
+        for index, pair in enumerate(painting_pairs()[:8])
+    ]
+    job, encoded, ours = offline("kto", tmp_path, tuned, rows, variant, options)
+    whole = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+    config = trl.KTOConfig(str(tmp_path), **TWO_STEPS | PLAIN | options | whole)
+    assert_same(ours, their_steps(TokenisedKto, config, job, encoded.dataset()))
+
+
+class TokenisedOrpo(ORPOTrainer):
+    def tokenize_row(self, row, model=None):
+        tokens = {"prompt_input_ids": row["prompt_ids"], "prompt_attention_mask": [1] * len(row["prompt_ids"])}
+        for side in ("chosen", "rejected"):
+            ids, labels = row["prompt_ids"] + row[f"{side}_ids"], [-100] * len(row["prompt_ids"]) + row[f"{side}_ids"]
+            tokens |= {f"{side}_input_ids": ids, f"{side}_attention_mask": [1] * len(ids), f"{side}_labels": labels}
+        return tokens
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_orpo(tmp_path, tuned, variant):
+    job, encoded, ours = offline("orpo", tmp_path, tuned, painting_pairs()[:8], variant, {"beta": 0.5})
+    whole = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "remove_unused_columns": False}
+    config = ORPOConfig(str(tmp_path), beta=0.5, **TWO_STEPS | PLAIN | whole)
+    rows = Dataset.from_list([row | dict.fromkeys(("prompt", "chosen", "rejected"), "") for row in encoded.dataset()])
+    assert_same(ours, their_steps(TokenisedOrpo, config, job, rows))
 
 
 GRPO_OPTIONS = [

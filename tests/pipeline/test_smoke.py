@@ -71,6 +71,19 @@ def test_the_smoke_recipe_ends_in_a_registered_model(shell):
     shell("dvc", "repro", "--single-item", "--force", "release")
     assert len(shell.mlflow().search_model_versions()) == 1
 
+    # A verdict of plain DVC's reaches the next run's hooks, once.
+    shell.edit("params/smoke.yaml", "metric: json_fields}", "metric: json_fields, name: other}")
+    shell.write(
+        "params/smoke.yaml",
+        shell.read("params/smoke.yaml")
+        + "  after: {kind: command, cmd: cp $BURNISH_IN_EVAL $BURNISH_OUT, reads: [eval, release]}\n",
+    )
+    shell("burnish", "plan")
+    shell("dvc", "repro")
+    for _ in range(2):
+        shell("burnish", "run", "--on-promotion", "echo $BURNISH_NAME $BURNISH_VERSION >> ../heard")
+    assert shell.read("../heard") == "other 1\n"
+
     # A slice of the fault benchmark, which needs an unbroken run to compare with.
     benchmark = str(ROOT / "benchmarks" / "faults.py")
     assert '"kills": 2' in shell("python", benchmark, "--kills", "2", "--stage", "sft", "--unbroken", str(shell.root))

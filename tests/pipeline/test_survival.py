@@ -142,6 +142,15 @@ def test_an_input_edited_during_a_stage_is_never_recorded_as_used(shell):
     assert shell.ran() == ["sft", "sft resumed at 2"]
 
 
+@pytest.mark.slow
+def test_a_source_that_is_edited_after_its_stage_takes_nothing_from_the_runs_record(shell):
+    process = shell.hold("sft", *RUN)
+    shell.write("data/rows.txt", "next week's")
+    shell.release("sft")
+    shell.finish(process)
+    assert shell.runs()[0].data.metrics == {"rows/rows": 2, "sft/beta": 0.1}
+
+
 def test_what_mlflow_missed_is_logged_later(shell):
     port = free_port()
     shell.env["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{port}"

@@ -2,13 +2,16 @@
 
 import os
 import signal
+import sys
 import time
 
 import psutil
 import pytest
 import torch
-from stage_runs import CHAT, SHORT, Recorder, reward_file, run
+from openai import OpenAI
+from stage_runs import CHAT, SHORT, Recorder, reward_file, run, turn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from workspaces import Shell, wait_until
 
 from burnish.engine.generation import Generation, Request
 from burnish.engine.vllm_base import Launch, VllmFailure
@@ -16,6 +19,7 @@ from burnish.engine.vllm_server import VllmServer
 from burnish.models.hardware import Hardware
 from burnish.models.loading import load_encoder
 from burnish.models.source import ModelSource
+from burnish.servers import free_port
 from burnish.training.following import Following
 
 pytestmark = pytest.mark.vllm
@@ -108,3 +112,20 @@ def test_seeds_repeat_and_a_silent_server_is_an_error(tmp_path, model):
         assert server.process.poll() is not None
     finally:
         server.close()
+
+
+def test_burnish_serves_a_model_with_vllm(tmp_path, model):
+    shell, port = Shell(tmp_path), free_port()
+    shell.write("params/mine.yaml", f"model: {model}\nstages:\n  none: {{kind: command, cmd: 'true'}}\n")
+    server = shell.start(sys.executable, "-m", "burnish", "serve", "base", "--engine", "vllm", "--port", str(port))
+    try:
+        assert "Serving the model base with vllm" in server.stdout.readline()
+        client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        reply = client.chat.completions.create(
+            model="base", messages=[turn("user", "Paint the door red.")], temperature=0, max_tokens=24
+        )
+        assert (reply.choices[0].message.content[:8], reply.choices[0].finish_reason) == ('{"thing"', "stop")
+    finally:
+        server.terminate()
+    shell.finish(server)
+    wait_until(lambda: not shell.processes(), 30)

@@ -148,6 +148,15 @@ def test_the_lowest_loss_wins_and_a_champion_from_the_first_release_is_judged(ni
     assert receipt["checks"][0]["says"].startswith("loss differs from version 1 by -")
 
 
+def test_a_reward_that_applies_to_no_test_row_does_not_stop_the_gate(nights, better, tmp_path):
+    rows = painting_rows()
+    nights.data = store(tmp_path / "rare", validation=[row | {"rare": 1} for row in rows[104:124]], test=rows[124:])
+    assert (
+        nights({"sft": better}, {"rewards": ["json_fields", {"name": "json_valid", "when": {"rare": 1}}]})["version"]
+        == 1
+    )
+
+
 def test_an_evaluation_of_a_plugins_kind_is_held_to_its_bounds(nights, tuned):
     nights({"sft": tuned}, min={"json_fields": 2})
     stage, given = nights.last

@@ -17,6 +17,8 @@ METHODS = {
     "dpo": ("dpo", {"limit": 20, "trainer": EPOCHS}),
     "dpo grouped by prompt": ("dpo", {"limit": 20, "group_by_prompt": True, "trainer": EPOCHS}),
     "dpo with lora": ("dpo", {"limit": 20, "lora": True, "trainer": EPOCHS}),
+    "kto": ("kto", {"limit": 10, "trainer": EPOCHS}),
+    "orpo": ("orpo", {"limit": 20, "trainer": EPOCHS}),
     "grpo with a reference": ("grpo", GRPO | {"trainer": EPOCHS | {"beta": 0.1}}),
     "grpo with lora, reusing answers": (
         "grpo",
@@ -30,7 +32,7 @@ def inputs(tmp_path, tuned, requests_data, pairs_data):
     """With dropout, which a resumed run must also repeat."""
     base = shutil.copytree(tuned, tmp_path / "base")
     edit_json(base / "config.json", attention_dropout=0.1)
-    return lambda kind: {"base": base, "data": pairs_data if kind in ("reward", "dpo") else requests_data}
+    return lambda kind: {"base": base, "data": pairs_data if kind not in ("sft", "grpo") else requests_data}
 
 
 def stopped_after(step, kind, settings, folder, **options):

@@ -12,6 +12,7 @@ from burnish.secrets import redact
 if TYPE_CHECKING:
     from burnish.recipe.graph import Graph
     from burnish.recipe.workspace import Workspace
+    from burnish.runner.steps import StepRunner
 
 RecipeArgument = Annotated[
     Path | None, typer.Argument(help="A recipe's file. By default, the workspace's own.", show_default=False)
@@ -39,6 +40,12 @@ def graph_of(recipe: Path | None) -> "Graph":
     from burnish.runner.planning import read_graph
 
     return read_graph(*enter(recipe))
+
+
+def in_prefect(runner: "StepRunner") -> None:
+    from burnish.flows import pipeline  # Prefect is slow to import, and often there is nothing to run
+
+    pipeline.schedule(runner)
 
 
 def to_stderr(message: str) -> None:

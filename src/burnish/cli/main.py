@@ -3,12 +3,13 @@
 import io
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from burnish.cli import shipping
+from burnish.cli import iterating, shipping
 from burnish.cli.app import (
     AsJson,
     OnFailure,
@@ -18,10 +19,14 @@ from burnish.cli.app import (
     UsesRemote,
     enter,
     graph_of,
+    in_prefect,
     to_stderr,
 )
 from burnish.environment import turn_off_usage_reports
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, UserError
+
+if TYPE_CHECKING:
+    from burnish.runner.trying import Trying
 
 app = typer.Typer(
     help="Post-train language models from one YAML recipe.",
@@ -30,7 +35,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_PREPARE, _RUN, _LOOK, _SHIP, _FOR_DVC = "Get ready", "Run", "Look at results", "Ship", "What DVC calls"
+_PREPARE, _RUN, _TRY, _LOOK = "Get ready", "Run", "Try changes", "Look back"
+_SHIP, _FOR_DVC = "Ship", "What DVC calls"
 
 
 @app.command(rich_help_panel=_PREPARE)
@@ -84,27 +90,45 @@ def run(
     refresh: Annotated[
         list[str] | None, typer.Option(metavar="[NAME]", help="Pin one Hub model or dataset again, or all.")
     ] = None,
+    is_try: Annotated[
+        bool, typer.Option("--try", help="Apply --set to a variant, beside the recipe and its outputs.")
+    ] = False,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="A few steps of every stage on a few rows, in scratch space.")
+    ] = False,
     remote: UsesRemote = True,
     on_failure: OnFailure = None,
     on_promotion: OnPromotion = None,
     on_refusal: OnRefusal = None,
 ) -> None:
-    """Run the stages that are stale."""
+    """Run the stages that are stale, or try a variant."""
     from burnish.cli.printing import print_results
     from burnish.runner.display import Display
     from burnish.runner.hooks import Hooks
     from burnish.runner.session import Request, run_recipe
-    from burnish.runner.steps import StepRunner
-
-    def schedule(runner: StepRunner) -> None:
-        from burnish.flows import pipeline  # Prefect is slow to import, and often there is nothing to run
-
-        pipeline.schedule(runner)
+    from burnish.runner.trying import Trying
 
     display = Display()
     hooks = Hooks(on_failure or (), on_promotion or (), on_refusal or ())
+    if is_try or smoke:
+        if (is_try and smoke) or force or refresh or hooks != Hooks():
+            raise UserError(
+                "--try and --smoke go with --set and --stage, and not with each other, --force, --refresh or hooks."
+            )
+        _try(Trying(*enter(recipe), display, in_prefect, stage, remote), assignments or (), smoke)
+        return
     request = Request(stage, force, assignments or (), refresh or (), hooks, remote)
-    print_results(run_recipe(*enter(recipe), request, display, schedule), display)
+    print_results(run_recipe(*enter(recipe), request, display, in_prefect), display)
+
+
+def _try(trying: "Trying", assignments: Sequence[str], is_smoke: bool) -> None:
+    from burnish.cli.printing_past import print_trial
+
+    if is_smoke:
+        trying.smoke(assignments)
+        trying.display.say("Every stage ran. Its figures mean nothing, and its models are not kept.")
+    else:
+        print_trial(trying.one(assignments), trying.display)
 
 
 @app.command(rich_help_panel=_RUN)
@@ -156,6 +180,15 @@ def clean(
     from burnish.runner.cleaning import clean_workspace
 
     print_litter(clean_workspace(Workspace.around(Path.cwd()), keep, yes, to_stderr), yes)
+
+
+app.command("import", rich_help_panel=_PREPARE)(iterating.import_config)
+app.command(rich_help_panel=_PREPARE)(iterating.schema)
+app.command(rich_help_panel=_TRY)(iterating.sweep)
+app.command(rich_help_panel=_TRY)(iterating.score)
+app.command(rich_help_panel=_LOOK)(iterating.history)
+app.command(rich_help_panel=_LOOK)(iterating.compare)
+app.command(rich_help_panel=_LOOK)(iterating.restore)
 
 
 @app.command(rich_help_panel=_LOOK)

@@ -32,7 +32,7 @@ def print_status(statuses: Mapping[str, Status], as_json: bool) -> None:
         print(json.dumps({name: asdict(status) for name, status in statuses.items()}, indent=2))
         return
     rows = [(name, Text(one.state, _COLOURS[one.state]), "; ".join(one.why)) for name, one in statuses.items()]
-    _print_table(Console(), ("stage", "state", "why"), rows)
+    print_table(Console(), ("stage", "state", "why"), rows)
 
 
 def print_results(graph: Graph, display: Display) -> None:
@@ -42,11 +42,11 @@ def print_results(graph: Graph, display: Display) -> None:
     places = []
     for step in ready:
         product = step.stage.product()
-        path = f"{step.spec.folder}/{product.output}"
+        path = f"{step.spec.folder}/{step.stage.main_output()}"
         if product is Product.evaluation:
             for split, models in read_json(root / path).items():
                 display.say(f"\n{step.name}, {split}{' split' * (split != BENCHMARKS)}: means with 95% intervals")
-                _print_table(display.console, *comparison(models))
+                print_table(display.console, *comparison(models))
         elif product is Product.model:
             places = [f"The last model is in {path}."]
     for step in (step for step in ready if step.stage.product() is Product.release):
@@ -70,14 +70,14 @@ def print_checkup(checkup: "Checkup", display: Display) -> None:
         counts = ["" if count is None else f"{count:,}" for count in (found.rows, found.tokens, found.steps)]
         memory = f"{size(found.memory)} of {size(checkup.memory[name])}" if found.memory else ""
         rows.append([name, *counts, memory, checkup.remarks.get(name, "")])
-    _print_table(display.console, ("stage", "rows", "tokens", "steps", "memory, about", ""), rows)
+    print_table(display.console, ("stage", "rows", "tokens", "steps", "memory, about", ""), rows)
     for warning in checkup.warnings:
         display.note("warning", warning)
     display.say(f"{checkup.recipe} is valid.")
 
 
 def print_litter(litter: "Sequence[Litter]", is_deleted: bool) -> None:
-    _print_table(Console(), ("what", "size"), [(one.what, size(one.size)) for one in litter])
+    print_table(Console(), ("what", "size"), [(one.what, size(one.size)) for one in litter])
     total = size(sum(one.size for one in litter))
     print(f"Freed {total}." if is_deleted else f"`burnish clean --yes` would free {total}.")
 
@@ -86,7 +86,7 @@ def size(count: int) -> str:
     return f"{count / 2**30:.1f} GB" if count >= 2**30 else f"{count / 2**20:.1f} MB"
 
 
-def _print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
     table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, pad_edge=False, show_edge=False)
     for name in header:
         table.add_column(Text(name), overflow="fold")

@@ -143,8 +143,8 @@ class Encoder:
         return sequences
 
     def pair(self, record: Record) -> Pair:
-        prompt_ids, chosen_ids = self._completion(record, record["chosen"])
-        _, rejected_ids = self._completion(record, record["rejected"])
+        prompt_ids, chosen_ids = self.completion(record, record["chosen"])
+        _, rejected_ids = self.completion(record, record["rejected"])
         if chosen_ids == rejected_ids:
             raise Unencodable("its chosen and rejected answers have the same tokens")
         return Pair(prompt_ids, chosen_ids, rejected_ids)
@@ -158,10 +158,10 @@ class Encoder:
                 prompt_ids, *answers = self.pair(record)
                 return [_answered(prompt_ids, answer_ids) for answer_ids in answers]
             case Shape.unpaired:
-                return [_answered(*self._completion(record, record["completion"]))]
+                return [_answered(*self.completion(record, record["completion"]))]
             case Shape.steps:
                 answer = {"role": "assistant", "content": "\n".join(record["completions"])}
-                return [_answered(*self._completion(record, [answer]))]
+                return [_answered(*self.completion(record, [answer]))]
             case Shape.prompt:
                 return [_answered(self.prompt(record), [])]
 
@@ -222,7 +222,8 @@ class Encoder:
             raise Unencodable("the tokenizer does not read the end of its answer as a stop token")
         return prompt_ids, answer_ids
 
-    def _completion(self, record: Record, answer: list[Message]) -> tuple[list[int], list[int]]:
+    def completion(self, record: Record, answer: list[Message]) -> tuple[list[int], list[int]]:
+        """The tokens of the record's prompt, and of this answer to it."""
         if [message["role"] for message in answer] != ["assistant"]:
             raise Unencodable("its answer is not one assistant turn, so others' words would be trained on")
         return self._turn(*self._defused(record["prompt"] + answer, record.get("tools")))

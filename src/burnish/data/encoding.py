@@ -127,9 +127,10 @@ def _count_tokens(table: pa.Table) -> tuple[int, int]:
         # Nothing predicts a row's first token.
         is_labelled[bounds_of(row_lengths(table))[:-1]] = False
         return len(is_labelled), int(is_labelled.sum())
-    answers = len(flat(table, "chosen_ids")) + len(flat(table, "rejected_ids"))
+    sides = [name for name in ("chosen_ids", "rejected_ids", "completion_ids") if name in table.column_names]
+    answers = sum(len(flat(table, name)) for name in sides)
     prompts = len(flat(table, "prompt_ids")) if "prompt_ids" in table.column_names else 0
-    return 2 * prompts + answers, answers
+    return len(sides) * prompts + answers, answers
 
 
 def _why_nothing_is_left(folder: Path, split: str, stored: int, dropped: dict[str, int]) -> str:

@@ -13,7 +13,7 @@ from burnish.data.encoder import Encoder, Sequence, Unencodable
 from burnish.data.packing import bounds_of, list_column
 from burnish.data.records import Record, as_view, prompt_key
 
-Form = Literal["demonstrations", "pairs", "scored_pairs"]
+Form = Literal["demonstrations", "pairs", "scored_pairs", "unpaired"]
 Overlong = Literal["drop", "truncate"]
 Row = tuple[list[int], ...]
 
@@ -21,6 +21,7 @@ COLUMNS: dict[Form, tuple[str, ...]] = {
     "demonstrations": ("input_ids", "labels"),
     "pairs": ("prompt_ids", "chosen_ids", "rejected_ids"),
     "scored_pairs": ("chosen_ids", "rejected_ids"),
+    "unpaired": ("prompt_ids", "completion_ids", "is_good"),
 }
 # A further column, of two numbers that rows with one prompt have in common.
 PROMPT_KEY = "prompt_key"
@@ -72,6 +73,8 @@ class RowMaker:
         """The rows of one record, and whether any was cut."""
         if self.form == "demonstrations":
             return self._demonstration(*as_view(record, "demonstrations"))
+        if self.form == "unpaired":
+            return self._unpaired(as_view(record, "unpaired"))
         (record,) = as_view(record, "pairs")
         if self.form == "pairs":
             prompt, *sides = self.encoder.pair(record)
@@ -92,6 +95,17 @@ class RowMaker:
         if not kept:
             raise self._nothing_left()
         return kept, True
+
+    def _unpaired(self, records: list[Record]) -> tuple[list[Row], bool]:
+        encoded = [self.encoder.completion(record, record["completion"]) for record in records]
+        prompt = encoded[0][0]
+        room = self._room(len(prompt) + max(len(answer) for _, answer in encoded))
+        if room is not None and room <= len(prompt):
+            raise self._nothing_left()
+        rows = zip(encoded, records, strict=True)
+        return [
+            (prompt, answer[: room and room - len(prompt)], [int(one["label"])]) for (_, answer), one in rows
+        ], bool(room)
 
     def _fitted_sides(self, sides: list[list[int]], prompt_length: int) -> tuple[list[list[int]], bool]:
         room = self._room(prompt_length + max(map(len, sides)))

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from burnish.scoring.scorer import Score, Scorer
 
 
+# Raise this when a change of code alters answers: it is part of their cache's key.
+_SAMPLING_REVISION = 1
+
+
 def check_sampler(resources: Resources, device_type: str) -> int:
     """How many devices the sampler needs of its own."""
     if not resources.samples_with_vllm(device_type):
@@ -51,6 +55,10 @@ class AnsweringStage(ReadingStage):
         for name in {name for name in names if names.count(name) > 1}:
             raise ValueError(f"two rewards are called {name}; give one a `label`")
         return self
+
+    def for_smoke(self) -> Self:
+        short = self.generation.model_copy(update={"max_new_tokens": min(self.generation.max_new_tokens, 32)})
+        return super().for_smoke().model_copy(update={"generation": short})
 
     def decoding(self) -> Generation:
         return self.generation.at_default_temperature(self.default_temperature)
@@ -166,7 +174,14 @@ class OneModelAnswering(AnsweringStage):
         from burnish.scoring.answers import answer_all
 
         generation, with_vllm = self.decoding(), context.resources.samples_with_vllm(context.device)
-        key = digest(context.content_id(model), encoder.stop_ids, generation.model_dump(), context.device, with_vllm)
+        key = digest(
+            _SAMPLING_REVISION,
+            context.content_id(model),
+            encoder.stop_ids,
+            generation.model_dump(),
+            context.device,
+            with_vllm,
+        )
         longest = max(len(prompt.token_ids) for prompt in prompts) + generation.max_new_tokens
         kept = context.cache / "answers" / key
         with self.sampler(context, model, encoder, longest) as sampler:

@@ -4,12 +4,15 @@ import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from importlib.metadata import version
 from pathlib import Path
 
+from burnish.data.records import as_view
 from burnish.kinds.context import Context, Location
 from burnish.kinds.measuring import HeldOut, MeasuredModel
 from burnish.kinds.stage import BASE
 from burnish.scoring.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements
+from burnish.scoring.scorer import applies
 from burnish.storage import digest
 from burnish.tracking.versions import EXAM_FILE, TRAINED_PROMPTS, Version
 
@@ -20,8 +23,14 @@ class Contest:
     """`measuring` gives the evaluation's settings for one model, on the split on which the release is judged."""
 
     def __init__(
-        self, context: Context, outputs: Path, split: HeldOut | str, measuring: Callable[[str], MeasuredModel]
+        self,
+        context: Context,
+        outputs: Path,
+        split: HeldOut | str,
+        measuring: Callable[[str], MeasuredModel],
+        revision: int,
     ) -> None:
+        self.revision = revision
         self.context, self.split, self.measuring = context, split, measuring
         self.evaluated = read_measurements(outputs / SCORES, outputs / ANSWERS)
         self.exam = self._digest()
@@ -58,7 +67,16 @@ class Contest:
     def _take(self, name: str, context: Context) -> Measurement:
         from burnish.kinds.exam import Exam
 
-        return Exam(self.measuring(name), context).take()
+        stage = self.measuring(name)
+        # The evaluation read both splits. On one, a reward's `when` may match no row.
+        rows = (
+            [row for record in stage.records(context, self.split) for row in as_view(record, "prompts")]
+            if stage.rewards
+            else []
+        )
+        rewards = [reward for reward in stage.rewards if any(applies(reward, row) for row in rows)]
+        metrics = [one for one in stage.metrics if one not in stage.passes() or rewards[:1] == stage.rewards[:1]]
+        return Exam(stage.model_copy(update={"rewards": rewards, "metrics": metrics}), context).take()
 
     def _without_seen(self, found: Measurement, champion: Version) -> Measurement:
         """New shares or sources can move a row on which the champion was trained into the test split."""
@@ -84,7 +102,10 @@ class Contest:
         files = [context.file_id(file) for file in stage.files().values()]
         chat = [context.chat.model_dump(), context.chat.template_text()] if scorers else None
         settings = stage.model_dump(mode="json", exclude_defaults=True, exclude={"data"})
-        return digest(settings, rows, [context.content_id(name) for name in scorers], files, chat, context.seed)[:32]
+        code = [self.revision, stage.benchmarks and version("lm_eval")]
+        return digest(settings, code, rows, [context.content_id(name) for name in scorers], files, chat, context.seed)[
+            :32
+        ]
 
 
 def as_text(found: Measurement) -> str:

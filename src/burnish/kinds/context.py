@@ -29,6 +29,10 @@ class Location(Settings):
     is_foreign: bool = False  # made by a stage that does not know the recipe's chat format
     has_own_format: bool = False  # a released model, which is judged in the format with which it is served
     content: str | None = None  # stands for its hash
+    base: "Location | None" = None  # for an adapter, the model into which it is merged
+
+    def chain(self) -> "list[Location]":
+        return [self, *(self.base.chain() if self.base else ())]
 
 
 class ModelRegistry(Protocol):
@@ -73,17 +77,32 @@ class Context:
     watch: Watch = field(default_factory=Watch)
     extra_devices: Sequence[str] = ()  # as CUDA_VISIBLE_DEVICES takes them
     stages: "Mapping[str, Stage]" = field(default_factory=dict)  # those of the inputs `with_settings`
+    is_smoke: bool = False  # a trial of the wiring, with models that have hardly been trained
 
     def path(self, name: str) -> Path:
-        return self.root / str(self.inputs[name].path)
+        """An adapter is merged first."""
+        return self._path(self.inputs[name])
 
     def model(self, name: str) -> ModelSource:
-        found = self.inputs[name]
-        return ModelSource(found.hub or str(self.path(name)), found.commit, self.trust_remote_code, found.path)
+        return self._source(self.inputs[name])
 
     def content_id(self, name: str) -> str:
-        """The same text for inputs with the same content."""
-        found = self.inputs[name]
+        """The same text for inputs with the same content. An adapter's files name the content of its base."""
+        return self._content_id(self.inputs[name])
+
+    def _path(self, found: Location) -> Path:
+        if found.base is None:
+            return self.root / str(found.path)
+        if not (folder := self.scratch / "merged" / digest(found.path)[:16]).exists():
+            from burnish.models.merging import merge
+
+            merge(self.root / str(found.path), self._source(found.base), self._content_id(found.base), folder)
+        return folder
+
+    def _source(self, found: Location) -> ModelSource:
+        return ModelSource(found.hub or str(self._path(found)), found.commit, self.trust_remote_code, found.path)
+
+    def _content_id(self, found: Location) -> str:
         return found.content or found.commit or self.file_id(str(found.path))
 
     def file_id(self, pattern: str) -> str:
@@ -98,7 +117,8 @@ class Context:
 
     def is_foreign(self, name: str) -> bool:
         """Whether a model lacks the recipe's chat format."""
-        return self.inputs[name].is_foreign or self.inputs[name].stage is None
+        found = self.inputs[name]
+        return found.is_foreign or not (found.stage or found.has_own_format)
 
     def served_folder(self, name: str) -> Path:
         """A model with the chat format in which it is measured."""
@@ -112,8 +132,10 @@ class Context:
     def adapter(self, name: str) -> Path | None:
         """A model's LoRA adapter, if it has one."""
         found = self.inputs[name]
-        folder = (self.root / str(found.path)).with_name("adapter")
-        return folder if found.stage and folder.is_dir() else None
+        folder = self.root / str(found.path)
+        if found.base:
+            return folder
+        return beside if found.stage and (beside := folder.with_name("adapter")).is_dir() else None
 
     def chat_for(self, name: str) -> ChatFormat:
         return ChatFormat() if self.inputs[name].has_own_format else self.chat

@@ -41,7 +41,7 @@ def _rivals(stage: MeasuredModel, judge: Judge, context: Context, ours: Sequence
             raise SettingError(("judge", "against"), f"is {SOLUTION}, and no row of {stage.data} has one.")
         return found
     source = context.model(judge.against)
-    encoder = load_encoder(source, context.chat)
+    encoder = load_encoder(source, context.chat_for(judge.against))
     rows = (one.row for one in ours[:: stage.n])
     prompts = encode_prompts(rows, encoder, context_length(load_config(source)), context.reporter)
     texts = defaultdict(list)

@@ -53,6 +53,10 @@ class Measuring(AnsweringStage):
             raise ValueError(f"two metrics are called {name}; remove one, or give it a `label`")
         return self
 
+    def for_smoke(self) -> Self:
+        few = [one.model_copy(update={"limit": 2}) for one in self.benchmarks]
+        return super().for_smoke().model_copy(update={"benchmarks": few})
+
     def passes(self) -> dict[str, int]:
         return {name: int(name[5:]) for name in self.metrics if re.fullmatch(r"pass@[1-9]\d*", name)}
 

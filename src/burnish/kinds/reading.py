@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -10,12 +11,17 @@ from burnish.errors import Key, SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Stage
 
+SMOKE_ROWS = 8
+
 
 class ReadingStage(Stage):
     data: str = Field(min_length=1)
     # A seeded sample of the rows. With `skip`, one stage can take the rows that another's `limit` left.
     limit: PositiveInt | None = None
     skip: NonNegativeInt = 0
+
+    def for_smoke(self) -> Self:
+        return self.model_copy(update={"limit": min(self.limit or SMOKE_ROWS, SMOKE_ROWS)})
 
     def records(self, context: Context, split: str = "train") -> Iterator[Record]:
         from burnish.data.store import read_split

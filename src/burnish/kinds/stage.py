@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
 from burnish.data.records import Shape, View
 from burnish.errors import Key
-from burnish.kinds.context import Context
+from burnish.kinds.context import Context, Location
 from burnish.settings import Resources, Settings
 
 BASE = "base"
@@ -117,6 +117,21 @@ class Stage(Settings):
     def outputs(self) -> list[str]:
         """Besides metrics.json, manifest.json and README.md, which every stage has."""
         return [self.product().output]
+
+    def main_output(self) -> str:
+        """The one on which later stages depend."""
+        return self.product().output
+
+    def merges_into(self, output: str) -> str | None:
+        """If this output is only an adapter, the input that it adapts."""
+        return None
+
+    def for_smoke(self) -> Self:
+        """The stage cut down to a few rows and steps."""
+        return self
+
+    def moved(self, out: Path, inputs: Mapping[str, Location]) -> None:
+        """Its outputs were made elsewhere, from the same inputs. Correct the paths that they hold."""
 
     def shapes(self) -> set[Shape] | None:
         """The shapes of the records that it makes, if its settings tell."""

@@ -1,22 +1,25 @@
 """What the training kinds have in common. Each declares only its data and its trainer."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from burnish import markdown
 from burnish.data.chat import Supervise
 from burnish.data.records import View
 from burnish.errors import SettingError
-from burnish.kinds.context import Context
-from burnish.kinds.reading import ReadingStage
+from burnish.kinds.context import Context, Location
+from burnish.kinds.reading import SMOKE_ROWS, ReadingStage
 from burnish.kinds.stage import BASE, Input, Product, Result, Survey
-from burnish.settings import Resources
+from burnish.settings import Resources, Validation
+from burnish.storage import read_json, write_json
 
 if TYPE_CHECKING:
     from burnish.data.encoder import Encoder
@@ -33,17 +36,27 @@ MOST_REFUSED = 0.05
 
 class TrainingStage(ReadingStage):
     uses_device: ClassVar[bool] = True
+    view: ClassVar[View]
     starts_from: ClassVar[tuple[Product, ...]] = (Product.model,)
 
     model: str = Field(BASE, min_length=1)
     batch_size: PositiveInt = 8
     trainer: dict[str, JsonValue] = Field(default_factory=dict)
     lora: dict[str, JsonValue] | None = None
+    validation: Validation | None = None
+    keep_checkpoints: NonNegativeInt = 0  # evenly spaced steps, which stay as models
+    save: Literal["model", "adapter"] = "model"
 
-    @field_validator("lora", mode="before")
+    @field_validator("lora", "validation", mode="before")
     @classmethod
     def _switch(cls, value: Any) -> Any:
         return ({} if value else None) if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _has_an_adapter(self) -> Self:
+        if self.save == "adapter" and self.lora is None:
+            raise ValueError("`save: adapter` needs `lora`")
+        return self
 
     @abstractmethod
     def method(self) -> "type[Adapter]":
@@ -53,10 +66,46 @@ class TrainingStage(ReadingStage):
         return Product.model
 
     def inputs(self) -> list[Input]:
-        return [*super().inputs(), Input(("model",), self.model, self.starts_from)]
+        other = self.validation and self.validation.data
+        held_out = [Input(("validation", "data"), other, (Product.dataset,), self.view)] if other else []
+        return [*super().inputs(), Input(("model",), self.model, self.starts_from), *held_out]
 
     def outputs(self) -> list[str]:
-        return ["model", *(["adapter"] if self.lora is not None else []), "curves.json"]
+        weights = ["adapter"] if self.save == "adapter" else ["model", *["adapter"] * (self.lora is not None)]
+        return [*weights, *["checkpoints"] * bool(self.keep_checkpoints), "curves.json"]
+
+    def main_output(self) -> str:
+        return self.save
+
+    def merges_into(self, output: str) -> str | None:
+        return self.model if self.lora is not None and output != "model" else None
+
+    def for_smoke(self) -> Self:
+        """Whole batches, so that a lack of memory shows too."""
+        rows = 2 * self.batch_size * int(str(self.trainer.get("steps_per_generation") or 1))
+        changes = {
+            "limit": min(self.limit or rows, rows),
+            "trainer": self.trainer | {"max_steps": 2},
+            "validation": self.validation and self.validation.model_copy(update={"limit": SMOKE_ROWS}),
+        }
+        return super().for_smoke().model_copy(update=changes)
+
+    def moved(self, out: Path, inputs: Mapping[str, Location]) -> None:
+        if self.lora is not None and self.save == "model":
+            base, file = inputs[self.model], out / "adapter" / "adapter_config.json"
+            write_json(file, read_json(file) | {"base_model_name_or_path": base.path or base.hub})
+
+    def on_validation(self, context: Context) -> Self | None:
+        """The stage as a reader of the rows on which it validates. None if it does not, or they are yet to be made."""
+        from burnish.data.store import count_rows
+
+        if self.validation is None or (data := self.validation.data or self.data) not in context.inputs:
+            return None
+        if not count_rows(context.path(data), "validation"):
+            raise SettingError(
+                ("validation",), f"needs validation rows, and {data} has none. Name a stage that has in `data`."
+            )
+        return self.model_copy(update={"data": data, "limit": self.validation.limit, "skip": 0})
 
     def needs_verifying(self) -> bool:
         return bool(self.trainer or self.lora)
@@ -79,7 +128,10 @@ class TrainingStage(ReadingStage):
         from burnish.models.loading import load_encoder
         from burnish.training.job import Job
 
-        source = context.model(self.model)
+        source, found = context.model(self.model), context.inputs[self.model]
+        is_merged_later = self.lora is not None and (self.save == "adapter" or self.keep_checkpoints)
+        # A stage goes by its name, so that the adapter's bytes do not depend on where that stage's output lies.
+        name = self.model if found.stage else str(found.hub or found.path)
         return Job(
             source=source,
             encoder=load_encoder(source, context.chat),
@@ -94,6 +146,11 @@ class TrainingStage(ReadingStage):
             cache=context.cache,
             reporter=context.reporter,
             watch=context.watch,
+            validation=self.validation,
+            keep_checkpoints=self.keep_checkpoints,
+            saves_adapter_alone=self.save == "adapter",
+            base=(name, context.content_id(self.model) if is_merged_later else ""),
+            is_smoke=context.is_smoke,
         )
 
     def estimate_without_rows(self, job: "Job") -> Survey:
@@ -112,21 +169,29 @@ class TrainingStage(ReadingStage):
         step_tokens = tokens * config.per_device_train_batch_size // rows
         return Survey(rows, tokens, steps, *training_footprint(job, self.method().model_head, step_tokens, longest))
 
-    def result(self, metrics: dict[str, float]) -> Result:
-        weights = "every weight" if self.lora is None else "LoRA, merged into `model/`"
+    def result(self, metrics: dict[str, float], out: Path | None = None) -> Result:
+        weights = (
+            "every weight" if self.lora is None else "LoRA, merged into `model/`" if self.save == "model" else "LoRA"
+        )
+        kept = (
+            sorted((one.name for one in out.glob("checkpoints/*")), key=lambda name: (len(name), name)) if out else []
+        )
         figures = markdown.table(("figure", "value"), ((name, f"{value:.6g}") for name, value in metrics.items()))
         card = (
             f"Trained from {markdown.escape(self.model)} on {markdown.escape(self.data)} ({weights}). "
             f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
         )
         headline = self.method().headline
-        return Result(metrics, card, f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}")
+        summary = f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}"
+        if self.validation:
+            summary += f"; kept step {metrics['kept_step']}, at {metrics[f'validation/{headline}']:.3f} on validation"
+        also = f" Also kept: {', '.join(kept)}." if kept else ""
+        return Result(metrics, f"{card}\n\n{also}".rstrip(), summary + (f".{also}" if kept else ""))
 
 
 class OfflineStage(TrainingStage):
     """Trains on answers that the dataset holds."""
 
-    view: ClassVar[View]
     form: ClassVar["Form"]
 
     max_length: PositiveInt | None = None
@@ -150,6 +215,8 @@ class OfflineStage(TrainingStage):
 
         job = self.job(context)
         encoded, max_length = self._encode(context, job.encoder)
+        if held_out := self.on_validation(context):
+            job = replace(job, held_out=held_out._encode(context, job.encoder, "validation")[0])
         dataset = encoded.dataset()
         first = dataset[0]
         witness = [token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())]
@@ -166,7 +233,7 @@ class OfflineStage(TrainingStage):
             "supervised_tokens": encoded.supervised_tokens,
         }
         lost = {"rows_dropped": sum(encoded.dropped.values()), "rows_truncated": encoded.truncated}
-        return self.result({**counts, **lost, **metrics})
+        return self.result({**counts, **lost, **metrics}, context.out)
 
     def survey(self, context: Context) -> Survey:
         import pyarrow.compute as pc
@@ -174,12 +241,13 @@ class OfflineStage(TrainingStage):
         job = self.job(context)
         if self.data not in context.inputs:
             return self.estimate_without_rows(job)
+        self.on_validation(context)
         encoded, _ = self._encode(context, job.encoder)
         columns = encoded.dataset().data.select([0, 1] if self.form != "demonstrations" else [0]).columns
         longest = sum(pc.max(pc.list_value_length(column)).as_py() for column in columns)
         return self.estimate(job, encoded.rows, encoded.tokens, longest, ceil(encoded.rows / self.batch_size))
 
-    def _encode(self, context: Context, encoder: "Encoder") -> "tuple[Encoded, int]":
+    def _encode(self, context: Context, encoder: "Encoder", split: str = "train") -> "tuple[Encoded, int]":
         from burnish.data.encoding import encode_split
         from burnish.models.loading import context_length, load_config
 
@@ -191,7 +259,7 @@ class OfflineStage(TrainingStage):
         max_length = max_length or DEFAULT_LENGTH
         encoded = encode_split(
             context.path(self.data),
-            "train",
+            split,
             encoder,
             form=self.form,
             cache=context.cache / "tokens",
@@ -204,18 +272,19 @@ class OfflineStage(TrainingStage):
             seed=context.seed,
             keyed=self.keeps_prompts_together(),
         )
-        self._check_refusals(context, encoded.dropped)
+        self._check_refusals(context, encoded.dropped, split)
+        rows = "rows" if split == "train" else f"{split} rows"
         for reason, count in encoded.dropped.items():
-            context.reporter.note(f"Dropped {count} rows, each because {reason}.")
+            context.reporter.note(f"Dropped {count} {rows}, each because {reason}.")
         if encoded.truncated:
-            context.reporter.note(f"Cut {encoded.truncated} rows to {max_length} tokens.")
+            context.reporter.note(f"Cut {encoded.truncated} {rows} to {max_length} tokens.")
         return encoded, max_length
 
-    def _check_refusals(self, context: Context, dropped: dict[str, int]) -> None:
+    def _check_refusals(self, context: Context, dropped: dict[str, int], split: str) -> None:
         """Dropping long rows is a choice. Many rows that cannot be encoded at all are a fault."""
         from burnish.data.store import count_rows
 
-        rows = count_rows(context.path(self.data), "train") - self.skip
+        rows = count_rows(context.path(self.data), split) - self.skip
         rows = min(rows, self.limit or rows)
         refused = {reason: count for reason, count in dropped.items() if "max_length" not in reason}
         if (count := sum(refused.values())) > max(1, MOST_REFUSED * rows):

@@ -87,15 +87,20 @@ def _config_for(source: ModelSource, head: ModelHead) -> PreTrainedConfig:
 
 def fit_to_tokenizer(model: PreTrainedModel, encoder: Encoder) -> None:
     """Give the model the encoder's tokens: room for new ones, the pad token and the stop tokens."""
-    if len(encoder.tokenizer) > model.get_input_embeddings().num_embeddings and encoder.added_token_ids:
-        # Their embeddings are drawn at random. A fixed seed makes them the same in every stage.
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            model.resize_token_embeddings(len(encoder.tokenizer))
+    if encoder.added_token_ids:
+        grow_vocabulary(model, len(encoder.tokenizer))
     model.config.get_text_config().pad_token_id = encoder.pad_id
     if model.can_generate():
         model.generation_config.pad_token_id = encoder.pad_id
         model.generation_config.eos_token_id = list(encoder.stop_ids)
+
+
+def grow_vocabulary(model: PreTrainedModel, size: int) -> None:
+    if size > model.get_input_embeddings().weight.shape[0]:
+        # The new embeddings are drawn at random. A fixed seed makes them the same in every stage.
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model.resize_token_embeddings(size)
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -11,7 +11,7 @@ from burnish.errors import SettingError, suggest
 from burnish.models.fields import check_fields
 from burnish.models.outputs import distance, outputs_on
 
-_OWNED = dict.fromkeys(
+OWNED = dict.fromkeys(
     (
         "task_type",
         "peft_type",
@@ -26,7 +26,7 @@ _OWNED = dict.fromkeys(
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    checked = {"target_modules": "all-linear", **check_fields(options, LoraConfig, "LoRA", _OWNED)}
+    checked = {"target_modules": "all-linear", **check_fields(options, LoraConfig, "LoRA", OWNED)}
     if checked.get("r", 1) < 1:
         raise SettingError(("r",), "must be at least 1.")
     try:

@@ -23,6 +23,7 @@ def parse_yaml(text: str) -> Any:
 class Document:
     name: str  # as messages give it
     text: str
+    parent: "Document | None" = None  # the recipe that it extends
 
     @classmethod
     def read(cls, file: Path, name: str) -> Self:
@@ -54,6 +55,15 @@ class Document:
         return data
 
     @cached_property
+    def whole(self) -> dict[str, Any]:
+        """With what it inherits."""
+        own = {key: value for key, value in self.data.items() if key != "extends"}
+        return _merged(self.parent.whole, own) if self.parent else own
+
+    def chain(self) -> "list[Document]":
+        return [self, *(self.parent.chain() if self.parent else ())]
+
+    @cached_property
     def _root(self) -> Node:
         return YAML(typ="safe", pure=True).compose(self.text)
 
@@ -73,7 +83,10 @@ class Document:
         return line + 1, node
 
     def error(self, error: SettingError) -> UserError:
-        return UserError(f"{self.name}:{self.find(error.key)[0]}: {error}")
+        """In the file that has the most of the key."""
+        keys = (error.key[:length] for length in range(len(error.key), -1, -1))
+        document = next(one for key in keys for one in self.chain() if one.find(key)[1] is not None)
+        return UserError(f"{document.name}:{document.find(error.key)[0]}: {error}")
 
     @contextmanager
     def placing(self, *key: str | int) -> Iterator[None]:
@@ -82,3 +95,14 @@ class Document:
             yield
         except SettingError as error:
             raise self.error(SettingError((*key, *error.key), error.problem)) from error
+
+
+def _merged(inherited: Any, own: Any) -> Any:
+    """Mappings merge, null removes, and anything else replaces. So does a stage of another kind."""
+    if not (isinstance(inherited, dict) and isinstance(own, dict)) or own.get("kind") not in (
+        None,
+        inherited.get("kind"),
+    ):
+        return own
+    both = inherited | {key: _merged(inherited.get(key), value) for key, value in own.items()}
+    return {key: value for key, value in both.items() if not (key in inherited and own.get(key, ...) is None)}

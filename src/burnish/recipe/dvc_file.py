@@ -21,7 +21,8 @@ def dvc_path(graph: Graph) -> Path:
 
 
 def wiring_digest(graph: Graph) -> str:
-    return digest([_stage(step) for step in graph.steps.values()], bool(graph.hub_references))[:12]
+    parents = [document.name for document in graph.recipe.document.chain()[1:]]
+    return digest([_stage(step) for step in graph.steps.values()], bool(graph.hub_references), *parents)[:12]
 
 
 def dvc_stages(graph: Graph) -> dict[str, dict[str, Any]]:
@@ -29,7 +30,7 @@ def dvc_stages(graph: Graph) -> dict[str, dict[str, Any]]:
     plan = {
         "cmd": shlex.join(["burnish", "plan", recipe.document.name, "--expect", wiring_digest(graph)]),
         **({"deps": [recipe.workspace.relative(lock_file(recipe))]} if graph.hub_references else {}),
-        "params": [{recipe.document.name: None}],
+        "params": [{document.name: None} for document in recipe.document.chain()],
         # It persists, so that a typo in the recipe deletes nothing.
         "outs": [{f"out/{recipe.name}/{PLAN}": {"cache": False, "persist": True}}],
     }
@@ -58,6 +59,7 @@ def _stage(step: Step) -> dict[str, Any]:
         "outs": [{path: {"cache": False}} if path == receipt else path for path in step.outs if path != metrics],
         "metrics": [metrics],
         **({"always_changed": True} if step.stage.always_runs() else {}),
+        **({"frozen": True} if step.is_frozen else {}),
     }
 
 

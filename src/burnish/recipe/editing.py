@@ -10,14 +10,19 @@ from burnish.errors import Key, UserError, suggest
 from burnish.recipe.document import Document, parse_yaml
 
 
-def with_setting(document: Document, assignment: str) -> Document:
+def parse_assignment(assignment: str, flag: str = "--set") -> tuple[str, Any]:
     dotted, equals, text = assignment.partition("=")
     if not (equals and all(dotted.split("."))):
-        raise UserError(f"--set {assignment}: write KEY=VALUE, such as stages.dpo.trainer.beta=0.2.")
+        example = ", such as stages.dpo.trainer.beta=0.2" * (flag == "--set")
+        raise UserError(f"{flag} {assignment}: write KEY=VALUE{example}.")
     try:
-        value = parse_yaml(text)
+        return dotted, parse_yaml(text)
     except YAMLError as error:
-        raise UserError(f"--set {assignment}: the value is not valid YAML. Put it in quotes.") from error
+        raise UserError(f"{flag} {assignment}: the value is not valid YAML. Put it in quotes.") from error
+
+
+def with_setting(document: Document, assignment: str) -> Document:
+    (dotted, value), text = parse_assignment(assignment), assignment.partition("=")[2]
     key = _full_key(document, dotted)
     wanted = copy.deepcopy(document.data)
     _assign(wanted, key, value, assignment)
@@ -26,7 +31,7 @@ def with_setting(document: Document, assignment: str) -> Document:
         edited = document.text[: node.start_mark.index] + text + document.text[node.end_mark.index :]
         try:
             if parse_yaml(edited) == wanted:
-                return Document(document.name, edited)
+                return Document(document.name, edited, document.parent)
         except YAMLError:
             pass
     yaml, written = YAML(), StringIO()
@@ -35,14 +40,14 @@ def with_setting(document: Document, assignment: str) -> Document:
     tree = yaml.load(document.text)
     _assign(tree, key, yaml.load(text), assignment)
     yaml.dump(tree, written)
-    return Document(document.name, written.getvalue())
+    return Document(document.name, written.getvalue(), document.parent)
 
 
 def _full_key(document: Document, dotted: str) -> Key:
     """`stages.` may be left out."""
     key = tuple(dotted.split("."))
-    stages = document.data.get("stages")
-    is_stage = isinstance(stages, dict) and key[0] in stages and len(key) > 1 and key[0] not in document.data
+    stages = document.whole.get("stages")
+    is_stage = isinstance(stages, dict) and key[0] in stages and len(key) > 1 and key[0] not in document.whole
     key = ("stages", *key) if is_stage else key
     if key[0] == "stages" and len(key) > 2 and isinstance(stages, dict) and key[1] not in stages:
         raise UserError(f"--set {dotted}: the recipe has no stage {key[1]}.{suggest(key[1], map(str, stages))}")

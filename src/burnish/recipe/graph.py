@@ -9,8 +9,9 @@ from burnish.errors import SettingError
 from burnish.kinds.context import Location
 from burnish.kinds.reading import check_shapes
 from burnish.kinds.stage import BASE, ORIGIN, Input, Product, Stage
-from burnish.recipe.loading import PART_SEPARATOR, PLAN, Recipe
-from burnish.recipe.pins import HubReference, Pins, read_pins
+from burnish.recipe import past
+from burnish.recipe.loading import PART_SEPARATOR, Recipe
+from burnish.recipe.pins import HubReference, Pins
 from burnish.recipe.references import dependency, resolve, stage_folder
 from burnish.recipe.spec import Spec
 from burnish.settings import Resources
@@ -32,11 +33,11 @@ class Step:
 
     @property
     def name(self) -> str:
-        return self.spec.step
+        return self.spec.name
 
     @property
     def spec_file(self) -> str:
-        return f"out/{self.spec.recipe}/{PLAN}/{self.name}.json"
+        return f"{self.spec.plan_folder}/{self.spec.step}.json"
 
     @property
     def outs(self) -> list[str]:
@@ -65,11 +66,11 @@ def build_graph(recipe: Recipe, pins: Pins) -> Graph:
     return _Builder(recipe, pins).graph()
 
 
-def locate_model(graph: Graph, name: str) -> Location:
+def locate_model(graph: Graph, name: str, pins: Pins) -> Location:
     """As a stage that named it would get it."""
-    builder = _Builder(graph.recipe, read_pins(graph.recipe))
+    builder = _Builder(graph.recipe, pins)
     builder.graph()
-    return builder._locate(name, Input((), name, (Product.model, Product.reward_model)))
+    return builder.with_base(builder.locate(name, Input((), name, (Product.model, Product.reward_model))))
 
 
 class _Builder:
@@ -78,12 +79,13 @@ class _Builder:
         self.stages = {name: entry.stage for name, entry in recipe.entries.items()}
         self.references: list[HubReference] = []
         self.inputs: dict[str, dict[str, Location]] = {}
+        self.past_data: dict[str, dict[str, Location]] = {}  # what trained each past run's model, by its path
 
     def graph(self) -> Graph:
         resolve(self.recipe, Input((), BASE, (Product.model,)))
         for name, stage in self.stages.items():
             with self.recipe.placing(name):
-                self.inputs[name] = {wanted.name: self._locate(name, wanted) for wanted in stage.inputs()}
+                self.inputs[name] = {wanted.name: self.locate(name, wanted) for wanted in stage.inputs()}
                 stage.check_wiring(self.stages)
         steps: dict[str, Step] = {}
         for name in self._order():
@@ -91,16 +93,29 @@ class _Builder:
                 steps |= {step.name: step for step in self._steps(name)}
         return Graph(self.recipe, steps, self.references)
 
-    def _locate(self, stage: str, wanted: Input) -> Location:
+    def locate(self, stage: str, wanted: Input) -> Location:
         found = resolve(self.recipe, wanted)
         if found.stage and wanted.view:
             check_shapes(wanted.key, found.stage, self.stages[found.stage].shapes() or (), wanted.view)
-        if found.hub is None:
-            return found
         is_base = wanted.name == BASE
         key = ("model",) if is_base else ("stages", stage, *wanted.key)
+        if found.path and found.path.startswith(f"{past.FOLDER}/"):
+            self.references.append(HubReference("run", name := found.path.removeprefix(f"{past.FOLDER}/"), key, ()))
+            if pin := self.pins.get("run", {}).get(name):
+                with self.recipe.document.placing(*key):
+                    found = past.pinned_location(pin, name, wanted.accepts)
+                self.past_data[str(found.path)] = {
+                    one: Location(path=path) for one, path in pin["training_data"].items()
+                }
+        if found.hub is None:
+            return found
         self.references.append(HubReference("model", found.hub, key, (BASE if is_base else stage,)))
         return Location(hub=found.hub.partition("@")[0], commit=self.pins["model"].get(found.hub))
+
+    def with_base(self, found: Location) -> Location:
+        """Once every stage's inputs are known, and known to form no cycle."""
+        base = found.stage and self.stages[found.stage].merges_into(str(found.path).rpartition("/")[2])
+        return found.model_copy(update={"base": self.with_base(self.inputs[str(found.stage)][base])}) if base else found
 
     def _needs(self, stage: str) -> list[str]:
         return [found.stage for found in self.inputs[stage].values() if found.stage]
@@ -142,14 +157,13 @@ class _Builder:
         training_data: dict[str, Location] = {}
         files, stages, outputs = dict(stage.files()), {}, []
         for wanted in stage.inputs():
+            training_data |= self._training_data(inputs[wanted.name]) if wanted.with_training_data else {}
             if (source := inputs[wanted.name].stage) is None:
                 continue
             behind, theirs = self.stages[source], self.inputs[source]
-            passed = [one for one in behind.inputs() if one.passed_on]
-            inputs |= {one.name: theirs[one.name] for one in passed}
-            for one in (wanted, *passed):
-                if one.with_training_data and (model := inputs[one.name].stage):
-                    training_data |= self._training_data(model)
+            for one in (one for one in behind.inputs() if one.passed_on):
+                inputs[one.name] = theirs[one.name]
+                training_data |= self._training_data(theirs[one.name]) if one.with_training_data else {}
             for one in (one for one in behind.inputs() if wanted.with_origin and one.key == ("model",)):
                 inputs[ORIGIN] = theirs[one.name]
             if wanted.with_settings:
@@ -158,7 +172,8 @@ class _Builder:
                 files |= {(*wanted.key, *key): pattern for key, pattern in behind.files().items()}
         if stage.uses_chat and (template := self.recipe.chat.template_file()):
             files["chat_template",] = str(template)
-        paths = [found.path for found in (*inputs.values(), *training_data.values()) if found.path]
+        inputs = {key: self.with_base(found) for key, found in inputs.items()}
+        paths = [one.path for found in (*inputs.values(), *training_data.values()) for one in found.chain() if one.path]
         paths += outputs + [dependency(self.recipe, key, pattern) for key, pattern in files.items()]
         commits = {}
         for dataset in stage.hub_datasets():
@@ -177,14 +192,18 @@ class _Builder:
             stages=stages,
         )
 
-    def _training_data(self, model: str) -> dict[str, Location]:
-        trained = [name for name in self._lineage(model) if self.stages[name].product().output == "model"]
-        return {
-            found.stage: found
-            for name in trained
-            for found in self.inputs[name].values()
-            if found.stage and self.stages[found.stage].product() is Product.dataset
-        }
+    def _training_data(self, model: Location) -> dict[str, Location]:
+        data = dict(self.past_data.get(str(model.path), {}))
+        trained = (
+            [name for name in self._lineage(model.stage) if self.stages[name].product().output == "model"]
+            if model.stage
+            else []
+        )
+        for found in (found for name in trained for found in self.inputs[name].values()):
+            data |= self.past_data.get(str(found.path), {})
+            if found.stage and self.stages[found.stage].product() is Product.dataset:
+                data[found.stage] = found
+        return data
 
     def _step(self, name: str, step: str, folder: str, stage: Stage, **reads: object) -> Step:
         recipe, entry = self.recipe, self.recipe.entries[name]
@@ -200,8 +219,12 @@ class _Builder:
                 "revision": entry.stage.revision,
                 "settings": stage.model_dump(mode="json", exclude_defaults=True),
                 **(shared if stage.uses_chat else {}),
+                "is_smoke": recipe.is_smoke and not entry.is_frozen and (stage.uses_device or bool(stage.parts())),
                 **reads,
             }
         )
-        needs = dict.fromkeys(found.stage for found in spec.inputs.values() if found.stage)
-        return Step(spec, stage, entry.resources, tuple(needs))
+        # As under DVC, nothing upstream reaches through a frozen stage.
+        needs = [
+            one.stage for found in spec.inputs.values() for one in found.chain() if one.stage and not entry.is_frozen
+        ]
+        return Step(spec, stage, entry.resources, tuple(dict.fromkeys(needs)), entry.is_frozen)

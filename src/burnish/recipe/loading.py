@@ -1,8 +1,9 @@
 """Read a recipe, and check every setting that can be checked quickly."""
 
+import os
 import re
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ PART_SEPARATOR = "--"
 _RESERVED = {BASE: "the recipe's model", PLAN: "the DVC stage that reads the recipe"}
 
 
-class _TopLevel(ChatFormat):
+class TopLevel(ChatFormat):
+    extends: str | None = None  # `read_document` has followed it
     model: str = Field(min_length=1)
     seed: int = Field(0, ge=0, lt=2**32)
     trust_remote_code: bool = False
@@ -37,6 +39,7 @@ class Entry:
     kind: str
     stage: Stage
     resources: Resources
+    is_frozen: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Recipe:
     chat: ChatFormat
     trust_remote_code: bool
     entries: dict[str, Entry]
+    resources: Resources = field(default_factory=Resources)
+    is_smoke: bool = False
 
     @property
     def name(self) -> str:
@@ -58,11 +63,29 @@ class Recipe:
         return self.document.placing("stages", stage)
 
 
-def load_recipe(workspace: Workspace, file: Path) -> Recipe:
+def read_document(workspace: Workspace, file: Path) -> Document:
+    return _with_parents(workspace, Document.read(file, workspace.relative(file)))
+
+
+def _with_parents(workspace: Workspace, document: Document, children: tuple[str, ...] = ()) -> Document:
+    if (named := document.data.get("extends")) is None:
+        return replace(document, parent=None) if document.parent else document
+    known = {workspace.relative(one): one for one in workspace.recipes()}
+    file = next((one for one in known.values() if named in (one.stem, one.name)), workspace.root / str(named))
+    name = workspace.relative(Path(os.path.normpath(file)))
+    with document.placing("extends"):
+        if not file.is_file():
+            raise SettingError((), f"is {named}, which is not a recipe's file.{suggest(str(named), known)}")
+        if name in (*children, document.name):
+            raise SettingError((), f"is {named}, which makes a circle.")
+    return replace(document, parent=_with_parents(workspace, Document.read(file, name), (*children, document.name)))
+
+
+def load_recipe(workspace: Workspace, file: Path, edited: Document | None = None) -> Recipe:
     """The working folder must be the workspace, from which a recipe's paths count."""
-    document = Document.read(file, workspace.relative(file))
+    document = _with_parents(workspace, edited) if edited else read_document(workspace, file)
     with document.placing():
-        top = validated(_TopLevel, document.data, "recipe")
+        top = validated(TopLevel, document.whole, "recipe")
         chat = ChatFormat(**top.model_dump(include=set(ChatFormat.model_fields)))
         chat.verify()
     entries: dict[str, Entry] = {}
@@ -70,7 +93,7 @@ def load_recipe(workspace: Workspace, file: Path) -> Recipe:
         with document.placing("stages", name):
             _check_name(name, list(entries))
             entries[name] = _entry(settings, top.resources)
-    return Recipe(workspace, file, document, top.model, top.seed, chat, top.trust_remote_code, entries)
+    return Recipe(workspace, file, document, top.model, top.seed, chat, top.trust_remote_code, entries, top.resources)
 
 
 def _check_name(name: Any, earlier: list[str]) -> None:
@@ -93,6 +116,13 @@ def _entry(settings: Any, shared: Resources) -> Entry:
         raise SettingError(("kind",), f"is missing. Choose from: {', '.join(kind_names())}.")
     own = dict(settings)
     kind, overrides = str(own.pop("kind")), own.pop("resources", {})
+    if not isinstance(is_frozen := own.pop("frozen", False), bool):
+        raise SettingError(("frozen",), f"is {is_frozen!r:.40}. It should be true or false.")
     with under("resources"):
         changes = validated(Resources, overrides, "resources").model_dump(exclude_unset=True)
-    return Entry(kind, validated(load_kind(kind), own, kind, ["resources"]), shared.model_copy(update=changes))
+    return Entry(
+        kind,
+        validated(load_kind(kind), own, kind, ["resources", "frozen"]),
+        shared.model_copy(update=changes),
+        is_frozen,
+    )

@@ -1,19 +1,20 @@
-"""The commits to which a recipe's Hub models and datasets are pinned, in a lock file beside it."""
+"""What a recipe's Hub models, Hub datasets and past runs are pinned to, in a lock file beside it."""
 
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from burnish.errors import Key, SettingError, UserError, suggest
 from burnish.recipe.loading import Recipe
+from burnish.recipe.past import pin_past
 from burnish.retries import with_retries
 from burnish.storage import read_json, write_json
 
-RepoType = Literal["model", "dataset"]
-Pins = dict[str, dict[str, str]]
+RepoType = Literal["model", "dataset", "run"]
+Pins = dict[str, dict[str, Any]]
 EVERYTHING = "*"
 
 
@@ -30,13 +31,15 @@ def lock_file(recipe: Recipe) -> Path:
 
 
 def read_pins(recipe: Recipe) -> Pins:
-    file = lock_file(recipe)
-    try:
-        stored = read_json(file) if file.exists() else {}
-        return {kind: dict(stored.get(kind, {})) for kind in ("model", "dataset")}
-    except (ValueError, TypeError, AttributeError) as error:
-        name = recipe.workspace.relative(file)
-        raise UserError(f"{name} is damaged. Restore it from git, or delete it to pin afresh.") from error
+    """A recipe starts from the pins of those that it extends, so that they share their outputs."""
+    pins: Pins = {kind: {} for kind in ("model", "dataset", "run")}
+    for name in (Path(document.name).with_suffix(".lock") for document in reversed(recipe.document.chain())):
+        try:
+            stored = read_json(file) if (file := recipe.workspace.root / name).exists() else {}
+            pins = {kind: known | dict(stored.get(kind, {})) for kind, known in pins.items()}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UserError(f"{name} is damaged. Restore it from git, or delete it to pin afresh.") from error
+    return pins
 
 
 def pin(recipe: Recipe, references: list[HubReference], refresh: Collection[str], note: Callable[[str], None]) -> Pins:
@@ -49,14 +52,20 @@ def pin(recipe: Recipe, references: list[HubReference], refresh: Collection[str]
     for one in references:
         old = pins[one.type].get(one.name)
         asked = {EVERYTHING, one.name, one.name.partition("@")[0], *one.aliases} & set(refresh)
-        if (old is None or asked) and (one.type, one.name) not in resolved:
+        if one.type == "run":
+            with recipe.document.placing(*one.key):
+                # Not with everything else, since in another clone the number means another run.
+                pins["run"][one.name] = old if old and one.name not in refresh else pin_past(recipe.workspace, one.name)
+        elif (old is None or asked) and (one.type, one.name) not in resolved:
             resolved.add((one.type, one.name))
             with recipe.document.placing(*one.key):
                 new = pins[one.type][one.name] = _commit(one, note)
             note(f"{one.name} {'stays' if new == old else 'is now'} pinned to {new[:12]}.")
     # Pins that are no longer used stay, so that undoing an edit gets the same commit and the cached results.
     if references:
-        write_json(lock_file(recipe), {"format": 1, **pins})
+        write_json(
+            lock_file(recipe), {"format": 1, **{kind: one for kind, one in pins.items() if one or kind != "run"}}
+        )
     return pins
 
 

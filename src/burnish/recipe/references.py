@@ -10,9 +10,11 @@ from burnish.data.sources import matching_files
 from burnish.errors import Key, SettingError, UserError, suggest
 from burnish.kinds.context import Location
 from burnish.kinds.stage import BASE, Input, Product
+from burnish.recipe import past
 from burnish.recipe.loading import Recipe
 
 _MODELS = (Product.model, Product.reward_model)
+_KEPT_STEP = re.compile(r"[^/]+/step-\d+")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 
 
@@ -21,7 +23,7 @@ def stage_folder(recipe: Recipe, stage: str) -> str:
 
 
 def resolve(recipe: Recipe, wanted: Input) -> Location:
-    """For a model on the Hub, `hub` is as the recipe wrote it and `commit` is not yet set."""
+    """For a model on the Hub, `hub` is as the recipe wrote it and `commit` is not yet set. Nor is a past run's path."""
     name = wanted.name
     if name == BASE:
         if Product.model not in wanted.accepts:
@@ -30,12 +32,19 @@ def resolve(recipe: Recipe, wanted: Input) -> Location:
             if recipe.model == BASE:
                 raise SettingError(("model",), "is base, which is the name for this very model. Give a Hub id.")
             return resolve(recipe, Input(("model",), recipe.model, (Product.model,)))
-    if name in recipe.entries:
-        product = recipe.entries[name].stage.product()
+    stage, _, kept = name.partition("/") if _KEPT_STEP.fullmatch(name) else (name, "", "")
+    if entry := recipe.entries.get(stage):
+        product = entry.stage.product()
         if product not in wanted.accepts:
             raise SettingError(wanted.key, f"is {name}, which makes {_a(product)}. {_choices(recipe, wanted)}")
-        is_foreign = product in _MODELS and not recipe.entries[name].stage.uses_chat
-        return Location(stage=name, path=f"{stage_folder(recipe, name)}/{product.output}", is_foreign=is_foreign)
+        if kept and "checkpoints" not in entry.stage.outputs():
+            raise SettingError(wanted.key, f"is {name}, and {stage} keeps no steps. Give it `keep_checkpoints`.")
+        # A smoke run stops long before that step.
+        output = f"checkpoints/{kept}" if kept and not recipe.is_smoke else entry.stage.main_output()
+        is_foreign = product in _MODELS and not entry.stage.uses_chat
+        return Location(stage=stage, path=f"{stage_folder(recipe, stage)}/{output}", is_foreign=is_foreign)
+    if past.is_past(name) and set(wanted.accepts) & set(_MODELS):
+        return Location(path=f"{past.FOLDER}/{name}")
     known = [*recipe.entries, BASE]
     if not set(wanted.accepts) <= set(_MODELS):
         hint = suggest(name, known) if difflib.get_close_matches(name, known) else f" {_choices(recipe, wanted)}"

@@ -10,6 +10,7 @@ from burnish.errors import UserError
 from burnish.kinds.context import Location
 from burnish.kinds.registry import load_kind
 from burnish.kinds.stage import Stage
+from burnish.recipe.loading import PLAN
 from burnish.settings import Settings
 from burnish.storage import as_json
 
@@ -33,6 +34,8 @@ class Spec(Settings):
     dataset_commits: dict[str, str | None] = Field(default_factory=dict)
     # The kind and settings of each input that is wanted with them.
     stages: dict[str, tuple[str, dict[str, Any]]] = Field(default_factory=dict)
+    variant: str = ""  # for a step of a try, a hash of all that it reads
+    is_smoke: bool = False
     # Every path whose content is part of the identity.
     deps: list[str] = Field(default_factory=list)
 
@@ -42,6 +45,14 @@ class Spec(Settings):
             return cls.model_validate_json(file.read_bytes())
         except (OSError, ValidationError) as error:
             raise UserError(f"{file} is not a stage's spec. `burnish plan` writes the specs again.") from error
+
+    @property
+    def name(self) -> str:
+        return f"{self.step}~{self.variant}" if self.variant else self.step
+
+    @property
+    def plan_folder(self) -> str:
+        return f"{self.folder}/{PLAN}" if self.variant else f"out/{self.recipe}/{PLAN}"
 
     def data(self) -> dict[str, Any]:
         return _sorted(self.model_dump(mode="json", exclude_defaults=True))

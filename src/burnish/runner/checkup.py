@@ -54,10 +54,11 @@ class _Rehearsal:
             if not step.stage.parts():
                 with self.graph.recipe.placing(step.spec.stage):
                     self._check(step)
+            # For an adapter, the model that it adapts stands in.
             output = f"{step.spec.folder}/{step.stage.product().output}"
-            if self.statuses[name].state == "fresh" or (
-                step.stage.always_runs() and (self.workspace.root / output).exists()
-            ):
+            if (self.statuses[name].state == "fresh" or step.stage.always_runs()) and (
+                self.workspace.root / output
+            ).exists():
                 self.stand_ins[name] = Location(stage=name, path=output)
         stale = [name for name, status in self.statuses.items() if status.state != "fresh"]
         needed = sum(self.checkup.surveys.get(name, Survey()).disk for name in stale)
@@ -95,7 +96,7 @@ class _Rehearsal:
 
     def _check_outside_models(self, step: Step, context: Context) -> None:
         for wanted in step.stage.inputs():
-            if step.spec.inputs[wanted.name].stage is None and step.stage.uses_device:
+            if (found := step.spec.inputs[wanted.name]).stage is None and found.base is None and step.stage.uses_device:
                 from burnish.models.loading import empty_model
 
                 is_scorer = wanted.accepts == (Product.reward_model,)
@@ -111,7 +112,9 @@ class _Rehearsal:
             )
 
     def _known(self, locations: dict[str, Location]) -> dict[str, Location]:
-        found = {name: self.stand_ins.get(one.stage) if one.stage else one for name, one in locations.items()}
+        found = {
+            name: self.stand_ins.get(one.stage) if one.stage else one.chain()[-1] for name, one in locations.items()
+        }
         return {name: one for name, one in found.items() if one}
 
     def _context(self, step: Step, inputs: dict[str, Location]) -> Context:

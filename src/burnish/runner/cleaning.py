@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from burnish.recipe import past, variants
 from burnish.recipe.document import parse_yaml
 from burnish.recipe.workspace import Workspace
 from burnish.runner.recovery import alone_in
 from burnish.runner.repository import has_dvc
 from burnish.runner.step_files import Work, all_work, drop_recorded_work, remove
 from burnish.storage import read_json
+from burnish.tracking.history import History
 from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import ship_leftovers
 
@@ -29,6 +31,8 @@ def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callabl
         leftovers = [*workspace.state.glob("check-*"), *workspace.state.glob("snapshot-*")]
         groups = {
             f"results older than each stage's last {keep}": list(_old_results(workspace, keep, note)),
+            f"outputs of tries before the last {keep}": _old_tries(workspace, keep),
+            "copies of past runs' outputs that no recipe names": _unpinned_past(workspace),
             "unfinished work that a later run has replaced": [*_replaced_work(workspace), *leftovers],
             "cached tokens, log-probabilities, answers and verdicts, made again when needed": list(
                 workspace.cache.glob("*")
@@ -38,6 +42,24 @@ def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callabl
         for path in (path for one in litter for path in one.paths if delete):
             remove(path)
     return litter
+
+
+def _old_tries(workspace: Workspace, keep: int) -> list[Path]:
+    """A sweep counts as one."""
+    tries = [run.record for run in History(workspace.stores).runs() if run.record.is_try]
+    latest = list(dict.fromkeys(record.sweep or record.uid for record in tries))[-keep:]
+    used = {step.folder for record in tries if (record.sweep or record.uid) in latest for step in record.steps.values()}
+    return [one for one in workspace.root.glob(f"out/*/{variants.FOLDER}/*") if workspace.relative(one) not in used]
+
+
+def _unpinned_past(workspace: Workspace) -> list[Path]:
+    return [one for one in (workspace.root / past.FOLDER).glob("*") if one.name not in _pinned(workspace)]
+
+
+def _pinned(workspace: Workspace) -> set[str]:
+    """The hashes of the outputs behind every `STAGE@RUN` that a recipe has named."""
+    locks = [read_json(file) for recipe in workspace.recipes() if (file := recipe.with_suffix(".lock")).exists()]
+    return {md5 for lock in locks for pin in lock.get("run", {}).values() for md5 in pin["objects"]}
 
 
 def _replaced_work(workspace: Workspace) -> Iterator[Path]:
@@ -68,7 +90,7 @@ def _old_results(workspace: Workspace, keep: int, note: Callable[[str], None]) -
             note("DVC's cache is outside the workspace and may be shared, so it is left to `dvc gc`.")
             return
         used = repo.used_objs(all_commits=True, all_branches=True, all_tags=True, all_experiments=True, force=True)
-        wanted = {one.value for hashes in used.values() for one in hashes}
+        wanted = {one.value for hashes in used.values() for one in hashes} | _pinned(workspace)
         records = sorted(Path(repo.stage_cache.cache_dir).glob("*/*/*"), key=lambda file: -file.stat().st_mtime)
     seen: dict[str, int] = defaultdict(int)
     for record in records:

@@ -7,6 +7,7 @@ from typing import IO, Any, Protocol
 
 # Set by `burnish run` for its stages: the uid of its MLflow run, and its process id.
 PARENT_RUN, FLOW_PID = "BURNISH_PARENT_RUN", "BURNISH_FLOW_PID"
+FORCED = "BURNISH_FORCED"  # set for a step that must be computed again
 _PREFIX = "@burnish "
 
 

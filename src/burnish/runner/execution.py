@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, UserError
 from burnish.kinds.context import Context
 from burnish.kinds.reading import check_dataset
 from burnish.kinds.stage import Result, Stage
@@ -20,12 +20,13 @@ from burnish.runner import devices
 from burnish.runner.events import Listener
 from burnish.runner.manifest import write_records
 from burnish.runner.repository import git_state
+from burnish.runner.reuse import SharedResult
 from burnish.runner.runs import open_step_run
 from burnish.runner.step_files import StepFiles, Work, drop_recorded_work, remove
 from burnish.settings import Resources
 from burnish.storage import digest, read_json, write_text
 from burnish.tracking.journal import Journal, new_uid
-from burnish.tracking.outputs import record_outputs
+from burnish.tracking.outputs import record_curves, record_outputs
 from burnish.tracking.registry import MlflowRegistry
 from burnish.watch import Watch
 
@@ -62,6 +63,7 @@ def context_for(workspace: Workspace, spec: Spec, resources: Resources, **rest: 
         trust_remote_code=spec.trust_remote_code,
         resources=resources,
         stages=spec.load_input_stages(),
+        is_smoke=spec.is_smoke,
         **rest,
     )
 
@@ -81,6 +83,7 @@ class Execution:
     listener: Listener
     parent_run: str
     command: str | None = None  # that reproduces it
+    is_forced: bool = False
 
     def run(self) -> str:
         """The line that sums the step up."""
@@ -88,33 +91,44 @@ class Execution:
         hashes = {path: self.watch.hashes[root / path] for path in self.spec.deps}
         fingerprint = digest(self.spec.data(), hashes)
         drop_recorded_work(self.workspace)
-        work = StepFiles(self.workspace, self.spec.recipe, self.spec.step).work(fingerprint)
+        work = StepFiles(self.workspace, self.spec.recipe, self.spec.name).work(fingerprint)
         if not work.run_uid.exists():
             write_text(work.run_uid, new_uid())
-        uid = work.run_uid.read_text()
+        uid, shared = work.run_uid.read_text(), SharedResult(self.workspace, self.spec, stage, hashes)
         with open_step_run(self.workspace, self.spec, uid, self.parent_run, hashes) as journal:
-            reporter = StepReporter(self.spec.step, self.listener, journal)
+            reporter = StepReporter(self.spec.name, self.listener, journal)
             if work.finished.exists() and not stage.always_runs():
                 reporter.note("An earlier run had finished this work, and was stopped before DVC recorded it.")
             else:
-                self._compute(stage, work, reporter, journal, hashes, fingerprint)
+                work.finished.unlink(missing_ok=True)
+                facts: dict[str, Any] = {"fingerprint": fingerprint, "command": self.command, "git": git_state(root)}
+                if taken := not self.is_forced and shared.take(work.draft):
+                    result, made = taken
+                    reporter.note(f"Taking the same result from {made['spec']['folder']}.")
+                    record_curves(journal, work.draft)
+                    journal.write("tags", tags={"burnish.reused_from": made["mlflow_run_id"] or made["run_uid"]})
+                    facts |= {"made_in": made["spec"]["folder"], "waited": 0.0}
+                    facts |= {name: made[name] for name in ("device", "seconds", "versions")}
+                else:
+                    result, measured = self._compute(stage, work, reporter, journal)
+                    facts |= measured
+                write_records(
+                    work.draft, self.spec, result, hashes, **facts, mlflow_run_id=journal.run_id(), run_uid=uid
+                )
+                work.finished.touch()
+                self._drop_scratch(work)
             self.watch.check()
             work.publish(outputs_of(stage), root / self.spec.folder)
+            shared.offer()
             record_outputs(journal, work.draft)
         return read_json(work.draft / "manifest.json")["summary"]
 
     def _compute(
-        self,
-        stage: Stage,
-        work: Work,
-        reporter: StepReporter,
-        journal: Journal,
-        hashes: dict[str, Any],
-        fingerprint: str,
-    ) -> None:
-        work.finished.unlink(missing_ok=True)
+        self, stage: Stage, work: Work, reporter: StepReporter, journal: Journal
+    ) -> tuple[Result, dict[str, Any]]:
+        """With the device and the time that it took."""
+        self._require_inputs()
         work.scratch.mkdir(exist_ok=True)
-        git = git_state(self.workspace.root)
         with self._device(stage, reporter) as (device, extra_devices, waited):
             started = time.monotonic()
             context = context_for(
@@ -124,7 +138,7 @@ class Execution:
                 out=work.draft,
                 scratch=work.scratch,
                 reporter=reporter,
-                registry=MlflowRegistry(self.workspace.stores, journal),
+                registry=None if self.spec.is_smoke else MlflowRegistry(self.workspace.stores, journal),
                 device=device,
                 watch=self.watch,
                 extra_devices=extra_devices,
@@ -136,12 +150,14 @@ class Execution:
         for name in stage.outputs():
             if not (work.draft / name).exists():
                 raise BurnishError(f"The {self.spec.kind} kind did not write its output {name}.")
-        facts: dict[str, Any] = {"fingerprint": fingerprint, "mlflow_run_id": journal.run_id(), "run_uid": journal.uid}
-        facts |= {"command": self.command, "git": git}
-        seconds = round(time.monotonic() - started, 1)
-        write_records(work.draft, self.spec, result, hashes, **facts, device=device, seconds=seconds, waited=waited)
-        work.finished.touch()
-        self._drop_scratch(work)
+        return result, {"device": device, "seconds": round(time.monotonic() - started, 1), "waited": waited}
+
+    def _require_inputs(self) -> None:
+        """Which steps a stage keeps is known only once it has run."""
+        for name, found in self.spec.inputs.items():
+            if found.path and not (path := self.workspace.root / found.path).exists():
+                there = ", ".join(sorted(one.name for one in path.parent.glob("*"))) or "nothing"
+                raise UserError(f"{name} is missing: {self.workspace.relative(path.parent)} holds {there}.")
 
     def _attempt(self, stage: Stage, context: Context) -> Result:
         def afresh() -> Result:
@@ -169,7 +185,7 @@ class Execution:
             yield devices.select(device, self.resources.device, reporter.note), device.extra_ids, waited
 
     def _drop_scratch(self, work: Work) -> None:
-        kept: Path = StepFiles(self.workspace, self.spec.recipe, self.spec.step).kept_checkpoints
+        kept: Path = StepFiles(self.workspace, self.spec.recipe, self.spec.name).kept_checkpoints
         remove(kept)
         if self.resources.keep_checkpoints and (work.scratch / "checkpoints").exists():
             kept.parent.mkdir(parents=True, exist_ok=True)

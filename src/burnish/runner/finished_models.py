@@ -9,14 +9,21 @@ from pathlib import Path
 from burnish.errors import SettingError, UserError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import BASE
+from burnish.recipe import past
 from burnish.recipe.graph import Graph, locate_model
+from burnish.recipe.pins import read_pins
 from burnish.runner.display import Display
 from burnish.runner.execution import StepReporter
+from burnish.runner.objects import bring_back
 from burnish.runner.recording import describe_run, note_outputs, whole_card
 from burnish.runner.releases import find_version, is_version
+from burnish.runner.remote import Remote
+from burnish.runner.repository import Hasher
+from burnish.tracking.history import History
 from burnish.tracking.versions import ADAPTER
 from burnish.views.cards import model_card
 from burnish.views.lineage import lineage_of
+from burnish.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,11 @@ def finished_model(graph: Graph, model: str, name: str | None, display: Display)
 def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> FinishedModel:
     recipe, root = graph.recipe, graph.recipe.workspace.root
     try:
-        location = locate_model(graph, model)
+        pins = read_pins(recipe)
+        if past.is_past(model):
+            pin = pins["run"][model] = pins["run"].get(model) or past.pin_past(recipe.workspace, model)
+            bring_back(root, model, pin["objects"], Remote(recipe.workspace, display.say))
+        location = locate_model(graph, model, pins)
     except SettingError as error:
         raise UserError(f"The model {error.problem}") from error
     if location.hub and model != BASE:
@@ -61,12 +72,23 @@ def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> F
         "",
         is_timed=True,
     )
-    if model in recipe.entries:
+    stage, _, number = model.partition("@")
+    if past.is_past(model) and int(number) in (history := History(recipe.workspace.stores)).numbers():
+        if (
+            stage in (run := history.run(int(number))).stages()
+            and pin["objects"].keys() & run.record.steps[stage].outs.values()
+        ):
+            card = whole_card(run, stage, root)
+    elif model in recipe.entries:
         note_outputs(run := describe_run(graph, "", ""), graph, {})
         if model in run.stages():
             card = whole_card(run, model, root)
         else:
             display.note(model, "This is the model of its last run, and the stage is stale.")
     context = Context(recipe.name, root, scratch, scratch, recipe.workspace.cache, StepReporter(model, display))
-    context = replace(context, inputs={model: location}, chat=recipe.chat, trust_remote_code=recipe.trust_remote_code)
+    # An adapter knows its base by DVC's hash.
+    watch = Watch([root / one.path for one in location.chain()[1:] if one.path], Hasher(root))
+    context = replace(
+        context, watch=watch, inputs={model: location}, chat=recipe.chat, trust_remote_code=recipe.trust_remote_code
+    )
     return FinishedModel(model, context.served_folder(model), card, context.adapter(model), recipe.trust_remote_code)

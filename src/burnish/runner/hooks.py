@@ -37,8 +37,8 @@ class Hooks:
         body, faults = json.loads(redact(json.dumps({"event": event, **facts}))), []
         for target in getattr(self, event):
             try:
-                is_url = (target := _expanded(target)).startswith(("http://", "https://"))
-                _post(target, body, note) if is_url else _run(target, body, root)
+                is_url = _expanded(target).startswith(("http://", "https://"))
+                _post(_expanded(target), body, note) if is_url else _run(target, body, root)
             except BurnishError as error:
                 faults.append(f"The {event} hook failed: {error}")
         return faults
@@ -77,7 +77,7 @@ def _run(command: str, body: dict[str, Any], root: Path) -> None:
         }
         try:
             status = subprocess.call(
-                command,
+                _expanded(command),
                 shell=True,
                 cwd=root,
                 env=unmarked(dvc_environment(**facts)),

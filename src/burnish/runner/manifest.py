@@ -37,11 +37,11 @@ def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str,
     write_json(folder / "metrics.json", result.metrics)
     manifest: dict[str, Any] = {
         "format": FORMAT,
+        "versions": library_versions(),
         **facts,
         "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "summary": result.summary,
         "inputs": hashes,
-        "versions": library_versions(),
         "spec": spec.data(),
         "card": result.card,
     }

@@ -1,15 +1,18 @@
 """From a recipe's file to a checked graph, and from that to the files that DVC runs."""
 
+import shlex
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 from burnish.errors import UserError
 from burnish.recipe.dvc_file import dvc_path, dvc_text, wiring_digest
-from burnish.recipe.graph import Graph, build_graph
-from burnish.recipe.loading import PLAN, load_recipe
-from burnish.recipe.pins import pin, read_pins
+from burnish.recipe.graph import Graph, Step, build_graph
+from burnish.recipe.loading import PLAN, Recipe, load_recipe
+from burnish.recipe.pins import Pins, pin, read_pins
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
+from burnish.runner.objects import bring_back_past
+from burnish.runner.remote import Remote
 from burnish.runner.repository import read_lock
 from burnish.runner.step_files import remove
 from burnish.runner.verification import verify_stages
@@ -27,12 +30,21 @@ def read_graph(workspace: Workspace, file: Path) -> Graph:
 
 
 def checked_graph(
-    workspace: Workspace, file: Path, note: Callable[[str], None], refresh: Collection[str] = ()
+    workspace: Workspace,
+    file: Path,
+    note: Callable[[str], None],
+    refresh: Collection[str] = (),
+    remote: Remote | None = None,
 ) -> Graph:
-    graph = read_graph(workspace, file)
-    graph = build_graph(graph.recipe, pin(graph.recipe, graph.hub_references, refresh, note))
+    graph, _ = pinned_graph(load_recipe(workspace, file), note, refresh)
     verify_stages(graph, note)
+    bring_back_past(graph, remote or Remote(workspace, note))
     return graph
+
+
+def pinned_graph(recipe: Recipe, note: Callable[[str], None], refresh: Collection[str] = ()) -> tuple[Graph, Pins]:
+    pins = pin(recipe, build_graph(recipe, read_pins(recipe)).hub_references, refresh, note)
+    return build_graph(recipe, pins), pins
 
 
 def write_dvc_file(graph: Graph) -> None:
@@ -51,7 +63,7 @@ def write_dvc_file(graph: Graph) -> None:
 
 def write_specs(graph: Graph) -> None:
     root = graph.recipe.workspace.root
-    folder = _plan_folder(graph.recipe.workspace, graph.recipe.name)
+    folder = root / "out" / graph.recipe.name / PLAN
     for step in graph.steps.values():
         write_text(root / step.spec_file, step.spec.text())
     resources = {
@@ -65,11 +77,18 @@ def write_specs(graph: Graph) -> None:
         file.unlink()
 
 
+def write_variant_spec(graph: Graph, step: Step, command: str) -> None:
+    root, resources = graph.recipe.workspace.root, {step.spec.stage: step.resources.model_dump(exclude_defaults=True)}
+    write_text(root / step.spec_file, step.spec.text())
+    circumstances = {"recipe": graph.recipe.document.name, "resources": resources, "command": command}
+    write_json(root / step.spec.plan_folder / _CIRCUMSTANCES, circumstances)
+
+
 def drop_undeclared_outputs(graph: Graph) -> None:
     """Such as the adapter of a stage that no longer uses LoRA. DVC would leave it beside the new model."""
     root = graph.recipe.workspace.root
     declared = {path for step in graph.steps.values() for path in step.outs}
-    folders = tuple(f"{step.spec.folder}/" for step in graph.steps.values())
+    folders = tuple(f"{step.spec.folder}/" for step in graph.steps.values() if not step.is_frozen)
     for entry in read_lock(dvc_path(graph)).values():
         for path in {out["path"] for out in entry["outs"]} - declared:
             if path.startswith(folders) and ".." not in Path(path).parts:
@@ -78,8 +97,15 @@ def drop_undeclared_outputs(graph: Graph) -> None:
 
 def read_circumstances(workspace: Workspace, spec: Spec) -> tuple[str, Resources]:
     """The recipe's file and the stage's resources."""
-    written = read_json(_plan_folder(workspace, spec.recipe) / _CIRCUMSTANCES)
+    written = read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES)
     return written["recipe"], Resources.model_validate(written["resources"][spec.stage])
+
+
+def command_behind(workspace: Workspace, spec: Spec) -> str:
+    """The one that runs this step again."""
+    written = read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES)
+    command = written.get("command") or shlex.join(["burnish", "run", written["recipe"]])
+    return f"{command} --stage {shlex.quote(spec.stage)}"
 
 
 def plan_for_dvc(workspace: Workspace, file: Path, expected_wiring: str, note: Callable[[str], None]) -> None:
@@ -92,7 +118,3 @@ def plan_for_dvc(workspace: Workspace, file: Path, expected_wiring: str, note: C
             f"written. Run `burnish plan {name}` to write it again; `burnish run` and `burnish check` do that too."
         )
     write_specs(graph)
-
-
-def _plan_folder(workspace: Workspace, recipe: str) -> Path:
-    return workspace.root / "out" / recipe / PLAN

@@ -8,8 +8,8 @@ from typing import Any
 
 from burnish.errors import Interrupted
 from burnish.kinds.stage import Product
-from burnish.recipe.graph import Graph, outputs_of
-from burnish.recipe.pins import lock_file
+from burnish.recipe.graph import Graph, Step, build_graph, outputs_of
+from burnish.recipe.pins import lock_file, read_pins
 from burnish.runner.manifest import settings_of
 from burnish.runner.repository import Hasher, git_state
 from burnish.runner.runs import restored_uid
@@ -24,6 +24,7 @@ from burnish.views.lineage import lineage_of
 
 REPORT = "report.html"
 _CODE = (".py", ".sh", ".sql", ".js", ".R", ".jinja", ".yaml", ".yml")
+_DONE = ("ran", "restored", "reused", "up to date")
 _KEPT = ("metrics.json", "manifest.json", "curves.json", Product.release.output)
 
 
@@ -32,12 +33,14 @@ def describe_run(graph: Graph, uid: str, command: str, assignments: Sequence[str
     recipe, workspace = graph.recipe, graph.recipe.workspace
     history, steps = History(workspace.stores), {}
     for step in graph.steps.values():
-        after = [graph.steps[one.stage].spec.step for one in step.spec.inputs.values() if one.stage]
+        after = [graph.steps[one.stage].spec.step for one in step.spec.inputs.values() if one.stage in graph.steps]
         product = step.stage.product().name
         steps[step.spec.step] = StepRecord(stage=step.spec.stage, product=product, folder=step.spec.folder, after=after)
     settings: dict[str, Any] = {"model": recipe.model}
-    for spec in (step.spec for step in graph.steps.values() if step.spec.step == step.spec.stage):
-        settings |= {f"{spec.stage}.{key}": value for key, value in settings_of(spec).items()}
+    # Of the whole recipe, since a try has no steps for its release.
+    for spec in (step.spec for step in build_graph(recipe, read_pins(recipe)).steps.values()):
+        if spec.step == spec.stage:
+            settings |= {f"{spec.stage}.{key}": value for key, value in settings_of(spec).items()}
     record = RunRecord(
         uid=uid,
         recipe=recipe.name,
@@ -67,14 +70,14 @@ def note_outputs(run: Run, graph: Graph, outcomes: Mapping[str, str], error: Bas
     for step in graph.steps.values():
         noted, folder = record.steps[step.spec.step], root / step.spec.folder
         noted.outs = {}
-        if all(record.steps[graph.steps[name].spec.step].outs for name in step.needs) and all(
-            (root / one).exists() for one in step.outs
-        ):
-            manifest = read_json(folder / "manifest.json")
-            is_same = manifest["spec"] == step.spec.data()
-            if step.is_frozen or (is_same and all(hash_of(path) == md5 for path, md5 in manifest["inputs"].items())):
-                noted.outs = {name: str(hash_of(folder / name)) for name in outputs_of(step.stage)}
-        noted.outcome = outcomes.get(step.name, "up to date" if noted.outs else "not run")
+        # An input that was edited after its step had read it takes nothing from this run.
+        is_ours = outcomes.get(step.name) in _DONE
+        may_follow = all(record.steps[graph.steps[name].spec.step].outs for name in step.needs)
+        if all((root / one).exists() for one in step.outs) and (is_ours or (may_follow and _is_current(step, hash_of))):
+            noted.outs = {name: str(hash_of(folder / name)) for name in outputs_of(step.stage)}
+        noted.outcome = outcomes.get(
+            step.name, "not run" if not noted.outs else "frozen" if step.is_frozen else "up to date"
+        )
         is_measured = noted.product in ("evaluation", "release") and step.spec.step == noted.stage
         for name in noted.outs.keys() & {*_KEPT, *((SCORES, ANSWERS) if is_measured else ())}:
             if not run.history.kept(noted.outs[name]).exists():
@@ -90,6 +93,8 @@ def publish(run: Run, graph: Graph, journal: Journal) -> None:
     for stage in run.stages():
         journal.metrics({stage: run.read(stage, "metrics.json")})
     for stage, card in write_views(run, graph, journal.text).items():
+        if record.is_try and stage in graph.steps:  # the recipe's own
+            continue
         for uid in (run.read(stage, "manifest.json")["run_uid"], restored_uid(record.uid, stage)):
             with amending(Outbox(workspace.stores), uid, record.recipe) as amended:
                 record_card(amended, card)
@@ -125,8 +130,17 @@ def whole_card(run: Run, stage: str, root: Path) -> str:
     )
 
 
+def _is_current(step: Step, hash_of: Hasher) -> bool:
+    manifest = read_json(hash_of.root / step.spec.folder / "manifest.json")
+    inputs = manifest["inputs"].items()
+    return step.is_frozen or (
+        manifest["spec"] == step.spec.data() and all(hash_of(path) == md5 for path, md5 in inputs)
+    )
+
+
 def _code_of(graph: Graph) -> list[Path]:
-    root, found = graph.recipe.workspace.root, [lock_file(graph.recipe)]
+    root = graph.recipe.workspace.root
+    found = [lock_file(graph.recipe), *(root / document.name for document in graph.recipe.document.chain()[1:])]
     for path in {path for step in graph.steps.values() for path in step.spec.deps if not path.startswith("out/")}:
         inside = [Path(folder, name) for folder, _, names in os.walk(root / path) for name in names]
         found += [file for file in (root / path, *inside) if file.suffix in _CODE or file.name.endswith("schema.json")]

@@ -20,7 +20,7 @@ from burnish.tracking.outputs import record_curves, record_datasets, record_outp
 def recipe_params(recipe: Recipe) -> dict[str, Any]:
     """With the defaults spelt out, so that two runs have the same names to compare."""
     stages = {name: {"kind": entry.kind, **_with_defaults(entry.stage)} for name, entry in recipe.entries.items()}
-    return {"seed": recipe.seed, **flatten({"stages": stages}), **flatten(recipe.document.data)}
+    return {"seed": recipe.seed, **flatten({"stages": stages}), **flatten(recipe.document.whole)}
 
 
 def _with_defaults(stage: Stage) -> dict[str, Any]:
@@ -33,11 +33,17 @@ def restored_uid(parent: str, step: str) -> str:
 
 
 def open_pipeline_run(
-    workspace: Workspace, recipe: str, uid: str, params: Mapping[str, Any], command: str, title: str = ""
+    workspace: Workspace,
+    recipe: str,
+    uid: str,
+    params: Mapping[str, Any],
+    command: str,
+    title: str = "",
+    parent: str | None = None,
 ) -> AbstractContextManager[Journal]:
     name = f"{title or recipe} {datetime.now():%Y-%m-%d %H:%M:%S}"
     tags = {"burnish.recipe": recipe, "mlflow.source.name": command, **git_tags(workspace.root)}
-    return open_run(Outbox(workspace.stores), uid, recipe, name, None, params, tags)
+    return open_run(Outbox(workspace.stores), uid, recipe, name, parent, params, tags)
 
 
 @contextmanager
@@ -48,7 +54,13 @@ def open_step_run(
     pinned = {f"commit.{name}": found.commit for name, found in spec.inputs.items() if found.commit}
     params = _with_defaults(spec.load_stage()) | settings_of(spec) | pinned
     with open_run(
-        Outbox(workspace.stores), uid, spec.recipe, spec.step, parent, params, tags | git_tags(workspace.root)
+        Outbox(workspace.stores),
+        uid,
+        spec.recipe + " smoke" * spec.is_smoke,
+        spec.step,
+        parent,
+        params,
+        tags | git_tags(workspace.root),
     ) as journal:
         produced = {found.path: name for name, found in (spec.inputs | spec.training_data).items()}
         datasets = {

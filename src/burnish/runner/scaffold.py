@@ -9,7 +9,9 @@ from burnish.errors import UserError, suggest
 from burnish.recipe.workspace import Workspace
 from burnish.runner import repository
 from burnish.runner.planning import read_graph, write_dvc_file
-from burnish.storage import write_text
+from burnish.storage import write_bytes, write_text
+
+_SCHEMA = "recipe.schema.json"
 
 
 def make_workspace(folder: Path, recipe: str) -> str:
@@ -28,6 +30,7 @@ def make_workspace(folder: Path, recipe: str) -> str:
     for target, source in targets.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
+    write_bytes(root / "params" / _SCHEMA, (shipped / _SCHEMA).read_bytes())
     if not (root / "prefect.yaml").exists():
         deployment = (files("burnish") / "flows" / "prefect.yaml").read_text(encoding="utf-8")
         write_text(root / "prefect.yaml", deployment.replace("quickstart", recipe))

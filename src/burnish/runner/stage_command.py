@@ -1,7 +1,6 @@
 """`burnish stage SPEC`: the command that DVC runs for a step."""
 
 import os
-import shlex
 import time
 import traceback
 from contextlib import ExitStack
@@ -9,15 +8,15 @@ from pathlib import Path
 from typing import IO
 
 from burnish.errors import BurnishError, SettingError, UserError
-from burnish.recipe.document import Document
 from burnish.recipe.graph import Graph
+from burnish.recipe.loading import read_document
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
 from burnish.runner import process
 from burnish.runner.display import Display, duration
-from burnish.runner.events import PARENT_RUN, EventWriter, Listener
+from burnish.runner.events import FORCED, PARENT_RUN, EventWriter, Listener
 from burnish.runner.execution import Execution
-from burnish.runner.planning import read_circumstances, read_graph
+from burnish.runner.planning import command_behind, read_circumstances, read_graph
 from burnish.runner.reaper import reaping
 from burnish.runner.recording import describe_run, note_outputs, publish, title_of
 from burnish.runner.repository import Hasher
@@ -34,7 +33,7 @@ from burnish.watch import Watch
 def run_stage(workspace: Workspace, spec_file: Path) -> int:
     """The exit status."""
     spec = Spec.read(spec_file)
-    files = StepFiles(workspace, spec.recipe, spec.step)
+    files = StepFiles(workspace, spec.recipe, spec.name)
     with try_lock(files.lock) as is_ours:
         if not is_ours:
             raise BurnishError(f"{spec.step} is running already. Wait for it, then run again.")
@@ -105,20 +104,20 @@ def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, 
     """Whatever goes wrong comes out as a `BurnishError` that the user can act on."""
     workspace = files.workspace
     recipe_file, resources = read_circumstances(workspace, spec)
-    command = shlex.join(["burnish", "run", recipe_file, "--stage", spec.stage])
+    command, is_forced = command_behind(workspace, spec), os.environ.pop(FORCED, None) is not None
     try:
         files.mark_unfinished()
         watch = Watch([spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root))
         process.on_stop_signals(watch.stop)
         process.end_with_starters()
         with reaping():
-            return Execution(workspace, spec, resources, watch, listener, parent_run, command).run(), watch
+            return Execution(workspace, spec, resources, watch, listener, parent_run, command, is_forced).run(), watch
     except Exception as error:
         if full := process.disk_full(error, workspace.root):
             raise full from error
         traceback.print_exc()
         if isinstance(error, SettingError):
-            document = Document.read(workspace.root / recipe_file, recipe_file)
+            document = read_document(workspace, workspace.root / recipe_file)
             is_recipes = error.key[:1] in (("chat_template",), ("template_args",))
             raise document.error(
                 SettingError((*(() if is_recipes else ("stages", spec.stage)), *error.key), error.problem)

@@ -1,7 +1,7 @@
 """What is stale and why, from dvc.lock and hashes. `dvc status` fails during a run and sees only direct changes."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -74,23 +74,34 @@ class Freshness:
         cached = [path for path in step.outs if path in recorded and not path.endswith(Product.release.output)]
         return [path for path in cached if not (self.root / path).exists()]
 
+    def missing_hashes(self, steps: Iterable[str]) -> list[str]:
+        """Of all the outputs of those steps that lack one."""
+        lacking = [name for name in steps if self.missing_outputs(self.graph.steps[name])]
+        return [out["md5"] for name in lacking for out in self.lock[name]["outs"] if "md5" in out]
+
     def is_plan_fresh(self) -> bool:
         entry, recipe = self.lock.get(PLAN), self.graph.recipe
         if entry is None or entry.get("cmd", "").replace(r"\${", "${") != dvc_stages(self.graph)[PLAN]["cmd"]:
             return False
         hashes = _hashes(entry, "deps") | _hashes(entry, "outs")
-        is_same = entry.get("params") == {recipe.document.name: recipe.document.data}
+        is_same = entry.get("params") == {one.name: one.data for one in recipe.document.chain()}
         return is_same and all(self.hash_of(path) == recorded for path, recorded in hashes.items())
 
     def _reasons(self, step: Step, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
+        if not step.is_frozen:
+            yield from self._input_reasons(step, _hashes(entry, "deps"), skipped)
+        yield from self._output_reasons(step, _hashes(entry, "outs"))
+
+    def _input_reasons(self, step: Step, deps: dict[str, str], skipped: tuple[str, ...]) -> Iterator[str]:
         if step.stage.always_runs():
             yield _ALWAYS
-        deps, outs = _hashes(entry, "deps"), _hashes(entry, "outs")
         if deps.get(step.spec_file) != hashlib.md5(step.spec.text().encode(), usedforsecurity=False).hexdigest():
             yield from self._spec_changes(step) or ["its settings changed"]
         for path in step.spec.deps:
             if path in deps and not path.startswith(skipped) and self.hash_of(path) != deps[path]:
                 yield f"{path} changed"
+
+    def _output_reasons(self, step: Step, outs: dict[str, str]) -> Iterator[str]:
         current = {path: self.hash_of(path) for path in step.outs if path in outs}
         if missing := [path for path, found in current.items() if found is None]:
             yield "its outputs are missing" if len(missing) > 1 else f"{missing[0]} is missing"

@@ -86,10 +86,7 @@ class Work:
         for name in outputs:
             source, arriving = self.draft / name, folder / f".{name}.arriving"
             remove(arriving)
-            if source.is_dir():
-                shutil.copytree(source, arriving, copy_function=_link_or_copy)
-            else:
-                _link_or_copy(source, arriving)
+            link_tree(source, arriving)
             remove(folder / name)
             arriving.rename(folder / name)
 
@@ -119,6 +116,14 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """A file or a folder."""
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=_link_or_copy)
+    else:
+        _link_or_copy(source, target)
 
 
 def _link_or_copy(source: str | Path, target: str | Path) -> None:

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 from burnish.errors import BurnishError, Interrupted, UserError
@@ -16,7 +17,7 @@ from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Step
 from burnish.runner.devices import devices_for
 from burnish.runner.display import Display, duration
-from burnish.runner.events import FLOW_PID, PARENT_RUN, parse_event
+from burnish.runner.events import FLOW_PID, FORCED, PARENT_RUN, parse_event
 from burnish.runner.process import on_stop_signals
 from burnish.runner.reaper import GRACE_SECONDS, reaping
 from burnish.runner.recovery import restore_outputs
@@ -40,6 +41,7 @@ class StepRunner:
     ) -> None:
         self.graph, self.todo, self.forced = graph, todo, forced
         self.display, self.parent_run, self.remote = display, parent_run, remote
+        self.keeps_going = False  # after a failure, with the steps that do not need the failed one
         self.outcomes: dict[str, str] = {}
         self.failures: dict[str, BurnishError] = {}
         self.stop_reason: str | None = None
@@ -72,15 +74,16 @@ class StepRunner:
 
     def waits_for(self, name: str) -> list[str]:
         step = self.graph.steps[name]
-        return [other for other in self.todo if other in step.needs or (other in self.early and name not in self.early)]
+        first = () if name in self.early or self.keeps_going else self.early
+        return [other for other in self.todo if other in step.needs or other in first]
 
     def run(self, name: str) -> None:
         step = self.graph.steps[name]
         with self._device_slots if step.stage.uses_device else nullcontext():
-            if self.failures or self.stop_reason:
+            if (self.failures and not self.keeps_going) or self.stop_reason:
                 raise Interrupted(f"{name} did not start, since the run is ending.")
             try:
-                if name not in self.early:
+                if name not in self.early and not self.keeps_going:
                     self._check_shapes()
                 self._run_if_stale(step)
             except BurnishError as error:
@@ -118,27 +121,26 @@ class StepRunner:
                         )
 
     def _run_if_stale(self, step: Step) -> None:
-        why = ["--force"] if step.name in self.forced else Freshness(self.graph).reasons(step)
-        if not why:
+        if not self._is_due(step):
+            self.outcomes[step.name] = "up to date"
             self.display.line(step.name, "up to date, since its inputs came out the same", "dim")
             return
         workspace, started = self.graph.recipe.workspace, time.monotonic()
-        files = StepFiles(workspace, step.spec.recipe, step.name)
-        if self.remote and step.name not in self.forced:
-            self.remote.fetch_result(dvc_path(self.graph), step.name)
-        files.mark_unfinished()
+        self._files(step).mark_unfinished()
         status, events, said = self._repro(step)
         if status:
             error = self._failure(step, events, said)
             self.display.ended(step.name, "stopped" if self.stop_reason else "failed", "red")
-            restore_outputs(self.graph, [step], self.display.say)
+            self._clear_up(step, has_succeeded=False)
             raise error
-        files.unfinished.unlink(missing_ok=True)
-        self.outcomes[step.name] = "ran" if "finished" in events else "restored"
+        self._files(step).unfinished.unlink(missing_ok=True)
+        manifest = read_json(workspace.root / step.spec.folder / "manifest.json")
+        self.outcomes[step.name] = (
+            "restored" if "finished" not in events else "reused" if "made_in" in manifest else "ran"
+        )
         if "finished" in events:
-            with self._lock:
-                drop_recorded_work(workspace)
-            waited = read_json(workspace.root / step.spec.folder / "manifest.json")["waited"]
+            self._clear_up(step, has_succeeded=True)
+            waited = manifest["waited"]
             message = (
                 f"done in {duration(max(0, time.monotonic() - started - waited))}. {events['finished']['summary']}"
             )
@@ -147,13 +149,35 @@ class StepRunner:
             record_restored(workspace, step.spec, self.parent_run)
             self.display.ended(step.name, "restored from DVC's cache", "green")
 
+    def _files(self, step: Step) -> StepFiles:
+        return StepFiles(self.graph.recipe.workspace, step.spec.recipe, step.name)
+
+    def _is_due(self, step: Step) -> bool:
+        if step.name in self.forced:
+            return True
+        if (is_stale := bool(Freshness(self.graph).reasons(step))) and self.remote:
+            self.remote.fetch_result(dvc_path(self.graph), step.name)
+        return is_stale
+
+    def _command(self, step: Step) -> tuple[list[str], Path]:
+        """With the folder in which it runs."""
+        force = ["--force"] if step.name in self.forced else []
+        return dvc_command("repro", "--single-item", *force, f"dvc.yaml:{step.name}"), dvc_path(self.graph).parent
+
+    def _clear_up(self, step: Step, has_succeeded: bool) -> None:
+        if has_succeeded:
+            with self._lock:
+                drop_recorded_work(self.graph.recipe.workspace)
+        else:
+            restore_outputs(self.graph, [step], self.display.say)
+
     def _repro(self, step: Step) -> tuple[int, dict[str, Any], str]:
         """DVC's exit status, the stage's last event of each kind, and the end of what DVC said."""
-        force = ["--force"] if step.name in self.forced else []
+        (command, folder), forced = self._command(step), {FORCED: "1"} if step.name in self.forced else {}
         process = subprocess.Popen(
-            dvc_command("repro", "--single-item", *force, f"dvc.yaml:{step.name}"),
-            cwd=dvc_path(self.graph).parent,
-            env=dvc_environment(**{PARENT_RUN: self.parent_run, FLOW_PID: str(os.getpid())}),
+            command,
+            cwd=folder,
+            env=dvc_environment(**{PARENT_RUN: self.parent_run, FLOW_PID: str(os.getpid())}, **forced),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -198,7 +222,7 @@ class StepRunner:
             )
         if "started" in events and "finished" not in events:
             workspace = self.graph.recipe.workspace
-            log = workspace.relative(StepFiles(workspace, step.spec.recipe, step.name).log)
+            log = workspace.relative(self._files(step).log)
             return BurnishError(
                 f"{step.name} was killed, perhaps for want of memory; its log is {log}. Run again to go on from its "
                 "last checkpoint, with a smaller `resources.micro_batch` if memory was the cause."

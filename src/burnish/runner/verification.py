@@ -4,58 +4,77 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from burnish.errors import BurnishError, UserError
+from burnish.recipe.document import Document
 from burnish.recipe.graph import Graph
-from burnish.recipe.loading import load_recipe
+from burnish.recipe.loading import Recipe, load_recipe
 from burnish.recipe.workspace import Workspace
 from burnish.runner.manifest import library_versions
 from burnish.secrets import redact
-from burnish.storage import digest, write_text
+from burnish.storage import digest, read_json, write_json, write_text
 
 
 def verify_stages(graph: Graph, note: Callable[[str], None]) -> None:
-    recipe = graph.recipe
-    root, versions = recipe.workspace.root, library_versions()
-    passes = {}
+    if fault := faults_of([graph], note)[0]:
+        raise UserError(fault)
+
+
+def faults_of(graphs: Sequence[Graph], note: Callable[[str], None]) -> list[str | None]:
+    """For variants of one recipe, which share the process and so its imports."""
+    pending = [_unverified(graph.recipe) for graph in graphs]
+    if not any(pending):
+        return [None] * len(graphs)
+    note(f"Checking the settings of {', '.join(dict.fromkeys(name for one in pending for name in one))}.")
+    recipe = graphs[0].recipe
+    with tempfile.TemporaryDirectory() as folder:
+        asked = [(graph.recipe.document.text, list(stages)) for graph, stages in zip(graphs, pending, strict=True)]
+        write_json(exchange := Path(folder, "exchange.json"), asked)
+        command = [sys.executable, "-P", "-m", __name__, str(exchange), str(recipe.file)]
+        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(
+            command, cwd=recipe.workspace.root, env=environment, capture_output=True, text=True, check=False
+        )
+        if done.returncode:
+            raise BurnishError(f"The settings could not be checked:\n{redact(done.stderr[-2000:])}")
+        faults = read_json(exchange)
+    for passes, fault in zip(pending, faults, strict=True):
+        for file in () if fault else passes.values():
+            write_text(file, "")
+    return faults
+
+
+def _unverified(recipe: Recipe) -> dict[str, Path]:
+    """Each such stage, with the file that will remember its pass."""
+    root, versions, passes = recipe.workspace.root, library_versions(), {}
     for name, entry in recipe.entries.items():
         if entry.stage.needs_verifying():
-            code = [
-                (root / file).read_text(errors="replace")
-                for file in entry.stage.files().values()
-                if file.endswith(".py") and (root / file).is_file()
-            ]
+            files = [root / file for file in entry.stage.files().values() if file.endswith(".py")]
+            code = [file.read_text(errors="replace") for file in files if file.is_file()]
             key = digest(entry.kind, entry.stage.model_dump(mode="json", exclude_defaults=True), code, versions)
             passes[name] = recipe.workspace.cache / "verified" / key
-    pending = [name for name, file in passes.items() if not file.exists()]
-    if not pending:
-        return
-    note(f"Checking the settings of {', '.join(pending)}.")
-    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as verdict:
-        command = [sys.executable, "-P", "-m", __name__, verdict.name, str(recipe.file), *pending]
-        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-        done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
-        if message := verdict.read():
-            raise UserError(message)
-    if done.returncode:
-        raise BurnishError(f"The settings could not be checked:\n{redact(done.stderr[-2000:])}")
-    for name in pending:
-        write_text(passes[name], "")
+    return {name: file for name, file in passes.items() if not file.exists()}
 
 
-def _main(verdict: str, file: str, *stages: str) -> None:
+def _fault(file: Path, text: str, stages: list[str]) -> str | None:
+    workspace = Workspace(Path.cwd())
     try:
-        recipe = load_recipe(Workspace(Path.cwd()), Path(file))
+        recipe = load_recipe(workspace, file, Document(workspace.relative(file), text))
         for name in stages:
             with recipe.placing(name):
-                recipe.entries[name].stage.verify(recipe.workspace.root)
+                recipe.entries[name].stage.verify(workspace.root)
     except UserError as error:
-        Path(verdict).write_text(str(error), encoding="utf-8")
+        return str(error)
+    return None
+
+
+def _main(exchange: Path, file: Path) -> None:
+    write_json(exchange, [_fault(file, *asked) for asked in read_json(exchange)])
     # Tearing torch down takes a second or more.
     os._exit(0)
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _main(*map(Path, sys.argv[1:]))

@@ -43,7 +43,7 @@ class Series:
     def figure(self) -> Figure:
         from burnish.scoring.intervals import estimate
 
-        return estimate(self.values, self.prompts)
+        return estimate(self.values, self.prompts, self.is_cost)
 
     def by_row(self) -> dict[str, float]:
         values = defaultdict(list)
@@ -58,7 +58,9 @@ class Series:
         ours, theirs, prompts = self.by_row(), other.by_row(), dict(zip(self.rows, self.prompts, strict=True))
         if not (rows := [row for row in ours if row in theirs]):
             return None
-        return paired([ours[row] for row in rows], [theirs[row] for row in rows], [prompts[row] for row in rows])
+        return paired(
+            [ours[row] for row in rows], [theirs[row] for row in rows], [prompts[row] for row in rows], self.is_cost
+        )
 
 
 @dataclass

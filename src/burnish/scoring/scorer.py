@@ -35,7 +35,7 @@ class Scorer:
         timeout: float,
         reward_model: Callable[[str], Judge],
     ) -> None:
-        self.rewards, self._rows = rewards, rows
+        self.rewards, self._rows, self._setting = rewards, rows, (root, timeout)
         columns = columns_of(rows)
         for reward in rewards:
             for column in reward.when.keys() - set(columns):
@@ -43,7 +43,7 @@ class Scorer:
                     f"The reward {reward.metric} has `when` on the column `{column}`, which the data lacks."
                     f"{suggest(column, columns)}"
                 )
-            if not any(_applies(reward, row) for row in rows):
+            if not any(applies(reward, row) for row in rows):
                 raise UserError(f"The reward {reward.metric} applies to no row: none has {reward.when}.")
         self._judges: list[Judge] = [
             reward_model(reward.model) if reward.model else FunctionReward(reward, root, columns, timeout)
@@ -58,16 +58,21 @@ class Scorer:
             "log_extra": lambda _column, _values: None,
         }
 
+    def on_rows(self, rows: Sequence[Record]) -> "Scorer":
+        """One with counts of its own, and the same reward models in memory."""
+        models = {reward.model: judge for reward, judge in zip(self.rewards, self._judges, strict=True)}
+        return Scorer(self.rewards, [*self._rows, *rows], *self._setting, models.__getitem__)
+
     def self_test(self, tokens: Callable[[str], list[int]]) -> None:
         for reward, judge in zip(self.rewards, self._judges, strict=True):
             if isinstance(judge, FunctionReward):
-                judge.self_test([row for row in self._rows if _applies(reward, row)], tokens, self.extras)
+                judge.self_test([row for row in self._rows if applies(reward, row)], tokens, self.extras)
         self._logged.clear()
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Score]:
         parts: list[dict[str, float | None]] = [{} for _ in attempts]
         for reward, judge in zip(self.rewards, self._judges, strict=True):
-            chosen = [index for index, attempt in enumerate(attempts) if _applies(reward, attempt.row)]
+            chosen = [index for index, attempt in enumerate(attempts) if applies(reward, attempt.row)]
             if chosen:
                 scores = judge([attempts[index] for index in chosen], self.extras)
                 for index, score in zip(chosen, scores, strict=True):
@@ -95,7 +100,7 @@ class Scorer:
         return sum(reward.weight * (parts.get(reward.metric) or 0.0) for reward in self.rewards)
 
 
-def _applies(reward: Reward, row: Record) -> bool:
+def applies(reward: Reward, row: Record) -> bool:
     # As text, since every cell of a CSV file is text.
     return all(
         str(row.get(column)) in map(str, wanted if isinstance(wanted, list) else [wanted])

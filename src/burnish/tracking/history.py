@@ -33,6 +33,7 @@ class RunRecord(BaseModel):
     started: str
     git: dict[str, Any] | None = None
     is_try: bool = False
+    sweep: str | None = None  # the uid of the sweep in which it was a trial
     assignments: list[str] = Field(default_factory=list)
     status: Literal["unfinished", "finished", "failed", "stopped"] = "unfinished"
     error: str | None = None

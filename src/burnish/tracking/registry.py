@@ -52,6 +52,8 @@ class MlflowRegistry:
             )
             # MLflow takes the folder for a Hub id, and writes that it found no licence there.
             Path(snapshot, "LICENSE.txt").unlink(missing_ok=True)
+            # It has dropped the card's front matter.
+            Path(snapshot, "model_card.md").write_text(card, encoding="utf-8")
             self._client.log_artifacts(run_id, snapshot, "model")
             try:
                 self._client.create_registered_model(name)

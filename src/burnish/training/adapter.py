@@ -6,6 +6,7 @@ and TRL's own wrappers of that step still run.
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ from burnish.engine.probe import accelerate
 from burnish.engine.shared import SharedPrefix
 from burnish.errors import BurnishError
 from burnish.models.loading import ModelHead
+from burnish.models.outputs import evaluating
 from burnish.training.grouping import ByPrompt
 from burnish.training.job import Job
 from burnish.training.micro_batches import Batch, Splitter, Unit, is_out_of_memory, select, units_of
@@ -57,6 +59,10 @@ class Adapter(Trainer):
     def units_with_gradient(self, batch: Batch, count: int) -> Sequence[int]:
         return range(count)
 
+    def whole_batch(self, batch: Batch) -> Batch:
+        """Add what the loss needs to know of the whole batch, before it is cut."""
+        return batch
+
     def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
         return self.compute_loss(model, part) * share
 
@@ -74,6 +80,34 @@ class Adapter(Trainer):
         self.splitter = Splitter(job.resources.micro_batch, job.hardware.batch_tokens, self.engine is not None)
         if reason := self.why_whole():
             job.reporter.note(f"Each batch runs whole, without micro-batches, since {reason}.")
+
+    def prepare_validation(self, held_out: Any) -> None:
+        """After `set_up`, and so also on the stage's input model."""
+        self.held_out = self.ready_to_validate(held_out.dataset(), held_out.digest)
+
+    def ready_to_validate(self, dataset: Any, rows_digest: str) -> Any:
+        return dataset
+
+    @torch.no_grad()
+    def validate(self) -> float:
+        """The `headline` figure on the validation rows: the training loss, batch by batch, weighted as in training."""
+        total, size, sums = 0.0, self.args.per_device_train_batch_size, []
+        with evaluating(self.model), self.accelerator.autocast():
+            for start in range(0, len(self.held_out), size):
+                rows = [self.held_out[row] for row in range(start, min(len(self.held_out), start + size))]
+                batch = self.whole_batch(self._prepare_inputs(self.data_collator(rows)))
+                weights = self.unit_weights(batch)
+                loss = partial(self._loss_by_unit, batch, weights)
+                losses = loss(list(range(len(weights)))) if self.why_whole() else self.in_parts(self.units(batch), loss)
+                sums.append(losses.sum() * weights.sum())
+                total += weights.sum()
+        self._metrics["eval"].clear()
+        self._require_finite("validation loss", mean := torch.stack(sums).sum() / total)
+        return float(mean)
+
+    def _loss_by_unit(self, batch: Batch, weights: np.ndarray, part: list[int]) -> torch.Tensor:
+        loss = self.part_loss(self.model, select(batch, part, len(weights)), float(weights[part].sum() / weights.sum()))
+        return (loss / len(part)).expand(len(part))
 
     def finish(self) -> dict[str, float]:
         """Further figures for the stage's metrics."""
@@ -135,7 +169,7 @@ class Adapter(Trainer):
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        batch = self._prepare_inputs(inputs)
+        batch = self.whole_batch(self._prepare_inputs(inputs))
         logged = {name: len(values) for name, values in self._metrics["train"].items()}
         while (loss := self._accumulate(model, batch, logged)) is None:
             model.zero_grad()

@@ -17,14 +17,14 @@ _SIZES = "complete.json"
 class Checkpoints(TrainerCallback):
     def __init__(self, trainer: Adapter) -> None:
         self.trainer, self.job = trainer, trainer.job
-        self._saved_step = 0
+        self.saved_step = 0
         self._saved_at = time.monotonic()
 
     def newest(self) -> str | None:
         for folder in _newest_first(self.job.checkpoints):
             if (folder / _SIZES).is_file() and read_json(folder / _SIZES) == _sizes(folder):
-                self._saved_step = _step(folder)
-                self.job.reporter.note(f"Resuming from step {self._saved_step}.")
+                self.saved_step = _step(folder)
+                self.job.reporter.note(f"Resuming from step {self.saved_step}.")
                 return str(folder)
             self.job.reporter.note(f"Skipping the checkpoint of step {_step(folder)}, which is not whole.")
             shutil.rmtree(folder)
@@ -34,14 +34,14 @@ class Checkpoints(TrainerCallback):
         if self.trainer.can_resume_here():
             self.job.watch.check()
             resources = self.job.resources
-            steps = self.trainer.state.global_step - self._saved_step
+            steps = self.trainer.state.global_step - self.saved_step
             minutes = (time.monotonic() - self._saved_at) / 60
             if minutes >= resources.checkpoint_minutes or steps >= (resources.checkpoint_steps or float("inf")):
                 self.save()
 
     def save(self) -> None:
         step = self.trainer.state.global_step
-        if step <= self._saved_step:
+        if step <= self.saved_step:
             return
         folder = self.job.checkpoints / f"checkpoint-{step}"
         try:
@@ -53,7 +53,7 @@ class Checkpoints(TrainerCallback):
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        self._saved_step, self._saved_at = step, time.monotonic()
+        self.saved_step, self._saved_at = step, time.monotonic()
         for old in _newest_first(self.job.checkpoints)[max(1, self.job.resources.keep_checkpoints) :]:
             shutil.rmtree(old)
 

@@ -121,6 +121,26 @@ class GrpoTrainer(GRPOTrainer, Adapter):
         counts = ("unscored", "verifier_timeouts")
         return {name: sum(step.get(name, 0) for step in self.state.log_history) for name in counts}
 
+    def prepare_validation(self, held_out: tuple[Sequence[Prompt], Scorer]) -> None:
+        self.held_out = held_out
+
+    def validate(self) -> float:
+        """The mean reward of one greedy answer to each prompt."""
+        prompts, scorer = self.held_out
+        requests = [Request(prompt.token_ids, (0,)) for prompt in prompts]
+        greedy = self.generation.model_copy(update={"temperature": 0})
+        if self.following:
+            self.following.update()
+        with self.accelerator.autocast():
+            answers = (self.following.sampler if self.following else self.sampler)(requests, greedy)
+        scorer.extras["trainer_state"] = self.state
+        scores = scorer(
+            [Attempt(one.row, self.job.encoder.answer(ids), ids) for one, ids in zip(prompts, answers, strict=True)]
+        )
+        if not (totals := [score.total for score in scores if score.total is not None]):
+            raise BurnishError(f"The rewards scored none of the {len(scores)} answers on validation.")
+        return float(np.mean(totals))
+
     def can_resume_here(self) -> bool:
         """TRL would sample anew in the middle of a generation's steps."""
         return self.state.global_step % (self.args.steps_per_generation * self.num_iterations) == 0

@@ -8,7 +8,7 @@ from burnish.data.encoder import Encoder
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
 from burnish.reporting import Reporter
-from burnish.settings import Resources
+from burnish.settings import Resources, Validation
 from burnish.watch import Watch
 
 
@@ -27,3 +27,9 @@ class Job:
     cache: Path
     reporter: Reporter
     watch: Watch
+    validation: Validation | None = None
+    held_out: Any = None  # the rows for that, as the trainer takes them
+    keep_checkpoints: int = 0
+    saves_adapter_alone: bool = False
+    base: tuple[str, str] = ("", "")  # the input model's name and content, for adapters that others merge
+    is_smoke: bool = False

@@ -13,22 +13,22 @@ from burnish.models.fields import check_fields
 # The fields that burnish sets, or that would do nothing under it, and what to do instead.
 _OWNED = {
     "output_dir run_name do_* push_to_hub hub_*": "A stage's results go to out/RECIPE/STAGE.",
-    "save_* resume_from_checkpoint ignore_data_skip enable_jit_checkpoint restore_callback_* "
-    "load_best_model_at_end": "Stages resume by themselves; see `resources.checkpoint_minutes`.",
+    "save_* resume_from_checkpoint ignore_data_skip enable_jit_checkpoint "
+    "restore_callback_*": "Stages resume by themselves; see `resources.checkpoint_minutes`.",
     "report_to logging_* log_* disable_tqdm project trackio_* num_completions_to_print "
     "include_num_input_tokens_seen": "Every step is logged to MLflow.",
     "eval_* *_eval per_device_eval_batch_size metric_for_best_model greater_is_better prediction_loss_only "
-    "include_for_metrics batch_eval_metrics": "Measure a model with an `evaluate` stage.",
+    "load_best_model_at_end include_for_metrics batch_eval_metrics": "Use `validation`, or an `evaluate` stage.",
     "seed data_seed": "Use the recipe's `seed`.",
     "max_length truncation_mode": "Use the stage's `max_length` and `overlong`.",
     "max_completion_length generation_kwargs cache_implementation": "Use the stage's `generation`.",
-    "packing packing_strategy padding_free pad_to_multiple_of": "Padding is never computed; SFT has `packing`.",
+    "packing packing_strategy padding_* pad_to_multiple_of": "Padding is never computed; SFT has `packing`.",
     "completion_only_loss assistant_only_loss label_names": "Use the stage's `supervise`.",
     "label_smoothing_factor": "TRL has deprecated it, and it needs every logit.",
     "chat_template_path chat_template_kwargs eos_token pad_token": "Use the recipe's `chat_template` and "
     "`template_args`.",
     "dataset_* remove_unused_columns": "Shape the data in a `prepare` stage.",
-    "model_init_kwargs trust_remote_code use_cache": "Use the recipe's `model` and `trust_remote_code`.",
+    "model_init_kwargs trust_remote_code use_cache is_enc*": "Use the recipe's `model` and `trust_remote_code`.",
     "bf16 fp16 use_cpu": "Precision follows from the device; see `resources.device`.",
     "use_vllm vllm_[!i]* use_transformers_* transformers_continuous_* ds3_*": "Use `resources.sampler`.",
     "per_device_train_batch_size gradient_accumulation_steps auto_find_batch_size generation_batch_size "
@@ -46,15 +46,18 @@ _OWNED = {
 _DEFAULTS = {"num_train_epochs": 1}
 
 
-def checked_options(options: Mapping[str, Any], config: type[TrainingArguments]) -> dict[str, Any]:
-    fields = {field.name: field for field in dataclasses.fields(config)}
-    owned = {
+def owned_fields(config: type[TrainingArguments]) -> dict[str, str]:
+    return {
         name: advice
         for patterns, advice in _OWNED.items()
-        for name in fields
+        for name in config.__dataclass_fields__
         if any(fnmatch(name, pattern) for pattern in patterns.split())
     }
-    checked = check_fields(options, config, config.__name__.removesuffix("Config"), owned)
+
+
+def checked_options(options: Mapping[str, Any], config: type[TrainingArguments]) -> dict[str, Any]:
+    fields = {field.name: field for field in dataclasses.fields(config)}
+    checked = check_fields(options, config, config.__name__.removesuffix("Config"), owned_fields(config))
     for name in ("learning_rate", "num_train_epochs"):
         if checked.get(name, 1) <= 0:
             raise SettingError((name,), "must be above 0.")
@@ -78,6 +81,7 @@ def build_config(config: type[TrainingArguments], options: Mapping[str, Any], **
         "dataloader_pin_memory": False,
         "pad_to_multiple_of": None,
     }
+    fixed = {name: value for name, value in fixed.items() if name in config.__dataclass_fields__}
     checked = checked_options(options, config)
     try:
         return config(**fixed | checked | ours)

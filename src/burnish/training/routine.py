@@ -1,14 +1,17 @@
 """The one training routine: load, adapt, resume, train, save, and check what was saved."""
 
 import gc
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import PeftModel
 from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, set_seed
 
 from burnish.engine.vllm_base import VllmFailure
@@ -17,12 +20,14 @@ from burnish.models import lora
 from burnish.models.hardware import keep_freed_memory
 from burnish.models.liger import use_liger
 from burnish.models.loading import fit_to_tokenizer, load_config, load_model
+from burnish.models.merging import merge, save_for_merging
 from burnish.models.outputs import WITNESS_TOKENS, outputs_on, tolerance
 from burnish.models.saving import Expected, check_saved, has_tied_embeddings, save_adapter, save_model
 from burnish.storage import write_json
 from burnish.training.adapter import Adapter
 from burnish.training.checkpoints import Checkpoints
 from burnish.training.job import Job
+from burnish.training.keeping import Keeper
 from burnish.training.options import build_config
 from burnish.training.progress import Progress, curves
 
@@ -38,7 +43,11 @@ def train(
     """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
     metrics, expected = _train_and_save(job, method, dataset, witness[-WITNESS_TOKENS:], check_batches, arguments)
     gc.collect()
-    saved = replace(job.source, location=str(job.out / "model"), commit=None)
+    folder = job.out / "model"
+    if job.saves_adapter_alone:
+        shutil.rmtree(folder := job.checkpoints.with_name("as-merged"), ignore_errors=True)
+        merge(job.out / "adapter", job.source, job.base[1], folder)
+    saved = replace(job.source, location=str(folder), commit=None)
     check_saved(saved, "language" if method.model_head == "language" else "score", expected, job.hardware.device)
     return metrics
 
@@ -120,30 +129,46 @@ def _train_and_save(
         check_batches(trainer)
     with ExitStack() as undo:
         trainer.set_up(job, undo)
-        _run(trainer, job)
+        if job.validation:
+            trainer.prepare_validation(job.held_out)
+        keeper = _run(trainer, job)
     history = curves(trainer.state)
-    metrics = {"steps": trainer.state.global_step, **_ending(history), **trainer.finish()}
-
     model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    for step in keeper.kept_steps():
+        _save_as_it_is(job, model, job.out / "checkpoints" / f"step-{step}")
+    metrics = {"steps": trainer.state.global_step, **_ending(history), **keeper.metrics(), **trainer.finish()}
+
     after = outputs_on(model, witness)
-    if torch.equal(after, before):
+    # In two steps a warm-up or tied rewards may leave it as it was.
+    if torch.equal(after, before) and not job.is_smoke:
         raise BurnishError(
             "Training did not change the model. Check `trainer.learning_rate` and `trainer.warmup_steps`, "
             "and that rewards differ between answers to one prompt."
         )
-    if job.lora is not None:
+    if job.lora is None or job.saves_adapter_alone:
+        _save_as_it_is(job, model, job.out / ("model" if job.lora is None else "adapter"))
+    else:
         save_adapter(model, job.source.path or job.source.location, job.out / "adapter")
-        model = model.to("cpu", torch.float32).merge_and_unload(safe_merge=True)
-    # Trainers set the tokenizer's stop token in place of ours.
-    fit_to_tokenizer(model, job.encoder)
-    save_model(model, job.encoder, job.out / "model")
+        _save_as_it_is(job, model.to("cpu", torch.float32).merge_and_unload(safe_merge=True), job.out / "model")
+    if job.keep_checkpoints:
+        (job.out / "checkpoints").mkdir(exist_ok=True)
     write_json(job.out / "curves.json", history)
     return metrics, Expected(witness, after, limit, tied)
 
 
-def _run(trainer: Adapter, job: Job) -> None:
+def _save_as_it_is(job: Job, model: Any, folder: Path) -> None:
+    # Trainers set the tokenizer's stop token in place of ours.
+    fit_to_tokenizer(model.get_base_model() if isinstance(model, PeftModel) else model, job.encoder)
+    if isinstance(model, PeftModel):
+        save_for_merging(model, job.encoder, *job.base, folder)
+    else:
+        save_model(model, job.encoder, folder)
+
+
+def _run(trainer: Adapter, job: Job) -> Keeper:
     checkpoints = Checkpoints(trainer)
     trainer.add_callback(checkpoints)
+    trainer.add_callback(keeper := Keeper(trainer, checkpoints))
     trainer.add_callback(Progress(job.reporter, trainer.headline))
     job.watch.start_working()
     with job.watch.deferring():
@@ -153,10 +178,14 @@ def _run(trainer: Adapter, job: Job) -> None:
             checkpoints.save()
             raise
         job.watch.has_read_all = True
+    return keeper
 
 
 def _ending(history: list[dict[str, float]]) -> dict[str, float]:
     """Each figure's mean over the last tenth of the steps, since one step's is mostly noise."""
-    names = sorted({name for step in history for name in step} - {"step", "epoch", "learning_rate"})
+    names = sorted(
+        {name for step in history for name in step if not name.startswith("validation/")}
+        - {"step", "epoch", "learning_rate"}
+    )
     series = {name: [step[name] for step in history if name in step] for name in names}
     return {f"final/{name}": fmean(values[-max(1, len(values) // 10) :]) for name, values in series.items()}

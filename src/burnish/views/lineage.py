@@ -20,7 +20,9 @@ def flat_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
 
 def lineage_of(root: Path, name: str, location: Mapping[str, Any]) -> list[Link]:
     """Of an input. A model from outside the recipe is one link that only names it."""
-    folders = (root / location["path"]).parents[:2] if "stage" in location else ()
+    path = root / location.get("path", "")
+    # The path is a kept step's, an output's, or a part's own folder. Parts are measurements, and have no lineage.
+    folders = path.parents[: 1 + path.name.startswith("step-")] if "stage" in location else ()
     for file in (folder / "manifest.json" for folder in folders if (folder / "manifest.json").exists()):
         manifest = read_json(file)
         return manifest.get("lineage") or trace(root, manifest, read_json(file.with_name("metrics.json")))

@@ -64,7 +64,8 @@ def answers_section(title: str, sides: dict[str, Measurement], metric: str | Non
         return None
     before, after = sides[names[0]], sides[names[-1]]
     split = after.answers[-1]["split"]
-    metric = metric if metric in after.scores[split] else next(iter(after.scores[split]))
+    scored = after.scores.get(split, {})
+    metric = metric if metric and metric in scored else next(iter(scored), "no score")
     rows = facing_answers(before, after, split, metric)
     kinds = [
         [one for one in rows if one.gain < 0],

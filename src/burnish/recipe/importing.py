@@ -1,0 +1,238 @@
+"""Turn an Axolotl or a TRL config into a recipe, and account for each of its keys."""
+
+import re
+from importlib.util import find_spec
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from burnish.data.chat import named_templates
+from burnish.errors import SettingError, UserError
+from burnish.kinds.registry import load_kind
+from burnish.recipe.document import parse_yaml
+from burnish.recipe.importing_parts import Keys, rewards_of, sources_of
+from burnish.recipe.workspace import Workspace
+
+KINDS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
+# Axolotl's names for fields of TRL's configs.
+_TRAINER = {
+    "num_epochs": "num_train_epochs",
+    "lr_scheduler": "lr_scheduler_type",
+    "optimizer": "optim",
+    "warmup_ratio": "warmup_steps",
+    **dict.fromkeys(("rl_beta", "dpo_beta", "orpo_alpha"), "beta"),
+    **{f"dpo_{name}": name for name in ("loss_type", "label_smoothing", "use_weighting")},
+    **{f"kto_{name}": name for name in ("desirable_weight", "undesirable_weight")},
+}
+_LORA = {
+    **{f"lora_{name}": name for name in ("r", "target_modules", "target_parameters", "modules_to_save")},
+    **{name: name for name in ("lora_alpha", "lora_dropout", "use_dora", "use_rslora")},
+    **{f"peft_{name}": name for name in ("use_dora", "use_rslora")},
+}
+_GENERATION = {
+    "max_completion_length": "max_new_tokens",
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+}
+_WORDS = {"yes": True, "on": True, "no": False, "off": False}  # as YAML 1.1, which both tools read, has them
+
+
+class Import:
+    def __init__(self, file: Path, workspace: Workspace, kind: str | None = None) -> None:
+        self.file, self.workspace, self.keys = file, workspace, Keys(_read(file))
+        self.is_axolotl = "base_model" in self.keys.left
+        self.kind = kind or self._kind()
+        self.remarks: list[str] = []
+        top, (data, stage) = self._top(), self._stages()
+        self.recipe = top | {"stages": {"data": data, self.kind: stage}}
+        self.not_carried = self.keys.refused | dict.fromkeys(self.keys.left, "burnish has no such setting.")
+
+    def text(self) -> str:
+        yaml, written = YAML(), StringIO()
+        yaml.width = 4096
+        yaml.indent(mapping=2, sequence=4, offset=2)
+        yaml.dump(self.recipe, written)
+        return f"# Imported from {self.file.name}.\n{written.getvalue()}" + "".join(
+            f"# {line}\n" for line in self.account()
+        )
+
+    def account(self) -> list[str]:
+        lost = [f"  {key}: {why}" for key, why in self.not_carried.items()]
+        return [" ".join(line.splitlines()) for line in (*self.remarks, *["Not carried over:"] * bool(lost), *lost)]
+
+    def _kind(self) -> str:
+        left = self.keys.left
+        if self.is_axolotl:
+            if (method := self.keys.take("rl", default="reward" if self.keys.take("reward_model") else "sft")) == "ipo":
+                left.setdefault("loss_type", "ipo")
+            if method not in (*KINDS, "ipo"):
+                raise UserError(f"{self.file}: `rl: {method}` cannot be imported. These can: {', '.join(KINDS)}.")
+            return "dpo" if method == "ipo" else method
+        # A TRL config does not say which command it is for.
+        named = [kind for kind in KINDS if kind in re.split(r"[^a-z]+", self.file.stem.lower())]
+        signs = {
+            "grpo": ("reward_funcs", "num_generations"),
+            "kto": ("desirable_weight",),
+            "sft": ("packing", "assistant_only_loss"),
+        }
+        if len(found := [kind for kind, keys in signs.items() if left.keys() & set(keys)] or named) != 1:
+            raise UserError(
+                f"{self.file} does not show which method it is for. Say it with --kind: {', '.join(KINDS)}."
+            )
+        return found[0]
+
+    def _top(self) -> dict[str, Any]:
+        keys = self.keys
+        if (model := keys.take("base_model", "model_name_or_path")) is None:
+            raise UserError(
+                f"{self.file} names no model: it has neither Axolotl's `base_model` nor TRL's `model_name_or_path`."
+            )
+        revision, folder = keys.take("revision_of_model", "model_revision"), self._local(model)
+        top = {
+            "model": folder or (f"{model}@{revision}" if revision else model),
+            "system": keys.take("default_system_message"),
+        }
+        template = keys.take("chat_template", "chat_template_path", default="tokenizer_default")
+        if template in named_templates() or (str(template).endswith(".jinja") and self._local(template)):
+            top["chat_template"] = template if template in named_templates() else self._local(template)
+        else:
+            if not str(template).startswith("tokenizer_default"):
+                keys.refuse("chat_template", f"burnish ships no template called {template}. Give a .jinja file.")
+            top["chat_template"] = (
+                None
+                if self._has_template(str(self.workspace.root / folder) if folder else model, revision)
+                else "chatml"
+            )
+        return _given(top | {"seed": keys.take("seed"), "trust_remote_code": keys.take("trust_remote_code")})
+
+    def _has_template(self, model: str, revision: str | None) -> bool:
+        from burnish.data.tokenizer_setup import load_tokenizer
+
+        try:
+            has_one = bool(load_tokenizer(model, revision, False).chat_template)
+        except UserError:
+            self.remarks.append("The tokenizer could not be loaded. If it has no chat template, set `chat_template`.")
+            return True
+        self.remarks += ["The model has no chat template, so the recipe gives it chatml."] * (not has_one)
+        return has_one
+
+    def _stages(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        keys, kind = self.keys, self.kind
+        sources, share = sources_of(keys, self._local), keys.take("val_set_size", default=0)
+        if not sources:
+            raise UserError(f"{self.file} names no dataset.")
+        if share >= 1:
+            keys.refuse("val_set_size", "It is a count, and `validation` is a share: 0.05 stands in.")
+        data = {"kind": "prepare", "sources": sources, "validation": 0.05 if share >= 1 else share, "test": 0}
+        stage: dict[str, Any] = {"kind": kind, "data": "data", "batch_size": self._batch_size(), "lora": self._lora()}
+        if kind == "grpo":
+            stage["rewards"] = rewards_of(keys, self._local, self.remarks)
+            stage["generation"] = _given({ours: keys.take(theirs) for theirs, ours in _GENERATION.items()}) or None
+        else:
+            stage["max_length"] = keys.take("sequence_len", "max_length", "max_seq_length")
+            cuts = keys.take("excess_length_strategy", default="drop" if self.is_axolotl else "truncate") == "truncate"
+            stage["overlong"] = "truncate" if cuts and stage["max_length"] else None
+        if kind == "sft":
+            stage |= {"packing": keys.take("sample_packing", "packing") or None, "supervise": self._supervision()}
+        if share or any(source.get("into") == "validation" for source in sources):
+            every = keys.take("eval_steps") if isinstance(keys.left.get("eval_steps"), int) else None
+            patience, is_best = keys.take("early_stopping_patience"), keys.take("load_best_model_at_end")
+            stage["validation"] = _given(
+                {"every": every, "patience": patience, "keep": "best" if is_best or patience else "last"}
+            )
+        resources = {"gradient_checkpointing": keys.take("gradient_checkpointing")}
+        stage["resources"] = {name: bool(value) for name, value in _given(resources).items()} or None
+        return data, _given(stage | {"trainer": self._trainer() or None})
+
+    def _batch_size(self) -> int:
+        keys = self.keys
+        rows = keys.take("micro_batch_size", "per_device_train_batch_size", default=1 if self.is_axolotl else 8)
+        rows *= keys.take("gradient_accumulation_steps", default=1)
+        self.remarks.append("batch_size is that of one device. If you trained on several, multiply it by their number.")
+        return (
+            max(1, rows // keys.left.get("num_generations", 8))
+            if self.kind == "grpo"
+            else max(rows, 1 + (self.kind == "kto"))
+        )
+
+    def _supervision(self) -> str | None:
+        if self.is_axolotl:
+            return "all" if self.keys.take("train_on_inputs") else None
+        asked = self.keys.take("assistant_only_loss", "completion_only_loss")
+        self.remarks += [
+            "Only answers are trained on. TRL trains on all of a `messages` row: for that, set `supervise: all`."
+        ] * (asked is None)
+        return "all" if asked is False else None
+
+    def _lora(self) -> dict[str, Any] | bool | None:
+        keys = self.keys
+        if not (adapter := keys.take("adapter", "use_peft")):
+            return None
+        quantised = [name for name in ("load_in_4bit", "load_in_8bit") if keys.take(name)] or ["adapter"] * (
+            adapter == "qlora"
+        )
+        for name in quantised:
+            keys.refuse(
+                name, "The base model is not quantised: this is LoRA on its full weights, which takes more memory."
+            )
+        defaults = {} if self.is_axolotl else {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
+        lora = defaults | _given(
+            {ours: keys.take(*(one for one in _LORA if _LORA[one] == ours)) for ours in dict.fromkeys(_LORA.values())}
+        )
+        if keys.take("lora_target_linear") or lora.get("target_modules") == ["all-linear"]:
+            lora.pop("target_modules", None)
+        elif "target_modules" not in lora:
+            self.remarks.append(
+                "LoRA targets every linear layer, where PEFT's default is a few. `lora.target_modules` narrows it."
+            )
+        return lora or True
+
+    def _trainer(self) -> dict[str, Any]:
+        """Whatever is left that TRL's real config takes from us."""
+        from burnish.training.options import checked_options
+
+        config = load_kind(self.kind).model_construct().method().config_class  # type: ignore[attr-defined]
+        # Their defaults, where ours differ.
+        trainer: dict[str, Any] = {"lr_scheduler_type": "cosine"} if self.is_axolotl else {"num_train_epochs": 3}
+        for key, value in list(self.keys.left.items()):
+            name = _TRAINER.get(key, key)
+            try:
+                checked_options({name: value}, config)
+            except SettingError as error:
+                if name in config.__dataclass_fields__:
+                    self.keys.refuse(key, f"It {error.problem}")
+                continue
+            if name == "optim" and re.search("bit|paged", value) and not find_spec("bitsandbytes"):
+                self.keys.refuse(key, "It needs bitsandbytes, which is not installed. AdamW stands in.")
+            else:
+                trainer[name] = self.keys.take(key)
+        return trainer
+
+    def _local(self, path: Any) -> str | None:
+        """As the recipe must name it, if it is on this machine."""
+        for found in (
+            folder / Path(str(path)).expanduser() for folder in (Path.cwd(), self.file.parent, self.workspace.root)
+        ):
+            if found.exists():
+                whole = found.resolve()
+                return self.workspace.relative(whole) if whole.is_relative_to(self.workspace.root) else str(whole)
+        return None
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        config = parse_yaml(file.read_bytes().decode("utf-8-sig"))
+    except (OSError, ValueError, YAMLError) as error:
+        raise UserError(f"{file} cannot be read as YAML: {' '.join(str(error).split())[:200]}") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{file} is not a config: it should be a mapping of keys to values.")
+    # Axolotl keeps the settings of GRPO apart.
+    config |= config.pop("trl", None) or {}
+    return {
+        str(key): _WORDS.get(value, value) if isinstance(value, str) else value for key, value in _given(config).items()
+    }
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}

@@ -1,0 +1,73 @@
+"""A variant of a recipe as steps that stand beside the recipe's own, and share those that are the same.
+
+A variant's step is named by a hash of all that it reads. So variants share it too, and it is never stale.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from burnish.errors import UserError
+from burnish.kinds.context import Location
+from burnish.kinds.stage import Product
+from burnish.recipe.graph import Graph, Step
+from burnish.recipe.loading import Recipe
+from burnish.recipe.spec import Spec
+from burnish.storage import digest
+
+FOLDER = ".tries"
+
+
+def for_smoke(recipe: Recipe) -> Recipe:
+    entries = {
+        name: one if one.is_frozen else replace(one, stage=one.stage.for_smoke())
+        for name, one in recipe.entries.items()
+    }
+    return replace(recipe, entries=entries, is_smoke=True)
+
+
+def beside(
+    variant: Graph, main: Graph, current: Collection[str], hash_of: Callable[[str], str | None], nonce: str
+) -> Graph:
+    """`current` are the steps of `main` that are up to date. To share another would replace its outputs."""
+    placed: dict[str, Step] = {}
+    for name, step in variant.steps.items():
+        is_release = step.stage.product() is Product.release
+        # What follows a release acts on the world.
+        follows_release = any(
+            need not in placed or placed[need].stage.product() is Product.release for need in step.needs
+        )
+        if follows_release or (is_release and not variant.recipe.is_smoke):
+            continue
+        spec = step.spec if step.is_frozen else _reading(step, variant, placed)
+        if any(placed[need].spec.is_smoke for need in step.needs):
+            spec = spec.model_copy(update={"is_smoke": True})
+        if name in current and spec.data() == main.steps[name].spec.data():
+            placed[name] = replace(main.steps[name], needs=step.needs)
+        elif step.is_frozen:
+            raise UserError(
+                f"{step.spec.stage} is frozen, so it cannot run or change. Add --set {step.spec.stage}.frozen=false."
+            )
+        else:
+            prefix = f"out/{spec.recipe}/{FOLDER}/"
+            hashes = [hash_of(path) for path in spec.deps if not path.startswith(prefix)]
+            tag = digest(spec.data(), hashes, step.stage.always_runs() and nonce, spec.is_smoke and nonce)[:10]
+            spec = spec.model_copy(update={"variant": tag, "folder": f"{prefix}{name}~{tag}"})
+            placed[name] = replace(step, spec=spec, needs=tuple(placed[need].name for need in step.needs))
+    return replace(variant, steps={step.name: step for step in placed.values()})
+
+
+def _reading(step: Step, variant: Graph, placed: dict[str, Step]) -> Spec:
+    """Its spec, with each input where it now is."""
+    # A part's folder lies inside its stage's.
+    folders = sorted(((variant.steps[name].spec.folder, one.spec.folder) for name, one in placed.items()), reverse=True)
+
+    def path(old: str) -> str:
+        return next((new + old.removeprefix(was) for was, new in folders if f"{old}/".startswith(f"{was}/")), old)
+
+    def location(old: Location) -> Location:
+        moved = {"stage": placed[old.stage].name, "path": path(str(old.path))} if old.stage in placed else {}
+        return old.model_copy(update={**moved, "base": old.base and location(old.base)})
+
+    spec = step.spec
+    inputs, data = ({name: location(one) for name, one in group.items()} for group in (spec.inputs, spec.training_data))
+    return spec.model_copy(update={"inputs": inputs, "training_data": data, "deps": list(map(path, spec.deps))})

@@ -1,0 +1,76 @@
+"""Get an output back by its hash: from where it was made, if it is still there, or else from DVC's cache."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from burnish.errors import UserError
+from burnish.recipe import past
+from burnish.recipe.graph import Graph
+from burnish.recipe.pins import read_pins
+from burnish.runner.remote import Remote
+from burnish.runner.repository import Hasher
+from burnish.runner.step_files import link_tree, remove
+from burnish.storage import read_json
+
+
+class Objects:
+    def __init__(self, root: Path) -> None:
+        self.root, self.hash_of = root, Hasher(root)
+
+    def has(self, md5: str, made_at: str) -> bool:
+        return self.hash_of(made_at) == md5 or self.is_cached(md5)
+
+    def is_cached(self, md5: str) -> bool:
+        return self._cached(md5) is not None
+
+    def fetch(self, md5: str, made_at: str, target: Path) -> None:
+        """It appears whole or not at all. From the cache it is a copy, so that no edit can reach the cache."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        remove(draft := target.with_name(f".{target.name}.arriving"))
+        if self.hash_of(made_at) == md5:
+            link_tree(self.root / made_at, draft)
+        else:
+            for name, file in (self._cached(md5) or {}).items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, draft / name)
+        remove(target)
+        draft.rename(target)
+
+    def add(self, path: str) -> str:
+        """Put an output into DVC's cache, and give its hash."""
+        from dvc_data.hashfile.build import build
+        from dvc_data.hashfile.transfer import transfer
+
+        with self.hash_of.repo() as repo:
+            staging, _, found = build(repo.cache.local, str(self.root / path), repo.fs, "md5", ignore=repo.dvcignore)
+            transfer(staging, repo.cache.local, {found.hash_info}, shallow=False)
+            return found.hash_info.value
+
+    def _cached(self, md5: str) -> Mapping[str, Path] | None:
+        """Each file by its path in the output, if the cache has them all."""
+        with self.hash_of.repo() as repo:
+            files = {"": Path(repo.cache.local.oid_to_path(md5))}
+            if md5.endswith(".dir") and files[""].exists():
+                files = {one["relpath"]: Path(repo.cache.local.oid_to_path(one["md5"])) for one in read_json(files[""])}
+        return files if all(file.exists() for file in files.values()) else None
+
+
+def bring_back(root: Path, name: str, objects: Mapping[str, str], remote: Remote) -> None:
+    """The outputs behind a `STAGE@RUN`. `objects` says where each was made."""
+    store = Objects(root)
+    for md5, made_at in objects.items():
+        if store.hash_of(target := root / past.FOLDER / md5) == md5:
+            continue
+        remote.fetch([] if store.has(md5, made_at) else [md5])
+        if not store.has(md5, made_at):
+            raise UserError(
+                f"{name} needs {made_at} as it was then, which neither DVC's cache nor a remote has any more."
+            )
+        store.fetch(md5, made_at, target)
+
+
+def bring_back_past(graph: Graph, remote: Remote) -> None:
+    pins = read_pins(graph.recipe)["run"]
+    for name in dict.fromkeys(one.name for one in graph.hub_references if one.type == "run"):
+        bring_back(graph.recipe.workspace.root, name, pins[name]["objects"], remote)

@@ -1,0 +1,120 @@
+"""`burnish restore`: bring back a run's recipe, code and outputs, without training."""
+
+import hashlib
+from collections.abc import Callable
+from io import StringIO
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from burnish.errors import UserError
+from burnish.kinds.stage import Product
+from burnish.recipe.dvc_file import dvc_path, dvc_stages
+from burnish.recipe.graph import Graph, Step
+from burnish.recipe.spec import Spec
+from burnish.recipe.workspace import Workspace
+from burnish.runner.objects import Objects
+from burnish.runner.planning import checked_graph
+from burnish.runner.recovery import alone_in
+from burnish.runner.remote import Remote
+from burnish.runner.repository import git, read_lock
+from burnish.runner.session import record_plan, write_plan_files
+from burnish.runner.step_files import StepFiles
+from burnish.storage import read_json, write_bytes, write_json, write_text
+from burnish.tracking.history import History, Run, StepRecord
+
+
+def restore(workspace: Workspace, number: int, sets_aside: bool, note: Callable[[str], None]) -> Graph:
+    """Nothing is touched until all of it is known to be there, and no work of the user's to be in the way."""
+    with alone_in(workspace, note):
+        root, run, objects = workspace.root, History(workspace.stores).run(number), Objects(workspace.root)
+        # A release is a fact about the registry, which only `promote` and `rollback` change.
+        steps = {
+            name: one for name, one in run.record.steps.items() if one.outs and one.product != Product.release.name
+        }
+        _require_outputs(run, steps, objects, Remote(workspace, note))
+        files = _changed_files(run, root, note)
+        in_the_way = [path for path in files if _is_uncommitted(root, path)] + _edited_outputs(workspace, run, objects)
+        if in_the_way and not sets_aside:
+            raise UserError(
+                f"Restoring run {number} would overwrite work that is not committed: {', '.join(in_the_way)}. "
+                "Commit it, or add --set-aside to keep it beside the restored files."
+            )
+        for path in in_the_way:
+            aside = next(one for n in count(1) if not (one := root / f"{path}.aside-{n}").exists())
+            note(f"{path} is now {workspace.relative((root / path).rename(aside))}.")
+        for path, content in files.items():
+            write_bytes(root / path, content)
+        write_plan_files(graph := checked_graph(workspace, root / run.record.file, note), note)
+        entries = {
+            name: _put_back(graph, graph.steps[name], one, objects)
+            for name, one in steps.items()
+            if name in graph.steps
+        }
+        YAML().dump({"schema": "2.0", "stages": read_lock(dvc_path(graph)) | entries}, text := StringIO())
+        write_text(dvc_path(graph).with_suffix(".lock"), text.getvalue())
+        record_plan(graph)
+    return graph
+
+
+def _require_outputs(run: Run, steps: dict[str, StepRecord], objects: Objects, remote: Remote) -> None:
+    outputs = [(md5, f"{step.folder}/{name}") for step in steps.values() for name, md5 in step.outs.items()]
+    remote.fetch(md5 for md5, path in outputs if not objects.has(md5, path))
+    if gone := [path for md5, path in outputs if not objects.has(md5, path)]:
+        raise UserError(
+            f"Run {run.record.number} cannot be restored: {gone[0]} as it was then is neither in DVC's cache nor on a "
+            "remote. `burnish clean` frees old results."
+        )
+
+
+def _changed_files(run: Run, root: Path, note: Callable[[str], None]) -> dict[str, bytes]:
+    record, changed = run.record, {}
+    kept = {path: run.history.kept(md5).read_bytes() for path, md5 in record.code.items()}
+    for path, content in (kept | {record.file: record.text.encode()}).items():
+        if (root / path).is_file() and (root / path).read_bytes() == content:
+            continue
+        if path.startswith("../"):
+            note(f"{path} has changed since, and stays as it is, since it is outside the workspace.")
+        else:
+            changed[path] = content
+    return changed
+
+
+def _is_uncommitted(root: Path, path: str) -> bool:
+    return (root / path).exists() and git(root, "rev-parse", f"HEAD:./{path}") != git(root, "hash-object", path)
+
+
+def _edited_outputs(workspace: Workspace, run: Run, objects: Objects) -> list[str]:
+    """Those that DVC's cache could not give back."""
+    lock = read_lock(workspace.dvc_file(workspace.root / run.record.file))
+    outs = [out for name in run.record.steps if name in lock for out in lock[name]["outs"]]
+    found = {out["path"]: md5 for out in outs if (md5 := objects.hash_of(out["path"])) not in (None, out.get("md5"))}
+    return [path for path, md5 in found.items() if not objects.is_cached(md5)]
+
+
+def _put_back(graph: Graph, step: Step, record: StepRecord, objects: Objects) -> dict[str, Any]:
+    """Its entry for dvc.lock. That holds the inputs as they were then, so that DVC sees what has changed since."""
+    workspace = graph.recipe.workspace
+    folder, is_moved = workspace.root / step.spec.folder, record.folder != step.spec.folder
+    for name, md5 in record.outs.items():
+        if objects.hash_of(folder / name) != md5:
+            objects.fetch(md5, f"{record.folder}/{name}", folder / name)
+    manifest = read_json(folder / "manifest.json")
+    if is_moved:
+        inputs = dict(zip(step.spec.deps, manifest["inputs"].values(), strict=False))
+        manifest |= {"spec": step.spec.data() | {"revision": manifest["spec"]["revision"]}, "inputs": inputs}
+        write_json(folder / "manifest.json", manifest)
+        step.stage.moved(folder, step.spec.inputs)
+    StepFiles(workspace, step.spec.recipe, step.name).unfinished.unlink(missing_ok=True)
+    spec = hashlib.md5(Spec.model_validate(manifest["spec"]).text().encode(), usedforsecurity=False).hexdigest()
+    hashes = {
+        "deps": {step.spec_file: spec, **manifest["inputs"]},
+        "outs": {path: objects.add(path) for path in step.outs if (workspace.root / path).exists()},
+    }
+    listed = {
+        part: [{"path": path, "hash": "md5", "md5": md5} for path, md5 in sorted(found.items())]
+        for part, found in hashes.items()
+    }
+    return {"cmd": dvc_stages(graph)[step.name]["cmd"].replace(r"\${", "${"), **listed}

@@ -1,0 +1,9 @@
+"""The one place that imports `trl.experimental`, whose names may move in any release."""
+
+import os
+
+os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+__all__ = ["ORPOConfig", "ORPOTrainer"]

@@ -1,0 +1,51 @@
+"""TRL's ORPO trainer on our tokens. As in TRL, the likelihood term covers the chosen side's prompt too."""
+
+from typing import Any
+
+import torch
+from datasets import Dataset
+from trl.trainer.dpo_trainer import DataCollatorForPreference
+from trl.trainer.utils import add_fused_lm_head
+
+from burnish.data.encoder import IGNORED
+from burnish.engine.head import Head
+from burnish.training.adapter import Adapter
+from burnish.training.experimental import ORPOConfig, ORPOTrainer
+from burnish.training.micro_batches import Batch
+
+
+class OrpoTrainer(ORPOTrainer, Adapter):
+    config_class = ORPOConfig
+    sides = 2
+
+    def __init__(self, train_dataset: Dataset, **arguments: Any) -> None:
+        # TRL tokenises in its constructor, with no method to replace.
+        stand_in = Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
+        collator = DataCollatorForPreference(arguments["processing_class"].pad_token_id)
+        super().__init__(train_dataset=stand_in, data_collator=collator, **arguments)
+        self.train_dataset, self._metrics = train_dataset, self._stored_metrics
+        add_fused_lm_head(self.bare_model, outputs=("log_probs", "mean_logits"))
+
+    def head(self) -> Head:
+        return Head(("mean_logits",))
+
+    def whole_batch(self, batch: Batch) -> Batch:
+        return batch | {"chosen_tokens": batch["attention_mask"].chunk(2)[0][:, 1:].sum()}
+
+    def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
+        # The likelihood term is a mean over the whole batch's tokens, and the other over its pairs.
+        return super().part_loss(model, part | {"chosen_tokens": part["chosen_tokens"] * share}, share)
+
+    def concatenated_forward(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, ...]:
+        input_ids, mask, is_answer = batch["input_ids"], batch["attention_mask"], batch["completion_mask"]
+        labels = input_ids.masked_fill(torch.cat([mask.chunk(2)[0], is_answer.chunk(2)[1]]) == 0, IGNORED)
+        routed = {"output_router_logits": True} if self.aux_loss_enabled else {}
+        output = model(input_ids=input_ids, attention_mask=mask, labels=labels, fused_lm_head=True, **routed)
+        log_probs, logits = (
+            (x * is_answer[:, 1:]).sum(1) / is_answer.sum(1) for x in (output.log_probs, output.mean_logits)
+        )
+        likelihood = -output.log_probs.chunk(2)[0].sum() / batch["chosen_tokens"]
+        return *log_probs.chunk(2), *logits.chunk(2), likelihood, output.aux_loss
+
+    def store_metrics(self, metrics: dict[str, float], train_eval: str = "train") -> None:
+        super().store_metrics(metrics, "train" if self.model.training else "eval")

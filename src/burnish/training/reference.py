@@ -1,0 +1,73 @@
+"""The reference's log-probabilities, computed once, before training, and cached by content."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from datasets import Dataset
+
+from burnish.models.outputs import evaluating
+from burnish.storage import digest, read_json, write_json
+from burnish.training.adapter import Adapter
+from burnish.training.job import Job
+from burnish.training.micro_batches import Batch, select
+
+_ROWS_AT_ONCE = 256
+
+
+class WithReference(Adapter):
+    """For TRL's trainers that have `compute_ref_log_probs`."""
+
+    reference_columns: ClassVar[tuple[str, ...]]
+    rows_digest: str
+
+    @classmethod
+    def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
+        return super().own_fields(options, batch_size) | {"precompute_ref_log_probs": True}
+
+    def reference_settings(self) -> list[Any]:
+        """Those on which the log-probabilities depend."""
+        return []
+
+    def _precompute_ref_logps(self, dataset: Dataset, *_: Any) -> Dataset:
+        """TRL calls this before the engine is attached, so `set_up` does the work."""
+        return dataset
+
+    def set_up(self, job: Job, undo: ExitStack) -> None:
+        super().set_up(job, undo)
+        self.train_dataset: Dataset = self._with_reference(self.train_dataset, self.rows_digest)
+
+    def ready_to_validate(self, dataset: Dataset, rows_digest: str) -> Dataset:
+        return self._with_reference(self._prepare_dataset(dataset), rows_digest)
+
+    def _with_reference(self, dataset: Dataset, rows_digest: str) -> Dataset:
+        job = self.job
+        # TRL has hashed the input model's weights.
+        key = [self._precompute_model_hash, self.bare_model.config.to_json_string(), rows_digest]
+        key += [*self.reference_settings(), self.args.bf16, job.hardware.device.type, job.resources.shared_prefix]
+        if not (file := job.cache / "reference" / f"{digest(*key, job.resources.micro_batch)}.json").exists():
+            with evaluating(self.model):
+                write_json(file, self._reference(dataset))
+        for name, column in zip(self.reference_columns, np.array(read_json(file), dtype=np.float32).T, strict=False):
+            dataset = dataset.add_column(name, column)
+        return dataset
+
+    def _reference(self, dataset: Dataset) -> list[list[float]]:
+        """Here the order is free, so a prompt's rows go together wherever they are in the epoch."""
+        order = np.argsort([hash(tuple(ids)) for ids in dataset["prompt_ids"]], kind="stable")
+        done = 0
+
+        def columns(batch: Batch, part: list[int]) -> torch.Tensor:
+            nonlocal done
+            found = self.compute_ref_log_probs(self.model, select(batch, part, len(batch["input_ids"]) // self.sides))
+            self.job.reporter.progress(done := done + len(part), len(order), "reference")
+            return torch.stack([column for column in found if column is not None], dim=1)
+
+        found = []
+        for start in range(0, len(order), _ROWS_AT_ONCE):
+            rows = dataset.select(order[start : start + _ROWS_AT_ONCE], keep_in_memory=True)
+            batch = self._prepare_inputs(self.data_collator(list(rows)))
+            found.append(self.in_parts(self.units(batch), partial(columns, batch)))
+        return torch.cat(found)[order.argsort()].tolist()

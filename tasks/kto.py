@@ -1,0 +1,22 @@
+"""Kahneman-Tversky optimisation: learn from answers marked good or bad, which need not come in pairs."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from burnish.kinds.training import OfflineStage
+
+if TYPE_CHECKING:
+    from burnish.data.encoding import Encoded
+    from burnish.training.adapter import Adapter
+
+
+class Kto(OfflineStage):
+    view: ClassVar = "unpaired"
+    form: ClassVar = "unpaired"
+
+    def method(self) -> "type[Adapter]":
+        from burnish.training.kto import KtoTrainer
+
+        return KtoTrainer
+
+    def trainer_arguments(self, encoded: "Encoded") -> dict[str, Any]:
+        return {"rows_digest": encoded.digest}

@@ -1,0 +1,17 @@
+"""Odds-ratio preference optimisation: SFT and preferences in one loss, without a reference model."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from burnish.kinds.training import PairStage
+
+if TYPE_CHECKING:
+    from burnish.training.adapter import Adapter
+
+
+class Orpo(PairStage):
+    form: ClassVar = "pairs"
+
+    def method(self) -> "type[Adapter]":
+        from burnish.training.orpo import OrpoTrainer
+
+        return OrpoTrainer

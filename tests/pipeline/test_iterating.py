@@ -1,0 +1,172 @@
+import json
+import shutil
+
+import pytest
+from workspaces import CHAIN, SHORT_CHAIN, Shell
+
+RUN, RECIPE = ("burnish", "run"), "params/toy.yaml"
+
+
+def weights(shell, stage, recipe="toy"):
+    return shell.read(f"out/{recipe}/{stage}/model/weights.txt")
+
+
+def test_a_try_replaces_nothing_is_adopted_without_work_and_is_undone_by_restore(shell):
+    recipe = SHORT_CHAIN.replace("name: sft", "name: sft, deps: [code.py]")
+    shell.write(RECIPE, recipe)
+    shell.write("code.py", "first = 1\n")
+    shell(*RUN)
+    shell.ran()
+    lock = shell.read("dvc.lock")
+
+    shell.write("code.py", "second = 2\n")
+    for ran in (["sft"], []):
+        assert "burnish compare 1 " in shell(*RUN, "--try", "--set", "sft.beta=0.5")
+        assert shell.ran() == ran
+    assert (shell.read(RECIPE), shell.read("dvc.lock"), weights(shell, "sft")) == (recipe, lock, "a b sft=0.1")
+    main, tried, _ = (run.data for run in shell.runs() if "mlflow.parentRunId" not in run.data.tags)
+    assert [(one.params["stages.sft.beta"], one.metrics["sft/beta"]) for one in (main, tried)] == [
+        ("0.1", 0.1),
+        ("0.5", 0.5),
+    ]
+    compared = shell("burnish", "compare", "1", "2")
+    assert "sft.beta default 0.5" in " ".join(compared.split())
+    assert "-first = 1\n+second = 2" in compared
+
+    shell(*RUN, "--set", "sft.beta=0.5")
+    assert (shell.ran(), weights(shell, "sft")) == ([], "a b sft=0.5")
+    assert [run["is_try"] for run in json.loads(shell("burnish", "history", "--json"))] == [False, True, True, False]
+
+    shell.write("data/rows.txt", "c\n")
+    assert "not committed: code.py, params/toy.yaml" in shell("burnish", "restore", "1", status=2)
+    assert weights(shell, "sft") == "a b sft=0.5"
+    shell("burnish", "restore", "1", "--set-aside")
+    assert (shell.read(RECIPE), shell.read("code.py"), shell.read("code.py.aside-1")) == (
+        recipe,
+        "first = 1\n",
+        "second = 2\n",
+    )
+    assert (shell.ran(), weights(shell, "sft"), shell.read("data/rows.txt")) == ([], "a b sft=0.1", "c\n")
+    assert shell.status()["rows"]["why"] == ["data/rows.txt changed"]
+    shell.write("data/rows.txt", "a\nb\n")
+    assert shell.stale() == shell.dvc_stale() == []
+
+
+def test_frozen_stages_past_models_and_extended_recipes(shell):
+    shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, frozen: true"))
+    assert "frozen holds a stage that would have to run: it has not run" in shell(*RUN, status=2)
+    shell(*RUN, "--set", "sft.frozen=false")
+    shell.ran()
+
+    shell.write("params/more.yaml", "extends: toy\nstages:\n  dpo: {kind: toy-fit, name: dpo, after: sft}\n")
+    shell("burnish", "plan", "more")
+    shell("dvc", "repro", "pipelines/more/dvc.yaml")
+    assert (shell.ran(), weights(shell, "dpo", "more")) == (["dpo"], "a b sft=0.1 dpo=0.1")
+
+    shell.write("data/rows.txt", "c\n")
+    shell(*RUN, "--set", "sft.frozen=true", "--set", "sft.beta=0.7")
+    assert (shell.ran(), weights(shell, "sft"), shell.stale()) == (["rows"], "a b sft=0.1", [])
+    assert "is frozen" in shell(*RUN, "--try", "--set", "sft.beta=0.8", status=2)
+
+    shell.write(
+        RECIPE, SHORT_CHAIN + "  again: {kind: command, cmd: cp $BURNISH_IN_SFT_1/* $BURNISH_OUT, reads: [sft@9]}\n"
+    )
+    assert "params/toy.yaml:5: stages.again.reads.0 is sft@9. This workspace has no run 9" in shell(*RUN, status=2)
+    shell.edit(RECIPE, "sft@9", "sft@1")
+    shutil.rmtree(shell.root / "out" / "more")
+    shell(*RUN, "--stage", "sft")
+    shutil.rmtree(shell.root / "out" / ".past")
+    shutil.rmtree(shell.root / ".burnish" / "history")
+    shell(*RUN)
+    assert (weights(shell, "sft"), shell.read("out/toy/again/files/weights.txt")) == ("c sft=0.1", "a b sft=0.1")
+
+
+@pytest.mark.slow
+def test_a_try_leaves_stale_outputs_alone_and_can_be_restored_and_cleaned(shell):
+    shell(*RUN)
+    shell.commit()
+    shell.write("data/rows.txt", "c\n")
+    shell.ran()
+    shell(*RUN, "--try", "--set", "dpo.beta=0.2", "--stage", "dpo")
+    assert (shell.ran(), weights(shell, "sft")) == (["rows", "sft", "dpo"], "a b sft=0.1")
+    shell("burnish", "restore", "2")
+    assert (shell.read(RECIPE), weights(shell, "dpo")) == (CHAIN.replace("0.1", "0.2"), "c sft=0.1 dpo=0.2")
+    assert shell.stale() == shell.dvc_stale() == ["grpo"]
+    shell(*RUN, "--stage", "dpo", "--force")
+    shell(*RUN, "--try", "--set", "grpo.beta=3")
+    assert shell.ran() == ["dpo", "grpo"]
+    shell("burnish", "clean", "--keep", "1", "--yes")
+    assert [one.name.partition("~")[0] for one in (shell.root / "out/toy/.tries").iterdir()] == ["grpo"]
+
+
+@pytest.mark.slow
+def test_the_loop_on_the_smoke_recipe(tmp_path):
+    """As docs/iterating.md teaches it."""
+    Shell(tmp_path)("burnish", "init", "workspace", "--recipe", "smoke")
+    shell, seen = Shell(tmp_path / "workspace", {"HF_HUB_OFFLINE": "1"}), set()
+
+    def computed(*command, status=0):
+        """The steps that the command computed, and did not take from elsewhere."""
+        computed.said = shell("burnish", *command, status=status)
+        runs = [run for run in shell.runs() if run.info.run_id not in seen and "burnish.stage" in run.data.tags]
+        seen.update(run.info.run_id for run in runs)
+        # The step that gathers an evaluation computes nothing.
+        runs = [run for run in runs if run.info.run_name != "eval"]
+        return sorted(
+            run.info.run_name
+            for run in runs
+            if not {"burnish.restored_from", "burnish.reused_from"} & run.data.tags.keys()
+        )
+
+    evaluations = ["eval--base", "eval--dpo", "eval--grpo", "eval--sft"]
+    every = sorted(["tiny", "data", "sft", "pairs", "reward", "dpo", "grpo", *evaluations, "release"])
+    shell.write(
+        "rewards.py", "def short(completions):\n    return [len(one[0]['content']) < 35 for one in completions]\n"
+    )
+    assert computed("run", "--smoke") == every
+    assert not (shell.root / "out/smoke/sft").exists()
+    assert shell.mlflow().search_model_versions() == []
+    assert computed("run") == [name for name in every if name not in ("tiny", "data")]
+    shell.commit()
+    first = (shell.root / "out/smoke/grpo/model/model.safetensors").read_bytes()
+
+    assert computed("run", "--try", "--set", "dpo.trainer.beta=0.3") == [
+        "dpo",
+        "eval",
+        "eval--dpo",
+        "eval--grpo",
+        "grpo",
+    ]
+    assert shell("git", "status", "--porcelain") == ""
+    assert computed("compare", "1", "2") == []
+    assert "dpo.trainer.beta 0.1 0.3" in " ".join(computed.said.split())
+
+    # A rate too small to change a weight fails in training, and one of 0 is refused before it.
+    assert computed("sweep", "grpo.trainer.learning_rate=1e-3,3e-3,1e-30,0") == sorted(
+        ["grpo", "eval--grpo"] * 2 + ["grpo"]
+    )
+    assert computed.said.count(" failed ") == 2
+    adoption = computed.said.splitlines()[-1].split()
+    sweep = next(run for run in shell.runs() if " sweep " in run.info.run_name)
+    assert adoption[-1] in sweep.data.tags["mlflow.note.content"]
+    assert computed(*adoption[1:]) == ["release"]
+
+    assert computed("score", "rewards.py:short", "--on", "eval") == []
+    assert "grpo, test" in computed.said
+    assert computed(
+        "run",
+        "--stage",
+        "eval",
+        "--set",
+        "eval.rewards=[json_fields, rewards.py:short]",
+        "--set",
+        "eval.models=[grpo, grpo@1]",
+    ) == ["eval--grpo", "eval--grpo_1"]
+    assert computed.said.count("Going on after the 38 answers") == 2
+
+    shell.commit()
+    assert computed("restore", "1") == []
+    assert (shell.root / "out/smoke/grpo/model/model.safetensors").read_bytes() == first
+    assert shell.stale() == ["release"]
+    assert [run["run"] for run in json.loads(shell("burnish", "history", "--json"))] == [1, 2, 3, 4, 5, 6, 7]
+    assert "change from version 1" in shell("burnish", "compare", "v1", "3")

@@ -1,0 +1,187 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from stage_runs import painting_pairs, reward_file
+
+from burnish.recipe.document import parse_yaml
+from burnish.storage import write_lines
+
+AXOLOTL = {
+    "base_model": "tiny",
+    "datasets": [{"path": "pairs.jsonl", "ds_type": "json", "type": "chat_template.default", "split": "train"}],
+    "val_set_size": 0.1,
+    "sequence_len": 256,
+    "micro_batch_size": 4,
+    "gradient_accumulation_steps": 4,
+    "num_epochs": 2,
+    "learning_rate": 2e-4,
+    "warmup_ratio": 0.1,
+    "wandb_project": None,
+}
+TRL = {
+    "model_name_or_path": "tiny",
+    "dataset_name": "pairs.jsonl",
+    "per_device_train_batch_size": 16,
+    "learning_rate": 2e-4,
+}
+GRPO = {"num_generations": 4, "max_completion_length": 32, "temperature": 0.7, "beta": 0.01}
+
+
+@pytest.fixture
+def imported(burnish, tiny, tmp_path):
+    shutil.copytree(tiny, "tiny")
+    write_lines(Path("pairs.jsonl"), painting_pairs())
+    reward_file(tmp_path, "def short(completions):\n    return [len(one[0]['content']) < 9 for one in completions]\n")
+
+    def call(config, name="theirs", *options):
+        Path(f"{name}.yml").write_text(json.dumps(config))
+        said = burnish("import", f"{name}.yml", *options)
+        assert said.status == 0, said.err
+        lost = [line.split(":")[0].strip() for line in said.out.splitlines() if line.startswith("  ")]
+        return parse_yaml(Path(f"params/{name}.yaml").read_text()), lost
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "expected", "lost"),
+    [
+        (
+            "sft",
+            AXOLOTL
+            | {
+                "adapter": "qlora",
+                "load_in_4bit": True,
+                "lora_r": 4,
+                "lora_target_linear": True,
+                "sample_packing": True,
+                "optimizer": "paged_adamw_8bit",
+                "flash_attention": True,
+                "output_dir": "x",
+                "train_on_inputs": False,
+            },
+            {
+                "lora": {"r": 4},
+                "packing": True,
+                "batch_size": 16,
+                "max_length": 256,
+                "trainer": {
+                    "lr_scheduler_type": "cosine",
+                    "num_train_epochs": 2,
+                    "learning_rate": 2e-4,
+                    "warmup_steps": 0.1,
+                },
+            },
+            ["load_in_4bit", "optimizer", "output_dir", "flash_attention"],
+        ),
+        (
+            "dpo",
+            AXOLOTL | {"rl": "ipo", "rl_beta": 0.2, "early_stopping_patience": 2, "eval_steps": 5},
+            {"validation": {"every": 5, "patience": 2, "keep": "best"}},
+            [],
+        ),
+        ("kto", AXOLOTL | {"rl": "kto", "kto_desirable_weight": 1.5, "adapter": "lora"}, {"lora": True}, []),
+        (
+            "orpo",
+            AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.3, "gradient_checkpointing": True},
+            {"resources": {"gradient_checkpointing": True}},
+            [],
+        ),
+        (
+            "grpo",
+            AXOLOTL
+            | {
+                "rl": "grpo",
+                "trl": GRPO
+                | {"reward_funcs": ["gone.score", "rewards.short"], "reward_weights": [1, 0.5], "use_vllm": True},
+            },
+            {
+                "batch_size": 4,
+                "rewards": [{"name": "rewards.py:short", "weight": 0.5}],
+                "generation": {"max_new_tokens": 32, "temperature": 0.7},
+            },
+            ["reward_funcs.gone.score", "use_vllm", "sequence_len"],
+        ),
+        (
+            "dpo",
+            TRL
+            | {
+                "use_peft": True,
+                "lora_target_modules": ["q_proj"],
+                "max_length": 200,
+                "bf16": True,
+                "loss_type": "hinge",
+            },
+            {
+                "lora": {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": ["q_proj"]},
+                "overlong": "truncate",
+                "trainer": {"num_train_epochs": 3, "learning_rate": 2e-4, "loss_type": "hinge"},
+            },
+            ["bf16"],
+        ),
+        ("grpo", TRL | GRPO | {"reward_funcs": ["think_format_reward"]}, {"rewards": ["think_format"]}, []),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_imported_config_passes_check_and_lists_what_it_lost(
+    burnish, imported, kind, config, expected, lost, monkeypatch
+):
+    recipe, listed = imported(config, f"my-{kind}")
+    assert {name: recipe["stages"][kind].get(name) for name in expected} == expected
+    assert sorted(listed) == sorted(lost)
+    # The same checks, without a new process for each.
+    monkeypatch.setattr(
+        "burnish.runner.planning.verify_stages",
+        lambda graph, _: [one.stage.verify(Path.cwd()) for one in graph.recipe.entries.values()],
+    )
+    said = burnish("check", f"params/my-{kind}.yaml")
+    assert said.status == 0, said.err
+
+
+def test_hub_datasets_columns_and_roles(imported):
+    dataset = {
+        "path": "acme/chats",
+        "name": "en",
+        "split": "train[:10%]",
+        "field_messages": "turns",
+        "roles": {"user": ["human", "user"]},
+        "shards": 4,
+    }
+    recipe, lost = imported(
+        AXOLOTL
+        | {
+            "datasets": [dataset | {"type": "alpaca"}],
+            "test_datasets": [{"path": "acme/more", "split": "test"}],
+            "hf_token": "secret",
+        }
+    )
+    assert recipe["stages"]["data"]["sources"] == [
+        {
+            "hub": "acme/chats",
+            "config": "en",
+            "split": "train",
+            "columns": {"messages": "turns"},
+            "roles": {"human": "user"},
+        },
+        {"hub": "acme/more", "split": "test", "into": "validation"},
+    ]
+    assert lost == ["datasets.0.type", "datasets.0.split", "datasets.0.shards", "hf_token"]
+    assert "secret" not in Path("params/theirs.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (TRL, "Say it with --kind"),
+        (AXOLOTL | {"rl": "simpo"}, "cannot be imported"),
+        ({"packing": True}, "names no model"),
+        ([], "is not a config"),
+        (AXOLOTL | {"datasets": ["a"]}, "has a value of a form"),
+    ],
+)
+def test_what_cannot_be_imported_writes_nothing(burnish, imported, config, message):
+    Path("theirs.yml").write_text(json.dumps(config))
+    said = burnish("import", "theirs.yml")
+    assert (said.status, message in said.err, list(Path("params").iterdir())) == (2, True, [])
