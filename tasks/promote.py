@@ -189,6 +189,8 @@ class Promote(Stage, Gate):
         best, source = verdict.candidate, context.inputs[verdict.candidate]
         reasons = [check.says for check in verdict.checks if not check.passed]
         champion: dict[str, Any] = {"model": best, "path": source.path or source.hub}
+        if source.base and standing:  # an adapter is a whole model only in the registry
+            champion["path"] = f"models:/{name}/{standing.number}"
         if verdict.outcome == "refused":
             champion = {"model": standing and standing.model, "path": standing and f"models:/{name}/{standing.number}"}
             stays = f"Version {standing.number} of {name} stays the champion" if standing else f"{name} has no champion"

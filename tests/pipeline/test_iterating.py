@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from workspaces import CHAIN, SHORT_CHAIN, Shell
+from workspaces import CHAIN, SHORT_CHAIN, Shell, wait_until
 
 RUN, RECIPE = ("burnish", "run"), "params/toy.yaml"
 
@@ -40,6 +40,10 @@ def test_a_try_replaces_nothing_is_adopted_without_work_and_is_undone_by_restore
     shell.write("data/rows.txt", "c\n")
     assert "not committed: code.py, params/toy.yaml" in shell("burnish", "restore", "1", status=2)
     assert weights(shell, "sft") == "a b sft=0.5"
+    (shell.root / "data/rows.txt").rename(shell.root / "rows.txt")
+    assert "data/rows.txt" in shell("burnish", "restore", "1", "--set-aside", status=2)
+    assert (shell.read("code.py"), list(shell.root.glob("**/*.aside-*"))) == ("second = 2\n", [])
+    (shell.root / "rows.txt").rename(shell.root / "data/rows.txt")
     shell("burnish", "restore", "1", "--set-aside")
     assert (shell.read(RECIPE), shell.read("code.py"), shell.read("code.py.aside-1")) == (
         recipe,
@@ -67,6 +71,7 @@ def test_frozen_stages_past_models_and_extended_recipes(shell):
     shell(*RUN, "--set", "sft.frozen=true", "--set", "sft.beta=0.7")
     assert (shell.ran(), weights(shell, "sft"), shell.stale()) == (["rows"], "a b sft=0.1", [])
     assert "is frozen" in shell(*RUN, "--try", "--set", "sft.beta=0.8", status=2)
+    assert "trained with another `system`" in shell(*RUN, "--set", "system=Hello", status=2)
 
     shell.write(
         RECIPE, SHORT_CHAIN + "  again: {kind: command, cmd: cp $BURNISH_IN_SFT_1/* $BURNISH_OUT, reads: [sft@9]}\n"
@@ -97,6 +102,31 @@ def test_a_try_leaves_stale_outputs_alone_and_can_be_restored_and_cleaned(shell)
     assert shell.ran() == ["dpo", "grpo"]
     shell("burnish", "clean", "--keep", "1", "--yes")
     assert [one.name.partition("~")[0] for one in (shell.root / "out/toy/.tries").iterdir()] == ["grpo"]
+
+
+@pytest.mark.slow
+def test_an_edit_during_a_try_fails_the_step_that_would_read_it(shell):
+    shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, deps: [code.py]"))
+    shell.write("code.py", "first = 1\n")
+    (shell.home / "hold-rows").touch()
+    running = shell.start(*RUN, "--try")
+    wait_until(shell.ledger)
+    shell.write("code.py", "second = 2\n")
+    shell.release("rows")
+    assert "code.py has changed since this try began" in shell.finish(running, 1)
+
+
+@pytest.mark.slow
+def test_a_pinned_try_reaches_a_clone(shell, tmp_path):
+    shell.write(RECIPE, SHORT_CHAIN)
+    shell(*RUN, "--try", "--set", "sft.beta=0.5")
+    shell("dvc", "remote", "add", "--default", "folder", str(tmp_path / "remote"))
+    shell.write(RECIPE, SHORT_CHAIN + "  dpo: {kind: toy-fit, name: dpo, after: sft@1}\n")
+    shell(*RUN)
+    for folder in ("out", ".burnish", ".dvc/cache"):
+        shutil.rmtree(shell.root / folder)
+    shell(*RUN, "--set", "dpo.beta=2")
+    assert weights(shell, "dpo") == "a b sft=0.5 dpo=2.0"
 
 
 @pytest.mark.slow
@@ -164,8 +194,7 @@ def test_the_loop_on_the_smoke_recipe(tmp_path):
     ) == ["eval--grpo", "eval--grpo_1"]
     assert computed.said.count("Going on after the 38 answers") == 2
 
-    shell.commit()
-    assert computed("restore", "1") == []
+    assert computed("restore", "1", "--set-aside") == []
     assert (shell.root / "out/smoke/grpo/model/model.safetensors").read_bytes() == first
     assert shell.stale() == ["release"]
     assert [run["run"] for run in json.loads(shell("burnish", "history", "--json"))] == [1, 2, 3, 4, 5, 6, 7]

@@ -121,7 +121,18 @@ def imported(burnish, tiny, tmp_path):
             },
             ["bf16"],
         ),
-        ("grpo", TRL | GRPO | {"reward_funcs": ["think_format_reward"]}, {"rewards": ["think_format"]}, []),
+        ("sft", TRL | {"assistant_only_loss": False}, {"supervise": None}, []),
+        (
+            "grpo",
+            TRL
+            | {"reward_funcs": ["think_format_reward"], "gradient_accumulation_steps": 2, "steps_per_generation": 4},
+            {
+                "rewards": ["think_format"],
+                "generation": {"max_new_tokens": 512},
+                "trainer": {"num_train_epochs": 3, "learning_rate": 2e-4, "steps_per_generation": 2},
+            },
+            [],
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

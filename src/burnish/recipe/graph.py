@@ -1,7 +1,7 @@
 """A recipe as steps. A step is one DVC stage: a stage of the recipe, or a part of one."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
@@ -30,6 +30,7 @@ class Step:
     resources: Resources
     needs: tuple[str, ...]  # steps
     is_frozen: bool = False
+    named_by: Mapping[str, str | None] | None = None  # for a step of a try, the hashes that went into its name
 
     @property
     def name(self) -> str:

@@ -128,9 +128,15 @@ class Import:
         stage: dict[str, Any] = {"kind": kind, "data": "data", "batch_size": self._batch_size(), "lora": self._lora()}
         if kind == "grpo":
             stage["rewards"] = rewards_of(keys, self._local, self.remarks)
-            stage["generation"] = _given({ours: keys.take(theirs) for theirs, ours in _GENERATION.items()}) or None
+            given = _given({ours: keys.take(theirs) for theirs, ours in _GENERATION.items()})
+            stage["generation"] = {"max_new_tokens": self._config().max_completion_length} | given
         else:
             stage["max_length"] = keys.take("sequence_len", "max_length", "max_seq_length")
+            if not (stage["max_length"] or self.is_axolotl):
+                self.remarks.append(
+                    f"TRL cuts rows at {self._config().max_length} tokens, and this recipe drops those that are too "
+                    "long for the model. For the former, set `max_length` and `overlong: truncate`."
+                )
             cuts = keys.take("excess_length_strategy", default="drop" if self.is_axolotl else "truncate") == "truncate"
             stage["overlong"] = "truncate" if cuts and stage["max_length"] else None
         if kind == "sft":
@@ -148,7 +154,12 @@ class Import:
     def _batch_size(self) -> int:
         keys = self.keys
         rows = keys.take("micro_batch_size", "per_device_train_batch_size", default=1 if self.is_axolotl else 8)
-        rows *= keys.take("gradient_accumulation_steps", default=1)
+        rows *= (accumulated := keys.take("gradient_accumulation_steps", default=1))
+        # TRL counts these in forward passes, and a recipe in optimiser steps.
+        if (passes := keys.left.get("steps_per_generation", accumulated)) % accumulated:
+            keys.refuse("steps_per_generation", "It is not a whole number of optimiser steps.")
+        elif "steps_per_generation" in keys.left:
+            keys.left["steps_per_generation"] = passes // accumulated
         self.remarks.append("batch_size is that of one device. If you trained on several, multiply it by their number.")
         return (
             max(1, rows // keys.left.get("num_generations", 8))
@@ -159,11 +170,14 @@ class Import:
     def _supervision(self) -> str | None:
         if self.is_axolotl:
             return "all" if self.keys.take("train_on_inputs") else None
-        asked = self.keys.take("assistant_only_loss", "completion_only_loss")
+        answers, completions = self.keys.take("assistant_only_loss"), self.keys.take("completion_only_loss")
         self.remarks += [
             "Only answers are trained on. TRL trains on all of a `messages` row: for that, set `supervise: all`."
-        ] * (asked is None)
-        return "all" if asked is False else None
+        ] * (not answers and completions is not False)
+        return "all" if completions is False and not answers else None
+
+    def _config(self) -> Any:
+        return load_kind(self.kind).model_construct().method().config_class  # type: ignore[attr-defined]
 
     def _lora(self) -> dict[str, Any] | bool | None:
         keys = self.keys
@@ -192,7 +206,7 @@ class Import:
         """Whatever is left that TRL's real config takes from us."""
         from burnish.training.options import checked_options
 
-        config = load_kind(self.kind).model_construct().method().config_class  # type: ignore[attr-defined]
+        config = self._config()
         # Their defaults, where ours differ.
         trainer: dict[str, Any] = {"lr_scheduler_type": "cosine"} if self.is_axolotl else {"num_train_epochs": 3}
         for key, value in list(self.keys.left.items()):

@@ -1,12 +1,14 @@
 """`STAGE@RUN`: the model that a stage made in an earlier run, pinned by its content."""
 
 import re
+from pathlib import PurePosixPath
 from typing import Any
 
 from burnish.errors import SettingError, UserError, suggest
 from burnish.kinds.context import Location
 from burnish.kinds.stage import Product
 from burnish.recipe.workspace import Workspace
+from burnish.storage import read_json
 from burnish.tracking.history import History, Run
 
 # Outputs of earlier runs come back here, each under its hash.
@@ -53,6 +55,9 @@ def pin_past(workspace: Workspace, name: str) -> dict[str, Any]:
     if output == "adapter" or (match["step"] and "adapter" in step.outs):
         location["base"] = moved(spec["inputs"][spec["settings"].get("model", "base")])
     data = {f"{one}@{match['run']}": path_of(run.record.steps[one].folder, "data") for one in _trained_on(run, stage)}
+    for earlier in _pins_behind(run, stage):
+        data |= earlier["training_data"]
+        objects |= earlier["objects"]
     return {"product": step.product, "location": location, "training_data": data, "objects": objects}
 
 
@@ -60,6 +65,16 @@ def pinned_location(pin: dict[str, Any], name: str, accepts: tuple[Product, ...]
     if Product[pin["product"]] not in accepts:
         raise SettingError((), f"is {name}, which is a {Product[pin['product']]}. It must be a {accepts[0]}.")
     return Location.model_validate(pin["location"])
+
+
+def _pins_behind(run: Run, stage: str) -> list[dict[str, Any]]:
+    """Those of the still earlier runs' models from which this one comes."""
+    lock = run.record.code.get(str(PurePosixPath(run.record.file).with_suffix(".lock")))
+    pins = read_json(run.history.kept(lock)).get("run", {}).values() if lock else ()
+    paths = [one.get("path") for one in run.read(stage, "manifest.json")["spec"].get("inputs", {}).values()]
+    earlier = (name for name in run.record.steps[stage].after if run.record.steps[name].outs)
+    own = [pin for pin in pins if pin["location"]["path"] in paths]
+    return own + [pin for name in earlier for pin in _pins_behind(run, name)]
 
 
 def _trained_on(run: Run, stage: str) -> list[str]:

@@ -41,7 +41,7 @@ def beside(
         spec = step.spec if step.is_frozen else _reading(step, variant, placed)
         if any(placed[need].spec.is_smoke for need in step.needs):
             spec = spec.model_copy(update={"is_smoke": True})
-        if name in current and spec.data() == main.steps[name].spec.data():
+        if name in current and _is_same(replace(step, spec=spec), main.steps[name]):
             placed[name] = replace(main.steps[name], needs=step.needs)
         elif step.is_frozen:
             raise UserError(
@@ -49,11 +49,20 @@ def beside(
             )
         else:
             prefix = f"out/{spec.recipe}/{FOLDER}/"
-            hashes = [hash_of(path) for path in spec.deps if not path.startswith(prefix)]
-            tag = digest(spec.data(), hashes, step.stage.always_runs() and nonce, spec.is_smoke and nonce)[:10]
+            hashes = {path: hash_of(path) for path in spec.deps if not path.startswith(prefix)}
+            tag = digest(spec.data(), [*hashes.values()], step.stage.always_runs() and nonce, spec.is_smoke and nonce)[
+                :10
+            ]
             spec = spec.model_copy(update={"variant": tag, "folder": f"{prefix}{name}~{tag}"})
-            placed[name] = replace(step, spec=spec, needs=tuple(placed[need].name for need in step.needs))
+            needs = tuple(placed[need].name for need in step.needs)
+            placed[name] = replace(step, spec=spec, needs=needs, named_by=hashes)
     return replace(variant, steps={step.name: step for step in placed.values()})
+
+
+def _is_same(ours: Step, theirs: Step) -> bool:
+    if ours.is_frozen:
+        return (ours.spec.kind, ours.spec.settings) == (theirs.spec.kind, theirs.spec.settings)
+    return ours.spec.data() == theirs.spec.data()
 
 
 def _reading(step: Step, variant: Graph, placed: dict[str, Step]) -> Spec:
@@ -65,6 +74,8 @@ def _reading(step: Step, variant: Graph, placed: dict[str, Step]) -> Spec:
         return next((new + old.removeprefix(was) for was, new in folders if f"{old}/".startswith(f"{was}/")), old)
 
     def location(old: Location) -> Location:
+        if old.stage in placed and placed[old.stage].is_frozen:
+            return old  # an adapter, with the base that it had
         moved = {"stage": placed[old.stage].name, "path": path(str(old.path))} if old.stage in placed else {}
         return old.model_copy(update={**moved, "base": old.base and location(old.base)})
 

@@ -49,16 +49,22 @@ def _old_tries(workspace: Workspace, keep: int) -> list[Path]:
     tries = [run.record for run in History(workspace.stores).runs() if run.record.is_try]
     latest = list(dict.fromkeys(record.sweep or record.uid for record in tries))[-keep:]
     used = {step.folder for record in tries if (record.sweep or record.uid) in latest for step in record.steps.values()}
-    return [one for one in workspace.root.glob(f"out/*/{variants.FOLDER}/*") if workspace.relative(one) not in used]
+    outputs = [one for one in workspace.root.glob(f"out/*/{variants.FOLDER}/*") if workspace.relative(one) not in used]
+    work = [one for area in ("work", "checkpoints") for one in workspace.state.glob(f"{area}/*/*~*")]
+    return outputs + [one for one in work if f"out/{one.parent.name}/{variants.FOLDER}/{one.name}" not in used]
 
 
 def _unpinned_past(workspace: Workspace) -> list[Path]:
-    return [one for one in (workspace.root / past.FOLDER).glob("*") if one.name not in _pinned(workspace)]
+    pinned = _pinned(workspace)
+    return [one for one in (workspace.root / past.FOLDER).glob("*") if one.name not in pinned]
 
 
 def _pinned(workspace: Workspace) -> set[str]:
     """The hashes of the outputs behind every `STAGE@RUN` that a recipe has named."""
-    locks = [read_json(file) for recipe in workspace.recipes() if (file := recipe.with_suffix(".lock")).exists()]
+    planned = [workspace.root / "dvc.yaml", *workspace.root.glob("pipelines/*/dvc.yaml")]
+    recipes = {*workspace.recipes(), *filter(None, map(workspace.recipe_behind, planned))}
+    recipes |= {workspace.root / run.record.file for run in History(workspace.stores).runs()}
+    locks = [read_json(file) for recipe in recipes if (file := recipe.with_suffix(".lock")).exists()]
     return {md5 for lock in locks for pin in lock.get("run", {}).values() for md5 in pin["objects"]}
 
 

@@ -68,9 +68,16 @@ def bring_back(root: Path, name: str, objects: Mapping[str, str], remote: Remote
                 f"{name} needs {made_at} as it was then, which neither DVC's cache nor a remote has any more."
             )
         store.fetch(md5, made_at, target)
+        if not store.is_cached(md5):  # as a try's outputs are not, and only what is there gets pushed
+            store.add(f"{past.FOLDER}/{md5}")
+
+
+def past_objects(graph: Graph) -> dict[str, Mapping[str, str]]:
+    """Of each `STAGE@RUN` that the recipe names."""
+    pins = read_pins(graph.recipe)["run"]
+    return {one.name: pins[one.name]["objects"] for one in graph.hub_references if one.type == "run"}
 
 
 def bring_back_past(graph: Graph, remote: Remote) -> None:
-    pins = read_pins(graph.recipe)["run"]
-    for name in dict.fromkeys(one.name for one in graph.hub_references if one.type == "run"):
-        bring_back(graph.recipe.workspace.root, name, pins[name]["objects"], remote)
+    for name, objects in past_objects(graph).items():
+        bring_back(graph.recipe.workspace.root, name, objects, remote)

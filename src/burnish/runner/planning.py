@@ -1,10 +1,11 @@
 """From a recipe's file to a checked graph, and from that to the files that DVC runs."""
 
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from burnish.errors import UserError
+from burnish.errors import BurnishError, SettingError, UserError
+from burnish.kinds.stage import Product
 from burnish.recipe.dvc_file import dvc_path, dvc_text, wiring_digest
 from burnish.recipe.graph import Graph, Step, build_graph
 from burnish.recipe.loading import PLAN, Recipe, load_recipe
@@ -44,7 +45,8 @@ def checked_graph(
 
 def pinned_graph(recipe: Recipe, note: Callable[[str], None], refresh: Collection[str] = ()) -> tuple[Graph, Pins]:
     pins = pin(recipe, build_graph(recipe, read_pins(recipe)).hub_references, refresh, note)
-    return build_graph(recipe, pins), pins
+    _check_frozen_formats(graph := build_graph(recipe, pins))
+    return graph, pins
 
 
 def write_dvc_file(graph: Graph) -> None:
@@ -59,6 +61,19 @@ def write_dvc_file(graph: Graph) -> None:
                 "so they would overwrite each other's outputs. Rename one."
             )
     write_text(target, dvc_text(graph))
+
+
+def _check_frozen_formats(graph: Graph) -> None:
+    """Such a model would be measured in today's format, and released with the one that it holds."""
+    for step in (step for step in graph.steps.values() if step.is_frozen and step.stage.product() is Product.model):
+        file = graph.recipe.workspace.root / step.spec.folder / "manifest.json"
+        if file.exists() and read_json(file)["spec"].get("chat") != step.spec.data().get("chat"):
+            with graph.recipe.placing(step.spec.stage):
+                raise SettingError(
+                    ("frozen",),
+                    "holds a model that was trained with another `system`, `chat_template` or `template_args`. "
+                    "Undo that change, or let the stage run again.",
+                )
 
 
 def write_specs(graph: Graph) -> None:
@@ -80,7 +95,12 @@ def write_specs(graph: Graph) -> None:
 def write_variant_spec(graph: Graph, step: Step, command: str) -> None:
     root, resources = graph.recipe.workspace.root, {step.spec.stage: step.resources.model_dump(exclude_defaults=True)}
     write_text(root / step.spec_file, step.spec.text())
-    circumstances = {"recipe": graph.recipe.document.name, "resources": resources, "command": command}
+    circumstances: dict[str, object] = {
+        "recipe": graph.recipe.document.name,
+        "resources": resources,
+        "command": command,
+    }
+    circumstances["named_by"] = step.named_by
     write_json(root / step.spec.plan_folder / _CIRCUMSTANCES, circumstances)
 
 
@@ -99,6 +119,13 @@ def read_circumstances(workspace: Workspace, spec: Spec) -> tuple[str, Resources
     """The recipe's file and the stage's resources."""
     written = read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES)
     return written["recipe"], Resources.model_validate(written["resources"][spec.stage])
+
+
+def require_as_planned(workspace: Workspace, spec: Spec, hashes: Mapping[Path, str | None]) -> None:
+    """A try's result is kept under the hashes that its inputs had when it was planned."""
+    for path, planned in read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES).get("named_by", {}).items():
+        if hashes[workspace.root / path] != planned:
+            raise BurnishError(f"{path} has changed since this try began. Run it again.")
 
 
 def command_behind(workspace: Workspace, spec: Spec) -> str:

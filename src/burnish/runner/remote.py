@@ -60,11 +60,12 @@ class Remote:
                 found = repo.stage_cache._load(stage)
         self.fetch(out["md5"] for out in (found or {}).get("outs", ()))
 
-    def push(self, dvc_file: Path) -> str | None:
+    def push(self, dvc_file: Path, further: Iterable[str] = ()) -> str | None:
         """What went wrong, if anything. A later run pushes what is left."""
         if self.name is None:
             return None
         hashes = sorted(out["md5"] for entry in read_lock(dvc_file).values() for out in entry["outs"] if "md5" in out)
+        hashes += sorted(further)
         pushed = self.workspace.state / "pushed" / digest(self.workspace.relative(dvc_file))[:16]
         state = digest(hashes, self._config["remote"].get(self.name, {}).get("url"))
         if pushed.exists() and pushed.read_text() == state:

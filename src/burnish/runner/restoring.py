@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from io import StringIO
 from itertools import count
 from pathlib import Path
@@ -27,7 +29,7 @@ from burnish.tracking.history import History, Run, StepRecord
 
 
 def restore(workspace: Workspace, number: int, sets_aside: bool, note: Callable[[str], None]) -> Graph:
-    """Nothing is touched until all of it is known to be there, and no work of the user's to be in the way."""
+    """If an output is gone, the user's work is in the way or the old recipe no longer loads, all stays as it is."""
     with alone_in(workspace, note):
         root, run, objects = workspace.root, History(workspace.stores).run(number), Objects(workspace.root)
         # A release is a fact about the registry, which only `promote` and `rollback` change.
@@ -42,12 +44,15 @@ def restore(workspace: Workspace, number: int, sets_aside: bool, note: Callable[
                 f"Restoring run {number} would overwrite work that is not committed: {', '.join(in_the_way)}. "
                 "Commit it, or add --set-aside to keep it beside the restored files."
             )
-        for path in in_the_way:
-            aside = next(one for n in count(1) if not (one := root / f"{path}.aside-{n}").exists())
-            note(f"{path} is now {workspace.relative((root / path).rename(aside))}.")
-        for path, content in files.items():
-            write_bytes(root / path, content)
-        write_plan_files(graph := checked_graph(workspace, root / run.record.file, note), note)
+        with ExitStack() as undo:
+            asides = {path: _set_aside(root / path, undo) for path in in_the_way}
+            for path, content in files.items():
+                _overwrite(root / path, content, undo)
+            graph = checked_graph(workspace, root / run.record.file, note)
+            undo.pop_all()
+        for path, aside in asides.items():
+            note(f"{path} is now {workspace.relative(aside)}.")
+        write_plan_files(graph, note)
         entries = {
             name: _put_back(graph, graph.steps[name], one, objects)
             for name, one in steps.items()
@@ -57,6 +62,17 @@ def restore(workspace: Workspace, number: int, sets_aside: bool, note: Callable[
         write_text(dvc_path(graph).with_suffix(".lock"), text.getvalue())
         record_plan(graph)
     return graph
+
+
+def _set_aside(path: Path, undo: ExitStack) -> Path:
+    aside = path.rename(next(one for n in count(1) if not (one := Path(f"{path}.aside-{n}")).exists()))
+    undo.callback(aside.rename, path)
+    return aside
+
+
+def _overwrite(file: Path, content: bytes, undo: ExitStack) -> None:
+    undo.callback(partial(write_bytes, file, file.read_bytes()) if file.exists() else file.unlink)
+    write_bytes(file, content)
 
 
 def _require_outputs(run: Run, steps: dict[str, StepRecord], objects: Objects, remote: Remote) -> None:

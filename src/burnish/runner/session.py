@@ -15,6 +15,7 @@ from burnish.runner import repository
 from burnish.runner.display import Display
 from burnish.runner.hooks import Hooks
 from burnish.runner.news import News, tell, untold_verdicts
+from burnish.runner.objects import past_objects
 from burnish.runner.planning import checked_graph, drop_undeclared_outputs, write_dvc_file, write_specs
 from burnish.runner.recording import describe_run, note_outputs, publish, title_of
 from burnish.runner.recovery import alone_in, restore_outputs, set_aside_damaged_lock
@@ -87,7 +88,8 @@ def _run(
             ship_leftovers(Outbox(workspace.stores), display.say)
     finally:
         news += untold_verdicts(graph)
-        if not runner.stop_reason and (fault := remote.push(dvc_path(graph))):
+        pinned = {md5 for objects in past_objects(graph).values() for md5 in objects}
+        if not runner.stop_reason and (fault := remote.push(dvc_path(graph), pinned)):
             display.say(fault)
             news.append(News("failure", f"{file.stem}: {fault}"))
     return graph

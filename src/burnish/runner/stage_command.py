@@ -16,7 +16,7 @@ from burnish.runner import process
 from burnish.runner.display import Display, duration
 from burnish.runner.events import FORCED, PARENT_RUN, EventWriter, Listener
 from burnish.runner.execution import Execution
-from burnish.runner.planning import command_behind, read_circumstances, read_graph
+from burnish.runner.planning import command_behind, read_circumstances, read_graph, require_as_planned
 from burnish.runner.reaper import reaping
 from burnish.runner.recording import describe_run, note_outputs, publish, title_of
 from burnish.runner.repository import Hasher
@@ -108,6 +108,7 @@ def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, 
     try:
         files.mark_unfinished()
         watch = Watch([spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root))
+        require_as_planned(workspace, spec, watch.hashes)
         process.on_stop_signals(watch.stop)
         process.end_with_starters()
         with reaping():

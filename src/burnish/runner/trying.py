@@ -45,6 +45,11 @@ class Trial:
         return [word for one in self.assignments for word in ("--set", one)]
 
 
+def _require_one(trials: Sequence[Trial]) -> None:
+    if not any(trial.graph for trial in trials):
+        raise trials[0].error or UserError("There is no trial.")
+
+
 class VariantRunner(StepRunner):
     """Without DVC: a variant's folder is named by all that it reads, so a step is done once its manifest is there."""
 
@@ -130,8 +135,7 @@ class Trying:
                 valid, faults_of([trial.graph for trial in valid if trial.graph], say), strict=True
             ):
                 trial.graph, trial.error = (None, UserError(fault)) if fault else (trial.graph, None)
-            if not any(trial.graph for trial in trials):
-                raise trials[0].error or UserError("There is no trial.")
+            _require_one(trials)
             main = read_graph(workspace, self.file)
             set_aside_damaged_lock(main, say)
             remote.fetch(Freshness(main).missing_hashes(main.steps))
@@ -142,9 +146,13 @@ class Trying:
                 if graph := trial.graph:
                     wanted = graph.upstream(targets_of(graph, self.stage)) if self.stage else list(graph.steps)
                     graph = replace(graph, steps={name: graph.steps[name] for name in wanted})
-                    trial.graph = beside(graph, main, current, freshness.hash_of, nonce)
-                else:
-                    say(f"{' '.join(trial.assignments)} cannot run: {trial.error}")
+                    try:
+                        trial.graph = beside(graph, main, current, freshness.hash_of, nonce)
+                    except UserError as error:
+                        trial.graph, trial.error = None, error
+            _require_one(trials)
+            for trial in (trial for trial in trials if trial.graph is None):
+                say(f"{' '.join(trial.assignments)} cannot run: {trial.error}")
             with shipping(Outbox(workspace.stores), say):
                 yield trials
 
