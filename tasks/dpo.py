@@ -13,9 +13,9 @@ class Dpo(PairStage):
     form: ClassVar = "pairs"
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.dpo import DpoTrainer
+        from burnish.training.dpo import DpoTrainer, LiveDpoTrainer
 
-        return DpoTrainer
+        return LiveDpoTrainer if self.trainer.get("sync_ref_model") else DpoTrainer
 
     def trainer_arguments(self, encoded: "Encoded") -> dict[str, Any]:
-        return {"rows_digest": encoded.digest}
+        return {} if self.trainer.get("sync_ref_model") else {"rows_digest": encoded.digest}

@@ -12,6 +12,6 @@ class Orpo(PairStage):
     form: ClassVar = "pairs"
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.orpo import OrpoTrainer
+        from burnish.training.reference_free import OrpoTrainer
 
         return OrpoTrainer

@@ -14,7 +14,7 @@ from burnish.data.encoding import encode_split
 from burnish.engine.statistics import summarise
 from burnish.models.loading import fit_to_tokenizer, load_model
 from burnish.scoring.builtin import json_fields
-from burnish.training.experimental import ORPOConfig, ORPOTrainer
+from burnish.training.experimental import CPOConfig, CPOTrainer, ORPOConfig, ORPOTrainer
 from burnish.training.grpo import prompt_dataset
 from burnish.training.routine import build_trainer
 
@@ -153,11 +153,13 @@ class TokenisedDpo(trl.DPOTrainer):
         return dataset
 
 
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
 DPO_LOSSES = [
     *({"loss_type": name} for name in ("hinge", "ipo", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")),
     *({"loss_type": name} for name in ("discopop", "sigmoid_norm", "aot", "aot_unpaired")),
     *({"loss_type": name, "label_smoothing": 0.1} for name in ("exo_pair", "robust", "udpo")),
     {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
+    SYNCED,
     {"use_weighting": True, "ld_alpha": 0.5, "f_divergence_type": "js_divergence"},
 ]
 
@@ -222,7 +224,7 @@ def test_kto(tmp_path, tuned, variant, options):
     assert_same(ours, their_steps(TokenisedKto, config, job, encoded.dataset()))
 
 
-class TokenisedOrpo(ORPOTrainer):
+class Tokenised:
     def tokenize_row(self, row, model=None):
         tokens = {"prompt_input_ids": row["prompt_ids"], "prompt_attention_mask": [1] * len(row["prompt_ids"])}
         for side in ("chosen", "rejected"):
@@ -231,13 +233,21 @@ class TokenisedOrpo(ORPOTrainer):
         return tokens
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_orpo(tmp_path, tuned, variant):
-    job, encoded, ours = offline("orpo", tmp_path, tuned, painting_pairs()[:8], variant, {"beta": 0.5})
+@pytest.mark.parametrize(
+    ("name", "variant", "options"),
+    [
+        *((name, variant, {}) for name in ("orpo", "cpo") for variant in VARIANTS),
+        ("cpo", "uneven micro-batches", {"loss_type": "simpo", "cpo_alpha": 0}),
+    ],
+    ids=str,
+)
+def test_without_a_reference(tmp_path, tuned, name, variant, options):
+    config, trainer = {"orpo": (ORPOConfig, ORPOTrainer), "cpo": (CPOConfig, CPOTrainer)}[name]
+    job, encoded, ours = offline(name, tmp_path, tuned, painting_pairs()[:8], variant, options | {"beta": 0.5})
     whole = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "remove_unused_columns": False}
-    config = ORPOConfig(str(tmp_path), beta=0.5, **TWO_STEPS | PLAIN | whole)
+    config = config(str(tmp_path), beta=0.5, **TWO_STEPS | PLAIN | whole | options)
     rows = Dataset.from_list([row | dict.fromkeys(("prompt", "chosen", "rejected"), "") for row in encoded.dataset()])
-    assert_same(ours, their_steps(TokenisedOrpo, config, job, rows))
+    assert_same(ours, their_steps(type("Theirs", (Tokenised, trainer), {}), config, job, rows))
 
 
 GRPO_OPTIONS = [
@@ -246,66 +256,108 @@ GRPO_OPTIONS = [
     {"num_iterations": 2},
     {"temperature": 0.7},
     {"entropy_coef": 0.1},
+    {"beta": 0.5, **SYNCED},
+    # GSPO, DAPO and Dr. GRPO, as docs/methods.md has them.
+    {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2, "epsilon": 3e-4},
+    {"epsilon_high": 0.28, "mask_truncated_completions": True, "num_iterations": 2},
+    {"loss_type": "dr_grpo", "scale_rewards": "none"},
 ]
 
 
-@pytest.mark.parametrize(
-    ("variant", "options"),
-    [
-        *((variant, {}) for variant in VARIANTS),
-        *(("uneven micro-batches", options) for options in GRPO_OPTIONS),
-        ("lora", {"beta": 0.5}),
-    ],
-    ids=str,
-)
-def test_grpo_on_fixed_rollouts(tmp_path, tuned, variant, options):
+def online(name, tmp_path, model, variant, settings, answers, **inputs):
+    """`answers` gives the texts that stand for the samples, from the index of a prompt and all the solutions."""
     lora, resources = VARIANTS[variant]
-    rows = painting_rows()[:4]
-    given = context(tmp_path, resources=resources, base=tuned, data=store(tmp_path / "data", train=rows))
-    options = TWO_STEPS | {"num_generations": 4, "shuffle_dataset": False} | options
-    settings = {
-        "lora": lora,
-        "batch_size": 4,
-        "trainer": options,
-        "rewards": ["json_fields"],
-        "generation": SHORT,
-    }
-    kind = stage("grpo", settings)
+    data = store(tmp_path / "data", train=painting_rows()[:4])
+    given = context(tmp_path, resources=resources, base=model, data=data, **inputs)
+    kind = stage(name, {"lora": lora, "batch_size": 4, "generation": SHORT, **settings})
     job = kind.job(given)
     prompts = kind.prompts(given, "base", job.encoder)
     solutions = [prompt.row["solution"] for prompt in prompts]
-    # The first group's answers tie, so it has no advantage and no backward pass of ours.
-    texts = [
-        text
-        for i, one in enumerate(solutions)
-        for text in ([one] * 4 if i == 0 else [one, one[:9], solutions[0], "{}"])
-    ]
-    rollouts = [job.encoder.tokenizer.encode(text) + job.encoder.stop_ids[:1] for text in texts]
+    rollouts = {
+        tuple(prompt.token_ids): [
+            job.encoder.tokenizer.encode(x) + job.encoder.stop_ids[:1] for x in answers(i, solutions)
+        ]
+        for i, prompt in enumerate(prompts)
+    }
+
+    def sample(prompt_ids):
+        left = {ids: iter(group) for ids, group in rollouts.items()}
+        return [next(left[tuple(ids)]) for ids in prompt_ids]
 
     def fix_rollouts(trainer):
-        trainer.sampler = lambda *_: rollouts
+        trainer.sampler = lambda requests, _: sample([request[0] for request in requests])
 
-    class FixedRollouts(trl.GRPOTrainer):
-        def _generate_single_turn(self, *_):
-            return rollouts, None, None
+    ours = our_steps(kind, job, prompt_dataset(prompts), fix_rollouts, **kind.trainer_arguments(given, job, prompts))
+    rows = [
+        {"prompt": [turn("user", one.row["prompt"][0]["content"])], "solution": one.row["solution"]} for one in prompts
+    ]
+    return job, Dataset.from_list(rows), sample, ours
 
-    arguments = {
-        "prompts": prompts,
-        "generation": kind.decoding(),
-        "scorer": kind.scorer(given, prompts, job.encoder),
-    }
-    ours = our_steps(kind, job, prompt_dataset(prompts), fix_rollouts, **arguments)
+
+def groups_of_four(index, solutions):
+    """The first group's answers tie, so it has no advantage and no backward pass of ours."""
+    one = solutions[index]
+    return [one] * 4 if index == 0 else [one, one[:9], solutions[0], "{}"]
+
+
+@pytest.mark.parametrize(
+    ("name", "variant", "options"),
+    [
+        *((name, variant, {}) for name in ("grpo", "rloo") for variant in VARIANTS),
+        *(("grpo", "uneven micro-batches", options) for options in GRPO_OPTIONS),
+        ("grpo", "lora", {"beta": 0.5}),
+        ("rloo", "uneven micro-batches", {"num_iterations": 2, "beta": 0, "normalize_advantages": True}),
+    ],
+    ids=str,
+)
+def test_groups_on_fixed_rollouts(tmp_path, tuned, name, variant, options):
+    options = TWO_STEPS | {"num_generations": 4, "shuffle_dataset": False} | options
+    options |= {"learning_rate": 2e-3} if name == "rloo" else {}  # its loss is a sum over an answer's tokens
+    settings = {"trainer": options, "rewards": ["json_fields"]}
+    job, dataset, sample, ours = online(name, tmp_path, tuned, variant, settings, groups_of_four)
+
+    class FixedRollouts(getattr(trl, f"{name.upper()}Trainer")):
+        def _generate_single_turn(self, prompt_ids, *_):
+            return (sample(prompt_ids), None, None) if name == "grpo" else sample(prompt_ids)
+
     # These are means over a micro-batch in TRL, so only its whole batch is the same loss.
     parts = 1 if options.get("loss_type") == "bnpo" or "entropy_coef" in options else 2
     batches = {"per_device_train_batch_size": 16 // parts, "gradient_accumulation_steps": parts}
-    config = trl.GRPOConfig(str(tmp_path), max_completion_length=SHORT["max_new_tokens"], **PLAIN | options | batches)
-    dataset = Dataset.from_list(
-        [
-            {"prompt": [turn("user", prompt.row["prompt"][0]["content"])], "solution": prompt.row["solution"]}
-            for prompt in prompts
-        ]
+    config = getattr(trl, f"{name.upper()}Config")(
+        str(tmp_path), max_completion_length=SHORT["max_new_tokens"], **PLAIN | options | batches
     )
     assert_same(ours, their_steps(FixedRollouts, config, job, dataset, reward_funcs=json_fields))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_online_dpo_is_dpo_on_the_pairs_that_do_not_tie(tmp_path, tuned, variant):
+    def answers(index, solutions):
+        return [[solutions[index]] * 2, ["{}", solutions[index]], [solutions[index], "{}"]][min(index, 2)]
+
+    settings = {"trainer": TWO_STEPS, "rewards": ["json_fields"]}
+    job, dataset, sample, ours = online("online_dpo", tmp_path, tuned, variant, settings, answers)
+    pairs = []
+    for index in (1, 2, 3):
+        prompt = job.encoder.prompt(dataset[index])
+        chosen, rejected = sample([prompt] * 2)[:: -1 if index == 1 else 1]
+        pairs.append({"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected})
+    config = trl.DPOConfig(str(tmp_path), **TWO_STEPS | PLAIN | {"gradient_accumulation_steps": 1})
+    assert_same(ours, their_steps(TokenisedDpo, config, job, Dataset.from_list(pairs)))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_distill(tmp_path, tiny, tuned, variant):
+    settings = {"trainer": TWO_STEPS | {"beta": 0.5}, "teacher": "teacher"}
+    job, dataset, sample, ours = online(
+        "distill", tmp_path, tiny, variant, settings, lambda i, texts: [texts[i][: 9 + 4 * i]], teacher=tuned
+    )
+
+    class FixedRollouts(trl.DistillationTrainer):
+        def _generate_single_turn(self, prompt_ids, *_):
+            return sample(prompt_ids)
+
+    config = trl.DistillationConfig(str(tmp_path), beta=0.5, per_device_train_batch_size=2, **TWO_STEPS | PLAIN)
+    assert_same(ours, their_steps(FixedRollouts, config, job, dataset, teacher_model=str(tuned)))
 
 
 @pytest.mark.parametrize("differentiable", [(), ("entropy",)])

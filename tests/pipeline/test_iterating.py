@@ -56,6 +56,7 @@ def test_a_try_replaces_nothing_is_adopted_without_work_and_is_undone_by_restore
     assert shell.stale() == shell.dvc_stale() == []
 
 
+@pytest.mark.slow
 def test_frozen_stages_past_models_and_extended_recipes(shell):
     shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, frozen: true"))
     assert "frozen holds a stage that would have to run: it has not run" in shell(*RUN, status=2)

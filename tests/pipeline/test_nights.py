@@ -7,6 +7,7 @@ import shlex
 import signal
 
 import httpx
+import pytest
 from huggingface_hub import ModelCard
 from loopback import listening
 from stage_runs import ROOT, painting_rows
@@ -29,6 +30,7 @@ def append(file, rows, header=False):
         csv.writer(table).writerows([("prompt", "completion")] * header + rows)
 
 
+@pytest.mark.slow
 def test_three_nights(tmp_path, tiny):
     rows = [[turn["content"] for turn in row["messages"]] for row in painting_rows()]
     (init, *by_hand, schedule), after = COMMANDS[:5], COMMANDS[5:]

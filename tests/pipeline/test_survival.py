@@ -36,7 +36,7 @@ def slow(*values):
     ("command", "victim", "number"),
     [
         (RUN, "group", signal.SIGINT),
-        (RUN, "first", signal.SIGKILL),
+        slow(RUN, "first", signal.SIGKILL),
         (RUN, "stage", signal.SIGKILL),
         (REPRO, "first", signal.SIGKILL),
         slow(RUN, "first", signal.SIGTERM),

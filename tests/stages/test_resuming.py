@@ -19,6 +19,13 @@ METHODS = {
     "dpo with lora": ("dpo", {"limit": 20, "lora": True, "trainer": EPOCHS}),
     "kto": ("kto", {"limit": 10, "trainer": EPOCHS}),
     "orpo": ("orpo", {"limit": 20, "trainer": EPOCHS}),
+    "bco": ("bco", {"limit": 10, "trainer": EPOCHS}),
+    "dpo with a synced reference": (
+        "dpo",
+        {"limit": 20, "trainer": EPOCHS | {"sync_ref_model": True, "ref_model_sync_steps": 2}},
+    ),
+    "online_dpo": ("online_dpo", GRPO | {"trainer": EPOCHS}),
+    "ppo, reusing answers": ("ppo", GRPO | {"train_layers": 1, "trainer": EPOCHS | {"num_iterations": 3}}),
     "grpo with a reference": ("grpo", GRPO | {"trainer": EPOCHS | {"beta": 0.1}}),
     "grpo with lora, reusing answers": (
         "grpo",
@@ -32,7 +39,10 @@ def inputs(tmp_path, tuned, requests_data, pairs_data):
     """With dropout, which a resumed run must also repeat."""
     base = shutil.copytree(tuned, tmp_path / "base")
     edit_json(base / "config.json", attention_dropout=0.1)
-    return lambda kind: {"base": base, "data": pairs_data if kind not in ("sft", "grpo") else requests_data}
+    return lambda kind: {
+        "base": base,
+        "data": pairs_data if kind not in ("sft", "grpo", "ppo", "online_dpo") else requests_data,
+    }
 
 
 def stopped_after(step, kind, settings, folder, **options):

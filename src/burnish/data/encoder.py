@@ -149,6 +149,15 @@ class Encoder:
             raise Unencodable("its chosen and rejected answers have the same tokens")
         return Pair(prompt_ids, chosen_ids, rejected_ids)
 
+    def steps(self, record: Record, steps: list[str]) -> tuple[list[int], list[int]]:
+        """The prompt with a line for each step, and the index of each step's last token."""
+        ids, ends = self.prompt(record), []
+        for step in steps:
+            # Each alone, so that no token lies in two steps.
+            ids = ids + self._tokeniser.encode(self._tokeniser.defuse(f"{step.strip()}\n"))
+            ends.append(len(ids) - 1)
+        return ids, ends
+
     def sequences(self, record: Record, supervise: Supervise = "assistant") -> list[Sequence]:
         """A record of any shape as training sees it."""
         match shape_of(record):

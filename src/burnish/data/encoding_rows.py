@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from burnish.data.chat import Supervise
-from burnish.data.encoder import Encoder, Sequence, Unencodable
+from burnish.data.encoder import IGNORED, Encoder, Sequence, Unencodable
 from burnish.data.packing import bounds_of, list_column
 from burnish.data.records import Record, as_view, prompt_key
 
-Form = Literal["demonstrations", "pairs", "scored_pairs", "unpaired"]
+Form = Literal["demonstrations", "pairs", "scored_pairs", "steps", "unpaired"]
 Overlong = Literal["drop", "truncate"]
 Row = tuple[list[int], ...]
 
@@ -21,6 +21,7 @@ COLUMNS: dict[Form, tuple[str, ...]] = {
     "demonstrations": ("input_ids", "labels"),
     "pairs": ("prompt_ids", "chosen_ids", "rejected_ids"),
     "scored_pairs": ("chosen_ids", "rejected_ids"),
+    "steps": ("input_ids", "labels"),
     "unpaired": ("prompt_ids", "completion_ids", "is_good"),
 }
 # A further column, of two numbers that rows with one prompt have in common.
@@ -73,6 +74,8 @@ class RowMaker:
         """The rows of one record, and whether any was cut."""
         if self.form == "demonstrations":
             return self._demonstration(*as_view(record, "demonstrations"))
+        if self.form == "steps":
+            return self._steps(*as_view(record, "steps"))
         if self.form == "unpaired":
             return self._unpaired(as_view(record, "unpaired"))
         (record,) = as_view(record, "pairs")
@@ -95,6 +98,14 @@ class RowMaker:
         if not kept:
             raise self._nothing_left()
         return kept, True
+
+    def _steps(self, record: Record) -> tuple[list[Row], bool]:
+        ids, ends = self.encoder.steps(record, record["completions"])
+        label_at = dict(zip(ends, map(int, record["labels"]), strict=True))
+        room = self._room(len(ids))
+        if room is not None and room <= ends[0]:
+            raise self._nothing_left()
+        return [(ids[:room], [label_at.get(index, IGNORED) for index in range(room or len(ids))])], bool(room)
 
     def _unpaired(self, records: list[Record]) -> tuple[list[Row], bool]:
         encoded = [self.encoder.completion(record, record["completion"]) for record in records]

@@ -14,7 +14,7 @@ from burnish.errors import UserError
 
 Record = dict[str, Any]
 Message = dict[str, Any]
-View = Literal["demonstrations", "pairs", "prompts", "unpaired"]
+View = Literal["demonstrations", "pairs", "prompts", "steps", "unpaired"]
 
 
 class Shape(StrEnum):
@@ -48,6 +48,7 @@ _SERVED_BY: dict[View, tuple[Shape, ...]] = {
     "demonstrations": (Shape.demonstration, Shape.pair, Shape.text),
     "pairs": (Shape.pair,),
     "prompts": (Shape.prompt, Shape.demonstration, Shape.pair),
+    "steps": (Shape.steps,),
     "unpaired": (Shape.unpaired, Shape.pair),
 }
 

@@ -42,19 +42,11 @@ def check_sampler(resources: Resources, device_type: str) -> int:
     return resources.sampler_devices
 
 
-class AnsweringStage(ReadingStage):
+class GeneratingStage(ReadingStage):
     uses_device: ClassVar[bool] = True
     default_temperature: ClassVar[float] = 1.0
 
-    rewards: list[Reward] = Field(min_length=1)
     generation: Generation = Generation()
-
-    @model_validator(mode="after")
-    def _distinct_metrics(self) -> Self:
-        names = [reward.metric for reward in self.rewards]
-        for name in {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"two rewards are called {name}; give one a `label`")
-        return self
 
     def for_smoke(self) -> Self:
         short = self.generation.model_copy(update={"max_new_tokens": min(self.generation.max_new_tokens, 32)})
@@ -64,12 +56,43 @@ class AnsweringStage(ReadingStage):
         return self.generation.at_default_temperature(self.default_temperature)
 
     def inputs(self) -> list[Input]:
+        return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), "prompts")]
+
+    def extra_devices(self, resources: Resources, device_type: str) -> int:
+        return super().extra_devices(resources, device_type) + check_sampler(resources, device_type)
+
+    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
+        from burnish.engine.vllm_choice import VllmPlan
+        from burnish.models.hardware import Hardware
+
+        machine = Hardware.named(context.device), context.resources, context.extra_devices
+        return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter)
+
+    def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
+        from burnish.models.loading import context_length, load_config
+        from burnish.scoring.answers import encode_prompts
+
+        limit = context_length(load_config(context.model(model)))
+        return encode_prompts(self.records(context, split), encoder, limit, context.reporter)
+
+
+class AnsweringStage(GeneratingStage):
+    rewards: list[Reward] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _distinct_metrics(self) -> Self:
+        names = [reward.metric for reward in self.rewards]
+        for name in {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two rewards are called {name}; give one a `label`")
+        return self
+
+    def inputs(self) -> list[Input]:
         models = [
             Input(("rewards", index, "model"), reward.model, (Product.reward_model,))
             for index, reward in enumerate(self.rewards)
             if reward.model
         ]
-        return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), "prompts"), *models]
+        return [*super().inputs(), *models]
 
     def files(self) -> dict[Key, str]:
         return super().files() | {("rewards", i): one.file_read for i, one in enumerate(self.rewards) if one.file_read}
@@ -86,26 +109,9 @@ class AnsweringStage(ReadingStage):
                     load_function(reward, root)
         super().verify(root)
 
-    def extra_devices(self, resources: Resources, device_type: str) -> int:
-        return super().extra_devices(resources, device_type) + check_sampler(resources, device_type)
-
-    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
-        from burnish.engine.vllm_choice import VllmPlan
-        from burnish.models.hardware import Hardware
-
-        machine = Hardware.named(context.device), context.resources, context.extra_devices
-        return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter)
-
     def warm_up(self) -> None:
         import_module("burnish.scoring.reward_model")
         super().warm_up()
-
-    def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
-        from burnish.models.loading import context_length, load_config
-        from burnish.scoring.answers import encode_prompts
-
-        limit = context_length(load_config(context.model(model)))
-        return encode_prompts(self.records(context, split), encoder, limit, context.reporter)
 
     def reward_model(self, context: Context, name: str) -> "ModelReward":
         from burnish.models.hardware import Hardware

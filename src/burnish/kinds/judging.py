@@ -1,22 +1,31 @@
-"""Set a model's answers against its rival's, before an evaluation's judge. Importing this imports torch."""
+"""Set a model's answers against others, before a judge. Importing this imports torch."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 
 from burnish.data.chat import ChatFormat
-from burnish.engine.generation import Request
+from burnish.data.encoder import Encoder
+from burnish.engine.generation import Request, Sampler
+from burnish.engine.sampler import load_sampler
 from burnish.errors import SettingError
+from burnish.kinds.answering import AnsweringStage
 from burnish.kinds.context import Context
 from burnish.kinds.measuring import MeasuredModel
+from burnish.models.hardware import Hardware
 from burnish.models.loading import context_length, is_reward_model, load_config, load_encoder
 from burnish.scoring.answers import encode_prompts
 from burnish.scoring.functions import Attempt
-from burnish.scoring.judges import Ask, Duel, Endpoint, wins
+from burnish.scoring.judges import Ask, Duel, Endpoint, Referee, wins
 from burnish.scoring.measurement import row_id
 from burnish.scoring.memo import Memo
+from burnish.scoring.reward_model import ModelReward
 from burnish.scoring.settings import SOLUTION, Judge
 from burnish.storage import digest
+
+# Takes a model, its encoder and the most tokens of a question with its reply.
+OpenSampler = Callable[[str, Encoder, int], AbstractContextManager[Sampler]]
 
 
 def duel_results(stage: MeasuredModel, context: Context, ours: Sequence[Attempt]) -> dict[int, float | None]:
@@ -26,7 +35,7 @@ def duel_results(stage: MeasuredModel, context: Context, ours: Sequence[Attempt]
     rivals = _rivals(stage, judge, context, ours)
     differing = [index for index, text in rivals.items() if text.strip() != ours[index].text.strip()]
     pairs = [(ours[index], Attempt(ours[index].row, rivals[index], ())) for index in differing]
-    shares = _shares(stage, judge, context, pairs) if pairs else []
+    shares = _referee(stage, judge, context, partial(stage.sampler, context))(pairs) if pairs else []
     if shares and shares.count(None) == len(shares):
         raise SettingError(("judge",), f"gave no verdict that could be read, on {len(shares)} pairs of answers.")
     if None in shares:
@@ -51,26 +60,37 @@ def _rivals(stage: MeasuredModel, judge: Judge, context: Context, ours: Sequence
     return {index: left.pop(0) for index, one in enumerate(ours) if (left := texts[row_id(one.row)])}
 
 
-def _shares(
-    stage: MeasuredModel, judge: Judge, context: Context, pairs: list[tuple[Attempt, Attempt]]
-) -> list[float | None]:
+def standing_referee(stage: AnsweringStage, judge: Judge, context: Context) -> Referee:
+    """For a stage that asks at every step. A local judge stays loaded, in the built-in sampler."""
+
+    @cache
+    def loaded(model: str, encoder: Encoder) -> Sampler:
+        hardware, shared = Hardware.named(context.device), context.resources.shared_prefix
+        return load_sampler(context.model(model), encoder, hardware, shared, context.reporter)
+
+    return _referee(stage, judge, context, lambda model, encoder, _: nullcontext(loaded(model, encoder)))
+
+
+def _referee(stage: AnsweringStage, judge: Judge, context: Context, opened: OpenSampler) -> Referee:
     if judge.model and is_reward_model(load_config(context.model(judge.model))):
-        scores = stage.reward_model(context, judge.model)([side for pair in pairs for side in pair], {})
-        both = zip(scores[::2], scores[1::2], strict=True)
-        return [None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in both]
+        return partial(_by_scores, stage.reward_model(context, judge.model))
     who = [judge.endpoint, judge.name, judge.args]
     if judge.model:
         who = [context.content_id(judge.model), judge.generation.model_dump()]
     memo = Memo(context.cache / "verdicts" / f"{digest(*who)}.jsonl")
-    with _asking(stage, judge, context) as ask:
-        return wins([Duel(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
+    ask = _asking(judge, context, opened)
+    return lambda pairs: wins([Duel(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
 
 
-@contextmanager
-def _asking(stage: MeasuredModel, judge: Judge, context: Context) -> Iterator[Ask]:
+def _by_scores(model: ModelReward, pairs: list[tuple[Attempt, Attempt]]) -> list[float | None]:
+    scores = model([side for pair in pairs for side in pair], {})
+    both = zip(scores[::2], scores[1::2], strict=True)
+    return [None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in both]
+
+
+def _asking(judge: Judge, context: Context, opened: OpenSampler) -> Ask:
     if judge.model is None:
-        yield Endpoint(judge, context.reporter.note)
-        return
+        return Endpoint(judge, context.reporter.note)
     model, source = judge.model, context.model(judge.model)
     # The recipe's system prompt is for the model under test.
     encoder, limit = load_encoder(source, ChatFormat()), context_length(load_config(source))
@@ -84,8 +104,8 @@ def _asking(stage: MeasuredModel, judge: Judge, context: Context) -> Iterator[As
             update={"temperature": judge.generation.temperature or min(attempt, 1)}
         )
         longest = max(map(len, prompts.values()), default=0) + generation.max_new_tokens
-        with stage.sampler(context, model, encoder, longest) as sampler:
+        with opened(model, encoder, longest) as sampler:
             replies = dict(zip(prompts, map(encoder.answer, sampler(requests, generation)), strict=True))
         return [replies.get(one, "") for one in questions]
 
-    yield ask
+    return ask

@@ -243,7 +243,7 @@ class OfflineStage(TrainingStage):
             return self.estimate_without_rows(job)
         self.on_validation(context)
         encoded, _ = self._encode(context, job.encoder)
-        columns = encoded.dataset().data.select([0, 1] if self.form != "demonstrations" else [0]).columns
+        columns = encoded.dataset().data.select([0] if self.form in ("demonstrations", "steps") else [0, 1]).columns
         longest = sum(pc.max(pc.list_value_length(column)).as_py() for column in columns)
         return self.estimate(job, encoded.rows, encoded.tokens, longest, ceil(encoded.rows / self.batch_size))
 

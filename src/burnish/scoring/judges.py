@@ -12,12 +12,15 @@ import httpx
 from burnish.data.records import Message, answer_text
 from burnish.errors import BurnishError, SettingError
 from burnish.retries import with_retries
+from burnish.scoring.functions import Attempt
 from burnish.scoring.memo import Memo
 from burnish.scoring.settings import Judge
 from burnish.storage import digest
 
 # The replies to questions, in order. The number says how many times they have been asked before.
 Ask = Callable[[list[str], int], Iterable[str]]
+# For each pair, the first answer's share of the verdict. None if there is none.
+Referee = Callable[[list[tuple[Attempt, Attempt]]], list[float | None]]
 
 _QUESTION = """Compare two answers to the same conversation. {criteria} Neither their order nor their length matters.
 

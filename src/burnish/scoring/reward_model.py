@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from burnish.data.chat import ChatFormat
 from burnish.data.encoder import Unencodable
+from burnish.engine.positions import token_scores
 from burnish.engine.probe import accelerate
 from burnish.errors import BurnishError
 from burnish.models.hardware import Hardware
@@ -16,6 +17,11 @@ from burnish.models.loading import context_length, fit_to_tokenizer, load_encode
 from burnish.models.source import ModelSource
 from burnish.reporting import Reporter
 from burnish.scoring.functions import Attempt
+
+# In the config of a process reward model.
+SCORES_STEPS = "scores_steps"
+# Tokens, and for such a model where its steps end.
+Encoded = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class ModelReward:
@@ -33,34 +39,49 @@ class ModelReward:
         self.encoder = load_encoder(source, ChatFormat(system=system))
         self.model = load_model(source, "score", hardware.dtype, hardware.device)
         fit_to_tokenizer(self.model, self.encoder)
-        if shared_prefix:
-            accelerate(self.model, reporter)
+        self.scores_steps = getattr(self.model.config, SCORES_STEPS, False)
+        if shared_prefix and (engine := accelerate(self.model, reporter)) and self.scores_steps:
+            engine.reads_last_token = False
 
     def __call__(self, attempts: Sequence[Attempt], extras: dict[str, Any]) -> list[float | None]:
         """An answer that the model cannot read whole is left unscored."""
         encoded = [self._tokens(attempt) for attempt in attempts]
-        distinct = sorted({ids for ids in encoded if ids is not None})
-        rows = max(1, self.batch_tokens // max(map(len, distinct), default=1))
-        scores: dict[tuple[int, ...], float] = {}
+        distinct = sorted({one for one in encoded if one is not None})
+        rows = max(1, self.batch_tokens // max((len(ids) for ids, _ in distinct), default=1))
+        scores: dict[Encoded, float] = {}
         for start in range(0, len(distinct), rows):
             batch = distinct[start : start + rows]
-            values = score_batch(self.model, batch)
+            values = self._worst_steps(batch) if self.scores_steps else score_batch(self.model, [x for x, _ in batch])
             if not values.isfinite().all():
                 raise BurnishError(f"The reward model {self.source.location} gave a score that is not finite.")
             scores.update(zip(batch, values.tolist(), strict=True))
-        return [None if ids is None else scores[ids] for ids in encoded]
+        return [None if one is None else scores[one] for one in encoded]
 
-    def _tokens(self, attempt: Attempt) -> tuple[int, ...] | None:
+    def _tokens(self, attempt: Attempt) -> Encoded | None:
+        row, ends = attempt.row, list[int]()
         try:
-            ids = self.encoder.conversation(attempt.row["prompt"] + attempt.completion, attempt.row.get("tools"))
+            if self.scores_steps:
+                ids, ends = self.encoder.steps(row, [line for line in attempt.text.split("\n") if line.strip()] or [""])
+            else:
+                ids = self.encoder.conversation(row["prompt"] + attempt.completion, row.get("tools"))
         except Unencodable:
             return None
-        return tuple(ids) if len(ids) <= (context_length(self.model.config) or len(ids)) else None
+        return (tuple(ids), tuple(ends)) if len(ids) <= (context_length(self.model.config) or len(ids)) else None
+
+    @torch.no_grad()
+    def _worst_steps(self, batch: Sequence[Encoded]) -> torch.Tensor:
+        """The least of the steps' probabilities of being right."""
+        scores = token_scores(self.model, *_padded(self.model, [ids for ids, _ in batch]))
+        return torch.stack([row[list(ends)].min() for row, (_, ends) in zip(scores, batch, strict=True)]).sigmoid()
 
 
 @torch.no_grad()
 def score_batch(model: PreTrainedModel, conversations: Sequence[Sequence[int]]) -> torch.Tensor:
+    input_ids, attention_mask = _padded(model, conversations)
+    return model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits[:, 0].float()
+
+
+def _padded(model: PreTrainedModel, conversations: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
     rows = [torch.tensor(ids, device=model.device) for ids in conversations]
     input_ids = pad_sequence(rows, True, model.config.get_text_config().pad_token_id)
-    attention_mask = pad_sequence([torch.ones_like(row) for row in rows], True)
-    return model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits[:, 0].float()
+    return input_ids, pad_sequence([torch.ones_like(row) for row in rows], True)

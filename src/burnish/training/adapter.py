@@ -70,6 +70,16 @@ class Adapter(Trainer):
         """The reason, if the loss is not a mean over units and so cannot be computed in parts."""
         return None
 
+    def further_state(self) -> dict[str, torch.Tensor]:
+        """What training changes besides the model, and so a checkpoint must hold."""
+        return {}
+
+    def record(self, **figures: Any) -> None:
+        """For the step's log, which takes their means."""
+        for name, value in figures.items():
+            value = value.detach() if torch.is_tensor(value) else value
+            self._metrics["train" if self.model.training else "eval"][name].append(float(value))
+
     def can_resume_here(self) -> bool:
         return True
 
@@ -146,7 +156,8 @@ class Adapter(Trainer):
     def _changing(self) -> dict[str, torch.Tensor]:
         stored = self.model.state_dict().keys()
         trained = {name: weight.data for name, weight in self.model.named_parameters() if weight.requires_grad}
-        return trained | {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
+        buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
+        return trained | buffers | self.further_state()
 
     def in_parts(self, units: Sequence[Unit], compute: Callable[[list[int]], torch.Tensor]) -> torch.Tensor:
         """A pass without gradients, in micro-batches. `compute` gives a row for each unit of its part."""

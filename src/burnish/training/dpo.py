@@ -9,25 +9,16 @@ from trl import DPOConfig, DPOTrainer
 from burnish.engine.head import Head
 from burnish.errors import BurnishError
 from burnish.models.outputs import distance, evaluating, tolerance
+from burnish.training.adapter import Adapter
 from burnish.training.job import Job
-from burnish.training.reference import WithReference
-
-_REFERENCE_ROWS = 256
+from burnish.training.reference import LiveReference, WithReference
 
 
-class DpoTrainer(DPOTrainer, WithReference):
+class _Dpo(DPOTrainer, Adapter):
     config_class = DPOConfig
     sides = 2
-    reference_columns = ("ref_chosen_logps", "ref_rejected_logps")
-    _prepare_dataset = WithReference._prepare_dataset
+    _prepare_dataset = Adapter._prepare_dataset
     _precompute_ref_logps = WithReference._precompute_ref_logps
-
-    def __init__(self, rows_digest: str, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self.rows_digest = rows_digest
-
-    def reference_settings(self) -> list[Any]:
-        return [self.ld_alpha]
 
     def head(self) -> Head:
         return Head(("entropy", "mean_logits", "top1", *(["log_sum_sq_probs"] if self.use_weighting else [])))
@@ -36,6 +27,27 @@ class DpoTrainer(DPOTrainer, WithReference):
         # The first two sort the batch, and the third is a mean over its tokens.
         coupled = sorted({"aot", "aot_unpaired", "sft"} & set(self.loss_types))
         return f"the {coupled[0]} loss ties a batch's pairs together" if coupled else None
+
+
+class LiveDpoTrainer(LiveReference, _Dpo):
+    """For a reference that moves, or pairs that are not known beforehand."""
+
+    def __init__(self, **arguments: Any) -> None:
+        # Told that the figures come with the data, TRL loads no reference of its own.
+        arguments["args"].precompute_ref_log_probs = True
+        super().__init__(**arguments)
+        self.precompute_ref_logps = False
+
+
+class DpoTrainer(_Dpo, WithReference):
+    reference_columns = ("ref_chosen_logps", "ref_rejected_logps")
+
+    def __init__(self, rows_digest: str, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.rows_digest = rows_digest
+
+    def reference_settings(self) -> list[Any]:
+        return [self.ld_alpha]
 
     def set_up(self, job: Job, undo: ExitStack) -> None:
         super().set_up(job, undo)

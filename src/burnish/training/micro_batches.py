@@ -87,3 +87,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has a type for it."""
     words = ("can't allocate memory", "out of memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)
+
+
+def answer_units(batch: Batch) -> list[Unit]:
+    """TRL's online trainers keep prompts and answers apart."""
+    ids, mask = (torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
+    return units_of(ids, mask, 1)

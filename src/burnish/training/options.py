@@ -34,7 +34,9 @@ _OWNED = {
     "per_device_train_batch_size gradient_accumulation_steps auto_find_batch_size generation_batch_size "
     "average_tokens_across_devices": "Use the stage's `batch_size`, and `resources.micro_batch` for memory.",
     "gradient_checkpointing* activation_checkpointing*": "Use `resources.gradient_checkpointing`.",
-    "precompute_ref_* sync_ref_model ref_model_*": "The reference is the stage's input model, held fixed.",
+    "precompute_ref_*": "A fixed reference's figures are always computed once.",
+    "teacher_model_*": "Use the stage's `teacher`.",
+    "generate_during_eval num_generations_eval": "Use `validation`, or an `evaluate` stage.",
     "reward_weights": "Give each of the stage's `rewards` a `weight`.",
     "fsdp* deepspeed ddp_* parallelism_config accelerator_config local_rank": "A stage runs on one device.",
     "use_liger_kernel liger_*": "Use `resources.liger`.",
@@ -61,9 +63,12 @@ def checked_options(options: Mapping[str, Any], config: type[TrainingArguments])
     for name in ("learning_rate", "num_train_epochs"):
         if checked.get(name, 1) <= 0:
             raise SettingError((name,), "must be above 0.")
+    for name in (name for name in checked if name.startswith("ref_model_") and not checked.get("sync_ref_model")):
+        raise SettingError((name,), "does nothing without `sync_ref_model: true`.")
     if losses := checked.get("loss_type"):
         # TRL finds a wrong name only at the first step, and lists the right ones only in its help.
-        choices = [word for word in fields["loss_type"].metadata["help"].split("'") if word.isidentifier()]
+        about = fields["loss_type"].metadata
+        choices = about.get("choices") or [word for word in about["help"].split("'") if word.isidentifier()]
         for loss in set(losses if isinstance(losses, list) else [losses]) - set(choices):
             raise SettingError(("loss_type",), f"cannot be {loss!r}.{suggest(loss, choices)}")
     return _DEFAULTS | checked
@@ -86,4 +91,5 @@ def build_config(config: type[TrainingArguments], options: Mapping[str, Any], **
     try:
         return config(**fixed | checked | ours)
     except (ValueError, TypeError) as error:
-        raise SettingError((), f"is refused by TRL: {error}") from error
+        who = "TRL" if config.__module__.startswith("trl.") else config.__name__
+        raise SettingError((), f"is refused by {who}: {error}") from error

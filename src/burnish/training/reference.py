@@ -1,5 +1,6 @@
-"""The reference's log-probabilities, computed once, before training, and cached by content."""
+"""The reference of the methods that stay near their input model: as figures computed once, or as a model."""
 
+import copy
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, ClassVar
@@ -7,7 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from datasets import Dataset
+from trl.trainer.callbacks import SyncRefModelCallback
+from trl.trainer.utils import add_fused_lm_head
 
+from burnish.errors import SettingError
 from burnish.models.outputs import evaluating
 from burnish.storage import digest, read_json, write_json
 from burnish.training.adapter import Adapter
@@ -18,13 +22,15 @@ _ROWS_AT_ONCE = 256
 
 
 class WithReference(Adapter):
-    """For TRL's trainers that have `compute_ref_log_probs`."""
+    """Has `compute_ref_log_probs` run before training, and caches what it gives by content."""
 
     reference_columns: ClassVar[tuple[str, ...]]
     rows_digest: str
 
     @classmethod
     def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
+        if options.get("sync_ref_model"):
+            raise SettingError(("sync_ref_model",), "is not for this kind, whose reference is held fixed.")
         return super().own_fields(options, batch_size) | {"precompute_ref_log_probs": True}
 
     def reference_settings(self) -> list[Any]:
@@ -44,7 +50,7 @@ class WithReference(Adapter):
 
     def _with_reference(self, dataset: Dataset, rows_digest: str) -> Dataset:
         job = self.job
-        # TRL has hashed the input model's weights.
+        # The trainer has hashed the input model's weights.
         key = [self._precompute_model_hash, self.bare_model.config.to_json_string(), rows_digest]
         key += [*self.reference_settings(), self.args.bf16, job.hardware.device.type, job.resources.shared_prefix]
         if not (file := job.cache / "reference" / f"{digest(*key, job.resources.micro_batch)}.json").exists():
@@ -71,3 +77,30 @@ class WithReference(Adapter):
             batch = self._prepare_inputs(self.data_collator(list(rows)))
             found.append(self.in_parts(self.units(batch), partial(columns, batch)))
         return torch.cat(found)[order.argsort()].tolist()
+
+
+class LiveReference(Adapter):
+    """A copy of the input model, or under LoRA the model without its adapter. It stands before TRL's class.
+
+    TRL would load the reference again by name, without its pinned commit or new tokens.
+    """
+
+    def __init__(self, args: Any, is_read: bool = True, **arguments: Any) -> None:
+        is_copied = is_read and arguments["peft_config"] is None
+        if (is_synced := args.sync_ref_model) and not is_copied:
+            raise SettingError(("trainer", "sync_ref_model"), "needs a `trainer.beta` above 0, and no `lora`.")
+        copied, args.sync_ref_model = copy.deepcopy(arguments["model"]) if is_copied else None, False
+        super().__init__(args=args, **arguments)
+        self.ref_model, args.sync_ref_model = copied, is_synced
+        if is_synced:
+            self.add_callback(SyncRefModelCallback(copied, self.accelerator))
+
+    def set_up(self, job: Job, undo: ExitStack) -> None:
+        super().set_up(job, undo)
+        if self.ref_model is not None and (head := self.head()):
+            add_fused_lm_head(self.ref_model.eval().requires_grad_(False), temperature=head.temperature)
+            self.attach_engine(self.ref_model, undo)
+
+    def further_state(self) -> dict[str, torch.Tensor]:
+        moving = self.ref_model.named_parameters() if self.ref_model is not None and self.args.sync_ref_model else ()
+        return {f"reference.{name}": weight.data for name, weight in moving}

@@ -1,12 +1,15 @@
 """TRL's Bradley-Terry trainer on our tokens."""
 
+from contextlib import ExitStack
+
 import torch
 from trl import RewardConfig, RewardTrainer
 
 from burnish.errors import BurnishError
 from burnish.models.outputs import distance, evaluating, tolerance
-from burnish.scoring.reward_model import score_batch
+from burnish.scoring.reward_model import SCORES_STEPS, score_batch
 from burnish.training.adapter import Adapter
+from burnish.training.job import Job
 
 
 class RewardModelTrainer(RewardTrainer, Adapter):
@@ -14,6 +17,10 @@ class RewardModelTrainer(RewardTrainer, Adapter):
     model_head = "new_score"
     sides = 2
     _prepare_dataset = Adapter._prepare_dataset
+
+    def set_up(self, job: Job, undo: ExitStack) -> None:
+        super().set_up(job, undo)
+        vars(self.bare_model.config).pop(SCORES_STEPS, None)
 
     def finish(self) -> dict[str, float]:
         """A model that reads its score from a padded position would train well and score nonsense."""

@@ -1,5 +1,6 @@
-"""TRL's ORPO trainer on our tokens. As in TRL, the likelihood term covers the chosen side's prompt too."""
+"""TRL's ORPO and CPO trainers on our tokens. Neither has a reference, and both add a likelihood term."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -10,12 +11,11 @@ from trl.trainer.utils import add_fused_lm_head
 from burnish.data.encoder import IGNORED
 from burnish.engine.head import Head
 from burnish.training.adapter import Adapter
-from burnish.training.experimental import ORPOConfig, ORPOTrainer
+from burnish.training.experimental import CPOConfig, CPOTrainer, ORPOConfig, ORPOTrainer
 from burnish.training.micro_batches import Batch
 
 
-class OrpoTrainer(ORPOTrainer, Adapter):
-    config_class = ORPOConfig
+class _WithoutReference(Adapter):
     sides = 2
 
     def __init__(self, train_dataset: Dataset, **arguments: Any) -> None:
@@ -26,11 +26,18 @@ class OrpoTrainer(ORPOTrainer, Adapter):
         self.train_dataset, self._metrics = train_dataset, self._stored_metrics
         add_fused_lm_head(self.bare_model, outputs=("log_probs", "mean_logits"))
 
+    @abstractmethod
+    def likelihood_mask(self, batch: Batch) -> torch.Tensor:
+        """The chosen sides' tokens that the likelihood term covers."""
+
+    def averages_over_tokens(self) -> bool:
+        return True
+
     def head(self) -> Head:
         return Head(("mean_logits",))
 
     def whole_batch(self, batch: Batch) -> Batch:
-        return batch | {"chosen_tokens": batch["attention_mask"].chunk(2)[0][:, 1:].sum()}
+        return batch | {"chosen_tokens": self.likelihood_mask(batch)[:, 1:].sum()}
 
     def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
         # The likelihood term is a mean over the whole batch's tokens, and the other over its pairs.
@@ -38,14 +45,32 @@ class OrpoTrainer(ORPOTrainer, Adapter):
 
     def concatenated_forward(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, ...]:
         input_ids, mask, is_answer = batch["input_ids"], batch["attention_mask"], batch["completion_mask"]
-        labels = input_ids.masked_fill(torch.cat([mask.chunk(2)[0], is_answer.chunk(2)[1]]) == 0, IGNORED)
+        labels = input_ids.masked_fill(torch.cat([self.likelihood_mask(batch), is_answer.chunk(2)[1]]) == 0, IGNORED)
         routed = {"output_router_logits": True} if self.aux_loss_enabled else {}
         output = model(input_ids=input_ids, attention_mask=mask, labels=labels, fused_lm_head=True, **routed)
-        log_probs, logits = (
-            (x * is_answer[:, 1:]).sum(1) / is_answer.sum(1) for x in (output.log_probs, output.mean_logits)
-        )
+        log_probs, logits = ((x * is_answer[:, 1:]).sum(1) for x in (output.log_probs, output.mean_logits))
+        if self.averages_over_tokens():
+            log_probs = log_probs / is_answer.sum(1)
         likelihood = -output.log_probs.chunk(2)[0].sum() / batch["chosen_tokens"]
-        return *log_probs.chunk(2), *logits.chunk(2), likelihood, output.aux_loss
+        return *log_probs.chunk(2), *(logits / is_answer.sum(1)).chunk(2), likelihood, output.aux_loss
 
     def store_metrics(self, metrics: dict[str, float], train_eval: str = "train") -> None:
-        super().store_metrics(metrics, "train" if self.model.training else "eval")
+        self.record(**metrics)
+
+
+class OrpoTrainer(_WithoutReference, ORPOTrainer, Adapter):
+    config_class = ORPOConfig
+
+    def likelihood_mask(self, batch: Batch) -> torch.Tensor:
+        """As in TRL, with the prompt."""
+        return batch["attention_mask"].chunk(2)[0]
+
+
+class CpoTrainer(_WithoutReference, CPOTrainer, Adapter):
+    config_class = CPOConfig
+
+    def likelihood_mask(self, batch: Batch) -> torch.Tensor:
+        return batch["completion_mask"].chunk(2)[0]
+
+    def averages_over_tokens(self) -> bool:
+        return self.loss_type in ("ipo", "simpo")

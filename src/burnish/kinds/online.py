@@ -1,0 +1,112 @@
+"""What the kinds have in common that train on the model's own answers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from burnish.data.records import View
+from burnish.engine.generation import Generation
+from burnish.errors import SettingError
+from burnish.kinds.answering import AnsweringStage, GeneratingStage
+from burnish.kinds.context import Context
+from burnish.kinds.stage import Result, Survey
+from burnish.kinds.training import TrainingStage
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from burnish.models.loading import ModelHead
+    from burnish.scoring.answers import Prompt
+    from burnish.training.job import Job
+
+
+class OnlineStage(GeneratingStage, TrainingStage):
+    view: ClassVar[View] = "prompts"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _decoding_from_trainer(cls, settings: Any) -> Any:
+        """TRL's configs have these too, and users bring them along."""
+        if not isinstance(settings, dict):
+            return settings
+        trainer, generation = settings.get("trainer", {}), settings.get("generation", {})
+        if not (isinstance(trainer, dict) and isinstance(generation, dict)):
+            return settings
+        moved = {name: value for name, value in trainer.items() if name in Generation.model_fields}
+        for name in moved.keys() & generation.keys():
+            raise ValueError(f"{name} is set in both `trainer` and `generation`; keep the one in `generation`")
+        kept = {name: value for name, value in trainer.items() if name not in moved}
+        return settings | {"trainer": kept, "generation": generation | moved}
+
+    @model_validator(mode="after")
+    def _explores(self) -> Self:
+        if self.generation.temperature == 0:
+            raise ValueError("at `generation.temperature: 0` a prompt's answers are all alike; raise it")
+        return self
+
+    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+        vllm = self.vllm_plan(context, self.model, job.encoder)
+        return {"prompts": prompts, "generation": self.decoding(), "vllm": vllm}
+
+    def run(self, context: Context) -> Result:
+        from burnish.training.routine import train
+        from burnish.training.sampling import prompt_dataset
+
+        job = self.job(context)
+        prompts = self.prompts(context, self.model, job.encoder)
+        if reader := self.on_validation(context):
+            job = replace(job, held_out=reader.prompts(context, self.model, job.encoder, "validation"))
+        arguments = self.trainer_arguments(context, job, prompts)
+        metrics = train(job, self.method(), prompt_dataset(prompts), prompts[0].token_ids, **arguments)
+        return self.result({"rows": len(prompts), **metrics}, context.out)
+
+    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+        """What `check` can try without the models' weights."""
+
+    def survey(self, context: Context) -> Survey:
+        job = self.job(context)
+        if self.data not in context.inputs:
+            return self.estimate_without_rows(job)
+        prompts = self.prompts(context, self.model, job.encoder)
+        self.check_before_training(context, job, prompts)
+        self.on_validation(context)
+        lengths = [len(prompt.token_ids) for prompt in prompts]
+        iterations = self.trainer.get("num_iterations", getattr(self.method().config_class, "num_iterations", 1))
+        batches = len(prompts) // self.batch_size * int(str(iterations))
+        return self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)
+
+    def require_same_tokens(self, context: Context, job: "Job", setting: str) -> None:
+        """Of a model that reads the token ids of the one that is trained."""
+        from burnish.models.loading import load_encoder
+
+        if (name := getattr(self, setting)) not in context.inputs:
+            return
+        if load_encoder(context.model(name), context.chat).tokenizer.get_vocab() != job.encoder.tokenizer.get_vocab():
+            raise SettingError((setting,), f"is {name}, whose tokens are not those of {self.model}.")
+
+    def second_model(
+        self, context: Context, job: "Job", setting: str, head: "ModelHead", is_trained: bool = False
+    ) -> "PreTrainedModel":
+        import torch
+
+        from burnish.models.loading import fit_to_tokenizer, load_model
+
+        self.require_same_tokens(context, job, setting)
+        dtype = torch.float32 if is_trained else job.hardware.dtype
+        model = load_model(context.model(getattr(self, setting)), head, dtype, job.hardware.device)
+        fit_to_tokenizer(model, job.encoder)
+        return model
+
+
+class RewardedStage(AnsweringStage, OnlineStage):
+    def outputs(self) -> list[str]:
+        return [*super().outputs(), *["answers.jsonl"] * bool(self.rewards)]
+
+    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+        scorer = {"scorer": self.scorer(context, prompts, job.encoder)} if self.rewards else {}
+        return super().trainer_arguments(context, job, prompts) | scorer
+
+    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+        self.scorer(context, prompts, job.encoder, with_models=False)

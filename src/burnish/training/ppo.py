@@ -1,0 +1,180 @@
+"""PPO on sampled answers: a clipped policy loss, a value model, and a KL penalty at every token."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, TrainingArguments
+from trl.trainer.utils import disable_dropout_in_model, pad
+
+from burnish.engine.positions import Predictions, predictions, token_scores
+from burnish.models.outputs import WITNESS_TOKENS, evaluating, outputs_on, tolerance
+from burnish.scoring.answers import Prompt
+from burnish.training import ppo_losses
+from burnish.training.hydra import AdapterOff, Branch, Copy, train_only_top
+from burnish.training.job import Job
+from burnish.training.micro_batches import Batch, select
+from burnish.training.own import OwnTrainer
+from burnish.training.sampling import Rewarded
+
+
+@dataclass
+class PPOConfig(TrainingArguments):
+    learning_rate: float = 3e-6
+    value_learning_rate: float | None = None  # by default, the policy's
+    num_iterations: int = 2  # optimiser steps on each batch of answers
+    kl_coef: float = 0.05
+    cliprange: float = 0.2
+    cliprange_value: float = 0.2
+    vf_coef: float = 0.1
+    gamma: float = 1.0
+    lam: float = 0.95
+    whiten_rewards: bool = False
+    whiten_advantages: bool = True
+    missing_eos_penalty: float = 0.0  # taken from the score of an answer that was cut off
+
+    def __post_init__(self) -> None:
+        for name in ("kl_coef", "cliprange", "cliprange_value", "vf_coef", "missing_eos_penalty"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} must not be negative")
+        if not (0 <= self.gamma <= 1 and 0 <= self.lam <= 1 and self.num_iterations >= 1):
+            raise ValueError("gamma and lam must lie between 0 and 1, and num_iterations be at least 1")
+        super().__post_init__()
+
+
+class PpoTrainer(Rewarded, OwnTrainer):
+    config_class = PPOConfig
+
+    def __init__(self, value_model: PreTrainedModel | None, train_layers: int | None, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.value_model, self.train_layers = value_model, train_layers
+        # Without a model of its own, the value is read from the policy's last hidden state.
+        self.critic = value_model or torch.nn.Linear(self.bare_model.get_output_embeddings().weight.shape[1], 1)
+        for weight in () if value_model else self.critic.to(self.args.device).parameters():
+            torch.nn.init.zeros_(weight)
+        if train_layers:
+            train_only_top(self.model, train_layers)
+        if train_layers and value_model:
+            train_only_top(value_model.base_model, train_layers)
+        for model in (self.model, self.critic):
+            disable_dropout_in_model(model)
+
+    def collate(self, rows: list[dict[str, Any]]) -> list[Prompt]:
+        return [self.prompts[row["row"]] for row in rows]
+
+    def steps_on_answers(self) -> int:
+        return self.args.num_iterations
+
+    def set_up(self, job: Job, undo: ExitStack) -> None:
+        self.reference = self._reference(job)
+        super().set_up(job, undo)
+        if isinstance(self.reference, Copy):
+            self.attach_engine(self.reference.model, undo)
+        if self.value_model and (engine := self.attach_engine(self.value_model, undo)):
+            engine.reads_last_token = False
+
+    def _reference(self, job: Job) -> Copy | AdapterOff | Branch:
+        if job.lora is not None:
+            return AdapterOff(self.model)
+        if self.train_layers:
+            branch = Branch(self.model, self.train_layers)
+            run = partial(outputs_on, token_ids=self.prompts[0].token_ids[-WITNESS_TOKENS:])
+            if not (reason := branch.why_wrong(run, tolerance(exact=True))):
+                return branch
+            job.reporter.note(f"The reference is a whole copy of the model, since {reason}.")
+        return Copy(self.model)
+
+    def further_state(self) -> dict[str, torch.Tensor]:
+        return {f"critic.{name}": x.data for name, x in self.critic.named_parameters() if x.requires_grad}
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        optimizer, rate = super().create_optimizer(model), self.args.value_learning_rate or self.args.learning_rate
+        trained = [weight for weight in self.critic.parameters() if weight.requires_grad]
+        optimizer.add_param_group({"params": trained, "lr": rate, "weight_decay": 0.0})
+        return optimizer
+
+    def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:
+        norm = torch.nn.utils.clip_grad_norm_(self.critic.parameters(), self.args.max_grad_norm)
+        self._require_finite("value model's gradient", norm)
+        return super()._clip_grad_norm(model)
+
+    def _accumulate(self, *arguments: Any) -> torch.Tensor | None:
+        self.critic.zero_grad()
+        return super()._accumulate(*arguments)
+
+    def _prepare_inputs(self, prompts: list[Prompt]) -> Batch:
+        if self.state.global_step % self.steps_on_answers() == 0:
+            self.check_learning()
+            self._batch = self._with_advantages(self._scored_answers(prompts))
+        return self._batch
+
+    def _scored_answers(self, prompts: Sequence[Prompt]) -> Batch:
+        answers = self.answer([prompt.token_ids for prompt in prompts])
+        scores = self.totals(prompts, answers)
+        scores -= [self.args.missing_eos_penalty * (ids[-1] not in self.eos_token_ids) for ids in answers]
+        self.record_lengths(answers)
+        scored = np.flatnonzero(~np.isnan(scores)).tolist()
+        rows = [torch.tensor(prompts[index].token_ids + answers[index]) for index in scored]
+        starts = torch.tensor([[len(prompts[index].token_ids)] for index in scored])
+        mask = pad([torch.ones_like(row) for row in rows], 0)
+        batch = {
+            "input_ids": pad(rows, self.processing_class.pad_token_id),
+            "attention_mask": mask,
+            "is_answer": mask.bool() & (torch.arange(mask.shape[1]) >= starts),
+            "scores": torch.tensor(scores[scored], dtype=torch.float32),
+        }
+        return super()._prepare_inputs(batch)
+
+    @torch.no_grad()
+    def _with_advantages(self, batch: Batch) -> Batch:
+        args, is_answer = self.args, batch["is_answer"]
+
+        def read(part: list[int]) -> torch.Tensor:
+            rows = select(batch, part, len(is_answer))
+            ours, theirs = self.reference.both(partial(self._predictions, rows))
+            found = torch.stack([ours.log_probs, theirs.log_probs, self._values(rows, ours)], dim=1)
+            return found.new_zeros(*rows["is_answer"].shape, 3).index_put((rows["is_answer"],), found)
+
+        with evaluating(self.model), self.accelerator.autocast():
+            log_probs, reference, values = self.in_parts(self.units(batch), read).unbind(dim=2)
+        self.record(kl=(log_probs - reference).sum(dim=1).mean())
+        rewards = ppo_losses.token_rewards(batch["scores"], log_probs - reference, is_answer, args.kl_coef)
+        if args.whiten_rewards:
+            rewards = ppo_losses.whitened(rewards, is_answer, keep_mean=True)
+        advantages = ppo_losses.advantages_of(rewards, values, is_answer, args.gamma, args.lam)
+        return batch | {
+            "log_probs": log_probs,
+            "values": values,
+            "returns": advantages + values,
+            "advantages": ppo_losses.whitened(advantages, is_answer) if args.whiten_advantages else advantages,
+        }
+
+    def _predictions(self, batch: Batch, model: torch.nn.Module) -> Predictions:
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        return predictions(model, ids, mask, batch["is_answer"], self.generation.temperature or 1)
+
+    def _values(self, batch: Batch, policy: Predictions) -> torch.Tensor:
+        """Of the state before each token of the answers."""
+        if self.value_model is None:
+            return self.critic(policy.hidden.float())[:, 0].float()
+        scores = token_scores(self.value_model, batch["input_ids"], batch["attention_mask"])
+        return scores[:, :-1][batch["is_answer"][:, 1:]]
+
+    def unit_weights(self, batch: Batch) -> np.ndarray:
+        return batch["is_answer"].sum(dim=1).cpu().numpy()
+
+    def compute_loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        old = {name: batch[name][batch["is_answer"]] for name in ("log_probs", "values", "returns", "advantages")}
+        with self.accelerator.autocast():
+            now = self._predictions(batch, model)
+            values = self._values(batch, now)
+        policy = ppo_losses.policy_losses(now.log_probs, old["log_probs"], old["advantages"], self.args.cliprange)
+        value = ppo_losses.value_losses(values, old["values"], old["returns"], self.args.cliprange_value)
+        is_clipped = ((now.log_probs - old["log_probs"]).exp() - 1).abs() > self.args.cliprange
+        self.record(policy_loss=policy.mean(), value_loss=value.mean(), entropy=now.entropy.mean())
+        self.record(clip_ratio=is_clipped.float().mean())
+        return policy.mean() + self.args.vf_coef * value.mean()

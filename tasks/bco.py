@@ -1,0 +1,22 @@
+"""Binary classifier optimisation: the log-ratio to the reference learns to tell good answers from bad ones."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from burnish.kinds.training import OfflineStage
+
+if TYPE_CHECKING:
+    from burnish.data.encoding import Encoded
+    from burnish.training.adapter import Adapter
+
+
+class Bco(OfflineStage):
+    view: ClassVar = "unpaired"
+    form: ClassVar = "unpaired"
+
+    def method(self) -> "type[Adapter]":
+        from burnish.training.bco import BcoTrainer
+
+        return BcoTrainer
+
+    def trainer_arguments(self, encoded: "Encoded") -> dict[str, Any]:
+        return {"rows_digest": encoded.digest}

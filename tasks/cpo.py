@@ -1,0 +1,17 @@
+"""Contrastive preference optimisation, and SimPO: preferences without a reference model."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from burnish.kinds.training import PairStage
+
+if TYPE_CHECKING:
+    from burnish.training.adapter import Adapter
+
+
+class Cpo(PairStage):
+    form: ClassVar = "pairs"
+
+    def method(self) -> "type[Adapter]":
+        from burnish.training.reference_free import CpoTrainer
+
+        return CpoTrainer

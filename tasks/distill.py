@@ -1,0 +1,34 @@
+"""On-policy distillation: the model answers, and learns the teacher's distribution at each of its own tokens."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from burnish.kinds.context import Context
+from burnish.kinds.online import OnlineStage
+from burnish.kinds.stage import Input, Product
+
+if TYPE_CHECKING:
+    from burnish.scoring.answers import Prompt
+    from burnish.training.adapter import Adapter
+    from burnish.training.job import Job
+
+
+class Distill(OnlineStage):
+    teacher: str = Field(min_length=1)
+
+    def method(self) -> "type[Adapter]":
+        from burnish.training.distill import DistillTrainer
+
+        return DistillTrainer
+
+    def inputs(self) -> list[Input]:
+        return [*super().inputs(), Input(("teacher",), self.teacher, (Product.model,))]
+
+    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+        teacher = self.second_model(context, job, "teacher", "language")
+        return super().trainer_arguments(context, job, prompts) | {"teacher": teacher}
+
+    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+        self.require_same_tokens(context, job, "teacher")

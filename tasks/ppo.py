@@ -1,0 +1,49 @@
+"""Proximal policy optimisation: one answer to each prompt, with a value model as its baseline."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from burnish.kinds.context import Context
+from burnish.kinds.online import RewardedStage
+from burnish.kinds.stage import Input, Product
+
+if TYPE_CHECKING:
+    from burnish.scoring.answers import Prompt
+    from burnish.training.adapter import Adapter
+    from burnish.training.job import Job
+
+
+class Ppo(RewardedStage):
+    value_model: str | None = Field(None, min_length=1)  # a reward model. By default, a head on the policy.
+    train_layers: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_freeze(self) -> Self:
+        if self.train_layers and self.lora is not None:
+            raise ValueError("give `train_layers` or `lora`, which has `layers_to_transform` for this")
+        return self
+
+    def method(self) -> "type[Adapter]":
+        from burnish.training.ppo import PpoTrainer
+
+        return PpoTrainer
+
+    def inputs(self) -> list[Input]:
+        value = [Input(("value_model",), self.value_model, (Product.reward_model,))] if self.value_model else []
+        return [*super().inputs(), *value]
+
+    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+        value = self.second_model(context, job, "value_model", "score", is_trained=True) if self.value_model else None
+        own = {"value_model": value, "train_layers": self.train_layers}
+        return super().trainer_arguments(context, job, prompts) | own
+
+    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+        from burnish.models.loading import empty_model
+        from burnish.training.hydra import train_only_top
+
+        super().check_before_training(context, job, prompts)
+        self.require_same_tokens(context, job, "value_model")
+        if self.train_layers:
+            train_only_top(empty_model(job.source, "language"), self.train_layers)

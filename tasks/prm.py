@@ -1,0 +1,23 @@
+"""A process reward model, which scores each step of an answer."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from burnish.kinds.stage import Product
+from burnish.kinds.training import OfflineStage
+
+if TYPE_CHECKING:
+    from burnish.training.adapter import Adapter
+
+
+class Prm(OfflineStage):
+    view: ClassVar = "steps"
+    form: ClassVar = "steps"
+    starts_from: ClassVar = (Product.model, Product.reward_model)
+
+    def product(self) -> Product:
+        return Product.reward_model
+
+    def method(self) -> "type[Adapter]":
+        from burnish.training.prm import PrmTrainer
+
+        return PrmTrainer

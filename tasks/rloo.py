@@ -1,0 +1,15 @@
+"""REINFORCE leave-one-out: an answer's baseline is the mean reward of the other answers to its prompt."""
+
+from typing import TYPE_CHECKING
+
+from burnish.kinds.online import RewardedStage
+
+if TYPE_CHECKING:
+    from burnish.training.adapter import Adapter
+
+
+class Rloo(RewardedStage):
+    def method(self) -> "type[Adapter]":
+        from burnish.training.rloo import RlooTrainer
+
+        return RlooTrainer

@@ -1,0 +1,55 @@
+import shutil
+from math import sqrt
+
+import pytest
+import torch
+from stage_runs import context
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from burnish.errors import UserError
+from burnish.kinds.registry import load_kind
+from burnish.models import blending
+
+
+def merged(folder, settings, **inputs):
+    load_kind("merge").model_validate(settings).run(given := context(folder, **inputs))
+    return given.out / "model"
+
+
+def test_slerp_follows_the_arc():
+    x, y = torch.eye(2)
+    assert blending.slerp(x, y, 1 / 3).tolist() == pytest.approx([sqrt(3) / 2, 1 / 2])
+    assert blending.slerp(x, 3 * x, 0.5).tolist() == [2, 0]
+    assert blending.slerp(0 * x, y, 0.5).tolist() == [0, 0.5]
+
+
+def test_ties_trims_elects_and_averages_those_that_agree():
+    changes = torch.tensor([[4.0, -1, 3, 0.1], [2, 5, 0.2, -0.1], [-3, -2, 0.1, 0.1]])
+    # The largest half of each stays: [4 0 3 0], [2 5 0 0] and [-3 -2 0 0].
+    result = blending.ties(list(1 + changes), torch.ones(4), [1 / 3] * 3, density=0.5, scale=2)
+    assert result.tolist() == pytest.approx([7, 11, 7, 1])
+
+
+@pytest.mark.parametrize("shard_bytes", [2**30, 20_000])
+def test_a_linear_merge_loads_as_the_weighted_mean(tmp_path, tiny, tuned, monkeypatch, shard_bytes):
+    monkeypatch.setattr(blending, "SHARD_BYTES", shard_bytes)
+    folder = merged(tmp_path, {"models": ["a", {"model": "b", "weight": 3}]}, a=tiny, b=tuned)
+    assert (folder / "model.safetensors").exists() == (shard_bytes == 2**30)
+    ours, a, b = (AutoModelForCausalLM.from_pretrained(one).state_dict() for one in (folder, tiny, tuned))
+    assert all(torch.allclose(ours[name], (a[name] + 3 * b[name]) / 4, atol=1e-6) for name in a)
+    assert AutoTokenizer.from_pretrained(folder).chat_template == AutoTokenizer.from_pretrained(tuned).chat_template
+
+
+@pytest.mark.parametrize("settings", [{"method": "slerp"}, {"method": "ties", "density": 1}], ids=str)
+def test_a_model_merged_with_itself_stays_as_it_is(tmp_path, tiny, tuned, settings):
+    folder = merged(tmp_path, settings | {"models": ["a", "b"]}, base=tiny, a=tuned, b=tuned)
+    ours, theirs = (AutoModelForCausalLM.from_pretrained(one).state_dict() for one in (folder, tuned))
+    assert all(torch.allclose(ours[name], theirs[name], atol=1e-6) for name in theirs)
+
+
+def test_models_of_other_shapes_are_refused(tmp_path, tiny):
+    other, model = shutil.copytree(tiny, tmp_path / "other"), AutoModelForCausalLM.from_pretrained(tiny)
+    model.resize_token_embeddings(600, mean_resizing=False)
+    model.save_pretrained(other)
+    with pytest.raises(UserError, match=r"a and b cannot be merged: the weight .* has the shapes"):
+        merged(tmp_path, {"models": ["a", "b"]}, a=tiny, b=other)

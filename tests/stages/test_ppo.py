@@ -1,0 +1,154 @@
+"""PPO's arithmetic against values worked out by hand, and its shared trunk against a whole copy."""
+
+import copy
+import shutil
+from math import log
+
+import pytest
+import torch
+import transformers
+from stage_runs import SHORT, edit_json, reward_file, run
+from torch.nn.functional import log_softmax
+
+from burnish.engine.positions import answer_positions, predictions
+from burnish.storage import read_json
+from burnish.training import ppo_losses
+from burnish.training.hydra import Branch, find_blocks
+
+IS_ANSWER = torch.tensor([[False, True, True, True], [False, False, True, False]])
+
+
+def test_rewards_and_advantages():
+    kl = torch.tensor([[9.0, 1, 2, 3], [9, 9, 4, 9]])
+    rewards = ppo_losses.token_rewards(torch.tensor([1.0, 2]), kl, IS_ANSWER, kl_coef=0.1)
+    assert rewards.flatten().tolist() == pytest.approx([0, -0.1, -0.2, 0.7, 0, 0, 1.6, 0])
+    values = torch.tensor([[9.0, 0.5, 0.4, 0.2], [9, 9, 1, 9]])
+    # The surprises are -0.1 + 0.36 - 0.5, -0.2 + 0.18 - 0.4 and 0.7 - 0.2. Each later one counts 0.45 times.
+    advantages = ppo_losses.advantages_of(rewards, values, IS_ANSWER, gamma=0.9, lam=0.5)
+    assert advantages.flatten().tolist() == pytest.approx([0, -0.32775, -0.195, 0.5, 0, 0, 0.6, 0])
+
+
+def test_whitening_reads_only_the_answers():
+    values = torch.tensor([[9.0, 1, 1, 5], [9, 9, 5, 9]])
+    assert ppo_losses.whitened(values, IS_ANSWER).flatten().tolist() == pytest.approx([0, -1, -1, 1, 0, 0, 1, 0])
+    assert ppo_losses.whitened(values, IS_ANSWER, keep_mean=True)[IS_ANSWER].tolist() == pytest.approx([2, 2, 4, 4])
+
+
+def test_clipping_only_ever_makes_a_loss_worse():
+    ratios, advantages = torch.tensor([log(2), log(2), log(0.5), log(0.5)]), torch.tensor([1.0, -1, 1, -1])
+    assert ppo_losses.policy_losses(ratios, torch.zeros(4), advantages, 0.2).tolist() == pytest.approx(
+        [-1.2, 2, -0.5, 0.8]
+    )
+    values = ppo_losses.value_losses(torch.tensor([1.0, -1, 0.1]), torch.zeros(3), torch.ones(3), 0.2)
+    assert values.tolist() == pytest.approx([0.32, 2, 0.405])
+
+
+def test_the_first_loss_is_that_of_the_scores_alone(tmp_path, tuned, requests_data):
+    """With no KL yet, values of 0 and `lam: 1`, each token's advantage and return are its answer's score."""
+    options = {"max_steps": 1, "learning_rate": 1e-3, "lam": 1, "whiten_advantages": False, "missing_eos_penalty": 2}
+    settings = {"generation": {"max_new_tokens": 15}, "batch_size": 16, "trainer": options}
+    (tmp_path / "seen.py").write_text(
+        "import json\ndef ids(completion_ids):\n    open(__file__ + '.json', 'w').write(json.dumps(completion_ids))\n"
+        "    return [len(one) / 10 for one in completion_ids]\n"
+    )
+    settings["rewards"] = [{"name": "seen.py:ids", "self_test": False}]
+    ran = run("ppo", settings, tmp_path, base=tuned, data=requests_data, resources={"micro_batch": 3})
+    stop = transformers.AutoTokenizer.from_pretrained(tuned).convert_tokens_to_ids("<|end|>")
+    answers = read_json(tmp_path / "seen.py.json")
+    scores = torch.tensor([len(ids) / 10 - 2 * (ids[-1] != stop) for ids in answers for _ in ids])
+    assert len({ids[-1] == stop for ids in answers}) == 2
+    assert ran.curve("loss") == pytest.approx([float(-scores.mean() + 0.1 * scores.square().mean() / 2)], rel=1e-5)
+
+
+SIZES = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "pad_token_id": 0}
+WIDE = {"intermediate_size": 32, "num_key_value_heads": 2}
+ARCHITECTURES = {
+    "llama": WIDE,
+    "mistral": WIDE,
+    "qwen3": WIDE,
+    "qwen3_moe": WIDE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma3_text": WIDE | {"head_dim": 8},
+    "phi3": WIDE,
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 32},
+    "gptj": {"rotary_dim": 4},
+    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 32},
+    "bloom": {},
+    "lfm2": WIDE | {"layer_types": ["conv", "full_attention", "conv"]},
+}
+
+
+def random_model(name):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **SIZES, **ARCHITECTURES[name])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@torch.no_grad()
+def test_the_branch_is_the_reference_and_runs_the_trunk_once(name):
+    policy, ids = random_model(name), torch.randint(1, 512, (2, 9))
+    reference, branch, blocks, calls = copy.deepcopy(policy), Branch(policy, 1), find_blocks(policy), []
+    assert len(blocks) == 3
+    assert branch.why_wrong(lambda model: model(ids, use_cache=False).logits, 1e-6) is None
+    for weight in blocks[-1].parameters():
+        weight.add_(torch.randn_like(weight) / 10)
+    next(blocks[0].children()).register_forward_hook(lambda *_: calls.append(1))
+    found = branch.both(lambda model: predictions(model, ids, torch.ones_like(ids), (torch.arange(9) > 4).expand(2, 9)))
+    assert len(calls) == 1
+    for ours, model in zip(found, (policy, reference), strict=True):
+        expected = log_softmax(model(ids, use_cache=False).logits[:, 4:-1], dim=2).gather(2, ids[:, 5:, None])
+        assert torch.allclose(ours.log_probs, expected.flatten(), atol=1e-5)
+    assert not torch.allclose(found[0].log_probs, found[1].log_probs, atol=1e-4)
+
+
+def test_a_trunk_that_shares_the_top_blocks_weights_is_found_out():
+    policy, ids = random_model("llama"), torch.randint(1, 512, (2, 9))
+    policy.model.layers[0].mlp = policy.model.layers[-1].mlp
+    assert "off by" in Branch(policy, 1).why_wrong(lambda model: model(ids).logits, 5e-5)
+
+
+def test_only_the_top_blocks_train_and_a_copy_would_give_the_same(tmp_path, tuned, requests_data, monkeypatch):
+    settings = {"rewards": ["json_fields"], "generation": SHORT, "limit": 16, "train_layers": 1}
+    settings["trainer"] = {"learning_rate": 1e-3, "kl_coef": 0.5}
+    shared = run("ppo", settings, tmp_path / "shared", base=tuned, data=requests_data)
+    monkeypatch.setattr(Branch, "why_wrong", lambda *_: "the test says so")
+    copied = run("ppo", settings, tmp_path / "copied", base=tuned, data=requests_data)
+    assert copied.reporter.said("whole copy") and not shared.reporter.said("whole copy")
+    assert shared.reporter.points[3]["kl"] == pytest.approx(copied.reporter.points[3]["kl"], abs=1e-5)
+    assert abs(shared.reporter.points[3]["kl"]) > 1e-3
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(x).state_dict() for x in (tuned, shared.out / "model")
+    )
+    assert {name.split(".")[2] for name in before if not before[name].equal(after[name])} == {"1"}
+
+
+def test_rows_padded_on_the_left_are_moved_to_the_start():
+    ids = torch.tensor([[0, 0, 5, 6, 7, 0], [1, 2, 3, 4, 8, 9]])
+    moved, mask, cells = answer_positions(ids, (ids > 0).long(), 2)
+    assert moved.tolist() == [[5, 6, 7, 0, 0, 0], [1, 2, 3, 4, 8, 9]]
+    assert mask.equal((moved > 0).long())
+    assert cells.tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "gpt2" else pytest.param(name, marks=pytest.mark.slow) for name in ARCHITECTURES]
+)
+def test_five_methods_train_it_whatever_its_config_calls_it(tmp_path, tiny, pairs_data, name):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    random_model(name).save_pretrained(base)
+    edit_json(base / "config.json", architectures=None if len(name) % 2 else ["LLaMAForCausalLM"])
+    for kind in ("sft", "reward", "dpo", "grpo", "ppo"):
+        settings = {"limit": 8, "batch_size": 4, "trainer": {"learning_rate": 1e-3}}
+        if kind in ("grpo", "ppo"):
+            reward_file(
+                tmp_path / kind, "def first(completion_ids):\n    return [ids[0] % 7 for ids in completion_ids]\n"
+            )
+            settings |= {
+                "rewards": [{"name": "rewards.py:first", "self_test": False}],
+                "generation": {"max_new_tokens": 4},
+            }
+        settings |= {"train_layers": 1} if kind == "ppo" else {}
+        ran = run(kind, settings, tmp_path / kind, base=base, data=pairs_data)
+        assert ran.metrics["final/grad_norm"] > 0
+        assert not ran.reporter.said("whole copy")
