@@ -8,6 +8,7 @@ from burnish.data.sources import Source
 from burnish.errors import Key
 from burnish.kinds.context import Context
 from burnish.kinds.stage import BASE, HubDataset, Input, Product, Result, Stage
+from burnish.plugins import Use
 
 
 class Prepare(Stage, Curation):
@@ -27,6 +28,9 @@ class Prepare(Stage, Curation):
     def files(self) -> dict[Key, str]:
         sources = self.all_sources()
         return super().files() | {(*key, "path"): one.path for key, one in sources if one.path and not one.stage}
+
+    def plugin_uses(self) -> list[Use]:
+        return [("shape", source.shape) for _, source in self.all_sources() if source.shape]
 
     def hub_datasets(self) -> list[HubDataset]:
         return [HubDataset((*key, "hub"), one.hub, one.revision) for key, one in self.all_sources() if one.hub]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from burnish import plugins
 from burnish.data.cells import BadRow, RawRow, as_text, parse_json, quoted, truth
 from burnish.data.columns import find_column, unknown_columns
 from burnish.data.files import File, files_of
@@ -18,6 +19,7 @@ from burnish.data.records import Record, Shape, shape_of
 from burnish.data.shaping import Shaper
 from burnish.data.sources import Scalar, Source
 from burnish.errors import UserError, suggest
+from burnish.user_code import located
 
 _CHUNK_ROWS = 1024
 _CHUNK_CHARACTERS = 4_000_000
@@ -71,7 +73,7 @@ def rows_of(chunk: Chunk) -> Iterator[Row]:
     where = chunk.source.where
     for number, raw in chunk.rows:
         try:
-            fields = _fields(raw)
+            fields = _fields(raw, chunk.source)
             if not where or _passes(fields, where):
                 record = fields if chunk.is_prepared else shaper.record(fields)
                 yield Row(chunk.file, number, record, None, fields)
@@ -92,7 +94,20 @@ def _cut(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
         yield chunk
 
 
-def _fields(raw: str | bytes | BadRow) -> dict[str, Any]:
+def _fields(raw: str | bytes | BadRow, source: Source) -> dict[str, Any]:
+    fields = _parsed(raw)
+    if source.shape is None:
+        return fields
+    try:
+        shaped = plugins.added("shape")[source.shape](fields)
+    except Exception as error:
+        raise BadRow(f"the shape {source.shape} raised {located(error, None)}. Mend the row or the plugin.") from error
+    if not isinstance(shaped, dict):
+        raise BadRow(f"the shape {source.shape} gave {shaped!r:.40} instead of a mapping of columns.")
+    return shaped
+
+
+def _parsed(raw: str | bytes | BadRow) -> dict[str, Any]:
     if isinstance(raw, BadRow):
         raise raw
     value = parse_json(raw, "the row")
@@ -113,7 +128,7 @@ def _detect_shape(file: File, rows: list[RawRow], source: Source) -> Shape | Non
     columns: dict[str, None] = {}
     for _, raw in rows:
         with suppress(BadRow):
-            fields = _fields(raw)
+            fields = _fields(raw, source)
             columns.update(dict.fromkeys(fields))
             if _passes(fields, source.where):
                 shapes[shape_of(shaper.record(fields))] += 1

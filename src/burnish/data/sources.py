@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from burnish import plugins
 from burnish.errors import UserError, suggest
 from burnish.settings import Shorthand
 
@@ -24,6 +25,7 @@ class Source(Shorthand):
     revision: str | None = None
     # The part to read: a dataset's split, a workbook's sheet, or the key of a JSON file that holds the rows.
     split: str | None = None
+    shape: str | None = None  # a plugin's, through which each row passes first
     # Ours: theirs. None says that no column plays this part, whatever its name.
     columns: dict[str, str | None] = Field(default_factory=dict)
     # Theirs: ours.
@@ -38,6 +40,13 @@ class Source(Shorthand):
     @classmethod
     def _numbered_speakers(cls, value: Any) -> Any:
         return {str(name): role for name, role in value.items()} if isinstance(value, dict) else value
+
+    @field_validator("shape")
+    @classmethod
+    def _is_added(cls, name: str | None) -> str | None:
+        if name is not None and name not in (known := plugins.added("shape")):
+            raise ValueError(f"no plugin adds the shape {name}, and burnish's own need no name.{suggest(name, known)}")
+        return name
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -15,6 +15,7 @@ from burnish.errors import Key, SettingError, under
 from burnish.kinds.context import Context
 from burnish.kinds.reading import ReadingStage
 from burnish.kinds.stage import BASE, Input, Product, Survey
+from burnish.plugins import Use
 from burnish.scoring.settings import Reward
 from burnish.settings import Resources
 from burnish.storage import digest
@@ -96,6 +97,9 @@ class AnsweringStage(GeneratingStage):
 
     def files(self) -> dict[Key, str]:
         return super().files() | {("rewards", i): one.file_read for i, one in enumerate(self.rewards) if one.file_read}
+
+    def plugin_uses(self) -> list[Use]:
+        return [*super().plugin_uses(), *(("reward", reward.name) for reward in self.rewards if reward.name)]
 
     def needs_verifying(self) -> bool:
         return super().needs_verifying() or any(reward.file or reward.args for reward in self.rewards)

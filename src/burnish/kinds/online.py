@@ -59,7 +59,7 @@ class OnlineStage(GeneratingStage, TrainingStage):
         if reader := self.on_validation(context):
             job = replace(job, held_out=reader.prompts(context, self.model, job.encoder, "validation"))
         arguments = self.trainer_arguments(context, job, prompts)
-        metrics = train(job, self.method(), prompt_dataset(prompts), prompts[0].token_ids, **arguments)
+        metrics = train(job, self.trainer_class(), prompt_dataset(prompts), prompts[0].token_ids, **arguments)
         return self.result({"rows": len(prompts), **metrics}, context.out)
 
     def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
@@ -73,7 +73,7 @@ class OnlineStage(GeneratingStage, TrainingStage):
         self.check_before_training(context, job, prompts)
         self.on_validation(context)
         lengths = [len(prompt.token_ids) for prompt in prompts]
-        iterations = self.trainer.get("num_iterations", getattr(self.method().config_class, "num_iterations", 1))
+        iterations = self.trainer.get("num_iterations", getattr(self.trainer_class().config_class, "num_iterations", 1))
         batches = len(prompts) // self.batch_size * int(str(iterations))
         return self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)
 

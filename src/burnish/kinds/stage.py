@@ -16,6 +16,7 @@ from pydantic import Field
 from burnish.data.records import Shape, View
 from burnish.errors import Key
 from burnish.kinds.context import Context, Location
+from burnish.plugins import Use
 from burnish.settings import Resources, Settings
 
 BASE = "base"
@@ -110,6 +111,10 @@ class Stage(Settings):
     def files(self) -> dict[Key, str]:
         """The user's files, folders and globs that it reads."""
         return {("deps", index): path for index, path in enumerate(self.deps)}
+
+    def plugin_uses(self) -> list[Use]:
+        """The rewards, shapes and callbacks that its settings name. A plugin behind one is part of its identity."""
+        return []
 
     def hub_datasets(self) -> list[HubDataset]:
         return []

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from burnish import markdown
+from burnish import markdown, plugins
 from burnish.data.chat import Supervise
 from burnish.data.records import View
-from burnish.errors import SettingError
+from burnish.errors import SettingError, suggest
 from burnish.kinds.context import Context, Location
 from burnish.kinds.reading import SMOKE_ROWS, ReadingStage
+from burnish.kinds.registry import load_kind
 from burnish.kinds.stage import BASE, Input, Product, Result, Survey
 from burnish.settings import Resources, Validation
 from burnish.storage import read_json, write_json
@@ -46,6 +47,14 @@ class TrainingStage(ReadingStage):
     validation: Validation | None = None
     keep_checkpoints: NonNegativeInt = 0  # evenly spaced steps, which stay as models
     save: Literal["model", "adapter"] = "model"
+    callbacks: list[str] = Field(default_factory=list)
+
+    @field_validator("callbacks")
+    @classmethod
+    def _are_added(cls, names: list[str]) -> list[str]:
+        for name in set(names) - (known := plugins.added("callback")).keys():
+            raise ValueError(f"no plugin adds the callback {name}.{suggest(name, known)}")
+        return names
 
     @field_validator("lora", "validation", mode="before")
     @classmethod
@@ -61,6 +70,14 @@ class TrainingStage(ReadingStage):
     @abstractmethod
     def method(self) -> "type[Adapter]":
         """Import the trainer."""
+
+    def trainer_class(self) -> "type[Adapter]":
+        """The kind's own, or what a plugin has made of that."""
+        replacements = [one for kind, one in plugins.added("trainer").items() if load_kind(kind) is type(self)]
+        return replacements[0](self.method()) if replacements else self.method()
+
+    def plugin_uses(self) -> list[plugins.Use]:
+        return [*super().plugin_uses(), *(("callback", name) for name in self.callbacks)]
 
     def product(self) -> Product:
         return Product.model
@@ -113,7 +130,7 @@ class TrainingStage(ReadingStage):
     def verify(self, root: Path) -> None:
         from burnish.training.routine import verify
 
-        verify(self.method(), self.batch_size, self.trainer, self.lora)
+        verify(self.trainer_class(), self.batch_size, self.trainer, self.lora)
 
     def extra_devices(self, resources: Resources, device_type: str) -> int:
         if resources.liger and not (device_type == "cuda" and find_spec("liger_kernel")):
@@ -121,7 +138,7 @@ class TrainingStage(ReadingStage):
         return super().extra_devices(resources, device_type)
 
     def warm_up(self) -> None:
-        self.method()
+        self.trainer_class()
 
     def job(self, context: Context) -> "Job":
         from burnish.models.hardware import Hardware
@@ -151,23 +168,26 @@ class TrainingStage(ReadingStage):
             saves_adapter_alone=self.save == "adapter",
             base=(name, context.content_id(self.model) if is_merged_later else ""),
             is_smoke=context.is_smoke,
+            callbacks=[plugins.added("callback")[name] for name in self.callbacks],
         )
 
     def estimate_without_rows(self, job: "Job") -> Survey:
         from burnish.training.footprint import training_footprint
 
         return Survey(
-            None, None, None, *training_footprint(job, self.method().model_head, job.hardware.batch_tokens, 0)
+            None, None, None, *training_footprint(job, self.trainer_class().model_head, job.hardware.batch_tokens, 0)
         )
 
     def estimate(self, job: "Job", rows: int, tokens: int, longest: int, batches: int) -> Survey:
         from burnish.training.footprint import training_footprint
         from burnish.training.routine import config_for
 
-        config = config_for(self.method(), self.trainer, self.batch_size, use_cpu=True, bf16=False)
+        config = config_for(self.trainer_class(), self.trainer, self.batch_size, use_cpu=True, bf16=False)
         steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
         step_tokens = tokens * config.per_device_train_batch_size // rows
-        return Survey(rows, tokens, steps, *training_footprint(job, self.method().model_head, step_tokens, longest))
+        return Survey(
+            rows, tokens, steps, *training_footprint(job, self.trainer_class().model_head, step_tokens, longest)
+        )
 
     def result(self, metrics: dict[str, float], out: Path | None = None) -> Result:
         weights = (
@@ -181,7 +201,7 @@ class TrainingStage(ReadingStage):
             f"Trained from {markdown.escape(self.model)} on {markdown.escape(self.data)} ({weights}). "
             f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
         )
-        headline = self.method().headline
+        headline = self.trainer_class().headline
         summary = f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}"
         if self.validation:
             summary += f"; kept step {metrics['kept_step']}, at {metrics[f'validation/{headline}']:.3f} on validation"
@@ -222,11 +242,11 @@ class OfflineStage(TrainingStage):
         witness = [token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())]
         supervise, packing = self.layout()
         check = None
-        if self.method().model_head == "language":
+        if self.trainer_class().model_head == "language":
             cuts = self.overlong == "truncate" or packing == "wrapped"
             expected = first_kept(self.records(context), job.encoder, supervise, max_length, cuts)
             check = partial(check_labels, expected=expected) if expected else None
-        metrics = train(job, self.method(), dataset, witness, check, **self.trainer_arguments(encoded))
+        metrics = train(job, self.trainer_class(), dataset, witness, check, **self.trainer_arguments(encoded))
         counts = {
             "rows": encoded.rows,
             "tokens": encoded.tokens,

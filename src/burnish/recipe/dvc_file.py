@@ -21,15 +21,16 @@ def dvc_path(graph: Graph) -> Path:
 
 
 def wiring_digest(graph: Graph) -> str:
-    parents = [document.name for document in graph.recipe.document.chain()[1:]]
+    parents = [document.name for document in graph.recipe.document.chain()[1:]] + list(graph.recipe.plugins)
     return digest([_stage(step) for step in graph.steps.values()], bool(graph.hub_references), *parents)[:12]
 
 
 def dvc_stages(graph: Graph) -> dict[str, dict[str, Any]]:
     recipe = graph.recipe
+    deps = [*[recipe.workspace.relative(lock_file(recipe))] * bool(graph.hub_references), *recipe.plugins]
     plan = {
         "cmd": shlex.join(["burnish", "plan", recipe.document.name, "--expect", wiring_digest(graph)]),
-        **({"deps": [recipe.workspace.relative(lock_file(recipe))]} if graph.hub_references else {}),
+        **({"deps": deps} if deps else {}),
         "params": [{document.name: None} for document in recipe.document.chain()],
         # It persists, so that a typo in the recipe deletes nothing.
         "outs": [{f"out/{recipe.name}/{PLAN}": {"cache": False, "persist": True}}],

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
+from burnish import plugins
 from burnish.errors import SettingError
 from burnish.kinds.context import Location
 from burnish.kinds.reading import check_shapes
@@ -151,12 +152,15 @@ class _Builder:
             return
         inputs = {label: Location(stage=step.name, path=step.spec.folder) for label, step in parts.items()}
         deps = [path for step in parts.values() for path in step.outs if not path.endswith(COMMON_OUTPUTS[1:])]
-        yield self._step(name, name, folder, stage, inputs=inputs, deps=deps)
+        origins = plugins.origins(self._plugin_uses(name, stage))
+        deps += [file for file, version in origins.items() if version is None]
+        yield self._step(name, name, folder, stage, inputs=inputs, deps=deps, plugins=origins)
 
     def _reading_step(self, name: str, step: str, folder: str, stage: Stage) -> Step:
         inputs = {wanted.name: self.inputs[name][wanted.name] for wanted in stage.inputs()}
         training_data: dict[str, Location] = {}
         files, stages, outputs = dict(stage.files()), {}, []
+        uses = self._plugin_uses(name, stage)
         for wanted in stage.inputs():
             training_data |= self._training_data(inputs[wanted.name]) if wanted.with_training_data else {}
             if (source := inputs[wanted.name].stage) is None:
@@ -169,8 +173,11 @@ class _Builder:
                 inputs[ORIGIN] = theirs[one.name]
             if wanted.with_settings:
                 stages[source] = self.recipe.entries[source].kind, behind.model_dump(mode="json", exclude_defaults=True)
+                uses += self._plugin_uses(source, behind)
                 outputs += [f"{stage_folder(self.recipe, source)}/{output}" for output in behind.outputs()]
                 files |= {(*wanted.key, *key): pattern for key, pattern in behind.files().items()}
+        origins = plugins.origins(uses)
+        files |= {("plugins", file): file for file, version in origins.items() if version is None}
         if stage.uses_chat and (template := self.recipe.chat.template_file()):
             files["chat_template",] = str(template)
         inputs = {key: self.with_base(found) for key, found in inputs.items()}
@@ -191,7 +198,12 @@ class _Builder:
             training_data=training_data,
             dataset_commits=commits,
             stages=stages,
+            plugins=origins,
         )
+
+    def _plugin_uses(self, name: str, stage: Stage) -> list[plugins.Use]:
+        kind = self.recipe.entries[name].kind
+        return [("kind", kind), ("trainer", kind), *stage.plugin_uses()]
 
     def _training_data(self, model: Location) -> dict[str, Location]:
         data = dict(self.past_data.get(str(model.path), {}))

@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic import Field
 
+from burnish import plugins
 from burnish.data.chat import ChatFormat
-from burnish.errors import SettingError, suggest, under
+from burnish.errors import SettingError, UserError, suggest, under
 from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.stage import BASE, Stage
 from burnish.recipe.document import Document
@@ -29,6 +30,7 @@ class TopLevel(ChatFormat):
     seed: int = Field(0, ge=0, lt=2**32)
     trust_remote_code: bool = False
     resources: Resources = Resources()
+    plugins: list[str] = Field(default_factory=list)
     stages: dict[Any, Any] = Field(min_length=1)
 
 
@@ -54,6 +56,7 @@ class Recipe:
     entries: dict[str, Entry]
     resources: Resources = field(default_factory=Resources)
     is_smoke: bool = False
+    plugins: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -88,12 +91,31 @@ def load_recipe(workspace: Workspace, file: Path, edited: Document | None = None
         top = validated(TopLevel, document.whole, "recipe")
         chat = ChatFormat(**top.model_dump(include=set(ChatFormat.model_fields)))
         chat.verify()
+        plugins.activate(workspace.root, top.plugins)
+        _check_replacements()
     entries: dict[str, Entry] = {}
     for name, settings in top.stages.items():
         with document.placing("stages", name):
             _check_name(name, list(entries))
             entries[name] = _entry(settings, top.resources)
-    return Recipe(workspace, file, document, top.model, top.seed, chat, top.trust_remote_code, entries, top.resources)
+    return Recipe(
+        workspace,
+        file,
+        document,
+        top.model,
+        top.seed,
+        chat,
+        top.trust_remote_code,
+        entries,
+        top.resources,
+        plugins=tuple(top.plugins),
+    )
+
+
+def _check_replacements() -> None:
+    for kind in plugins.added("trainer"):
+        if kind not in kind_names() or not hasattr(load_kind(kind), "trainer_class"):
+            raise UserError(f"A plugin replaces the trainer of {kind}, which is not a kind that trains.")
 
 
 def _check_name(name: Any, earlier: list[str]) -> None:

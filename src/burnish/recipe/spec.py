@@ -10,6 +10,7 @@ from burnish.errors import UserError
 from burnish.kinds.context import Location
 from burnish.kinds.registry import load_kind
 from burnish.kinds.stage import Stage
+from burnish.plugins import activate
 from burnish.recipe.loading import PLAN
 from burnish.settings import Settings
 from burnish.storage import as_json
@@ -34,6 +35,7 @@ class Spec(Settings):
     dataset_commits: dict[str, str | None] = Field(default_factory=dict)
     # The kind and settings of each input that is wanted with them.
     stages: dict[str, tuple[str, dict[str, Any]]] = Field(default_factory=dict)
+    plugins: dict[str, str | None] = Field(default_factory=dict)  # packages with their versions, and files
     variant: str = ""  # for a step of a try, a hash of all that it reads
     is_smoke: bool = False
     # Every path whose content is part of the identity.
@@ -59,6 +61,9 @@ class Spec(Settings):
 
     def text(self) -> str:
         return as_json(self.data())
+
+    def activate_plugins(self, root: Path) -> None:
+        activate(root, [file for file, version in self.plugins.items() if version is None])
 
     def load_input_stages(self) -> dict[str, Stage]:
         return {name: load_kind(kind).model_validate(settings) for name, (kind, settings) in self.stages.items()}

@@ -141,6 +141,7 @@ def _is_current(step: Step, hash_of: Hasher) -> bool:
 def _code_of(graph: Graph) -> list[Path]:
     root = graph.recipe.workspace.root
     found = [lock_file(graph.recipe), *(root / document.name for document in graph.recipe.document.chain()[1:])]
+    found += [root / file for file in graph.recipe.plugins]
     for path in {path for step in graph.steps.values() for path in step.spec.deps if not path.startswith("out/")}:
         inside = [Path(folder, name) for folder, _, names in os.walk(root / path) for name in names]
         found += [file for file in (root / path, *inside) if file.suffix in _CODE or file.name.endswith("schema.json")]

@@ -40,6 +40,7 @@ def rescore(graph: Graph, name: str, args: dict[str, Any], stage: str, reporter:
             {"prompt": line["prompt"], **line["columns"], **({"tools": line["tools"]} if "tools" in line else {})},
             line["answer"],
             line.get("token_ids") or [-1] * line["tokens"],
+            line.get("turns", ()),
         )
         for line in lines
     ]

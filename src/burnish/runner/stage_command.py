@@ -109,6 +109,7 @@ def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, 
         files.mark_unfinished()
         watch = Watch([spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root))
         require_as_planned(workspace, spec, watch.hashes)
+        spec.activate_plugins(workspace.root)
         process.on_stop_signals(watch.stop)
         process.end_with_starters()
         with reaping():

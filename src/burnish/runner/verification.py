@@ -51,7 +51,7 @@ def _unverified(recipe: Recipe) -> dict[str, Path]:
     root, versions, passes = recipe.workspace.root, library_versions(), {}
     for name, entry in recipe.entries.items():
         if entry.stage.needs_verifying():
-            files = [root / file for file in entry.stage.files().values() if file.endswith(".py")]
+            files = [root / file for file in (*entry.stage.files().values(), *recipe.plugins) if file.endswith(".py")]
             code = [file.read_text(errors="replace") for file in files if file.is_file()]
             key = digest(entry.kind, entry.stage.model_dump(mode="json", exclude_defaults=True), code, versions)
             passes[name] = recipe.workspace.cache / "verified" / key

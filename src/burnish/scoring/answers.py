@@ -96,5 +96,6 @@ def answer_row(attempt: Attempt, score: Score) -> dict[str, Any]:
         "scores": score.parts,
         "columns": extra_columns(attempt.row),
         "token_ids": list(attempt.token_ids),
+        **({"turns": list(attempt.turns)} if attempt.turns else {}),
         **({"tools": attempt.row["tools"]} if "tools" in attempt.row else {}),
     }

@@ -5,21 +5,18 @@ import inspect
 import math
 import re
 import signal
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from burnish.data.records import Message, Record, extra_columns, questions
 from burnish.errors import AnswerTimeout, CodeFault, Interrupted, SettingError, UserError, suggest
 from burnish.scoring.builtin import BUILTINS
-from burnish.scoring.settings import Reward
-from burnish.storage import digest
+from burnish.scoring.settings import Reward, named_rewards
+from burnish.user_code import load_callable, located
 
 _JUNK = "purple monkey dishwasher"
 _SELF_TEST_ROWS = 16
@@ -36,27 +33,21 @@ class Attempt:
     row: Record
     text: str
     token_ids: Sequence[int]
+    turns: Sequence[Message] = ()  # with tools: the model's and theirs. `text` is the last.
+    environment: Any = None
 
     @property
     def completion(self) -> list[Message]:
-        return [{"role": "assistant", "content": self.text}]
+        return [dict(turn) for turn in self.turns] or [{"role": "assistant", "content": self.text}]
 
 
 def load_function(reward: Reward, root: Path) -> Callable[..., Any]:
-    if reward.file is None:
-        function = BUILTINS[reward.function]
-    else:
-        module = _load_module(root / reward.file, reward.file)
-        function = getattr(module, reward.function, None)  # type: ignore[assignment]
-        if not callable(function):
-            known = [name for name, value in vars(module).items() if inspect.isfunction(value)]
-            hint = suggest(reward.function, known)
-            raise SettingError((), f"names {reward.function}, which {reward.file} does not define.{hint}")
+    function = load_callable(root, str(reward.name)) if reward.file else named_rewards()[reward.function]
     named = _named_parameters(function)
     for name in reward.args:
         if name not in named:
             raise SettingError(("args", name), f"is not an argument of {reward.name}.{suggest(name, named)}")
-    if reward.file is None and reward.args:
+    if reward.name in BUILTINS and reward.args:
         try:
             function(completions=[], completion_ids=[], solution=[], **reward.args)
         except (ValueError, TypeError, OSError, re.error) as error:
@@ -91,7 +82,7 @@ class FunctionReward:
         if not self.reward.self_test or not ("solution" in self._parameters or "solution" in constants):
             return
         rows = [row for row in rows if isinstance(row.get("solution"), str | int | float)][:_SELF_TEST_ROWS]
-        if not rows:
+        if not rows or "environments" in self._parameters:
             return
         reads_calls = "solution_calls" in self._parameters
         texts = [str((reads_calls and row.get("solution_calls")) or row["solution"]) for row in rows]
@@ -123,6 +114,8 @@ class FunctionReward:
         arguments["prompts"] = [[dict(turn) for turn in attempt.row["prompt"]] for attempt in attempts]
         arguments["completions"] = [attempt.completion for attempt in attempts]
         arguments["completion_ids"] = [list(attempt.token_ids) for attempt in attempts]
+        if any(attempt.environment is not None for attempt in attempts):
+            arguments["environments"] = [attempt.environment for attempt in attempts]
         for name in _named_parameters(self.function):
             if name not in arguments and self._parameters[name].default is inspect.Parameter.empty:
                 raise UserError(
@@ -131,17 +124,21 @@ class FunctionReward:
                 )
         if not self._takes_any:
             arguments = {name: value for name, value in arguments.items() if name in self._parameters}
-        try:
-            with _time_limit(self.timeout):
-                scores = self.function(**arguments)
-                scores = asyncio.run(scores) if inspect.iscoroutine(scores) else scores
-        except _Hung:
-            raise CodeFault(f"gave no result within resources.reward_timeout ({self.timeout:g} s)") from None
-        except (AnswerTimeout, Interrupted):
-            raise
-        except (Exception, SystemExit) as error:
-            raise CodeFault(f"raised {_located(error, self.reward.file)}") from error
-        return _numbers(scores, len(attempts))
+        return _numbers(guarded(lambda: self.function(**arguments), self.timeout, self.reward.file), len(attempts))
+
+
+def guarded(function: Callable[[], Any], timeout: float, file: str | None) -> Any:
+    """What the user's code gives. If it fails or hangs, a `CodeFault`."""
+    try:
+        with _time_limit(timeout):
+            result = function()
+            return asyncio.run(result) if inspect.iscoroutine(result) else result
+    except _Hung:
+        raise CodeFault(f"gave no result within resources.reward_timeout ({timeout:g} s)") from None
+    except (AnswerTimeout, Interrupted):
+        raise
+    except (Exception, SystemExit) as error:
+        raise CodeFault(f"raised {located(error, file)}") from error
 
 
 def describe(row: Record) -> str:
@@ -168,29 +165,6 @@ def _numbers(scores: Any, count: int) -> list[float | None]:
 def _named_parameters(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-
-
-def _load_module(path: Path, shown: str) -> ModuleType:
-    """From the source itself: cached bytecode can miss an edit made within a second."""
-    source = path.read_bytes()
-    name = f"burnish_reward_{digest(str(path), source.hex())[:16]}"
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except (Exception, SystemExit) as error:
-            del sys.modules[name]
-            raise SettingError((), f"cannot be loaded: {shown} raised {_located(error, shown)}.") from error
-    return sys.modules[name]
-
-
-def _located(error: BaseException, file: str | None) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if file and Path(frame.filename).name == Path(file).name]
-    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
 
 
 @contextmanager

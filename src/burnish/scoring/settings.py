@@ -2,11 +2,13 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePath
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
+from burnish import plugins
 from burnish.engine.generation import Generation
 from burnish.errors import suggest
 from burnish.scoring.builtin import BUILTINS
@@ -15,10 +17,14 @@ from burnish.settings import Shorthand
 SOLUTION = "solution"
 
 
+def named_rewards() -> dict[str, Callable[..., Any]]:
+    return plugins.with_built_in("reward", BUILTINS)
+
+
 class Reward(Shorthand):
     bare_field: ClassVar[str] = "name"
 
-    name: str | None = None  # a built-in's, or file.py:function
+    name: str | None = None  # a built-in's, a plugin's, or file.py:function
     model: str | None = Field(None, min_length=1)
     args: dict[str, JsonValue] = Field(default_factory=dict)
     weight: float = 1.0
@@ -32,8 +38,8 @@ class Reward(Shorthand):
             raise ValueError("give one of `name` and `model`")
         if self.model is not None and self.args:
             raise ValueError("a reward model takes no `args`")
-        if self.name is not None and self.file is None and self.name not in BUILTINS:
-            hint = suggest(self.name, BUILTINS)
+        if self.name is not None and self.file is None and self.name not in named_rewards():
+            hint = suggest(self.name, named_rewards())
             raise ValueError(f"{self.name} is neither a built-in reward nor file.py:function.{hint}")
         for one in inspect.signature(BUILTINS[self.name]).parameters.values() if self.name in BUILTINS else ():
             if one.kind is one.KEYWORD_ONLY and one.default is one.empty and one.name not in self.args:

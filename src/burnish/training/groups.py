@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from burnish.engine.generation import Generation
+from burnish.engine.vllm_choice import VllmPlan
 from burnish.scoring.answers import Prompt
 from burnish.scoring.scorer import Scorer
 from burnish.training.micro_batches import Batch, Unit, answer_units, units_of
@@ -16,15 +17,21 @@ from burnish.training.sampling import Rewarded
 
 
 class Groups(Rewarded, LiveReference):
-    def __init__(self, args: Any, generation: Generation, scorer: Scorer, **arguments: Any) -> None:
+    def __init__(
+        self,
+        args: Any,
+        prompts: Sequence[Prompt],
+        generation: Generation,
+        scorer: Scorer,
+        vllm: VllmPlan | None = None,
+        **arguments: Any,
+    ) -> None:
         args.temperature, args.max_completion_length = generation.temperature, generation.max_new_tokens
         args.reward_weights = [reward.weight for reward in scorer.rewards]
         # With a beta, TRL would load a reference of its own.
         beta, args.beta = args.beta, 0.0
-        rewards = [scorer] * len(scorer.rewards)
-        super().__init__(
-            args=args, generation=generation, scorer=scorer, reward_funcs=rewards, is_read=bool(beta), **arguments
-        )
+        arguments |= {"prompts": prompts, "generation": generation, "scorer": scorer, "vllm": vllm}
+        super().__init__(args=args, reward_funcs=[scorer] * len(scorer.rewards), is_read=bool(beta), **arguments)
         self.beta = args.beta = beta
         self.reward_func_names = [reward.metric for reward in scorer.rewards]
         self._asked: list[Prompt] = []

@@ -46,7 +46,7 @@ class GrpoTrainer(Groups, GRPOTrainer, Adapter):
             self.vllm_importance_sampling_mode = self.args.vllm_importance_sampling_mode.replace("sequence", "token")
 
     def unit_weights(self, batch: Batch) -> np.ndarray:
-        tokens = batch["completion_mask"].sum(dim=1).cpu().numpy()
+        tokens = (batch["completion_mask"] * batch.get("tool_mask", 1)).sum(dim=1).cpu().numpy()
         return tokens if self.loss_type in _TOKEN_MEANS else np.ones(len(tokens))
 
     def units_with_gradient(self, batch: Batch, count: int) -> Sequence[int]:

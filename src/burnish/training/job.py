@@ -1,5 +1,6 @@
 """What the training routine is asked to do."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,3 +34,4 @@ class Job:
     saves_adapter_alone: bool = False
     base: tuple[str, str] = ("", "")  # the input model's name and content, for adapters that others merge
     is_smoke: bool = False
+    callbacks: Sequence[Callable[[], Any]] = ()  # each makes one of the user's

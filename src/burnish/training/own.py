@@ -12,7 +12,7 @@ from burnish.training.adapter import Adapter
 
 
 class OwnTrainer(Adapter):
-    """A subclass gives `config_class`, `collate` and `compute_loss`."""
+    """A subclass gives `config_class`, `collate` and `compute_loss`, which is a mean over the batch's units."""
 
     def __init__(self, model: PreTrainedModel, peft_config: LoraConfig | None, **arguments: Any) -> None:
         adapted = model if peft_config is None else get_peft_model(model, peft_config)

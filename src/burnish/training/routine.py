@@ -170,6 +170,8 @@ def _run(trainer: Adapter, job: Job) -> Keeper:
     trainer.add_callback(checkpoints)
     trainer.add_callback(keeper := Keeper(trainer, checkpoints))
     trainer.add_callback(Progress(job.reporter, trainer.headline))
+    for make in job.callbacks:
+        trainer.add_callback(make())
     job.watch.start_working()
     with job.watch.deferring():
         try:

@@ -195,14 +195,15 @@ class Rewarded(Sampling):
     def validate(self) -> float:
         """The mean reward of one greedy answer to each prompt."""
         prompts, scorer = self.held_out
-        requests = [Request(prompt.token_ids, (0,)) for prompt in prompts]
-        greedy = self.generation.model_copy(update={"temperature": 0})
-        if self.following:
-            self.following.update()
-        with self.accelerator.autocast():
-            answers = (self.following.sampler if self.following else self.sampler)(requests, greedy)
         scorer.extras["trainer_state"] = self.state
-        scores = scorer(self.attempts(prompts, answers))
+        scores = scorer(self.greedy_attempts(prompts, self.generation.model_copy(update={"temperature": 0})))
         if not (totals := [score.total for score in scores if score.total is not None]):
             raise BurnishError(f"The rewards scored none of the {len(scores)} answers on validation.")
         return float(np.mean(totals))
+
+    def greedy_attempts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Attempt]:
+        if self.following:
+            self.following.update()
+        sampler = self.following.sampler if self.following else self.sampler
+        with self.accelerator.autocast():
+            return self.attempts(prompts, sampler([Request(prompt.token_ids, (0,)) for prompt in prompts], greedy))

@@ -1,0 +1,77 @@
+"""The user's tools and environment, as a model calls them in the course of an answer."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from burnish.data.records import Record, extra_columns
+from burnish.errors import AnswerTimeout, CodeFault, SettingError, UserError, suggest, under
+from burnish.scoring.functions import describe, guarded
+from burnish.user_code import load_callable
+
+
+class ToolError(Exception):
+    """A tool raises this to tell the model what was wrong with its call. Any other error stops the stage."""
+
+
+class Toolbox:
+    def __init__(self, root: Path, tools: Sequence[str], environment: str | None, timeout: float) -> None:
+        self.timeout, self.functions = timeout, {}
+        for index, reference in enumerate(tools):
+            with under("tools", index):
+                self.functions[reference.rpartition(":")[2]] = load_callable(root, reference)
+        with under("environment"):
+            self.environment = load_callable(root, environment) if environment else None
+        members = inspect.getmembers(self.environment, inspect.isfunction) if self.environment else []
+        self.methods = {name: one for name, one in members if name != "reset" and not name.startswith("_")}
+        self.schemas = [_schema(name, function) for name, function in (self.functions | self.methods).items()]
+
+    def open(self, row: Record) -> tuple[Any, str | None]:
+        """A fresh environment for one answer, and what its `reset` adds to the prompt."""
+        if self.environment is None:
+            return None, None
+        made = self._guarded(row, "__init__", self.environment)
+        if not hasattr(made, "reset"):
+            return made, None
+        return made, self._guarded(row, "reset", lambda: made.reset(prompt=row["prompt"], **extra_columns(row)))
+
+    def call(self, row: Record, environment: Any, name: str, arguments: Any) -> tuple[str, bool]:
+        """What the model is told, and whether its call failed."""
+        known = self.functions | {one: getattr(environment, one) for one in self.methods}
+        if name not in known:
+            return f"Error: there is no tool {name}.{suggest(name, known)}", True
+        try:
+            inspect.signature(known[name]).bind(**arguments)
+        except TypeError as error:
+            return f"Error: the arguments do not suit {name}: {error}", True
+
+        def called() -> tuple[str, bool]:
+            try:
+                result = known[name](**arguments)
+                result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            except (ToolError, AnswerTimeout) as error:
+                return f"Error: {error}", True
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False), False
+
+        return self._guarded(row, f"{name}({arguments!r:.120})", called)
+
+    def _guarded(self, row: Record, what: str, function: Callable[[], Any]) -> Any:
+        try:
+            return guarded(function, self.timeout, None)
+        except CodeFault as fault:
+            raise UserError(
+                f"The tool or environment's {what} {fault}, for {describe(row)}. "
+                "To tell the model of a bad call, raise `burnish.scoring.tools.ToolError`."
+            ) from fault
+
+
+def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise SettingError((), f"has the tool {name}, which cannot be described to the model: {error}") from error
