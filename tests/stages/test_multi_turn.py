@@ -73,7 +73,7 @@ def painter(tmp_path_factory, tiny):
 
 def test_the_model_learns_to_act_in_its_environment(tmp_path, painter, asks):
     reward_file(tmp_path, GAME, "game.py")
-    settings = SETTINGS | {"batch_size": 2, "trainer": {"learning_rate": 2e-3, "max_steps": 12}}
+    settings = SETTINGS | {"batch_size": 2, "trainer": {"learning_rate": 3e-4, "max_steps": 12}}
     ran = run("grpo", settings, tmp_path, chat=CHATML, base=painter, data=asks)
     assert fmean(ran.curve("reward")[-3:]) > fmean(ran.curve("reward")[:3]) + 0.2
     assert ran.curve("tools/failures")[0] > 0

@@ -25,4 +25,4 @@ def kind_names() -> list[str]:
 def load_kind(name: str) -> type[Stage]:
     if (found := _kinds().get(name)) is None:
         raise SettingError(("kind",), f"is {name!r}, which is not a kind of stage.{suggest(name, kind_names())}")
-    return found.load() if isinstance(found, EntryPoint) else found
+    return found.load() if name in _entry_points() else found
