@@ -7,7 +7,7 @@ stages:
   summaries:
     kind: prepare
     sources: [{hub: trl-lib/tldr, split: train}, {hub: trl-lib/tldr, split: test, into: test}]
-    validation: 0.005
+    validation: 0
     test: 0
   comparisons:
     kind: prepare
@@ -40,6 +40,7 @@ stages:
     kind: evaluate
     models: [sft, ppo]
     data: summaries
+    splits: [test]
     rewards: [{model: reward}]
     metrics: [kl, length, stops]
     generation: {max_new_tokens: 53}

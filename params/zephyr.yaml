@@ -5,12 +5,15 @@ chat_template: chatml
 stages:
   chats:
     kind: prepare
-    sources: [{hub: HuggingFaceH4/ultrachat_200k, split: train_sft}]
-    validation: 0.002
-    test: 0.002
+    sources:
+      - {hub: HuggingFaceH4/ultrachat_200k, split: train_sft}
+      - {hub: HuggingFaceH4/ultrachat_200k, split: test_sft, into: test, limit: 500}
+    validation: 0
+    test: 0
   preferences:
     kind: prepare
     sources: [{hub: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}]
+    decontaminate: {sources: [{hub: HuggingFaceH4/ultrachat_200k, split: test_sft}]}
     validation: 0.01
     test: 0
   sft:
@@ -35,5 +38,6 @@ stages:
     kind: evaluate
     models: [base, sft, dpo]
     data: chats
+    splits: [test]
     metrics: [loss, length, stops]
     generation: {max_new_tokens: 1024}

@@ -7,7 +7,7 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from stage_runs import SHORT, context, painting_pairs, painting_rows, stage, store, turn
+from stage_runs import ROOT, SHORT, context, painting_pairs, painting_rows, stage, store, turn
 from transformers import TrainerCallback, set_seed
 
 from burnish.data.encoding import encode_split
@@ -358,6 +358,11 @@ def test_distill(tmp_path, tiny, tuned, variant):
 
     config = trl.DistillationConfig(str(tmp_path), beta=0.5, per_device_train_batch_size=2, **TWO_STEPS | PLAIN)
     assert_same(ours, their_steps(FixedRollouts, config, job, dataset, teacher_model=str(tuned)))
+
+
+def test_one_file_imports_trls_experimental_package():
+    files = [file for folder in ("src", "tasks", "flows") for file in (ROOT / folder).rglob("*.py")]
+    assert [file.name for file in files if "from trl.experimental" in file.read_text()] == ["experimental.py"]
 
 
 @pytest.mark.parametrize("differentiable", [(), ("entropy",)])

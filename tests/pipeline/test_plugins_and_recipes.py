@@ -81,7 +81,7 @@ def test_a_recipe_for_gpus_runs_on_a_tiny_model_and_made_up_rows(shell, tiny, na
     def swapped(source):
         is_pairs = re.search("preference|binarized", source["hub"])
         rows = (painting_pairs() if is_pairs else painting_rows())[
-            slice(128, None) if source["split"] == "test" else slice(128)
+            slice(128, None) if "test" in source["split"] else slice(128)
         ]
         if "gsm8k" in source["hub"]:
             rows = [

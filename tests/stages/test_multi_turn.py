@@ -67,13 +67,14 @@ def painter(tmp_path_factory, tiny):
             turn("assistant", "ok"),
         ]
         rows.append({"messages": turns, "tools": tools})
-    settings = {"trainer": {"learning_rate": 1e-2, "max_steps": 120}}
+    settings = {"trainer": {"learning_rate": 1e-2, "max_steps": 200}}
     return run("sft", settings, folder, chat=CHATML, base=tiny, data=store(folder / "data", train=rows)).out / "model"
 
 
 def test_the_model_learns_to_act_in_its_environment(tmp_path, painter, asks):
     reward_file(tmp_path, GAME, "game.py")
-    settings = SETTINGS | {"batch_size": 2, "trainer": {"learning_rate": 3e-4, "max_steps": 12}}
+    options = {"optim": "sgd", "learning_rate": 1, "max_steps": 10, "num_generations": 12, "temperature": 0.6}
+    settings = SETTINGS | {"batch_size": 2, "trainer": options}
     ran = run("grpo", settings, tmp_path, chat=CHATML, base=painter, data=asks)
     assert fmean(ran.curve("reward")[-3:]) > fmean(ran.curve("reward")[:3]) + 0.2
     assert ran.curve("tools/failures")[0] > 0

@@ -7,6 +7,7 @@ from math import log
 import pytest
 import torch
 import transformers
+from own_model import MeanConfig
 from stage_runs import SHORT, edit_json, reward_file, run
 from torch.nn.functional import log_softmax
 
@@ -74,6 +75,7 @@ ARCHITECTURES = {
     "gptj": {"rotary_dim": 4},
     "opt": {"ffn_dim": 32, "word_embed_proj_dim": 32},
     "bloom": {},
+    MeanConfig.model_type: {},
     "lfm2": WIDE | {"layer_types": ["conv", "full_attention", "conv"]},
 }
 
@@ -132,7 +134,11 @@ def test_rows_padded_on_the_left_are_moved_to_the_start():
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "gpt2" else pytest.param(name, marks=pytest.mark.slow) for name in ARCHITECTURES]
+    "name",
+    [
+        name if name in ("gpt2", "running_mean") else pytest.param(name, marks=pytest.mark.slow)
+        for name in ARCHITECTURES
+    ],
 )
 def test_five_methods_train_it_whatever_its_config_calls_it(tmp_path, tiny, pairs_data, name):
     base = shutil.copytree(tiny, tmp_path / "base")

@@ -24,6 +24,8 @@ METHODS = {
         "dpo",
         {"limit": 20, "trainer": EPOCHS | {"sync_ref_model": True, "ref_model_sync_steps": 2}},
     ),
+    "rloo": ("rloo", GRPO | {"trainer": EPOCHS}),
+    "distill": ("distill", {"teacher": "tiny", "generation": SHORT, "limit": 12, "batch_size": 4, "trainer": EPOCHS}),
     "online_dpo": ("online_dpo", GRPO | {"trainer": EPOCHS}),
     "ppo, reusing answers": ("ppo", GRPO | {"train_layers": 1, "trainer": EPOCHS | {"num_iterations": 3}}),
     "grpo with a reference": ("grpo", GRPO | {"trainer": EPOCHS | {"beta": 0.1}}),
@@ -35,14 +37,12 @@ METHODS = {
 
 
 @pytest.fixture
-def inputs(tmp_path, tuned, requests_data, pairs_data):
+def inputs(tmp_path, tiny, tuned, requests_data, pairs_data):
     """With dropout, which a resumed run must also repeat."""
     base = shutil.copytree(tuned, tmp_path / "base")
     edit_json(base / "config.json", attention_dropout=0.1)
-    return lambda kind: {
-        "base": base,
-        "data": pairs_data if kind not in ("sft", "grpo", "ppo", "online_dpo") else requests_data,
-    }
+    on_pairs = ("reward", "dpo", "kto", "orpo", "bco")
+    return lambda kind: {"base": base, "tiny": tiny, "data": pairs_data if kind in on_pairs else requests_data}
 
 
 def stopped_after(step, kind, settings, folder, **options):
