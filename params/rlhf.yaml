@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=recipe.schema.json
-# SFT, a reward model and PPO on Reddit summaries, after Stiennon et al. 2020, for one large GPU. It has not run at
+# SFT, a reward model and PPO on Reddit summaries, for one large GPU. It has not run at
 # this size.
 model: EleutherAI/pythia-1b-deduped
 chat_template: chatml

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=recipe.schema.json
-# SFT, DPO and verifiable rewards after Tülu 3 (Lambert et al. 2024), with LoRA for one large GPU, and GRPO on GSM8K
+# SFT, DPO and verifiable rewards after Tülu 3, with LoRA for one large GPU, and GRPO on GSM8K
 # in place of its PPO on a wider mixture. It has not run at this size. The model is gated: set HF_TOKEN.
 model: meta-llama/Llama-3.1-8B
 chat_template: chatml

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=recipe.schema.json
-# SFT and DPO after Zephyr (Tunstall et al. 2023), with LoRA for one large GPU. It has not run at this size.
+# SFT and DPO after Zephyr, with LoRA for one large GPU. It has not run at this size.
 model: mistralai/Mistral-7B-v0.1
 chat_template: chatml
 stages:

@@ -25,7 +25,7 @@ def linear(tensors: Sequence[torch.Tensor], shares: Sequence[float]) -> torch.Te
 
 
 def slerp(start: torch.Tensor, end: torch.Tensor, way: float) -> torch.Tensor:
-    """Along the arc between the two (Shoemake 1985). Where they lie on one line there is no arc."""
+    """Along the arc between the two. Where they lie on one line there is no arc."""
     cosine = torch.nn.functional.cosine_similarity(start.flatten(), end.flatten(), dim=0)
     if cosine.abs() > 0.9995 or not (start.any() and end.any()):
         return torch.lerp(start, end, way)
@@ -36,7 +36,7 @@ def slerp(start: torch.Tensor, end: torch.Tensor, way: float) -> torch.Tensor:
 def ties(
     tensors: Sequence[torch.Tensor], base: torch.Tensor, shares: Sequence[float], density: float, scale: float
 ) -> torch.Tensor:
-    """Keep each model's largest changes, elect a sign, and average those that have it (Yadav et al. 2023)."""
+    """Keep each model's largest changes, elect a sign, and average those that have it."""
     changes = [tensor - base for tensor in tensors]
     for change in changes:
         least = change.abs().flatten().kthvalue(base.numel() - ceil(density * base.numel()) + 1).values

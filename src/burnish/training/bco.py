@@ -1,4 +1,4 @@
-"""Binary classifier optimisation (Jung et al. 2024), without its matching of the two labels' prompts."""
+"""Binary classifier optimisation, without its matching of the two labels' prompts."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""The arithmetic of PPO (Schulman et al. 2017), with generalised advantages (Schulman et al. 2016)."""
+"""The arithmetic of PPO, with generalised advantages."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""A process reward model (Uesato et al. 2022): at the end of each step, a classifier of whether it is right."""
+"""A process reward model: at the end of each step, a classifier of whether it is right."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
