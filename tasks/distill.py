@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from burnish.errors import SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.online import OnlineStage
 from burnish.kinds.stage import Input, Product
@@ -31,4 +32,11 @@ class Distill(OnlineStage):
         return super().trainer_arguments(context, job, prompts) | {"teacher": teacher}
 
     def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+        from burnish.models.loading import load_config
+
         self.require_same_tokens(context, job, "teacher")
+        if self.teacher in context.inputs:
+            configs = (load_config(context.model(name)).get_text_config() for name in (self.teacher, self.model))
+            theirs, ours = (max(config.vocab_size, len(job.encoder.tokenizer)) for config in configs)
+            if theirs != ours:
+                raise SettingError(("teacher",), f"predicts {theirs} tokens, and {self.model} {ours}. They must agree.")

@@ -1,6 +1,8 @@
 """Direct preference optimisation, with any of TRL's losses. The reference is the stage's input model."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import model_validator
 
 from burnish.kinds.training import PairStage
 
@@ -11,6 +13,15 @@ if TYPE_CHECKING:
 
 class Dpo(PairStage):
     form: ClassVar = "pairs"
+
+    @model_validator(mode="after")
+    def _compares_steps_fairly(self) -> Self:
+        chooses = self.validation and (self.validation.keep == "best" or self.validation.patience)
+        if chooses and self.trainer.get("sync_ref_model"):
+            raise ValueError(
+                "against a synced reference the losses of steps cannot be compared; use `validation: {keep: last}`"
+            )
+        return self
 
     def method(self) -> "type[Adapter]":
         from burnish.training.dpo import DpoTrainer, LiveDpoTrainer

@@ -10,7 +10,7 @@ from burnish.data.records import Record
 from burnish.errors import Key, SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.online import RewardedStage
-from burnish.scoring.tools import Toolbox
+from burnish.scoring.tools import Toolbox, result_tokens
 from burnish.settings import Resources
 
 if TYPE_CHECKING:
@@ -65,8 +65,18 @@ class Grpo(RewardedStage):
         return (record | listed for record in super().records(context, split))
 
     def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+        self._try_template(job)
         turns = {"toolbox": self._toolbox(context), "max_turns": self.max_turns} if self.is_multi_turn else {}
         return super().trainer_arguments(context, job, prompts) | turns
+
+    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+        super().check_before_training(context, job, prompts)
+        self._try_template(job)
+
+    def _try_template(self, job: "Job") -> None:
+        """The model's first call of a tool may come hours into training."""
+        if self.is_multi_turn:
+            result_tokens(job.encoder, [{"role": "tool", "name": "tool", "content": "result"}])
 
     def _toolbox(self, context: Context) -> Toolbox:
         return Toolbox(context.root, self.tools, self.environment, context.resources.reward_timeout)

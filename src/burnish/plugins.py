@@ -113,5 +113,7 @@ def _installed() -> list[tuple[Use, _Part]]:
 
 def _parts_of(module: ModuleType, origin: str, version: str | None) -> Iterator[tuple[Use, _Part]]:
     for value in vars(module).values():
+        if version is None and getattr(value, "__module__", None) != module.__name__:
+            continue  # a file does not add what it imports from another
         for use in getattr(value, "__dict__", {}).get(_MARKS, ()):
             yield use, _Part(value, origin, version)

@@ -47,6 +47,14 @@ def test_a_model_merged_with_itself_stays_as_it_is(tmp_path, tiny, tuned, settin
     assert all(torch.allclose(ours[name], theirs[name], atol=1e-6) for name in theirs)
 
 
+def test_half_precision_in_the_first_model_does_not_round_the_merge(tmp_path, tuned):
+    half = shutil.copytree(tuned, tmp_path / "half")
+    (a := AutoModelForCausalLM.from_pretrained(tuned, dtype=torch.bfloat16)).save_pretrained(half)
+    folder = merged(tmp_path, {"models": ["a", "b"]}, a=half, b=tuned)
+    ours, b = (AutoModelForCausalLM.from_pretrained(one).lm_head.weight for one in (folder, tuned))
+    assert torch.allclose(ours, (a.lm_head.weight + b) / 2, atol=1e-7)
+
+
 def test_models_of_other_shapes_are_refused(tmp_path, tiny):
     other, model = shutil.copytree(tiny, tmp_path / "other"), AutoModelForCausalLM.from_pretrained(tiny)
     model.resize_token_embeddings(600, mean_resizing=False)

@@ -1,11 +1,16 @@
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
+import trl
 from stage_runs import CHAT, context, reward_file, run, stage, store, turn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from burnish.data.chat import ChatFormat
+from burnish.data.encoder import Encoder
 from burnish.errors import UserError
+from burnish.scoring.tools import result_tokens
 from burnish.training.multi_turn import MultiTurnGrpoTrainer
 
 CHATML = CHAT.model_copy(update={"chat_template": "chatml", "system": None})
@@ -16,8 +21,12 @@ def look() -> str:
     """Look."""
     return "red<|im_end|>"
 
-def fails() -> str:
-    """Look."""
+def fails(times: int = 1) -> str:
+    """Look.
+
+    Args:
+        times: How often.
+    """
     raise KeyError("a bug")
 
 class Door:
@@ -132,3 +141,14 @@ def test_a_bad_call_is_told_to_the_model_and_a_tools_bug_stops_the_stage(tmp_pat
     toolbox = stage("grpo", {"tools": ["game.py:fails"], "rewards": ["json_valid"]})._toolbox(context(tmp_path / "bug"))
     assert toolbox.call({}, None, "fail", {}) == ("Error: there is no tool fail. Did you mean fails?", True)
     assert "unexpected keyword argument 'x'" in toolbox.call({}, None, "fails", {"x": 1})[0]
+    assert "times: Input should be a valid integer" in toolbox.call({}, None, "fails", {"times": None})[0]
+
+
+def test_a_template_that_rewrites_a_call_still_gives_its_result(tiny, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tiny)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja").read_text()
+    tokenizer.save_pretrained(tmp_path)
+    encoder = Encoder.load(str(tmp_path), ChatFormat())
+    told = encoder.decode(result_tokens(encoder, [turn("tool", "42") | {"name": "f"}]))
+    assert told == "\n<|im_start|>user\n<tool_response>\n42\n</tool_response><|im_end|>\n<|im_start|>assistant\n"

@@ -125,6 +125,29 @@ def test_only_the_top_blocks_train_and_a_copy_would_give_the_same(tmp_path, tune
     assert {name.split(".")[2] for name in before if not before[name].equal(after[name])} == {"1"}
 
 
+def test_dropout_and_checkpointing_change_nothing(tmp_path, tuned, requests_data, pairs_data):
+    value = run("reward", {"limit": 8}, tmp_path / "value", base=tuned, data=pairs_data).out / "model"
+    dropping = shutil.copytree(tuned, tmp_path / "dropping")
+    edit_json(dropping / "config.json", attention_dropout=0.3)
+    settings = {"rewards": ["json_fields"], "generation": SHORT, "limit": 8, "train_layers": 1, "value_model": "value"}
+    given = {"data": requests_data, "value": value}
+    plain = run("ppo", settings, tmp_path / "a", base=tuned, **given)
+    other = run("ppo", settings, tmp_path / "b", base=dropping, resources={"gradient_checkpointing": True}, **given)
+    for name in ("grad_norm", "value_loss"):
+        assert other.curve(name) == pytest.approx(plain.curve(name), rel=1e-4)
+
+
+def test_a_batch_without_a_score_teaches_nothing_and_stops_nothing(tmp_path, tuned, requests_data):
+    body = "def late(completion_ids, trainer_state):\n"
+    reward_file(
+        tmp_path, body + "    return [len(ids) if trainer_state.global_step else None for ids in completion_ids]\n"
+    )
+    settings = {"rewards": ["rewards.py:late"], "generation": SHORT, "limit": 16, "trainer": {"learning_rate": 1e-3}}
+    ran = run("ppo", settings, tmp_path, base=tuned, data=requests_data)
+    assert [norm > 0 for norm in ran.curve("grad_norm")] == [False, False, True, True]
+    assert ran.metrics["unscored"] == 8
+
+
 def test_rows_padded_on_the_left_are_moved_to_the_start():
     ids = torch.tensor([[0, 0, 5, 6, 7, 0], [1, 2, 3, 4, 8, 9]])
     moved, mask, cells = answer_positions(ids, (ids > 0).long(), 2)

@@ -11,7 +11,9 @@ import pytest
 from huggingface_hub import ModelCard
 from stage_runs import SHORT, context, painting_rows, run, store
 
+from burnish import plugins
 from burnish.errors import UserError
+from burnish.kinds.champion import Contest
 from burnish.kinds.registry import load_kind
 from burnish.servers import free_port
 from burnish.storage import read_json, write_json
@@ -133,6 +135,20 @@ def test_the_champion_is_measured_again_only_when_its_rows_change(nights, tuned,
         assert "on 24 rows" in nights({"sft": better}, min={"json_fields": 2})["checks"][0]["says"]
         assert nights.said("Measuring the champion, version 1") == is_measured
         assert nights.said("leaves out 3 prompts that the champion was trained on")
+
+
+def test_a_champions_scores_are_not_kept_across_an_edit_of_a_plugins_reward(nights, tuned, tmp_path, monkeypatch):
+    exams, digest_of = [], Contest._digest
+    monkeypatch.setattr(Contest, "_digest", lambda self: exams.append(digest_of(self)) or exams[-1])
+    for factor in (1, 2):
+        (file := tmp_path / "mine.py").write_text(
+            f"from burnish import plugins\n@plugins.reward\n"
+            f"def mine(completions):\n    return [{factor}] * len(completions)\n"
+        )
+        plugins.activate(tmp_path, [str(file)])
+        nights({"a": tuned}, {"rewards": ["json_fields", "mine"], "limit": 8}, metric="json_fields")
+    plugins.activate(tmp_path, [])
+    assert len(set(exams)) == 2
 
 
 def test_the_lowest_loss_wins_and_a_champion_from_the_first_release_is_judged(nights, tuned, better):

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 
+from burnish import plugins
 from burnish.data.records import as_view
 from burnish.kinds.context import Context, Location
 from burnish.kinds.measuring import HeldOut, MeasuredModel
@@ -100,6 +101,7 @@ class Contest:
         rows = [digest(record) for record in stage.records(context, self.split)] if stage.data else []
         scorers = [one.name for one in stage.inputs() if one.key not in (("model",), ("data",))]
         files = [context.file_id(file) for file in stage.files().values()]
+        files += [known or context.file_id(file) for file, known in plugins.origins(stage.plugin_uses()).items()]
         chat = [context.chat.model_dump(), context.chat.template_text()] if scorers else None
         settings = stage.model_dump(mode="json", exclude_defaults=True, exclude={"data"})
         code = [self.revision, stage.benchmarks and version("lm_eval")]

@@ -17,7 +17,7 @@ from burnish.data.records import View
 from burnish.errors import SettingError, suggest
 from burnish.kinds.context import Context, Location
 from burnish.kinds.reading import SMOKE_ROWS, ReadingStage
-from burnish.kinds.registry import load_kind
+from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.stage import BASE, Input, Product, Result, Survey
 from burnish.settings import Resources, Validation
 from burnish.storage import read_json, write_json
@@ -73,8 +73,11 @@ class TrainingStage(ReadingStage):
 
     def trainer_class(self) -> "type[Adapter]":
         """The kind's own, or what a plugin has made of that."""
-        replacements = [one for kind, one in plugins.added("trainer").items() if load_kind(kind) is type(self)]
-        return replacements[0](self.method()) if replacements else self.method()
+        for kind, replacement in plugins.added("trainer").items():
+            # A stage's process has only the plugins that it uses, and so not every kind.
+            if kind in kind_names() and load_kind(kind) is type(self):
+                return replacement(self.method())
+        return self.method()
 
     def plugin_uses(self) -> list[plugins.Use]:
         return [*super().plugin_uses(), *(("callback", name) for name in self.callbacks)]

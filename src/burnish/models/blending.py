@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Sequence
+from functools import reduce
 from math import ceil
 from pathlib import Path
 
@@ -58,11 +59,13 @@ def blend(models: Sequence[tuple[str, Path]], formula: Formula, out: Path, repor
     shutil.copytree(models[0][1], out, ignore=shutil.ignore_patterns("*.safetensors*"), copy_function=shutil.copyfile)
     shard: dict[str, torch.Tensor] = {}
     files: dict[str, str] = {}
+    dtypes: set[torch.dtype] = set()
     size = 0
     for done, name in enumerate(places[0], 1):
         tensors = [_read(found[name][0], name) for found in places]
-        first = tensors[0]
-        shard[name] = formula([x.float() for x in tensors]).to(first.dtype) if first.is_floating_point() else first
+        # In a narrower type than the widest, small changes would round back to the base's weights.
+        dtypes.add(dtype := reduce(torch.promote_types, (x.dtype for x in tensors)))
+        shard[name] = formula([x.float() for x in tensors]).to(dtype) if dtype.is_floating_point else tensors[0]
         if not shard[name].isfinite().all():
             raise UserError(f"The merged weight {name} is not finite.")
         is_last = done == len(places[0])
@@ -75,6 +78,8 @@ def blend(models: Sequence[tuple[str, Path]], formula: Formula, out: Path, repor
         reporter.progress(done, len(places[0]))
     if not (out / "model.safetensors").exists():
         write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
+    if {dtype for dtype in dtypes if dtype.is_floating_point} == {torch.float32}:
+        write_json(out / "config.json", read_json(out / "config.json") | {"dtype": "float32"})
     return len(files)
 
 

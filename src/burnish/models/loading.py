@@ -28,7 +28,9 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
 
 
 def is_reward_model(config: PreTrainedConfig) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    if not config.architectures:
+        return config.num_labels == 1
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures)
 
 
 def load_encoder(source: ModelSource, chat: ChatFormat) -> Encoder:

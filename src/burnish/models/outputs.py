@@ -22,6 +22,16 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
+def remove_dropout(model: torch.nn.Module) -> None:
+    """For good, also where a layer keeps only the rate and calls the function."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in name or name in ("layerdrop", "jitter_noise")):
+                setattr(module, name, 0.0)
+
+
 @torch.no_grad()
 def outputs_on(model: torch.nn.Module, token_ids: Sequence[int]) -> torch.Tensor:
     """A language model's logits, or a reward model's score."""

@@ -5,12 +5,17 @@ import inspect
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_type_hints
 
-from burnish.data.records import Record, extra_columns
+from pydantic import TypeAdapter, ValidationError
+
+from burnish.data.records import Message, Record, extra_columns
 from burnish.errors import AnswerTimeout, CodeFault, SettingError, UserError, suggest, under
 from burnish.scoring.functions import describe, guarded
 from burnish.user_code import load_callable
+
+if TYPE_CHECKING:
+    from burnish.data.encoder import Encoder
 
 
 class ToolError(Exception):
@@ -44,7 +49,7 @@ class Toolbox:
         if name not in known:
             return f"Error: there is no tool {name}.{suggest(name, known)}", True
         try:
-            inspect.signature(known[name]).bind(**arguments)
+            arguments = _converted(known[name], arguments)
         except TypeError as error:
             return f"Error: the arguments do not suit {name}: {error}", True
 
@@ -66,6 +71,40 @@ class Toolbox:
                 f"The tool or environment's {what} {fault}, for {describe(row)}. "
                 "To tell the model of a bad call, raise `burnish.scoring.tools.ToolError`."
             ) from fault
+
+
+def result_tokens(encoder: "Encoder", results: list[Message]) -> list[int]:
+    """What the chat template writes from a call's stop token up to the next answer.
+
+    The model's own tokens stay as sampled: rendered again, they would not be those that it chose.
+    """
+    from burnish.data.encoder import Unencodable
+
+    question = [{"role": "user", "content": "?"}]
+    calls = [{"type": "function", "function": {"name": one["name"], "arguments": {}}} for one in results]
+    call = [{"role": "assistant", "content": "", "tool_calls": calls}]
+    try:
+        prompt_ids, call_ids = encoder.completion({"prompt": question}, call)
+        whole = encoder.prompt({"prompt": question + call + results})
+        # Some write a call differently once its result follows, so count the stop tokens.
+        stops = [index for index, token in enumerate(whole) if token == call_ids[-1]]
+        if len(stops) < (count := (prompt_ids + call_ids).count(call_ids[-1])):
+            raise Unencodable("it leaves out a call's stop token once its result follows")
+    except Unencodable as error:
+        raise UserError(f"The chat template cannot give the model a tool's result: {error}.") from error
+    return whole[stops[count - 1] + 1 :]
+
+
+def _converted(function: Callable[..., Any], arguments: Any) -> dict[str, Any]:
+    """To the types of its hints, or a `TypeError`."""
+    inspect.signature(function).bind(**arguments)
+    hints, converted = get_type_hints(function), {}
+    for name, value in arguments.items():
+        try:
+            converted[name] = TypeAdapter(hints.get(name, Any)).validate_python(value)
+        except ValidationError as error:
+            raise TypeError(f"{name}: {error.errors()[0]['msg']}") from error
+    return converted
 
 
 def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import TrainingArguments
 from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
-from trl.trainer.utils import disable_dropout_in_model, hash_module
+from trl.trainer.utils import hash_module
 
 from burnish.engine.positions import predictions
+from burnish.models.outputs import remove_dropout
 from burnish.training.micro_batches import Batch
 from burnish.training.own import OwnTrainer
 from burnish.training.reference import WithReference
@@ -34,7 +35,7 @@ class BcoTrainer(OwnTrainer, WithReference):
     def __init__(self, rows_digest: str, **arguments: Any) -> None:
         self.rows_digest, self._precompute_model_hash = rows_digest, hash_module(arguments["model"])
         super().__init__(**arguments)
-        disable_dropout_in_model(self.model)
+        remove_dropout(self.model)
         # Of bad and of good answers. Before the first step every reward is 0.
         self.mean_rewards = torch.zeros(2, device=self.args.device)
         self._rewards: list[tuple[torch.Tensor, torch.Tensor]] = []

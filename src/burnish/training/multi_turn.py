@@ -4,15 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from burnish.data.encoder import Unencodable
 from burnish.data.records import Message, Record
 from burnish.engine.generation import Generation, Request
-from burnish.errors import UserError
 from burnish.models.loading import context_length
 from burnish.scoring.answers import Prompt
 from burnish.scoring.functions import Attempt
 from burnish.scoring.tool_calls import calls_in
-from burnish.scoring.tools import Toolbox
+from burnish.scoring.tools import Toolbox, result_tokens
 from burnish.training.grpo import GrpoTrainer
 
 
@@ -95,26 +93,9 @@ class MultiTurnGrpoTrainer(GrpoTrainer):
             content, has_failed = self.toolbox.call(episode.row, episode.environment, name, arguments)
             results.append({"role": "tool", "name": name, "content": content})
             episode.failures.append(has_failed)
-        told = self._tokens_of(results)
+        told = result_tokens(self.job.encoder, results)
         if len(episode.ids) + len(told) >= episode.room:
             return False
         episode.add(told, is_own=False)
         episode.turns += results
         return True
-
-    def _tokens_of(self, results: list[Message]) -> list[int]:
-        """What the template writes from a call's stop token up to the next answer.
-
-        The model's own tokens stay as sampled: rendered again, they would not be those that it chose.
-        """
-        encoder, question = self.job.encoder, [{"role": "user", "content": "?"}]
-        calls = [{"type": "function", "function": {"name": one["name"], "arguments": {}}} for one in results]
-        call = [{"role": "assistant", "content": "", "tool_calls": calls}]
-        try:
-            prompt_ids, call_ids = encoder.completion({"prompt": question}, call)
-            whole = encoder.prompt({"prompt": question + call + results})
-            if whole[: len(before := prompt_ids + call_ids)] != before:
-                raise Unencodable("it writes a call differently once its result follows")
-        except Unencodable as error:
-            raise UserError(f"The chat template cannot give the model a tool's result: {error}.") from error
-        return whole[len(before) :]

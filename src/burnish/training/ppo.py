@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import PreTrainedModel, TrainingArguments
-from trl.trainer.utils import disable_dropout_in_model, pad
+from trl.trainer.utils import pad
 
 from burnish.engine.positions import Predictions, predictions, token_scores
-from burnish.models.outputs import WITNESS_TOKENS, evaluating, outputs_on, tolerance
+from burnish.models.outputs import WITNESS_TOKENS, evaluating, outputs_on, remove_dropout, tolerance
 from burnish.scoring.answers import Prompt
 from burnish.training import ppo_losses
 from burnish.training.hydra import AdapterOff, Branch, Copy, train_only_top
@@ -52,6 +52,7 @@ class PpoTrainer(Rewarded, OwnTrainer):
     def __init__(self, value_model: PreTrainedModel | None, train_layers: int | None, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.value_model, self.train_layers = value_model, train_layers
+        self._batch: Batch = {}
         # Without a model of its own, the value is read from the policy's last hidden state.
         self.critic = value_model or torch.nn.Linear(self.bare_model.get_output_embeddings().weight.shape[1], 1)
         for weight in () if value_model else self.critic.to(self.args.device).parameters():
@@ -61,7 +62,7 @@ class PpoTrainer(Rewarded, OwnTrainer):
         if train_layers and value_model:
             train_only_top(value_model.base_model, train_layers)
         for model in (self.model, self.critic):
-            disable_dropout_in_model(model)
+            remove_dropout(model)
 
     def collate(self, rows: list[dict[str, Any]]) -> list[Prompt]:
         return [self.prompts[row["row"]] for row in rows]
@@ -76,6 +77,8 @@ class PpoTrainer(Rewarded, OwnTrainer):
             self.attach_engine(self.reference.model, undo)
         if self.value_model and (engine := self.attach_engine(self.value_model, undo)):
             engine.reads_last_token = False
+        if self.value_model and self.args.activation_checkpointing:
+            self.value_model.train().activation_checkpointing_enable()
 
     def _reference(self, job: Job) -> Copy | AdapterOff | Branch:
         if job.lora is not None:
@@ -104,10 +107,13 @@ class PpoTrainer(Rewarded, OwnTrainer):
 
     def _accumulate(self, *arguments: Any) -> torch.Tensor | None:
         self.critic.zero_grad()
+        # Checkpointing asks for the embeddings' gradient, which would take the backward pass through the trunk.
+        for model in filter(None, (self.model, self.value_model) if self.train_layers else ()):
+            model.disable_input_require_grads()
         return super()._accumulate(*arguments)
 
     def _prepare_inputs(self, prompts: list[Prompt]) -> Batch:
-        if self.state.global_step % self.steps_on_answers() == 0:
+        if self.state.global_step % self.steps_on_answers() == 0 or not self._batch:
             self.check_learning()
             self._batch = self._with_advantages(self._scored_answers(prompts))
         return self._batch
@@ -117,7 +123,10 @@ class PpoTrainer(Rewarded, OwnTrainer):
         scores = self.totals(prompts, answers)
         scores -= [self.args.missing_eos_penalty * (ids[-1] not in self.eos_token_ids) for ids in answers]
         self.record_lengths(answers)
-        scored = np.flatnonzero(~np.isnan(scores)).tolist()
+        is_scored = ~np.isnan(scores)
+        self.record(frac_reward_zero_std=not is_scored.any())
+        # If none is scored, one stays without weight, so that the step still has a loss.
+        scored = np.flatnonzero(is_scored).tolist() or [0]
         rows = [torch.tensor(prompts[index].token_ids + answers[index]) for index in scored]
         starts = torch.tensor([[len(prompts[index].token_ids)] for index in scored])
         mask = pad([torch.ones_like(row) for row in rows], 0)
@@ -125,7 +134,8 @@ class PpoTrainer(Rewarded, OwnTrainer):
             "input_ids": pad(rows, self.processing_class.pad_token_id),
             "attention_mask": mask,
             "is_answer": mask.bool() & (torch.arange(mask.shape[1]) >= starts),
-            "scores": torch.tensor(scores[scored], dtype=torch.float32),
+            "scores": torch.tensor(np.nan_to_num(scores[scored]), dtype=torch.float32),
+            "is_scored": torch.tensor(is_scored[scored]),
         }
         return super()._prepare_inputs(batch)
 
@@ -165,7 +175,7 @@ class PpoTrainer(Rewarded, OwnTrainer):
         return scores[:, :-1][batch["is_answer"][:, 1:]]
 
     def unit_weights(self, batch: Batch) -> np.ndarray:
-        return batch["is_answer"].sum(dim=1).cpu().numpy()
+        return (batch["is_answer"].sum(dim=1) * batch["is_scored"]).cpu().numpy()
 
     def compute_loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         old = {name: batch[name][batch["is_answer"]] for name in ("log_probs", "values", "returns", "advantages")}

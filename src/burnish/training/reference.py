@@ -100,6 +100,8 @@ class LiveReference(Adapter):
         if self.ref_model is not None and (head := self.head()):
             add_fused_lm_head(self.ref_model.eval().requires_grad_(False), temperature=head.temperature)
             self.attach_engine(self.ref_model, undo)
+            # So that it computes in the policy's precision.
+            self.accelerator.prepare_model(self.ref_model, evaluation_mode=True)
 
     def further_state(self) -> dict[str, torch.Tensor]:
         moving = self.ref_model.named_parameters() if self.ref_model is not None and self.args.sync_ref_model else ()

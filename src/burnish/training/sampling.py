@@ -171,9 +171,8 @@ class Rewarded(Sampling):
         """NaN for an unscored answer. For trainers that do not leave the rewards' figures to TRL."""
         scores = self.score(prompts, answers)
         totals = np.array([score.total for score in scores], dtype=float)
-        if np.isnan(totals).all():
-            raise BurnishError(f"The rewards scored none of the {len(scores)} answers of a batch.")
-        self.record(reward=np.nanmean(totals), reward_std=np.nanstd(totals))
+        if not np.isnan(totals).all():
+            self.record(reward=np.nanmean(totals), reward_std=np.nanstd(totals))
         for name in (reward.metric for reward in self.scorer.rewards):
             if found := [value for score in scores if (value := score.parts.get(name)) is not None]:
                 self.record(**{f"rewards/{name}/mean": np.mean(found)})

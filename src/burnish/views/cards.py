@@ -39,7 +39,7 @@ def model_card(
 
 
 def _front_matter(title: str, base: Mapping[str, Any], stages: list[Link], figures: list[Any]) -> str:
-    is_scorer = bool(stages) and stages[-1]["settings"]["kind"] == "reward"
+    is_scorer = bool(stages) and stages[-1]["settings"]["kind"] in ("reward", "prm")
     task = "text-classification" if is_scorer else "text-generation"
     entries = [
         {

@@ -33,7 +33,10 @@ def trace(root: Path, manifest: Mapping[str, Any], metrics: Mapping[str, Any]) -
     """The lineage of the stage whose manifest this is."""
     spec = manifest["spec"]
     behind = {name: lineage_of(root, name, location) for name, location in spec.get("inputs", {}).items()}
-    start = behind.get(spec["settings"].get("model", "base"))
+    # A merge has the base of the first model that it merges.
+    start = behind.get(spec["settings"].get("model", "base")) or (
+        behind[spec["settings"]["models"][0]["model"]] if spec["kind"] == "merge" else None
+    )
     link = {
         "stage": spec["stage"],
         "settings": flat_settings(spec),
