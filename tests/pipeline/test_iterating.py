@@ -163,7 +163,6 @@ def test_the_loop_on_the_smoke_recipe(tmp_path):
 
     assert computed("run", "--try", "--set", "dpo.trainer.beta=0.3") == [
         "dpo",
-        "eval",
         "eval--dpo",
         "eval--grpo",
         "grpo",

@@ -63,11 +63,13 @@ def test_the_first_loss_is_that_of_the_scores_alone(tmp_path, tuned, requests_da
 
 SIZES = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "pad_token_id": 0}
 WIDE = {"intermediate_size": 32, "num_key_value_heads": 2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 ARCHITECTURES = {
     "llama": WIDE,
     "mistral": WIDE,
     "qwen3": WIDE,
-    "qwen3_moe": WIDE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": WIDE | EXPERTS,
     "gemma3_text": WIDE | {"head_dim": 8},
     "phi3": WIDE,
     "gpt2": {},
@@ -76,7 +78,7 @@ ARCHITECTURES = {
     "opt": {"ffn_dim": 32, "word_embed_proj_dim": 32},
     "bloom": {},
     MeanConfig.model_type: {},
-    "lfm2": WIDE | {"layer_types": ["conv", "full_attention", "conv"]},
+    "qwen3_next": WIDE | EXPERTS | LINEAR | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
 }
 
 

@@ -81,9 +81,9 @@ def history(
     as_json: AsJson = False,
 ) -> None:
     """List past runs, with their headline figures."""
-    from burnish.cli.printing_past import headline, print_history
+    from burnish.cli.printing_past import print_history
     from burnish.recipe.workspace import Workspace
-    from burnish.tracking.history import History
+    from burnish.tracking.history import History, headline
 
     workspace, file = Workspace.of_recipe(recipe) if recipe else (Workspace.around(Path.cwd()), None)
     runs = [run for run in History(workspace.stores).runs() if file is None or run.record.recipe == file.stem][-last:]

@@ -10,33 +10,13 @@ from burnish.cli.printing import print_table
 from burnish.data.records import questions
 from burnish.runner.display import Display
 from burnish.scoring.tables import comparison, with_interval
-from burnish.tracking.history import Run
+from burnish.tracking.history import Run, headline
 
 if TYPE_CHECKING:
     from burnish.runner.rescoring import Rescored
     from burnish.runner.trying import Trial
 
 _ANSWERS_SHOWN, _WIDTH = 3, 160
-
-
-def headline(run: Run) -> dict[str, Any]:
-    """Its figures are the candidate's, or else those of the last model evaluated."""
-    record = run.record
-    receipt: dict[str, Any] = next((run.read(stage, "receipt.json") for stage in run.stages("release")), {})
-    gates = [name.removesuffix("kind") for name, kind in record.settings.items() if kind == "promote"]
-    model, metric, figures = (
-        receipt.get("candidate"),
-        next((record.settings.get(f"{one}metric") for one in gates), None),
-        {},
-    )
-    for found in (run.read(stage, "metrics.json") for stage in run.stages("evaluation")):
-        for split, models in found.items():
-            measured = models.get(model := model or list(models)[-1], {})
-            if (metric := metric or next(iter(measured), None)) in measured:
-                figures[split] = measured[metric]
-    facts = record.model_dump(include={"started", "recipe", "command", "is_try", "assignments", "status", "error"})
-    release = {name: receipt.get(name) for name in ("outcome", "version")} if receipt else None
-    return {"run": record.number, **facts, "model": model, "metric": metric, "figures": figures, "release": release}
 
 
 def print_history(runs: list[Run]) -> None:

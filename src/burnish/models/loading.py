@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -81,6 +82,11 @@ def _loader(head: ModelHead) -> Any:
 def _config_for(source: ModelSource, head: ModelHead) -> PreTrainedConfig:
     config = load_config(source)
     if head == "new_score":
+        if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not getattr(config, "auto_map", None):
+            raise UserError(
+                f"Transformers has no head for scores on {config.model_type} models, so {source.location} cannot "
+                "start a reward model. Name a model of another architecture."
+            )
         config.num_labels = 1
     elif head == "score" and config.num_labels != 1:
         raise UserError(f"{source.location} is not a reward model: it does not give one score for a conversation.")

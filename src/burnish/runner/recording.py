@@ -16,7 +16,7 @@ from burnish.runner.runs import restored_uid
 from burnish.scoring.measurement import ANSWERS, SCORES
 from burnish.secrets import redact
 from burnish.storage import read_json, write_text
-from burnish.tracking.history import History, Run, RunRecord, StepRecord
+from burnish.tracking.history import History, Run, RunRecord, StepRecord, headline
 from burnish.tracking.journal import Journal, Outbox, amending
 from burnish.tracking.outputs import record_card
 from burnish.views.cards import model_card
@@ -90,6 +90,9 @@ def publish(run: Run, graph: Graph, journal: Journal) -> None:
     """The parent run is what people compare, so it gets every stage's figures, whether the stage ran or not."""
     record, workspace = run.record, graph.recipe.workspace
     run.history.save(record)
+    # First, in time and in the alphabet, since MLflow's compare view opens on the first.
+    top = headline(run)
+    journal.metrics({"candidate": {split: {top["metric"]: one.get("mean")} for split, one in top["figures"].items()}})
     for stage in run.stages():
         journal.metrics({stage: run.read(stage, "metrics.json")})
     for stage, card in write_views(run, graph, journal.text).items():

@@ -112,3 +112,23 @@ class Run:
         return {
             name: {split: one[model] for split, one in found.items() if model in one} for name, found in every.items()
         }
+
+
+def headline(run: Run) -> dict[str, Any]:
+    """Its figures are the candidate's, or else those of the last model evaluated."""
+    record = run.record
+    receipt: dict[str, Any] = next((run.read(stage, "receipt.json") for stage in run.stages("release")), {})
+    gates = [name.removesuffix("kind") for name, kind in record.settings.items() if kind == "promote"]
+    model, metric, figures = (
+        receipt.get("candidate"),
+        next((record.settings.get(f"{one}metric") for one in gates), None),
+        {},
+    )
+    for found in (run.read(stage, "metrics.json") for stage in run.stages("evaluation")):
+        for split, models in found.items():
+            measured = models.get(model := model or list(models)[-1], {})
+            if (metric := metric or next(iter(measured), None)) in measured:
+                figures[split] = measured[metric]
+    facts = record.model_dump(include={"started", "recipe", "command", "is_try", "assignments", "status", "error"})
+    release = {name: receipt.get(name) for name in ("outcome", "version")} if receipt else None
+    return {"run": record.number, **facts, "model": model, "metric": metric, "figures": figures, "release": release}
