@@ -1,10 +1,11 @@
 """The kinds beyond SFT, reward, DPO and GRPO learn what they are for."""
 
+from math import log
 from statistics import fmean
 
 import pytest
 import torch
-from stage_runs import SHORT, context, painting_pairs, painting_rows, reward_file, run, stage, store
+from stage_runs import SHORT, context, painting_pairs, painting_rows, reward_file, run, stage, store, turn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from burnish.errors import SettingError
@@ -154,6 +155,29 @@ def test_a_process_reward_model_finds_the_wrong_step(tmp_path, tuned, lora):
     assert scores[0] == pytest.approx(
         min(model(torch.tensor([ids[: end + 1]])).logits.sigmoid().item() for end in ends), abs=1e-5
     )
+
+
+def test_prms_loss_is_a_mean_over_steps(tmp_path, tuned):
+    rows = [
+        {
+            "prompt": [turn("user", "Paint.")],
+            "completions": ["red", "the door", "I want"],
+            "labels": [True, True, False],
+        },
+        {"prompt": [turn("user", "Make it.")], "completions": ["blue"], "labels": [False]},
+    ]
+    given = {"base": tuned, "data": store(tmp_path / "data", train=rows), "resources": {"micro_batch": 1}}
+    options = {"learning_rate": 1e-3, "lr_scheduler_type": "constant"}
+    first, second = (run("prm", {"trainer": options | {"max_steps": n}}, tmp_path / str(n), **given) for n in (1, 2))
+    model = AutoModelForSequenceClassification.from_pretrained(first.out / "model")
+    tokenizer, losses = AutoTokenizer.from_pretrained(first.out / "model"), []
+    for row in rows:
+        ids = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
+        for step, is_right in zip(row["completions"], row["labels"], strict=True):
+            ids += tokenizer.encode(f"{step}\n")
+            right = model(torch.tensor([ids])).logits.sigmoid().item()
+            losses.append(-log(right if is_right else 1 - right))
+    assert second.curve("loss")[1] == pytest.approx(fmean(losses), rel=1e-4)
 
 
 def test_raw_text_goes_on_pretraining(tmp_path, tiny):
