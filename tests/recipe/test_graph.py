@@ -62,6 +62,13 @@ def test_every_shipped_and_documented_recipe_is_valid(burnish, text):
         entry.stage.verify(Path.cwd())
 
 
+def test_a_workspace_is_made_before_its_data_is_there(burnish):
+    said = burnish("init", "new", "--recipe", "snips")
+    assert said.status == 0, said.err
+    assert "No file matches data/snips" in said.out
+    assert Path("new/params/snips/convert.py").exists()
+
+
 def test_an_edit_changes_the_identity_of_its_own_steps_alone(burnish):
     assert changed("beta: 0.1", "beta: 0.2") == ["dpo"]
     assert changed("[base, sft, dpo, grpo]", "[base, sft, grpo]") == ["eval", "release"]

@@ -1,6 +1,7 @@
 """`burnish init`: a new workspace from a shipped recipe."""
 
 import shutil
+from collections.abc import Callable
 from contextlib import chdir
 from importlib.resources import files
 from pathlib import Path
@@ -14,7 +15,7 @@ from burnish.storage import write_bytes, write_text
 _SCHEMA = "recipe.schema.json"
 
 
-def make_workspace(folder: Path, recipe: str) -> str:
+def make_workspace(folder: Path, recipe: str, note: Callable[[str], None] = print) -> str:
     """The new recipe's path in the workspace."""
     shipped = Path(str(files("burnish.params")))
     names = [file.stem for file in shipped.glob("*.yaml")]
@@ -36,6 +37,9 @@ def make_workspace(folder: Path, recipe: str) -> str:
         write_text(root / "prefect.yaml", deployment.replace("quickstart", recipe))
     repository.set_up(root)
     file = root / "params" / f"{recipe}.yaml"
-    with chdir(root):
-        write_dvc_file(read_graph(Workspace(root), file))
+    try:
+        with chdir(root):
+            write_dvc_file(read_graph(Workspace(root), file))
+    except UserError as error:
+        note(f"The recipe needs your data before it can run. {error}")
     return file.relative_to(root).as_posix()
