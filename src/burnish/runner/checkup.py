@@ -90,7 +90,8 @@ class _Rehearsal:
                 self.stand_ins[step.name] = inputs[models[0].name]
         self.checkup.surveys[step.name] = survey
         if unknown and (stage.uses_device or stage.is_rehearsed) and survey.rows is None:
-            self.checkup.remarks[step.name] = f"more is known once {' and '.join(unknown)} has run"
+            verb = "has" if len(unknown) == 1 else "have"
+            self.checkup.remarks[step.name] = f"more is known once {' and '.join(unknown)} {verb} run"
         if survey.memory:
             self._compare_memory(step, survey.memory)
 
