@@ -1,14 +1,16 @@
 """The kinds beyond SFT, reward, DPO and GRPO learn what they are for."""
 
+import re
 from math import log
 from statistics import fmean
 
 import pytest
 import torch
-from stage_runs import SHORT, context, painting_pairs, painting_rows, reward_file, run, stage, store, turn
+from loopback import listening
+from stage_runs import SHORT, Recorder, context, painting_pairs, painting_rows, reward_file, run, stage, store, turn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from burnish.errors import SettingError
+from burnish.errors import BurnishError, SettingError
 from burnish.scoring.functions import Attempt
 
 LORA = {"r": 8, "lora_alpha": 32}
@@ -104,6 +106,32 @@ def test_a_judge_chooses_online_dpos_pairs_as_it_would_as_a_reward(tmp_path, tun
     given = {"base": tuned, "data": requests_data, "rm": reward_model}
     judged = run("online_dpo", settings | {"judge": "rm"}, tmp_path / "judged", **given)
     assert judged.weights == run("online_dpo", settings | {"rewards": [{"model": "rm"}]}, tmp_path, **given).weights
+
+
+def test_online_dpo_learns_what_a_judge_behind_an_endpoint_likes(tmp_path, tuned, requests_data):
+    def verdict(request):
+        a, b = re.findall(r"<answer_.>(.*?)</answer_", request.json["messages"][0]["content"], re.DOTALL)
+        letter = "C" if ("red" in a) == ("red" in b) else "A" if "red" in a else "B"
+        return 200, {"choices": [{"message": {"content": f"[[{letter}]]"}}]}
+
+    settings = {"batch_size": 16, "generation": SHORT, "trainer": {"learning_rate": 3e-3, "num_train_epochs": 2}}
+    with listening(verdict) as server:
+        settings["judge"] = {"endpoint": server.url, "name": "umpire"}
+        folder = run("online_dpo", settings, tmp_path, base=tuned, data=requests_data).out / "model"
+    answers = [
+        [turn("user", "Paint the door blue."), turn("assistant", f'{{"thing": "door", "colour": "{x}"}}')]
+        for x in ("red", "blue")
+    ]
+    before, after = (-log_probs(one, answers).diff() for one in (tuned, folder))
+    assert after > before + 0.5
+
+
+def test_a_local_judge_without_verdicts_teaches_nothing_and_says_so(tmp_path, tuned, requests_data):
+    judge = {"model": "base", "retries": 1, "generation": {"max_new_tokens": 2}}
+    settings, reporter = {"limit": 16, "generation": SHORT, "judge": judge}, Recorder()
+    with pytest.raises(BurnishError, match="did not change the model"):
+        run("online_dpo", settings, tmp_path, reporter=reporter, base=tuned, data=requests_data)
+    assert reporter.said("16 verdicts were unreadable")
 
 
 def test_ppos_value_model_starts_from_a_reward_model_and_learns(tmp_path, tuned, requests_data, reward_model):
