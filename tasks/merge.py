@@ -1,6 +1,5 @@
 """Merge models of one architecture into one, without training."""
 
-from importlib import import_module
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -42,9 +41,6 @@ class Merge(Stage):
     def inputs(self) -> list[Input]:
         merged = [Input(("models", index), one.model, (Product.model,)) for index, one in enumerate(self.models)]
         return merged + [Input(("model",), self.model, (Product.model,))] * (self.method == "ties")
-
-    def warm_up(self) -> None:
-        import_module("burnish.models.blending")
 
     def run(self, context: Context) -> Result:
         from burnish.models import blending

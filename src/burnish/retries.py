@@ -26,11 +26,20 @@ def with_retries(call: Callable[[], T], what: str, note: Callable[[str], None]) 
             time.sleep(pause)
 
 
+def refusal_cause(error: Exception) -> str:
+    """Words for a failure that another try would not mend."""
+    status = _status(error)
+    return f"the Hub answered {status}" if status else str(error).splitlines()[0].rstrip(".")
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _passing_cause(error: BaseException | None) -> str | None:
     """Clients wrap the network's errors in their own, so look through the chain. It leaves out URLs."""
     while error is not None and not isinstance(error, Interrupted | CodeFault):
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status is not None:
+        if (status := _status(error)) is not None:
             return f"the server answered {status}" if status in (408, 429) or status >= 500 else None
         names = {base.__name__ for base in type(error).__mro__}
         if "OfflineModeIsEnabled" in names:

@@ -12,7 +12,7 @@ from burnish.engine.likelihood import Reader, count_targets
 from burnish.engine.probe import accelerate
 from burnish.errors import SettingError, UserError, suggest, under
 from burnish.kinds.context import Context
-from burnish.kinds.judging import duel_results
+from burnish.kinds.judging import duel_results, win_share
 from burnish.kinds.measuring import LONGER_WINS, PAIR_ACCURACY, UNREADABLE, WIN_RATE, MeasuredModel
 from burnish.kinds.stage import ORIGIN
 from burnish.models.hardware import Hardware
@@ -160,8 +160,10 @@ class Exam:
         scores = model(sides, {})
         for index, (split, row) in enumerate(rows):
             if (chosen := scores[2 * index]) is not None and (rejected := scores[2 * index + 1]) is not None:
-                self._add(split, PAIR_ACCURACY, row, _share(chosen, rejected))
-                self._add(split, LONGER_WINS, row, _share(len(sides[2 * index].text), len(sides[2 * index + 1].text)))
+                self._add(split, PAIR_ACCURACY, row, win_share(chosen, rejected))
+                self._add(
+                    split, LONGER_WINS, row, win_share(len(sides[2 * index].text), len(sides[2 * index + 1].text))
+                )
         if not self.found.scores:
             raise SettingError(("data",), f"has no pair that {self.stage.model} can read whole.")
         if None in scores:
@@ -208,7 +210,3 @@ class Exam:
 def _as_prompt(record: Record) -> Record:
     """With the `solution`, by which a breakdown may go."""
     return record | as_view(record, "prompts")[0] if serves(shape_of(record), "prompts") else record
-
-
-def _share(ours: float, theirs: float) -> float:
-    return 0.5 if ours == theirs else float(ours > theirs)

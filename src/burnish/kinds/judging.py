@@ -82,10 +82,14 @@ def _referee(stage: AnsweringStage, judge: Judge, context: Context, opened: Open
     return lambda pairs: wins([Duel(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
 
 
+def win_share(ours: float, theirs: float) -> float:
+    return 0.5 if ours == theirs else float(ours > theirs)
+
+
 def _by_scores(model: ModelReward, pairs: list[tuple[Attempt, Attempt]]) -> list[float | None]:
     scores = model([side for pair in pairs for side in pair], {})
     both = zip(scores[::2], scores[1::2], strict=True)
-    return [None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in both]
+    return [None if a is None or b is None else win_share(a, b) for a, b in both]
 
 
 def _asking(judge: Judge, context: Context, opened: OpenSampler) -> Ask:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from burnish.errors import Key, SettingError, UserError, suggest
 from burnish.recipe.loading import Recipe
 from burnish.recipe.past import pin_past
-from burnish.retries import with_retries
+from burnish.retries import refusal_cause, with_retries
 from burnish.storage import read_json, write_json
 
 RepoType = Literal["model", "dataset", "run"]
@@ -74,8 +74,7 @@ def _commit(reference: HubReference, note: Callable[[str], None]) -> str:
     try:
         return with_retries(partial(_ask, reference.type, repo, revision or None), f"find {repo} on the Hub", note)
     except (OSError, ValueError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"the Hub answered {status}" if status else str(error).splitlines()[0].rstrip(".")
+        cause = refusal_cause(error)
         local = "not a stage, a folder or" if reference.type == "model" else "not"
         raise SettingError(
             (),

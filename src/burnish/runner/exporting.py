@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import BurnishError, UserError
-from burnish.retries import with_retries
+from burnish.retries import refusal_cause, with_retries
 from burnish.runner.finished_models import FinishedModel
 from burnish.storage import read_json, write_text
 
@@ -48,8 +48,7 @@ def export_to_hub(
     try:
         return with_retries(upload, f"upload to {repo}", note)
     except (OSError, ValueError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"the Hub answered {status}" if status else str(error).splitlines()[0].rstrip(".")
+        cause = refusal_cause(error)
         raise BurnishError(f"Could not upload to {repo}: {cause}. HF_TOKEN must allow writing there.") from error
 
 

@@ -10,20 +10,18 @@ from trl import DistillationConfig, DistillationTrainer
 
 from burnish.engine.generation import Generation
 from burnish.engine.positions import answer_positions
-from burnish.scoring.answers import Prompt
 from burnish.training.adapter import Adapter
 from burnish.training.job import Job
 from burnish.training.micro_batches import Batch, Unit, answer_units
-from burnish.training.sampling import Sampling
+from burnish.training.sampling import AskedByRow
 
 
-class DistillTrainer(Sampling, DistillationTrainer, Adapter):
+class DistillTrainer(AskedByRow, DistillationTrainer, Adapter):
     config_class = DistillationConfig
 
     def __init__(self, args: Any, generation: Generation, teacher: PreTrainedModel, **arguments: Any) -> None:
         args.temperature, args.max_completion_length = generation.temperature, generation.max_new_tokens
         super().__init__(args=args, generation=generation, teacher_model=teacher, **arguments)
-        self._asked: list[Prompt] = []
 
     def set_up(self, job: Job, undo: ExitStack) -> None:
         super().set_up(job, undo)
@@ -38,13 +36,6 @@ class DistillTrainer(Sampling, DistillationTrainer, Adapter):
 
     def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
         return super().part_loss(model, part | {"num_items_in_batch": part["completion_mask"].sum()}, share)
-
-    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
-        self._asked = [self.prompts[row["row"]] for row in inputs]
-        return super()._generate_and_score_completions(inputs)
-
-    def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return [prompt.token_ids for prompt in self._asked], None, {}
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> list[list[int]]:
         return self.answer(prompt_ids)

@@ -13,10 +13,10 @@ from burnish.scoring.scorer import Scorer
 from burnish.training.micro_batches import Batch, Unit, answer_units, units_of
 from burnish.training.options import checked_options
 from burnish.training.reference import LiveReference
-from burnish.training.sampling import Rewarded
+from burnish.training.sampling import AskedByRow, Rewarded
 
 
-class Groups(Rewarded, LiveReference):
+class Groups(AskedByRow, Rewarded, LiveReference):
     def __init__(
         self,
         args: Any,
@@ -34,7 +34,6 @@ class Groups(Rewarded, LiveReference):
         super().__init__(args=args, reward_funcs=[scorer] * len(scorer.rewards), is_read=bool(beta), **arguments)
         self.beta = args.beta = beta
         self.reward_func_names = [reward.metric for reward in scorer.rewards]
-        self._asked: list[Prompt] = []
 
     @classmethod
     def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
@@ -61,7 +60,6 @@ class Groups(Rewarded, LiveReference):
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
         self.check_learning()
-        self._asked = [self.prompts[row["row"]] for row in inputs]
         return super()._generate_and_score_completions(inputs)
 
     def _get_per_token_logps_and_entropies(
@@ -74,9 +72,6 @@ class Groups(Rewarded, LiveReference):
         units = units_of(input_ids, attention_mask, self.sides)
         found = self.in_parts(units, lambda part: whole(model, input_ids[part], attention_mask[part], kept)[0])
         return found, None, None
-
-    def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return [prompt.token_ids for prompt in self._asked], None, {}
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, texts: Any, answers: list[list[int]]) -> torch.Tensor:
         # TRL leaves an answer out of its group's baseline only when all of its rewards are NaN.

@@ -25,6 +25,7 @@ from burnish.storage import write_lines
 from burnish.training.adapter import Adapter
 from burnish.training.following import Following
 from burnish.training.job import Job
+from burnish.training.micro_batches import Batch
 
 # How many generations in a row may teach nothing.
 PATIENCE = 20
@@ -145,6 +146,19 @@ class Sampling(Adapter):
         self.record(
             **{"completions/mean_length": np.mean(list(map(len, answers))), "completions/clipped_ratio": cut_off}
         )
+
+
+class AskedByRow(Sampling):
+    """For TRL's trainers that run the generation themselves: their row numbers become our prompts' tokens."""
+
+    _asked: list[Prompt]
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
+        self._asked = [self.prompts[row["row"]] for row in inputs]
+        return super()._generate_and_score_completions(inputs)
+
+    def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return [prompt.token_ids for prompt in self._asked], None, {}
 
 
 class Rewarded(Sampling):
