@@ -55,10 +55,10 @@ class Grpo(RewardedStage):
         Toolbox(root, self.tools, self.environment, Resources().reward_timeout)
         super().verify(root)
 
-    def extra_devices(self, resources: Resources, device_type: str) -> int:
+    def check_resources(self, resources: Resources, device_type: str) -> list[str]:
         if self.is_multi_turn and resources.samples_with_vllm(device_type):
             raise SettingError(("resources", "sampler"), "must be builtin for `tools` or an `environment`.")
-        return super().extra_devices(resources, device_type)
+        return super().check_resources(resources, device_type)
 
     def records(self, context: Context, split: str = "train") -> Iterator[Record]:
         listed = {"tools": self._toolbox(context).schemas} if self.is_multi_turn else {}

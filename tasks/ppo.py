@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from burnish.errors import SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.online import RewardedStage
 from burnish.kinds.stage import Input, Product
+from burnish.settings import Resources
 
 if TYPE_CHECKING:
     from burnish.scoring.answers import Prompt
@@ -29,6 +31,11 @@ class Ppo(RewardedStage):
         from burnish.training.ppo import PpoTrainer
 
         return PpoTrainer
+
+    def check_resources(self, resources: Resources, device_type: str) -> list[str]:
+        if resources.strategy != "ddp":
+            raise SettingError(("resources", "strategy"), "must be ddp for ppo, whose value model is not sharded.")
+        return super().check_resources(resources, device_type)
 
     def inputs(self) -> list[Input]:
         value = [Input(("value_model",), self.value_model, (Product.reward_model,))] if self.value_model else []

@@ -17,7 +17,7 @@ def with_retries(call: Callable[[], T], what: str, note: Callable[[str], None]) 
         try:
             return call()
         except Exception as error:
-            if (cause := _passing_cause(error)) is None:
+            if (cause := passing_cause(error)) is None:
                 raise
             if (pause := next(pauses, None)) is None:
                 ours = error if isinstance(error, BurnishError) else ""
@@ -36,7 +36,7 @@ def _status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _passing_cause(error: BaseException | None) -> str | None:
+def passing_cause(error: BaseException | None) -> str | None:
     """Clients wrap the network's errors in their own, so look through the chain. It leaves out URLs."""
     while error is not None and not isinstance(error, Interrupted | CodeFault):
         if (status := _status(error)) is not None:

@@ -34,8 +34,15 @@ class Resources(Settings):
     """How a stage uses the machine. None of it is part of the stage's identity."""
 
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    devices: PositiveInt = 1  # of each node
+    strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    context_parallel: PositiveInt = 1  # how many ranks share the tokens of each pass
+    launcher: Literal["local", "ray"] = "local"
+    nodes: PositiveInt = 1
+    storage: str | None = Field(None, min_length=1)  # a folder or URL, for nodes that do not see the workspace
     micro_batch: PositiveInt | None = None
     gradient_checkpointing: bool | None = None
+    activation_offloading: bool = False
     shared_prefix: bool = True
     checkpoint_minutes: PositiveFloat = 10
     checkpoint_steps: PositiveInt | None = None
@@ -46,6 +53,10 @@ class Resources(Settings):
     sampler_devices: NonNegativeInt = 0
     sampler_memory: float | None = Field(None, gt=0, le=1)
     sampler_timeout: PositiveFloat = 300
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.nodes
 
     def samples_with_vllm(self, device_type: str) -> bool:
         if self.sampler != "auto":

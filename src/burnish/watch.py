@@ -20,11 +20,14 @@ class Watch:
         self._stop_reason: str | None = None
         self._deferring = False
         self._is_loaded = False
+        self.on_working: Callable[[], None] | None = None
 
     def start_working(self) -> None:
         """Say that the inputs are loaded. Call it before keeping any work."""
         self.check()
         self._is_loaded = True
+        if self.on_working:
+            self.on_working()
 
     def stop(self, reason: str) -> None:
         """Raise at once, or at the next `check` if the stage has work to save first."""

@@ -68,9 +68,11 @@ def print_checkup(checkup: "Checkup", display: Display) -> None:
     rows = []
     for name, found in checkup.surveys.items():
         counts = ["" if count is None else f"{count:,}" for count in (found.rows, found.tokens, found.steps)]
-        memory = f"{size(found.memory)} of {size(checkup.memory[name])}" if found.memory else ""
+        memory = " of ".join(size(count) for count in (found.memory, checkup.memory.get(name)) if count)
         rows.append([name, *counts, memory, checkup.remarks.get(name, "")])
     print_table(display.console, ("stage", "rows", "tokens", "steps", "memory, about", ""), rows)
+    for name, note in checkup.notes:
+        display.note(name, note)
     for warning in checkup.warnings:
         display.note("warning", warning)
     display.say(f"{checkup.recipe} is valid.")

@@ -16,6 +16,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from burnish.engine.attention import to_device
 from burnish.engine.shared import SharedPrefix, on_host, wrap_forward
+from burnish.engine.spread import from_all
 from burnish.engine.statistics import summarise
 from burnish.engine.tree import sequence_cells
 
@@ -78,6 +79,9 @@ def _shared_call(
     ids, targets, mask, positions = on_host(input_ids, labels, attention_mask, position_ids)
     is_target = targets.numpy()[:, 1:] != IGNORED
     tree = engine.run_batch(ids, mask, positions, routed, np.pad(is_target, ((0, 0), (0, 1))))
+    count = int(is_target.sum())
+    if team := engine.neighbours:
+        is_target &= tree.host_nodes[:, :-1] % team.size == team.rank
     nodes, node_of_target = np.unique(tree.host_nodes[:, :-1][is_target], return_inverse=True)
     order = node_of_target.argsort(kind="stable")
     config = engine.model.config.get_text_config()
@@ -96,9 +100,11 @@ def _shared_call(
     for name in chunks[0]:
         flat = torch.cat([chunk[name] for chunk in chunks])
         values[name] = flat.new_zeros(supervised.numel()).index_copy(0, cells, flat).view(supervised.shape)
+        if team:
+            values[name] = from_all(values[name], team).sum(dim=0)
     if "top1" in values:
         values["is_top1"] = (values.pop("top1") == labels[:, 1:]) & supervised
-    loss = -values["log_probs"].sum() / max(1, len(order))
+    loss = -values["log_probs"].sum() / max(1, count)
     if tree.router_logits is not None:
         values["aux_loss"] = loss.new_zeros(())
     if tree.router_logits:

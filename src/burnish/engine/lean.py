@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.nn.functional import silu
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
@@ -58,6 +59,9 @@ def lean_forward(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Forward
     if len(arguments) != 1 or not torch.is_tensor(x := arguments[0]):
         return None
     if (x.device.type, x.dtype) != ("cpu", torch.float32) or torch.is_autocast_enabled("cpu"):
+        return None
+    # A sharded module has its weights only during its block's call.
+    if any(isinstance(weight, DTensor) for weight in module.parameters()):
         return None
     # Tiny and huge inputs too, which tell where an epsilon stands and whether anything is clamped.
     row = torch.randn(x.shape[-1], generator=torch.Generator().manual_seed(0)).view(*[1] * (x.dim() - 1), -1)

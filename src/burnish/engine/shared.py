@@ -10,8 +10,10 @@ import torch
 from transformers import PreTrainedModel
 
 from burnish.engine.attention import IMPLEMENTATION, Layout, TreeLayout, Unsupported, laid_out, to_device
+from burnish.engine.spread import Spread
 from burnish.engine.tail import on_rows
 from burnish.engine.tree import PrefixTree, sequence_cells
+from burnish.team import Team
 
 
 class TreePass(NamedTuple):
@@ -56,6 +58,7 @@ class SharedPrefix:
         self.remarks: set[str] = set()  # for the user, on how the model runs
         self.note: Callable[[str], None] = lambda _: None
         self.reads_last_token = False  # as a reward model's head does
+        self.neighbours: Team | None = None  # the ranks that run each batch together, for context parallelism
         self.undo = ExitStack()
         self.undo.callback(model.set_attn_implementation, model.config._attn_implementation)
         model.set_attn_implementation(IMPLEMENTATION)
@@ -120,7 +123,11 @@ class SharedPrefix:
         node_of_cell.ravel()[np.concatenate(cells)] = np.concatenate(tree.paths)
         wanted = to_device(np.unique(node_of_cell[read]), device) if read is not None and read.any() else None
         options = {"output_router_logits": True} if output_router_logits else {}
-        output = self.run(tree.tokens, tree.positions, layout := TreeLayout(tree, device), wanted, **options)
+        layout = TreeLayout(tree, device)
+        if self.neighbours:
+            output = self._run_spread(tree, Spread(layout, tree.positions, self.neighbours, device), **options)
+        else:
+            output = self.run(tree.tokens, tree.positions, layout, wanted, **options)
         for remark in layout.remarks - self.remarks:
             self.remarks.add(remark)
             self.note(remark)
@@ -129,6 +136,13 @@ class SharedPrefix:
         if output_router_logits:
             routed = tuple(layer.flatten(0, -2).index_select(0, nodes.flatten()) for layer in output.router_logits)
         return TreePass(output.last_hidden_state[0], nodes, routed, node_of_cell)
+
+    def _run_spread(self, tree: PrefixTree, spread: Spread, **options: Any) -> Any:
+        output = self.run(tree.tokens[spread.own], tree.positions[spread.own], spread, **options)
+        output.last_hidden_state = spread.whole(output.last_hidden_state[0])[None]
+        if options:
+            output.router_logits = tuple(spread.whole(layer.flatten(0, -2)) for layer in output.router_logits)
+        return output
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[tokens, width] -> [tokens, vocabulary], by the model's own head, with its scaling and capping."""

@@ -122,7 +122,7 @@ class AnsweringStage(GeneratingStage):
         from burnish.scoring.reward_model import ModelReward
 
         hardware, shared = Hardware.named(context.device), context.resources.shared_prefix
-        return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter)
+        return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter, context.team)
 
     def scorer(
         self, context: Context, prompts: "Sequence[Prompt]", encoder: "Encoder", with_models: bool = True
@@ -132,9 +132,8 @@ class AnsweringStage(GeneratingStage):
 
         rewards = [reward for reward in self.rewards if with_models or not reward.model]
         rows = [prompt.row for prompt in prompts]
-        scorer = Scorer(
-            rewards, rows, context.root, context.resources.reward_timeout, partial(self.reward_model, context)
-        )
+        timeout, load = context.resources.reward_timeout, partial(self.reward_model, context)
+        scorer = Scorer(rewards, rows, context.root, timeout, load, context.team)
         scorer.self_test(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False))
         return scorer
 
@@ -142,6 +141,7 @@ class AnsweringStage(GeneratingStage):
 class OneModelAnswering(AnsweringStage):
     """A model that is not being trained answers each prompt."""
 
+    shares_work: ClassVar[bool] = True
     checks_training_data: ClassVar[bool] = False
 
     model: str = Field(BASE, min_length=1)
@@ -149,6 +149,10 @@ class OneModelAnswering(AnsweringStage):
     def inputs(self) -> list[Input]:
         model = Input(("model",), self.model, (Product.model,), with_training_data=self.checks_training_data)
         return [*super().inputs(), model]
+
+    def check_resources(self, resources: Resources, device_type: str) -> list[str]:
+        is_for_training = resources.strategy != "ddp" or resources.context_parallel > 1
+        return ["It trains nothing, so each rank holds the whole model and answers some of the rows."] * is_for_training
 
     def splits_read(self, context: Context) -> list[str]:
         return ["train"]
@@ -196,7 +200,16 @@ class OneModelAnswering(AnsweringStage):
         kept = context.cache / "answers" / key
         with self.sampler(context, model, encoder, longest) as sampler:
             yield from answer_all(
-                prompts, n, sampler, generation, encoder, context.seed, kept, context.reporter, context.watch
+                prompts,
+                n,
+                sampler,
+                generation,
+                encoder,
+                context.seed,
+                kept,
+                context.reporter,
+                context.watch,
+                context.team,
             )
 
     @contextmanager

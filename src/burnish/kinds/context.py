@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -11,7 +12,8 @@ from burnish.data.sources import matching_files
 from burnish.models.source import ModelSource
 from burnish.reporting import Reporter
 from burnish.settings import Resources, Settings
-from burnish.storage import digest
+from burnish.storage import digest, try_lock
+from burnish.team import Team
 from burnish.tracking.versions import Version
 from burnish.watch import Watch
 
@@ -78,6 +80,7 @@ class Context:
     extra_devices: Sequence[str] = ()  # as CUDA_VISIBLE_DEVICES takes them
     stages: "Mapping[str, Stage]" = field(default_factory=dict)  # those of the inputs `with_settings`
     is_smoke: bool = False  # a trial of the wiring, with models that have hardly been trained
+    team: Team = field(default_factory=Team)  # of a kind that `shares_work`. Only the first rank's `out` is kept.
 
     def path(self, name: str) -> Path:
         """An adapter is merged first."""
@@ -93,10 +96,13 @@ class Context:
     def _path(self, found: Location) -> Path:
         if found.base is None:
             return self.root / str(found.path)
-        if not (folder := self.scratch / "merged" / digest(found.path)[:16]).exists():
-            from burnish.models.merging import merge
+        folder = self.scratch / "merged" / digest(found.path)[:16]
+        # The stage's other ranks want it too.
+        with try_lock(folder.with_suffix(".lock"), patience=inf):
+            if not folder.exists():
+                from burnish.models.merging import merge
 
-            merge(self.root / str(found.path), self._source(found.base), self._content_id(found.base), folder)
+                merge(self.root / str(found.path), self._source(found.base), self._content_id(found.base), folder)
         return folder
 
     def _source(self, found: Location) -> ModelSource:

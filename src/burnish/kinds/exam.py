@@ -1,7 +1,8 @@
 """Measure one model as an evaluation's settings say. Importing this imports torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from math import comb
 from typing import Any
@@ -131,11 +132,23 @@ class Exam:
             raise SettingError(("metrics",), f"has loss, and {self.stage.model} can read none of the rows whole.")
         if left_out:
             self.note(f"The loss leaves out {left_out} rows that the model cannot read whole.")
-        losses = self._reader(self.stage.model).losses([one for *_, sequences in kept for one in sequences])
-        for done, (split, row, sequences) in enumerate(kept, 1):
+        reader, all_sequences = self._reader(self.stage.model), [one for *_, sequences in kept for one in sequences]
+        losses = iter(self._shared("loss", all_sequences, reader.losses))
+        for split, row, sequences in kept:
             total = sum(next(losses) for _ in sequences)
             self._add(split, "loss", row, total / sum(map(count_targets, sequences)), is_cost=True)
-            self.context.reporter.progress(done, len(kept), "loss")
+
+    def _shared(
+        self, what: str, items: Sequence[encoder.Sequence], read: Callable[[Any], Iterator[float]]
+    ) -> list[float]:
+        def with_progress(own: Sequence[encoder.Sequence]) -> list[float]:
+            found = []
+            for value in read(own):
+                found.append(value)
+                self.context.reporter.progress(len(found), len(own), what)
+            return found
+
+        return self.context.team.share(items, with_progress)
 
     def _divergence(self, answered: Sequence[Answered]) -> None:
         if ORIGIN not in self.context.inputs:
@@ -145,10 +158,11 @@ class Exam:
         for _, attempt in answered:
             prompt, answer = self.encoder.prompt(attempt.row), list(attempt.token_ids)
             sequences.append(encoder.Sequence(prompt + answer, [encoder.IGNORED] * len(prompt) + answer))
-        totals = self._reader(self.stage.model).divergences(self._reader(ORIGIN), sequences)
-        for done, ((split, attempt), total) in enumerate(zip(answered, totals, strict=True), 1):
+        totals = self._shared(
+            "kl", sequences, partial(self._reader(self.stage.model).divergences, self._reader(ORIGIN))
+        )
+        for (split, attempt), total in zip(answered, totals, strict=True):
             self._add(split, "kl", attempt.row, total / len(attempt.token_ids), is_cost=True)
-            self.context.reporter.progress(done, len(answered), "kl")
 
     def _pairs(self) -> None:
         if not self.splits or any(shape_of(record) is not Shape.pair for _, record in self._rows()):
@@ -172,28 +186,30 @@ class Exam:
     def _benchmarks(self) -> None:
         stage, context = self.stage, self.context
         harness = Harness(lambda: (self._load(stage.model), self.encoder.tokenizer), context.root, context.seed)
-        for index, benchmark in enumerate(stage.benchmarks):
-            context.reporter.progress(index, len(stage.benchmarks), benchmark.name)
-            memo = Memo(
-                context.cache / "benchmarks" / f"{digest(context.content_id(stage.model), self.encoder.digest)}.jsonl"
-            )
-            files = [context.file_id(file) for file in (*benchmark.files(), *stage.deps)]
-            key = digest(
-                benchmark.model_dump(exclude={"metric", "label"}),
-                files,
-                context.seed,
-                context.device,
-                version("lm_eval"),
-            )
-            with under("benchmarks", index):
-                if key not in memo.known:
-                    metrics = harness.run(benchmark)
-                    context.watch.check_inputs()
-                    memo.add(key, {name: asdict(series) for name, series in metrics.items()})
-                known = memo.known[key]
-                if (metric := benchmark.metric or next(iter(known))) not in known:
-                    raise SettingError(("metric",), f"is {metric}, which the task lacks.{suggest(metric, known)}")
-            self.found.scores.setdefault(BENCHMARKS, {})[benchmark.name] = Series(**known[metric])
+        # The harness takes a task whole, so the ranks share the tasks.
+        found = context.team.share(range(len(stage.benchmarks)), lambda own: [self._benchmark(harness, i) for i in own])
+        for benchmark, series in zip(stage.benchmarks, found, strict=True):
+            self.found.scores.setdefault(BENCHMARKS, {})[benchmark.name] = series
+
+    def _benchmark(self, harness: Harness, index: int) -> Series:
+        stage, context, benchmark = self.stage, self.context, self.stage.benchmarks[index]
+        context.reporter.progress(index, len(stage.benchmarks), benchmark.name)
+        memo = Memo(
+            context.cache / "benchmarks" / f"{digest(context.content_id(stage.model), self.encoder.digest)}.jsonl"
+        )
+        files = [context.file_id(file) for file in (*benchmark.files(), *stage.deps)]
+        key = digest(
+            benchmark.model_dump(exclude={"metric", "label"}), files, context.seed, context.device, version("lm_eval")
+        )
+        with under("benchmarks", index):
+            if key not in memo.known:
+                metrics = harness.run(benchmark)
+                context.watch.check_inputs()
+                memo.add(key, {name: asdict(series) for name, series in metrics.items()})
+            known = memo.known[key]
+            if (metric := benchmark.metric or next(iter(known))) not in known:
+                raise SettingError(("metric",), f"is {metric}, which the task lacks.{suggest(metric, known)}")
+        return Series(**known[metric])
 
     def _load(self, name: str) -> Any:
         source = self.context.model(name)

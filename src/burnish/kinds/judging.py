@@ -79,7 +79,14 @@ def _referee(stage: AnsweringStage, judge: Judge, context: Context, opened: Open
         who = [context.content_id(judge.model), judge.generation.model_dump()]
     memo = Memo(context.cache / "verdicts" / f"{digest(*who)}.jsonl")
     ask = _asking(judge, context, opened)
-    return lambda pairs: wins([Duel(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
+
+    def verdicts(pairs: Sequence[tuple[Attempt, Attempt]]) -> list[float | None]:
+        return wins([Duel(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
+
+    if judge.model:
+        return lambda pairs: context.team.share(pairs, verdicts)
+    # From one rank, so that the endpoint gets no more requests at once than the recipe allows.
+    return lambda pairs: context.team.from_first(partial(verdicts, pairs))
 
 
 def win_share(ours: float, theirs: float) -> float:

@@ -13,6 +13,7 @@ from burnish.kinds.answering import AnsweringStage, GeneratingStage
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Result, Survey
 from burnish.kinds.training import TrainingStage
+from burnish.settings import Resources
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -46,8 +47,23 @@ class OnlineStage(GeneratingStage, TrainingStage):
             raise ValueError("at `generation.temperature: 0` a prompt's answers are all alike; raise it")
         return self
 
+    def check_resources(self, resources: Resources, device_type: str) -> list[str]:
+        remarks = super().check_resources(resources, device_type)
+        if resources.samples_with_vllm(device_type) and (reason := self._why_not_vllm(resources)):
+            if resources.sampler == "vllm" or resources.sampler_devices:
+                raise SettingError(("resources", "sampler"), f"must be builtin, since {reason}.")
+            remarks.append(f"It uses the built-in sampler, since {reason}.")
+        if resources.strategy == "fsdp":
+            remarks.append("While it samples, each rank holds the whole model.")
+        return remarks
+
+    def _why_not_vllm(self, resources: Resources) -> str | None:
+        if self.quantize:
+            return "vLLM cannot follow quantised weights"
+        return None if resources.strategy == "ddp" else f"vLLM cannot follow `strategy: {resources.strategy}`"
+
     def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
-        vllm = self.vllm_plan(context, self.model, job.encoder)
+        vllm = None if self._why_not_vllm(context.resources) else self.vllm_plan(context, self.model, job.encoder)
         return {"prompts": prompts, "generation": self.decoding(), "vllm": vllm}
 
     def run(self, context: Context) -> Result:
@@ -92,10 +108,14 @@ class OnlineStage(GeneratingStage, TrainingStage):
         import torch
 
         from burnish.models.loading import fit_to_tokenizer, load_model
+        from burnish.models.placing import load_unplaced
 
         self.require_same_tokens(context, job, setting)
         dtype = torch.float32 if is_trained else job.hardware.dtype
-        model = load_model(context.model(getattr(self, setting)), head, dtype, job.hardware.device)
+        source, is_sharded = context.model(getattr(self, setting)), job.resources.strategy == "fsdp"
+        model = (
+            load_unplaced(source, head, dtype) if is_sharded else load_model(source, head, dtype, job.hardware.device)
+        )
         fit_to_tokenizer(model, job.encoder)
         return model
 

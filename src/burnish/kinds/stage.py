@@ -92,6 +92,7 @@ class Survey:
 class Stage(Settings):
     revision: ClassVar[int] = 1  # raise it when a change of code alters results
     uses_device: ClassVar[bool] = False
+    shares_work: ClassVar[bool] = False  # whether `run` can be called by several ranks, with `context.team`
     uses_chat: ClassVar[bool] = True  # whether the recipe's seed and chat format are part of its identity
     is_rehearsed: ClassVar[bool] = False  # whether `check` may run it in scratch space
     part_class: ClassVar["type[Stage] | None"] = None
@@ -158,8 +159,12 @@ class Stage(Settings):
     def verify(self, root: Path) -> None:
         """Raise a `SettingError` for what only slow imports can find. A pass is remembered."""
 
+    def check_resources(self, resources: Resources, device_type: str) -> list[str]:
+        """Raise a `SettingError` for those that cannot be honoured. Give what the user should know of the others."""
+        return []
+
     def extra_devices(self, resources: Resources, device_type: str) -> int:
-        """How many it needs besides its own. Raise a `SettingError` for resources that cannot be honoured."""
+        """How many it needs besides its own."""
         return 0
 
     def warm_up(self) -> None:

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
@@ -15,6 +14,7 @@ from burnish import markdown, plugins
 from burnish.data.chat import Supervise
 from burnish.data.records import View
 from burnish.errors import SettingError, suggest
+from burnish.kinds import demands
 from burnish.kinds.context import Context, Location
 from burnish.kinds.reading import SMOKE_ROWS, ReadingStage
 from burnish.kinds.registry import kind_names, load_kind
@@ -37,6 +37,7 @@ MOST_REFUSED = 0.05
 
 class TrainingStage(ReadingStage):
     uses_device: ClassVar[bool] = True
+    shares_work: ClassVar[bool] = True
     view: ClassVar[View]
     starts_from: ClassVar[tuple[Product, ...]] = (Product.model,)
 
@@ -44,6 +45,7 @@ class TrainingStage(ReadingStage):
     batch_size: PositiveInt = 8
     trainer: dict[str, JsonValue] = Field(default_factory=dict)
     lora: dict[str, JsonValue] | None = None
+    quantize: Literal["nf4", "fp4"] | None = None  # QLoRA: the frozen weights in 4 bits, while it trains
     validation: Validation | None = None
     keep_checkpoints: NonNegativeInt = 0  # evenly spaced steps, which stay as models
     save: Literal["model", "adapter"] = "model"
@@ -65,6 +67,8 @@ class TrainingStage(ReadingStage):
     def _has_an_adapter(self) -> Self:
         if self.save == "adapter" and self.lora is None:
             raise ValueError("`save: adapter` needs `lora`")
+        if self.quantize and self.lora is None:
+            raise ValueError("`quantize` needs `lora`, since quantised weights cannot be trained")
         return self
 
     @abstractmethod
@@ -135,10 +139,14 @@ class TrainingStage(ReadingStage):
 
         verify(self.trainer_class(), self.batch_size, self.trainer, self.lora)
 
-    def extra_devices(self, resources: Resources, device_type: str) -> int:
-        if resources.liger and not (device_type == "cuda" and find_spec("liger_kernel")):
-            raise SettingError(("resources", "liger"), "needs a CUDA device and the `liger` extra.")
-        return super().extra_devices(resources, device_type)
+    def check_resources(self, resources: Resources, device_type: str) -> list[str]:
+        demands.check_training(resources, device_type, self.trainer.get("optim"), self.lora is not None)
+        if self.quantize:
+            demands.require_extra(("quantize",), "bitsandbytes", "bitsandbytes")
+        remarks = super().check_resources(resources, device_type)
+        if (size := resources.context_parallel) > 1:
+            remarks.append(f"The engine spreads each pass's tokens over {size} ranks, packed or not.")
+        return remarks
 
     def warm_up(self) -> None:
         self.trainer_class()
@@ -172,6 +180,8 @@ class TrainingStage(ReadingStage):
             base=(name, context.content_id(self.model) if is_merged_later else ""),
             is_smoke=context.is_smoke,
             callbacks=[plugins.added("callback")[name] for name in self.callbacks],
+            quantize=self.quantize,
+            team=context.team,
         )
 
     def estimate_without_rows(self, job: "Job") -> Survey:
@@ -237,9 +247,10 @@ class OfflineStage(TrainingStage):
         from burnish.training.routine import train
 
         job = self.job(context)
-        encoded, max_length = self._encode(context, job.encoder)
-        if held_out := self.on_validation(context):
-            job = replace(job, held_out=held_out._encode(context, job.encoder, "validation")[0])
+        encoded, max_length = context.team.in_turn(partial(self._encode, context, job.encoder))
+        if reader := self.on_validation(context):
+            held_out, _ = context.team.in_turn(partial(reader._encode, context, job.encoder, "validation"))
+            job = replace(job, held_out=held_out)
         dataset = encoded.dataset()
         first = dataset[0]
         witness = [token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())]

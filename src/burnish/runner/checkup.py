@@ -25,6 +25,7 @@ class Checkup:
     surveys: dict[str, Survey] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)  # what each step's device has
+    notes: list[tuple[str, str]] = field(default_factory=list)  # on how a step will use its resources
     warnings: list[str] = field(default_factory=list)
 
 
@@ -92,6 +93,9 @@ class _Rehearsal:
         if unknown and (stage.uses_device or stage.is_rehearsed) and survey.rows is None:
             verb = "has" if len(unknown) == 1 else "have"
             self.checkup.remarks[step.name] = f"more is known once {' and '.join(unknown)} {verb} run"
+        if stage.uses_device:
+            said = devices.checked(stage, step.resources, context.device)
+            self.checkup.notes += [(step.name, remark) for remark in said]
         if survey.memory:
             self._compare_memory(step, survey.memory)
 
@@ -104,6 +108,8 @@ class _Rehearsal:
                 empty_model(context.model(wanted.name), "score" if is_scorer else "language")
 
     def _compare_memory(self, step: Step, needed: int) -> None:
+        if devices.is_on_cluster(devices.resources_of(step.stage, step.resources)):
+            return
         device = devices.find_devices(step.resources.device)[0]
         has = self.checkup.memory[step.name] = devices.memory_of(device)
         if needed > has:

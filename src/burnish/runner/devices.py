@@ -16,9 +16,12 @@ from typing import NamedTuple
 import psutil
 
 from burnish.errors import SettingError
+from burnish.kinds.demands import check_launch
 from burnish.kinds.stage import Stage
 from burnish.settings import Resources
 from burnish.storage import try_lock
+
+RAY_ADDRESS = "RAY_ADDRESS"
 
 
 class Device(NamedTuple):
@@ -37,14 +40,42 @@ def find_devices(wanted: str) -> list[Device]:
     return found[wanted]
 
 
+def resources_of(stage: Stage, resources: Resources) -> Resources:
+    """A recipe's ranks are for the kinds that can share their work. The others run here, in one process."""
+    alone = ("devices", "nodes", "launcher", "storage") if not stage.shares_work else ()
+    return resources.model_copy(update={name: getattr(Resources(), name) for name in alone})
+
+
+def checked(stage: Stage, resources: Resources, device_type: str) -> list[str]:
+    """What the user should know of how the stage will run. Resources that it cannot honour are an error."""
+    check_launch(own := resources_of(stage, resources), device_type)
+    remarks = stage.check_resources(own, device_type)
+    stage.extra_devices(own, device_type)
+    if own.ranks != resources.ranks or own.launcher != resources.launcher:
+        remarks.append("This kind runs in one process, on this machine.")
+    return remarks
+
+
+def is_on_cluster(resources: Resources) -> bool:
+    """Without an address, Ray is started here, and its nodes' devices are all this machine's."""
+    return resources.launcher == "ray" and bool(os.environ.get(RAY_ADDRESS))
+
+
 def devices_for(stage: Stage, resources: Resources) -> tuple[list[Device], int]:
-    """The devices that a stage may use, and how many it holds besides its own. A server shares the one CPU."""
-    found = find_devices(resources.device)
-    extra = stage.extra_devices(resources, found[0].type)
+    """The devices that a stage may use, and how many it holds besides its own. Ranks and servers share the one CPU."""
+    if is_on_cluster(own := resources_of(stage, resources)):
+        # Ray lends them. Of what type they are is known once the stage has joined, which checks again.
+        found = [Device("cuda" if own.device == "auto" else own.device)]
+        checked(stage, resources, found[0].type)
+        return found, 0
+    found = find_devices(own.device)
+    checked(stage, resources, found[0].type)
+    extra = stage.extra_devices(own, found[0].type) + own.ranks - 1
     if extra >= len(found) and found[0].type != "cpu":
+        name = "sampler_devices" if own.ranks == 1 else "devices" if own.nodes == 1 else "nodes"
         raise SettingError(
-            ("resources", "sampler_devices"),
-            f"is {extra}, which with the stage's own makes {extra + 1} devices. This machine has {len(found)}.",
+            ("resources", name),
+            f"is {getattr(own, name)}, for which the stage needs {extra + 1} devices. This machine has {len(found)}.",
         )
     return found, min(extra, len(found) - 1)
 

@@ -2,8 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from burnish.recipe.graph import outputs_of
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
 from burnish.retries import with_retries
-from burnish.runner import devices
 from burnish.runner.events import Listener
+from burnish.runner.launching import launch
 from burnish.runner.manifest import write_records
 from burnish.runner.repository import git_state
 from burnish.runner.reuse import SharedResult
@@ -109,6 +108,7 @@ class Execution:
                     journal.write("tags", tags={"burnish.reused_from": made["mlflow_run_id"] or made["run_uid"]})
                     facts |= {"made_in": made["spec"]["folder"], "waited": 0.0}
                     facts |= {name: made[name] for name in ("device", "seconds", "versions")}
+                    facts["ranks"] = made.get("ranks", 1)
                 else:
                     result, measured = self._compute(stage, work, reporter, journal)
                     facts |= measured
@@ -129,28 +129,27 @@ class Execution:
         """With the device and the time that it took."""
         self._require_inputs()
         work.scratch.mkdir(exist_ok=True)
-        with self._device(stage, reporter) as (device, extra_devices, waited):
+        context = context_for(
+            self.workspace,
+            self.spec,
+            self.resources,
+            out=work.draft,
+            scratch=work.scratch,
+            reporter=reporter,
+            registry=None if self.spec.is_smoke else MlflowRegistry(self.workspace.stores, journal),
+            watch=self.watch,
+        )
+        with launch(stage, self.spec, context, self.workspace.stores) as (context, run, waited):
             started = time.monotonic()
-            context = context_for(
-                self.workspace,
-                self.spec,
-                self.resources,
-                out=work.draft,
-                scratch=work.scratch,
-                reporter=reporter,
-                registry=None if self.spec.is_smoke else MlflowRegistry(self.workspace.stores, journal),
-                device=device,
-                watch=self.watch,
-                extra_devices=extra_devices,
-            )
             check_datasets(stage, context)
-            result = self._attempt(stage, context)
+            result = self._attempt(run, context)
         if not self.watch.has_read_all:
             self.watch.check_inputs()
         for name in stage.outputs():
             if not (work.draft / name).exists():
                 raise BurnishError(f"The {self.spec.kind} kind did not write its output {name}.")
-        return result, {"device": device, "seconds": round(time.monotonic() - started, 1), "waited": waited}
+        hardware = {"device": context.device, "ranks": context.resources.ranks}
+        return result, hardware | {"seconds": round(time.monotonic() - started, 1), "waited": waited}
 
     def _require_inputs(self) -> None:
         """Which steps a stage keeps is known only once it has run."""
@@ -159,30 +158,17 @@ class Execution:
                 there = ", ".join(sorted(one.name for one in path.parent.glob("*"))) or "nothing"
                 raise UserError(f"{name} is missing: {self.workspace.relative(path.parent)} holds {there}.")
 
-    def _attempt(self, stage: Stage, context: Context) -> Result:
+    def _attempt(self, run: Callable[[], Result], context: Context) -> Result:
         def afresh() -> Result:
             remove(context.out)
             context.out.mkdir()
-            return stage.run(context)
+            return run()
 
         try:
             return with_retries(afresh, "reach the network", context.reporter.note)
         except BaseException:
             shutil.rmtree(context.out, ignore_errors=True)
             raise
-
-    @contextmanager
-    def _device(self, stage: Stage, reporter: StepReporter) -> Iterator[tuple[str, tuple[str, ...], float]]:
-        """torch's name for it, the ids of any further ones, and the seconds spent waiting for them."""
-        if not stage.uses_device:
-            yield "cpu", (), 0.0
-            return
-        candidates, extra = devices.devices_for(stage, self.resources)
-        stage.warm_up()
-        asked = time.monotonic()
-        with devices.hold_device(candidates, self.workspace.stores, reporter.note, extra) as device:
-            waited = round(time.monotonic() - asked, 1)
-            yield devices.select(device, self.resources.device, reporter.note), device.extra_ids, waited
 
     def _drop_scratch(self, work: Work) -> None:
         kept: Path = StepFiles(self.workspace, self.spec.recipe, self.spec.name).kept_checkpoints

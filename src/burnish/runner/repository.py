@@ -124,6 +124,9 @@ class Hasher:
     def __init__(self, root: Path) -> None:
         self.root = root
 
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Hasher, (self.root,)
+
     def __call__(self, path: Path | str) -> str | None:
         from dvc_data.hashfile.build import build
 

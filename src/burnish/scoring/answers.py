@@ -15,6 +15,7 @@ from burnish.scoring.functions import Attempt
 from burnish.scoring.memo import Memo
 from burnish.scoring.scorer import Score
 from burnish.storage import digest
+from burnish.team import Team
 from burnish.watch import Watch
 
 # Scored a chunk at a time, so that a faulty reward shows early.
@@ -58,6 +59,7 @@ def answer_all(
     kept: Path,
     reporter: Reporter,
     watch: Watch,
+    team: Team | None = None,
 ) -> Iterator[list[Attempt]]:
     """The answers in order, a chunk of whole prompts at a time. `kept` is for this model and `generation` alone."""
     asked = [prompt for prompt in prompts for _ in range(answers_each)]
@@ -75,15 +77,21 @@ def answer_all(
     def finished(wanted: list[int], index: int, token_ids: list[int]) -> None:
         answers[wanted[index]] = token_ids
         memo.add(keys[wanted[index]], token_ids)
-        reporter.progress(len(answers), len(asked), "answers")
+        # Of the other ranks' answers nothing is known yet, and they come about as fast.
+        reporter.progress(min(len(asked), known + (len(answers) - known) * ranks.size), len(asked), "answers")
 
-    size = max(1, ANSWERS_AT_ONCE // answers_each) * answers_each
+    def answer(own: Sequence[int]) -> list[list[int]]:
+        wanted = [index for index in own if index not in answers]
+        sampler([requests[index] for index in wanted], generation, partial(finished, wanted))
+        return [answers[index] for index in own]
+
+    ranks, known = team or Team(), len(answers)
+    size = max(1, ANSWERS_AT_ONCE // answers_each) * answers_each * ranks.size
     for start in range(0, len(asked), size):
         chunk = range(start, min(len(asked), start + size))
-        wanted = [index for index in chunk if index not in answers]
-        sampler([requests[index] for index in wanted], generation, partial(finished, wanted))
+        found = ranks.share(chunk, answer, key=lambda index: index // answers_each)
         watch.check_inputs()
-        yield [Attempt(asked[index].row, encoder.answer(answers[index]), answers[index]) for index in chunk]
+        yield [Attempt(asked[index].row, encoder.answer(ids), ids) for index, ids in zip(chunk, found, strict=True)]
 
 
 def answer_row(attempt: Attempt, score: Score) -> dict[str, Any]:

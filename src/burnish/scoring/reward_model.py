@@ -17,6 +17,7 @@ from burnish.models.loading import context_length, fit_to_tokenizer, load_encode
 from burnish.models.source import ModelSource
 from burnish.reporting import Reporter
 from burnish.scoring.functions import Attempt
+from burnish.team import Team
 
 # In the config of a process reward model.
 SCORES_STEPS = "scores_steps"
@@ -34,8 +35,9 @@ class ModelReward:
         hardware: Hardware,
         shared_prefix: bool,
         reporter: Reporter,
+        team: Team | None = None,
     ) -> None:
-        self.source, self.batch_tokens = source, 2 * hardware.batch_tokens
+        self.source, self.batch_tokens, self.team = source, 2 * hardware.batch_tokens, team or Team()
         self.encoder = load_encoder(source, ChatFormat(system=system))
         self.model = load_model(source, "score", hardware.dtype, hardware.device)
         fit_to_tokenizer(self.model, self.encoder)
@@ -47,15 +49,18 @@ class ModelReward:
         """An answer that the model cannot read whole is left unscored."""
         encoded = [self._tokens(attempt) for attempt in attempts]
         distinct = sorted({one for one in encoded if one is not None})
-        rows = max(1, self.batch_tokens // max((len(ids) for ids, _ in distinct), default=1))
-        scores: dict[Encoded, float] = {}
+        scores = dict(zip(distinct, self.team.share(distinct, self._scores), strict=True))
+        return [None if one is None else scores[one] for one in encoded]
+
+    def _scores(self, distinct: Sequence[Encoded]) -> list[float]:
+        rows, scores = max(1, self.batch_tokens // max(len(ids) for ids, _ in distinct)), []
         for start in range(0, len(distinct), rows):
             batch = distinct[start : start + rows]
             values = self._worst_steps(batch) if self.scores_steps else score_batch(self.model, [x for x, _ in batch])
             if not values.isfinite().all():
                 raise BurnishError(f"The reward model {self.source.location} gave a score that is not finite.")
-            scores.update(zip(batch, values.tolist(), strict=True))
-        return [None if one is None else scores[one] for one in encoded]
+            scores += values.tolist()
+        return scores
 
     def _tokens(self, attempt: Attempt) -> Encoded | None:
         row, ends = attempt.row, list[int]()

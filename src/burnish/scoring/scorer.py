@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,7 @@ from burnish.errors import UserError, suggest
 from burnish.reporting import Reporter
 from burnish.scoring.functions import Attempt, FunctionReward, columns_of
 from burnish.scoring.settings import Reward
+from burnish.team import Team
 
 
 class Judge(Protocol):
@@ -34,7 +36,9 @@ class Scorer:
         root: Path,
         timeout: float,
         reward_model: Callable[[str], Judge],
+        team: Team | None = None,
     ) -> None:
+        self._team = team or Team()
         self.rewards, self._rows, self._setting = rewards, rows, (root, timeout)
         columns = columns_of(rows)
         for reward in rewards:
@@ -61,11 +65,11 @@ class Scorer:
     def on_rows(self, rows: Sequence[Record]) -> "Scorer":
         """One with counts of its own, and the same reward models in memory."""
         models = {reward.model: judge for reward, judge in zip(self.rewards, self._judges, strict=True)}
-        return Scorer(self.rewards, [*self._rows, *rows], *self._setting, models.__getitem__)
+        return Scorer(self.rewards, [*self._rows, *rows], *self._setting, models.__getitem__, self._team)
 
     def self_test(self, tokens: Callable[[str], list[int]]) -> None:
         for reward, judge in zip(self.rewards, self._judges, strict=True):
-            if isinstance(judge, FunctionReward):
+            if isinstance(judge, FunctionReward) and self._team.is_first:
                 judge.self_test([row for row in self._rows if applies(reward, row)], tokens, self.extras)
         self._logged.clear()
 
@@ -74,7 +78,9 @@ class Scorer:
         for reward, judge in zip(self.rewards, self._judges, strict=True):
             chosen = [index for index, attempt in enumerate(attempts) if applies(reward, attempt.row)]
             if chosen:
-                scores = judge([attempts[index] for index in chosen], self.extras)
+                score_all = partial(judge, [attempts[index] for index in chosen], self.extras)
+                # A function may compare the answers or have effects, so it gets them all, once, on any hardware.
+                scores = score_all() if reward.model else self._team.from_first(score_all)
                 for index, score in zip(chosen, scores, strict=True):
                     parts[index][reward.metric] = score
                 self._unscored[f"{reward.metric} gave no score"] += scores.count(None)

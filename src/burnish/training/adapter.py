@@ -4,7 +4,8 @@ It stands after TRL's class among a trainer's bases, so that it replaces the ste
 and TRL's own wrappers of that step still run.
 """
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -12,22 +13,27 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from burnish.data.encoding_rows import PROMPT_KEY
 from burnish.engine.head import Head, serve_plain, serve_shared
 from burnish.engine.probe import accelerate
 from burnish.engine.shared import SharedPrefix
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, SettingError
 from burnish.models.loading import ModelHead
 from burnish.models.outputs import evaluating
+from burnish.training import state_files
 from burnish.training.grouping import ByPrompt
 from burnish.training.job import Job
-from burnish.training.micro_batches import Batch, Splitter, Unit, is_out_of_memory, select, units_of
+from burnish.training.micro_batches import Batch, Splitter, Unit, select, units_of
+from burnish.training.passes import Done, Part, Passes
+from burnish.training.strategy import Strategy
 
-_WEIGHTS = "trained.safetensors"
+
+def is_placed_late(args: TrainingArguments) -> bool:
+    """`Job.is_placed_late`, for a constructor, which has no job yet."""
+    return getattr(args, "is_placed_late", False)
 
 
 class Adapter(Trainer):
@@ -39,6 +45,8 @@ class Adapter(Trainer):
     job: Job
     engine: SharedPrefix | None
     splitter: Splitter
+    strategy: Strategy
+    optimizer: Any
 
     @classmethod
     def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
@@ -74,6 +82,13 @@ class Adapter(Trainer):
         """What training changes besides the model, and so a checkpoint must hold."""
         return {}
 
+    def companions(self) -> list[PreTrainedModel]:
+        """The frozen models that the loss reads, which FSDP shards too."""
+        return []
+
+    def trained_weights(self) -> Iterator[torch.Tensor]:
+        return (weight for weight in self.model.parameters() if weight.requires_grad)
+
     def record(self, **figures: Any) -> None:
         """For the step's log, which takes their means."""
         for name, value in figures.items():
@@ -85,11 +100,15 @@ class Adapter(Trainer):
 
     def set_up(self, job: Job, undo: ExitStack) -> None:
         """Runs while the model is still the stage's input, also when training will resume."""
-        self.job = job
+        self.job, self.strategy = job, vars(self).get("strategy") or Strategy(job, undo)
+        self._neighbours = job.team.in_groups(size) if (size := job.resources.context_parallel) > 1 else None
         self.engine = self.attach_engine(self.bare_model, undo)
-        self.splitter = Splitter(job.resources.micro_batch, job.hardware.batch_tokens, self.engine is not None)
+        together = job.resources.context_parallel
+        self.splitter = Splitter(job.resources.micro_batch, together * job.hardware.batch_tokens, bool(self.engine))
+        self.passes = Passes(self.splitter, job.team, together, self.strategy.in_lockstep, job.reporter)
         if reason := self.why_whole():
-            job.reporter.note(f"Each batch runs whole, without micro-batches, since {reason}.")
+            where = " on every rank" * (job.team.size > together)
+            job.reporter.note(f"Each batch runs whole{where}, without micro-batches, since {reason}.")
 
     def prepare_validation(self, held_out: Any) -> None:
         """After `set_up`, and so also on the stage's input model."""
@@ -131,6 +150,9 @@ class Adapter(Trainer):
         engine = accelerate(model, self.job.reporter) if self.job.resources.shared_prefix else None
         if engine:
             undo.callback(engine.close)
+            engine.neighbours = self._neighbours
+        elif self._neighbours:
+            raise SettingError(("resources", "context_parallel"), "needs the engine, which cannot run this model.")
         if head := self.head():
             serve_shared(engine, head) if engine else serve_plain(model, undo)
         return engine
@@ -143,95 +165,127 @@ class Adapter(Trainer):
             return ByPrompt(map(tuple, self.train_dataset[PROMPT_KEY]), self.args.seed)
         return super()._get_train_sampler(*arguments)
 
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        # TRL would have it move a teacher to the device whole.
+        self.accelerator.device_placement = not is_placed_late(self.args)
+
+    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
+        if not is_placed_late(self.args):
+            super()._move_model_to_device(model, device)
+
+    def is_world_process_zero(self) -> bool:
+        """By which callbacks know whether to write."""
+        return "job" not in vars(self) or self.job.team.is_first
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        self.strategy.settle()
+        return super().create_optimizer(model)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """The last call before a checkpoint's optimiser is loaded."""
+        stepping = self.strategy.stepping(self.optimizer, self.args.max_grad_norm)
+        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        self.optimizer = stepping
+        return scheduler
+
     def _save(self, output_dir: str, state_dict: Any = None) -> None:
         """Transformers renames some weights when it saves, and then skips them with a warning when it resumes."""
-        Path(output_dir).mkdir(parents=True, exist_ok=True)
-        save_file({name: tensor.contiguous() for name, tensor in self._changing().items()}, f"{output_dir}/{_WEIGHTS}")
+        state_files.save_weights(self._changing(), Path(output_dir), self.job.team)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._save(str(folder := self.job.checkpoints / f"checkpoint-{self.state.global_step}"))
+        self.strategy.save_optimizer(self.optimizer, folder)
+        if self.job.team.is_first:
+            torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+            self._save_rng_state(str(folder))
+            self.state.save_to_json(folder / TRAINER_STATE_NAME)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        with safe_open(f"{resume_from_checkpoint}/{_WEIGHTS}", "pt") as saved:
-            for name, tensor in self._changing().items():
-                tensor.copy_(saved.get_tensor(name))
+        state_files.load_weights(self._changing(), Path(resume_from_checkpoint))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        self.strategy.load_optimizer(self.optimizer, Path(checkpoint))
+        self.lr_scheduler.load_state_dict(torch.load(f"{checkpoint}/{SCHEDULER_NAME}", weights_only=True))
 
     def _changing(self) -> dict[str, torch.Tensor]:
+        return self.changing_in_model() | self.further_state()
+
+    def changing_in_model(self) -> dict[str, torch.Tensor]:
+        self.strategy.settle()
         stored = self.model.state_dict().keys()
         trained = {name: weight.data for name, weight in self.model.named_parameters() if weight.requires_grad}
         buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
-        return trained | buffers | self.further_state()
+        return trained | buffers
 
     def in_parts(self, units: Sequence[Unit], compute: Callable[[list[int]], torch.Tensor]) -> torch.Tensor:
         """A pass without gradients, in micro-batches. `compute` gives a row for each unit of its part."""
-        parts, rows, order = self.splitter.cut(units), [], []
-        while parts:
-            try:
-                rows.append(compute(parts[0]))
-                order += parts.pop(0)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._shrink(len(parts[0]), error)
-                left = [index for part in parts for index in part]
-                parts = [[left[i] for i in part] for part in self.splitter.cut([units[i] for i in left])]
-        return torch.cat(rows)[np.argsort(order)]
+        return self.passes.rows(units, compute).to(self.args.device)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         # Dropout and shuffles then depend on the step alone, and a resumed run repeats an unbroken one.
-        torch.manual_seed(int(np.random.SeedSequence([self.args.seed, self.state.global_step]).generate_state(1)[0]))
+        self._seed()
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
         batch = self.whole_batch(self._prepare_inputs(inputs))
+        if not self.job.team.is_first:
+            self._seed(self.job.team.rank)
         logged = {name: len(values) for name, values in self._metrics["train"].items()}
         while (loss := self._accumulate(model, batch, logged)) is None:
             model.zero_grad()
-            for name, values in self._metrics["train"].items():
-                del values[logged.get(name, 0) :]
+            self._take_figures(logged)
         self._require_finite("loss", loss)
+        self.strategy.sum_gradients(self.trained_weights())
         return loss
 
+    def _seed(self, *more: int) -> None:
+        entropy = [self.args.seed, self.state.global_step, *more]
+        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
     def _accumulate(self, model: torch.nn.Module, batch: Batch, logged: dict[str, int]) -> torch.Tensor | None:
-        """The batch's loss, with its gradient in the model. None if it has to be tried again in smaller parts."""
+        """The batch's loss, with this rank's gradient in the model. None if it has to be tried in smaller parts."""
         units, weights = self.units(batch), self.unit_weights(batch)
-        parts = [list(range(len(units)))]
+        parts, fillers, copies = [list(range(len(units)))], list[Part](), self.job.team.size
         if not self.why_whole():
-            needed = self.units_with_gradient(batch, len(units))
-            parts = [[needed[i] for i in part] for part in self.splitter.cut([units[i] for i in needed])]
-        shares = [float(weights[part].sum() / max(weights.sum(), 1)) for part in parts]
-        losses = []
-        for part, share in zip(parts, shares, strict=True):
+            parts, fillers = self.passes.own(units, self.units_with_gradient(batch, len(units)))
+            copies = self.passes.ranks_a_part
+        done = Done(zlib.crc32(b"".join(sequence.tobytes() for unit in units for sequence in unit)))
+        for index, part in enumerate([*fillers, *parts]):
+            is_filler, share = index < len(fillers), float(weights[part].sum() / max(weights.sum(), 1))
             try:
                 with self.compute_loss_context_manager():
-                    loss = self.part_loss(model, select(batch, part, len(units)), share)
-                self.accelerator.backward(loss)
+                    loss = self.strategy.run(partial(self.part_loss, model, select(batch, part, len(units)), share))
+                self.strategy.backward(loss * (0 if is_filler else 1 / copies), index + 1 == len(fillers) + len(parts))
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._shrink(1 if self.why_whole() else len(part), error)
+                is_whole = bool(self.why_whole())
+                self.passes.shrink(*((1, error, "a batch that cannot be split") if is_whole else (len(part), error)))
                 return None
-            losses.append(loss.detach())
-        # TRL would average the parts' figures as if the parts were of one size.
-        for name, values in self._metrics["train"].items():
-            if len(new := values[logged.get(name, 0) :]) == len(parts) > 1 and any(shares):
-                values[-len(parts) :] = [float(np.average(new, weights=shares))]
-        return torch.stack(losses).sum()
+            if is_filler:
+                self._take_figures(logged)
+            else:
+                done.add(share, loss)
+        loss, figures = done.of_all(self._take_figures(logged), self.job.team, copies)
+        for name, values in figures.items():
+            self._metrics["train"][name] += values
+        return loss.to(self.args.device)
 
-    def _shrink(self, units: int, error: BaseException) -> None:
-        if units == 1:
-            what = "a batch that cannot be split" if self.why_whole() else "one row"
-            raise BurnishError(
-                f"Out of memory on {what}. Set `resources.gradient_checkpointing: true`, use `lora`, "
-                "or lower `max_length` or `batch_size`."
-            ) from error
-        self.splitter.max_units = units // 2
-        self.job.reporter.note(
-            f"Out of memory on {units} rows at once. Going on with `resources.micro_batch: {units // 2}` "
-            "and the same batch size."
-        )
+    def _take_figures(self, logged: dict[str, int]) -> dict[str, list[float]]:
+        """Remove those that have been recorded since."""
+        figures, taken = self._metrics["train"], {}
+        for name in [name for name, values in figures.items() if len(values) > logged.get(name, 0)]:
+            values, count = figures.pop(name), logged.get(name, 0)
+            taken[name] = values[count:]
+            figures |= {name: values[:count]} if count else {}
+        return taken
+
+    def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:
+        return self.strategy.clip(model, self.args.max_grad_norm)
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
         """Called between the backward pass and the optimiser's step."""
-        grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
-        self._require_finite("gradient", torch.as_tensor(grad_norm))
+        grad_norm = self.strategy.clip(model, float("inf")) if grad_norm is None else grad_norm
+        self._require_finite("gradient", grad_norm)
         return grad_norm
 
     def _require_finite(self, what: str, value: torch.Tensor) -> None:

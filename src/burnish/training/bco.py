@@ -38,7 +38,7 @@ class BcoTrainer(OwnTrainer, WithReference):
         remove_dropout(self.model)
         # Of bad and of good answers. Before the first step every reward is 0.
         self.mean_rewards = torch.zeros(2, device=self.args.device)
-        self._rewards: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._rewards: dict[int, float] = {}  # by row, since a part may be computed twice
 
     def reference_settings(self) -> list[Any]:
         return ["bco"]
@@ -55,18 +55,22 @@ class BcoTrainer(OwnTrainer, WithReference):
         with self.accelerator.autocast():
             return (_log_probs(model, batch),)
 
+    def whole_batch(self, batch: Batch) -> Batch:
+        return batch | {"row": torch.arange(len(batch["label"]))}
+
     def compute_loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         rewards = self.args.beta * (_log_probs(model, batch) - batch["ref_logps"])
         logits = rewards - self.mean_rewards.mean()
-        self._rewards.append((rewards.detach(), batch["label"]))
+        self._rewards |= zip(batch["row"].tolist(), rewards.tolist(), strict=True)
         self.record(accuracy=((logits > 0) == batch["label"]).float().mean())
         return binary_cross_entropy_with_logits(logits, batch["label"].float())
 
-    def _accumulate(self, *arguments: Any) -> torch.Tensor | None:
+    def _accumulate(self, model: torch.nn.Module, batch: Batch, logged: dict[str, int]) -> torch.Tensor | None:
         """The baseline moves between steps, so that it does not depend on how a batch is cut."""
         self._rewards.clear()
-        if (loss := super()._accumulate(*arguments)) is not None:
-            rewards, labels = (torch.cat(column) for column in zip(*self._rewards, strict=True))
+        if (loss := super()._accumulate(model, batch, logged)) is not None:
+            by_row = {row: value for own in self.job.team.gather(self._rewards) for row, value in own.items()}
+            rewards, labels = self.mean_rewards.new_tensor(list(by_row.values())), batch["label"][list(by_row)]
             for label, name in enumerate(("rewards/rejected", "rewards/chosen")):
                 if len(found := rewards[labels == label]):
                     self.mean_rewards[label].lerp_(found.mean(), 1 - self.args.baseline_decay)

@@ -21,41 +21,57 @@ class Checkpoints(TrainerCallback):
         self._saved_at = time.monotonic()
 
     def newest(self) -> str | None:
-        for folder in _newest_first(self.job.checkpoints):
-            if (folder / _SIZES).is_file() and read_json(folder / _SIZES) == _sizes(folder):
-                self.saved_step = _step(folder)
+        team, folder = self.job.team, self.job.checkpoints
+        for name, is_whole in team.from_first(lambda: [(one.name, _is_whole(one)) for one in _newest_first(folder)]):
+            if is_whole:
+                self.saved_step = _step(folder / name)
                 self.job.reporter.note(f"Resuming from step {self.saved_step}.")
-                return str(folder)
-            self.job.reporter.note(f"Skipping the checkpoint of step {_step(folder)}, which is not whole.")
-            shutil.rmtree(folder)
+                return str(folder / name)
+            self.job.reporter.note(f"Skipping the checkpoint of step {_step(folder / name)}, which is not whole.")
+            team.remove(folder / name)
         return None
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if self.trainer.can_resume_here():
-            self.job.watch.check()
-            resources = self.job.resources
-            steps = self.trainer.state.global_step - self.saved_step
-            minutes = (time.monotonic() - self._saved_at) / 60
-            if minutes >= resources.checkpoint_minutes or steps >= (resources.checkpoint_steps or float("inf")):
+            self.job.team.stop_together(self.job.watch.check)
+            if self.job.team.from_first(self._is_due):
                 self.save()
 
+    def _is_due(self) -> bool:
+        resources, steps = self.job.resources, self.trainer.state.global_step - self.saved_step
+        minutes = (time.monotonic() - self._saved_at) / 60
+        return minutes >= resources.checkpoint_minutes or steps >= (resources.checkpoint_steps or float("inf"))
+
     def save(self) -> None:
-        step = self.trainer.state.global_step
+        step, team = self.trainer.state.global_step, self.job.team
         if step <= self.saved_step:
             return
         folder = self.job.checkpoints / f"checkpoint-{step}"
         try:
             self.trainer._save_checkpoint(self.trainer.model, None)
-            for file in folder.iterdir():
+            team.wait()
+            for file in _files(folder):
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
-            write_json(folder / _SIZES, _sizes(folder))
+            team.publish(folder)
+            sizes = {name: size for own in team.gather(_sizes(folder)) for name, size in own.items()}
+            team.from_first(lambda: write_json(folder / _SIZES, sizes))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
+        team.publish(folder / _SIZES)
         self.saved_step, self._saved_at = step, time.monotonic()
-        for old in _newest_first(self.job.checkpoints)[max(1, self.job.resources.keep_checkpoints) :]:
-            shutil.rmtree(old)
+        names = team.from_first(lambda: [one.name for one in _newest_first(self.job.checkpoints)])
+        for old in names[max(1, self.job.resources.keep_checkpoints) :]:
+            team.remove(self.job.checkpoints / old)
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    return (checkpoint / _SIZES).is_file() and read_json(checkpoint / _SIZES) == _sizes(checkpoint)
+
+
+def _files(checkpoint: Path) -> list[Path]:
+    return [file for file in checkpoint.rglob("*") if file.is_file() and file.name != _SIZES]
 
 
 def _newest_first(folder: Path) -> list[Path]:
@@ -67,4 +83,4 @@ def _step(checkpoint: Path) -> int:
 
 
 def _sizes(checkpoint: Path) -> dict[str, int]:
-    return {file.name: file.stat().st_size for file in checkpoint.iterdir() if file.name != _SIZES}
+    return {str(file.relative_to(checkpoint)): file.stat().st_size for file in _files(checkpoint)}

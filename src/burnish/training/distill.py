@@ -23,6 +23,9 @@ class DistillTrainer(AskedByRow, DistillationTrainer, Adapter):
         args.temperature, args.max_completion_length = generation.temperature, generation.max_new_tokens
         super().__init__(args=args, generation=generation, teacher_model=teacher, **arguments)
 
+    def companions(self) -> list[PreTrainedModel]:
+        return list(self.teacher_models.values())
+
     def set_up(self, job: Job, undo: ExitStack) -> None:
         super().set_up(job, undo)
         for teacher in self.teacher_models.values():

@@ -11,17 +11,16 @@ from transformers import PreTrainedModel
 from burnish.engine.shared import wrap_forward
 from burnish.errors import SettingError
 from burnish.models.outputs import distance
+from burnish.models.placing import blocks_of
 
 T = TypeVar("T")
 Pass = Callable[[torch.nn.Module], T]
 
 
 def find_blocks(model: PreTrainedModel) -> torch.nn.ModuleList:
-    """The list of modules that holds the most weights. Lists of experts lie inside it, and so hold fewer."""
-    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
-    if not lists:
+    if (blocks := blocks_of(model)) is None:
         raise SettingError(("train_layers",), "needs a model with a list of blocks, and this one has none.")
-    return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))
+    return blocks
 
 
 def train_only_top(model: PreTrainedModel, count: int) -> None:

@@ -1,15 +1,18 @@
 """What the training routine is asked to do."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from burnish.data.encoder import Encoder
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
 from burnish.reporting import Reporter
 from burnish.settings import Resources, Validation
+from burnish.team import Team
 from burnish.watch import Watch
 
 
@@ -35,3 +38,15 @@ class Job:
     base: tuple[str, str] = ("", "")  # the input model's name and content, for adapters that others merge
     is_smoke: bool = False
     callbacks: Sequence[Callable[[], Any]] = ()  # each makes one of the user's
+    quantize: str | None = None
+    team: Team = field(default_factory=Team)
+
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        """Small updates vanish in half precision, so weights that are trained stay in float32."""
+        return torch.float32 if self.lora is None else self.hardware.dtype
+
+    @property
+    def is_placed_late(self) -> bool:
+        """Whether the model reaches its device only once the trainer is built, sharded or quantised on the way."""
+        return self.resources.strategy == "fsdp" or self.quantize is not None

@@ -1,6 +1,5 @@
 """Validate during training, stop early, and set aside the weights of the steps that the stage keeps."""
 
-import shutil
 from collections.abc import Iterator
 from math import ceil
 from typing import Any
@@ -28,14 +27,16 @@ class Keeper(TrainerCallback):
             step % (validation.every or ceil(state.max_steps / _VALIDATIONS)) and step < state.max_steps
         ):
             return
-        figures = self._figures() | {step: self.trainer.validate()}
+        # The first rank's figure, so that rounding cannot make the ranks decide differently.
+        figures = self._figures() | {step: self.job.team.gather(self.trainer.validate())[0]}
         self.trainer._metrics["train"][self.name].append(figures[step])
         if (best := self._best(figures)) == step and validation.keep == "best":
             self._save(step)
             # A kill would take training back to the last checkpoint, and to what was best by then.
             earlier = {one: figure for one, figure in figures.items() if one <= self.checkpoints.saved_step}
-            for one in figures.keys() - {step, *self._spaced_steps(), self._best(earlier) if earlier else step}:
-                shutil.rmtree(self.folder / str(one), ignore_errors=True)
+            needed = {step, *self._spaced_steps(), self._best(earlier) if earlier else step}
+            for one in sorted(figures.keys() - needed):
+                self.job.team.remove(self.folder / str(one))
         if validation.patience and sum(one > best for one in figures) >= validation.patience and step < state.max_steps:
             self.job.reporter.note(f"Stopping at step {step}, since {self.name} has not improved since step {best}.")
             control.should_training_stop = True
@@ -47,10 +48,10 @@ class Keeper(TrainerCallback):
         if steps and final == last:
             self._save(last)
         for step in steps:
-            self.trainer._load_from_checkpoint(str(self.folder / str(step)))
+            self._load(step)
             yield step
         if steps or final != last:
-            self.trainer._load_from_checkpoint(str(self.folder / str(final)))
+            self._load(final)
 
     def final_step(self) -> int:
         keeps_best = self.job.validation is not None and self.job.validation.keep == "best"
@@ -75,4 +76,11 @@ class Keeper(TrainerCallback):
         return (min if self.trainer.headline == "loss" else max)(figures, key=figures.__getitem__)
 
     def _save(self, step: int) -> None:
-        self.trainer._save(str(self.folder / str(step)))
+        # What an interrupted run left of this step may be in another layout.
+        self.job.team.remove(folder := self.folder / str(step))
+        self.trainer._save(str(folder))
+        self.job.team.publish(folder)
+
+    def _load(self, step: int) -> None:
+        self.job.team.fetch(folder := self.folder / str(step))
+        self.trainer._load_from_checkpoint(str(folder))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from burnish.engine.tree import in_tree_order
+from burnish.engine.tree import in_tree_order, shared_length
 
 Batch = dict[str, Any]
 # The sequences that must stay together: a row, or the two sides of a pair.
@@ -49,6 +49,20 @@ class Splitter:
         while bounds[-1] < len(units):
             bounds.append(stops[bounds[-1]])
         return bounds
+
+
+def deal(units: Sequence[Unit], hands: int) -> list[list[int]]:
+    """Stretches of the tree's order with about as many distinct tokens each. With few units, some are empty."""
+    sequences, sides = [sequence for unit in units for sequence in unit], len(units[0])
+    costs = np.zeros(len(units))
+    for index, shared in in_tree_order(sequences):
+        costs[index // sides] += len(sequences[index]) - shared
+    order = np.array([index for index, _ in in_tree_order([unit[0] for unit in units])])
+    # Every rank computes what all units start with, so that weighs on none of them.
+    costs[order[0]] -= min(shared_length(units[order[0]][0], units[order[-1]][0]), costs[order[0]])
+    costs = costs[order] + 1
+    hand = ((costs.cumsum() - costs / 2) * hands / costs.sum()).astype(int)
+    return [order[hand == one].tolist() for one in range(hands)]
 
 
 class _Overlaps:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from burnish.data.records import Message, Record
@@ -67,16 +68,16 @@ class MultiTurnGrpoTrainer(GrpoTrainer):
                 break
             requests = [Request(one.prompt_ids + one.ids, seed(index, turn)) for index, one in going.items()]
             most = max(one.room - len(one.ids) for one in going.values())
-            with self.accelerator.autocast():
-                answers = self.sampler(requests, generation.model_copy(update={"max_new_tokens": most}))
+            answers = self.sample(requests, generation.model_copy(update={"max_new_tokens": most}))
             said = zip(going.items(), answers, strict=True)
             going = {index: one for (index, one), ids in said if self._goes_on(one, ids, turn == self.max_turns)}
         return episodes
 
     def _begin(self, prompt: Prompt) -> _Episode:
         row, ids = prompt.row, prompt.token_ids
-        environment, opening = self.toolbox.open(row)
-        if opening:
+        # Environments live in the first rank, where the reward functions read them.
+        environment, opening = self.toolbox.open(row) if self.job.team.is_first else (None, None)
+        if opening := self.job.team.gather(opening)[0]:
             *earlier, last = row["prompt"]
             row = row | {"prompt": [*earlier, last | {"content": last["content"] + opening}]}
             ids = self.job.encoder.prompt(row)
@@ -90,7 +91,8 @@ class MultiTurnGrpoTrainer(GrpoTrainer):
             return False
         results = []
         for name, arguments in calls:
-            content, has_failed = self.toolbox.call(episode.row, episode.environment, name, arguments)
+            call = partial(self.toolbox.call, episode.row, episode.environment, name, arguments)
+            content, has_failed = self.job.team.from_first(call)
             results.append({"role": "tool", "name": name, "content": content})
             episode.failures.append(has_failed)
         told = result_tokens(self.job.encoder, results)

@@ -38,9 +38,11 @@ _OWNED = {
     "teacher_model_*": "Use the stage's `teacher`.",
     "generate_during_eval num_generations_eval": "Use `validation`, or an `evaluate` stage.",
     "reward_weights": "Give each of the stage's `rewards` a `weight`.",
-    "fsdp* deepspeed ddp_* parallelism_config accelerator_config local_rank": "A stage runs on one device.",
+    "fsdp* deepspeed ddp_* parallelism_config accelerator_config local_rank": "Use `resources.devices` and "
+    "`resources.strategy`.",
+    "activation_offloading": "Use `resources.activation_offloading`.",
     "use_liger_kernel liger_*": "Use `resources.liger`.",
-    "torch_compile* cast_lm_head_to_fp32 activation_offloading "
+    "torch_compile* cast_lm_head_to_fp32 "
     "torch_empty_cache_steps max_tool_calling_iterations": "It does not work with burnish's training step.",
 }
 

@@ -1,6 +1,6 @@
 """PPO on sampled answers: a clipped policy loss, a value model, and a KL penalty at every token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -100,10 +100,14 @@ class PpoTrainer(Rewarded, OwnTrainer):
         optimizer.add_param_group({"params": trained, "lr": rate, "weight_decay": 0.0})
         return optimizer
 
-    def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:
-        norm = torch.nn.utils.clip_grad_norm_(self.critic.parameters(), self.args.max_grad_norm)
-        self._require_finite("value model's gradient", norm)
-        return super()._clip_grad_norm(model)
+    def trained_weights(self) -> Iterator[torch.Tensor]:
+        yield from super().trained_weights()
+        yield from (weight for weight in self.critic.parameters() if weight.requires_grad)
+
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
+        most = self.args.max_grad_norm if self.args.max_grad_norm > 0 else float("inf")
+        self._require_finite("value model's gradient", self.strategy.clip(self.critic, most))
+        return super()._get_grad_norm(model, grad_norm)
 
     def _accumulate(self, *arguments: Any) -> torch.Tensor | None:
         self.critic.zero_grad()

@@ -13,8 +13,9 @@ from trl.trainer.utils import add_fused_lm_head
 
 from burnish.errors import SettingError
 from burnish.models.outputs import evaluating
+from burnish.models.placing import twin
 from burnish.storage import digest, read_json, write_json
-from burnish.training.adapter import Adapter
+from burnish.training.adapter import Adapter, is_placed_late
 from burnish.training.job import Job
 from burnish.training.micro_batches import Batch, select
 
@@ -53,10 +54,13 @@ class WithReference(Adapter):
         # The trainer has hashed the input model's weights.
         key = [self._precompute_model_hash, self.bare_model.config.to_json_string(), rows_digest]
         key += [*self.reference_settings(), self.args.bf16, job.hardware.device.type, job.resources.shared_prefix]
-        if not (file := job.cache / "reference" / f"{digest(*key, job.resources.micro_batch)}.json").exists():
+        key += [job.resources.micro_batch, *filter(None, [job.quantize])]
+        file = job.cache / "reference" / f"{digest(*key)}.json"
+        if (found := job.team.from_first(lambda: read_json(file) if file.exists() else None)) is None:
             with evaluating(self.model):
-                write_json(file, self._reference(dataset))
-        for name, column in zip(self.reference_columns, np.array(read_json(file), dtype=np.float32).T, strict=False):
+                found = self._reference(dataset)
+            job.team.from_first(lambda: write_json(file, found))
+        for name, column in zip(self.reference_columns, np.array(found, dtype=np.float32).T, strict=False):
             dataset = dataset.add_column(name, column)
         return dataset
 
@@ -68,7 +72,8 @@ class WithReference(Adapter):
         def columns(batch: Batch, part: list[int]) -> torch.Tensor:
             nonlocal done
             found = self.compute_ref_log_probs(self.model, select(batch, part, len(batch["input_ids"]) // self.sides))
-            self.job.reporter.progress(done := done + len(part), len(order), "reference")
+            done = min(len(order), done + len(part) * self.job.team.size // self.passes.ranks_a_part)
+            self.job.reporter.progress(done, len(order), "reference")
             return torch.stack([column for column in found if column is not None], dim=1)
 
         found = []
@@ -89,11 +94,15 @@ class LiveReference(Adapter):
         is_copied = is_read and arguments["peft_config"] is None
         if (is_synced := args.sync_ref_model) and not is_copied:
             raise SettingError(("trainer", "sync_ref_model"), "needs a `trainer.beta` above 0, and no `lora`.")
-        copied, args.sync_ref_model = copy.deepcopy(arguments["model"]) if is_copied else None, False
+        copy_of = twin if is_placed_late(args) else copy.deepcopy
+        copied, args.sync_ref_model = copy_of(arguments["model"]) if is_copied else None, False
         super().__init__(args=args, **arguments)
         self.ref_model, args.sync_ref_model = copied, is_synced
         if is_synced:
             self.add_callback(SyncRefModelCallback(copied, self.accelerator))
+
+    def companions(self) -> list[Any]:
+        return [] if self.ref_model is None else [self.ref_model]
 
     def set_up(self, job: Job, undo: ExitStack) -> None:
         super().set_up(job, undo)

@@ -3,15 +3,13 @@
 import gc
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import PeftModel
 from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, set_seed
 
 from burnish.engine.vllm_base import VllmFailure
@@ -20,16 +18,23 @@ from burnish.models import lora
 from burnish.models.hardware import keep_freed_memory
 from burnish.models.liger import use_liger
 from burnish.models.loading import fit_to_tokenizer, load_config, load_model
-from burnish.models.merging import merge, save_for_merging
-from burnish.models.outputs import WITNESS_TOKENS, outputs_on, tolerance
-from burnish.models.saving import Expected, check_saved, has_tied_embeddings, save_adapter, save_model
+from burnish.models.merging import merge
+from burnish.models.outputs import WITNESS_TOKENS, distance, outputs_on, tolerance
+from burnish.models.placing import load_unplaced
+from burnish.models.saving import Expected, check_saved, has_tied_embeddings
 from burnish.storage import write_json
 from burnish.training.adapter import Adapter
 from burnish.training.checkpoints import Checkpoints
+from burnish.training.fsdp import Fsdp
 from burnish.training.job import Job
 from burnish.training.keeping import Keeper
 from burnish.training.options import build_config
 from burnish.training.progress import Progress, curves
+from burnish.training.results import Results
+from burnish.training.strategy import Strategy
+from burnish.training.zero import Zero
+
+_STRATEGIES = {"ddp": Strategy, "fsdp": Fsdp, "deepspeed": Zero}
 
 
 def train(
@@ -42,13 +47,17 @@ def train(
 ) -> dict[str, float]:
     """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
     metrics, expected = _train_and_save(job, method, dataset, witness[-WITNESS_TOKENS:], check_batches, arguments)
+    if not job.team.is_first:
+        return metrics
     gc.collect()
     folder = job.out / "model"
     if job.saves_adapter_alone:
         shutil.rmtree(folder := job.checkpoints.with_name("as-merged"), ignore_errors=True)
         merge(job.out / "adapter", job.source, job.base[1], folder)
     saved = replace(job.source, location=str(folder), commit=None)
-    check_saved(saved, "language" if method.model_head == "language" else "score", expected, job.hardware.device)
+    # A model that had to be sharded or quantised does not fit on the device.
+    device = torch.device("cpu") if job.is_placed_late else job.hardware.device
+    check_saved(saved, "language" if method.model_head == "language" else "score", expected, device)
     return metrics
 
 
@@ -78,7 +87,9 @@ def build_trainer(
         use_cpu=job.hardware.device.type == "cpu",
         bf16=job.hardware.bfloat16,
         activation_checkpointing=job.hardware.checkpointing if checkpointing is None else checkpointing,
+        activation_checkpointing_kwargs={"offload": True} if job.resources.activation_offloading else None,
     )
+    config.is_placed_late = job.is_placed_late
     with under("lora"):
         peft_config = None if job.lora is None else lora.lora_config(job.lora, model, job.encoder.added_token_ids)
     try:
@@ -112,57 +123,74 @@ def _train_and_save(
             f"The model {job.source.location} is quantised, and what training learns cannot be merged into such "
             "weights. Name its full-precision original."
         )
-    # Small updates vanish in half precision, so weights that are trained stay in float32.
-    dtype = torch.float32 if job.lora is None else job.hardware.dtype
-    model = load_model(job.source, method.model_head, dtype, job.hardware.device)
-    fit_to_tokenizer(model, job.encoder)
-    if job.resources.liger:
-        use_liger(model, witness)
-    before, tied = outputs_on(model, witness), has_tied_embeddings(model)
-    limit = tolerance(exact=not job.hardware.bfloat16)
+    with ExitStack() as whole_run:
+        trainer, before, tied = _ready_trainer(job, method, dataset, witness, arguments, whole_run)
+        if check_batches:
+            check_batches(trainer)
+        with ExitStack() as undo:
+            trainer.set_up(job, undo)
+            if job.validation:
+                trainer.prepare_validation(job.held_out)
+            keeper = _run(trainer, job)
+        history, results = curves(trainer.state), Results(trainer)
+        for step in keeper.kept_steps():
+            results.save_step(step)
+        metrics = {"steps": trainer.state.global_step, **_ending(history), **keeper.metrics(), **trainer.finish()}
+        _check_trained(job, before, after := outputs_on(results.trained, witness))
+        expected = results.save_final(witness, after)
+    if job.quantize:
+        metrics["quantisation_gap"] = distance(after, expected)
+    if job.keep_checkpoints:
+        (job.out / "checkpoints").mkdir(exist_ok=True)
+    write_json(job.out / "curves.json", history)
+    return metrics, Expected(witness, expected, tolerance(exact=not job.hardware.bfloat16), tied)
 
+
+def _ready_trainer(
+    job: Job,
+    method: type[Adapter],
+    dataset: Dataset,
+    witness: Sequence[int],
+    arguments: dict[str, Any],
+    undo: ExitStack,
+) -> tuple[Adapter, torch.Tensor, bool]:
+    """With its model on the device. Also what the input model gives, and whether its embeddings are tied."""
+    strategy = _STRATEGIES[job.resources.strategy](job, undo)
+    if job.is_placed_late:
+        model = load_unplaced(job.source, method.model_head, job.weights_dtype)
+    else:
+        model = load_model(job.source, method.model_head, job.weights_dtype, job.hardware.device)
+    fit_to_tokenizer(model, job.encoder)
+    tied = has_tied_embeddings(model)
+
+    def first_outputs() -> torch.Tensor:
+        if job.resources.liger:
+            use_liger(model, witness)
+        return outputs_on(model, witness)
+
+    before = None if job.is_placed_late else first_outputs()
     trainer = build_trainer(job, method, model, dataset, **arguments)
+    strategy.take(trainer.model, trainer.companions())
+    trainer.strategy = strategy
+    if before is None:
+        with nullcontext() if job.lora is None else trainer.model.disable_adapter():
+            before = first_outputs()
     if job.lora is not None:
         with under("lora"):
-            lora.check_starts_unchanged(trainer.model, witness, before, limit)
-    if check_batches:
-        check_batches(trainer)
-    with ExitStack() as undo:
-        trainer.set_up(job, undo)
-        if job.validation:
-            trainer.prepare_validation(job.held_out)
-        keeper = _run(trainer, job)
-    history = curves(trainer.state)
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-    for step in keeper.kept_steps():
-        _save_as_it_is(job, model, job.out / "checkpoints" / f"step-{step}")
-    metrics = {"steps": trainer.state.global_step, **_ending(history), **keeper.metrics(), **trainer.finish()}
+            lora.check_starts_unchanged(trainer.model, witness, before, tolerance(exact=not job.hardware.bfloat16))
+    return trainer, before, tied
 
-    after = outputs_on(model, witness)
+
+def _check_trained(job: Job, before: torch.Tensor, after: torch.Tensor) -> None:
     # In two steps a warm-up or tied rewards may leave it as it was.
     if torch.equal(after, before) and not job.is_smoke:
         raise BurnishError(
             "Training did not change the model. Check `trainer.learning_rate` and `trainer.warmup_steps`, "
             "and that rewards differ between answers to one prompt."
         )
-    if job.lora is None or job.saves_adapter_alone:
-        _save_as_it_is(job, model, job.out / ("model" if job.lora is None else "adapter"))
-    else:
-        save_adapter(model, job.source.path or job.source.location, job.out / "adapter")
-        _save_as_it_is(job, model.to("cpu", torch.float32).merge_and_unload(safe_merge=True), job.out / "model")
-    if job.keep_checkpoints:
-        (job.out / "checkpoints").mkdir(exist_ok=True)
-    write_json(job.out / "curves.json", history)
-    return metrics, Expected(witness, after, limit, tied)
-
-
-def _save_as_it_is(job: Job, model: Any, folder: Path) -> None:
-    # Trainers set the tokenizer's stop token in place of ours.
-    fit_to_tokenizer(model.get_base_model() if isinstance(model, PeftModel) else model, job.encoder)
-    if isinstance(model, PeftModel):
-        save_for_merging(model, job.encoder, *job.base, folder)
-    else:
-        save_model(model, job.encoder, folder)
+    last = after.flatten(0, -2)[-1].clone()
+    if not (gap := distance(last, job.team.gather(last)[0])) <= tolerance(exact=not job.hardware.bfloat16):
+        raise BurnishError(f"The ranks' models have drifted apart, by {gap:.1e} of their outputs, so none was kept.")
 
 
 def _run(trainer: Adapter, job: Job) -> Keeper:
@@ -176,8 +204,10 @@ def _run(trainer: Adapter, job: Job) -> Keeper:
     with job.watch.deferring():
         try:
             trainer.train(resume_from_checkpoint=checkpoints.newest())
-        except (Interrupted, VllmFailure):
-            checkpoints.save()
+        except (Interrupted, VllmFailure) as error:
+            # Saving takes every rank, and only an interruption reaches them all.
+            if isinstance(error, Interrupted) or job.team.size == 1:
+                checkpoints.save()
             raise
         job.watch.has_read_all = True
     return keeper

@@ -4,7 +4,8 @@ These classes stand before TRL's among a trainer's bases, and `Adapter` after it
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,10 @@ PATIENCE = 20
 def prompt_dataset(prompts: Sequence[Prompt], first: int = 0) -> Dataset:
     """TRL gets row numbers only. In Arrow, users' columns would gain each other's keys."""
     return Dataset.from_dict({"prompt": [""] * len(prompts), "row": list(range(first, first + len(prompts)))})
+
+
+def _prompt_of(request: Request) -> tuple[int, ...]:
+    return tuple(request.prompt)
 
 
 class SeededByEpoch(RepeatSampler):
@@ -81,6 +86,8 @@ class Sampling(Adapter):
         longest = max(len(prompt.token_ids) for prompt in self.prompts) + self.generation.max_new_tokens
         if self.vllm and (sampler := self.vllm.start(longest, self._lead)):
             undo.callback(self._let_go, sampler)
+        if len(set(job.team.gather(self.following is None))) > 1:
+            raise BurnishError("vLLM started on some ranks only. `resources.sampler: builtin` does without it.")
         if spare := len(self.prompts) % needed:
             job.reporter.note(f"{spare} prompts sit out each epoch, since they do not fill a batch.")
 
@@ -101,13 +108,22 @@ class Sampling(Adapter):
         step = self.state.global_step if self.model.training else 0
         requests = [Request(ids, (self.args.seed, step, index)) for index, ids in enumerate(prompt_ids)]
         if self.following is None:
-            # The copies of the weights take the room that the gradients have just left.
-            with self.accelerator.autocast(), repacked(self.bare_model):
-                return self.sampler(requests, self.generation)
+            return self.sample(requests, self.generation, repacks=True)
         self.record(sampler_gap=self.following.update())
-        answers, log_probs = zip(*self.following.sampler.rollouts(requests, self.generation), strict=True)
+        rollouts = partial(self.following.sampler.rollouts, generation=self.generation)
+        answers, log_probs = zip(*self.job.team.share(requests, rollouts, _prompt_of), strict=True)
         self._log_probs_of_sampler = list(log_probs)
         return list(answers)
+
+    def sample(self, requests: Sequence[Request], generation: Generation, repacks: bool = False) -> list[list[int]]:
+        """With the built-in sampler. Each rank answers some of the prompts."""
+        # The copies of the weights take the room that the gradients have just left.
+        with (
+            self.strategy.alone(),
+            self.accelerator.autocast(),
+            repacked(self.bare_model) if repacks else nullcontext(),
+        ):
+            return self.job.team.share(requests, partial(self.sampler, generation=generation), _prompt_of)
 
     def _get_train_sampler(self, dataset: Dataset | None = None) -> RepeatSampler:
         sampler = SeededByEpoch(
@@ -175,7 +191,7 @@ class Rewarded(Sampling):
         timeouts = self.scorer.timeouts
         scores = self.scorer(attempts)
         # A reward may have read one of the stage's `deps` just now.
-        self.job.watch.check_inputs()
+        self.job.team.stop_together(self.job.watch.check_inputs)
         self._last_answers = [answer_row(*scored) for scored in zip(attempts, scores, strict=True)]
         unscored = sum(score.total is None for score in scores)
         self.record(unscored=unscored, verifier_timeouts=self.scorer.timeouts - timeouts)
@@ -215,8 +231,8 @@ class Rewarded(Sampling):
         return float(np.mean(totals))
 
     def greedy_attempts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Attempt]:
-        if self.following:
-            self.following.update()
-        sampler = self.following.sampler if self.following else self.sampler
-        with self.accelerator.autocast():
-            return self.attempts(prompts, sampler([Request(prompt.token_ids, (0,)) for prompt in prompts], greedy))
+        requests = [Request(prompt.token_ids, (0,)) for prompt in prompts]
+        if self.following is None:
+            return self.attempts(prompts, self.sample(requests, greedy))
+        self.following.update()
+        return self.attempts(prompts, self.job.team.share(requests, partial(self.following.sampler, generation=greedy)))

@@ -1,0 +1,69 @@
+"""Give a stage its hardware: this process, ranks on this machine, or ranks on a Ray cluster."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from burnish.kinds.context import Context
+from burnish.kinds.stage import Result, Stage
+from burnish.recipe.spec import Spec
+from burnish.runner import devices, ray_cluster
+from burnish.runner.ranks import local_ranks, order_for, supervise
+
+
+class Launch(NamedTuple):
+    context: Context  # with the device
+    run: Callable[[], Result]
+    waited: float  # seconds, for the device
+
+
+@contextmanager
+def launch(stage: Stage, spec: Spec, context: Context, stores: Path) -> Iterator[Launch]:
+    asked, note = context.resources, context.reporter.note
+    context = replace(context, resources=(own := devices.resources_of(stage, asked)))
+    if not stage.uses_device:
+        yield Launch(context, partial(stage.run, context), 0.0)
+        return
+    candidates, extra = devices.devices_for(stage, asked)
+    if devices.is_on_cluster(own):
+        with ray_cluster.joined(own.devices) as cluster:
+            found = "cuda" if cluster.has_gpus else "cpu"
+            context = _announced(stage, replace(context, device=found if own.device == "auto" else own.device))
+            yield Launch(context, partial(ray_cluster.run, cluster, order_for(spec, context), context), 0.0)
+        return
+    if is_alone := own.ranks == 1 and own.launcher == "local":
+        stage.warm_up()
+    since = time.monotonic()
+    with devices.hold_device(candidates, stores, note, extra) as device:
+        waited = round(time.monotonic() - since, 1)
+        if is_alone:
+            chosen = devices.select(device, own.device, note)
+            context = _announced(stage, replace(context, device=chosen, extra_devices=device.extra_ids))
+            yield Launch(context, partial(stage.run, context), waited)
+        else:
+            ids = [""] * own.ranks if device.type == "cpu" else [device.id, *device.extra_ids]
+            context = _announced(stage, replace(context, device=device.type))
+            yield Launch(context, partial(_on_this_machine, spec, context, ids), waited)
+
+
+def _announced(stage: Stage, context: Context) -> Context:
+    resources = context.resources
+    if resources.ranks > 1:
+        context.reporter.note(f"Running as {resources.ranks} ranks on the {context.device.upper()}.")
+    for remark in devices.checked(stage, resources, context.device):
+        context.reporter.note(remark)
+    return context
+
+
+def _on_this_machine(spec: Spec, context: Context, device_ids: list[str]) -> Result:
+    order = order_for(spec, context)
+    if context.resources.launcher == "ray":
+        context.reporter.note(f"Starting Ray on this machine, since {devices.RAY_ADDRESS} names no cluster.")
+        with ray_cluster.started_here(device_ids) as cluster:
+            return ray_cluster.run(cluster, order, context)
+    with local_ranks(order, device_ids) as exchange:
+        return supervise(exchange, context)

@@ -1,0 +1,146 @@
+"""The processes that run one stage together. All run the same code, so all make each call of a `Team`, in one order."""
+
+import pickle
+import shutil
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from burnish.errors import Interrupted
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# A rank waits while another encodes a dataset or saves a model. A dead one is noticed by whoever started it.
+LONGEST_WAIT = timedelta(hours=6)
+
+
+class Mirror(Protocol):
+    """A copy of the nodes' files, in a place that all of them reach."""
+
+    def upload(self, path: Path) -> None: ...
+
+    def download(self, path: Path) -> None: ...
+
+    def remove(self, path: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Team:
+    """By default, one process, which needs no torch."""
+
+    rank: int = 0
+    size: int = 1
+    store: Any = None  # torch's, through which the ranks find each other
+    backend: str = "gloo"  # for tensors on the device
+    leads_node: bool = True  # it is the first of the ranks that see its files
+    mirror: Mirror | None = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in their order."""
+        if self.size == 1:
+            return [value]
+        import torch
+
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        sizes = [int(size) for size in self._of_all(torch.tensor([len(own)]))]
+        padded = self._of_all(torch.nn.functional.pad(own, (0, max(sizes) - len(own))))
+        return [pickle.loads(one[:size].numpy().tobytes()) for one, size in zip(padded, sizes, strict=True)]
+
+    def wait(self) -> None:
+        self.gather(None)
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        found: Any = compute() if self.is_first else None
+        return self.gather(found)[0]
+
+    def in_turn(self, compute: Callable[[], T]) -> T:
+        """For work that is cached on disk: one rank of each node does it, and the others then find it."""
+        if not self.leads_node:
+            self.wait()
+        found = compute()
+        if self.leads_node:
+            self.wait()
+        return found
+
+    def share(
+        self,
+        items: Sequence[T],
+        compute: Callable[[Sequence[T]], Sequence[R]],
+        key: Callable[[T], Hashable] | None = None,
+    ) -> list[R]:
+        """A result for each item, of which each rank computes a stretch. Neighbours with one `key` stay together."""
+        starts = [i for i in range(len(items)) if not (i and key and key(items[i]) == key(items[i - 1]))]
+        start, stop = ([*starts, len(items)][-(-len(starts) * one // self.size)] for one in (self.rank, self.rank + 1))
+        found = list(compute(items[start:stop])) if stop > start else []
+        return [one for stretch in self.gather(found) for one in stretch]
+
+    def stop_together(self, check: Callable[[], None]) -> None:
+        """If `check` interrupts one rank it interrupts all, so that they can still save a checkpoint."""
+        reason = None
+        try:
+            check()
+        except Interrupted as interruption:
+            reason = str(interruption)
+        for given in filter(None, self.gather(reason)):
+            raise Interrupted(given)
+
+    def publish(self, path: Path) -> None:
+        """Make what the ranks have written there outlive their nodes."""
+        self._on_each_node(lambda mirror: mirror.upload(path))
+
+    def fetch(self, path: Path) -> None:
+        """Give every rank what any has published there."""
+        self._on_each_node(lambda mirror: mirror.download(path))
+
+    def remove(self, folder: Path) -> None:
+        self.wait()
+        if self.leads_node:
+            shutil.rmtree(folder, ignore_errors=True)
+        if self.mirror and self.is_first:
+            self.mirror.remove(folder)
+        self.wait()
+
+    def in_groups(self, size: int) -> "Team":
+        """This rank with its neighbours."""
+        return Team(self.rank % size, size, self.store_for(f"group-{self.rank // size}"), self.backend)
+
+    def store_for(self, purpose: str) -> Any:
+        from torch.distributed import HashStore, PrefixStore
+
+        return PrefixStore(purpose, self.store or HashStore())
+
+    @cached_property
+    def tensors(self) -> Any:
+        """torch's collectives. Not its default group: a vLLM in the same process needs that for itself."""
+        if self.backend == "gloo":
+            return self._host
+        from torch.distributed import ProcessGroupNCCL
+
+        options = ProcessGroupNCCL.Options()
+        options._timeout = LONGEST_WAIT
+        return ProcessGroupNCCL(self.store_for("tensors"), self.rank, self.size, options)
+
+    @cached_property
+    def _host(self) -> Any:
+        from torch.distributed import ProcessGroupGloo
+
+        return ProcessGroupGloo(self.store_for("host"), self.rank, self.size, LONGEST_WAIT)
+
+    def _of_all(self, tensor: Any) -> list[Any]:
+        found = [tensor.new_empty(tensor.shape) for _ in range(self.size)]
+        self._host.allgather([found], [tensor]).wait()
+        return found
+
+    def _on_each_node(self, transfer: Callable[[Mirror], None]) -> None:
+        self.wait()
+        if self.mirror and self.leads_node:
+            transfer(self.mirror)
+        self.wait()

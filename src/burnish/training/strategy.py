@@ -1,0 +1,96 @@
+"""How the ranks share a model and its gradient. The plain way, `ddp`, is also that of one process.
+
+Every rank has the whole batch and computes some of its parts, each weighted by its share. So the sum of the ranks'
+gradients is the batch's, and TRL's trainers, whose own collectives need ranks with equal batches, see one process.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from burnish.models.placing import place
+from burnish.models.quantising import quantise
+from burnish.team import LONGEST_WAIT, Team
+from burnish.training import state_files
+from burnish.training.job import Job
+
+T = TypeVar("T")
+
+
+class Strategy:
+    in_lockstep: ClassVar[bool] = False  # the ranks talk during a pass, so all must make as many
+
+    def __init__(self, job: Job, undo: ExitStack) -> None:
+        self.job, self.team = job, job.team
+
+    def take(self, model: torch.nn.Module, companions: Sequence[torch.nn.Module]) -> None:
+        """The trainer's model, with the frozen ones that its loss reads."""
+        if self.job.is_placed_late:
+            place(model, self.job.weights_dtype, self.job.hardware.device, self.shrink)
+
+    def shrink(self, block: torch.nn.Module) -> None:
+        if self.job.quantize:
+            quantise(block, self.job.quantize)
+
+    def run(self, compute: Callable[[], T]) -> T:
+        """A forward pass that a backward one will follow."""
+        return compute()
+
+    def backward(self, loss: torch.Tensor, is_last: bool) -> None:
+        loss.backward()
+
+    def sum_gradients(self, weights: Iterable[torch.Tensor]) -> None:
+        if self.team.size == 1:
+            return
+        weights = list(weights)
+        # A weight that no rank used keeps no gradient, as in one process, where the optimiser then skips it.
+        reached = self.team.gather([weight.grad is not None for weight in weights])
+        sums = []
+        for weight, *is_reached in zip(weights, *reached, strict=True):
+            if any(is_reached):
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                sums.append(self.team.tensors.allreduce([weight.grad]))
+        for one in sums:
+            one.wait()
+
+    def clip(self, model: torch.nn.Module, most: float) -> torch.Tensor:
+        """The gradient's norm before."""
+        return state_files.whole(torch.nn.utils.clip_grad_norm_(model.parameters(), most))
+
+    def settle(self) -> None:
+        """Have the model's parameters be those that the optimiser changes."""
+
+    def alone(self) -> AbstractContextManager[object]:
+        """Within this, each rank can run the model as often as it likes."""
+        return nullcontext()
+
+    def stepping(self, optimizer: Any, max_grad_norm: float) -> Any:
+        """What the trainer steps."""
+        return optimizer
+
+    def save_optimizer(self, optimizer: Any, folder: Path) -> None:
+        state_files.save_optimizer(optimizer, folder, self.team)
+
+    def load_optimizer(self, optimizer: Any, folder: Path) -> None:
+        state_files.load_optimizer(optimizer, folder)
+
+
+class Passage(torch.nn.Module):
+    """FSDP and DeepSpeed act on calls of one module, and a loss calls several models and their parts."""
+
+    def __init__(self, models: Sequence[torch.nn.Module]) -> None:
+        super().__init__()
+        self.models = torch.nn.ModuleList(models)
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+
+def open_default_group(team: Team, undo: ExitStack) -> None:
+    store = team.store_for("default")
+    dist.init_process_group(team.backend, store=store, rank=team.rank, world_size=team.size, timeout=LONGEST_WAIT)
+    undo.push(lambda failure, *_: None if failure else dist.destroy_process_group())
