@@ -64,17 +64,19 @@ def imported(burnish, tiny, tmp_path):
             },
             {
                 "lora": {"r": 4},
+                "quantize": "nf4",
                 "packing": True,
                 "batch_size": 16,
                 "max_length": 256,
                 "trainer": {
+                    "optim": "paged_adamw_8bit",
                     "lr_scheduler_type": "cosine",
                     "num_train_epochs": 2,
                     "learning_rate": 2e-4,
                     "warmup_steps": 0.1,
                 },
             },
-            ["load_in_4bit", "optimizer", "output_dir", "flash_attention"],
+            ["output_dir", "flash_attention"],
         ),
         (
             "dpo",

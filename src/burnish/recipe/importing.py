@@ -125,7 +125,8 @@ class Import:
         if share >= 1:
             keys.refuse("val_set_size", "It is a count, and `validation` is a share: 0.05 stands in.")
         data = {"kind": "prepare", "sources": sources, "validation": 0.05 if share >= 1 else share, "test": 0}
-        stage: dict[str, Any] = {"kind": kind, "data": "data", "batch_size": self._batch_size(), "lora": self._lora()}
+        stage: dict[str, Any] = {"kind": kind, "data": "data", "batch_size": self._batch_size()}
+        stage |= {"quantize": self._quantize(), "lora": self._lora()}
         if kind == "grpo":
             stage["rewards"] = rewards_of(keys, self._local, self.remarks)
             given = _given({ours: keys.take(theirs) for theirs, ours in _GENERATION.items()})
@@ -179,17 +180,19 @@ class Import:
     def _config(self) -> Any:
         return load_kind(self.kind).model_construct().method().config_class  # type: ignore[attr-defined]
 
+    def _quantize(self) -> str | None:
+        keys = self.keys
+        if not (adapter := keys.left.get("adapter") or keys.left.get("use_peft")):
+            return None
+        if keys.take("load_in_8bit"):
+            keys.refuse("load_in_8bit", "This is LoRA on the full weights. `quantize: nf4` stores them in 4 bits.")
+        is_quantised = keys.take("load_in_4bit") or adapter == "qlora"
+        return keys.take("bnb_4bit_quant_type", default="nf4") if is_quantised else None
+
     def _lora(self) -> dict[str, Any] | bool | None:
         keys = self.keys
-        if not (adapter := keys.take("adapter", "use_peft")):
+        if not keys.take("adapter", "use_peft"):
             return None
-        quantised = [name for name in ("load_in_4bit", "load_in_8bit") if keys.take(name)] or ["adapter"] * (
-            adapter == "qlora"
-        )
-        for name in quantised:
-            keys.refuse(
-                name, "The base model is not quantised: this is LoRA on its full weights, which takes more memory."
-            )
         defaults = {} if self.is_axolotl else {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
         lora = defaults | _given(
             {ours: keys.take(*(one for one in _LORA if _LORA[one] == ours)) for ours in dict.fromkeys(_LORA.values())}

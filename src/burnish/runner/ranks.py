@@ -124,6 +124,8 @@ def supervise(exchange: Exchange, context: Context) -> Result:
             try:
                 context.watch.check()
             except Interrupted as interruption:
+                if stop is None:
+                    print(f"Stopping the ranks. {interruption}")
                 stop = stop or interruption
             if failures := _heed(exchange(stop is not None), context, results):
                 # Had a rank died, this may be the echo, and come first.

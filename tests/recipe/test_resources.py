@@ -1,0 +1,52 @@
+import shutil
+
+import pytest
+
+RECIPE = """\
+model: tiny
+resources: RESOURCES
+stages:
+  data: {kind: prepare, sources: [{path: rows.jsonl}]}
+  fit:  {kind: KIND, data: data, SETTINGS}
+"""
+REWARDED = "rewards: [json_fields]"
+
+
+@pytest.fixture
+def check(burnish, tiny):
+    shutil.copytree(tiny, "tiny")
+
+    def call(resources, kind="sft", settings=""):
+        text = RECIPE.replace("RESOURCES", resources).replace("KIND", kind).replace("SETTINGS", settings)
+        return burnish("check", recipe=text)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["{nodes: 2}"], "resources.nodes needs `launcher: ray`"),
+        (["{storage: s3://runs}"], "resources.storage needs `launcher: ray`"),
+        (["{devices: 3, context_parallel: 2}"], "does not divide the stage's 3 ranks"),
+        (["{devices: 2, context_parallel: 2, shared_prefix: false}"], "needs `shared_prefix`"),
+        (["{activation_offloading: true}"], "needs a CUDA device"),
+        (["{devices: 2, strategy: fsdp}", "sft", "trainer: {optim: adamw_bnb_8bit}"], "cannot shard"),
+        (["{devices: 2, strategy: fsdp}", "ppo", REWARDED], "must be ddp for ppo"),
+        (["{devices: 2, strategy: fsdp, sampler: vllm}", "grpo", REWARDED], "vLLM cannot follow `strategy: fsdp`"),
+        (["{devices: 2, sampler_devices: 1}", "grpo", REWARDED], "is for a stage in one process"),
+        (["{}", "sft", "quantize: nf4"], "`quantize` needs `lora`"),
+        (["{}", "sft", "trainer: {fsdp: true}"], "Use `resources.devices` and `resources.strategy`"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(check, given, message):
+    said = check(*given)
+    assert said.status == 2
+    assert "params/mine.yaml:" in said.err
+    assert message in said.err
+
+
+def test_check_says_how_a_stage_will_use_its_ranks(check):
+    resources = "{devices: 2, strategy: fsdp, context_parallel: 2}"
+    assert "over 2 ranks, packed or not" in check(resources, "sft", "packing: true").out
+    assert "each rank holds the whole model and answers some" in check(resources, "sample", REWARDED).out
