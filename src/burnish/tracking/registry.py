@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.errors import BurnishError
 from burnish.markdown import without_front_matter
+from burnish.secrets import redact
 from burnish.tracking.journal import Journal
 from burnish.tracking.store import open_client, tracking_uri
 from burnish.tracking.versions import DIGEST, Version
@@ -147,7 +148,7 @@ class MlflowRegistry:
             yield
         except MlflowException as error:
             raise BurnishError(
-                f"MLflow at {tracking_uri(self._stores)} cannot be used: {str(error)[:300]}. "
+                f"MLflow at {redact(tracking_uri(self._stores))} cannot be used: {redact(str(error))[:300]}. "
                 "Finished stages are kept; run again when MLflow is back."
             ) from error
 

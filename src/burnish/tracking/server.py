@@ -15,7 +15,7 @@ USUAL_PORT = 5000
 def mlflow_server(stores: Path, port: int) -> AbstractContextManager[Server]:
     # It makes the database safely, which a run may be doing just now.
     open_client(stores)
-    store = ["--backend-store-uri", tracking_uri(stores), "--artifacts-destination", str(stores / "mlflow" / "served")]
+    store = ["--artifacts-destination", str(stores / "mlflow" / "served")]
     # With its default workers and job runners it takes six times the memory.
     command = [
         sys.executable,
@@ -32,4 +32,6 @@ def mlflow_server(stores: Path, port: int) -> AbstractContextManager[Server]:
         "1",
     ]
     environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ}
+    # Not as an argument, where every user of the machine could read a database's password.
+    environment["MLFLOW_BACKEND_STORE_URI"] = tracking_uri(stores)
     return started("MLflow", port, command, environment, stores / "logs" / f"mlflow-{port}.log")

@@ -1,19 +1,23 @@
 """The MLflow store: the one that MLFLOW_TRACKING_URI names, or else the workspace's own."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from burnish.errors import BurnishError, UserError
+
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_SQLITE = "sqlite:///"
+_SQLITE, _POSTGRESQL = "sqlite:///", "postgresql"
+_CONNECT_SECONDS = "20"
 
 
 def tracking_uri(stores: Path) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{stores / 'mlflow' / 'mlflow.db'}"
+    return _with_driver(os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{stores / 'mlflow' / 'mlflow.db'}")
 
 
 def is_served(stores: Path) -> bool:
@@ -29,7 +33,15 @@ def open_client(stores: Path) -> "MlflowClient":
     uri = tracking_uri(stores)
     if uri.startswith(_SQLITE) and "?" not in uri:
         _create_database(Path(uri.removeprefix(_SQLITE)).absolute(), stores)
-    return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+    registry = _with_driver(os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+    if not (databases := {one for one in (uri, registry) if one.startswith(_POSTGRESQL)}):
+        return MlflowClient(uri, registry)
+    for database in databases:
+        _try_postgresql(database)
+    # The first client makes the tables, and two that do so at once crash.
+    stores.mkdir(parents=True, exist_ok=True)
+    with FileLock(stores / "mlflow.lock"):
+        return MlflowClient(uri, registry)
 
 
 def experiment_id(client: "MlflowClient", name: str, stores: Path) -> str:
@@ -42,6 +54,39 @@ def experiment_id(client: "MlflowClient", name: str, stores: Path) -> str:
             return experiment.experiment_id
         # A server has its own place for artifacts. A bare database would put them under the working folder.
         return client.create_experiment(name, None if is_served(stores) else (stores / "mlflow" / "artifacts").as_uri())
+
+
+def _with_driver(uri: str) -> str:
+    """From 2.1 on, SQLAlchemy reads a bare `postgresql://` as psycopg 3. The `postgres` extra has psycopg 2."""
+    if uri.startswith(f"{_POSTGRESQL}://") and not find_spec("psycopg"):
+        return uri.replace(_POSTGRESQL, f"{_POSTGRESQL}+psycopg2", 1)
+    return uri
+
+
+def _try_postgresql(uri: str) -> None:
+    """MLflow would try for a hundred seconds, which a stage waits out, and then end in a traceback."""
+    from sqlalchemy import NullPool, create_engine, make_url
+    from sqlalchemy.exc import ArgumentError, DBAPIError
+
+    os.environ.setdefault("PGCONNECT_TIMEOUT", _CONNECT_SECONDS)
+    try:
+        url = make_url(uri)
+        # The rest of the password would be looked up as a host, and quoted in the driver's error.
+        if "@" in f"{url.host}{url.database}":
+            raise ValueError
+        engine = create_engine(url, poolclass=NullPool)
+    except (ArgumentError, ValueError):
+        raise UserError(
+            "MLflow's URI is not postgresql://USER:PASSWORD@HOST:PORT/DATABASE. Write an @ in a password as %40."
+        ) from None
+    except ImportError as error:
+        raise UserError(
+            f"MLflow on PostgreSQL needs {error.name}. Install burnish's `postgres` extra, and use postgresql://."
+        ) from error
+    try:
+        engine.connect().close()
+    except DBAPIError as error:
+        raise BurnishError(f"MLflow's database cannot be used: {' '.join(str(error.orig).split())}") from error
 
 
 def _create_database(file: Path, stores: Path) -> None:
