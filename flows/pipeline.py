@@ -1,6 +1,7 @@
 """The Prefect flow of a recipe: a task for each step. DVC decides what is stale, so Prefect caches nothing."""
 
 import logging
+import os
 import time
 from typing import Any
 
@@ -23,6 +24,9 @@ from burnish.runner.process import on_stop_signals
 from burnish.runner.steps import StepRunner
 
 _SECONDS_BETWEEN_POLLS = 5
+# Set for a job whose run is to be tried again after SIGTERM, as by Prefect's Kubernetes worker.
+_EVICTABLE = "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"
+EVICTED = "The job was told to end."
 
 
 def schedule(runner: StepRunner) -> None:
@@ -41,12 +45,18 @@ def schedule(runner: StepRunner) -> None:
     def pipeline() -> Any:
         futures: dict[str, Any] = {}
         # Again, since Prefect has put in a handler that would end the flow before its stages had saved.
-        on_stop_signals(runner.stop)
+        # An evictable job keeps that one: without it Prefect kills the flow at once, and the job ends with it.
+        if not os.environ.get(_EVICTABLE):
+            on_stop_signals(runner.stop)
         try:
             for name in sorted(runner.todo, key=lambda name: name not in runner.early):
                 earlier = [futures[other] for other in runner.waits_for(name)]
                 futures[name] = run_step.with_options(name=name, task_run_name=name).submit(name, wait_for=earlier)
             _wait_or_cancel(list(futures.values()), runner)
+        except TerminationSignal:
+            runner.stop(EVICTED)
+            wait(list(futures.values()))
+            raise
         except BaseException:
             # Cancelling does not reach the processes of submitted tasks.
             runner.stop("Stopped by Prefect.")

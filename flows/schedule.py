@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack, chdir, suppress
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import httpx
 from prefect import flow
+from prefect.exceptions import TerminationSignal
 from prefect.runner import Runner
 from prefect.schedules import Cron
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -53,6 +55,9 @@ def scheduled_run(
             run_recipe(Workspace(root), root / recipe, request, display, pipeline.schedule)
     except BurnishError as error:
         display.say(str(error))
+        if str(error).startswith(pipeline.EVICTED):
+            # A state of ours would overwrite the one with which Prefect has queued the run again.
+            raise TerminationSignal(signal.SIGTERM) from error
         return (Cancelled if isinstance(error, Interrupted) else Failed)(message=redact(str(error)))
     return Completed()
 
