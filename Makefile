@@ -3,7 +3,7 @@ BIN := .venv/bin
 # DVC's stages call `burnish`, and so do the tests.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-slow test-vllm lint bench
+.PHONY: install run test test-slow test-cluster test-vllm lint bench
 
 install: .venv/.installed
 
@@ -37,6 +37,14 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+.venv/.cluster: .venv/.dependencies
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[postgres]' --config-settings editable_mode=strict
+	touch $@
+
+test-cluster: install .venv/.cluster
+	$(BIN)/python tests/postgres.py
+	$(BIN)/pytest -m cluster tests/cluster
 
 .venv-vllm/.installed: .venv/.dependencies tests/real_vllm/make_environment.py
 	$(BIN)/python tests/real_vllm/make_environment.py .venv-vllm
