@@ -27,7 +27,7 @@ from pathlib import Path
 from burnish import plugins
 
 
-@plugins.callback("holding")
+@plugins.callback
 def holding():
     from transformers import TrainerCallback
 

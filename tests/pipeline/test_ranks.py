@@ -65,3 +65,12 @@ def test_ranks_end_with_a_killed_stage(shell, tiny):
     stage.kill()
     shell.finish(process, status=1)
     wait_until(lambda: shell.processes() == [], 20)
+
+
+def test_without_a_cluster_ray_is_started_here(shell, tiny):
+    furnish(shell, tiny, "{launcher: ray}")
+    said = shell("burnish", "run", RAY_ADDRESS=None)
+    assert "Ray has put the ranks on 1 node." in said
+    assert steps(shell) == [1, 2, 3, 4, 5, 6]
+    assert gap(shell.root / "out/toy/sft/model", tiny) > 1e-3
+    assert shell.processes() == []

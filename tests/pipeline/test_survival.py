@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import socket
@@ -242,3 +243,11 @@ def test_two_plain_dvc_commands_take_turns_on_one_device(shell):
     for process in (first, second):
         shell.finish(process)
     assert shell.ran() == ["other"]
+
+
+def test_a_claim_whose_process_id_is_now_another_programs_holds_nothing(shell):
+    holder = {"pid": os.getpid(), "cmd": "/venv/bin/dvc repro --single-item dvc.yaml:rows"}
+    shell.write(".dvc/tmp/rwlock", json.dumps({"write": {"out/toy/rows/data": holder}, "read": {}}))
+    shell.write(".dvc/tmp/rwlock.lock", "")
+    shell("timeout", "100", "burnish", "run", "--stage", "rows")
+    assert "rows" not in shell.stale()

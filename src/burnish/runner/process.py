@@ -51,10 +51,6 @@ def logging_to(log: Path) -> Iterator[IO[str]]:
             os.dup2(original, descriptor)
 
 
-def redact_output() -> None:
-    sys.stdout, sys.stderr = _Redacting(sys.stdout), _Redacting(sys.stderr)
-
-
 def on_stop_signals(stop: Callable[[str], None]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup

@@ -20,7 +20,7 @@ from burnish.retries import passing_cause
 from burnish.runner import process
 from burnish.team import LONGEST_WAIT, Mirror, Team
 
-# A name, and what goes with it: the arguments of a `Reporter`'s method, an `Outcome`, a `Failure`.
+# A name, and what goes with it: the arguments of a `Reporter`'s method, printed text, a result or a `Failure`.
 Event = tuple[str, Any]
 
 
@@ -120,7 +120,6 @@ def _obey(line: Connection) -> NoReturn:
 
 
 def main(line: Connection) -> None:
-    process.redact_output()
     order: Order = line.recv()
     try:
         process.on_stop_signals(order.context.watch.stop)

@@ -35,8 +35,7 @@ class RankProcess:
     def __init__(self, order: Order, environment: Mapping[str, str]) -> None:
         self.rank, self._has_ended, self._is_stopping = order.rank, False, False
         self._line, theirs = Pipe()
-        # What the others print would only repeat the first, so it is kept for a failure.
-        self._output = tempfile.TemporaryFile() if order.rank else None  # noqa: SIM115
+        self._output, self._shown = tempfile.TemporaryFile(), 0  # noqa: SIM115
         inherited = {name: value for name, value in os.environ.items() if name not in _HIDDEN}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "burnish.runner.rank", str(theirs.fileno()), f"rank-{order.rank}"],
@@ -60,6 +59,9 @@ class RankProcess:
         with suppress(EOFError, OSError):
             while self._line.poll():
                 events.append(self._line.recv())
+        # What the others print would only repeat the first, so it is kept for a failure.
+        if self.rank == 0 and (said := self._unshown()):
+            events.insert(0, ("output", said))
         self._has_ended |= any(name in ("done", "failed") for name, _ in events)
         if is_dead and not self._has_ended:
             self._has_ended = True
@@ -73,15 +75,16 @@ class RankProcess:
         self._process.kill()
         self._process.wait()
         self._line.close()
-        if self._output:
-            self._output.close()
+        self._output.close()
+
+    def _unshown(self) -> str:
+        said = os.pread(self._output.fileno(), os.fstat(self._output.fileno()).st_size - self._shown, self._shown)
+        self._shown += len(said)
+        return said.decode(errors="replace")
 
     def _death(self) -> Failure:
-        status, said = self._process.returncode, ""
+        status, said = self._process.returncode, self._unshown()[-_LAST_OUTPUT:]
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        if self._output:
-            self._output.seek(0)
-            said = self._output.read()[-_LAST_OUTPUT:].decode(errors="replace")
         why = ", perhaps for want of memory" * (status == -signal.SIGKILL)
         return Failure(
             self.rank, BurnishError(f"It {how}{why}. Run again to go on from the last checkpoint."), said, True
@@ -139,6 +142,8 @@ def _heed(events: list[Event], context: Context, results: dict[int, tuple[Result
     for name, content in events:
         if name == "done":
             results[content[0]] = content[1:]
+        elif name == "output":
+            print(content, end="", flush=True)
         elif name == "working":
             # An interruption shows at the next check too.
             with suppress(Interrupted):

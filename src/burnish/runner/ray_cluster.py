@@ -48,7 +48,7 @@ def joined(devices_a_node: int) -> Iterator[Cluster]:
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray would go on trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), 10).close()
-        ray.init(address)
+        ray.init(address, log_to_driver=False)
     except (OSError, RuntimeError) as error:
         raise BurnishError(f"Could not join the Ray cluster at {RAY_ADDRESS}, {address}: {error}") from error
     try:
@@ -65,13 +65,15 @@ def started_here(device_ids: Sequence[str]) -> Iterator[Cluster]:
     import ray
 
     cores, home = max(1, (os.cpu_count() or 1) // len(device_ids)), str(Path.home())
-    with tempfile.TemporaryDirectory() as folder:
+    # Its sockets need a short path.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         # Without this file in its home, Ray asks the clouds' metadata services where it is, even with reports off.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": folder}
         try:
             gpus = sum(map(bool, device_ids))
-            ray.init("local", num_cpus=cores * len(device_ids), num_gpus=gpus, include_dashboard=False)
+            quiet = {"include_dashboard": False, "log_to_driver": False}
+            ray.init("local", num_cpus=cores * len(device_ids), num_gpus=gpus, _temp_dir=folder, **quiet)
             yield Cluster(bool(gpus), cores, {"HOME": home})
         finally:
             ray.shutdown()

@@ -105,7 +105,18 @@ def is_dvc_at_work(root: Path) -> bool:
         *held.get("write", {}).values(),
         *(one for many in held.get("read", {}).values() for one in many),
     ]
-    return any(is_alive(holder["pid"]) for holder in holders)
+    return any(map(still_claims, holders))
+
+
+def still_claims(holder: dict[str, Any]) -> bool:
+    """DVC goes by the process id alone, which in a new container or on another node is some other program's."""
+    try:
+        arguments = " ".join(psutil.Process(holder["pid"]).cmdline())
+    except psutil.AccessDenied:
+        return True
+    except psutil.NoSuchProcess:
+        return False
+    return bool(arguments) and arguments.endswith(holder["cmd"].partition(" ")[2].rpartition("/")[2])
 
 
 def is_alive(pid: int) -> bool:

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from burnish.storage import read_json, try_lock
+from burnish.runner.repository import still_claims
+from burnish.storage import read_json, try_lock, write_json
 
 
 def drop_torn_files(root: Path) -> None:
@@ -17,12 +18,16 @@ def drop_torn_files(root: Path) -> None:
 
 
 def _drop_torn_claims(root: Path) -> None:
-    """DVC rewrites its list of who holds which files in place."""
+    """DVC rewrites its list of who holds which files in place, and leaves a stopped stage's claims there."""
     claims = root / ".dvc" / "tmp" / "rwlock"
     try:
-        read_json(claims)
+        held = read_json(claims)
     except (ValueError, FileNotFoundError):
         claims.unlink(missing_ok=True)
+        return
+    written = {path: holder for path, holder in held.get("write", {}).items() if still_claims(holder)}
+    read = {path: list(filter(still_claims, holders)) for path, holders in held.get("read", {}).items()}
+    write_json(claims, {"write": written, "read": {path: holders for path, holders in read.items() if holders}})
 
 
 def _drop_torn_runs(root: Path) -> None:
