@@ -35,7 +35,12 @@ lint: install
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-slow: install
+# Not among the `dev` extra: once DeepSpeed is installed, Accelerate imports it in every stage.
+.venv/.deepspeed: .venv/.dependencies
+	$(BIN)/pip install --quiet --constraint constraints.txt deepspeed
+	touch $@
+
+test-slow: install .venv/.deepspeed
 	$(BIN)/pytest -m slow
 
 .venv/.cluster: .venv/.dependencies
