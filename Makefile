@@ -3,7 +3,7 @@ BIN := .venv/bin
 # DVC's stages call `burnish`, and so do the tests.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-slow test-vllm lint bench
+.PHONY: install run test test-slow test-gpu test-vllm lint bench
 
 install: .venv/.installed
 
@@ -37,6 +37,9 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+test-gpu: install
+	$(BIN)/pytest -m gpu -rs tests/gpu
 
 .venv-vllm/.installed: .venv/.dependencies tests/real_vllm/make_environment.py
 	$(BIN)/python tests/real_vllm/make_environment.py .venv-vllm

@@ -8,11 +8,16 @@ from burnish.environment import turn_off_usage_reports
 
 # Two workers share the cores, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "DVC_ROOT"):
     os.environ.pop(name, None)
 turn_off_usage_reports()
+
+
+def pytest_configure(config):
+    """Only `-m gpu` sees the GPUs, so that the other tests give the same results on every machine."""
+    if not config.option.markexpr.startswith("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_modifyitems(items):

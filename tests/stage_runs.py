@@ -89,7 +89,9 @@ class Ran:
         return (self.out / "model" / "model.safetensors").read_bytes()
 
 
-def context(folder, *, resources=None, reporter=None, watch=None, chat=CHAT, training_data=None, seed=0, **inputs):
+def context(
+    folder, *, resources=None, reporter=None, watch=None, chat=CHAT, training_data=None, seed=0, device="cpu", **inputs
+):
     for name in ("out", "scratch"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     return Context(
@@ -104,6 +106,7 @@ def context(folder, *, resources=None, reporter=None, watch=None, chat=CHAT, tra
         seed=seed,
         chat=chat,
         resources=Resources(**(resources or {})),
+        device=device,
         watch=watch or Watch(),
     )
 

@@ -3,7 +3,6 @@
 from itertools import pairwise
 
 import numpy as np
-import pytest
 import torch
 from stage_runs import Recorder
 from torch.nn.attention.bias import causal_lower_right
@@ -43,7 +42,7 @@ def test_branches_as_variable_length_sequences_give_the_trees_attention():
 
 
 def test_a_device_without_the_kernel_gets_the_blocks_and_a_remark():
-    layout, states = TreeLayout(TREE, CPU), [torch.randn(1, 2, len(TREE.tokens), 8) for _ in range(3)]
+    layout, states = TreeLayout(TREE, CPU), [torch.randn(1, 2, len(TREE.tokens), 8).bfloat16() for _ in range(3)]
     expected = layout.under(causal_mask_function)(Kernel(None, 0, None), *states)
     layout.branches = Branches(TREE, CPU)
     assert torch.equal(layout.under(causal_mask_function)(Kernel(None, 0, None), *states), expected)
@@ -51,7 +50,7 @@ def test_a_device_without_the_kernel_gets_the_blocks_and_a_remark():
 
 
 def test_the_kernel_can_first_be_tried_inside_a_checkpointed_layer():
-    layout, states = TreeLayout(TREE, CPU), torch.randn(1, 2, len(TREE.tokens), 8, requires_grad=True)
+    layout, states = TreeLayout(TREE, CPU), torch.randn(1, 2, len(TREE.tokens), 8).bfloat16().requires_grad_()
     attend, layout.branches = layout.under(causal_mask_function), Branches(TREE, CPU)
     varlen_fault.cache_clear()
     checkpoint(attend, Kernel(None, 0, None), states, states, states, use_reentrant=False).sum().backward()
@@ -64,11 +63,6 @@ def test_under_autocast_decoding_follows_the_plain_pass(tuned):
     with torch.autocast("cpu", torch.bfloat16):
         plain = BuiltinSampler(model, None, [2], 1000)(requests, greedy)
         assert BuiltinSampler(model, accelerate(model, Recorder()), [2], 1000)(requests, greedy) == plain
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_the_kernel_serves_on_cuda():
-    assert varlen_fault(torch.device("cuda"), torch.bfloat16, 9, 3, 64) is None
 
 
 def test_a_pass_has_no_operation_whose_result_the_host_must_wait_for(tiny):
