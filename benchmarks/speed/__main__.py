@@ -31,7 +31,8 @@ from burnish.data.records import as_view
 from burnish.storage import digest, read_json, write_json
 
 FORMS = {"sft": "demonstrations", "dpo": "pairs", "reward": "scored_pairs"}
-TUNING_ROWS = 320
+# Rows and batch size. Random weights have the language to learn too.
+TUNING, TUNING_FROM_RANDOM = (320, 8), (12800, 128)
 
 
 def say(message: str) -> None:
@@ -40,6 +41,10 @@ def say(message: str) -> None:
 
 def make_task(workload: Workload, arguments: argparse.Namespace) -> Task:
     model, device, records = arguments.model, arguments.device, workload.rows(arguments.data, arguments.scale)
+    if arguments.random_weights:
+        model = str(arguments.work / f"random-{digest(model)[:8]}")
+        if not Path(model, "tokenizer_config.json").exists():
+            fresh.call("randomise", arguments.model, device, Path(model))
     encoder = Encoder.load(model, ChatFormat())
     rollouts = []
     if workload.kind in FORMS:
@@ -49,12 +54,13 @@ def make_task(workload: Workload, arguments: argparse.Namespace) -> Task:
         # The base model never stops and never scores, which would leave GRPO nothing to learn from.
         tuned = arguments.work / f"tuned-{digest(model)[:8]}"
         if not (tuned / "out" / "curves.json").exists():
-            say(f"Tuning {model} on {TUNING_ROWS} SNIPS requests, once.")
-            fresh.call(device, "tune", model, device, typical(snips(arguments.data), TUNING_ROWS), tuned)
+            count, batch_size = TUNING_FROM_RANDOM if arguments.random_weights else TUNING
+            say(f"Tuning {model} on {count} SNIPS requests, once.")
+            fresh.call("tune", model, device, typical(snips(arguments.data), count), batch_size, tuned)
         model = str(tuned / "out" / "model")
         rows = [{"prompt_ids": encoder.prompt(as_view(record, "prompts")[0])} for record in records]
         if workload.kind == "grpo":
-            rollouts = fresh.call(device, "rollouts", model, device, [row["prompt_ids"] for row in rows])
+            rollouts = fresh.call("rollouts", model, device, [row["prompt_ids"] for row in rows])
     return Task(workload.kind, model, device, workload.batch_size, records, rows, rollouts, list(encoder.stop_ids))
 
 
@@ -87,18 +93,22 @@ def try_options(task: Task, workload: Workload, work: Path) -> tuple[Options, di
                 return options
             options = faster
 
-    whole = task.batch_size * (ANSWERS_EACH if task.kind == "grpo" else 1)
+    whole = {"grpo": task.batch_size * ANSWERS_EACH, "evaluate": len(task.rows)}.get(task.kind, task.batch_size)
     most = workload.most_padded if workload.most_padded and task.device == "cpu" else whole
     seconds(Options(most, is_plain=True))
     # A pair of long rows fills a CPU's matrix products, so a second adds only padding, as the plain trial shows.
     if most < whole:
         return Options(1), tried
-    best = climb(Options({"grpo": 8, "evaluate": 32}.get(task.kind, 1)))
+    first = Options({"grpo": 8, "evaluate": 32}.get(task.kind, 1))
+    if task.device == "cuda":
+        first = Options(whole, without_cudnn=True)
+    best = climb(first)
     if task.kind == "sft":
-        climb(Options(2, padding_free=True), least=2)
+        climb(replace(first, micro_batch=max(2, first.micro_batch), padding_free=True), least=2)
     # On a GPU it would turn the weights that GRPO trains into bfloat16 for good.
-    if task.kind == "evaluate" or (task.kind, task.device) == ("grpo", "cpu"):
-        seconds(Options(best.micro_batch if task.kind == "grpo" else whole, continuous_batching=True))
+    paged = replace(best, micro_batch=best.micro_batch if task.kind == "grpo" else whole, continuous_batching=True)
+    if (task.kind == "evaluate" and workload.rival(paged)) or (task.kind, task.device) == ("grpo", "cpu"):
+        seconds(paged)
     return min(filter(workload.rival, tried), key=tried.__getitem__), tried
 
 
@@ -153,6 +163,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict:
         "trl_options": str(best),
         "trl_trial_seconds": {str(options): round(seconds, 2) for options, seconds in tried.items()},
         "model": arguments.model,
+        "weights": "random" if arguments.random_weights else "published",
         "batch_size": task.batch_size,
         "rows": len(task.rows),
         "hardware": hardware_name(task.device),
@@ -192,6 +203,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds snips/, gsm8k/, pandalm/ and qa_feedback/")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random-weights", action="store_true", help="take only the model's shape and tokenizer")
     parser.add_argument("--runs", type=int, default=3, help="paired runs of each workload")
     parser.add_argument("--scale", type=int, help="times as many steps: by default 1 on a CPU, 16 on a GPU")
     parser.add_argument("--work", type=Path, default=Path(".burnish/speed"))
@@ -205,14 +217,13 @@ def main() -> None:
         parser.error(f"{arguments.data} has no folder {missing[0]}; docs/speed.md says what it holds")
     arguments.scale = arguments.scale or (1 if arguments.device == "cpu" else 16)
     arguments.work = arguments.work.absolute()
-    # Other workloads' and other devices' results stay.
-    results = {
-        (one["device"], one["workload"]): one for one in (read_json(arguments.out) if arguments.out.exists() else [])
-    }
+    # The results of other workloads, devices and models stay.
+    earlier = read_json(arguments.out) if arguments.out.exists() else []
+    results = {(one["device"], one["model"], one["workload"]): one for one in earlier}
     for name in arguments.workloads or WORKLOADS:
-        results[arguments.device, name] = measure(name, arguments)
+        results[arguments.device, arguments.model, name] = measure(name, arguments)
         write_json(arguments.out, list(results.values()))
-    print(table([one for one in results.values() if one["device"] == arguments.device]))
+    print(table([one for key, one in results.items() if key[:2] == (arguments.device, arguments.model)]))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import resource
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,9 @@ class Task:
     rollouts: list[list[int]]  # what GRPO trains on, whatever it has sampled
     stop_ids: list[int]
 
+    def first_step(self) -> "Task":
+        return replace(self, records=self.records[: self.batch_size], rows=self.rows[: self.batch_size])
+
 
 @dataclass
 class Meter(TrainerCallback):
@@ -34,6 +37,9 @@ class Meter(TrainerCallback):
     gradient_file: Path | None
     reference: float = 0.0
     steps: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.held = 0 if self.device == "cpu" else torch.accelerator.memory_allocated()
 
     def now(self) -> float:
         if self.device != "cpu":
@@ -75,7 +81,7 @@ class Meter(TrainerCallback):
 
     def figures(self) -> dict:
         on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        memory = on_host if self.device == "cpu" else torch.accelerator.max_memory_allocated()
+        memory = on_host if self.device == "cpu" else torch.accelerator.max_memory_allocated() - self.held
         return {"seconds": self.reference + sum(self.steps), "steps": self.steps, "memory": memory}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from meter import OPTIMISER, Meter, Task, fix_rollouts, peak_flops
-from transformers import set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 from workloads import ANSWERS_EACH, MAX_NEW_TOKENS
 
 from burnish.data.chat import ChatFormat
@@ -40,10 +40,18 @@ def _context(model: str, device: str, folder: Path) -> Context:
     return Context("speed", folder, out, scratch, cache, Quiet(), inputs=inputs, device=device, resources=resources)
 
 
-def tune(model: str, device: str, records: list[dict], folder: Path) -> None:
+def randomise(model: str, device: str, folder: Path) -> None:
+    """The model's shape and tokenizer with new weights, none of its own being read."""
+    set_seed(0)
+    with torch.device(device):
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+
+
+def tune(model: str, device: str, records: list[dict], batch_size: int, folder: Path) -> None:
     """A short SFT stage, into `folder`/out/model."""
     write_splits(folder / "data", {"train": records})
-    stage = load_kind("sft")(data="data", trainer={"learning_rate": 4e-4, "warmup_steps": 4})
+    stage = load_kind("sft")(data="data", batch_size=batch_size, trainer={"learning_rate": 4e-4, "warmup_steps": 4})
     stage.run(_context(model, device, folder))
 
 

@@ -20,8 +20,10 @@ from workloads import ANSWERS_EACH, MAX_NEW_TOKENS
 from burnish.models.hardware import Hardware
 from burnish.scoring.builtin import json_fields
 
-# Left alone, continuous batching takes most of the machine's memory for its cache. This is room for every answer.
-_PAGED = {"block_size": 16, "num_blocks": 1280, "max_batch_tokens": 1024}
+
+def _paged(answers: int) -> dict:
+    """Left alone, continuous batching takes most of the machine's memory for its cache. This holds every answer."""
+    return {"block_size": 16, "num_blocks": 20 * max(64, answers), "max_batch_tokens": 16 * max(64, answers)}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Options:
     is_plain: bool = False  # no grouping by length, and a reference model instead of its log-probabilities
     padding_free: bool = False
     continuous_batching: bool = False
+    without_cudnn: bool = False  # its attention makes a plan for each new shape
 
     def __str__(self) -> str:
         flags = [name.removeprefix("is_").replace("_", " ") for name, value in vars(self).items() if value is True]
@@ -39,6 +42,7 @@ class Options:
 def run(task: Task, meter: Meter, folder: Path, options: Options) -> dict:
     hardware = Hardware.named(task.device)
     set_seed(0)
+    torch.backends.cuda.enable_cudnn_sdp(not options.without_cudnn)
     dtype = hardware.dtype if task.kind == "evaluate" else torch.float32
     if task.kind == "reward":
         model = AutoModelForSequenceClassification.from_pretrained(task.model, dtype=dtype, num_labels=1)
@@ -79,7 +83,7 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
     }
     tokenizer = AutoTokenizer.from_pretrained(task.model)
     if task.kind == "grpo":
-        paged = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _PAGED}
+        paged = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _paged(units)}
         config = trl.GRPOConfig(
             num_generations=ANSWERS_EACH,
             max_completion_length=MAX_NEW_TOKENS,
@@ -126,7 +130,7 @@ def _evaluate(task: Task, meter: Meter, model, options: Options) -> list[list[in
     for start in range(0, len(order), options.micro_batch):
         batch = [prompts[index] for index in order[start : start + options.micro_batch]]
         if options.continuous_batching:
-            paged = ContinuousBatchingConfig(**_PAGED)
+            paged = ContinuousBatchingConfig(**_paged(len(batch)))
             outputs = model.generate_batch(batch, config, continuous_batching_config=paged, progress_bar=False)
             made = [output.generated_tokens for output in outputs.values()]
         else:
