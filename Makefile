@@ -3,7 +3,7 @@ BIN := .venv/bin
 # DVC's stages call `burnish`, and so do the tests.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-slow test-cluster test-vllm lint bench
+.PHONY: install run test test-slow test-cluster test-gpu test-vllm lint bench
 
 install: .venv/.installed
 
@@ -50,6 +50,9 @@ test-slow: install .venv/.deepspeed
 test-cluster: install .venv/.cluster
 	$(BIN)/python tests/postgres.py
 	$(BIN)/pytest -m cluster tests/cluster
+
+test-gpu: install .venv/.deepspeed
+	$(BIN)/pytest -m gpu -rs tests/gpu
 
 .venv-vllm/.installed: .venv/.dependencies tests/real_vllm/make_environment.py
 	$(BIN)/python tests/real_vllm/make_environment.py .venv-vllm
