@@ -12,22 +12,25 @@ import torch
 from safetensors.torch import load_file
 from stage_runs import Ran, Recorder, context, stage
 
+from burnish.runner.devices import find_devices
 from burnish.team import Team
 from burnish.watch import Watch
 
 SGD = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant", "max_steps": 3}
+# So that no import starts CUDA, after which a process cannot be forked.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 _FORKING = multiprocessing.get_context("forkserver")
 _FORKING.set_forkserver_preload(
     [f"burnish.training.{name}" for name in ("routine", "sft", "dpo", "reward", "grpo", "kto", "distill")]
 )
 
 
-def on_ranks(ranks, function, *arguments):
+def on_ranks(ranks, function, *arguments, backend="gloo"):
     """What `function(team, ...)` gives on each rank. The first error ends them all, and is raised."""
     with tempfile.TemporaryDirectory() as folder:
         lines = [_FORKING.Pipe() for _ in range(ranks)]
         processes = [
-            _FORKING.Process(target=_rank, args=(rank, ranks, folder, line[1], function, arguments))
+            _FORKING.Process(target=_rank, args=(rank, ranks, backend, folder, line[1], function, arguments))
             for rank, line in enumerate(lines)
         ]
         for process in processes:
@@ -47,9 +50,12 @@ def on_ranks(ranks, function, *arguments):
                 process.join()
 
 
-def _rank(rank, ranks, folder, line, function, arguments):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    team = Team(rank, ranks, torch.distributed.FileStore(f"{folder}/meeting", ranks), leads_node=rank == 0)
+def _rank(rank, ranks, backend, folder, line, function, arguments):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    # NCCL needs a GPU for each rank. Over gloo they can share one.
+    if backend == "nccl":
+        os.environ["CUDA_VISIBLE_DEVICES"] = find_devices("cuda")[rank].id
+    team = Team(rank, ranks, torch.distributed.FileStore(f"{folder}/meeting", ranks), backend, leads_node=rank == 0)
     try:
         line.send((function(team, *arguments), None))
     except Exception as error:  # noqa: BLE001 - raised by `on_ranks`
@@ -70,11 +76,11 @@ def run_stage(team, kind, settings, folder, options, stop_after=None):
     return Ran(given.out, metrics, replace(reporter, on_step=None))
 
 
-def run_ranks(kind, settings, folder, *, resources, stop_after=None, **options):
+def run_ranks(kind, settings, folder, *, resources, stop_after=None, backend="gloo", **options):
     """Like `stage_runs.run`, with as many ranks as `resources` has devices."""
     folder.mkdir(parents=True, exist_ok=True)
     arguments = kind, settings, folder, options | {"resources": resources}, stop_after
-    return on_ranks(resources["devices"], run_stage, *arguments)[0]
+    return on_ranks(resources["devices"], run_stage, *arguments, backend=backend)[0]
 
 
 def gap(one, other):

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from rank_jobs import held_while_loading
 from safetensors.torch import load_file
 from stage_runs import SHORT, run
-from teams import gap, on_ranks, run_ranks, run_stage
+from teams import gap, on_ranks, run_ranks
 from transformers import AutoModelForCausalLM
 
 from burnish.errors import Interrupted, SettingError
@@ -97,26 +98,10 @@ def test_qlora_trains_on_4_bits_and_is_merged_into_the_full_weights(tmp_path, ti
     assert changed == {"q_proj", "down_proj"}
 
 
-def held_while_loading(team, folder, given):
-    """The most numbers of the blocks' weights that the rank has in memory of its own, at any block's arrival."""
-    from burnish.training.fsdp import Fsdp
-
-    held, shard = [], Fsdp._shard
-
-    def counting(self, module, **options):
-        sharded = shard(self, module, **options)
-        held.append(sum(weight.to_local().numel() for weight in module.parameters()))
-        return sharded
-
-    Fsdp._shard = counting
-    run_stage(team, "sft", {"trainer": {"max_steps": 1}}, folder, given | {"resources": FSDP})
-    return held
-
-
 @pytest.mark.slow
 def test_each_block_is_sharded_as_it_arrives(tmp_path, inputs, tuned):
     model = load_model(ModelSource(str(tuned)), "language", "auto", torch.device("meta"))
     block = sum(weight.numel() for weight in model.model.layers[0].parameters())
-    for *blocks, whole in on_ranks(2, held_while_loading, tmp_path, inputs("sft")):
+    for *blocks, whole in on_ranks(2, held_while_loading, tmp_path, inputs("sft") | {"resources": FSDP}):
         assert blocks == [block // 2] * 2
         assert whole == pytest.approx(model.num_parameters() / 2, rel=0.01)

@@ -107,7 +107,9 @@ class TreeLayout:
         def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             if self.observe:
                 self.observe(key, value)
-            if self.branches and rule is causal_mask_function and not (kernel.softcap or kernel.dropout):
+            # The kernel takes only half precision. A model in float32 is probed without autocast, and trained with it.
+            is_plain = rule is causal_mask_function and not (kernel.softcap or kernel.dropout)
+            if self.branches and is_plain and value.dtype.itemsize == 2:
                 fault = varlen_fault(value.device, value.dtype, query.shape[1], key.shape[1], key.shape[3])
                 if fault is None and key.shape == value.shape:
                     return self.branches(query, key, value, kernel.scale)

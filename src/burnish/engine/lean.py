@@ -61,7 +61,7 @@ def lean_forward(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Forward
     if (x.device.type, x.dtype) != ("cpu", torch.float32) or torch.is_autocast_enabled("cpu"):
         return None
     # A sharded module has its weights only during its block's call.
-    if any(isinstance(weight, DTensor) for weight in module.parameters()):
+    if any(isinstance(weight, DTensor) or weight.dtype != x.dtype for weight in module.parameters()):
         return None
     # Tiny and huge inputs too, which tell where an epsilon stands and whether anything is clamped.
     row = torch.randn(x.shape[-1], generator=torch.Generator().manual_seed(0)).view(*[1] * (x.dim() - 1), -1)

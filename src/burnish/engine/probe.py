@@ -14,6 +14,7 @@ from burnish.engine.shared import SharedPrefix, wrap_forward
 from burnish.engine.tail import Call, tail_of
 from burnish.engine.tree import PrefixTree
 from burnish.models.outputs import evaluating, tolerance
+from burnish.models.precision import in_float32
 from burnish.reporting import Reporter
 
 Outputs = tuple[torch.Tensor, torch.Tensor]  # the backbone's last hidden states, and the head's logits
@@ -35,11 +36,13 @@ def accelerate(model: PreTrainedModel, reporter: Reporter) -> SharedPrefix | Non
 def attach(model: PreTrainedModel) -> SharedPrefix:
     input_ids = _branching_batch(model)
     with evaluating(model):
-        expected = _plain_outputs(model, input_ids)
+        with in_float32(model):
+            expected = _plain_outputs(model, input_ids)
         engine = SharedPrefix(model)
         try:
-            _compare(engine, input_ids, expected)
-            _cut_work(engine, input_ids, expected)
+            with in_float32(model):
+                _compare(engine, input_ids, expected)
+                _cut_work(engine, input_ids, expected)
             _check_isolation(engine, input_ids)
         except (Unsupported, torch.OutOfMemoryError):
             engine.close()

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from burnish.models.precision import in_float32
+
 # Relative to the largest output. Rounding stays well below these; see docs/engine.md.
 FLOAT32_TOLERANCE = 5e-5
 HALF_TOLERANCE = 5e-2
@@ -36,7 +38,7 @@ def remove_dropout(model: torch.nn.Module) -> None:
 def outputs_on(model: torch.nn.Module, token_ids: Sequence[int]) -> torch.Tensor:
     """A language model's logits, or a reward model's score."""
     input_ids = torch.tensor([list(token_ids)], device=next(model.parameters()).device)
-    with evaluating(model):
+    with evaluating(model), in_float32(model):
         output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
     return output.logits.float().cpu()
 

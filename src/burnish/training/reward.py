@@ -7,6 +7,7 @@ from trl import RewardConfig, RewardTrainer
 
 from burnish.errors import BurnishError
 from burnish.models.outputs import distance, evaluating, tolerance
+from burnish.models.precision import in_float32
 from burnish.scoring.reward_model import SCORES_STEPS, score_batch
 from burnish.training.adapter import Adapter
 from burnish.training.job import Job
@@ -27,7 +28,7 @@ class RewardModelTrainer(RewardTrainer, Adapter):
         rows = self.train_dataset[:2]
         conversations = [*rows["chosen_ids"], *rows["rejected_ids"]]
         conversations.append(conversations[0][:-2])
-        with evaluating(self.model):
+        with evaluating(self.model), in_float32(self.model):
             together = score_batch(self.model, conversations)
             alone = torch.cat([score_batch(self.model, [ids]) for ids in conversations])
         if not distance(together, alone) <= tolerance(exact=not self.args.bf16):

@@ -55,8 +55,8 @@ def train(
         shutil.rmtree(folder := job.checkpoints.with_name("as-merged"), ignore_errors=True)
         merge(job.out / "adapter", job.source, job.base[1], folder)
     saved = replace(job.source, location=str(folder), commit=None)
-    # A model that had to be sharded or quantised does not fit on the device.
-    device = torch.device("cpu") if job.is_placed_late else job.hardware.device
+    # In float32 it may not fit on a device that held it sharded, quantised or in half precision.
+    device = torch.device("cpu") if job.is_placed_late or job.lora is not None else job.hardware.device
     check_saved(saved, "language" if method.model_head == "language" else "score", expected, device)
     return metrics
 
@@ -129,6 +129,9 @@ def _train_and_save(
             check_batches(trainer)
         with ExitStack() as undo:
             trainer.set_up(job, undo)
+            # PEFT leaves a module that is trained whole, such as a reward model's head, in the base's precision.
+            for weight in trainer.trained_weights() if job.lora is not None else ():
+                weight.data = weight.data.float()
             if job.validation:
                 trainer.prepare_validation(job.held_out)
             keeper = _run(trainer, job)

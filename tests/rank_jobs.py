@@ -1,0 +1,42 @@
+"""What tests run inside a rank, which cannot import a test's own module."""
+
+from dataclasses import replace
+
+import torch
+from teams import run_stage
+
+from burnish.engine.spread import from_all
+from burnish.models.hardware import Hardware
+from burnish.training.fsdp import Fsdp
+
+
+def in_bfloat16(team, *arguments):
+    like_a_gpu = replace(Hardware.named("cpu"), bfloat16=True, checkpointing=True)
+    Hardware.named = lambda _: like_a_gpu
+    return run_stage(team, *arguments)
+
+
+def held_while_loading(team, folder, given):
+    """How many numbers the rank keeps of each block as that arrives, and then of the whole model."""
+    held, shard = [], Fsdp._shard
+
+    def counting(self, module, **options):
+        sharded = shard(self, module, **options)
+        held.append(sum(weight.to_local().numel() for weight in module.parameters()))
+        return sharded
+
+    Fsdp._shard = counting
+    run_stage(team, "sft", {"trainer": {"max_steps": 1}}, folder, given)
+    return held
+
+
+def collectives(team):
+    own = torch.full((3,), team.rank + 1.0, device="cuda")
+    gathered = from_all(own, team).tolist()
+    team.tensors.allreduce([own]).wait()
+    return gathered, own.tolist()
+
+
+def peak(team, *arguments):
+    loss = run_stage(team, *arguments).curve("loss")[-1]
+    return torch.cuda.max_memory_allocated(), loss
