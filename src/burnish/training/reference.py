@@ -15,9 +15,10 @@ from burnish.errors import SettingError
 from burnish.models.outputs import evaluating
 from burnish.models.placing import twin
 from burnish.storage import digest, read_json, write_json
-from burnish.training.adapter import Adapter, is_placed_late
+from burnish.training.adapter import Adapter
 from burnish.training.job import Job
 from burnish.training.micro_batches import Batch, select
+from burnish.training.placed import is_placed_late
 
 _ROWS_AT_ONCE = 256
 
