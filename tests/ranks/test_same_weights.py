@@ -84,6 +84,11 @@ def random_model(folder, tiny, name, dtype=torch.float32, **sizes):
     return folder
 
 
+# It draws numbers in the first rank alone, which must not make the ranks shuffle differently.
+NOISY_RED = """import torch
+def red(completions):
+    return [float("red" in c[0]["content"]) + 1e-3 * torch.rand(1).item() for c in completions]
+"""
 GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1}
 NO_DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
 
@@ -116,7 +121,7 @@ def test_a_model_without_the_engine_is_sharded_and_refuses_context_parallelism(t
 
 @pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 def test_grpo_learns_on_two_ranks(tmp_path, inputs, layout):
-    reward_file(tmp_path, "def red(completions):\n    return [float('red' in c[0]['content']) for c in completions]\n")
+    reward_file(tmp_path, NOISY_RED)
     trainer = {"learning_rate": 3e-3, "num_generations": 4, "max_steps": 20}
     settings = {"rewards": ["rewards.py:red"], "generation": SHORT, "trainer": trainer}
     resources = LAYOUTS[layout] | {"micro_batch": None}

@@ -10,6 +10,7 @@ import pytest
 import torch
 from openai import OpenAI
 from stage_runs import CHAT, SHORT, Recorder, reward_file, run, turn
+from teams import run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from workspaces import Shell, wait_until
 
@@ -129,3 +130,17 @@ def test_burnish_serves_a_model_with_vllm(tmp_path, model):
         server.terminate()
     shell.finish(server)
     wait_until(lambda: not shell.processes(), 30)
+
+
+def test_each_rank_has_a_vllm_of_its_own(tmp_path, model, requests_data):
+    given, resources = {"base": model, "data": requests_data}, MODES["colocated"] | {"devices": 2}
+    settings = {"rewards": ["json_fields"], "generation": SHORT}
+    ran = run_ranks("evaluate", settings, tmp_path / "evaluate", resources=resources, **given)
+    assert ran.reporter.said("Sampling with vLLM")
+    assert ran.answers == run("evaluate", settings, tmp_path / "builtin", **given).answers
+
+    reward_file(tmp_path, "def red(completions):\n    return [float('red' in c[0]['content']) for c in completions]\n")
+    settings = GRPO | {"rewards": ["rewards.py:red"], "trainer": {"learning_rate": 3e-3, "num_train_epochs": 2}}
+    ran = run_ranks("grpo", settings, tmp_path, resources=resources, **given)
+    assert sum(ran.curve("reward")[-5:]) > sum(ran.curve("reward")[:5]) + 0.5
+    assert max(ran.curve("sampler_gap")) < 1e-4

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset
 from trl.trainer.utils import RepeatSampler
 
@@ -171,7 +172,10 @@ class AskedByRow(Sampling):
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
         self._asked = [self.prompts[row["row"]] for row in inputs]
-        return super()._generate_and_score_completions(inputs)
+        batch = super()._generate_and_score_completions(inputs)
+        # TRL shuffles it next, and a sampler or a reward may have drawn other numbers on each rank.
+        torch.set_rng_state(self.job.team.from_first(torch.get_rng_state))
+        return batch
 
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return [prompt.token_ids for prompt in self._asked], None, {}
