@@ -9,7 +9,7 @@ from burnish.environment import turn_off_usage_reports
 # Two workers share the cores, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "DVC_ROOT"):
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "DVC_ROOT", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 turn_off_usage_reports()
 

@@ -3,11 +3,14 @@
 from dataclasses import replace
 
 import torch
+from stage_runs import stage
 from teams import run_stage
+from transformers import TrainerCallback
 
 from burnish.engine.spread import from_all
 from burnish.models.hardware import Hardware
 from burnish.training.fsdp import Fsdp
+from burnish.training.sft import SftTrainer
 
 
 def in_bfloat16(team, *arguments):
@@ -40,3 +43,26 @@ def collectives(team):
 def peak(team, *arguments):
     loss = run_stage(team, *arguments).curve("loss")[-1]
     return torch.cuda.max_memory_allocated(), loss
+
+
+def with_a_plugin(team, kind, settings, folder, options):
+    """Its trainer learns a weight outside the model, and its callback stops the first rank at step 3."""
+
+    class Stopping(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.is_world_process_zero and state.global_step == 3
+
+    class Scaled(SftTrainer):
+        def __init__(self, **arguments):
+            super().__init__(callbacks=[Stopping()], **arguments)
+            self.scale = torch.nn.Parameter(torch.ones(()))
+
+        def create_optimizer(self, model=None):
+            (optimizer := super().create_optimizer(model)).add_param_group({"params": [self.scale]})
+            return optimizer
+
+        def compute_loss(self, model, inputs):
+            return super().compute_loss(model, inputs) * self.scale
+
+    type(stage(kind, settings)).method = lambda _: Scaled
+    return run_stage(team, kind, settings, folder, options)

@@ -1,6 +1,7 @@
 """A workspace with one real training stage, which a test can hold at a step while it harms a rank."""
 
 import shutil
+import time
 
 from stage_runs import ROOT
 from workspaces import wait_until
@@ -62,6 +63,13 @@ def held(shell, *command):
     wait_until(lambda: process.poll() is not None or (file.exists() and file.read_text()), 400)
     assert process.poll() is None, process.communicate()
     return process, int(wait_until(file.read_text))
+
+
+def release_once_stopping(shell):
+    wait_until(lambda: "Stopping" in shell.read(".burnish/logs/toy/sft.log"))
+    # The word has yet to reach the ranks, and a step takes less time than that.
+    time.sleep(3)
+    shell.release("sft")
 
 
 def steps(shell):

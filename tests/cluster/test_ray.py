@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 from object_store import running_s3
-from rank_runs import furnish, held, steps
+from rank_runs import furnish, held, release_once_stopping, steps
 from stage_runs import ROOT
 from teams import gap
-from workspaces import Shell, wait_until
+from workspaces import Shell
 
 from burnish.runner import repository
 from burnish.servers import HOST, free_port
@@ -65,7 +65,7 @@ def lose_node_of(rank):
 def shell(tmp_path):
     (tmp_path / "workspace" / "params").mkdir(parents=True)
     repository.set_up(tmp_path / "workspace")
-    yield (shell := Shell(tmp_path / "workspace", {"RAY_ADDRESS": None}))
+    yield (shell := Shell(tmp_path / "workspace"))
     for process in shell.processes():
         with suppress(psutil.Error):
             process.kill()
@@ -134,8 +134,7 @@ def test_a_fault_is_not_tried_again_and_a_stop_saves_the_step(shell, two_nodes, 
     (shell.home / "fail").unlink()
     process, _ = held(shell, "burnish", "run")
     process.send_signal(signal.SIGTERM)
-    wait_until(lambda: "Stopping" in shell.read(".burnish/logs/toy/sft.log"))
-    shell.release("sft")
+    release_once_stopping(shell)
     assert "Stopped by SIGTERM" in shell.finish(process, status=1)
     assert "Resuming from step" in shell("dvc", "repro")
     assert steps(shell) == [1, 2, 3, 4, 5, 6]

@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from rank_runs import furnish, held, steps
+from rank_runs import furnish, held, release_once_stopping, steps
 from teams import gap
 from workspaces import wait_until
 
@@ -32,18 +32,19 @@ def test_a_killed_rank_ends_all_and_the_next_run_goes_on(shell, tiny):
 
 
 @pytest.mark.slow
-def test_a_stop_saves_the_step_and_one_process_ends_with_the_same_weights(shell, tiny):
-    furnish(shell, tiny, "{devices: 2, strategy: fsdp}")
+@pytest.mark.parametrize("resources", ["{devices: 2, strategy: fsdp}", "{launcher: ray, nodes: 2}"])
+def test_a_stop_saves_the_step_and_one_process_ends_with_the_same_weights(shell, tiny, resources):
+    furnish(shell, tiny, resources)
     process, _ = held(shell, "burnish", "run")
     process.send_signal(signal.SIGTERM)
-    wait_until(lambda: "Stopping" in shell.read(".burnish/logs/toy/sft.log"))
-    shell.release("sft")
+    release_once_stopping(shell)
     assert "Stopped by SIGTERM" in shell.finish(process, status=1)
     assert shell.processes() == []
-    assert "Resuming from step 4." in shell("burnish", "run")
+    assert "Resuming from step" in shell("burnish", "run")
+    assert steps(shell) == [1, 2, 3, 4, 5, 6]
     together = shell.root / "together"
     (shell.root / "out/toy/sft/model").rename(together)
-    shell.edit("params/toy.yaml", "{devices: 2, strategy: fsdp}", "{}")
+    shell.edit("params/toy.yaml", resources, "{}")
     shell("burnish", "run", "--stage", "sft", "--force")
     assert gap(together, shell.root / "out/toy/sft/model") < 1e-5 < gap(together, tiny)
 
@@ -69,7 +70,7 @@ def test_ranks_end_with_a_killed_stage(shell, tiny):
 
 def test_without_a_cluster_ray_is_started_here(shell, tiny):
     furnish(shell, tiny, "{launcher: ray}")
-    said = shell("burnish", "run", RAY_ADDRESS=None)
+    said = shell("burnish", "run")
     assert "Ray has put the ranks on 1 node." in said
     assert steps(shell) == [1, 2, 3, 4, 5, 6]
     assert gap(shell.root / "out/toy/sft/model", tiny) > 1e-3

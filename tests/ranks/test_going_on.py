@@ -100,7 +100,7 @@ def test_qlora_trains_on_4_bits_and_is_merged_into_the_full_weights(tmp_path, ti
 
 @pytest.mark.slow
 def test_each_block_is_sharded_as_it_arrives(tmp_path, inputs, tuned):
-    model = load_model(ModelSource(str(tuned)), "language", "auto", torch.device("meta"))
+    model = load_model(ModelSource(str(tuned)), "language", "auto", torch.device("cpu"))
     block = sum(weight.numel() for weight in model.model.layers[0].parameters())
     for *blocks, whole in on_ranks(2, held_while_loading, tmp_path, inputs("sft") | {"resources": FSDP}):
         assert blocks == [block // 2] * 2

@@ -22,7 +22,7 @@ FSDP = {"devices": 2, "strategy": "fsdp"}
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 ("sft", {"lora": True}, {}),
-                ("sft", {}, FSDP),
+                ("sft", {"trainer": {"max_steps": 4, "learning_rate": 2e-4}}, FSDP),
                 ("reward", {"lora": True}, FSDP),
                 ("dpo", {"lora": True, "quantize": "nf4"}, FSDP | {"context_parallel": 2}),
                 ("dpo", {}, {"devices": 2, "strategy": "deepspeed"}),
@@ -47,7 +47,7 @@ def test_a_model_that_bfloat16_puts_off_passes_the_guards(tmp_path, tiny, inputs
     assert distance(rounded.detach(), exact.detach()) > HALF_TOLERANCE
 
     (tmp_path / "sums.py").write_text("def total(completion_ids):\n    return [sum(ids) for ids in completion_ids]\n")
-    settings = settings | {"trainer": settings.get("trainer", {}) | {"max_steps": 2, "learning_rate": 1e-5}}
+    settings = settings | {"trainer": {"max_steps": 2, "learning_rate": 1e-5} | settings.get("trainer", {})}
     given = inputs(kind) | {"base": base, "resources": resources}
     ran, *_ = on_ranks(resources.get("devices", 1), in_bfloat16, kind, settings, tmp_path, given)
     assert not ran.reporter.said("plain forward pass")

@@ -6,8 +6,10 @@ from statistics import fmean
 import numpy as np
 import pytest
 import torch
-from stage_runs import SHORT, reward_file, run
-from teams import SGD, gap, run_ranks
+from rank_jobs import with_a_plugin
+from safetensors.torch import load_file, save_file
+from stage_runs import SHORT, edit_json, reward_file, run
+from teams import SGD, gap, on_ranks, run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from burnish.errors import BurnishError, SettingError
@@ -21,6 +23,7 @@ METHODS = {
     "sft lora": ("sft", {"batch_size": 7, "lora": True}),
     "sft qlora": ("sft", {"batch_size": 7, "lora": True, "quantize": "nf4"}),
     "sft of one row": ("sft", {"batch_size": 1}),
+    "sft by length": ("sft", {"batch_size": 7, "limit": 14, "trainer": {"train_sampling_strategy": "group_by_length"}}),
     "reward": ("reward", {"batch_size": 5}),
     "reward lora": ("reward", {"batch_size": 5, "lora": True}),
     "dpo": ("dpo", {"batch_size": 5}),
@@ -62,6 +65,8 @@ def assert_same(folder, kind, settings, resources, given):
     assert gap(alone.out / "model", together.out / "model") < 1e-5 < gap(alone.out / "model", given["base"]) / 5
     for figure in ("loss", "grad_norm"):
         assert together.curve(figure) == pytest.approx(alone.curve(figure), rel=1e-3, abs=1e-5)
+    if kind == "reward":
+        assert together.curve("min_reward") == pytest.approx(alone.curve("min_reward"), abs=1e-4)
     assert together.metrics.keys() == alone.metrics.keys()
     assert (alone.out / "model/config.json").read_text() == (together.out / "model/config.json").read_text()
     return together
@@ -101,7 +106,7 @@ NO_DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
         ("llama", "reward", GROUPED | {"dtype": torch.bfloat16}),
         ("mistral", "sft", GROUPED | {"sliding_window": 5}),
         ("mixtral", "sft", GROUPED | {"num_local_experts": 3}),
-        ("gemma2", "dpo", GROUPED | {"head_dim": 8}),
+        ("gemma2", "dpo", GROUPED | {"head_dim": 8, "dtype": torch.bfloat16}),
         ("gpt2", "sft", NO_DROPOUT),
     ],
 )
@@ -109,6 +114,28 @@ def test_other_architectures_with_three_heads(tmp_path, tiny, inputs, name, kind
     given = inputs(kind) | {"base": random_model(tmp_path / "base", tiny, name, **sizes)}
     settings = {"batch_size": 5, "trainer": {"router_aux_loss_coef": 0} if name == "mixtral" else {}}
     assert_same(tmp_path, kind, settings, LAYOUTS[layout], given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_the_files_decide_the_weights_whatever_type_the_config_names(tmp_path, tuned, inputs, is_mixed):
+    edit_json((base := shutil.copytree(tuned, tmp_path / "base")) / "config.json", dtype="bfloat16")
+    if is_mixed:
+        weights = {
+            name: x.bfloat16() if x.dim() == 2 else x for name, x in load_file(tuned / "model.safetensors").items()
+        }
+        save_file(weights, base / "model.safetensors", {"format": "pt"})
+    assert_same(tmp_path, "sft", {"batch_size": 5}, LAYOUTS["fsdp"], inputs("sft") | {"base": base})
+
+
+@pytest.mark.slow
+def test_a_plugins_own_weight_and_its_stop_reach_every_rank(tmp_path, inputs):
+    settings, ran = {"batch_size": 7, "trainer": SGD | {"max_steps": 5, "learning_rate": 0.3}}, []
+    for ranks in (1, 2):
+        given = inputs("sft") | {"resources": {"devices": ranks}}
+        ran.append(on_ranks(ranks, with_a_plugin, "sft", settings, tmp_path / str(ranks), given)[0])
+    assert [one.metrics["steps"] for one in ran] == [3, 3]
+    assert gap(*(one.out / "model" for one in ran)) < 1e-5
 
 
 @pytest.mark.slow

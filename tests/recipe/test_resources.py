@@ -36,7 +36,7 @@ def check(burnish, tiny):
         (["{devices: 2, strategy: fsdp, sampler: vllm}", "grpo", REWARDED], "vLLM cannot follow `strategy: fsdp`"),
         (["{devices: 2, sampler_devices: 1}", "grpo", REWARDED], "is for a stage in one process"),
         (["{}", "sft", "quantize: nf4"], "`quantize` needs `lora`"),
-        (["{}", "sft", "trainer: {fsdp: true}"], "Use `resources.devices` and `resources.strategy`"),
+        (["{}", "sft", "quantize: nf4, lora: {use_dora: true}"], "does not go with `lora.use_dora`"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(check, given, message):

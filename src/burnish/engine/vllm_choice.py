@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from burnish.models.saving import save_model
 from burnish.models.source import ModelSource
 from burnish.reporting import Reporter
 from burnish.settings import Resources
+from burnish.storage import try_lock
 
 # vLLM's share of a device's memory. The rest is for a trainer, or for reward models.
 _BESIDE_A_TRAINER, _ALONE = 0.3, 0.8
@@ -70,7 +72,12 @@ class VllmPlan:
     def _with_room_for_new_tokens(self, vocabulary: int) -> ModelSource:
         if not (self.encoder.added_token_ids and len(self.encoder.tokenizer) > vocabulary):
             return self.source
-        model = load_model(self.source, "language", self.hardware.dtype, torch.device("cpu"))
-        fit_to_tokenizer(model, self.encoder)
-        save_model(model, self.encoder, folder := self.scratch / "for-vllm")
+        folder = self.scratch / "for-vllm"
+        # The stage's other ranks want it too.
+        with try_lock(folder.with_suffix(".lock"), patience=inf):
+            if not folder.exists():
+                model = load_model(self.source, "language", self.hardware.dtype, torch.device("cpu"))
+                fit_to_tokenizer(model, self.encoder)
+                save_model(model, self.encoder, draft := folder.with_suffix(".draft"))
+                draft.rename(folder)
         return replace(self.source, location=str(folder), commit=None)

@@ -1,5 +1,6 @@
 """Refuse the `resources` that a stage cannot honour, before anything runs. Nothing here imports torch."""
 
+from collections.abc import Mapping
 from importlib.util import find_spec
 
 from burnish.errors import Key, SettingError
@@ -46,6 +47,14 @@ def check_training(resources: Resources, device_type: str, optimiser: object, ha
         )
     if size > 1 and not resources.shared_prefix:
         raise SettingError(("resources", "context_parallel"), "runs inside the engine, so it needs `shared_prefix`.")
+
+
+def check_quantising(lora: Mapping[str, object]) -> None:
+    require_extra(("quantize",), "bitsandbytes", "bitsandbytes")
+    if lora.get("use_dora"):
+        raise SettingError(
+            ("quantize",), "does not go with `lora.use_dora`, which starts from the full weights' norms."
+        )
 
 
 def _check_optimiser(name: str, resources: Resources, has_lora: bool) -> None:

@@ -60,6 +60,8 @@ class OnlineStage(GeneratingStage, TrainingStage):
     def _why_not_vllm(self, resources: Resources) -> str | None:
         if self.quantize:
             return "vLLM cannot follow quantised weights"
+        if resources.context_parallel > 1:
+            return "vLLM cannot follow ranks that share their passes"
         return None if resources.strategy == "ddp" else f"vLLM cannot follow `strategy: {resources.strategy}`"
 
     def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
@@ -108,7 +110,7 @@ class OnlineStage(GeneratingStage, TrainingStage):
         import torch
 
         from burnish.models.loading import fit_to_tokenizer, load_model
-        from burnish.models.placing import load_unplaced
+        from burnish.models.mapping import load_unplaced
 
         self.require_same_tokens(context, job, setting)
         dtype = torch.float32 if is_trained else job.hardware.dtype

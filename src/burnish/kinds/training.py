@@ -142,7 +142,7 @@ class TrainingStage(ReadingStage):
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
         demands.check_training(resources, device_type, self.trainer.get("optim"), self.lora is not None)
         if self.quantize:
-            demands.require_extra(("quantize",), "bitsandbytes", "bitsandbytes")
+            demands.check_quantising(self.lora or {})
         remarks = super().check_resources(resources, device_type)
         if (size := resources.context_parallel) > 1:
             remarks.append(f"The engine spreads each pass's tokens over {size} ranks, packed or not.")

@@ -6,33 +6,11 @@ from collections.abc import Callable
 import torch
 from transformers import PreTrainedModel
 
-from burnish.errors import UserError
-from burnish.models.loading import ModelHead, is_reward_model, load_config, load_model
-from burnish.models.source import ModelSource
-
 
 def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList | None:
     """The list of modules that holds the most weights. Lists of experts lie inside it, and so hold fewer."""
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=None)
-
-
-def load_unplaced(source: ModelSource, head: ModelHead, dtype: torch.dtype) -> PreTrainedModel:
-    """The blocks' weights take no memory yet: in their stored type, Transformers only maps them from their files."""
-    random_state = torch.get_rng_state()
-    model = load_model(source, head, "auto", torch.device("cpu"))
-    if (blocks := blocks_of(model)) is None:
-        raise UserError(f"The model {source.location} has no list of blocks, so it cannot be sharded or quantised.")
-    for weight in set(model.parameters()) - set(blocks.parameters()):
-        weight.data = weight.data.to(dtype)
-    model.config.dtype = dtype
-    if head == "new_score" and not is_reward_model(load_config(source)):
-        # The new head was drawn in the stored type, which gives other numbers than a plain load does.
-        torch.set_rng_state(random_state)
-        for module in (one for one in model.children() if isinstance(one, torch.nn.Linear)):
-            module.weight = torch.nn.Parameter(module.weight.data)
-            model._init_weights(module)
-    return model
 
 
 def twin(model: PreTrainedModel) -> PreTrainedModel:

@@ -1,5 +1,6 @@
 """Give a stage its hardware: this process, ranks on this machine, or ranks on a Ray cluster."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ from burnish.kinds.context import Context
 from burnish.kinds.stage import Result, Stage
 from burnish.recipe.spec import Spec
 from burnish.runner import devices, ray_cluster
-from burnish.runner.ranks import local_ranks, order_for, supervise
+from burnish.runner.ranks import local_ranks, order_for, supervise, usable_cores
+from burnish.runner.ray_here import started_here
 
 
 class Launch(NamedTuple):
@@ -30,7 +32,9 @@ def launch(stage: Stage, spec: Spec, context: Context, stores: Path) -> Iterator
         return
     candidates, extra = devices.devices_for(stage, asked)
     if devices.is_on_cluster(own):
-        with ray_cluster.joined(own.devices) as cluster:
+        with ray_cluster.joined(os.environ[devices.RAY_ADDRESS], own.devices) as cluster:
+            if own.device == "auto" and not cluster.has_gpus:
+                note("The cluster has no GPU now, so the stage takes CPUs. `resources.device: cuda` waits for one.")
             found = "cuda" if cluster.has_gpus else "cpu"
             context = _announced(stage, replace(context, device=found if own.device == "auto" else own.device))
             yield Launch(context, partial(ray_cluster.run, cluster, order_for(spec, context), context), 0.0)
@@ -63,7 +67,8 @@ def _on_this_machine(spec: Spec, context: Context, device_ids: list[str]) -> Res
     order = order_for(spec, context)
     if context.resources.launcher == "ray":
         context.reporter.note(f"Starting Ray on this machine, since {devices.RAY_ADDRESS} names no cluster.")
-        with ray_cluster.started_here(device_ids) as cluster:
-            return ray_cluster.run(cluster, order, context)
+        ranks = len(device_ids)
+        with started_here(device_ids, max(ranks, usable_cores())) as address, ray_cluster.joined(address, ranks) as ray:
+            return ray_cluster.run(replace(ray, environment={"HOME": str(Path.home())}), order, context)
     with local_ranks(order, device_ids) as exchange:
         return supervise(exchange, context)

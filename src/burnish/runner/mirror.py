@@ -9,6 +9,7 @@ from pyarrow import ArrowException, fs
 
 from burnish.errors import SettingError
 from burnish.runner.rank import Order
+from burnish.runner.step_files import Work
 from burnish.secrets import redact
 from burnish.watch import Watch
 
@@ -28,8 +29,8 @@ class Mirror:
     def at(self, name: str, local: Path) -> "Mirror":
         return Mirror(self.files, f"{self.base}/{name}", local)
 
-    def has(self, path: Path) -> bool:
-        return self.files.get_file_info(self._remote(path)).type != fs.FileType.NotFound
+    def has_inputs(self) -> bool:
+        return self.files.get_file_info(f"{self.base}/{_SENT}").type != fs.FileType.NotFound
 
     def upload(self, path: Path) -> None:
         for file in (one for one in (path, *path.rglob("*")) if one.is_file()):
@@ -55,7 +56,7 @@ class Mirror:
 
 
 def send_inputs(order: Order) -> Mirror:
-    """To a folder of the storage that only runs of the same settings on the same inputs use."""
+    """To a folder of the storage that only this workspace's runs of these settings on these inputs use."""
     context, place = order.context, str(order.context.resources.storage)
     for path in (path for path in order.spec.deps if ".." in Path(path).parts):
         raise SettingError(
@@ -63,9 +64,10 @@ def send_inputs(order: Order) -> Mirror:
         )
     try:
         files, base = fs.FileSystem.from_uri(place if "://" in place else str(context.root / place))
-        work = context.scratch.parent
-        mirror = Mirror(files, "/".join([base.rstrip("/"), *work.parts[-3:]]), work)
-        if not mirror.has(work / _SENT):
+        work = Work(context.scratch.parent)
+        name = "/".join([order.spec.recipe, order.spec.name, work.run_uid.read_text()])
+        mirror = Mirror(files, f"{base.rstrip('/')}/{name}", work.folder)
+        if not mirror.has_inputs():
             for path in (path for path in order.spec.deps if not Path(path).is_absolute()):
                 mirror.at("workspace", context.root).upload(context.root / path)
             for name in _STATE:

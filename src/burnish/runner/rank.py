@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from burnish.environment import turn_off_usage_reports
 from burnish.errors import BurnishError
 from burnish.kinds.context import Context
 from burnish.recipe.spec import Spec
@@ -120,6 +121,7 @@ def _obey(line: Connection) -> NoReturn:
 
 
 def main(line: Connection) -> None:
+    turn_off_usage_reports()
     order: Order = line.recv()
     try:
         process.on_stop_signals(order.context.watch.stop)

@@ -101,6 +101,10 @@ def rank_environment(address: str, device: str, threads: int) -> dict[str, str]:
     return chosen | {"CUDA_VISIBLE_DEVICES": device}
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def order_for(spec: Spec, context: Context) -> Order:
     absent: Any = None
     return Order(spec, replace(context, reporter=absent, registry=None))
@@ -108,12 +112,11 @@ def order_for(spec: Spec, context: Context) -> Order:
 
 @contextmanager
 def local_ranks(order: Order, device_ids: Sequence[str]) -> Iterator[Exchange]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with ExitStack() as undo:
         meeting, ranks = Meeting(Path(undo.enter_context(tempfile.TemporaryDirectory()), "meeting")), []
         for rank, device in enumerate(device_ids):
             own = replace(order, rank=rank, meeting=meeting, leads_node=rank == 0)
-            ranks.append(RankProcess(own, rank_environment(HOST, device, cores // len(device_ids))))
+            ranks.append(RankProcess(own, rank_environment(HOST, device, usable_cores() // len(device_ids))))
             undo.callback(ranks[-1].close)
         yield lambda should_stop: [event for one in ranks for event in one.exchange(should_stop)]
 

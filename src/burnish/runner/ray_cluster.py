@@ -5,15 +5,15 @@ Each of its workers starts a rank as a process of its own, since rewards need a 
 
 import os
 import shutil
-import site
+import signal
 import socket
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,51 +33,30 @@ _SILENCE_SECONDS = 10
 class Cluster:
     has_gpus: bool
     cores: int  # of a rank on the CPU
-    environment: dict[str, str]  # for the ranks, beyond their node's
+    environment: dict[str, str] = field(default_factory=dict)  # for the ranks, beyond their node's
 
 
 @contextmanager
-def joined(devices_a_node: int) -> Iterator[Cluster]:
-    """The cluster at RAY_ADDRESS."""
+def joined(address: str, ranks_a_node: int) -> Iterator[Cluster]:
     import ray
 
-    address = os.environ[RAY_ADDRESS]
     if "://" in address:
         raise UserError(f"{RAY_ADDRESS} is {address}. Ray Train needs burnish on a node, and the head's HOST:PORT.")
+    on_stop = signal.getsignal(signal.SIGTERM)
     try:
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray would go on trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), 10).close()
         ray.init(address, log_to_driver=False)
     except (OSError, RuntimeError) as error:
-        raise BurnishError(f"Could not join the Ray cluster at {RAY_ADDRESS}, {address}: {error}") from error
+        raise BurnishError(f"Could not join the Ray cluster at {address}: {error}") from error
+    # Ray's handler would leave without a checkpoint.
+    signal.signal(signal.SIGTERM, on_stop)
     try:
         cores = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
-        yield Cluster("GPU" in ray.cluster_resources(), max(1, int(min(cores, default=1)) // devices_a_node), {})
+        yield Cluster("GPU" in ray.cluster_resources(), max(1, int(min(cores, default=1)) // ranks_a_node))
     finally:
         ray.shutdown()
-
-
-@contextmanager
-def started_here(device_ids: Sequence[str]) -> Iterator[Cluster]:
-    """A Ray of our own, on loopback, with the devices that the stage holds."""
-    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "CUDA_VISIBLE_DEVICES": ",".join(filter(None, device_ids))}
-    import ray
-
-    cores, home = max(1, (os.cpu_count() or 1) // len(device_ids)), str(Path.home())
-    # Its sockets need a short path.
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        # Without this file in its home, Ray asks the clouds' metadata services where it is, even with reports off.
-        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": folder}
-        try:
-            gpus = sum(map(bool, device_ids))
-            quiet = {"include_dashboard": False, "log_to_driver": False}
-            ray.init("local", num_cpus=cores * len(device_ids), num_gpus=gpus, _temp_dir=folder, **quiet)
-            yield Cluster(bool(gpus), cores, {"HOME": home})
-        finally:
-            ray.shutdown()
-            os.environ["HOME"] = home
 
 
 def run(cluster: Cluster, order: Order, context: Context) -> Result:
@@ -115,6 +94,9 @@ def run(cluster: Cluster, order: Order, context: Context) -> Result:
         (context.scratch / token).unlink()
     if mirror:
         mirror.download(context.out)
+        if context.resources.keep_checkpoints:
+            shutil.rmtree(context.scratch / "checkpoints", ignore_errors=True)
+            mirror.download(context.scratch / "checkpoints")
         mirror.remove(mirror.local)
     return result
 
@@ -212,14 +194,17 @@ class _Task:
         meeting = Meeting(address=address, listening=server.fileno() if server else None)
         order = replace(self.order, rank=rank, meeting=meeting, leads_node=rank == 0)
         nodes = ray.get(self.relay.start.remote(rank))
-        if self.mirror:
+        is_blind = not (self.mirror.has_inputs() if self.mirror else (order.context.scratch / self.token).exists())
+        if self.mirror and not is_blind:
             order = replace(order, leads_node=nodes.index(node) == rank)
             folder = Path(tempfile.gettempdir(), f"burnish-{self.token[:12]}-{node[:12]}")
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             order = on_node(order, self.mirror, folder)
         barrier()
-        if not (self.mirror or (order.context.scratch / self.token).exists()):
+        if is_blind:
             problem = f"is needed, since the node {host} does not see the workspace at {order.context.root}."
+            if self.mirror:
+                problem = f"must be a place that every node sees, and {host} does not find the stage's inputs there."
             return lambda _: [("failed", Failure(rank, SettingError(("resources", "storage"), problem)))]
         device = os.environ.get("CUDA_VISIBLE_DEVICES", "") if order.context.device == "cuda" else ""
         process = RankProcess(order, rank_environment(host, device, self.cluster.cores) | self.cluster.environment)

@@ -162,7 +162,9 @@ class Adapter(Placed):
             model.zero_grad()
             self._take_figures(logged)
         self._require_finite("loss", loss)
-        self.strategy.sum_gradients(self.trained_weights())
+        self.strategy.sum_gradients(weight for group in self.optimizer.param_groups for weight in group["params"])
+        # The next epoch's order may be drawn from it.
+        self.share_random_state()
         return loss
 
     def _seed(self, *more: int) -> None:

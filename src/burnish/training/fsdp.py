@@ -72,7 +72,7 @@ class Fsdp(Strategy):
         return self.root(compute)
 
     def sum_gradients(self, weights: Iterable[torch.Tensor]) -> None:
-        super().sum_gradients(weight for weight in weights if weight in self.adapter)
+        super().sum_gradients(weight for weight in weights if not isinstance(weight, DTensor))
 
     def settle(self) -> None:
         self.root.reshard()

@@ -102,6 +102,8 @@ class Done:
             merged.pop("num_tokens", None)
         # TRL would average the parts' figures as if the parts were of one size.
         for name, values in merged.items():
-            if len(values) == len(shares) > 1 and any(shares):
+            if extreme := {"min_": min, "max_": max}.get(name[:4]):
+                merged[name] = [extreme(values)]
+            elif len(values) == len(shares) > 1 and any(shares):
                 merged[name] = [float(np.average(values, weights=shares))]
         return torch.stack([loss for done, _ in ranks[::copies] for loss in done.losses]).sum(), merged

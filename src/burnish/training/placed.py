@@ -1,6 +1,5 @@
 """Hand a `Trainer`'s placing of the model, its optimiser and its checkpoints to a strategy."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,9 @@ class Placed(Trainer):
         """The frozen models that the loss reads, which FSDP shards too."""
         return []
 
-    def trained_weights(self) -> Iterator[torch.Tensor]:
-        return (weight for weight in self.model.parameters() if weight.requires_grad)
+    def share_random_state(self) -> None:
+        """Before anything that the ranks must draw alike."""
+        torch.set_rng_state(self.job.team.from_first(torch.get_rng_state))
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()

@@ -1,6 +1,6 @@
 """PPO on sampled answers: a clipped policy loss, a value model, and a KL penalty at every token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -99,10 +99,6 @@ class PpoTrainer(Rewarded, OwnTrainer):
         trained = [weight for weight in self.critic.parameters() if weight.requires_grad]
         optimizer.add_param_group({"params": trained, "lr": rate, "weight_decay": 0.0})
         return optimizer
-
-    def trained_weights(self) -> Iterator[torch.Tensor]:
-        yield from super().trained_weights()
-        yield from (weight for weight in self.critic.parameters() if weight.requires_grad)
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
         most = self.args.max_grad_norm if self.args.max_grad_norm > 0 else float("inf")

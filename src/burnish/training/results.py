@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from peft import PeftModel, get_peft_model
 
+from burnish.errors import BurnishError
 from burnish.models.loading import fit_to_tokenizer, load_model
 from burnish.models.merging import save_for_merging
-from burnish.models.outputs import outputs_on
+from burnish.models.outputs import HALF_TOLERANCE, distance, outputs_on
+from burnish.models.precision import rounded
 from burnish.models.saving import save_adapter, save_model
 from burnish.training.adapter import Adapter
 from burnish.training.state_files import whole
@@ -26,17 +28,29 @@ class Results:
             self._save_as_it_is(model, self.job.out / "checkpoints" / f"step-{step}")
 
     def save_final(self, witness: Sequence[int], outputs: torch.Tensor) -> torch.Tensor:
-        """What the saved model must give. That is `outputs`, unless those came from quantised weights."""
+        """What the saved model must give. That is `outputs`, unless those came from coarser weights than it has."""
         job = self.job
         if not (model := self._plain()):
             return outputs
-        expected = outputs_on(model, witness) if job.quantize else outputs
+        is_rounded = job.is_placed_late and job.hardware.bfloat16
+        expected = outputs_on(model, witness) if job.quantize or is_rounded else outputs
+        if is_rounded and not job.quantize:
+            self._check_gathered(model, witness, outputs)
         if job.lora is None or job.saves_adapter_alone:
             self._save_as_it_is(model, job.out / ("model" if job.lora is None else "adapter"))
         else:
             save_adapter(model, job.source.path or job.source.location, job.out / "adapter")
             self._save_as_it_is(model.to("cpu", torch.float32).merge_and_unload(safe_merge=True), job.out / "model")
         return expected
+
+    def _check_gathered(self, model: Any, witness: Sequence[int], outputs: torch.Tensor) -> None:
+        """FSDP computes with every weight but an adapter's in bfloat16."""
+        with rounded(model, (one for one in model.parameters() if self.job.lora is None or not one.requires_grad)):
+            gap = distance(outputs_on(model, witness), outputs)
+        if not gap <= HALF_TOLERANCE:
+            raise BurnishError(
+                f"The model gathered from the ranks differs from theirs by {gap:.1e}, so it was not kept."
+            )
 
     def _plain(self) -> Any:
         """For the first rank, the model in one piece and in full precision."""

@@ -18,12 +18,13 @@ from burnish.models import lora
 from burnish.models.hardware import keep_freed_memory
 from burnish.models.liger import use_liger
 from burnish.models.loading import fit_to_tokenizer, load_config, load_model
+from burnish.models.mapping import load_unplaced
 from burnish.models.merging import merge
 from burnish.models.outputs import WITNESS_TOKENS, distance, outputs_on, tolerance
-from burnish.models.placing import load_unplaced
 from burnish.models.saving import Expected, check_saved, has_tied_embeddings
 from burnish.storage import write_json
 from burnish.training.adapter import Adapter
+from burnish.training.agreement import Agreement
 from burnish.training.checkpoints import Checkpoints
 from burnish.training.fsdp import Fsdp
 from burnish.training.job import Job
@@ -130,8 +131,9 @@ def _train_and_save(
         with ExitStack() as undo:
             trainer.set_up(job, undo)
             # PEFT leaves a module that is trained whole, such as a reward model's head, in the base's precision.
-            for weight in trainer.trained_weights() if job.lora is not None else ():
-                weight.data = weight.data.float()
+            for weight in trainer.model.parameters():
+                if weight.requires_grad and job.lora is not None:
+                    weight.data = weight.data.float()
             if job.validation:
                 trainer.prepare_validation(job.held_out)
             keeper = _run(trainer, job)
@@ -203,6 +205,7 @@ def _run(trainer: Adapter, job: Job) -> Keeper:
     trainer.add_callback(Progress(job.reporter, trainer.headline))
     for make in job.callbacks:
         trainer.add_callback(make())
+    trainer.add_callback(Agreement(job.team))
     job.watch.start_working()
     with job.watch.deferring():
         try:

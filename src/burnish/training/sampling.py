@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from datasets import Dataset
 from trl.trainer.utils import RepeatSampler
 
@@ -174,7 +173,7 @@ class AskedByRow(Sampling):
         self._asked = [self.prompts[row["row"]] for row in inputs]
         batch = super()._generate_and_score_completions(inputs)
         # TRL shuffles it next, and a sampler or a reward may have drawn other numbers on each rank.
-        torch.set_rng_state(self.job.team.from_first(torch.get_rng_state))
+        self.share_random_state()
         return batch
 
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:

@@ -83,7 +83,7 @@ def other_layout(folder: Path) -> SettingError:
     return SettingError(
         ("resources",),
         f"cannot go on from the stage's checkpoint, which needs {wanted}. Use that, or start afresh by deleting "
-        f"{folder.parent}.",
+        f"{folder.parent}, or with `resources.storage` the stage's folder there.",
     )
 
 
