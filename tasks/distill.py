@@ -1,7 +1,7 @@
 """On-policy distillation: the model answers, and learns the teacher's distribution at each of its own tokens."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
@@ -11,12 +11,16 @@ from burnish.kinds.online import OnlineStage
 from burnish.kinds.stage import Input, Product
 
 if TYPE_CHECKING:
+    from burnish.models.source import ModelSource
     from burnish.scoring.answers import Prompt
     from burnish.training.adapter import Adapter
     from burnish.training.job import Job
+    from burnish.training.workload import Rows, Workload
 
 
 class Distill(OnlineStage):
+    roles: ClassVar = {"teacher": "companion"}
+
     teacher: str = Field(min_length=1)
 
     def method(self) -> "type[Adapter]":
@@ -26,6 +30,9 @@ class Distill(OnlineStage):
 
     def inputs(self) -> list[Input]:
         return [*super().inputs(), Input(("teacher",), self.teacher, (Product.model,))]
+
+    def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
+        return super().workload(source, rows).trained_with(logits="tiles")
 
     def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         teacher = self.second_model(context, job, "teacher", "language")

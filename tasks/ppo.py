@@ -1,7 +1,7 @@
 """Proximal policy optimisation: one answer to each prompt, with a value model as its baseline."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -12,12 +12,16 @@ from burnish.kinds.stage import Input, Product
 from burnish.settings import Resources
 
 if TYPE_CHECKING:
+    from burnish.models.source import ModelSource
     from burnish.scoring.answers import Prompt
     from burnish.training.adapter import Adapter
     from burnish.training.job import Job
+    from burnish.training.workload import Rows, Workload
 
 
 class Ppo(RewardedStage):
+    roles: ClassVar = {"value_model": "critic"}
+
     value_model: str | None = Field(None, min_length=1)  # a reward model. By default, a head on the policy.
     train_layers: PositiveInt | None = None
 
@@ -40,6 +44,9 @@ class Ppo(RewardedStage):
     def inputs(self) -> list[Input]:
         value = [Input(("value_model",), self.value_model, (Product.reward_model,))] if self.value_model else []
         return [*super().inputs(), *value]
+
+    def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
+        return super().workload(source, rows).trained_with(has_reference=True, top_blocks=self.train_layers)
 
     def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         value = self.second_model(context, job, "value_model", "score", is_trained=True) if self.value_model else None

@@ -67,14 +67,20 @@ def inspect(
 
 
 @app.command(rich_help_panel=_PREPARE)
-def check(recipe: RecipeArgument = None) -> None:
+def check(
+    recipe: RecipeArgument = None,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(metavar="GB", help="Plan for GPUs of this size, as many as the recipe asks for."),
+    ] = None,
+) -> None:
     """Validate a recipe, its data and its models, without training."""
     from burnish.cli.printing import print_checkup
     from burnish.runner.checkup import check_recipe
     from burnish.runner.display import Display
 
     display = Display()
-    print_checkup(check_recipe(*enter(recipe), display), display)
+    print_checkup(check_recipe(*enter(recipe), display, gpu_memory), display)
 
 
 @app.command(rich_help_panel=_RUN)

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from burnish.kinds.stage import Product
 from burnish.recipe.graph import Graph
-from burnish.runner.display import Display
+from burnish.runner.display import Display, size
 from burnish.runner.status import Freshness, Status
 from burnish.scoring.measurement import BENCHMARKS
 from burnish.scoring.tables import comparison
@@ -82,10 +82,6 @@ def print_litter(litter: "Sequence[Litter]", is_deleted: bool) -> None:
     print_table(Console(), ("what", "size"), [(one.what, size(one.size)) for one in litter])
     total = size(sum(one.size for one in litter))
     print(f"Freed {total}." if is_deleted else f"`burnish clean --yes` would free {total}.")
-
-
-def size(count: int) -> str:
-    return f"{count / 2**30:.1f} GB" if count >= 2**30 else f"{count / 2**20:.1f} MB"
 
 
 def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:

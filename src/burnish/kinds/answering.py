@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -27,10 +28,13 @@ if TYPE_CHECKING:
     from burnish.scoring.functions import Attempt
     from burnish.scoring.reward_model import ModelReward
     from burnish.scoring.scorer import Score, Scorer
+    from burnish.training.workload import Answers
 
 
 # Raise this when a change of code alters answers: it is part of their cache's key.
 _SAMPLING_REVISION = 1
+# The tokens of a prompt that is yet to be made, for the estimate of memory.
+ASSUMED_PROMPT = 512
 
 
 def check_sampler(resources: Resources, device_type: str) -> int:
@@ -157,21 +161,35 @@ class OneModelAnswering(AnsweringStage):
     def splits_read(self, context: Context) -> list[str]:
         return ["train"]
 
-    def survey(self, context: Context) -> Survey:
-        from burnish.models.hardware import Hardware
-        from burnish.models.loading import load_encoder
-        from burnish.training.footprint import answering_memory
+    def sketch(self, context: Context) -> Survey:
+        from burnish.scoring.answers import ANSWERS_AT_ONCE
 
-        source = context.model(self.model)
-        memory = answering_memory(source, Hardware.named(context.device))
+        return self._sized(Survey(), context, ANSWERS_AT_ONCE * context.resources.ranks, ASSUMED_PROMPT)
+
+    def survey(self, context: Context) -> Survey:
+        from burnish.models.loading import load_encoder
+
         if self.data not in context.inputs:
-            return Survey(memory=memory)
-        encoder = load_encoder(source, context.chat)
+            return self.sketch(context)
+        encoder = load_encoder(context.model(self.model), context.chat)
         splits = self.splits_read(context)
         prompts = [prompt for split in splits for prompt in self.prompts(context, self.model, encoder, split)]
         self.scorer(context, prompts, encoder, with_models=False)
-        tokens = sum(len(prompt.token_ids) for prompt in prompts)
-        return Survey(len(prompts), tokens, memory=memory)
+        lengths = [len(prompt.token_ids) for prompt in prompts]
+        return self._sized(Survey(len(prompts), sum(lengths)), context, len(prompts), max(lengths))
+
+    def asked(self, prompts: int, longest: int) -> "Answers | None":
+        from burnish.training.workload import Answers
+
+        each = getattr(self, "n", 1)
+        return Answers(prompts * each, longest, self.generation.max_new_tokens, each)
+
+    def _sized(self, survey: Survey, context: Context, prompts: int, longest: int) -> Survey:
+        from burnish.kinds.sizing import anatomy_of, with_second_models
+        from burnish.training.workload import Workload
+
+        work = Workload(anatomy_of(context.model(self.model)), answers=self.asked(prompts, longest))
+        return with_second_models(replace(survey, workload=work), self, context)
 
     def scored_answers(
         self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int

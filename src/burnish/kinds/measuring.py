@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -14,6 +14,9 @@ from burnish.kinds.context import Context
 from burnish.kinds.stage import Input, Product, Survey
 from burnish.scoring.measurement import ANSWERS, SCORES
 from burnish.scoring.settings import SOLUTION, Benchmark, Judge, Reward
+
+if TYPE_CHECKING:
+    from burnish.training.workload import Answers
 
 HeldOut = Literal["validation", "test"]
 MODELS = (Product.model, Product.reward_model)
@@ -111,6 +114,7 @@ class Measuring(AnsweringStage):
 
 class MeasuredModel(Measuring, OneModelAnswering):
     checks_training_data: ClassVar[bool] = True
+    roles: ClassVar = {"judge": "afterwards"}
 
     def inputs(self) -> list[Input]:
         model = Input(("model",), self.model, MODELS, with_training_data=True, with_origin="kl" in self.metrics)
@@ -133,7 +137,10 @@ class MeasuredModel(Measuring, OneModelAnswering):
             from burnish.scoring.judges import Endpoint
 
             Endpoint(self.judge, context.reporter.note)
-        return super().survey(context) if self.needs_answers() else Survey()
+        return super().survey(context) if self.needs_answers() else self.sketch(context)
+
+    def asked(self, prompts: int, longest: int) -> "Answers | None":
+        return super().asked(prompts, longest) if self.needs_answers() else None
 
     def check_columns(self, context: Context) -> None:
         from burnish.scoring.functions import columns_of

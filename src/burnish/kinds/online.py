@@ -9,7 +9,7 @@ from pydantic import model_validator
 from burnish.data.records import View
 from burnish.engine.generation import Generation
 from burnish.errors import SettingError
-from burnish.kinds.answering import AnsweringStage, GeneratingStage
+from burnish.kinds.answering import ASSUMED_PROMPT, AnsweringStage, GeneratingStage
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Result, Survey
 from burnish.kinds.training import TrainingStage
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from burnish.models.loading import ModelHead
+    from burnish.models.source import ModelSource
     from burnish.scoring.answers import Prompt
     from burnish.training.job import Job
+    from burnish.training.workload import Rows, Workload
 
 
 class OnlineStage(GeneratingStage, TrainingStage):
@@ -81,17 +83,28 @@ class OnlineStage(GeneratingStage, TrainingStage):
     def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
         """What `check` can try without the models' weights."""
 
+    def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
+        from burnish.kinds.sizing import with_answers
+        from burnish.training.workload import Rows
+
+        new_tokens = self.generation.max_new_tokens
+        mean, longest = (rows.mean + new_tokens, rows.longest) if rows else (ASSUMED_PROMPT + new_tokens,) * 2
+        return with_answers(super().workload(source, Rows(mean, longest)), self, new_tokens)
+
     def survey(self, context: Context) -> Survey:
+        from burnish.kinds.sizing import with_second_models
+
         job = self.job(context)
         if self.data not in context.inputs:
-            return self.estimate_without_rows(job)
+            return self.sketch(context)
         prompts = self.prompts(context, self.model, job.encoder)
         self.check_before_training(context, job, prompts)
         self.on_validation(context)
         lengths = [len(prompt.token_ids) for prompt in prompts]
         iterations = self.trainer.get("num_iterations", getattr(self.trainer_class().config_class, "num_iterations", 1))
         batches = len(prompts) // self.batch_size * int(str(iterations))
-        return self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)
+        survey = self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)
+        return with_second_models(survey, self, context)
 
     def require_same_tokens(self, context: Context, job: "Job", setting: str) -> None:
         """Of a model that reads the token ids of the one that is trained."""

@@ -1,7 +1,8 @@
 """The interface of a stage kind.
 
 A kind is a subclass of `Stage`: its fields are the recipe's settings, and `run` does the work. Everything else
-here is asked for `status` too, so a kind imports torch only inside `verify`, `warm_up`, `survey` and `run`.
+here is asked for `status` too, so a kind imports torch only inside `verify`, `warm_up`, `survey`, `sketch`
+and `run`.
 """
 
 from abc import abstractmethod
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
@@ -18,6 +19,9 @@ from burnish.errors import Key
 from burnish.kinds.context import Context, Location
 from burnish.plugins import Use
 from burnish.settings import Resources, Settings
+
+if TYPE_CHECKING:
+    from burnish.training.workload import Role, Workload
 
 BASE = "base"
 ORIGIN = ".origin"  # among a stage's inputs, the model from which its model was trained
@@ -85,8 +89,9 @@ class Survey:
     rows: int | None = None
     tokens: int | None = None
     steps: int | None = None
-    memory: int | None = None  # bytes on the device
+    memory: int | None = None  # bytes on the device of the largest rank
     disk: int = 0
+    workload: "Workload | None" = None  # from which `check` works out other resources and other devices
 
 
 class Stage(Settings):
@@ -95,6 +100,7 @@ class Stage(Settings):
     shares_work: ClassVar[bool] = False  # whether `run` can be called by several ranks, with `context.team`
     uses_chat: ClassVar[bool] = True  # whether the recipe's seed and chat format are part of its identity
     is_rehearsed: ClassVar[bool] = False  # whether `check` may run it in scratch space
+    roles: ClassVar["Mapping[str, Role]"] = {}  # by setting, the second models that are not held as a reward model is
     part_class: ClassVar["type[Stage] | None"] = None
 
     deps: list[str] = Field(default_factory=list)
@@ -171,4 +177,8 @@ class Stage(Settings):
         """Import what `run` needs, while another stage may still hold the device."""
 
     def survey(self, context: Context) -> Survey:
+        return Survey()
+
+    def sketch(self, context: Context) -> Survey:
+        """What its settings and its models' configs tell, without rows or a tokenizer."""
         return Survey()

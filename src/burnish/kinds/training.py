@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from burnish import markdown, plugins
+from burnish import plugins
 from burnish.data.chat import Supervise
 from burnish.data.records import View
 from burnish.errors import SettingError, suggest
@@ -19,20 +19,21 @@ from burnish.kinds.context import Context, Location
 from burnish.kinds.reading import SMOKE_ROWS, ReadingStage
 from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.stage import BASE, Input, Product, Result, Survey
+from burnish.kinds.training_card import training_result
 from burnish.settings import Resources, Validation
 from burnish.storage import read_json, write_json
 
 if TYPE_CHECKING:
-    from burnish.data.encoder import Encoder
     from burnish.data.encoding import Encoded
     from burnish.data.encoding_rows import Form
     from burnish.data.packing import Packing
+    from burnish.models.source import ModelSource
     from burnish.training.adapter import Adapter
     from burnish.training.job import Job
+    from burnish.training.workload import Rows, Workload
 
 # For packed rows, and for models that state no limit.
 DEFAULT_LENGTH = 2048
-MOST_REFUSED = 0.05
 
 
 class TrainingStage(ReadingStage):
@@ -184,42 +185,39 @@ class TrainingStage(ReadingStage):
             team=context.team,
         )
 
+    def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
+        """What it holds besides second models. Rows that are not known have the `assumed_length`."""
+        from burnish.kinds.sizing import training_workload
+
+        return training_workload(self, source, rows)
+
+    def assumed_length(self, most: int | None) -> int:
+        """Of a sequence that is yet to be made, for a model that takes `most` tokens."""
+        return min(most or DEFAULT_LENGTH, DEFAULT_LENGTH)
+
+    def sketch(self, context: Context) -> Survey:
+        from burnish.kinds.sizing import with_second_models
+
+        return with_second_models(Survey(workload=self.workload(context.model(self.model), None)), self, context)
+
     def estimate_without_rows(self, job: "Job") -> Survey:
-        from burnish.training.footprint import training_footprint
+        from burnish.kinds.sizing import sized
 
-        return Survey(
-            None, None, None, *training_footprint(job, self.trainer_class().model_head, job.hardware.batch_tokens, 0)
-        )
+        return sized(Survey(), self.workload(job.source, None), job.hardware, job.resources)
 
-    def estimate(self, job: "Job", rows: int, tokens: int, longest: int, batches: int) -> Survey:
-        from burnish.training.footprint import training_footprint
-        from burnish.training.routine import config_for
+    def estimate(
+        self, job: "Job", rows: int, tokens: int, longest: int, batches: int, lengths: "Rows | None" = None
+    ) -> Survey:
+        from burnish.kinds.sizing import sized, trainer_config
+        from burnish.training.workload import Rows
 
-        config = config_for(self.trainer_class(), self.trainer, self.batch_size, use_cpu=True, bf16=False)
+        config = trainer_config(self)
         steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
-        step_tokens = tokens * config.per_device_train_batch_size // rows
-        return Survey(
-            rows, tokens, steps, *training_footprint(job, self.trainer_class().model_head, step_tokens, longest)
-        )
+        work = self.workload(job.source, lengths or Rows(tokens / rows, longest))
+        return sized(Survey(rows, tokens, steps), work, job.hardware, job.resources)
 
     def result(self, metrics: dict[str, float], out: Path | None = None) -> Result:
-        weights = (
-            "every weight" if self.lora is None else "LoRA, merged into `model/`" if self.save == "model" else "LoRA"
-        )
-        kept = (
-            sorted((one.name for one in out.glob("checkpoints/*")), key=lambda name: (len(name), name)) if out else []
-        )
-        figures = markdown.table(("figure", "value"), ((name, f"{value:.6g}") for name, value in metrics.items()))
-        card = (
-            f"Trained from {markdown.escape(self.model)} on {markdown.escape(self.data)} ({weights}). "
-            f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
-        )
-        headline = self.trainer_class().headline
-        summary = f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}"
-        if self.validation:
-            summary += f"; kept step {metrics['kept_step']}, at {metrics[f'validation/{headline}']:.3f} on validation"
-        also = f" Also kept: {', '.join(kept)}." if kept else ""
-        return Result(metrics, f"{card}\n\n{also}".rstrip(), summary + (f".{also}" if kept else ""))
+        return training_result(self, metrics, out)
 
 
 class OfflineStage(TrainingStage):
@@ -236,6 +234,13 @@ class OfflineStage(TrainingStage):
     def layout(self) -> "tuple[Supervise, Packing | None]":
         return "assistant", None
 
+    def assumed_length(self, most: int | None) -> int:
+        return self.max_length or super().assumed_length(most)
+
+    def length_limit(self, most: int | None) -> int:
+        _, packing = self.layout()
+        return self.assumed_length(most) if self.max_length or packing or not most else most
+
     def keeps_prompts_together(self) -> bool:
         return False
 
@@ -243,13 +248,14 @@ class OfflineStage(TrainingStage):
         return {}
 
     def run(self, context: Context) -> Result:
+        from burnish.kinds.training_rows import encode_rows
         from burnish.training.labels import check_labels, first_kept
         from burnish.training.routine import train
 
         job = self.job(context)
-        encoded, max_length = context.team.in_turn(partial(self._encode, context, job.encoder))
+        encoded, max_length = context.team.in_turn(partial(encode_rows, self, context, job.encoder))
         if reader := self.on_validation(context):
-            held_out, _ = context.team.in_turn(partial(reader._encode, context, job.encoder, "validation"))
+            held_out, _ = context.team.in_turn(partial(encode_rows, reader, context, job.encoder, "validation"))
             job = replace(job, held_out=held_out)
         dataset = encoded.dataset()
         first = dataset[0]
@@ -270,63 +276,17 @@ class OfflineStage(TrainingStage):
         return self.result({**counts, **lost, **metrics}, context.out)
 
     def survey(self, context: Context) -> Survey:
-        import pyarrow.compute as pc
+        from burnish.kinds.sizing import rows_of, with_second_models
+        from burnish.kinds.training_rows import encode_rows
 
         job = self.job(context)
         if self.data not in context.inputs:
-            return self.estimate_without_rows(job)
+            return self.sketch(context)
         self.on_validation(context)
-        encoded, _ = self._encode(context, job.encoder)
-        columns = encoded.dataset().data.select([0] if self.form in ("demonstrations", "steps") else [0, 1]).columns
-        longest = sum(pc.max(pc.list_value_length(column)).as_py() for column in columns)
-        return self.estimate(job, encoded.rows, encoded.tokens, longest, ceil(encoded.rows / self.batch_size))
-
-    def _encode(self, context: Context, encoder: "Encoder", split: str = "train") -> "tuple[Encoded, int]":
-        from burnish.data.encoding import encode_split
-        from burnish.models.loading import context_length, load_config
-
-        supervise, packing = self.layout()
-        most = context_length(load_config(context.model(self.model)))
-        if most and self.max_length and self.max_length > most:
-            raise SettingError(("max_length",), f"is {self.max_length}, and the model takes at most {most} tokens.")
-        max_length = self.max_length or (min(most or DEFAULT_LENGTH, DEFAULT_LENGTH) if packing else most)
-        max_length = max_length or DEFAULT_LENGTH
-        encoded = encode_split(
-            context.path(self.data),
-            split,
-            encoder,
-            form=self.form,
-            cache=context.cache / "tokens",
-            max_length=max_length,
-            overlong=self.overlong,
-            supervise=supervise,
-            packing=packing,
-            limit=self.limit,
-            skip=self.skip,
-            seed=context.seed,
-            keyed=self.keeps_prompts_together(),
-        )
-        self._check_refusals(context, encoded.dropped, split)
-        rows = "rows" if split == "train" else f"{split} rows"
-        for reason, count in encoded.dropped.items():
-            context.reporter.note(f"Dropped {count} {rows}, each because {reason}.")
-        if encoded.truncated:
-            context.reporter.note(f"Cut {encoded.truncated} {rows} to {max_length} tokens.")
-        return encoded, max_length
-
-    def _check_refusals(self, context: Context, dropped: dict[str, int], split: str) -> None:
-        """Dropping long rows is a choice. Many rows that cannot be encoded at all are a fault."""
-        from burnish.data.store import count_rows
-
-        rows = count_rows(context.path(self.data), split) - self.skip
-        rows = min(rows, self.limit or rows)
-        refused = {reason: count for reason, count in dropped.items() if "max_length" not in reason}
-        if (count := sum(refused.values())) > max(1, MOST_REFUSED * rows):
-            raise SettingError(
-                ("data",),
-                f"is {self.data}, and {count} of its {rows} rows cannot be encoded for {self.model}, most because "
-                f"{next(iter(refused))}. `burnish inspect FILE --model MODEL` shows which.",
-            )
+        encoded, _ = encode_rows(self, context, job.encoder)
+        lengths, batches = rows_of(encoded), ceil(encoded.rows / self.batch_size)
+        survey = self.estimate(job, encoded.rows, encoded.tokens, lengths.longest, batches, lengths)
+        return with_second_models(survey, self, context)
 
 
 class PairStage(OfflineStage):

@@ -20,8 +20,13 @@ class Hardware:
     def named(cls, device: str) -> "Hardware":
         if device.startswith("cuda"):
             bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-            return cls(torch.device(device), bfloat16, True, 8192, 2**16)
+            return cls.planned(device, bfloat16)
         return cls(torch.device(device), False, False, 768, 2**14)
+
+    @classmethod
+    def planned(cls, device: str = "cuda", bfloat16: bool = True) -> "Hardware":
+        """A CUDA device as it is described, which need not be here."""
+        return cls(torch.device(device), bfloat16, True, 8192, 2**16)
 
     @property
     def dtype(self) -> torch.dtype:

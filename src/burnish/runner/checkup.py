@@ -2,9 +2,11 @@
 
 import shutil
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import ceil, inf
 from pathlib import Path
 
+from burnish.errors import UserError
 from burnish.kinds.context import Context, Location
 from burnish.kinds.stage import Product, Survey
 from burnish.recipe.graph import Graph, Step
@@ -29,12 +31,15 @@ class Checkup:
     warnings: list[str] = field(default_factory=list)
 
 
-def check_recipe(workspace: Workspace, file: Path, display: Display) -> Checkup:
+def check_recipe(workspace: Workspace, file: Path, display: Display, gpu_memory: float | None = None) -> Checkup:
+    """With `gpu_memory`, in GB, the stages are planned for such GPUs instead of for this machine."""
+    if gpu_memory is not None and not 0 < gpu_memory < inf:
+        raise UserError(f"--gpu-memory is {gpu_memory:g}, and must be a number of GB above 0.")
     graph = checked_graph(workspace, file, display.say)
     tidy(graph, display.say)
     workspace.state.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="check-", dir=workspace.state) as scratch:
-        checkup = _Rehearsal(graph, Path(scratch), display).run()
+        checkup = _Rehearsal(graph, Path(scratch), display, gpu_memory).run()
     with unless_busy(workspace) as is_idle:
         if is_idle and has_dvc(workspace.root) and file.is_relative_to(workspace.root):
             write_dvc_file(graph)
@@ -42,8 +47,9 @@ def check_recipe(workspace: Workspace, file: Path, display: Display) -> Checkup:
 
 
 class _Rehearsal:
-    def __init__(self, graph: Graph, scratch: Path, display: Display) -> None:
+    def __init__(self, graph: Graph, scratch: Path, display: Display, gpu_memory: float | None = None) -> None:
         self.graph, self.scratch, self.display = graph, scratch, display
+        self.planned = None if gpu_memory is None else ceil(gpu_memory * 2**30)
         self.workspace = graph.recipe.workspace
         self.checkup = Checkup(graph.recipe.document.name)
         self.statuses = Freshness(graph).by_step()
@@ -63,7 +69,7 @@ class _Rehearsal:
                 self.stand_ins[name] = Location(stage=name, path=output)
         stale = [name for name, status in self.statuses.items() if status.state != "fresh"]
         needed = sum(self.checkup.surveys.get(name, Survey()).disk for name in stale)
-        if needed > (free := shutil.disk_usage(self.workspace.root).free):
+        if not self.planned and needed > (free := shutil.disk_usage(self.workspace.root).free):
             self.checkup.warnings.append(
                 f"The stale stages may need {needed / 2**20:,.0f} MB of disk, and {free / 2**20:,.0f} MB is free. "
                 "`burnish clean` shows what can go."
@@ -77,27 +83,29 @@ class _Rehearsal:
         models = [wanted for wanted in stage.inputs() if Product.model in wanted.accepts and not wanted.view]
         check_datasets(stage, context)
         self._check_outside_models(step, context)
-        survey = Survey()
+        survey, bare = Survey(), self._without_tokenizer([inputs.get(wanted.name) for wanted in models])
         if stage.is_rehearsed and self.statuses[step.name].state == "fresh":
             survey = _counted(read_json(self.workspace.root / step.spec.folder / "metrics.json"))
-        elif stage.is_rehearsed and not unknown:
+        elif stage.is_rehearsed and not unknown and not bare:
             context.out.mkdir(parents=True)
             survey = _counted(stage.run(context).metrics)
             self.stand_ins[step.name] = Location(stage=step.name, path=str(context.out / stage.product().output))
         elif all(wanted.name in inputs for wanted in models):
-            survey = stage.survey(context)
+            survey = stage.sketch(context) if bare else stage.survey(context)
             # A model's tokenizer and size are those of the model from which it is trained.
             if models and stage.uses_device and stage.product().output == Product.model.output:
                 self.stand_ins[step.name] = inputs[models[0].name]
         self.checkup.surveys[step.name] = survey
-        if unknown and (stage.uses_device or stage.is_rehearsed) and survey.rows is None:
+        if bare and survey.rows is None:
+            self.checkup.remarks[step.name] = f"no rows were read, since {bare} has no tokenizer"
+        elif unknown and (stage.uses_device or stage.is_rehearsed) and survey.rows is None:
             verb = "has" if len(unknown) == 1 else "have"
             self.checkup.remarks[step.name] = f"more is known once {' and '.join(unknown)} {verb} run"
         if stage.uses_device:
             said = devices.checked(stage, step.resources, context.device)
             self.checkup.notes += [(step.name, remark) for remark in said]
         if survey.memory:
-            self._compare_memory(step, survey.memory)
+            self._compare_memory(step, context, survey)
 
     def _check_outside_models(self, step: Step, context: Context) -> None:
         for wanted in step.stage.inputs():
@@ -107,16 +115,19 @@ class _Rehearsal:
                 is_scorer = wanted.accepts == (Product.reward_model,)
                 empty_model(context.model(wanted.name), "score" if is_scorer else "language")
 
-    def _compare_memory(self, step: Step, needed: int) -> None:
-        if devices.is_on_cluster(devices.resources_of(step.stage, step.resources)):
-            return
-        device = devices.find_devices(step.resources.device)[0]
-        has = self.checkup.memory[step.name] = devices.memory_of(device)
-        if needed > has:
-            self.checkup.warnings.append(
-                f"{step.name} may need more memory than the {device.type.upper()} has. "
-                "Try `lora`, `resources.gradient_checkpointing` or a lower `max_length`."
-            )
+    def _without_tokenizer(self, models: list[Location | None]) -> str | None:
+        """A plan may be made for a model of which only the config is here."""
+        folders = [one.path for one in models if self.planned and one and one.path]
+        return next((one for one in folders if not _has_tokenizer(self.workspace.root / one)), None)
+
+    def _compare_memory(self, step: Step, context: Context, survey: Survey) -> None:
+        from burnish.runner.fitting import Fit
+
+        found = Fit(step.stage, context, survey, self.planned)
+        self.checkup.surveys[step.name] = replace(survey, memory=found.memory.needed)
+        self.checkup.memory |= {step.name: found.capacity} if found.capacity else {}
+        self.checkup.notes += [(step.name, note) for note in found.notes()]
+        self.checkup.warnings += found.warnings(step.name)
 
     def _known(self, locations: dict[str, Location]) -> dict[str, Location]:
         found = {
@@ -125,11 +136,18 @@ class _Rehearsal:
         return {name: one for name, one in found.items() if one}
 
     def _context(self, step: Step, inputs: dict[str, Location]) -> Context:
-        device = devices.devices_for(step.stage, step.resources)[0][0].type if step.stage.uses_device else "cpu"
+        resources = devices.resources_of(step.stage, step.resources)
+        if not step.stage.uses_device:
+            device = "cpu"
+        elif self.planned:
+            device = "cuda"
+            devices.checked(step.stage, step.resources, device)
+        else:
+            device = devices.devices_for(step.stage, step.resources)[0][0].type
         return context_for(
             self.workspace,
             step.spec,
-            step.resources,
+            resources,
             inputs=inputs,
             training_data=self._known(step.spec.training_data),
             out=self.scratch / step.name / "out",
@@ -137,6 +155,10 @@ class _Rehearsal:
             reporter=StepReporter(step.name, self.display),
             device=device,
         )
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(word in file.name for file in folder.iterdir() for word in ("token", "vocab"))
 
 
 def _counted(metrics: dict[str, float]) -> Survey:

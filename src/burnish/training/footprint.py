@@ -1,20 +1,20 @@
-"""Estimate memory and disk from a model's config alone."""
+"""The memory and the disk that a stage needs, added up from what it holds. docs/memory.md has the terms."""
 
 from typing import NamedTuple
 
-import torch
-from peft import get_peft_model
-
-from burnish.engine.head import LOGITS_AT_ONCE
-from burnish.errors import SettingError, under
+from burnish.engine.vllm_choice import _ALONE, _BESIDE_A_TRAINER
 from burnish.models.hardware import Hardware
-from burnish.models.loading import ModelHead, empty_model
-from burnish.models.lora import lora_config
+from burnish.models.loading import ModelHead
 from burnish.models.source import ModelSource
+from burnish.settings import Resources
+from burnish.training import activations
+from burnish.training.anatomy import Anatomy, adapter_weights
+from burnish.training.holdings import Holdings, moments, trained_weights
 from burnish.training.job import Job
+from burnish.training.workload import Answers, Rows, Training, Workload
 
-# The interpreter with its libraries, or a GPU's context.
-_RUNTIME = 700 * 2**20
+# The interpreter with its libraries, and a GPU's context with its kernels and their workspaces.
+_PROCESS, _CONTEXT = 550 * 2**20, 800 * 2**20
 
 
 class Footprint(NamedTuple):
@@ -22,45 +22,70 @@ class Footprint(NamedTuple):
     disk: int
 
 
+class Memory(NamedTuple):
+    device: int  # the peak of the largest rank
+    needed: int  # of one device. The ranks of a machine share its CPU.
+    host: int = 0  # of the first rank's machine, if the device is not its CPU
+
+
+def memory_for(work: Workload, hardware: Hardware, resources: Resources, capacity: int = 0) -> Memory:
+    """`capacity` is the device's, of which vLLM takes a share."""
+    is_cpu = hardware.device.type == "cpu"
+    base = (_PROCESS if is_cpu else _CONTEXT) + _vllm(work, hardware, resources, capacity)
+    if work.training is None:
+        every = first = base + _answering(work, hardware, resources)
+        on_host = 0.0
+    else:
+        rank = Holdings(work, work.training, hardware, resources)
+        every, on_host = base + rank.training(), rank.on_host()
+        first = every + rank.saving()
+    if not is_cpu:
+        return Memory(int(first), int(first), int(resources.devices * _PROCESS + on_host))
+    return Memory(int(first), int(first + (resources.devices - 1) * every))
+
+
+def disk_for(work: Workload) -> int:
+    """The model, DVC's copy of it, and two checkpoints while one replaces the other."""
+    if work.training is None:
+        return 0
+    trained = trained_weights(work.model, work.training)
+    return int(2 * 4 * work.model.weights + 2 * (4 + moments(work.training.optimiser)) * trained)
+
+
+def _answering(work: Workload, hardware: Hardware, resources: Resources) -> float:
+    size, answers = hardware.dtype.itemsize, work.answers
+
+    def answering(model: Anatomy) -> float:
+        if answers is None or not model.vocabulary:
+            return model.weights * size + activations.reading(model, 2 * hardware.batch_tokens, hardware)
+        return model.weights * size + activations.sampling(model, answers, resources.ranks, hardware)
+
+    own = 0 if work.uses_vllm(resources, hardware.device.type) else answering(work.model)
+    beside = sum(one.weights * size for one in work.held_as("scorer"))
+    return max([own + beside, *map(answering, work.held_as("afterwards"))])
+
+
+def _vllm(work: Workload, hardware: Hardware, resources: Resources, capacity: int) -> float:
+    """It takes its share of the device, and needs at least the weights and one answer's cache."""
+    if work.answers is None or not work.uses_vllm(resources, hardware.device.type):
+        return 0
+    if work.training and resources.sampler_devices:
+        return 0
+    model, share = work.model, resources.sampler_memory or (_BESIDE_A_TRAINER if work.training else _ALONE)
+    cache = (work.answers.prompt + work.answers.new_tokens) * model.blocks * model.cached
+    return max(share * capacity, (model.weights + cache) * hardware.dtype.itemsize)
+
+
 def training_footprint(job: Job, head: ModelHead, step_tokens: int, longest: int) -> Footprint:
-    model = empty_model(job.source, head)
-    config = model.config.get_text_config()
-    weights = trained = model.num_parameters()
-    # A layer keeps the input of each projection and about as much again for its norms and activations.
-    widths = [
-        sum(weight.shape)
-        for weight in model.parameters()
-        if weight.dim() == 2 and config.vocab_size not in weight.shape
-    ]
-    if job.lora is not None:
-        with under("lora"):
-            adapter = lora_config(job.lora, model, ())
-            try:
-                with torch.device("meta"):
-                    trained = get_peft_model(model, adapter).get_nb_trainable_parameters()[0]
-            except ValueError as error:
-                raise SettingError((), f"does not suit the model: {error}") from error
-    size = job.hardware.dtype.itemsize
-    tokens = max(longest, min(step_tokens, job.hardware.batch_tokens))
-    kept = sum(widths)
-    checkpointing = job.resources.gradient_checkpointing
-    if job.hardware.checkpointing if checkpointing is None else checkpointing:
-        layers = getattr(config, "num_hidden_layers", 1)
-        kept = kept // layers + layers * model.get_input_embeddings().weight.shape[1]
-    logits = 0 if head != "language" else 6 * min(tokens * config.vocab_size, LOGITS_AT_ONCE)
-    frozen = 0 if job.lora is None else weights * size
-    # A trained weight has its gradient and Adam's two moments.
-    memory = _RUNTIME + frozen + 16 * trained + tokens * kept * size + logits
-    # The model, DVC's copy of it, and two checkpoints while one replaces the other.
-    return Footprint(memory, 2 * 4 * weights + 2 * 12 * trained)
+    """For a plugin's own training of one model, on steps of that many tokens."""
+    adapter = None if job.lora is None else adapter_weights(job.source, head, job.lora)
+    rows = Rows(mean := step_tokens / job.batch_size, max(longest, int(mean), 1))
+    training = Training(job.batch_size, rows, adapter=adapter, is_quantised=bool(job.quantize))
+    work = Workload(Anatomy.of(job.source, head), training)
+    return Footprint(memory_for(work, job.hardware, job.resources).device, disk_for(work))
 
 
 def answering_memory(source: ModelSource, hardware: Hardware) -> int:
-    model = empty_model(source, "language")
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = (
-        model.get_input_embeddings().weight.shape[1] * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    )
-    cache = 2 * getattr(config, "num_hidden_layers", 1) * width * hardware.cached_tokens
-    return _RUNTIME + (model.num_parameters() + cache) * hardware.dtype.itemsize
+    """With the sampler's cache full."""
+    work = Workload(Anatomy.of(source, "language"), answers=Answers(1, 1, hardware.cached_tokens))
+    return memory_for(work, hardware, Resources(sampler="builtin")).device

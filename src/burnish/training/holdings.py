@@ -1,0 +1,146 @@
+"""The bytes that one rank of a training stage holds on its device, term by term."""
+
+from burnish.engine.repacking import _MOST_BYTES
+from burnish.models.hardware import Hardware
+from burnish.settings import Resources
+from burnish.training import activations
+from burnish.training.anatomy import Anatomy
+from burnish.training.workload import Training, Workload
+
+_ZERO_BUCKET = 2**26
+
+
+def trained_weights(model: Anatomy, training: Training) -> int:
+    return model.top(training.top_blocks) if training.adapter is None else training.adapter
+
+
+def moments(optimiser: str) -> float:
+    """The bytes of state for each weight. An optimiser that is not known here is taken for Adam."""
+    counts = {"sgd": 0, "adafactor": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
+    count = next((count for name, count in counts.items() if optimiser.removeprefix("paged_").startswith(name)), 2)
+    return count * (1 if "8bit" in optimiser else 0.5 if "4bit" in optimiser else 4)
+
+
+class Holdings:
+    def __init__(self, work: Workload, plan: Training, hardware: Hardware, resources: Resources) -> None:
+        self.work, self.model, self.plan, self.hardware, self.resources = work, work.model, plan, hardware, resources
+        self.is_cpu, self.has_lora = hardware.device.type == "cpu", plan.adapter is not None
+        self.is_fsdp, self.is_zero = resources.strategy == "fsdp", resources.strategy == "deepspeed"
+        self.is_placed_late = self.is_fsdp or plan.is_quantised
+        self.copies_model = plan.has_reference and not self.has_lora
+        self.shards = resources.ranks if self.is_fsdp else 1
+        # The bytes of a number that is computed, of a weight at rest, and of the residual stream.
+        self.size = hardware.dtype.itemsize
+        self.stored = self.size if self.has_lora else 4
+        self.stream = self.size if self.is_fsdp else self.stored
+        self.critics, self.companions = work.held_as("critic"), work.held_as("companion")
+        self.trained = trained_weights(work.model, plan) + sum(one.top(plan.top_blocks) for one in self.critics)
+        self.trains_embeddings = not self.has_lora and plan.top_blocks is None
+        self.largest = activations.largest_pass(plan, hardware, resources)
+
+    def training(self) -> float:
+        held = self.weights() + self.second_models() + self.optimiser() + self._left_by_collectives()
+        return held + max(self.step(), self.sampling())
+
+    def saving(self) -> float:
+        """What the first rank holds besides, on a CPU: the model again, in one piece and in full precision."""
+        return 4 * self.model.weights * (self.is_cpu and self.is_placed_late)
+
+    def on_host(self) -> float:
+        """Of the first rank's machine. Shards are gathered, and an adapter is merged, into a model in float32."""
+        whole, ranks = 4 * self.model.weights, self.resources.devices
+        # Otherwise each rank converts its own copy there, before it moves that to its device.
+        loading = 0 if self.is_placed_late or self.has_lora else ranks * whole
+        offloaded = self.resources.activation_offloading * ranks * self._block_inputs(self.model)
+        return max(whole, loading, offloaded)
+
+    def weights(self) -> float:
+        # Quantised weights have a byte of scale for each 64, which FSDP leaves whole.
+        whole = self.model.linear / 64 * self.plan.is_quantised + 4 * (self.plan.adapter or 0)
+        return (self._blocks(self.stored) + self.model.rest * self.stored) / self.shards + whole
+
+    def second_models(self) -> float:
+        reference = 4 * self.model.top(self.plan.top_blocks) * self.copies_model
+        companions = sum(one.weights for one in self.companions) * (self.stored if self.is_fsdp else self.size)
+        scorers = sum(one.weights for one in self.work.held_as("scorer")) * self.size
+        return (reference + companions) / self.shards + scorers + 4 * sum(one.weights for one in self.critics)
+
+    def optimiser(self) -> float:
+        state = moments(self.plan.optimiser) * self.trained
+        if "8bit" in self.plan.optimiser and self.trains_embeddings:
+            # Transformers keeps the embeddings' in 32 bits.
+            state += 3 * moments(self.plan.optimiser) * self.model.embeddings
+        # ZeRO steps a copy of its part of the weights.
+        return self._own_part(state + 4 * self.trained * self.is_zero)
+
+    def gradient(self) -> float:
+        own = self._own_part(4 * self.trained)
+        # ZeRO has its part as it is summed and again in one piece for the step, and the bucket that brings it.
+        return 2 * own + 4 * min(self.trained, _ZERO_BUCKET) if self.is_zero else own
+
+    def step(self) -> float:
+        kept = sum(self._kept(model) for model in (self.model, *self.critics))
+        # glibc's heap is left with gaps about as large as the activations between them, and the gradient goes there.
+        gradient = max(self.gradient(), kept * self.is_cpu)
+        kept += activations.logits(self.model, self.plan, self.largest.targets, self.hardware, self.resources)
+        # The embeddings' gradient comes whole, before it is added to the one that is there.
+        kept += 4 * self.model.embeddings * self.trains_embeddings
+        # A quantised layer is at full size while it runs.
+        kept += 2 * self.size * self.model.widest * self.model.width * self.plan.is_quantised
+        # On a GPU, these take the root of all their moments at once.
+        is_unfused = self.plan.optimiser in ("adamw_torch", "rmsprop", "adagrad") and not self.is_cpu
+        return gradient + max(kept + self._casts() + self._gathered(), self._own_part(4 * self.trained) * is_unfused)
+
+    def sampling(self) -> float:
+        """There is no gradient meanwhile."""
+        if (answers := self.work.answers) is None:
+            return 0
+        model, hardware = self.model, self.hardware
+        scoring = max((activations.scoring(one, answers, hardware) for one in self.work.held_as("scorer")), default=0)
+        if self.work.uses_vllm(self.resources, hardware.device.type):
+            return scoring
+        copies = self._casts() + (self._blocks(self.size) + self._gathered()) * self.is_fsdp
+        repacked = 4 * (model.linear * (not self.plan.is_quantised) + model.embeddings)
+        copies += repacked * (self.is_cpu and repacked <= _MOST_BYTES)
+        return max(copies + activations.sampling(model, answers, self.resources.ranks, hardware), scoring)
+
+    def _blocks(self, size: int) -> float:
+        small = self.model.linear * self.plan.is_quantised
+        return small / 2 + (self.model.in_blocks - small) * size
+
+    def _own_part(self, of_trained: float) -> float:
+        is_sharded = self.is_zero or (self.is_fsdp and not self.has_lora)
+        return of_trained / (self.resources.ranks if is_sharded else 1)
+
+    def _kept(self, model: Anatomy) -> float:
+        """The activations, when the forward pass has ended."""
+        tokens, block = self.largest.tokens, activations.of_block(model, self.hardware, self.resources)
+        if not activations.is_checkpointed(self.hardware, self.resources):
+            return tokens * (self.plan.top_blocks or model.blocks) * block
+        inputs = 0 if self.resources.activation_offloading else self._block_inputs(model)
+        # One block is computed again, and its gradients flow back through it.
+        return inputs + tokens * block + activations.reading(model, tokens, self.hardware)
+
+    def _block_inputs(self, model: Anatomy) -> float:
+        return self.largest.tokens * (self.plan.top_blocks or model.blocks) * model.width * self.stream
+
+    def _casts(self) -> float:
+        """Autocast keeps its copies of the trained weights. FSDP gathers them in that type instead."""
+        return 2 * self.trained * (self.hardware.bfloat16 and (self.has_lora or not self.is_fsdp))
+
+    def _gathered(self) -> float:
+        """Under FSDP, the embeddings and heads for the whole pass, and the block that runs with the next one."""
+        if not self.is_fsdp:
+            return 0
+        model, size = self.model, self.size
+        rest = size * (model.rest * (1 + self.copies_model) + sum(one.rest for one in self.companions))
+        block = max([self._blocks(size) / model.blocks, *(size * one.block for one in self.companions)])
+        # Each is gathered into a buffer and copied out. Gradients are whole too, and copied to float32 to be summed.
+        gradients = 0 if self.has_lora else (size + 4) * (model.rest + model.block)
+        return rest + 3 * block + max(rest, gradients)
+
+    def _left_by_collectives(self) -> float:
+        """glibc's heap keeps the room that each block's whole weights and gradient once had."""
+        if not self.is_cpu or self.resources.strategy == "ddp":
+            return 0
+        return 4 * self.trained + (self._blocks(4) + 4 * self.model.rest if self.is_fsdp else 4 * self.trained)
