@@ -89,9 +89,9 @@ def test_the_adapter_on_the_input_model_is_the_merged_model(tmp_path, tuned, pai
     assert merged.lm_head.weight is merged.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("tied", "shared_prefix"), [(True, True), (False, True), (False, False)])
 @LORA
-def test_a_model_without_a_template_learns_its_new_tokens(tmp_path, tiny, requests_data, lora, tied):
+def test_a_model_without_a_template_learns_its_new_tokens(tmp_path, tiny, requests_data, lora, tied, shared_prefix):
     bare, tokenizer = tmp_path / "bare", AutoTokenizer.from_pretrained(tiny)
     config = AutoModelForCausalLM.from_pretrained(tiny).config
     config.tie_word_embeddings = tied
@@ -102,7 +102,8 @@ def test_a_model_without_a_template_learns_its_new_tokens(tmp_path, tiny, reques
 
     settings = {"lora": lora, "trainer": {"learning_rate": 1e-2}}
     chat = CHAT.model_copy(update={"chat_template": "chatml"})
-    folder = run("sft", settings, tmp_path, chat=chat, base=bare, data=requests_data).out / "model"
+    given = {"resources": {"shared_prefix": shared_prefix}, "base": bare, "data": requests_data}
+    folder = run("sft", settings, tmp_path, chat=chat, **given).out / "model"
     model, stop = (
         AutoModelForCausalLM.from_pretrained(folder),
         AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|im_end|>"),

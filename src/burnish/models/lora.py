@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
+from peft.utils.other import TrainableTokensWrapper
 from transformers import PreTrainedModel
 
 from burnish.errors import SettingError, suggest
@@ -54,6 +55,18 @@ def lora_config(options: Mapping[str, Any], model: PreTrainedModel, new_token_id
             tables.append(head)
         checked["trainable_token_indices"] = {names[table]: list(new_token_ids) for table in tables}
     return LoraConfig(task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS", **checked)
+
+
+class _HeadWithNewTokens(TrainableTokensWrapper):
+    @property
+    def bias(self) -> torch.Tensor | None:
+        return self.original_module.bias
+
+
+def show_head_bias(model: PreTrainedModel) -> None:
+    """TRL's own losses read the head's bias, which PEFT hides where it trains new tokens' rows."""
+    if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
+        head.__class__ = _HeadWithNewTokens
 
 
 def check_starts_unchanged(model: PeftModel, token_ids: Sequence[int], before: torch.Tensor, limit: float) -> None:

@@ -123,7 +123,7 @@ class Sampling(Adapter):
             self.accelerator.autocast(),
             repacked(self.bare_model) if repacks else nullcontext(),
         ):
-            return self.job.team.share(requests, partial(self.sampler, generation=generation), _prompt_of)
+            return self.job.team.share(requests, lambda own: self.sampler(own, generation), _prompt_of)
 
     def _get_train_sampler(self, dataset: Dataset | None = None) -> RepeatSampler:
         sampler = SeededByEpoch(
