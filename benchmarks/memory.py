@@ -113,7 +113,7 @@ def stage_in(folder, case, options, team):
             "data": Location(path="pairs" if getattr(made, "view", "") == "pairs" else "chats"),
         },
         chat=ChatFormat(chat_template=options.template),
-        resources=Resources(**resources, sampler="builtin"),
+        resources=Resources(**resources, sampler="builtin", shared_prefix=not options.plain),
         device=options.device,
         is_smoke=True,  # a model that is its own teacher does not change
         team=team,
@@ -212,6 +212,7 @@ def parse():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Hub id or a folder.")
     parser.add_argument("--template", help="A chat template, such as chatml, for a model that has none.")
+    parser.add_argument("--plain", action="store_true", help="Without the engine.")
     parser.add_argument("--words", type=int, help="Of each turn: 24 on a CPU, and 400 on CUDA.")
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--json", type=Path, help="Written after each case.")
@@ -243,7 +244,7 @@ def main():
     os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     FORKING.set_forkserver_preload([] if options.no_preload else PRELOADED)
     results = {
-        "options": {name: vars(options)[name] for name in ("device", "model", "template", "words", "steps")},
+        "options": {name: vars(options)[name] for name in ("device", "model", "template", "plain", "words", "steps")},
         "cases": {},
     }
     print(f"{'case':<18} {'estimate, MB':>12} {'peak, MB':>9} {'ratio':>6}", flush=True)

@@ -9,7 +9,7 @@ import torch
 from burnish.engine.shared import wrap_forward
 
 # Below the first a layer gains nothing. The copies of all together stay under the second.
-LEAST_WEIGHTS, _MOST_BYTES = 2**16, 2**31
+LEAST_WEIGHTS, MOST_REPACKED_BYTES = 2**16, 2**31
 _USUAL_ROWS = 16
 
 
@@ -24,7 +24,7 @@ def repacked(model: torch.nn.Module) -> Iterator[None]:
     is_possible = torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
     is_possible &= all(layer.weight.is_cpu and layer.weight.dtype == torch.float32 for layer in layers)
     with ExitStack() as undo:
-        for layer in layers if is_possible and sum(one.weight.nbytes for one in layers) <= _MOST_BYTES else ():
+        for layer in layers if is_possible and sum(one.weight.nbytes for one in layers) <= MOST_REPACKED_BYTES else ():
             packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS)
             wrap_forward(layer, partial(_linear, packed, layer.bias), undo)
         yield

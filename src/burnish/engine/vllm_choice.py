@@ -20,7 +20,7 @@ from burnish.settings import Resources
 from burnish.storage import try_lock
 
 # vLLM's share of a device's memory. The rest is for a trainer, or for reward models.
-_BESIDE_A_TRAINER, _ALONE = 0.3, 0.8
+SHARE_BESIDE_A_TRAINER, SHARE_ALONE = 0.3, 0.8
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class VllmPlan:
             self.hardware,
             self.encoder.stop_ids,
             min(longest, context_length(config) or longest),
-            resources.sampler_memory or (_BESIDE_A_TRAINER if is_crowded else _ALONE),
+            resources.sampler_memory or (SHARE_BESIDE_A_TRAINER if is_crowded else SHARE_ALONE),
         )
         if not resources.sampler_devices:
             return LocalVllm(launch)

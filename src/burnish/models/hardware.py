@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+# The numbers of `mallopt`'s options.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -39,8 +42,16 @@ class Hardware:
 
 def keep_freed_memory() -> None:
     """Let glibc reuse large blocks. By default it maps each anew, and a CPU step pays for every page again."""
+    _tune_glibc({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1})
+
+
+def return_freed_memory() -> None:
+    """Have glibc map each large block and unmap it once freed, which is slower but leaves no gaps in the heap."""
+    # Its own first values. Unless they are set, it raises the thresholds as large blocks are freed.
+    _tune_glibc({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**17, _TRIM_THRESHOLD: 2**17})
+
+
+def _tune_glibc(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)

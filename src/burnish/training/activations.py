@@ -10,7 +10,7 @@ from burnish.settings import Resources
 from burnish.training.anatomy import Anatomy
 from burnish.training.workload import Answers, Training
 
-# Of the tiles on which TRL compares two models' logits.
+# Of the tiles on which TRL computes logits.
 _TILE_TOKENS, _TILE_WIDTH = 2**12, 2**15
 
 
@@ -56,11 +56,17 @@ def is_checkpointed(hardware: Hardware, resources: Resources) -> bool:
     return hardware.checkpointing if resources.gradient_checkpointing is None else resources.gradient_checkpointing
 
 
-def logits(model: Anatomy, training: Training, targets: float, hardware: Hardware, resources: Resources) -> float:
+def logits(model: Anatomy, training: Training, largest: Pass, hardware: Hardware, resources: Resources) -> float:
+    targets = largest.targets
     every = targets * model.vocabulary
     if training.logits == "tiles":
         # Both models', and as much again to work on them.
         return 4 * 4 * min(targets, _TILE_TOKENS) * min(model.vocabulary, _TILE_WIDTH)
+    if training.logits == "chunks" and not resources.shared_prefix:
+        # TRL's own head. Without its kernel it computes every position, with eight arrays to work on.
+        is_cpu = hardware.device.type == "cpu"
+        tile = min(largest.tokens if is_cpu else targets, _TILE_TOKENS) * min(model.vocabulary, _TILE_WIDTH)
+        return tile * (4 * 8 if is_cpu else hardware.dtype.itemsize)
     at_once = min(every, LOGITS_AT_ONCE) if training.logits == "chunks" else every
     kept = at_once if is_checkpointed(hardware, resources) else every
     # A CPU takes the softmax a few rows at a time. Elsewhere it makes three more arrays, besides the head's output.

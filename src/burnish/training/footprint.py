@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from burnish.engine.vllm_choice import _ALONE, _BESIDE_A_TRAINER
+from burnish.engine.vllm_choice import SHARE_ALONE, SHARE_BESIDE_A_TRAINER
 from burnish.models.hardware import Hardware
 from burnish.models.loading import ModelHead
 from burnish.models.source import ModelSource
@@ -71,7 +71,7 @@ def _vllm(work: Workload, hardware: Hardware, resources: Resources, capacity: in
         return 0
     if work.training and resources.sampler_devices:
         return 0
-    model, share = work.model, resources.sampler_memory or (_BESIDE_A_TRAINER if work.training else _ALONE)
+    model, share = work.model, resources.sampler_memory or (SHARE_BESIDE_A_TRAINER if work.training else SHARE_ALONE)
     cache = (work.answers.prompt + work.answers.new_tokens) * model.blocks * model.cached
     return max(share * capacity, (model.weights + cache) * hardware.dtype.itemsize)
 

@@ -1,10 +1,11 @@
 """The bytes that one rank of a training stage holds on its device, term by term."""
 
-from burnish.engine.repacking import _MOST_BYTES
+from burnish.engine.repacking import MOST_REPACKED_BYTES
 from burnish.models.hardware import Hardware
 from burnish.settings import Resources
 from burnish.training import activations
 from burnish.training.anatomy import Anatomy
+from burnish.training.job import keeps_freed_memory
 from burnish.training.workload import Training, Workload
 
 _ZERO_BUCKET = 2**26
@@ -26,6 +27,7 @@ class Holdings:
         self.work, self.model, self.plan, self.hardware, self.resources = work, work.model, plan, hardware, resources
         self.is_cpu, self.has_lora = hardware.device.type == "cpu", plan.adapter is not None
         self.is_fsdp, self.is_zero = resources.strategy == "fsdp", resources.strategy == "deepspeed"
+        self.has_heap_gaps = self.is_cpu and keeps_freed_memory(resources, plan.is_quantised)
         self.is_placed_late = self.is_fsdp or plan.is_quantised
         self.copies_model = plan.has_reference and not self.has_lora
         self.shards = resources.ranks if self.is_fsdp else 1
@@ -39,7 +41,7 @@ class Holdings:
         self.largest = activations.largest_pass(plan, hardware, resources)
 
     def training(self) -> float:
-        held = self.weights() + self.second_models() + self.optimiser() + self._left_by_collectives()
+        held = self.weights() + self.second_models() + self.optimiser()
         return held + max(self.step(), self.sampling())
 
     def saving(self) -> float:
@@ -81,8 +83,8 @@ class Holdings:
     def step(self) -> float:
         kept = sum(self._kept(model) for model in (self.model, *self.critics))
         # glibc's heap is left with gaps about as large as the activations between them, and the gradient goes there.
-        gradient = max(self.gradient(), kept * self.is_cpu)
-        kept += activations.logits(self.model, self.plan, self.largest.targets, self.hardware, self.resources)
+        gradient = max(self.gradient(), kept * self.has_heap_gaps)
+        kept += activations.logits(self.model, self.plan, self.largest, self.hardware, self.resources)
         # The embeddings' gradient comes whole, before it is added to the one that is there.
         kept += 4 * self.model.embeddings * self.trains_embeddings
         # A quantised layer is at full size while it runs.
@@ -101,7 +103,7 @@ class Holdings:
             return scoring
         copies = self._casts() + (self._blocks(self.size) + self._gathered()) * self.is_fsdp
         repacked = 4 * (model.linear * (not self.plan.is_quantised) + model.embeddings)
-        copies += repacked * (self.is_cpu and repacked <= _MOST_BYTES)
+        copies += repacked * (self.is_cpu and repacked <= MOST_REPACKED_BYTES)
         return max(copies + activations.sampling(model, answers, self.resources.ranks, hardware), scoring)
 
     def _blocks(self, size: int) -> float:
@@ -138,9 +140,3 @@ class Holdings:
         # Each is gathered into a buffer and copied out. Gradients are whole too, and copied to float32 to be summed.
         gradients = 0 if self.has_lora else (size + 4) * (model.rest + model.block)
         return rest + 3 * block + max(rest, gradients)
-
-    def _left_by_collectives(self) -> float:
-        """glibc's heap keeps the room that each block's whole weights and gradient once had."""
-        if not self.is_cpu or self.resources.strategy == "ddp":
-            return 0
-        return 4 * self.trained + (self._blocks(4) + 4 * self.model.rest if self.is_fsdp else 4 * self.trained)

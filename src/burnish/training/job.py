@@ -50,3 +50,8 @@ class Job:
     def is_placed_late(self) -> bool:
         """Whether the model reaches its device only once the trainer is built, sharded or quantised on the way."""
         return self.resources.strategy == "fsdp" or self.quantize is not None
+
+
+def keeps_freed_memory(resources: Resources, is_quantised: bool) -> bool:
+    """That is faster on a CPU, but whoever shards or quantises is short of memory."""
+    return resources.strategy == "ddp" and not is_quantised

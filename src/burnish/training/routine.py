@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, se
 from burnish.engine.vllm_base import VllmFailure
 from burnish.errors import BurnishError, Interrupted, SettingError, UserError, under
 from burnish.models import lora
-from burnish.models.hardware import keep_freed_memory
+from burnish.models.hardware import keep_freed_memory, return_freed_memory
 from burnish.models.liger import use_liger
 from burnish.models.loading import fit_to_tokenizer, load_config, load_model
 from burnish.models.mapping import load_unplaced
@@ -27,7 +27,7 @@ from burnish.training.adapter import Adapter
 from burnish.training.agreement import Agreement
 from burnish.training.checkpoints import Checkpoints
 from burnish.training.fsdp import Fsdp
-from burnish.training.job import Job
+from burnish.training.job import Job, keeps_freed_memory
 from burnish.training.keeping import Keeper
 from burnish.training.options import build_config
 from burnish.training.progress import Progress, curves
@@ -105,6 +105,7 @@ def build_trainer(
     except (ValueError, NotImplementedError) as error:
         raise SettingError((), f"has settings that TRL or PEFT refuses for this model: {error}") from error
     trainer.remove_callback(PrinterCallback)
+    lora.show_head_bias(model)
     return trainer
 
 
@@ -118,7 +119,10 @@ def _train_and_save(
 ) -> tuple[dict[str, float], Expected]:
     """A function of its own, so that the model and the optimiser are freed before the reload."""
     set_seed(job.seed)
-    keep_freed_memory()
+    if keeps_freed_memory(job.resources, bool(job.quantize)):
+        keep_freed_memory()
+    else:
+        return_freed_memory()
     if getattr(load_config(job.source), "quantization_config", None):
         raise UserError(
             f"The model {job.source.location} is quantised, and what training learns cannot be merged into such "
