@@ -20,8 +20,10 @@ SGD = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant", "
 # So that no import starts CUDA, after which a process cannot be forked.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 _FORKING = multiprocessing.get_context("forkserver")
+# The trainers that sample import bitsandbytes, which starts CUDA if it sees a GPU.
+_SAMPLING = ("grpo", "kto", "distill") if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else ()
 _FORKING.set_forkserver_preload(
-    [f"burnish.training.{name}" for name in ("routine", "sft", "dpo", "reward", "grpo", "kto", "distill")]
+    [f"burnish.training.{name}" for name in ("routine", "sft", "dpo", "reward", *_SAMPLING)]
 )
 
 

@@ -28,9 +28,10 @@ def _in_new_process(function: Any, *arguments: Any) -> Any:
     os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
     # Forked from one that has done nothing but the imports, which take longer than some runs.
     # They must not start CUDA, which a fork cannot use again, so they ask NVML whether there is a GPU.
+    # GRPO's trainer is left out: it imports bitsandbytes, which starts CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "reward", "grpo")])
+    context.set_forkserver_preload([f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "reward")])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 
