@@ -107,6 +107,7 @@ def outcomes(name):
     return {kind: outcome(name, record, encoder, tokenizer) for kind, record in RECORDS.items()}
 
 
+@pytest.mark.slow
 def test_every_template_is_right_or_refused_and_the_docs_give_the_counts():
     counts = Counter(result for name in TEMPLATES for result in outcomes(name).items())
 

@@ -36,7 +36,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("command", "victim", "number"),
     [
-        (RUN, "group", signal.SIGINT),
+        slow(RUN, "group", signal.SIGINT),
         slow(RUN, "first", signal.SIGKILL),
         (RUN, "stage", signal.SIGKILL),
         (REPRO, "first", signal.SIGKILL),

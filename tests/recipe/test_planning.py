@@ -165,7 +165,7 @@ def test_nothing_is_advised_that_would_be_refused(advice, memory):
     assert advice(80, "evaluate", REWARDED, model=LARGE) == []
     recomputed = {"hardware": CPU, "gradient_checkpointing": True, "micro_batch": 1}
     assert advice(memory(**recomputed).device / GB - 0.1, **recomputed) == [LORA]  # a CPU cannot offload
-    assert advice(200, hardware=CPU, devices=2)[0]["devices"] == 1
+    assert advice(memory(**recomputed).needed / GB + 0.1, **recomputed, devices=2) == [{"devices": 1}]
 
 
 RECIPE = """\

@@ -108,6 +108,7 @@ def test_a_judge_chooses_online_dpos_pairs_as_it_would_as_a_reward(tmp_path, tun
     assert judged.weights == run("online_dpo", settings | {"rewards": [{"model": "rm"}]}, tmp_path, **given).weights
 
 
+@pytest.mark.slow
 def test_online_dpo_learns_what_a_judge_behind_an_endpoint_likes(tmp_path, tuned, requests_data):
     def verdict(request):
         a, b = re.findall(r"<answer_.>(.*?)</answer_", request.json["messages"][0]["content"], re.DOTALL)

@@ -82,7 +82,7 @@ def painter(tmp_path_factory, tiny):
 
 def test_the_model_learns_to_act_in_its_environment(tmp_path, painter, asks):
     reward_file(tmp_path, GAME, "game.py")
-    options = {"optim": "sgd", "learning_rate": 1, "max_steps": 10, "num_generations": 12, "temperature": 0.6}
+    options = {"optim": "sgd", "learning_rate": 0.25, "max_steps": 10, "num_generations": 12, "temperature": 0.6}
     settings = SETTINGS | {"batch_size": 2, "trainer": options}
     ran = run("grpo", settings, tmp_path, chat=CHATML, base=painter, data=asks)
     assert fmean(ran.curve("reward")[-3:]) > fmean(ran.curve("reward")[:3]) + 0.2

@@ -13,7 +13,7 @@ from burnish.engine.picking import Answer, extend
 from burnish.engine.probe import accelerate
 from burnish.engine.shared import SharedPrefix
 from burnish.errors import UserError
-from burnish.models.hardware import Hardware, keep_freed_memory
+from burnish.models.hardware import Hardware
 from burnish.models.loading import context_length, fit_to_tokenizer, load_model
 from burnish.models.outputs import evaluating
 from burnish.models.source import ModelSource
@@ -101,7 +101,6 @@ class BuiltinSampler:
 def load_sampler(
     source: ModelSource, encoder: Encoder, hardware: Hardware, shared_prefix: bool, reporter: Reporter
 ) -> BuiltinSampler:
-    keep_freed_memory()
     model = load_model(source, "language", hardware.dtype, hardware.device)
     fit_to_tokenizer(model, encoder)
     engine = accelerate(model, reporter) if shared_prefix else None

@@ -234,7 +234,9 @@ class OneModelAnswering(AnsweringStage):
     def sampler(self, context: Context, model: str, encoder: "Encoder", longest: int) -> Iterator[Sampler]:
         """It loads the model only when it is asked for something."""
         from burnish.engine.sampler import load_sampler
-        from burnish.models.hardware import Hardware
+        from burnish.models.hardware import Hardware, keep_freed_memory
+
+        keep_freed_memory()
 
         @cache
         def loaded() -> Sampler:
