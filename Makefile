@@ -47,9 +47,13 @@ test-slow: install .venv/.deepspeed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[postgres]' --config-settings editable_mode=strict
 	touch $@
 
-test-cluster: install .venv/.cluster
+# An S3 server. Without micromamba, or a `weed` of your own, its test is skipped.
+.venv/seaweedfs:
+	! command -v micromamba || micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
+
+test-cluster: install .venv/.cluster .venv/seaweedfs
 	$(BIN)/python tests/postgres.py
-	$(BIN)/pytest -m cluster tests/cluster
+	PATH="$$PATH:$(CURDIR)/.venv/seaweedfs/bin" $(BIN)/pytest -m cluster -rs tests/cluster
 
 test-gpu: install .venv/.deepspeed
 	$(BIN)/pytest -m gpu -rs tests/gpu

@@ -56,6 +56,7 @@ def tune(model: str, device: str, records: list[dict], batch_size: int, folder: 
 
 
 def _sampler(model: str, device: str):
+    keep_freed_memory()
     source = ModelSource(model)
     return load_sampler(source, load_encoder(source, ChatFormat()), Hardware.named(device), True, Quiet())
 

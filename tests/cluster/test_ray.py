@@ -37,10 +37,11 @@ def ray_cluster(shell, nodes, hides_workspace=False):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         # Without this file in its home, the head would ask the clouds' metadata services where it is.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(folder, "ray").mkdir()  # where the head notes its address
         shell.env |= {"RAY_ADDRESS": f"{HOST}:{(port := free_port())}", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         shell.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         command = [*hiding * hides_workspace, sys.executable, ROOT / "tests" / "ray_nodes.py", folder, str(port)]
-        environment = os.environ | shell.env | {"HOME": folder, "TOY_HOME": str(shell.home)}
+        environment = os.environ | shell.env | {"HOME": folder, "RAY_TMPDIR": folder, "TOY_HOME": str(shell.home)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=environment, cwd=folder, **pipes) as cluster:
 

@@ -162,10 +162,13 @@ class Adapter(Placed):
             model.zero_grad()
             self._take_figures(logged)
         self._require_finite("loss", loss)
-        self.strategy.sum_gradients(weight for group in self.optimizer.param_groups for weight in group["params"])
+        self.strategy.sum_gradients(self._stepped_weights())
         # The next epoch's order may be drawn from it.
         self.share_random_state()
         return loss
+
+    def _stepped_weights(self) -> list[torch.Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def _seed(self, *more: int) -> None:
         entropy = [self.args.seed, self.state.global_step, *more]
@@ -173,6 +176,9 @@ class Adapter(Placed):
 
     def _accumulate(self, model: torch.nn.Module, batch: Batch, logged: dict[str, int]) -> torch.Tensor | None:
         """The batch's loss, with this rank's gradient in the model. None if it has to be tried in smaller parts."""
+        # Transformers clears only the model's gradients, and a trainer may step further weights, such as a critic's.
+        for weight in set(self._stepped_weights()) - set(model.parameters()):
+            weight.grad = None
         units, weights = self.units(batch), self.unit_weights(batch)
         parts, fillers, copies = [list(range(len(units)))], list[Part](), self.job.team.size
         if not self.why_whole():

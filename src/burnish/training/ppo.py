@@ -106,7 +106,6 @@ class PpoTrainer(Rewarded, OwnTrainer):
         return super()._get_grad_norm(model, grad_norm)
 
     def _accumulate(self, *arguments: Any) -> torch.Tensor | None:
-        self.critic.zero_grad()
         # Checkpointing asks for the embeddings' gradient, which would take the backward pass through the trunk.
         for model in filter(None, (self.model, self.value_model) if self.train_layers else ()):
             model.disable_input_require_grads()
