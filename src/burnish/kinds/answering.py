@@ -1,5 +1,6 @@
 """What the kinds in which a model answers prompts and rewards score the answers have in common."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -176,7 +177,9 @@ class OneModelAnswering(AnsweringStage):
         prompts = [prompt for split in splits for prompt in self.prompts(context, self.model, encoder, split)]
         self.scorer(context, prompts, encoder, with_models=False)
         lengths = [len(prompt.token_ids) for prompt in prompts]
-        return self._sized(Survey(len(prompts), sum(lengths)), context, len(prompts), max(lengths))
+        # Without the engine, the sampler takes the prompts of one length at a time.
+        together = len(prompts) if context.resources.shared_prefix else max(Counter(lengths).values())
+        return self._sized(Survey(len(prompts), sum(lengths)), context, together, max(lengths))
 
     def asked(self, prompts: int, longest: int) -> "Answers | None":
         from burnish.training.workload import Answers

@@ -38,7 +38,7 @@ def memory_for(work: Workload, hardware: Hardware, resources: Resources, capacit
     else:
         rank = Holdings(work, work.training, hardware, resources)
         every, on_host = base + rank.training(), rank.on_host()
-        first = every + rank.saving()
+        first = max(every, base + rank.saving())
     if not is_cpu:
         return Memory(int(first), int(first), int(resources.devices * _PROCESS + on_host))
     return Memory(int(first), int(first + (resources.devices - 1) * every))

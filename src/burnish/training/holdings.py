@@ -41,12 +41,14 @@ class Holdings:
         self.largest = activations.largest_pass(plan, hardware, resources)
 
     def training(self) -> float:
-        held = self.weights() + self.second_models() + self.optimiser()
-        return held + max(self.step(), self.sampling())
+        return self.between_steps() + max(self.step(), self.sampling())
+
+    def between_steps(self) -> float:
+        return self.weights() + self.second_models() + self.optimiser()
 
     def saving(self) -> float:
-        """What the first rank holds besides, on a CPU: the model again, in one piece and in full precision."""
-        return 4 * self.model.weights * (self.is_cpu and self.is_placed_late)
+        """On a CPU the first rank then holds the model again, in one piece and in full precision."""
+        return self.between_steps() + 4 * self.model.weights * (self.is_cpu and self.is_placed_late)
 
     def on_host(self) -> float:
         """Of the first rank's machine. Shards are gathered, and an adapter is merged, into a model in float32."""
@@ -85,6 +87,7 @@ class Holdings:
         # glibc's heap is left with gaps about as large as the activations between them, and the gradient goes there.
         gradient = max(self.gradient(), kept * self.has_heap_gaps)
         kept += activations.logits(self.model, self.plan, self.largest, self.hardware, self.resources)
+        kept = max(kept, self._buffers())
         # The embeddings' gradient comes whole, before it is added to the one that is there.
         kept += 4 * self.model.embeddings * self.trains_embeddings
         # A quantised layer is at full size while it runs.
@@ -134,9 +137,13 @@ class Holdings:
         """Under FSDP, the embeddings and heads for the whole pass, and the block that runs with the next one."""
         if not self.is_fsdp:
             return 0
-        model, size = self.model, self.size
-        rest = size * (model.rest * (1 + self.copies_model) + sum(one.rest for one in self.companions))
-        block = max([self._blocks(size) / model.blocks, *(size * one.block for one in self.companions)])
-        # Each is gathered into a buffer and copied out. Gradients are whole too, and copied to float32 to be summed.
-        gradients = 0 if self.has_lora else (size + 4) * (model.rest + model.block)
-        return rest + 3 * block + max(rest, gradients)
+        blocks = [self._blocks(self.size) / self.model.blocks, *(self.size * one.block for one in self.companions)]
+        return self._rests() + 3 * max(blocks)
+
+    def _buffers(self) -> float:
+        """FSDP's, for the embeddings and heads: to gather them before a pass, and to sum their gradients after it."""
+        gradients = 0 if self.has_lora else (self.size + 4) * (self.model.rest + self.model.block)
+        return max(self._rests(), gradients) * self.is_fsdp
+
+    def _rests(self) -> float:
+        return self.size * (self.model.rest * (1 + self.copies_model) + sum(one.rest for one in self.companions))
