@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from stage_runs import ROOT, context, painting_pairs, stage, store
+from transformers import GPT2Config
 
 from burnish.kinds.advice import Adviser
 from burnish.models.hardware import Hardware
@@ -66,6 +67,15 @@ def for_each_weight(more, less):
 def test_a_model_is_read_by_its_shapes():
     model = Anatomy.of(ModelSource(str(SMALL)), "language")
     assert (model.weights, model.blocks, model.rest, model.cached) == (WEIGHTS, 32, 2 * 128256 * 4096 + 4096, 2048)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"), [("silu", (0, True)), ("gelu", (0, False)), ("gelu_new", (3, False))]
+)
+def test_an_activation_function_is_read_by_what_it_keeps(tmp_path, function, expected):
+    GPT2Config(n_layer=2, activation_function=function).save_pretrained(tmp_path)
+    model = Anatomy.of(ModelSource(str(tmp_path)), "language")
+    assert (model.steps, model.has_silu) == expected
 
 
 def test_each_way_of_training_holds_less_than_the_one_before(memory):

@@ -5,6 +5,7 @@ import pytest
 import torch
 import trl
 from stage_runs import CHAT, context, reward_file, run, stage, store, turn
+from teams import SGD, gap, run_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from burnish.data.chat import ChatFormat
@@ -90,6 +91,20 @@ def test_the_model_learns_to_act_in_its_environment(tmp_path, painter, asks):
     best = max(ran.answers, key=lambda answer: answer["reward"])
     assert best["prompt"] == [turn("user", "Paint. Go.")]
     assert [(one["role"], one["content"]) for one in best["turns"][1:]] == [("tool", "done"), ("assistant", "ok")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_play_the_games_of_one_process(tmp_path, painter, asks, strategy):
+    reward_file(tmp_path, GAME, "game.py")
+    (tmp_path / "alone").mkdir()
+    reward_file(tmp_path / "alone", GAME, "game.py")
+    settings = SETTINGS | {"batch_size": 2, "trainer": SGD | {"num_generations": 5, "temperature": 0.6}}
+    given = {"chat": CHATML, "base": painter, "data": asks}
+    alone = run("grpo", settings, tmp_path / "alone", **given)
+    together = run_ranks("grpo", settings, tmp_path, resources={"devices": 2, "strategy": strategy}, **given)
+    assert together.curve("reward") == pytest.approx(alone.curve("reward"))
+    assert gap(together.out / "model", alone.out / "model") < 1e-5 < gap(alone.out / "model", painter)
 
 
 def scripted(tmp_path, tiny, asks, monkeypatch, tool, texts):

@@ -41,9 +41,9 @@ def of_block(model: Anatomy, hardware: Hardware, resources: Resources) -> int:
     """What one block keeps of one token for the backward pass."""
     size = hardware.dtype.itemsize
     # Two projections add into the residual stream, and nothing keeps their outputs.
-    block = size * (model.projected - 2 * model.width)
+    block = size * (model.projected - 2 * model.width + model.steps * model.widest)
     has_lean_modules = hardware.device.type == "cpu" and resources.shared_prefix and resources.strategy != "fsdp"
-    if not has_lean_modules:
+    if not (has_lean_modules and model.has_silu):
         # The activation function's output, and two norms' inputs and outputs in float32.
         block += size * model.widest + 16 * model.width
     if resources.context_parallel > 1:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import get_peft_model
+from transformers import activations
 
 from burnish.errors import SettingError, under
 from burnish.models.loading import ModelHead, context_length, empty_model
@@ -28,6 +29,8 @@ class Anatomy:
     # For one token in one block:
     projected: int  # the inputs and outputs of all projections
     widest: int  # the largest of those
+    steps: int  # further arrays of that size, which an activation function that is spelt out keeps
+    has_silu: bool
     cached: int  # its keys and values
     context: int | None
 
@@ -58,6 +61,7 @@ class Anatomy:
         ]
         heads = getattr(config, "num_attention_heads", 1)
         head_width = getattr(config, "head_dim", None) or table.shape[1] // heads
+        functions = [_traced(module) for module in blocks[0].modules() if _is_activation(module)]
         return cls(
             weights=model.num_parameters(),
             blocks=len(blocks),
@@ -68,9 +72,27 @@ class Anatomy:
             vocabulary=table.shape[0] if head == "language" else 0,
             projected=sum(sides) // len(blocks),
             widest=max(sides),
+            steps=max((steps for steps, _ in functions), default=0),
+            has_silu=any(is_silu for _, is_silu in functions),
             cached=2 * head_width * (getattr(config, "num_key_value_heads", None) or heads),
             context=context_length(model.config),
         )
+
+
+def _is_activation(module: torch.nn.Module) -> bool:
+    is_known = type(module).__module__ in (activations.__name__, torch.nn.SiLU.__module__)
+    return is_known and not module.state_dict()
+
+
+@torch.enable_grad()
+def _traced(function: torch.nn.Module) -> tuple[int, bool]:
+    """How many arrays an activation function keeps besides one, and whether it is SiLU."""
+    kept: set[torch.Tensor] = set()
+    x = torch.linspace(-2, 2, 8, requires_grad=True).clone()
+    expected = torch.nn.functional.silu(x.detach())
+    with torch.autograd.graph.saved_tensors_hooks(kept.add, lambda one: one):
+        y = function(x)
+    return max(0, len(kept) - 1), y.shape == x.shape and torch.allclose(y, expected)
 
 
 def adapter_weights(source: ModelSource, head: ModelHead, options: Mapping[str, Any]) -> int:
