@@ -2,6 +2,7 @@ import json
 import shutil
 
 import httpx
+import pytest
 from workspaces import CHAIN, SHORT_CHAIN, wait_until
 
 RECIPE = "params/toy.yaml"
@@ -155,6 +156,7 @@ def test_odd_names_paths_and_texts_stay_text(shell):
     assert "| name | &lt;script&gt;\\| |" in shell.read("out/it's ${odd}/é/README.md")
 
 
+@pytest.mark.slow
 def test_a_command_feeds_later_stages_and_can_always_run(shell):
     shell.write("export.py", "import os, shutil\nshutil.copy('outside.txt', os.environ['BURNISH_OUT'])\n")
     shell.write("outside.txt", "one")
@@ -178,6 +180,7 @@ def test_a_command_feeds_later_stages_and_can_always_run(shell):
     assert "absent.txt" in output
 
 
+@pytest.mark.slow
 def test_clean_keeps_the_last_results_and_frees_the_rest(shell):
     shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, beta: 1"))
     shell("burnish", "plan")

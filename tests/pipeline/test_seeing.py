@@ -10,6 +10,7 @@ from workspaces import SHORT_CHAIN, wait_until
 RECIPE = "params/toy.yaml"
 
 
+@pytest.mark.slow
 def test_dvcs_own_views_and_experiments_work(shell):
     shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, beta: 0.3"))
     shell("burnish", "plan")
@@ -40,7 +41,8 @@ def test_a_failed_run_has_a_report_that_says_why(shell):
     assert "data/&lt;i&gt;.txt row 2 is broken" in shell.read("out/toy/report.html")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_ui_starts_both_servers_on_loopback_and_leaves_nothing(shell, number):
     process = shell.start("burnish", "ui", PREFECT_API_URL=None, PYTHONUNBUFFERED="1")
     addresses = dict(process.stdout.readline().strip().split(": ") for _ in range(2))

@@ -79,6 +79,7 @@ def test_a_kill_leaves_nothing_behind_and_loses_nothing(retraining, command, vic
     assert not list(shell.root.glob(".burnish/work/*/*/*/scratch"))
 
 
+@pytest.mark.slow
 def test_a_cancel_in_prefect_stops_the_stage_and_other_settings_never_use_its_checkpoint(shell, prefect_url):
     process = shell.hold("sft", *RUN)
     assert "Another burnish command is at work" in shell(*RUN, status=1)
