@@ -60,6 +60,7 @@ def test_every_way_in_agrees_and_only_what_changed_runs(shell):
     assert shell.ran() == ["rows", "sft", "dpo", "grpo"]
 
 
+@pytest.mark.slow
 def test_a_rerun_with_the_same_product_leaves_later_stages_fresh(shell):
     shell.write(RECIPE, SHORT_CHAIN)
     shell("burnish", "run")

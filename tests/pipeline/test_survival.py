@@ -232,6 +232,7 @@ def test_stages_run_side_by_side_each_on_a_device_of_its_own(shell):
     assert shell.stale() == []
 
 
+@pytest.mark.slow
 def test_two_plain_dvc_commands_take_turns_on_one_device(shell):
     shell.write(RECIPE, BRANCHES)
     shell("burnish", "plan")

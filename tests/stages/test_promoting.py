@@ -181,7 +181,8 @@ def test_an_evaluation_of_a_plugins_kind_is_held_to_its_bounds(nights, tuned):
     assert nights.said("keeps no scores by row")
 
 
-@pytest.mark.parametrize("is_served", [pytest.param(False, marks=pytest.mark.slow), True], ids=["sqlite", "server"])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_served", [False, True], ids=["sqlite", "server"])
 def test_the_champion_loads_in_a_fresh_process_after_its_stage_has_run_again(
     nights, tiny, tuned, better, tmp_path, is_served, request, monkeypatch
 ):
