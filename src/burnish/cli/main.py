@@ -1,6 +1,7 @@
 """The commands. They parse and print, and import the rest only when they run, so that --help is quick."""
 
 import io
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -251,6 +252,8 @@ def _with_bare_refresh(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     turn_off_usage_reports()
+    # Once installed, DeepSpeed is imported with any model, and would say this in the midst of a command's output.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())
     # A scheduler often runs commands in an ASCII locale, and users' text is not ASCII.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.encoding == "ascii":
