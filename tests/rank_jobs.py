@@ -15,7 +15,7 @@ from burnish.training.sft import SftTrainer
 
 def in_bfloat16(team, *arguments):
     like_a_gpu = replace(Hardware.named("cpu"), bfloat16=True, checkpointing=True)
-    Hardware.named = lambda _: like_a_gpu
+    Hardware.named = lambda *_: like_a_gpu
     return run_stage(team, *arguments)
 
 

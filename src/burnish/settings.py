@@ -30,10 +30,14 @@ class Shorthand(Settings):
         return described
 
 
+Precision = Literal["auto", "bfloat16", "float32"]
+
+
 class Resources(Settings):
     """How a stage uses the machine. None of it is part of the stage's identity."""
 
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    precision: Precision = "auto"  # of the arithmetic. By default bfloat16 on a GPU that has it, else float32.
     devices: PositiveInt = 1  # of each node
     strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     context_parallel: PositiveInt = 1  # how many ranks share the tokens of each pass
@@ -57,6 +61,10 @@ class Resources(Settings):
     @property
     def ranks(self) -> int:
         return self.devices * self.nodes
+
+    def chosen_precision(self) -> list[str]:
+        """Return the precision as part of a cache's key. `auto` adds nothing, so older caches stay valid."""
+        return [] if self.precision == "auto" else [self.precision]
 
     def samples_with_vllm(self, device_type: str) -> bool:
         if self.sampler != "auto":

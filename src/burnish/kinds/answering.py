@@ -69,9 +69,8 @@ class GeneratingStage(ReadingStage):
 
     def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
         from burnish.engine.vllm_choice import VllmPlan
-        from burnish.models.hardware import Hardware
 
-        machine = Hardware.named(context.device), context.resources, context.extra_devices
+        machine = context.hardware(), context.resources, context.extra_devices
         return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter)
 
     def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
@@ -123,10 +122,9 @@ class AnsweringStage(GeneratingStage):
         super().warm_up()
 
     def reward_model(self, context: Context, name: str) -> "ModelReward":
-        from burnish.models.hardware import Hardware
         from burnish.scoring.reward_model import ModelReward
 
-        hardware, shared = Hardware.named(context.device), context.resources.shared_prefix
+        hardware, shared = context.hardware(), context.resources.shared_prefix
         return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter, context.team)
 
     def scorer(
@@ -216,6 +214,7 @@ class OneModelAnswering(AnsweringStage):
             generation.model_dump(),
             context.device,
             with_vllm,
+            *context.resources.chosen_precision(),
         )
         longest = max(len(prompt.token_ids) for prompt in prompts) + generation.max_new_tokens
         kept = context.cache / "answers" / key
@@ -237,7 +236,7 @@ class OneModelAnswering(AnsweringStage):
     def sampler(self, context: Context, model: str, encoder: "Encoder", longest: int) -> Iterator[Sampler]:
         """It loads the model only when it is asked for something."""
         from burnish.engine.sampler import load_sampler
-        from burnish.models.hardware import Hardware, keep_freed_memory
+        from burnish.models.hardware import keep_freed_memory
 
         keep_freed_memory()
 
@@ -245,7 +244,7 @@ class OneModelAnswering(AnsweringStage):
         def loaded() -> Sampler:
             if vllm := self.vllm_plan(context, model, encoder).start(longest):
                 undo.callback(vllm.close)
-            hardware, shared = Hardware.named(context.device), context.resources.shared_prefix
+            hardware, shared = context.hardware(), context.resources.shared_prefix
             sampler = vllm or load_sampler(context.model(model), encoder, hardware, shared, context.reporter)
             context.watch.start_working()
             return sampler

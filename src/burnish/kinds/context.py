@@ -19,6 +19,7 @@ from burnish.watch import Watch
 
 if TYPE_CHECKING:
     from burnish.kinds.stage import Stage
+    from burnish.models.hardware import Hardware
 
 
 class Location(Settings):
@@ -81,6 +82,12 @@ class Context:
     stages: "Mapping[str, Stage]" = field(default_factory=dict)  # those of the inputs `with_settings`
     is_smoke: bool = False  # a trial of the wiring, with models that have hardly been trained
     team: Team = field(default_factory=Team)  # of a kind that `shares_work`. Only the first rank's `out` is kept.
+
+    def hardware(self) -> "Hardware":
+        """Describe the stage's device and the precision in which it computes. This imports torch."""
+        from burnish.models.hardware import Hardware
+
+        return Hardware.named(self.device, self.resources.precision)
 
     def path(self, name: str) -> Path:
         """An adapter is merged first."""

@@ -16,7 +16,6 @@ from burnish.kinds.context import Context
 from burnish.kinds.judging import duel_results, win_share
 from burnish.kinds.measuring import LONGER_WINS, PAIR_ACCURACY, UNREADABLE, WIN_RATE, MeasuredModel
 from burnish.kinds.stage import ORIGIN
-from burnish.models.hardware import Hardware
 from burnish.models.loading import (
     context_length,
     fit_to_tokenizer,
@@ -39,7 +38,7 @@ Answered = tuple[str, Attempt]
 class Exam:
     def __init__(self, stage: MeasuredModel, context: Context) -> None:
         self.stage, self.context, self.note = stage, context, context.reporter.note
-        self.source, self.hardware = context.model(stage.model), Hardware.named(context.device)
+        self.source, self.hardware = context.model(stage.model), context.hardware()
         self.encoder = load_encoder(self.source, context.chat_for(stage.model))
         self.splits = stage.splits_read(context)
         self.found = Measurement(groups={column: {} for column in stage.by})
@@ -198,9 +197,8 @@ class Exam:
             context.cache / "benchmarks" / f"{digest(context.content_id(stage.model), self.encoder.digest)}.jsonl"
         )
         files = [context.file_id(file) for file in (*benchmark.files(), *stage.deps)]
-        key = digest(
-            benchmark.model_dump(exclude={"metric", "label"}), files, context.seed, context.device, version("lm_eval")
-        )
+        machine = context.device, version("lm_eval"), *context.resources.chosen_precision()
+        key = digest(benchmark.model_dump(exclude={"metric", "label"}), files, context.seed, *machine)
         with under("benchmarks", index):
             if key not in memo.known:
                 metrics = harness.run(benchmark)

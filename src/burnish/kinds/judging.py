@@ -13,7 +13,6 @@ from burnish.errors import SettingError
 from burnish.kinds.answering import AnsweringStage
 from burnish.kinds.context import Context
 from burnish.kinds.measuring import MeasuredModel
-from burnish.models.hardware import Hardware
 from burnish.models.loading import context_length, is_reward_model, load_config, load_encoder
 from burnish.scoring.answers import encode_prompts
 from burnish.scoring.functions import Attempt
@@ -65,7 +64,7 @@ def standing_referee(stage: AnsweringStage, judge: Judge, context: Context) -> R
 
     @cache
     def loaded(model: str, encoder: Encoder) -> Sampler:
-        hardware, shared = Hardware.named(context.device), context.resources.shared_prefix
+        hardware, shared = context.hardware(), context.resources.shared_prefix
         return load_sampler(context.model(model), encoder, hardware, shared, context.reporter)
 
     return _referee(stage, judge, context, lambda model, encoder, _: nullcontext(loaded(model, encoder)))

@@ -103,4 +103,4 @@ def with_second_models(survey: Survey, stage: Stage, context: Context) -> Survey
     if survey.workload is None:
         return survey
     work = replace(survey.workload, seconds=second_models(stage, context))
-    return sized(survey, work, Hardware.named(context.device), context.resources)
+    return sized(survey, work, context.hardware(), context.resources)

@@ -153,7 +153,6 @@ class TrainingStage(ReadingStage):
         self.trainer_class()
 
     def job(self, context: Context) -> "Job":
-        from burnish.models.hardware import Hardware
         from burnish.models.loading import load_encoder
         from burnish.training.job import Job
 
@@ -169,7 +168,7 @@ class TrainingStage(ReadingStage):
             lora=self.lora,
             seed=context.seed,
             resources=context.resources,
-            hardware=Hardware.named(context.device),
+            hardware=context.hardware(),
             out=context.out,
             checkpoints=context.scratch / "checkpoints",
             cache=context.cache,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from burnish.settings import Precision
+
 # The numbers of `mallopt`'s options.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
@@ -20,11 +22,14 @@ class Hardware:
     cached_tokens: int  # tokens in a sampler's cache
 
     @classmethod
-    def named(cls, device: str) -> "Hardware":
-        if device.startswith("cuda"):
-            bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-            return cls.planned(device, bfloat16)
-        return cls(torch.device(device), False, False, 768, 2**14)
+    def named(cls, device: str, precision: Precision = "auto") -> "Hardware":
+        """Describe a device of this machine, computing in the given precision."""
+        if not device.startswith("cuda"):
+            return cls(torch.device(device), precision == "bfloat16", False, 768, 2**14)
+        if precision != "auto":
+            return cls.planned(device, precision == "bfloat16")
+        is_supported = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        return cls.planned(device, is_supported)
 
     @classmethod
     def planned(cls, device: str = "cuda", bfloat16: bool = True) -> "Hardware":

@@ -25,7 +25,8 @@ class Fit:
         self.capacity = min(map(devices.memory_of, self.here), default=planned)
         self.ram = devices.memory_of(devices.Device("cpu")) if is_here else None
         is_described = context.device == "cuda" and not is_here
-        self.hardware = Hardware.planned() if is_described else Hardware.named(context.device)
+        described = Hardware.planned(bfloat16=resources.precision != "float32")
+        self.hardware = described if is_described else context.hardware()
         # A plugin's kind may give only a figure.
         self.memory = Memory(survey.memory or 0, survey.memory or 0)
         if self.work:
