@@ -1,8 +1,8 @@
 """The processes that run one stage together. All run the same code, so all make each call of a `Team`, in one order."""
 
-import pickle
 import shutil
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -44,20 +44,23 @@ class Team:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in their order."""
+        """Return every rank's value, in the order of the ranks."""
         if self.size == 1:
             return [value]
-        import torch
+        from torch.distributed import all_gather_object
 
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        sizes = [int(size) for size in self._of_all(torch.tensor([len(own)]))]
-        padded = self._of_all(torch.nn.functional.pad(own, (0, max(sizes) - len(own))))
-        return [pickle.loads(one[:size].numpy().tobytes()) for one, size in zip(padded, sizes, strict=True)]
+        values: list[Any] = [None] * self.size
+        with _original_errors():
+            all_gather_object(values, value, self._host)
+        return values
 
     def wait(self) -> None:
+        """Block until every rank is here."""
         self.gather(None)
 
     def from_first(self, compute: Callable[[], T]) -> T:
+        """Call `compute` on the first rank, and return its result on every rank."""
+        # A broadcast would let the first rank run ahead of the others.
         found: Any = compute() if self.is_first else None
         return self.gather(found)[0]
 
@@ -119,28 +122,47 @@ class Team:
 
     @cached_property
     def tensors(self) -> Any:
-        """torch's collectives. Not its default group: a vLLM in the same process needs that for itself."""
-        if self.backend == "gloo":
-            return self._host
-        from torch.distributed import ProcessGroupNCCL
-
-        options = ProcessGroupNCCL.Options()
-        options._timeout = LONGEST_WAIT
-        return ProcessGroupNCCL(self.store_for("tensors"), self.rank, self.size, options)
+        """The process group for tensors on the device."""
+        return self._host if self.backend == "gloo" else self._new_group("nccl", "tensors")
 
     @cached_property
     def _host(self) -> Any:
-        from torch.distributed import ProcessGroupGloo
+        return self._new_group("gloo", "host")
 
-        return ProcessGroupGloo(self.store_for("host"), self.rank, self.size, LONGEST_WAIT)
+    def _new_group(self, backend: str, purpose: str) -> Any:
+        """Create a process group. torch's `new_group` needs the default group, which vLLM, FSDP or DeepSpeed owns."""
+        import torch
+        import torch.distributed as dist
 
-    def _of_all(self, tensor: Any) -> list[Any]:
-        found = [tensor.new_empty(tensor.shape) for _ in range(self.size)]
-        self._host.allgather([found], [tensor]).wait()
-        return found
+        store = self.store_for(purpose)
+        implementation: Any
+        if backend == "gloo":
+            kind, devices = dist.ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
+            implementation = dist.ProcessGroupGloo(store, self.rank, self.size, LONGEST_WAIT)
+        else:
+            kind, devices = dist.ProcessGroup.BackendType.NCCL, ["cuda"]
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = LONGEST_WAIT
+            implementation = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+        group = dist.ProcessGroup(store, self.rank, self.size)
+        group._set_default_backend(kind)
+        for device in devices:
+            group._register_backend(torch.device(device), kind, implementation)
+        return group
 
     def _on_each_node(self, transfer: Callable[[Mirror], None]) -> None:
         self.wait()
         if self.mirror and self.leads_node:
             transfer(self.mirror)
         self.wait()
+
+
+@contextmanager
+def _original_errors() -> Iterator[None]:
+    """Raise a collective's own error. To log it torch looks the group up under the default one, and that fails."""
+    try:
+        yield
+    except ValueError as error:
+        if "Please initialize the group first" in str(error) and error.__context__:
+            raise error.__context__ from None
+        raise
