@@ -80,6 +80,7 @@ class Adapter(Placed):
     def set_up(self, job: Job, undo: ExitStack) -> None:
         """Runs while the model is still the stage's input, also when training will resume."""
         self.job, self.strategy = job, vars(self).get("strategy") or Strategy(job, undo)
+        undo.callback(self.strategy.release_buckets)
         self._neighbours = job.team.in_groups(size) if (size := job.resources.context_parallel) > 1 else None
         self.engine = self.attach_engine(self.bare_model, undo)
         together = job.resources.context_parallel
@@ -162,29 +163,34 @@ class Adapter(Placed):
             model.zero_grad()
             self._take_figures(logged)
         self._require_finite("loss", loss)
-        self.strategy.sum_gradients(self._stepped_weights())
         # The next epoch's order may be drawn from it.
         self.share_random_state()
         return loss
 
     def _stepped_weights(self) -> list[torch.Tensor]:
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        """List the optimiser's weights in the model's order, so that DDP's buckets fill one after another."""
+        places = {weight: place for place, weight in enumerate(self.model.parameters())}
+        stepped = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        return sorted(stepped, key=lambda weight: places.get(weight, len(places)))
 
     def _seed(self, *more: int) -> None:
         entropy = [self.args.seed, self.state.global_step, *more]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
     def _accumulate(self, model: torch.nn.Module, batch: Batch, logged: dict[str, int]) -> torch.Tensor | None:
-        """The batch's loss, with this rank's gradient in the model. None if it has to be tried in smaller parts."""
+        """Compute the batch's gradient and return its loss, or None if a rank must try again in smaller parts."""
+        stepped = self._stepped_weights()
         # Transformers clears only the model's gradients, and a trainer may step further weights, such as a critic's.
-        for weight in set(self._stepped_weights()) - set(model.parameters()):
+        for weight in set(stepped) - set(model.parameters()):
             weight.grad = None
+        self.strategy.start_step(stepped)
         units, weights = self.units(batch), self.unit_weights(batch)
         parts, fillers, copies = [list(range(len(units)))], list[Part](), self.job.team.size
         if not self.why_whole():
             parts, fillers = self.passes.own(units, self.units_with_gradient(batch, len(units)))
             copies = self.passes.ranks_a_part
         done = Done(zlib.crc32(b"".join(sequence.tobytes() for unit in units for sequence in unit)))
+        is_out_of_memory = False
         for index, part in enumerate([*fillers, *parts]):
             is_filler, share = index < len(fillers), float(weights[part].sum() / max(weights.sum(), 1))
             try:
@@ -194,11 +200,16 @@ class Adapter(Placed):
             except (RuntimeError, MemoryError) as error:
                 is_whole = bool(self.why_whole())
                 self.passes.shrink(*((1, error, "a batch that cannot be split") if is_whole else (len(part), error)))
-                return None
+                is_out_of_memory = True
+                break
             if is_filler:
                 self._take_figures(logged)
             else:
                 done.add(share, loss)
+        self.strategy.sum_gradients(stepped)
+        # The sum then includes an incomplete gradient, so every rank starts the step again.
+        if any(self.job.team.gather(is_out_of_memory)):
+            return None
         loss, figures = done.of_all(self._take_figures(logged), self.job.team, copies)
         for name, values in figures.items():
             self._metrics["train"][name] += values

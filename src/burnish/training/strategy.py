@@ -11,11 +11,13 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from burnish.models.placing import place
 from burnish.models.quantising import quantise
 from burnish.team import LONGEST_WAIT, Team
 from burnish.training import state_files
+from burnish.training.ddp import GradientReducer
 from burnish.training.job import Job
 
 T = TypeVar("T")
@@ -26,6 +28,7 @@ class Strategy:
 
     def __init__(self, job: Job, undo: ExitStack) -> None:
         self.job, self.team = job, job.team
+        self._reducer: GradientReducer | None = None
 
     def take(self, model: torch.nn.Module, companions: Sequence[torch.nn.Module]) -> None:
         """The trainer's model, with the frozen ones that its loss reads."""
@@ -40,22 +43,36 @@ class Strategy:
         """A forward pass that a backward one will follow."""
         return compute()
 
+    def start_step(self, weights: Iterable[torch.Tensor]) -> None:
+        """Prepare to sum the gradients of `weights`, given in the order of the forward pass."""
+        if self.team.size == 1:
+            return
+        # FSDP sums the gradients of its own shards.
+        whole = [weight for weight in weights if weight.requires_grad and not isinstance(weight, DTensor)]
+        # A callback may freeze or unfreeze weights between steps.
+        if self._reducer and set(self._reducer.weights) != set(whole):
+            self.release_buckets()
+        if whole and not self._reducer:
+            self._reducer = GradientReducer(whole, self.team)
+
     def backward(self, loss: torch.Tensor, is_last: bool) -> None:
+        """Add the loss's gradient. The step's last pass overlaps with the sum over the ranks."""
+        # Under FSDP the sum waits, since NCCL can deadlock if ranks interleave two groups' collectives differently.
+        if is_last and self._reducer and not self.in_lockstep:
+            self._reducer.start()
         loss.backward()
 
     def sum_gradients(self, weights: Iterable[torch.Tensor]) -> None:
-        if self.team.size == 1:
-            return
-        weights = list(weights)
-        # A weight that no rank used keeps no gradient, as in one process, where the optimiser then skips it.
-        reached = self.team.gather([weight.grad is not None for weight in weights])
-        sums = []
-        for weight, *is_reached in zip(weights, *reached, strict=True):
-            if any(is_reached):
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                sums.append(self.team.tensors.allreduce([weight.grad]))
-        for one in sums:
-            one.wait()
+        """Complete the sum over the ranks. Every rank must call this, also one whose passes were none or failed."""
+        self.start_step(weights)
+        if self._reducer:
+            self._reducer.finish()
+
+    def release_buckets(self) -> None:
+        """Free the memory in which the gradients are summed."""
+        if self._reducer:
+            self._reducer.close()
+        self._reducer = None
 
     def clip(self, model: torch.nn.Module, most: float) -> torch.Tensor:
         """The gradient's norm before."""

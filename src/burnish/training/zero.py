@@ -61,8 +61,8 @@ class Zero(Strategy):
         self.engine.set_gradient_accumulation_boundary(is_last)
         self.engine.backward(loss * self.team.size)  # it takes the ranks' mean
 
-    def sum_gradients(self, weights: Iterable[torch.Tensor]) -> None:
-        """The backward passes have."""
+    def start_step(self, weights: Iterable[torch.Tensor]) -> None:
+        """Do nothing: DeepSpeed sums the gradients itself, in the backward pass."""
 
     def clip(self, model: torch.nn.Module, most: float) -> torch.Tensor:
         """Its step clips. For a norm that is not finite it gives -1."""
