@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
@@ -22,9 +23,22 @@ from burnish.engine.tree import PrefixTree
 from burnish.engine.varlen import Branches, varlen_fault
 
 IMPLEMENTATION = "burnish_prefix_tree"
+# Not cuDNN's, which builds a plan for each new shape. Nearly every block has a new one.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # (batch, head, query position, key position) -> whether the query sees the key
 Rule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A causal rule that hides nothing more in a sequence of up to `size` tokens: a sliding window, or chunks."""
+
+    rule: Rule
+    size: int
+
+    def __call__(self, batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return self.rule(batch, head, query, key)
 
 
 class Unsupported(Exception):
@@ -49,9 +63,10 @@ class Kernel:
             key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
         if not self.softcap:
             grouped = query.shape[1] != key.shape[1]
-            return scaled_dot_product_attention(
-                query, key, value, sees, self.dropout, sees is None, scale=self.scale, enable_gqa=grouped
-            )
+            with sdpa_kernel(_BACKENDS):
+                return scaled_dot_product_attention(
+                    query, key, value, sees, self.dropout, sees is None, scale=self.scale, enable_gqa=grouped
+                )
         if sees is None:
             sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
         return dropout(self.weights(query @ key.mT, query.shape[-1], sees).to(value.dtype), self.dropout) @ value
@@ -97,10 +112,13 @@ class TreeLayout:
         ]
         self.positions, self.ends = to_device(tree.positions, device), to_device(tree.ends, device)
         self.branches = Branches(tree, device) if device.type == "cuda" else None
+        self.longest = int(tree.positions.max()) + 1
         self.observe = observe
         self.remarks: set[str] = set()  # for the user, on how attention ran
 
     def under(self, rule: Rule) -> Attend:
+        if isinstance(rule, Window) and self.longest <= rule.size:
+            rule = causal_mask_function
         masks = cache(lambda: list(self._masks(rule)))
         query_counts = [block.stop - block.start for block in self.blocks]
 
@@ -108,12 +126,10 @@ class TreeLayout:
             if self.observe:
                 self.observe(key, value)
             # The kernel takes only half precision. A model in float32 is probed without autocast, and trained with it.
-            is_plain = rule is causal_mask_function and not (kernel.softcap or kernel.dropout)
-            if self.branches and is_plain and value.dtype.itemsize == 2:
-                fault = varlen_fault(value.device, value.dtype, query.shape[1], key.shape[1], key.shape[3])
-                if fault is None and key.shape == value.shape:
+            if self.branches and value.dtype.itemsize == 2:
+                if (reason := _why_not_varlen(rule, kernel, query, key, value)) is None:
                     return self.branches(query, key, value, kernel.scale)
-                self.remarks.add(f"The variable-length attention kernel is not used, since {fault or 'widths differ'}.")
+                self.remarks.add(f"The variable-length attention kernel is not used, since {reason}.")
             # One gather and a split, since each slice's backward would fill a tensor of the full size.
             keys, values = (x.index_select(2, self.keys).split(self.key_counts, dim=2) for x in (key, value))
             blocks = zip(query.split(query_counts, dim=2), keys, values, masks(), strict=True)
@@ -129,6 +145,20 @@ class TreeLayout:
             queries = keys[len(block.ancestors) :, None]
             descends = (keys <= queries) & (queries < self.ends[keys])
             yield descends & allowed(rule, self.positions[queries], self.positions[keys])
+
+
+def _why_not_varlen(
+    rule: Rule, kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> str | None:
+    if isinstance(rule, Window):
+        return f"a sequence is longer than a layer's window of {rule.size} tokens"
+    if rule is not causal_mask_function:
+        return "the model has its own rule for which tokens see which"
+    if kernel.softcap or kernel.dropout:
+        return "the model's attention has soft-capping or dropout"
+    if key.shape != value.shape:
+        return "the model's keys and values differ in width"
+    return varlen_fault(value.device, value.dtype, query.shape[1], key.shape[1], key.shape[3])
 
 
 def allowed(rule: Rule, query_positions: torch.Tensor, key_positions: torch.Tensor) -> torch.Tensor:
@@ -148,9 +178,19 @@ def laid_out(layout: Layout) -> Iterator[None]:
         _layout.reset(token)
 
 
-def _mask(*, mask_function: Rule, use_vmap: bool = False, **_: Any) -> Attend:
+def _mask(
+    *,
+    mask_function: Rule,
+    use_vmap: bool = False,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = False,
+    **_: Any,
+) -> Attend:
     if use_vmap:
         raise Unsupported("its attention mask depends on more than positions")
+    # By these two, Transformers' own attention knows when a window is as good as none.
+    if local_size and allow_is_causal_skip:
+        mask_function = Window(mask_function, local_size)
     return _layout.get().under(mask_function)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from inspect import signature
 from itertools import accumulate
 
 import numpy as np
@@ -28,17 +29,23 @@ class Branches:
     ) -> torch.Tensor:
         """[1, heads, tokens, width] each -> [1, tokens, heads, width]."""
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-        # Under autocast queries and keys come in float32. A shared node's gradients are summed in float32 too.
-        output = self.kernel(
-            query.to(value.dtype).contiguous(),
-            *(x.float().index_select(0, self.keys).to(value.dtype) for x in (key, value)),
-            *self.bounds,
-            *self.longest,
-            scale=scale,
-            window_size=(-1, 0),
-            enable_gqa=query.shape[1] != key.shape[1],
-        )
+        # A shared node's gradients are summed in float32. Under autocast, queries and keys come in float32 too.
+        dtype, groups = value.dtype, query.shape[1] // key.shape[1]
+        key, value = (x.float().index_select(0, self.keys) for x in (key, value))
+        options: dict[str, object] = {"scale": scale, "window_size": (-1, 0)}
+        if _takes_grouped_heads(self.kernel):
+            options["enable_gqa"] = groups > 1
+        elif groups > 1:
+            key, value = (x.repeat_interleave(groups, dim=1) for x in (key, value))
+        states = (x.to(dtype).contiguous() for x in (query, key, value))
+        output = self.kernel(*states, *self.bounds, *self.longest, **options)
         return torch.as_tensor(output)[None]
+
+
+@cache
+def _takes_grouped_heads(kernel: Callable[..., object]) -> bool:
+    """Return whether several query heads can share a key head. In PyTorch 2.11 they cannot."""
+    return "enable_gqa" in signature(kernel).parameters
 
 
 @cache
@@ -59,7 +66,7 @@ def varlen_fault(device: torch.device, dtype: torch.dtype, heads: int, key_heads
         try:
             found = Branches(tree, device)(states[0], states[1], states[2], None)
             ours, plain = ([x, *torch.autograd.grad(x.square().sum(), states)] for x in (found, expected))
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             return f"it fails here ({str(error).splitlines()[0][:120]})"
     if all((a - b).float().norm() <= 0.03 * b.float().norm() for a, b in zip(ours, plain, strict=True)):
         return None
