@@ -1,10 +1,13 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from stage_runs import SHORT, Recorder, edit_json, run
 from transformers import MixtralConfig, MixtralForCausalLM
 
 from burnish.errors import Interrupted
+from burnish.training import checkpoints
+from burnish.training.placed import Placed
 from burnish.watch import Watch
 
 EPOCHS = {"learning_rate": 1e-3, "num_train_epochs": 3}
@@ -139,3 +142,32 @@ def test_finished_answers_are_kept(tmp_path, tuned, requests_data, kind):
 def test_another_seed_gives_other_weights(tmp_path, inputs):
     settings = {"trainer": {"max_steps": 2}}
     assert len({run("sft", settings, tmp_path / str(seed), seed=seed, **inputs("sft")).weights for seed in (0, 1)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("resources", "save_seconds", "steps"),
+    [
+        ({}, 1, [2, 4, 6]),
+        ({}, 12, [2, 6]),
+        ({"checkpoint_minutes": 3}, 12, [3, 6]),
+        ({"checkpoint_minutes": 10}, 1, []),
+    ],
+    ids=str,
+)
+def test_the_interval_follows_the_cost_of_a_checkpoint_unless_it_is_set(
+    tmp_path, tiny, requests_data, monkeypatch, resources, save_seconds, steps
+):
+    """On a clock of the test's own, by which a step takes a minute."""
+    now, saved, save = [0], [], Placed._save_checkpoint
+
+    def slow_save(trainer, *arguments):
+        saved.append(trainer.state.global_step)
+        now.append(now[-1] + save_seconds)
+        save(trainer, *arguments)
+
+    monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: now[-1]))
+    monkeypatch.setattr(Placed, "_save_checkpoint", slow_save)
+    reporter = Recorder(on_step=lambda _: now.append(now[-1] + 60))
+    settings = {"batch_size": 1, "trainer": {"max_steps": 7}}
+    run("sft", settings, tmp_path, resources=resources, reporter=reporter, base=tiny, data=requests_data)
+    assert saved == steps

@@ -81,9 +81,7 @@ def write_specs(graph: Graph) -> None:
     folder = root / "out" / graph.recipe.name / PLAN
     for step in graph.steps.values():
         write_text(root / step.spec_file, step.spec.text())
-    resources = {
-        name: entry.resources.model_dump(exclude_defaults=True) for name, entry in graph.recipe.entries.items()
-    }
+    resources = {name: entry.resources.model_dump(exclude_unset=True) for name, entry in graph.recipe.entries.items()}
     write_json(folder / _CIRCUMSTANCES, {"recipe": graph.recipe.document.name, "resources": resources})
     for file in set(folder.iterdir()) - {
         folder / _CIRCUMSTANCES,
@@ -93,7 +91,7 @@ def write_specs(graph: Graph) -> None:
 
 
 def write_variant_spec(graph: Graph, step: Step, command: str) -> None:
-    root, resources = graph.recipe.workspace.root, {step.spec.stage: step.resources.model_dump(exclude_defaults=True)}
+    root, resources = graph.recipe.workspace.root, {step.spec.stage: step.resources.model_dump(exclude_unset=True)}
     write_text(root / step.spec_file, step.spec.text())
     circumstances: dict[str, object] = {
         "recipe": graph.recipe.document.name,

@@ -12,6 +12,10 @@ from burnish.storage import read_json, write_json
 from burnish.training.adapter import Adapter
 
 _SIZES = "complete.json"
+# Unless the recipe sets an interval, training runs this many times as long as a checkpoint takes between two of them.
+_WORK_PER_SAVE, _LEAST_SECONDS = 20, 120
+# Until a save has been timed: a weight and Adam's two moments, written to a slow disk.
+_BYTES_PER_WEIGHT, _BYTES_PER_SECOND = 12, 200e6
 
 
 class Checkpoints(TrainerCallback):
@@ -19,6 +23,8 @@ class Checkpoints(TrainerCallback):
         self.trainer, self.job = trainer, trainer.job
         self.saved_step = 0
         self._saved_at = time.monotonic()
+        trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+        self._save_seconds = trained * _BYTES_PER_WEIGHT / _BYTES_PER_SECOND
 
     def newest(self) -> str | None:
         team, folder = self.job.team, self.job.checkpoints
@@ -39,14 +45,20 @@ class Checkpoints(TrainerCallback):
 
     def _is_due(self) -> bool:
         resources, steps = self.job.resources, self.trainer.state.global_step - self.saved_step
-        minutes = (time.monotonic() - self._saved_at) / 60
-        return minutes >= resources.checkpoint_minutes or steps >= (resources.checkpoint_steps or float("inf"))
+        is_late = time.monotonic() - self._saved_at >= self.interval()
+        return is_late or steps >= (resources.checkpoint_steps or float("inf"))
+
+    def interval(self) -> float:
+        """Return the seconds between checkpoints: the recipe's, or enough that saving takes about 5% of the time."""
+        if "checkpoint_minutes" in self.job.resources.model_fields_set:
+            return 60 * self.job.resources.checkpoint_minutes
+        return max(_LEAST_SECONDS, _WORK_PER_SAVE * self._save_seconds)
 
     def save(self) -> None:
         step, team = self.trainer.state.global_step, self.job.team
         if step <= self.saved_step:
             return
-        folder = self.job.checkpoints / f"checkpoint-{step}"
+        folder, started = self.job.checkpoints / f"checkpoint-{step}", time.monotonic()
         try:
             self.trainer._save_checkpoint(self.trainer.model, None)
             team.wait()
@@ -61,6 +73,7 @@ class Checkpoints(TrainerCallback):
             raise
         team.publish(folder / _SIZES)
         self.saved_step, self._saved_at = step, time.monotonic()
+        self._save_seconds = self._saved_at - started
         names = team.from_first(lambda: [one.name for one in _newest_first(self.job.checkpoints)])
         for old in names[max(1, self.job.resources.keep_checkpoints) :]:
             team.remove(self.job.checkpoints / old)
