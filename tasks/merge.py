@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from burnish import markdown
 from burnish.kinds.context import Context
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage
-from burnish.settings import Shorthand
+from burnish.settings import SaveDtype, Shorthand
 
 
 class Ingredient(Shorthand):
@@ -25,6 +25,7 @@ class Merge(Stage):
     model: str = Field(BASE, min_length=1)
     density: float = Field(0.2, gt=0, le=1)
     scale: PositiveFloat = 1.0
+    save_dtype: SaveDtype = "auto"  # by default, the widest of the models'
 
     @model_validator(mode="after")
     def _suits_the_method(self) -> Self:
@@ -53,7 +54,7 @@ class Merge(Stage):
             "slerp": lambda tensors: blending.slerp(tensors[0], tensors[1], shares[1]),
             "ties": lambda tensors: blending.ties(tensors[:-1], tensors[-1], shares, self.density, self.scale),
         }
-        count = blending.blend(folders, formulas[self.method], context.out / "model", context.reporter)
+        count = blending.blend(folders, formulas[self.method], context.out / "model", context.reporter, self.save_dtype)
         table = markdown.table(("model", "share"), ((one.model, f"{one.weight / total:.3g}") for one in self.models))
         summary = f"{self.method} merge of {', '.join(one.model for one in self.models)}"
         return Result({"tensors": count}, f"A {markdown.escape(summary)}.\n\n{table}", summary)

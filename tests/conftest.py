@@ -57,3 +57,17 @@ def tuned(tmp_path_factory, tiny, requests_data):
 
     settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 8}}
     return run("sft", settings, tmp_path_factory.mktemp("tuned"), base=tiny, data=requests_data).out / "model"
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory, tiny, tuned, requests_data, pairs_data):
+    """For a kind. The pairs' lengths differ widely, and so do the ranks' counts of distinct tokens."""
+    from stage_runs import painting_pairs, store
+
+    steps = [
+        {"prompt": one["prompt"], "completions": ["Paint", one["rejected"][0]["content"]], "labels": [True, i % 2 == 0]}
+        for i, one in enumerate(painting_pairs()[:24])
+    ]
+    data = dict.fromkeys(("reward", "dpo", "kto", "orpo", "cpo", "bco"), pairs_data)
+    data["prm"] = store(tmp_path_factory.mktemp("steps"), train=steps)
+    return lambda kind: {"base": tuned, "tiny": tiny, "data": data.get(kind, requests_data)}

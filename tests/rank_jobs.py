@@ -1,6 +1,6 @@
 """What tests run inside a rank, which cannot import a test's own module."""
 
-from dataclasses import replace
+import weakref
 
 import torch
 from stage_runs import stage
@@ -8,15 +8,28 @@ from teams import run_stage
 from transformers import TrainerCallback
 
 from burnish.engine.spread import from_all
-from burnish.models.hardware import Hardware
+from burnish.models import saving, weight_files
+from burnish.training import results
 from burnish.training.fsdp import Fsdp
 from burnish.training.sft import SftTrainer
 
 
-def in_bfloat16(team, *arguments):
-    like_a_gpu = replace(Hardware.named("cpu"), bfloat16=True, checkpointing=True)
-    Hardware.named = lambda *_: like_a_gpu
-    return run_stage(team, *arguments)
+def largest_while_saving(team, folder, given):
+    """The bytes of the model, and the most that the first rank holds in whole tensors while it saves and checks it."""
+    weight_files.SHARD_BYTES, alive, most = 20_000, weakref.WeakSet(), [0]
+
+    def counted(function):
+        def call(*arguments):
+            alive.add((tensor := function(*arguments)).untyped_storage())
+            most.append(sum(storage.nbytes() for storage in alive))
+            return tensor
+
+        return call
+
+    results.whole = counted(results.whole)
+    saving.round_stochastically = counted(saving.round_stochastically)
+    ran = run_stage(team, "sft", {"trainer": {"max_steps": 1, "learning_rate": 1e-3}}, folder, given)
+    return sum(file.stat().st_size for file in ran.out.glob("model/*.safetensors")), max(most)
 
 
 def held_while_loading(team, folder, given):

@@ -3,6 +3,7 @@
 import json
 import random
 import runpy
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,15 @@ SHORT = {"max_new_tokens": 20}
 
 def make_model(folder):
     runpy.run_path(str(ROOT / "params" / "smoke" / "make_model.py"))["make_model"](folder)
+
+
+def bfloat16_copy(model, folder):
+    """The model as published ones are stored."""
+    from transformers import AutoModelForCausalLM
+
+    shutil.copytree(model, folder)
+    AutoModelForCausalLM.from_pretrained(model, use_kernels=False).bfloat16().save_pretrained(folder)
+    return folder
 
 
 def turn(role, content):

@@ -31,6 +31,7 @@ class Shorthand(Settings):
 
 
 Precision = Literal["auto", "bfloat16", "float32"]
+SaveDtype = Literal["auto", "bfloat16", "float32"]
 
 
 class Resources(Settings):
@@ -48,7 +49,7 @@ class Resources(Settings):
     gradient_checkpointing: bool | None = None
     activation_offloading: bool = False
     shared_prefix: bool = True
-    checkpoint_minutes: PositiveFloat = 10
+    checkpoint_minutes: PositiveFloat = 10  # counts only if it is set. Otherwise the cost of a save decides.
     checkpoint_steps: PositiveInt | None = None
     keep_checkpoints: NonNegativeInt = 0
     reward_timeout: PositiveFloat = 300

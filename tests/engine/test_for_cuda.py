@@ -1,44 +1,126 @@
 """What can be shown on a CPU of the code that is there for CUDA."""
 
-from itertools import pairwise
-
 import numpy as np
+import pytest
 import torch
+from pretend_gpu import use_varlen_kernel, varlen_kernel
 from stage_runs import Recorder
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.masking_utils import causal_mask_function
+from transformers.utils import enable_tf32
 
+from burnish.engine import attention
 from burnish.engine.attention import Kernel, TreeLayout
+from burnish.engine.decoder import Decoder
 from burnish.engine.generation import Generation, Request
 from burnish.engine.head import Head, serve_shared
+from burnish.engine.picking import Answer
 from burnish.engine.probe import accelerate
-from burnish.engine.sampler import BuiltinSampler
+from burnish.engine.sampler import BuiltinSampler, tokens_that_fit
 from burnish.engine.tree import PrefixTree
 from burnish.engine.varlen import Branches, varlen_fault
+from burnish.models.hardware import Hardware
+from burnish.models.loading import load_model
+from burnish.models.source import ModelSource
 
 CPU = torch.device("cpu")
 TREE = PrefixTree.of([np.array(ids) for ids in ([1, 2, 3, 4, 5], [1, 2, 6, 7], [1, 2, 6, 8, 9], [3, 3], [1, 2])])
 
 
-def one_sequence_at_a_time(query, key, value, query_bounds, key_bounds, *_, scale, window_size, enable_gqa):
-    """What FlashAttention's variable-length kernel computes."""
-    assert window_size == (-1, 0)
-    outputs = []
-    for queries, keys in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
-        q, k, v = (x[slice(*span)].transpose(0, 1) for x, span in ((query, queries), (key, keys), (value, keys)))
-        sees = causal_lower_right(q.shape[1], k.shape[1])._materialize(CPU)
-        outputs.append(scaled_dot_product_attention(q, k, v, sees, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
-    return torch.cat(outputs)
+def kernel_of_pytorch_2_11(query, key, value, *bounds, scale, window_size):
+    assert query.shape[1] == key.shape[1] == value.shape[1]
+    return varlen_kernel(query, key, value, *bounds, scale=scale, window_size=window_size, enable_gqa=False)
 
 
-def test_branches_as_variable_length_sequences_give_the_trees_attention():
+@pytest.mark.parametrize("kernel", [varlen_kernel, kernel_of_pytorch_2_11])
+def test_branches_as_variable_length_sequences_give_the_trees_attention(kernel):
     states = [torch.randn(1, heads, len(TREE.tokens), 8) for heads in (4, 2, 2)]
     expected = TreeLayout(TREE, CPU).under(causal_mask_function)(Kernel(0.3, 0, None), *states)
-    assert torch.allclose(Branches(TREE, CPU, one_sequence_at_a_time)(*states, 0.3), expected, atol=1e-6)
+    assert torch.allclose(Branches(TREE, CPU, kernel)(*states, 0.3), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("window", "uses_kernel"), [(20, True), (19, False)])
+def test_a_window_keeps_the_kernel_until_a_sequence_outgrows_it(monkeypatch, window, uses_kernel):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model("mistral", vocab_size=64, num_hidden_layers=1, sliding_window=window, **sizes)
+    model, ids = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), torch.arange(3, 23)[None]
+    expected, reporter, calls = model(ids).logits, Recorder(), []
+    accelerate(model, reporter)
+    use_varlen_kernel(
+        monkeypatch, lambda *given, **options: calls.append(1) or kernel_of_pytorch_2_11(*given, **options)
+    )
+    assert torch.allclose(model(ids).logits, expected, atol=0.02)
+    assert bool(calls) == uses_kernel
+    assert reporter.said("longer than a layer's window of 19 tokens") != uses_kernel
+
+
+def test_neither_the_blocks_nor_the_plain_pass_use_cudnns_attention(tiny, monkeypatch):
+    allowed = []
+
+    def watched(*arguments, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return scaled_dot_product_attention(*arguments, **options)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    Kernel(None, 0, None)(*torch.randn(3, 1, 2, 5, 8), None)
+    load_model(ModelSource(str(tiny)), "language", torch.float32, CPU)(torch.tensor([[5, 6]]))
+    assert allowed == [False] * 3
+
+
+def test_tf32_does_not_make_the_probe_blame_the_model(tiny, request):
+    def as_tf32_would(_module, _inputs, output):
+        is_coarse = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return output * (1 + 2**-10 * torch.randn_like(output)) if is_coarse else output
+
+    model, reporter = AutoModelForCausalLM.from_pretrained(tiny, use_kernels=False), Recorder()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(as_tf32_would)
+    request.addfinalizer(lambda: enable_tf32(False))
+    enable_tf32(True)
+    assert accelerate(model, reporter) is not None
+    assert reporter.notes == []
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_the_samplers_cache_follows_the_model_and_the_free_memory():
+    def llama_8b(key_heads):
+        sizes = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+        with torch.device("meta"):
+            config = AutoConfig.for_model("llama", num_key_value_heads=key_heads, **sizes)
+            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+    assert Hardware.planned().cached_tokens is None
+    grouped, ungrouped = llama_8b(8), llama_8b(32)
+    assert tokens_that_fit(grouped, 120 * 2**30) > 2**16
+    assert 2**30 < tokens_that_fit(ungrouped, 8 * 2**30) * 32 * 4096 * (4 + 2) <= 4 * 2**30
+
+
+def test_a_decoding_step_does_not_convert_the_cached_keys(tiny):
+    converted = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            if operation in (torch.ops.aten._to_copy.default, torch.ops.aten.to.dtype) and arguments[0].dim() == 4:
+                converted.append(arguments[0].shape)
+            return operation(*arguments, **options or {})
+
+    model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16, use_kernels=False)
+    decoder = Decoder(accelerate(model, Recorder()), Generation(temperature=0), [], rows=2, trunk=0)
+    steps = decoder.steps([Answer(Request(list(range(first, first + 40)), [0]), 2) for first in (3, 4)])
+    with torch.no_grad():
+        next(steps)
+        with Watching():
+            next(steps)
+    # Keys are [rows, heads, tokens, width].
+    assert converted
+    assert max(shape[2] for shape in converted) < 40
 
 
 def test_a_device_without_the_kernel_gets_the_blocks_and_a_remark():

@@ -54,7 +54,7 @@ def test_the_update_is_that_of_one_process_up_to_rounding(
     tmp_path, tuned, requests_data, pairs_data, method, team, layout
 ):
     (kind, settings), options = METHODS[method], team_of(team, layout)
-    settings = settings | {"trainer": SGD}
+    settings = settings | {"trainer": SGD, "save_dtype": "float32"}
     # The same weights for those that are merged into bfloat16 and those that are merged into the files'.
     base = rounded(tuned, tmp_path / "base")
     given = {"base": base, "data": requests_data if kind == "sft" else pairs_data}

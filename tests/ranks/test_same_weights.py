@@ -59,7 +59,7 @@ CASES = [
 
 
 def assert_same(folder, kind, settings, resources, given):
-    settings = settings | {"trainer": SGD | settings.get("trainer", {})}
+    settings = settings | {"trainer": SGD | settings.get("trainer", {}), "save_dtype": "float32"}
     alone = run(kind, settings, folder / "alone", **given)
     together = run_ranks(kind, settings, folder / "together", resources=resources, **given)
     assert gap(alone.out / "model", together.out / "model") < 1e-5 < gap(alone.out / "model", given["base"]) / 5

@@ -101,7 +101,9 @@ def test_context_parallelism_and_offloading_shrink_a_long_row(memory):
 
 def test_second_models_are_counted_as_they_are_held(memory):
     grpo, kept_near = REWARDED, REWARDED | {"trainer": {"beta": 0.1}}
-    assert for_each_weight(memory("grpo", kept_near), memory("grpo", grpo)) == 4
+    assert for_each_weight(memory("grpo", kept_near), memory("grpo", grpo)) == 2
+    synced = REWARDED | {"trainer": {"beta": 0.1, "sync_ref_model": True}}
+    assert for_each_weight(memory("grpo", synced), memory("grpo", grpo)) == 4
     assert memory("grpo", kept_near | LORA) == memory("grpo", grpo | LORA)
     scored = {"rewards": [{"model": "other"}]}
     assert for_each_weight(memory("grpo", scored, **FSDP), memory("grpo", grpo, **FSDP)) == 1.87  # it has no LM head
@@ -120,7 +122,7 @@ def test_an_evaluation_holds_its_rewards_beside_the_model_and_its_judge_after_it
         == memory("evaluate", REWARDED, **FSDP)._replace(host=plain.host)
     )
     assert for_each_weight(memory("evaluate", {"rewards": [{"model": "other"}]}), plain) == 1.87
-    assert 2 * WEIGHTS < memory("evaluate", {"metrics": ["loss"]}).device < plain.device
+    assert 2 * WEIGHTS < memory("evaluate", {"metrics": ["loss"]}).device < 2.5 * WEIGHTS
 
 
 def test_vllm_takes_its_share_of_the_device(memory):
@@ -214,9 +216,9 @@ def test_check_says_that_it_cannot_see_a_cluster(burnish, tiny_recipe, monkeypat
 
 def test_check_warns_if_the_ram_cannot_hold_what_the_gpus_have_trained(burnish, tiny_recipe, monkeypatch):
     monkeypatch.setattr(devices, "_cuda", lambda: [devices.Device("cuda", f"GPU-{index}") for index in range(2)])
-    monkeypatch.setattr(devices, "memory_of", lambda device: 80 * GB if device.type == "cuda" else 16 * GB)
+    monkeypatch.setattr(devices, "memory_of", lambda device: 80 * GB if device.type == "cuda" else 8 * GB)
     shutil.copy(SMALL / "config.json", Path("small"))
     said = burnish(
         "check", recipe=tiny_recipe.replace("RESOURCES", "{devices: 2, strategy: fsdp}").replace("64", "8, lora: true")
     )
-    assert re.search(r"sft may run out of RAM. This machine needs about 3\d.\d GB of RAM, and has 16.0 GB", said.out)
+    assert re.search(r"sft may run out of RAM. This machine needs about 1\d.\d GB of RAM, and has 8.0 GB", said.out)

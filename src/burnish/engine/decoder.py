@@ -109,7 +109,11 @@ def _all_picked(thread: Thread, token: int) -> bool:
 
 
 class _Cache:
-    """The trunk's keys and values once, and each row's own from there on."""
+    """The trunk's keys and values once, and each row's own from there on.
+
+    Keys are held in float32. In half precision their products would be off by enough to change what is sampled, and
+    converting them at each step would cost more than the attention itself.
+    """
 
     def __init__(self, rows: int, trunk_length: int, device: torch.device) -> None:
         self.rows, self.trunk_length, self.device = rows, trunk_length, device
@@ -156,11 +160,13 @@ class _Prompts:
 
         def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             if (layer := next(self.layers)) == len(cache.trunk):
-                cache.trunk.append(tuple(x[:, :, : cache.trunk_length].contiguous() for x in (key, value)))
+                cache.trunk.append(tuple(x[:, :, : cache.trunk_length].contiguous() for x in (key.float(), value)))
             if self.known:
-                key, value = (torch.cat(pair, dim=2) for pair in zip(cache.trunk[layer], (key, value), strict=True))
+                trunk_key, trunk_value = cache.trunk[layer]
+                key, value = torch.cat([trunk_key.to(key.dtype), key], dim=2), torch.cat([trunk_value, value], dim=2)
                 query = torch.nn.functional.pad(query, (0, 0, self.known, 0))
-            for held, new in zip(cache.own_states(layer, (key, value), *self.size), (key, value), strict=True):
+            states = key.float(), value
+            for held, new in zip(cache.own_states(layer, states, *self.size), states, strict=True):
                 held[row, :, column] = new[0].transpose(0, 1)[node]
             return in_tree(kernel, query, key, value)[:, self.known :]
 
@@ -186,6 +192,7 @@ class _NextTokens:
             return (x.transpose(0, 1).flatten(1, 2) @ states).unflatten(1, (rows, -1)).transpose(0, 1)
 
         def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            query, key = query.float(), key.float()
             own = cache.own_states(layer := next(self.layers), (key, value), rows, columns)
             for held, new in zip(own, (key, value), strict=True):
                 held[row, :, column] = new[0].transpose(0, 1).unflatten(0, (rows, width))
@@ -193,8 +200,6 @@ class _NextTokens:
             trunk_keys, trunk_values = (held[0] for held in cache.trunk[layer])
             # The query heads that share a key head pose as its tokens.
             grouped = query[0].unflatten(1, (rows, width)).transpose(0, 1).reshape(rows, key.shape[1], -1, key.shape[3])
-            grouped, keys, trunk_keys = grouped.float(), keys.float(), trunk_keys.float()
-            # In half precision a large product would be off by enough to change what is sampled.
             with torch.autocast(cache.device.type, enabled=False):
                 products = torch.cat([by_trunk(grouped, trunk_keys.mT), grouped @ keys.mT], dim=3)
             weights = kernel.weights(products.unflatten(2, (-1, width)), key.shape[3], sees[:, None, None])

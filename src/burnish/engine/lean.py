@@ -58,7 +58,7 @@ def lean_forward(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Forward
     """A leaner `forward` for a module that the model has called with `arguments`, if one gives the same."""
     if len(arguments) != 1 or not torch.is_tensor(x := arguments[0]):
         return None
-    if (x.device.type, x.dtype) != ("cpu", torch.float32) or torch.is_autocast_enabled("cpu"):
+    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return None
     # A sharded module has its weights only during its block's call.
     if any(isinstance(weight, DTensor) or weight.dtype != x.dtype for weight in module.parameters()):
@@ -69,8 +69,13 @@ def lean_forward(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Forward
     for candidate in _candidates(module, x.shape[-1]):
         ours, theirs = candidate(trial), module.forward(trial)
         if torch.is_tensor(theirs) and ((ours - theirs).norm(dim=-1) <= 1e-6 * theirs.norm(dim=-1)).all():
-            return candidate
+            return partial(_unless_autocast, candidate, module.forward)
     return None
+
+
+def _unless_autocast(lean: Forward, plain: Forward, x: torch.Tensor) -> torch.Tensor:
+    """Leave bfloat16 to the module's own code, whose rounding is the one that a GPU has."""
+    return plain(x) if torch.is_autocast_enabled("cpu") else lean(x)
 
 
 def _candidates(module: torch.nn.Module, width: int) -> Iterator[Forward]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from math import log2
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
@@ -13,7 +14,7 @@ from burnish.engine.picking import Answer, extend
 from burnish.engine.probe import accelerate
 from burnish.engine.shared import SharedPrefix
 from burnish.errors import UserError
-from burnish.models.hardware import Hardware
+from burnish.models.hardware import Hardware, free_memory
 from burnish.models.loading import context_length, fit_to_tokenizer, load_model
 from burnish.models.outputs import evaluating
 from burnish.models.source import ModelSource
@@ -27,7 +28,8 @@ class BuiltinSampler:
     model: PreTrainedModel
     engine: SharedPrefix | None
     stop_ids: Collection[int]
-    cached_tokens: int  # how many tokens' keys and values may be held at once
+    # How many tokens' keys and values may be held at once. None is as many as the GPU has room for.
+    cached_tokens: int | None
 
     @torch.no_grad()
     def __call__(
@@ -41,7 +43,8 @@ class BuiltinSampler:
             return []
         trunk = trunk_length(answers) if self.engine else 0
         length = max(len(answer.prompt) + answer.budget for answer in answers) - trunk
-        rows = min(len(answers), MAX_ROWS, max(1, self.cached_tokens // length))
+        cached_tokens = self.cached_tokens or tokens_that_fit(self.model, free_memory(self.model.device))
+        rows = min(len(answers), MAX_ROWS, max(1, cached_tokens // length))
         with evaluating(self.model):
             if self.engine:
                 steps = Decoder(self.engine, generation, self.stop_ids, rows, trunk).steps(answers)
@@ -96,6 +99,18 @@ class BuiltinSampler:
             )
         finally:
             self.model.generation_config = own_config
+
+
+def tokens_that_fit(model: PreTrainedModel, free_bytes: int) -> int:
+    """Return how many tokens the sampler can cache, and prefill in one pass, in half of `free_bytes`."""
+    config = model.config.get_text_config()
+    width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
+    key_width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
+    # Keys are in float32. A pass holds one block's activations, about ten times the model's width.
+    per_token = config.num_hidden_layers * key_width * (4 + model.dtype.itemsize) + 10 * width * 4
+    # A power of two, so that slightly less free memory does not change the batches, and with them the last bits.
+    return 2 ** int(log2(max(1, free_bytes / 2 / per_token)))
 
 
 def load_sampler(

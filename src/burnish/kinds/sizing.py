@@ -45,6 +45,8 @@ def training_workload(stage: "TrainingStage", source: ModelSource, rows: Rows | 
         has_reference=issubclass(trainer, LiveReference) and bool(getattr(config, "beta", True)),
         # A trainer that asks the engine's head for nothing calls the model's own.
         logits="whole" if trainer.head is Adapter.head else "chunks",
+        syncs_reference=getattr(config, "sync_ref_model", False),
+        save_dtype=stage.save_dtype,
     )
     return Workload(model, training)
 

@@ -20,7 +20,7 @@ from burnish.kinds.reading import SMOKE_ROWS, ReadingStage
 from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.stage import BASE, Input, Product, Result, Survey
 from burnish.kinds.training_card import training_result
-from burnish.settings import Resources, Validation
+from burnish.settings import Resources, SaveDtype, Validation
 from burnish.storage import read_json, write_json
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class TrainingStage(ReadingStage):
     validation: Validation | None = None
     keep_checkpoints: NonNegativeInt = 0  # evenly spaced steps, which stay as models
     save: Literal["model", "adapter"] = "model"
+    save_dtype: SaveDtype = "auto"  # by default, that of the model from which it starts
     callbacks: list[str] = Field(default_factory=list)
 
     @field_validator("callbacks")
@@ -182,6 +183,7 @@ class TrainingStage(ReadingStage):
             callbacks=[plugins.added("callback")[name] for name in self.callbacks],
             quantize=self.quantize,
             team=context.team,
+            save_dtype=self.save_dtype,
         )
 
     def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":

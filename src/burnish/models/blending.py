@@ -1,21 +1,23 @@
 """Make one model's weights from several models', a tensor at a time."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from math import ceil
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 
 from burnish.errors import UserError
+from burnish.models.rounding import narrow
+from burnish.models.source import ModelSource
+from burnish.models.weight_files import SHARD_BYTES, stored_dtype, write_shards
 from burnish.reporting import Reporter
+from burnish.settings import SaveDtype
 from burnish.storage import read_json, write_json
 
 Formula = Callable[[Sequence[torch.Tensor]], torch.Tensor]
-SHARD_BYTES = 2**30
 
 
 def linear(tensors: Sequence[torch.Tensor], shares: Sequence[float]) -> torch.Tensor:
@@ -51,36 +53,32 @@ def ties(
     return base + scale * total / weight.clamp(min=min(shares))
 
 
-def blend(models: Sequence[tuple[str, Path]], formula: Formula, out: Path, reporter: Reporter) -> int:
-    """Everything but the weights is the first model's. Gives the number of tensors."""
+def blend(
+    models: Sequence[tuple[str, Path]], formula: Formula, out: Path, reporter: Reporter, save_dtype: SaveDtype = "auto"
+) -> int:
+    """Write the merged model, and return its number of tensors. Everything but the weights is the first model's."""
     places = [_places(folder) for _, folder in models]
     for model, found in zip(models[1:], places[1:], strict=True):
         _require_alike(models[0], places[0], model, found)
     shutil.copytree(models[0][1], out, ignore=shutil.ignore_patterns("*.safetensors*"), copy_function=shutil.copyfile)
-    shard: dict[str, torch.Tensor] = {}
-    files: dict[str, str] = {}
-    dtypes: set[torch.dtype] = set()
-    size = 0
-    for done, name in enumerate(places[0], 1):
-        tensors = [_read(found[name][0], name) for found in places]
-        # In a narrower type than the widest, small changes would round back to the base's weights.
-        dtypes.add(dtype := reduce(torch.promote_types, (x.dtype for x in tensors)))
-        shard[name] = formula([x.float() for x in tensors]).to(dtype) if dtype.is_floating_point else tensors[0]
-        if not shard[name].isfinite().all():
-            raise UserError(f"The merged weight {name} is not finite.")
-        is_last = done == len(places[0])
-        if is_last or sum(tensor.nbytes for tensor in shard.values()) >= SHARD_BYTES:
-            file = "model.safetensors" if is_last and not files else f"model-{len(set(files.values())):05}.safetensors"
-            save_file(shard, out / file, {"format": "pt"})
-            files |= dict.fromkeys(shard, file)
-            size += sum(tensor.nbytes for tensor in shard.values())
-            shard = {}
-        reporter.progress(done, len(places[0]))
-    if not (out / "model.safetensors").exists():
-        write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
-    if {dtype for dtype in dtypes if dtype.is_floating_point} == {torch.float32}:
-        write_json(out / "config.json", read_json(out / "config.json") | {"dtype": "float32"})
-    return len(files)
+    widest = reduce(torch.promote_types, (stored_dtype(ModelSource(str(folder))) for _, folder in models))
+    dtype = widest if save_dtype == "auto" else getattr(torch, save_dtype)
+
+    def merged_tensors() -> Iterator[dict[str, torch.Tensor]]:
+        for done, name in enumerate(places[0], 1):
+            tensors = [_read(found[name][0], name) for found in places]
+            merged = formula([x.float() for x in tensors]) if tensors[0].is_floating_point() else tensors[0]
+            if not merged.isfinite().all():
+                raise UserError(f"The merged weight {name} is not finite.")
+            # A model in half precision keeps a few tensors in float32 on purpose.
+            if all(x.itemsize <= widest.itemsize for x in tensors):
+                merged = narrow(merged, dtype)
+            yield {name: merged}
+            reporter.progress(done, len(places[0]))
+
+    count = write_shards(merged_tensors(), out, SHARD_BYTES)
+    write_json(out / "config.json", read_json(out / "config.json") | {"dtype": str(dtype).removeprefix("torch.")})
+    return count
 
 
 Places = dict[str, tuple[Path, list[int]]]  # each tensor's file and shape

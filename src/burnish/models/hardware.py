@@ -19,7 +19,7 @@ class Hardware:
     bfloat16: bool  # compute in bfloat16. On CPUs without instructions for it, it is several times slower.
     checkpointing: bool  # trade a second forward pass for activation memory, unless the recipe says otherwise
     batch_tokens: int  # distinct tokens in a micro-batch
-    cached_tokens: int  # tokens in a sampler's cache
+    cached_tokens: int | None  # in a sampler's cache. On a GPU it is sized from the memory that is free.
 
     @classmethod
     def named(cls, device: str, precision: Precision = "auto") -> "Hardware":
@@ -34,7 +34,7 @@ class Hardware:
     @classmethod
     def planned(cls, device: str = "cuda", bfloat16: bool = True) -> "Hardware":
         """A CUDA device as it is described, which need not be here."""
-        return cls(torch.device(device), bfloat16, True, 8192, 2**16)
+        return cls(torch.device(device), bfloat16, True, 8192, None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -43,6 +43,11 @@ class Hardware:
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+
+
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that this process can still use on a GPU, counting those that PyTorch holds in reserve."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def keep_freed_memory() -> None:

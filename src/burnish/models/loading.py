@@ -15,7 +15,9 @@ from transformers import (
 from burnish.data.chat import ChatFormat
 from burnish.data.encoder import Encoder
 from burnish.errors import UserError
+from burnish.models.rounding import narrow
 from burnish.models.source import ModelSource
+from burnish.models.weight_files import stored_dtype
 
 # "new_score" is a reward model about to be trained, whose head may be missing.
 ModelHead = Literal["language", "score", "new_score"]
@@ -41,11 +43,29 @@ def load_encoder(source: ModelSource, chat: ChatFormat) -> Encoder:
 def load_model(
     source: ModelSource, head: ModelHead, dtype: torch.dtype | Literal["auto"], device: torch.device
 ) -> PreTrainedModel:
-    config = _config_for(source, head)
+    """Load a model in `dtype`, where "auto" is that of its files. A narrower type is reached by stochastic rounding."""
+    # cuDNN's attention builds a plan for each new shape, and our batches hardly ever repeat one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if getattr(_config_for(source, head), "quantization_config", None):
+        return _load(source, head, dtype)[0].to(device)
+    stored = stored_dtype(source)
+    model, fresh = _load(source, head, stored if dtype == "auto" else dtype)
+    if dtype not in ("auto", stored, torch.float32):
+        # Transformers has rounded to the nearest. In their own type the files are only mapped, which costs nothing.
+        with torch.random.fork_rng(devices=[]):
+            exact = dict(_load(source, head, stored)[0].named_parameters())
+        for name, weight in model.named_parameters():
+            if name not in fresh:
+                weight.data = narrow(exact[name].data, weight.dtype)
+    return model.to(device)
+
+
+def _load(source: ModelSource, head: ModelHead, dtype: torch.dtype | str) -> tuple[PreTrainedModel, set[str]]:
+    """Return the model, and the names of the weights of its new head."""
     try:
         model, found = _loader(head).from_pretrained(
             source.location,
-            config=config,
+            config=_config_for(source, head),
             dtype=dtype,
             use_safetensors=True,
             # Transformers would fetch compiled kernels from the Hub, which no recipe pins or agrees to run.
@@ -63,7 +83,7 @@ def load_model(
             f"The model {source.location} lacks {len(fresh)} of its weights, such as {fresh[0]}, "
             "which would start as random numbers. Check that its files are whole and match its config.json."
         )
-    return model.to(device)
+    return model, set(found["missing_keys"])
 
 
 def empty_model(source: ModelSource, head: ModelHead) -> PreTrainedModel:

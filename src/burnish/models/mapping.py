@@ -1,41 +1,37 @@
 """Load a model whose blocks take no memory yet: in their stored type, Transformers only maps weights from files."""
 
 import copy
-from collections.abc import Iterator
-from math import prod
-from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from safetensors import safe_open
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from burnish.errors import UserError
 from burnish.models.loading import ModelHead, is_reward_model, load_config, load_model
 from burnish.models.placing import blocks_of
+from burnish.models.rounding import narrow
 from burnish.models.source import ModelSource
-from burnish.storage import read_json
-
-_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+from burnish.models.weight_files import FLOAT_TYPES, stored_dtype, stored_tensors
 
 
 def load_unplaced(source: ModelSource, head: ModelHead, dtype: torch.dtype) -> PreTrainedModel:
-    """Once `place` has brought it to `dtype`, it is the model that a plain load in that type gives."""
-    random_state, stored = torch.get_rng_state(), dict(_stored(source))
-    # config.json may name another type than the files have.
-    largest = max(stored.values(), key=lambda tensor: prod(tensor.get_shape()), default=None)
-    stored_type = _TYPES.get(largest.get_dtype(), dtype) if largest else dtype
-    model = load_model(source, head, stored_type, torch.device("cpu"))
-    if (blocks := blocks_of(model)) is None:
+    """Load a model for `place`, which brings it to `dtype` and its device a block at a time."""
+    model = load_mapped(source, head, dtype)
+    if blocks_of(model) is None:
         raise UserError(f"The model {source.location} has no list of blocks, so it cannot be sharded or quantised.")
-    in_blocks = set(blocks.parameters())
+    return model
+
+
+def load_mapped(source: ModelSource, head: ModelHead, dtype: torch.dtype) -> PreTrainedModel:
+    """Load a model on the CPU as a plain load in `dtype` would, but leave its blocks in their files."""
+    random_state, stored, stored_type = torch.get_rng_state(), stored_tensors(source), stored_dtype(source)
+    model = load_model(source, head, stored_type, torch.device("cpu"))
+    in_blocks = {weight for block in blocks_of(model) or () for weight in block.parameters()}
     for name, weight in model.named_parameters():
-        if name in stored and _TYPES.get(stored[name].get_dtype(), stored_type) != stored_type:
-            weight.data = stored[name][...].to(dtype)
+        if name in stored and FLOAT_TYPES.get(stored[name].get_dtype(), stored_type) != stored_type:
+            weight.data = narrow(stored[name][...], dtype)
         elif weight not in in_blocks:
-            weight.data = weight.data.to(dtype)
+            weight.data = narrow(weight.data, dtype)
     model.config.dtype = dtype
     if stored_type != dtype:
         _compute_buffers_again(model, dtype)
@@ -44,19 +40,10 @@ def load_unplaced(source: ModelSource, head: ModelHead, dtype: torch.dtype) -> P
     return model
 
 
-def _stored(source: ModelSource) -> Iterator[tuple[str, Any]]:
-    """Each tensor of the model's files, unread. If there are none, loading will say so."""
-
-    def find(name: str) -> str | None:
-        quiet = {"_raise_exceptions_for_missing_entries": False}
-        return cached_file(source.location, name, revision=source.commit, **quiet)
-
-    files = [find(SAFE_WEIGHTS_NAME)]
-    if files == [None] and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
-        files = [find(name) for name in sorted(set(read_json(Path(index))["weight_map"].values()))]
-    for file in filter(None, files):
-        opened = safe_open(file, "pt")
-        yield from ((name, opened.get_slice(name)) for name in opened.keys())  # noqa: SIM118
+def weights_from_files(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Return a loaded model's weights by name, without a scoring head, which may have been drawn at random."""
+    backbone = "" if model.can_generate() else f"{model.base_model_prefix}."
+    return {name: weight.data for name, weight in model.named_parameters() if name.startswith(backbone)}
 
 
 def _compute_buffers_again(model: PreTrainedModel, dtype: torch.dtype) -> None:

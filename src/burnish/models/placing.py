@@ -1,10 +1,12 @@
 """Bring a model to its device a block at a time, so that it is never there whole and at full size."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from transformers import PreTrainedModel
+
+from burnish.models.rounding import narrow
 
 
 def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList | None:
@@ -13,27 +15,44 @@ def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList | None:
     return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=None)
 
 
+def block_prefixes(model: torch.nn.Module) -> list[str]:
+    """Return what the names of each block's weights start with, such as `model.layers.0.`."""
+    names = {module: name for name, module in model.named_modules()}
+    blocks = blocks_of(model)
+    return [] if blocks is None else [f"{names[blocks]}.{index}." for index in range(len(blocks))]
+
+
 def twin(model: PreTrainedModel) -> PreTrainedModel:
     """A copy of an unplaced model. It shares the weights until either is placed."""
     return copy.deepcopy(model, {id(weight): torch.nn.Parameter(weight.data) for weight in model.parameters()})
 
 
 def place(
-    model: torch.nn.Module, dtype: torch.dtype, device: torch.device, shrink: Callable[[torch.nn.Module], None]
+    model: torch.nn.Module,
+    dtype: torch.dtype,
+    device: torch.device,
+    shrink: Callable[[torch.nn.Module], None],
+    computed_in: torch.dtype = torch.float32,
 ) -> None:
-    """`shrink` gets each block as it arrives."""
+    """Move a model to `device` in `dtype`. `shrink` gets each block as it arrives.
+
+    Weights that are held in float32 but `computed_in` a narrower type start from values that this type holds exactly.
+    """
     blocks = blocks_of(model) or ()
     rest = set(model.parameters()) - {weight for block in blocks for weight in block.parameters()}
+    rounded_to = computed_in if dtype == torch.float32 else dtype
+
+    def move(weights: Iterable[torch.nn.Parameter]) -> None:
+        for weight in weights:
+            if dtype != torch.float32 and weight.requires_grad and weight.dtype == torch.float32:  # an adapter's
+                weight.data = weight.data.to(device, copy=True)
+            else:
+                weight.data = narrow(weight.data, rounded_to).to(device, dtype, copy=True)
+
     for block in blocks:
-        _move(set(block.parameters()), dtype, device)
+        move(block.parameters())
         shrink(block)
-    _move(rest, dtype, device)
+    move(rest)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
-
-
-def _move(weights: set[torch.nn.Parameter], dtype: torch.dtype, device: torch.device) -> None:
-    for weight in weights:
-        is_adapter = weight.requires_grad and weight.dtype == torch.float32
-        weight.data = weight.data.to(device, weight.dtype if is_adapter else dtype, copy=True)

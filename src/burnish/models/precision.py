@@ -1,31 +1,67 @@
-"""Float32 for the passes that compare models. In bfloat16, rounding alone moves a real model's logits by 7%."""
+"""Run a model in another precision than it is held in.
+
+Passes that compare models need float32: in bfloat16, rounding alone moves a real model's logits by 7%.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from burnish.models.placing import blocks_of
+from burnish.models.rounding import narrow
 
 Change = Callable[[torch.nn.Parameter], torch.Tensor | None]
 
 
-def in_float32(model: torch.nn.Module) -> AbstractContextManager[None]:
-    # Under autocast they would be rounded again.
+@contextmanager
+def in_float32(model: torch.nn.Module) -> Iterator[None]:
+    """Run a model in true float32, whatever its weights are held in. Under autocast, change nothing."""
     if torch.is_autocast_enabled(next(model.parameters()).device.type):
-        return nullcontext()
-    return _changed(model, lambda weight: weight.data.float() if weight.dtype == torch.bfloat16 else None)
-
-
-def rounded(model: torch.nn.Module, weights: Iterable[torch.nn.Parameter]) -> AbstractContextManager[None]:
-    """As if these weights had been held in bfloat16."""
-    chosen = set(weights)
-    return _changed(model, lambda weight: weight.data.bfloat16().float() if weight in chosen else None)
+        yield
+        return
+    with _without_tf32(), swapped(model, lambda weight: weight.data.float() if weight.itemsize == 2 else None):
+        yield
 
 
 @contextmanager
-def _changed(model: torch.nn.Module, change: Change) -> Iterator[None]:
-    """For passes without gradients. A weight is changed only while its block runs, which costs little memory."""
+def _without_tf32() -> Iterator[None]:
+    """Undo `trainer: {tf32: true}` for a while. Its products have 10 bits of precision, too few to compare models."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        for backend in (backends.cuda.matmul, backends.cudnn.conv):
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        yield
+
+
+def rounded(model: torch.nn.Module, weights: Iterable[torch.nn.Parameter]) -> AbstractContextManager[None]:
+    """Run a model as if these weights had been loaded in bfloat16."""
+    chosen = set(weights)
+    return swapped(model, lambda weight: narrow(weight.data, torch.bfloat16).float() if weight in chosen else None)
+
+
+def hold_in_bfloat16(model: PreTrainedModel) -> None:
+    """Halve the memory of a frozen float32 model that only runs under autocast.
+
+    Autocast casts the linear layers' matrices at each call anyway, and the norms and the residual stream stay in
+    float32. So the outputs stay the same, except for the rounding in a mixture's experts, which autocast passes over.
+    """
+    tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    # A table with code of its own, such as Gemma's scaling, would run that in its new type.
+    kept = {table.weight for table in tables if type(table) is not torch.nn.Embedding}
+    for weight in model.parameters():
+        if weight.dim() > 1 and weight not in kept:
+            weight.data = weight.data.bfloat16()
+    for table in tables:
+        table.register_forward_hook(lambda _module, _inputs, output: output.float())
+
+
+@contextmanager
+def swapped(model: torch.nn.Module, change: Change) -> Iterator[None]:
+    """Swap each weight for what `change` gives, only while its block runs. For passes without gradients."""
     blocks = list(blocks_of(model) or ())
     inside = {module for block in blocks for module in block.modules()}
     with ExitStack() as undo:

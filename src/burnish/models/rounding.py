@@ -12,6 +12,7 @@ import torch
 from burnish.errors import UserError
 
 _AT_ONCE = 2**22  # numbers, so that a large embedding table needs little working memory
+_FINGERPRINTED = 2**14
 
 
 def round_stochastically(tensor: torch.Tensor, dtype: torch.dtype, seed: str) -> torch.Tensor:
@@ -30,11 +31,23 @@ def round_stochastically(tensor: torch.Tensor, dtype: torch.dtype, seed: str) ->
     return rounded
 
 
+def narrow(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return a weight that was just read from a file in `dtype`. Its own values are the seed, so every load agrees."""
+    return weight if weight.dtype == dtype else round_stochastically(weight, dtype, fingerprint(weight))
+
+
+def fingerprint(tensor: torch.Tensor) -> str:
+    """Return a short text that follows from a tensor's first values, whatever type holds them."""
+    return str(zlib.crc32(tensor.detach().flatten()[:_FINGERPRINTED].float().cpu().numpy().tobytes()))
+
+
 def _pick_neighbour(exact: torch.Tensor, dtype: torch.dtype, random: torch.Generator) -> torch.Tensor:
     nearest = exact.to(dtype)
     if dtype == torch.float16 and (nearest.isinf() & exact.isfinite()).any():
         raise UserError("A weight is too large for float16. Set `save_dtype: bfloat16` or `save_dtype: float32`.")
     error = exact - nearest.float()
+    if not error.any():
+        return nearest
     other = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error.to(dtype)))
     chance = error / (other.float() - nearest.float())
     return torch.where(torch.rand(exact.shape, generator=random, device=exact.device) < chance, other, nearest)

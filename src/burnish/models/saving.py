@@ -1,30 +1,107 @@
-"""Save a model as a plain folder, and prove that the folder holds that model."""
+"""Save a model as a plain folder, a block at a time."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from burnish.data.chat import ChatFormat
 from burnish.data.encoder import Encoder
-from burnish.errors import BurnishError
-from burnish.models.loading import ModelHead, fit_to_tokenizer, load_encoder, load_model
-from burnish.models.outputs import distance, outputs_on
+from burnish.models import weight_files
+from burnish.models.loading import fit_to_tokenizer, load_encoder, load_model
+from burnish.models.placing import block_prefixes
+from burnish.models.rounding import fingerprint, round_stochastically
 from burnish.models.source import ModelSource
 from burnish.storage import read_json, write_json
 
+# Takes a weight's name, and gives it on the CPU. It may be gathered or merged only when it is asked for.
+WeightSource = Callable[[str], torch.Tensor]
 
-def save_model(model: PreTrainedModel, encoder: Encoder, folder: Path) -> None:
-    # Trainers switch the cache off, and whoever loads the folder wants it.
-    model.config.use_cache = True
-    model.save_pretrained(folder)
+
+@dataclass(frozen=True)
+class Weights:
+    """A trained model's weights, and how to store them."""
+
+    exact: WeightSource  # in float32
+    dtype: torch.dtype  # of the files
+    # The input model's weights. They seed the rounding, so each stage of a chain rounds independently of the last,
+    # while two runs of one stage round alike.
+    start: Mapping[str, torch.Tensor]
+
+    def rounded(self, name: str) -> torch.Tensor:
+        seed = name + (fingerprint(self.start[name]) if name in self.start else "")
+        return round_stochastically(self.exact(name), self.dtype, seed)
+
+
+def save_model(model: PreTrainedModel, encoder: Encoder, folder: Path, weights: Weights | None = None) -> None:
+    """Save the model and its tokenizer. `weights` replace the model's own, which then only give the names."""
+    if weights is None:
+        model.config.use_cache = True
+        model.save_pretrained(folder)
+    else:
+        save_configs(model, weights.dtype, folder)
+        save_weights(model, weights, folder)
     encoder.save(folder)
 
 
+def save_configs(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
+    """Save all that `save_pretrained` would, except the weights."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = copy.deepcopy(model.config)
+    # Trainers switch the cache off, and whoever loads the folder wants it.
+    config.use_cache = True
+    # FSDP gives a model a class of its own.
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    _set_dtype(config, dtype)
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def _set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    config.dtype = dtype
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            _set_dtype(part, dtype)
+
+
+def save_weights(model: PreTrainedModel, weights: Weights, folder: Path) -> None:
+    weight_files.write_shards(_rounded_blocks(model, weights), folder, weight_files.SHARD_BYTES)
+
+
+def _rounded_blocks(model: PreTrainedModel, weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
+    """Yield the weights under their names in files. Transformers may fuse or split those of one block."""
+    parameters: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+    tied = {
+        name for name, first in model.all_tied_weights_keys.items() if parameters.get(name) is parameters.get(first)
+    }
+    skipped = tied | set(model._keys_to_ignore_on_save or ())
+    # Buffers are small, and Transformers loads a few weights, such as a router's bias, in float32 whatever the rest.
+    kept_exact = model._get_dtype_plan(weights.dtype)
+    prefixes = block_prefixes(model)
+
+    def stored(name: str) -> torch.Tensor:
+        if name not in parameters or any(pattern in name for pattern in kept_exact):
+            return weights.exact(name)
+        return weights.rounded(name)
+
+    names = [name for name in model.state_dict() if name not in skipped]
+    for _, group in groupby(names, lambda name: next(filter(name.startswith, prefixes), None)):
+        yield revert_weight_conversion(model, {name: stored(name) for name in group})
+
+
 def save_with_format(source: ModelSource, chat: ChatFormat, folder: Path) -> None:
+    """Save a copy of a model with the recipe's chat format."""
     encoder = load_encoder(source, chat)
     model = load_model(source, "language", "auto", torch.device("cpu"))
     fit_to_tokenizer(model, encoder)
@@ -44,32 +121,4 @@ def save_adapter(model: PeftModel, base: str, folder: Path) -> None:
 
 def has_tied_embeddings(model: PreTrainedModel) -> bool:
     head = model.get_output_embeddings()
-    return head is not None and head.weight is model.get_input_embeddings().weight
-
-
-@dataclass(frozen=True)
-class Expected:
-    """What a saved model must be like."""
-
-    token_ids: Sequence[int]
-    outputs: torch.Tensor
-    tolerance: float
-    tied: bool
-
-
-def check_saved(source: ModelSource, head: ModelHead, expected: Expected, device: torch.device) -> None:
-    try:
-        model = load_model(source, head, torch.float32, device)
-    except BurnishError as error:
-        raise BurnishError(f"The saved model does not load whole. {error}") from error
-    if has_tied_embeddings(model) != expected.tied:
-        raise BurnishError(
-            "The saved model's input and output embeddings are no longer tied as the input model's were. "
-            "Leave them out of `lora.modules_to_save` and `lora.target_modules`, or set `lora.ensure_weight_tying`."
-        )
-    gap = distance(outputs_on(model, expected.token_ids), expected.outputs)
-    if not gap <= expected.tolerance:
-        raise BurnishError(
-            f"The saved model's outputs differ from the trained model's by {gap:.1e} of their size, so it was "
-            "not kept. With LoRA, this happens when an adapter is merged into embeddings that the head shares."
-        )
+    return head is not None and head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()

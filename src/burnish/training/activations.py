@@ -42,7 +42,8 @@ def of_block(model: Anatomy, hardware: Hardware, resources: Resources) -> int:
     size = hardware.dtype.itemsize
     # Two projections add into the residual stream, and nothing keeps their outputs.
     block = size * (model.projected - 2 * model.width + model.steps * model.widest)
-    has_lean_modules = hardware.device.type == "cpu" and resources.shared_prefix and resources.strategy != "fsdp"
+    is_plain_cpu = hardware.device.type == "cpu" and not hardware.bfloat16
+    has_lean_modules = is_plain_cpu and resources.shared_prefix and resources.strategy != "fsdp"
     if not (has_lean_modules and model.has_silu):
         # The activation function's output, and two norms' inputs and outputs in float32.
         block += size * model.widest + 16 * model.width
@@ -80,11 +81,17 @@ def reading(model: Anatomy, tokens: float, hardware: Hardware) -> float:
     return tokens * (hardware.dtype.itemsize * 3 * model.widest + 4 * 4 * model.width)
 
 
+def cached_tokens(hardware: Hardware) -> int:
+    """Return the tokens to count in the sampler's cache. On a GPU it fits itself in, so a small one is enough."""
+    return hardware.cached_tokens or hardware.batch_tokens
+
+
 def sampling(model: Anatomy, answers: Answers, ranks: int, hardware: Hardware) -> float:
     """The built-in sampler's cache, the pass that fills it with the prompts, and the logits from which it picks."""
     length = answers.prompt + answers.new_tokens
-    rows = min(ceil(answers.total / ranks), MAX_ROWS, max(1, hardware.cached_tokens // length))
-    cache = rows * length * model.blocks * model.cached * hardware.dtype.itemsize
+    rows = min(ceil(answers.total / ranks), MAX_ROWS, max(1, cached_tokens(hardware) // length))
+    # Half of the numbers are keys, which are held in float32.
+    cache = rows * length * model.blocks * model.cached * (4 + hardware.dtype.itemsize) / 2
     return cache + reading(model, ceil(rows / answers.each) * answers.prompt, hardware) + 16 * rows * model.vocabulary
 
 

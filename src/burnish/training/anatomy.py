@@ -9,7 +9,7 @@ from peft import get_peft_model
 from transformers import activations
 
 from burnish.errors import SettingError, under
-from burnish.models.loading import ModelHead, context_length, empty_model
+from burnish.models.loading import ModelHead, context_length, empty_model, load_config
 from burnish.models.lora import lora_config
 from burnish.models.placing import blocks_of
 from burnish.models.source import ModelSource
@@ -33,6 +33,7 @@ class Anatomy:
     has_silu: bool
     cached: int  # its keys and values
     context: int | None
+    stored: torch.dtype = torch.float32  # of its files, as its config says
 
     @property
     def block(self) -> int:
@@ -76,6 +77,7 @@ class Anatomy:
             has_silu=any(is_silu for _, is_silu in functions),
             cached=2 * head_width * (getattr(config, "num_key_value_heads", None) or heads),
             context=context_length(model.config),
+            stored=load_config(source).dtype or torch.float32,
         )
 
 

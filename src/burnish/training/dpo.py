@@ -64,7 +64,7 @@ class DpoTrainer(_Dpo, WithReference):
         figures = self._metrics["eval"]
         policy = torch.tensor([figures["logps/chosen"][-1], figures["logps/rejected"][-1]])
         figures.clear()
-        if not distance(policy, reference) <= 5 * tolerance(exact=not self.args.bf16):
+        if not distance(policy, reference) <= 5 * tolerance(exact=not (self.args.bf16 or self.args.tf32)):
             raise BurnishError(
                 f"The reference is not the stage's input model: it gives the first pair the log-probabilities "
                 f"{reference.tolist()}, and the model gives {policy.tolist()}. "

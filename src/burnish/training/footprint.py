@@ -45,11 +45,11 @@ def memory_for(work: Workload, hardware: Hardware, resources: Resources, capacit
 
 
 def disk_for(work: Workload) -> int:
-    """The model, DVC's copy of it, and two checkpoints while one replaces the other."""
+    """Count the model, DVC's passing copy of it, and two checkpoints while one replaces the other."""
     if work.training is None:
         return 0
     trained = trained_weights(work.model, work.training)
-    return int(2 * 4 * work.model.weights + 2 * (4 + moments(work.training.optimiser)) * trained)
+    return int(2 * work.saved_bytes() + 2 * (4 + moments(work.training.optimiser)) * trained)
 
 
 def _answering(work: Workload, hardware: Hardware, resources: Resources) -> float:
@@ -87,5 +87,5 @@ def training_footprint(job: Job, head: ModelHead, step_tokens: int, longest: int
 
 def answering_memory(source: ModelSource, hardware: Hardware) -> int:
     """With the sampler's cache full."""
-    work = Workload(Anatomy.of(source, "language"), answers=Answers(1, 1, hardware.cached_tokens))
+    work = Workload(Anatomy.of(source, "language"), answers=Answers(1, 1, activations.cached_tokens(hardware)))
     return memory_for(work, hardware, Resources(sampler="builtin")).device

@@ -28,9 +28,9 @@ class Fsdp(Strategy):
     def take(self, model: Any, companions: Sequence[Any]) -> None:
         job, dtype, device = self.job, self.job.weights_dtype, self.job.hardware.device
         self.adapter = {weight for weight in model.parameters() if weight.requires_grad and job.lora is not None}
-        place(model, dtype, device, self.shrink)
+        place(model, dtype, device, self.shrink, job.hardware.dtype)
         for other in companions:
-            place(other.requires_grad_(False), dtype, device, self._shard)
+            place(other.requires_grad_(False), job.frozen_dtype, device, self._shard, job.hardware.dtype)
         self.blocks = [module for module in model.modules() if isinstance(module, FSDPModule)]
         # The embeddings and heads stay gathered through a pass, in which ranks project different numbers of chunks.
         self.root: Any = self._shard(Passage([model, *companions]), reshard_after_forward=False)

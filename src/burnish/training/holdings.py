@@ -2,6 +2,7 @@
 
 from burnish.engine.repacking import MOST_REPACKED_BYTES
 from burnish.models.hardware import Hardware
+from burnish.models.weight_files import SHARD_BYTES
 from burnish.settings import Resources
 from burnish.training import activations
 from burnish.training.anatomy import Anatomy
@@ -47,16 +48,21 @@ class Holdings:
         return self.weights() + self.second_models() + self.optimiser()
 
     def saving(self) -> float:
-        """On a CPU the first rank then holds the model again, in one piece and in full precision."""
-        return self.between_steps() + 4 * self.model.weights * (self.is_cpu and self.is_placed_late)
+        """Return the first rank's bytes while it saves, which on a CPU come on top of the model."""
+        return self.between_steps() + self._writing() * self.is_cpu
+
+    def _writing(self) -> float:
+        """Count two float32 copies of the embeddings and a block, and either a shard or the check's third copy."""
+        copy = 4 * (self.model.rest + self.model.block)
+        return 2 * copy + max(min(self.work.saved_bytes(), SHARD_BYTES), copy)
 
     def on_host(self) -> float:
-        """Of the first rank's machine. Shards are gathered, and an adapter is merged, into a model in float32."""
+        """Return the RAM of the first rank's machine, if it trains on another device."""
         whole, ranks = 4 * self.model.weights, self.resources.devices
-        # Otherwise each rank converts its own copy there, before it moves that to its device.
+        # Unless the model is sharded, each rank converts its own copy there, before it moves that to its device.
         loading = 0 if self.is_placed_late or self.has_lora else ranks * whole
         offloaded = self.resources.activation_offloading * ranks * self._block_inputs(self.model)
-        return max(whole, loading, offloaded)
+        return max(self._writing(), loading, offloaded)
 
     def weights(self) -> float:
         # Quantised weights have a byte of scale for each 64, which FSDP leaves whole.
@@ -64,8 +70,9 @@ class Holdings:
         return (self._blocks(self.stored) + self.model.rest * self.stored) / self.shards + whole
 
     def second_models(self) -> float:
-        reference = 4 * self.model.top(self.plan.top_blocks) * self.copies_model
-        companions = sum(one.weights for one in self.companions) * (self.stored if self.is_fsdp else self.size)
+        is_float32 = self.plan.syncs_reference or self.plan.top_blocks
+        reference = (4 if is_float32 else self.size) * self.model.top(self.plan.top_blocks) * self.copies_model
+        companions = sum(one.weights for one in self.companions) * self.size
         scorers = sum(one.weights for one in self.work.held_as("scorer")) * self.size
         return (reference + companions) / self.shards + scorers + 4 * sum(one.weights for one in self.critics)
 

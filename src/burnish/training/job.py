@@ -11,7 +11,7 @@ from burnish.data.encoder import Encoder
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
 from burnish.reporting import Reporter
-from burnish.settings import Resources, Validation
+from burnish.settings import Resources, SaveDtype, Validation
 from burnish.team import Team
 from burnish.watch import Watch
 
@@ -40,11 +40,17 @@ class Job:
     callbacks: Sequence[Callable[[], Any]] = ()  # each makes one of the user's
     quantize: str | None = None
     team: Team = field(default_factory=Team)
+    save_dtype: SaveDtype = "auto"
 
     @property
     def weights_dtype(self) -> torch.dtype:
         """Small updates vanish in half precision, so weights that are trained stay in float32."""
         return torch.float32 if self.lora is None else self.hardware.dtype
+
+    @property
+    def frozen_dtype(self) -> torch.dtype:
+        """Return the type of a reference or teacher. A reference that follows the policy takes small updates too."""
+        return self.weights_dtype if self.trainer.get("sync_ref_model") else self.hardware.dtype
 
     @property
     def is_placed_late(self) -> bool:

@@ -29,7 +29,7 @@ _OWNED = {
     "`template_args`.",
     "dataset_* remove_unused_columns": "Shape the data in a `prepare` stage.",
     "model_init_kwargs trust_remote_code use_cache is_enc*": "Use the recipe's `model` and `trust_remote_code`.",
-    "bf16 fp16 use_cpu": "Precision follows from the device; see `resources.device`.",
+    "bf16 fp16 use_cpu": "Use `resources.precision`.",
     "use_vllm vllm_[!i]* use_transformers_* transformers_continuous_* ds3_*": "Use `resources.sampler`.",
     "per_device_train_batch_size gradient_accumulation_steps auto_find_batch_size generation_batch_size "
     "average_tokens_across_devices": "Use the stage's `batch_size`, and `resources.micro_batch` for memory.",

@@ -13,6 +13,7 @@ from trl.trainer.utils import pad
 
 from burnish.engine.positions import Predictions, predictions, token_scores
 from burnish.models.outputs import WITNESS_TOKENS, evaluating, outputs_on, remove_dropout, tolerance
+from burnish.models.precision import hold_in_bfloat16
 from burnish.scoring.answers import Prompt
 from burnish.training import ppo_losses
 from burnish.training.hydra import AdapterOff, Branch, Copy, train_only_top
@@ -75,6 +76,8 @@ class PpoTrainer(Rewarded, OwnTrainer):
         super().set_up(job, undo)
         if isinstance(self.reference, Copy):
             self.attach_engine(self.reference.model, undo)
+            if job.hardware.bfloat16:
+                hold_in_bfloat16(self.reference.model)
         if self.value_model and (engine := self.attach_engine(self.value_model, undo)):
             engine.reads_last_token = False
         if self.value_model and self.args.activation_checkpointing:

@@ -14,6 +14,7 @@ from trl.trainer.utils import add_fused_lm_head
 from burnish.errors import SettingError
 from burnish.models.outputs import evaluating
 from burnish.models.placing import twin
+from burnish.models.precision import hold_in_bfloat16
 from burnish.storage import digest, read_json, write_json
 from burnish.training.adapter import Adapter
 from burnish.training.job import Job
@@ -55,7 +56,7 @@ class WithReference(Adapter):
         # The trainer has hashed the input model's weights.
         key = [self._precompute_model_hash, self.bare_model.config.to_json_string(), rows_digest]
         key += [*self.reference_settings(), self.args.bf16, job.hardware.device.type, job.resources.shared_prefix]
-        key += [job.resources.micro_batch, *filter(None, [job.quantize])]
+        key += [job.resources.micro_batch, *filter(None, [job.quantize, self.args.tf32])]
         file = job.cache / "reference" / f"{digest(*key)}.json"
         if (found := job.team.from_first(lambda: read_json(file) if file.exists() else None)) is None:
             with evaluating(self.model):
@@ -110,6 +111,8 @@ class LiveReference(Adapter):
         if self.ref_model is not None and (head := self.head()):
             add_fused_lm_head(self.ref_model.eval().requires_grad_(False), temperature=head.temperature)
             self.attach_engine(self.ref_model, undo)
+            if job.frozen_dtype == torch.bfloat16 and not job.is_placed_late:
+                hold_in_bfloat16(self.ref_model)
             # So that it computes in the policy's precision.
             self.accelerator.prepare_model(self.ref_model, evaluation_mode=True)
 

@@ -1,10 +1,8 @@
 """The one training routine: load, adapt, resume, train, save, and check what was saved."""
 
 import gc
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -19,9 +17,10 @@ from burnish.models.hardware import keep_freed_memory, return_freed_memory
 from burnish.models.liger import use_liger
 from burnish.models.loading import fit_to_tokenizer, load_config, load_model
 from burnish.models.mapping import load_unplaced
-from burnish.models.merging import merge
 from burnish.models.outputs import WITNESS_TOKENS, distance, outputs_on, tolerance
-from burnish.models.saving import Expected, check_saved, has_tied_embeddings
+from burnish.models.placing import place
+from burnish.models.save_check import Expected
+from burnish.models.saving import has_tied_embeddings
 from burnish.storage import write_json
 from burnish.training.adapter import Adapter
 from burnish.training.agreement import Agreement
@@ -47,18 +46,9 @@ def train(
     **arguments: Any,
 ) -> dict[str, float]:
     """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
-    metrics, expected = _train_and_save(job, method, dataset, witness[-WITNESS_TOKENS:], check_batches, arguments)
-    if not job.team.is_first:
-        return metrics
+    metrics = _train_and_save(job, method, dataset, witness[-WITNESS_TOKENS:], check_batches, arguments)
+    # A trainer and its callbacks refer to each other, and hold the model and the optimiser.
     gc.collect()
-    folder = job.out / "model"
-    if job.saves_adapter_alone:
-        shutil.rmtree(folder := job.checkpoints.with_name("as-merged"), ignore_errors=True)
-        merge(job.out / "adapter", job.source, job.base[1], folder)
-    saved = replace(job.source, location=str(folder), commit=None)
-    # In float32 it may not fit on a device that held it sharded, quantised or in half precision.
-    device = torch.device("cpu") if job.is_placed_late or job.lora is not None else job.hardware.device
-    check_saved(saved, "language" if method.model_head == "language" else "score", expected, device)
     return metrics
 
 
@@ -116,8 +106,7 @@ def _train_and_save(
     witness: Sequence[int],
     check_batches: Callable[[Adapter], None] | None,
     arguments: dict[str, Any],
-) -> tuple[dict[str, float], Expected]:
-    """A function of its own, so that the model and the optimiser are freed before the reload."""
+) -> dict[str, float]:
     set_seed(job.seed)
     if keeps_freed_memory(job.resources, bool(job.quantize)):
         keep_freed_memory()
@@ -146,13 +135,17 @@ def _train_and_save(
             results.save_step(step)
         metrics = {"steps": trainer.state.global_step, **_ending(history), **keeper.metrics(), **trainer.finish()}
         _check_trained(job, before, after := outputs_on(results.trained, witness))
-        expected = results.save_final(witness, after)
-    if job.quantize:
-        metrics["quantisation_gap"] = distance(after, expected)
+        expected = Expected(witness, after, tolerance(exact=not job.hardware.bfloat16), tied)
+        metrics |= results.save_final(expected)
+    if metrics.get("rounding_gap", 0) > distance(after, before) and not job.is_smoke:
+        job.reporter.note(
+            "Rounding the weights to save them moved the model's outputs more than training did. "
+            "Train more, or set `save_dtype: float32`."
+        )
     if job.keep_checkpoints:
         (job.out / "checkpoints").mkdir(exist_ok=True)
     write_json(job.out / "curves.json", history)
-    return metrics, Expected(witness, expected, tolerance(exact=not job.hardware.bfloat16), tied)
+    return metrics
 
 
 def _ready_trainer(
@@ -168,8 +161,10 @@ def _ready_trainer(
     if job.is_placed_late:
         model = load_unplaced(job.source, method.model_head, job.weights_dtype)
     else:
-        model = load_model(job.source, method.model_head, job.weights_dtype, job.hardware.device)
+        model = load_model(job.source, method.model_head, job.weights_dtype, torch.device("cpu"))
     fit_to_tokenizer(model, job.encoder)
+    if not job.is_placed_late:
+        _move_to_device(model, job)
     tied = has_tied_embeddings(model)
 
     def first_outputs() -> torch.Tensor:
@@ -188,6 +183,14 @@ def _ready_trainer(
         with under("lora"):
             lora.check_starts_unchanged(trainer.model, witness, before, tolerance(exact=not job.hardware.bfloat16))
     return trainer, before, tied
+
+
+def _move_to_device(model: PreTrainedModel, job: Job) -> None:
+    if job.weights_dtype == job.hardware.dtype:
+        model.to(job.hardware.device)
+    else:
+        # Autocast rounds to the nearest, which would hide an earlier stage's small updates. Saving restores the rest.
+        place(model, job.weights_dtype, job.hardware.device, lambda _: None, computed_in=job.hardware.dtype)
 
 
 def _check_trained(job: Job, before: torch.Tensor, after: torch.Tensor) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from burnish.settings import Resources
+from burnish.settings import Resources, SaveDtype
 from burnish.training.anatomy import Anatomy
 
 # How a second model is held: frozen and whole on each rank; frozen, and sharded where the first is; trained beside
@@ -46,6 +46,8 @@ class Training:
     top_blocks: int | None = None  # if only these are trained
     has_reference: bool = False  # a copy of the weights that are trained, unless those are an adapter's
     logits: Literal["chunks", "whole", "tiles"] = "chunks"  # how the loss reads the head
+    syncs_reference: bool = False
+    save_dtype: SaveDtype = "auto"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,12 @@ class Workload:
     def trained_with(self, **changes: Any) -> "Workload":
         assert self.training is not None
         return replace(self, training=replace(self.training, **changes))
+
+    def saved_bytes(self) -> int:
+        """Return the size of the model that training saves."""
+        assert self.training is not None
+        size = {"auto": self.model.stored.itemsize, "bfloat16": 2, "float32": 4}[self.training.save_dtype]
+        return size * self.model.weights
 
     def uses_vllm(self, resources: Resources, device_type: str) -> bool:
         can_follow = self.training is None or (resources.strategy == "ddp" and not self.training.is_quantised)
