@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from burnish.errors import SettingError
+from burnish.errors import BurnishError, SettingError
 from burnish.kinds.demands import check_launch
 from burnish.kinds.stage import Stage
 from burnish.settings import Resources
@@ -101,12 +101,41 @@ def hold_device(devices: list[Device], stores: Path, note: Callable[[str], None]
         time.sleep(random.uniform(0.1, 0.3))
 
 
+def make_visible(device: Device) -> None:
+    """Hide every other GPU from this process. CUDA reads this once, when it starts, and an import can start it."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = device.id
+
+
+def visible_gpus() -> int:
+    """Count the GPUs that CUDA shows to this process, which has imported torch. This starts CUDA."""
+    torch = sys.modules["torch"]
+    # `device_count` may only read the variable, which CUDA ignores once it has started. CPU builds have nothing else.
+    return getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)()
+
+
+def has_started_cuda_early() -> bool:
+    """Return whether CUDA was started before `make_visible`, and so shows several GPUs."""
+    return "torch" in sys.modules and visible_gpus() > 1
+
+
+def require_one_gpu() -> None:
+    """Refuse to run on several GPUs in one process, where Transformers would use the first and `DataParallel`."""
+    if (count := visible_gpus()) != 1:
+        raise BurnishError(
+            f"This process must see one GPU and sees {count}, with CUDA_VISIBLE_DEVICES="
+            f"{os.environ.get('CUDA_VISIBLE_DEVICES', '')}. An import has started CUDA before the stage's GPU was "
+            "chosen, or has changed that variable. In a plugin, import torch, TRL and bitsandbytes inside functions."
+        )
+
+
 def select(device: Device, wanted: str, note: Callable[[str], None]) -> str:
     """Make `device` the only one that this process sees, and give torch's name for it."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = device.id
+    make_visible(device)
     if device.type == "cpu" or "torch" not in sys.modules:
         return device.type
     if getattr(sys.modules["torch"], device.type).is_available():
+        if device.type == "cuda":
+            require_one_gpu()
         return device.type
     problem = f"the installed torch cannot use this machine's {device.type.upper()} device"
     if wanted != "auto":

@@ -39,19 +39,31 @@ def launch(stage: Stage, spec: Spec, context: Context, stores: Path) -> Iterator
             context = _announced(stage, replace(context, device=found if own.device == "auto" else own.device))
             yield Launch(context, partial(ray_cluster.run, cluster, order_for(spec, context), context), 0.0)
         return
-    if is_alone := own.ranks == 1 and own.launcher == "local":
+    is_alone = own.ranks == 1 and own.launcher == "local"
+    # An import can start CUDA, so imports wait for the choice of a device. With one candidate, that is already made.
+    if is_warm := is_alone and len(candidates) == 1:
+        devices.make_visible(candidates[0])
         stage.warm_up()
     since = time.monotonic()
     with devices.hold_device(candidates, stores, note, extra) as device:
         waited = round(time.monotonic() - since, 1)
-        if is_alone:
-            chosen = devices.select(device, own.device, note)
-            context = _announced(stage, replace(context, device=chosen, extra_devices=device.extra_ids))
-            yield Launch(context, partial(stage.run, context), waited)
-        else:
+        if not is_alone:
             ids = [""] * own.ranks if device.type == "cpu" else [device.id, *device.extra_ids]
             context = _announced(stage, replace(context, device=device.type))
             yield Launch(context, partial(_on_this_machine, spec, context, ids), waited)
+            return
+        devices.make_visible(device)
+        context = replace(context, extra_devices=device.extra_ids)
+        # Plugins load before a device can be chosen, since they may define the stage.
+        if device.type == "cuda" and stage.shares_work and devices.has_started_cuda_early():
+            note("Running in a new process, since an import has started CUDA on every GPU in this one.")
+            context = _announced(stage, replace(context, device=device.type))
+            yield Launch(context, partial(_on_this_machine, spec, context, [device.id]), waited)
+            return
+        if not is_warm:
+            stage.warm_up()
+        context = _announced(stage, replace(context, device=devices.select(device, own.device, note)))
+        yield Launch(context, partial(stage.run, context), waited)
 
 
 def _announced(stage: Stage, context: Context) -> Context:

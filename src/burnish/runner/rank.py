@@ -1,37 +1,53 @@
 """One rank of a stage: a process that takes an `Order`, runs the stage, and tells its starter how that goes."""
 
 import os
+import pickle
 import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 from burnish.environment import turn_off_usage_reports
 from burnish.errors import BurnishError
 from burnish.kinds.context import Context
 from burnish.recipe.spec import Spec
 from burnish.retries import passing_cause
-from burnish.runner import process
+from burnish.runner import devices, process
 from burnish.team import LONGEST_WAIT, Mirror, Team
 
 # A name, and what goes with it: the arguments of a `Reporter`'s method, printed text, a result or a `Failure`.
 Event = tuple[str, Any]
+# Takes whether the ranks should stop, and gives what they have said since the last call.
+Exchange = Callable[[bool], list[Event]]
+
+# By these Accelerate would find the ranks, and cut the batches once more.
+_HIDDEN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+
+
+class RankFiles(NamedTuple):
+    """The files through which a rank and its starter talk."""
+
+    order: Path
+    events: Path  # a named pipe
+
+    @classmethod
+    def of(cls, folder: Path, name: str) -> "RankFiles":
+        return cls(folder / f"{name}.order", folder / f"{name}.events")
 
 
 @dataclass(frozen=True)
 class Meeting:
-    """Where the ranks find each other: in a file, or at the socket on which the first listens."""
+    """Where the ranks find each other: in a file, or at the address of a `TCPStore`."""
 
     file: Path | None = None
     address: tuple[str, int] | None = None
-    listening: int | None = None  # its descriptor, for the first rank
 
     def store(self, ranks: int) -> Any:
         from torch.distributed import FileStore, TCPStore
@@ -40,8 +56,7 @@ class Meeting:
             store = FileStore(str(self.file), ranks)
             store.set_timeout(LONGEST_WAIT)
             return store
-        is_host = self.listening is not None
-        return TCPStore(*self.address, ranks, is_host, LONGEST_WAIT, master_listen_fd=self.listening)
+        return TCPStore(*self.address, timeout=LONGEST_WAIT)
 
 
 @dataclass(frozen=True)
@@ -100,6 +115,8 @@ def _require_device(device: str) -> None:
 
     if not getattr(torch, device).is_available():
         raise BurnishError(f"The installed torch cannot use the {device.upper()} device. Set `resources.device: cpu`.")
+    if device == "cuda":
+        devices.require_one_gpu()
 
 
 def _failure(rank: int, error: BaseException) -> Failure:
@@ -112,23 +129,27 @@ def _failure(rank: int, error: BaseException) -> Failure:
     return Failure(rank, ours, traceback.format_exc(), False, is_echo, None if is_echo else passing_cause(error))
 
 
-def _obey(line: Connection) -> NoReturn:
-    """A message asks for a stop. When the line closes the starter is done or gone, and with it the stage's lock."""
-    with suppress(EOFError, OSError):
-        while line.recv():
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    os._exit(1)
+def _end_with(starter: int) -> None:
+    """Kill this rank and its children once the starter is gone, since the stage's locks have gone with it."""
+    while os.getppid() == starter:
+        time.sleep(0.1)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def main(line: Connection) -> None:
+def main(starter: int, root: Path, files: RankFiles) -> None:
+    threading.Thread(target=_end_with, args=(starter,), daemon=True).start()
+    # The launcher can neither set a process's folder nor take variables away.
+    os.chdir(root)
+    for name in _HIDDEN:
+        os.environ.pop(name, None)
     turn_off_usage_reports()
-    order: Order = line.recv()
+    pipe = Connection(os.open(files.events, os.O_WRONLY), readable=False)
+    order: Order = pickle.loads(files.order.read_bytes())
     try:
         process.on_stop_signals(order.context.watch.stop)
-        threading.Thread(target=_obey, args=(line,), daemon=True).start()
-        _run(order, line.send)
+        _run(order, pipe.send)
     except BaseException as error:  # noqa: BLE001 - the starter raises it
-        line.send(("failed", _failure(order.rank, error)))
+        pipe.send(("failed", _failure(order.rank, error)))
     # It stays until the starter ends it, so that no other rank reports a broken connection instead.
     process.on_stop_signals(lambda _: None)
     threading.Event().wait()
@@ -138,4 +159,5 @@ if __name__ == "__main__":
     # Under its own name, which is the one that pickles use.
     from burnish.runner import rank
 
-    rank.main(Connection(int(sys.argv[1])))
+    starter, root, folder, name = sys.argv[1:]
+    rank.main(int(starter), Path(root), rank.RankFiles.of(Path(folder), name))

@@ -1,94 +1,24 @@
 """Run a stage as several processes, and speak for them: the first one's reports, and the first failure."""
 
 import os
-import signal
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from burnish.errors import BurnishError, Interrupted, SettingError
+from burnish.errors import Interrupted, SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Result
 from burnish.recipe.spec import Spec
-from burnish.runner.rank import Event, Failure, Meeting, Order
+from burnish.runner.rank import Event, Exchange, Failure, Meeting, Order
 from burnish.servers import HOST
 
 PAUSE = 0.1
-_LAST_OUTPUT = 4000
-# By these Accelerate would find the ranks, and cut the batches once more.
-_HIDDEN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
-
-# Takes whether the ranks should stop, and gives what they have said since the last call.
-Exchange = Callable[[bool], list[Event]]
-
-
-class RankProcess:
-    def __init__(self, order: Order, environment: Mapping[str, str]) -> None:
-        self.rank, self._has_ended, self._is_stopping = order.rank, False, False
-        self._line, theirs = Pipe()
-        self._output, self._shown = tempfile.TemporaryFile(), 0  # noqa: SIM115
-        inherited = {name: value for name, value in os.environ.items() if name not in _HIDDEN}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "burnish.runner.rank", str(theirs.fileno()), f"rank-{order.rank}"],
-            cwd=order.context.root,
-            env=inherited | {"PYTHONUNBUFFERED": "1", **environment},
-            stdout=self._output,
-            stderr=self._output,
-            pass_fds=[theirs.fileno(), *filter(None, [order.meeting.listening])],
-        )
-        theirs.close()
-        self._line.send(order)
-
-    def exchange(self, should_stop: bool) -> list[Event]:
-        if should_stop and not self._is_stopping:
-            self._is_stopping = True
-            with suppress(OSError):
-                self._line.send(True)
-        events: list[Event] = []
-        # A process that it has forked may hold the line open.
-        is_dead = self._process.poll() is not None
-        with suppress(EOFError, OSError):
-            while self._line.poll():
-                events.append(self._line.recv())
-        # What the others print would only repeat the first, so it is kept for a failure.
-        if self.rank == 0 and (said := self._unshown()):
-            events.insert(0, ("output", said))
-        self._has_ended |= any(name in ("done", "failed") for name, _ in events)
-        if is_dead and not self._has_ended:
-            self._has_ended = True
-            events.append(("failed", self._death()))
-        return events
-
-    def close(self) -> None:
-        with suppress(psutil.Error):
-            for child in psutil.Process(self._process.pid).children(recursive=True):
-                child.kill()
-        self._process.kill()
-        self._process.wait()
-        self._line.close()
-        self._output.close()
-
-    def _unshown(self) -> str:
-        said = os.pread(self._output.fileno(), os.fstat(self._output.fileno()).st_size - self._shown, self._shown)
-        self._shown += len(said)
-        return said.decode(errors="replace")
-
-    def _death(self) -> Failure:
-        status, said = self._process.returncode, self._unshown()[-_LAST_OUTPUT:]
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        why = ", perhaps for want of memory" * (status == -signal.SIGKILL)
-        return Failure(
-            self.rank, BurnishError(f"It {how}{why}. Run again to go on from the last checkpoint."), said, True
-        )
 
 
 def rank_environment(address: str, device: str, threads: int) -> dict[str, str]:
@@ -112,13 +42,15 @@ def order_for(spec: Spec, context: Context) -> Order:
 
 @contextmanager
 def local_ranks(order: Order, device_ids: Sequence[str]) -> Iterator[Exchange]:
-    with ExitStack() as undo:
-        meeting, ranks = Meeting(Path(undo.enter_context(tempfile.TemporaryDirectory()), "meeting")), []
-        for rank, device in enumerate(device_ids):
-            own = replace(order, rank=rank, meeting=meeting, leads_node=rank == 0)
-            ranks.append(RankProcess(own, rank_environment(HOST, device, usable_cores() // len(device_ids))))
-            undo.callback(ranks[-1].close)
-        yield lambda should_stop: [event for one in ranks for event in one.exchange(should_stop)]
+    """Run a rank on each device of this machine. They meet through a file, and listen only on loopback."""
+    from burnish.runner.elastic import running_ranks
+
+    with tempfile.TemporaryDirectory() as folder:
+        meeting, count = Meeting(Path(folder, "meeting")), len(device_ids)
+        orders = [replace(order, rank=rank, meeting=meeting, leads_node=rank == 0) for rank in range(count)]
+        environments = [rank_environment(HOST, device, usable_cores() // count) for device in device_ids]
+        with running_ranks(orders, environments) as exchange:
+            yield exchange
 
 
 def supervise(exchange: Exchange, context: Context) -> Result:

@@ -3,7 +3,6 @@
 Each of its workers starts a rank as a process of its own, since rewards need a main thread, and relays what it says.
 """
 
-import os
 import shutil
 import signal
 import socket
@@ -11,7 +10,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,8 +21,9 @@ from burnish.kinds.context import Context
 from burnish.kinds.stage import Result
 from burnish.runner.devices import RAY_ADDRESS
 from burnish.runner.mirror import Mirror, on_node, send_inputs
-from burnish.runner.rank import Event, Failure, Meeting, Order
-from burnish.runner.ranks import PAUSE, RankProcess, rank_environment, supervise
+from burnish.runner.rank import Event, Exchange, Failure, Meeting, Order
+from burnish.runner.ranks import PAUSE, rank_environment, supervise
+from burnish.team import LONGEST_WAIT
 
 RESTARTS = 3
 _SILENCE_SECONDS = 10
@@ -182,16 +182,17 @@ class _Task:
                         raise RuntimeError(f"{failure.details}\nRank {failure.rank}: {failure.error}")
                 should_stop, is_over = ray.get(self.relay.give.remote(events))
 
-    def _start(self, undo: ExitStack) -> Callable[[bool], list[Event]]:
+    def _start(self, undo: ExitStack) -> Exchange:
         import ray
         from ray.train.collective import barrier, broadcast_from_rank_zero
 
+        from burnish.runner.elastic import running_ranks
+
         worker, host = ray.train.get_context(), ray.util.get_node_ip_address()
         rank, node = worker.get_world_rank(), ray.get_runtime_context().get_node_id()
-        server = None if rank else undo.enter_context(socket.create_server((host, 0)))
+        address = None if rank else undo.enter_context(_serving_store(host))
         ray.get(self.relay.arrive.remote(rank, node))
-        address = broadcast_from_rank_zero(server and server.getsockname()[:2])
-        meeting = Meeting(address=address, listening=server.fileno() if server else None)
+        meeting = Meeting(address=broadcast_from_rank_zero(address))
         order = replace(self.order, rank=rank, meeting=meeting, leads_node=rank == 0)
         nodes = ray.get(self.relay.start.remote(rank))
         is_blind = not (self.mirror.has_inputs() if self.mirror else (order.context.scratch / self.token).exists())
@@ -206,7 +207,19 @@ class _Task:
             if self.mirror:
                 problem = f"must be a place that every node sees, and {host} does not find the stage's inputs there."
             return lambda _: [("failed", Failure(rank, SettingError(("resources", "storage"), problem)))]
-        device = os.environ.get("CUDA_VISIBLE_DEVICES", "") if order.context.device == "cuda" else ""
-        process = RankProcess(order, rank_environment(host, device, self.cluster.cores) | self.cluster.environment)
-        undo.callback(process.close)
-        return process.exchange
+        # The worker's own CUDA_VISIBLE_DEVICES may name all of the node's GPUs, depending on Ray's settings.
+        device = ",".join(ray.get_runtime_context().get_accelerator_ids()["GPU"])
+        environment = rank_environment(host, device, self.cluster.cores) | self.cluster.environment
+        return undo.enter_context(running_ranks([order], [environment]))
+
+
+@contextmanager
+def _serving_store(host: str) -> Iterator[tuple[str, int]]:
+    """Serve the store at which the ranks meet, and give its address."""
+    from torch.distributed import TCPStore
+
+    # With a socket of its own making, the store would listen on every interface.
+    server = socket.create_server((host, 0))
+    port = server.getsockname()[1]
+    store = TCPStore(host, port, is_master=True, timeout=LONGEST_WAIT, master_listen_fd=server.detach())
+    yield store.host, store.port
