@@ -1,6 +1,6 @@
 """`fsdp`: PyTorch's `fully_shard`, a block at a time. A LoRA adapter is small, and stays whole on every rank."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -70,9 +70,6 @@ class Fsdp(Strategy):
 
     def run(self, compute: Callable[[], T]) -> T:
         return self.root(compute)
-
-    def sum_gradients(self, weights: Iterable[torch.Tensor]) -> None:
-        super().sum_gradients(weight for weight in weights if not isinstance(weight, DTensor))
 
     def settle(self) -> None:
         self.root.reshard()
