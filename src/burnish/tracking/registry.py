@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from importlib.metadata import version as installed_version
 from pathlib import Path
@@ -12,7 +12,7 @@ from burnish.errors import BurnishError
 from burnish.markdown import without_front_matter
 from burnish.secrets import redact
 from burnish.tracking.journal import Journal
-from burnish.tracking.store import open_client, tracking_uri
+from burnish.tracking.store import CALL_SECONDS, TRANSFER_SECONDS, open_client, request_timeout, tracking_uri
 from burnish.tracking.versions import DIGEST, Version
 
 if TYPE_CHECKING:
@@ -32,36 +32,23 @@ class MlflowRegistry:
             return max((int(version.version) for version in found if version.name == name), default=None)
 
     def register(self, name: str, digest: str, folder: Path, card: str, tags: Mapping[str, str]) -> int:
-        """A copy, since a version that pointed at a stage's folder would change when the stage reran."""
-        import mlflow.transformers
-        from huggingface_hub import ModelCard
+        """Store a copy of `folder` as a new version. One that pointed at the folder would change with it."""
         from mlflow.exceptions import MlflowException
 
-        with self._reaching(), tempfile.TemporaryDirectory(dir=self._stores, prefix="snapshot-") as scratch:
+        with self._reaching():
             if self._journal is None or (run_id := self._journal.run_id()) is None:
                 raise MlflowException("it does not have this stage's run")
-            requirements = [
-                f"{one}=={installed_version(one).partition('+')[0]}" for one in ("torch", "transformers", "accelerate")
-            ]
-            snapshot = f"{scratch}/model"
-            mlflow.transformers.save_model(
-                str(folder),
-                snapshot,
-                task="llm/v1/chat",
-                model_card=ModelCard(card, ignore_metadata_errors=True),
-                pip_requirements=requirements,
-            )
-            # MLflow takes the folder for a Hub id, and writes that it found no licence there.
-            Path(snapshot, "LICENSE.txt").unlink(missing_ok=True)
-            # It has dropped the card's front matter.
-            Path(snapshot, "model_card.md").write_text(card, encoding="utf-8")
-            self._client.log_artifacts(run_id, snapshot, "model")
+            source = f"{self._client.get_run(run_id).info.artifact_uri}/model"
+        with self._transferring(), tempfile.TemporaryDirectory(dir=self._stores, prefix="snapshot-") as scratch:
+            snapshot = Path(scratch, "model")
+            _save_for_mlflow(folder, snapshot, card)
+            self._client.log_artifacts(run_id, str(snapshot), "model")
+        with self._reaching():
             try:
                 self._client.create_registered_model(name)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-            source = f"{self._client.get_run(run_id).info.artifact_uri}/model"
             tags = {**tags, DIGEST: digest}
             return int(
                 self._client.create_model_version(
@@ -96,7 +83,7 @@ class MlflowRegistry:
         """MLflow's wrapping stays around the folder, with the card as model_card.md."""
         from mlflow.artifacts import download_artifacts
 
-        with self._reaching():
+        with self._transferring():
             # From a store on this machine it needs no copy.
             target = None if version.source.startswith(("file:", "/")) else str(scratch)
             whole = Path(download_artifacts(version.source, dst_path=target, tracking_uri=tracking_uri(self._stores)))
@@ -119,7 +106,7 @@ class MlflowRegistry:
                 self._client.log_text(version.run_id, text, f"{_ATTACHED}/{name}")
 
     def attach_folder(self, version: Version, name: str, folder: Path) -> None:
-        with self._reaching():
+        with self._transferring():
             self._client.log_artifacts(version.run_id, str(folder), f"{_ATTACHED}/{name}")
 
     def attachment(self, version: Version, name: str) -> str | None:
@@ -134,23 +121,50 @@ class MlflowRegistry:
             listed = self._client.list_artifacts(version.run_id, path.rpartition("/")[0]) if version.run_id else ()
             if path not in [one.path for one in listed]:
                 return None
+        with self._transferring():
             return Path(self._client.download_artifacts(version.run_id, path, str(scratch)))
 
     @cached_property
     def _client(self) -> "MlflowClient":
         return open_client(self._stores)
 
+    def _transferring(self) -> AbstractContextManager[None]:
+        """Allow the time that weights take. Inside `_reaching` the shorter timeout would stay in force."""
+        return self._reaching(TRANSFER_SECONDS)
+
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _reaching(self, seconds: int | None = None) -> Iterator[None]:
         from mlflow.exceptions import MlflowException
 
         try:
-            yield
+            with request_timeout(seconds or CALL_SECONDS):
+                yield
         except MlflowException as error:
             raise BurnishError(
                 f"MLflow at {redact(tracking_uri(self._stores))} cannot be used: {redact(str(error))[:300]}. "
                 "Finished stages are kept; run again when MLflow is back."
             ) from error
+
+
+def _save_for_mlflow(folder: Path, snapshot: Path, card: str) -> None:
+    """Copy a model's folder into MLflow's format."""
+    import mlflow.transformers
+    from huggingface_hub import ModelCard
+
+    requirements = [
+        f"{one}=={installed_version(one).partition('+')[0]}" for one in ("torch", "transformers", "accelerate")
+    ]
+    mlflow.transformers.save_model(
+        str(folder),
+        str(snapshot),
+        task="llm/v1/chat",
+        model_card=ModelCard(card, ignore_metadata_errors=True),
+        pip_requirements=requirements,
+    )
+    # MLflow takes the folder for a Hub id, and writes that it found no licence there.
+    (snapshot / "LICENSE.txt").unlink(missing_ok=True)
+    # It has dropped the card's front matter.
+    (snapshot / "model_card.md").write_text(card, encoding="utf-8")
 
 
 def _version(found: Any) -> Version:

@@ -15,7 +15,7 @@ from mlflow.exceptions import MlflowException
 from burnish.secrets import redact
 from burnish.storage import is_locked, read_json, write_json, write_text
 from burnish.tracking.journal import Outbox, now
-from burnish.tracking.store import experiment_id, open_client
+from burnish.tracking.store import CALL_SECONDS, experiment_id, open_client, request_timeout
 
 _LONGEST_PARAM, _LONGEST_TAG = 6000, 5000
 _LONGEST_PAUSE = 60
@@ -123,8 +123,9 @@ def main(stores: Path) -> None:
     while not is_last:
         is_last = bool(select.select([sys.stdin], [], [], pause)[0])
         try:
-            shipper = shipper or Shipper(outbox, open_client(stores))
-            shipper.ship_all()
+            with request_timeout(CALL_SECONDS):
+                shipper = shipper or Shipper(outbox, open_client(stores))
+                shipper.ship_all()
         except Exception as error:  # noqa: BLE001 (whatever it is, the user is told and the journals stay)
             write_text(outbox.trouble, _first_line(error))
             pause = min(_LONGEST_PAUSE, 2 * pause + 1)

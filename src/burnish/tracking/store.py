@@ -1,6 +1,8 @@
 """The MLflow store: the one that MLFLOW_TRACKING_URI names, or else the workspace's own."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +16,9 @@ if TYPE_CHECKING:
 
 _SQLITE, _POSTGRESQL = "sqlite:///", "postgresql"
 _CONNECT_SECONDS = "20"
+# How long a server may stay silent. It answers an upload only once it has passed the whole file to its storage.
+CALL_SECONDS, TRANSFER_SECONDS = 20, 3600
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 
 
 def tracking_uri(stores: Path) -> str:
@@ -24,10 +29,25 @@ def is_served(stores: Path) -> bool:
     return tracking_uri(stores).startswith(("http", "databricks"))
 
 
+@contextmanager
+def request_timeout(seconds: int) -> Iterator[None]:
+    """Set the timeout of MLflow's HTTP requests within the block, unless the user has set one.
+
+    MLflow has one variable for calls and transfers alike, and reads it at each request.
+    """
+    if _TIMEOUT in os.environ:
+        yield
+        return
+    os.environ[_TIMEOUT] = str(seconds)
+    try:
+        yield
+    finally:
+        del os.environ[_TIMEOUT]
+
+
 def open_client(stores: Path) -> "MlflowClient":
     # MLflow's own retries last for minutes. Ours keep nobody waiting.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
     from mlflow import MlflowClient
 
     uri = tracking_uri(stores)
