@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, urlparse
 
 import pytest
 
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, UserError
 from burnish.tracking.registry import MlflowRegistry
 from burnish.tracking.store import open_client
 
@@ -91,3 +91,9 @@ def test_a_call_gives_up_on_a_silent_server(short_calls, tmp_path, monkeypatch):
         with pytest.raises(BurnishError) as raised:
             MlflowRegistry(tmp_path).version("test", "champion")
     assert "read timeout=1)" in str(raised.value.__cause__)
+
+
+def test_a_registry_without_aliases_is_refused_before_a_client_is_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", "uc:http://127.0.0.1:1")
+    with pytest.raises(UserError, match="MLFLOW_REGISTRY_URI names Unity Catalog"):
+        MlflowRegistry(tmp_path).version("test", "champion")

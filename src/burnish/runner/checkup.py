@@ -16,6 +16,7 @@ from burnish.runner.display import Display
 from burnish.runner.execution import StepReporter, check_datasets, context_for
 from burnish.runner.planning import checked_graph, write_dvc_file
 from burnish.runner.recovery import tidy, unless_busy
+from burnish.runner.releases import check_registry
 from burnish.runner.repository import has_dvc
 from burnish.runner.status import Freshness
 from burnish.storage import read_json
@@ -36,6 +37,7 @@ def check_recipe(workspace: Workspace, file: Path, display: Display, gpu_memory:
     if gpu_memory is not None and not 0 < gpu_memory < inf:
         raise UserError(f"--gpu-memory is {gpu_memory:g}, and must be a number of GB above 0.")
     graph = checked_graph(workspace, file, display.say)
+    check_registry(graph, graph.steps)
     tidy(graph, display.say)
     workspace.state.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="check-", dir=workspace.state) as scratch:

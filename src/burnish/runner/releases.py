@@ -1,6 +1,6 @@
 """A recipe's model in the registry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from burnish.errors import UserError
 from burnish.kinds.stage import Product
@@ -8,7 +8,14 @@ from burnish.recipe.graph import Graph
 from burnish.runner.recovery import alone_in
 from burnish.tracking.registry import MlflowRegistry
 from burnish.tracking.rollback import roll_back
+from burnish.tracking.store import require_supported_registry
 from burnish.tracking.versions import ALIAS, Version
+
+
+def check_registry(graph: Graph, steps: Iterable[str]) -> None:
+    """Refuse an unsupported registry before any training, if one of `steps` would release a model to it."""
+    if any(graph.steps[name].stage.product() is Product.release for name in steps):
+        require_supported_registry()
 
 
 def registered_name(graph: Graph, asked: str | None = None) -> str:

@@ -19,6 +19,7 @@ from burnish.runner.objects import past_objects
 from burnish.runner.planning import checked_graph, drop_undeclared_outputs, write_dvc_file, write_specs
 from burnish.runner.recording import describe_run, note_outputs, publish, title_of
 from burnish.runner.recovery import alone_in, restore_outputs, set_aside_damaged_lock
+from burnish.runner.releases import check_registry
 from burnish.runner.remote import Remote
 from burnish.runner.runs import open_pipeline_run, recipe_params
 from burnish.runner.status import Freshness
@@ -75,7 +76,9 @@ def _run(
     with _edited(workspace, file, request.assignments):
         graph = checked_graph(workspace, file, display.say, request.refresh, remote)
         targets = targets_of(graph, request.stage)
-    _write_plan(graph, wanted := graph.upstream(targets), remote, display)
+        wanted = graph.upstream(targets)
+        check_registry(graph, wanted)
+    _write_plan(graph, wanted, remote, display)
     forced = {name for name in targets if request.force and (request.stage or not graph.steps[name].is_frozen)}
     runner = StepRunner(graph, _announce(graph, wanted, forced, display), forced, display, new_uid(), remote)
     runner.outcomes = {

@@ -12,7 +12,14 @@ from burnish.errors import BurnishError
 from burnish.markdown import without_front_matter
 from burnish.secrets import redact
 from burnish.tracking.journal import Journal
-from burnish.tracking.store import CALL_SECONDS, TRANSFER_SECONDS, open_client, request_timeout, tracking_uri
+from burnish.tracking.store import (
+    CALL_SECONDS,
+    TRANSFER_SECONDS,
+    open_client,
+    request_timeout,
+    require_supported_registry,
+    tracking_uri,
+)
 from burnish.tracking.versions import DIGEST, Version
 
 if TYPE_CHECKING:
@@ -126,6 +133,7 @@ class MlflowRegistry:
 
     @cached_property
     def _client(self) -> "MlflowClient":
+        require_supported_registry()
         return open_client(self._stores)
 
     def _transferring(self) -> AbstractContextManager[None]:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 _SQLITE, _POSTGRESQL = "sqlite:///", "postgresql"
 _CONNECT_SECONDS = "20"
+# Databricks' workspace registry and the open-source Unity Catalog have no aliases. Databricks' Unity Catalog
+# cannot search versions by tag, and its tracking server takes only absolute paths as experiments' names.
+_UNSUPPORTED = {"databricks": "Databricks", "databricks-uc": "Databricks", "uc": "Unity Catalog"}
 # How long a server may stay silent. It answers an upload only once it has passed the whole file to its storage.
 CALL_SECONDS, TRANSFER_SECONDS = 20, 3600
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
@@ -27,6 +30,18 @@ def tracking_uri(stores: Path) -> str:
 
 def is_served(stores: Path) -> bool:
     return tracking_uri(stores).startswith(("http", "databricks"))
+
+
+def require_supported_registry() -> None:
+    """Refuse a store in which `promote` could not keep a champion, without contacting it."""
+    for variable in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        scheme = os.environ.get(variable, "").partition(":")[0].lower()
+        if scheme in _UNSUPPORTED:
+            raise UserError(
+                f"{variable} names {_UNSUPPORTED[scheme]}, where burnish cannot keep a champion, so `promote` would "
+                "fail. Set it to an MLflow server or database, or unset it. `burnish export` writes a model as a "
+                "folder that you can register there yourself."
+            )
 
 
 @contextmanager
