@@ -4,6 +4,11 @@ import shutil
 import pytest
 from workspaces import CHAIN, SHORT_CHAIN, Shell, wait_until
 
+from burnish.recipe.workspace import Workspace
+from burnish.runner.planning import read_graph
+from burnish.runner.reuse import SharedResult
+from burnish.runner.step_files import StepFiles, drop_recorded_work
+
 RUN, RECIPE = ("burnish", "run"), "params/toy.yaml"
 
 
@@ -85,6 +90,20 @@ def test_frozen_stages_past_models_and_extended_recipes(shell):
     shutil.rmtree(shell.root / ".burnish" / "history")
     shell(*RUN)
     assert (weights(shell, "sft"), shell.read("out/toy/again/files/weights.txt")) == ("c sft=0.1", "a b sft=0.1")
+
+
+@pytest.mark.slow
+def test_a_result_that_is_being_taken_survives_another_steps_clearing_up(shell):
+    shell.write(RECIPE, "model: base-model\nstages:\n  one: {kind: command, cmd: echo a > $BURNISH_OUT/a}\n")
+    shell.write("params/more.yaml", "extends: toy\n")
+    shell("burnish", "plan", "toy")
+    shell("dvc", "repro", "--all-pipelines")
+    workspace = Workspace(shell.root)
+    step = read_graph(workspace, shell.root / "params/more.yaml").steps["one"]
+    draft = StepFiles(workspace, "more", "one").work("0").draft
+    assert SharedResult(workspace, step.spec, step.stage, {}).take(draft)
+    drop_recorded_work(workspace)
+    assert (draft / "files" / "a").read_text() == "a\n"
 
 
 @pytest.mark.slow

@@ -41,10 +41,12 @@ class SharedResult:
         if not all(self.objects.has(*source) for source in sources.values()):
             return None
         remove(draft)
+        # Under its own name, the manifest would make another step delete this draft as work that DVC has recorded.
+        self.objects.fetch(*sources.pop("manifest.json"), taken := draft.with_name("taken-manifest.json"))
         for name, source in sources.items():
             self.objects.fetch(*source, draft / name)
         self.stage.moved(draft, self.spec.inputs)
-        manifest = read_json(draft / "manifest.json")
+        manifest = read_json(taken)
         return Result(read_json(draft / "metrics.json"), manifest["card"], manifest["summary"]), manifest
 
     def offer(self) -> None:
