@@ -29,6 +29,24 @@ def wait_until(condition, seconds=180):
     return result
 
 
+def has_reflinks(folder):
+    """Return whether files there can share blocks. Nothing is hard-linked then, and `stat` shows no sharing."""
+    from dvc_objects.fs.system import reflink
+
+    (probe := folder / "probe").write_text("probe")
+    try:
+        reflink(probe, folder / "reflink")
+    except OSError:
+        return False
+    return True
+
+
+def weights_on_disk(root, size):
+    """Return one path for each distinct file of `size` bytes under `root`, however many hard links it has."""
+    files = [file for file in root.rglob("*") if file.is_file() and file.stat().st_size == size]
+    return list({file.stat().st_ino: file for file in files}.values())
+
+
 @dataclass
 class Shell:
     root: Path

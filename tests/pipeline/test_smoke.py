@@ -4,7 +4,7 @@ import json
 
 import pytest
 from stage_runs import ROOT
-from workspaces import Shell
+from workspaces import Shell, has_reflinks, weights_on_disk
 
 ASK_THE_CHAMPION = """
 import mlflow
@@ -39,6 +39,13 @@ def test_the_smoke_recipe_ends_in_a_registered_model(shell):
     assert means[best] == max(means.values())
     assert shell.mlflow().get_model_version_by_alias("smoke", "champion").tags["burnish.model"] == best
     assert '{"thing": "' in shell("python", "-c", ASK_THE_CHAMPION)
+
+    # Each model's weights are stored once, and the champion's again in the registry.
+    sizes = [file.stat().st_size for file in shell.root.glob("out/smoke/*/model/model.safetensors")]
+    stored = [file for size in set(sizes) for file in weights_on_disk(shell.root, size)]
+    assert len(stored) == len(sizes) + 1 or has_reflinks(shell.home)
+    (registered,) = shell.root.glob(".burnish/mlflow/artifacts/*/artifacts/model/model/model.safetensors")
+    assert registered.stat().st_nlink == 1
 
     parent, *children = shell.runs()
     assert len(children) == 13

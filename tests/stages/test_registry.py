@@ -1,7 +1,8 @@
-"""The registry's dealings with servers: how long it waits for them, and which it refuses."""
+"""What the registry stores, how long it waits for a server, and which stores it refuses."""
 
 import json
 import os
+import shutil
 import socket
 import threading
 import time
@@ -12,9 +13,10 @@ from urllib.parse import parse_qs, urlparse
 
 import pytest
 
-from burnish.errors import BurnishError, UserError
+from burnish.errors import BurnishError, Interrupted, UserError
 from burnish.tracking.registry import MlflowRegistry
 from burnish.tracking.store import open_client
+from burnish.watch import Watch
 
 ARTIFACTS, TIMEOUT = "/api/2.0/mlflow-artifacts/artifacts", "MLFLOW_HTTP_REQUEST_TIMEOUT"
 
@@ -67,6 +69,24 @@ def registry_in(stores, artifacts, **options):
     client = open_client(stores)
     run_id = client.create_run(client.create_experiment("test", artifacts)).info.run_id
     return MlflowRegistry(stores, SimpleNamespace(run_id=lambda: run_id), **options)
+
+
+def test_a_version_is_a_copy_of_weights_that_nobody_has_edited_meanwhile(tiny, tmp_path):
+    weights = shutil.copytree(tiny, tmp_path / "out") / "model.safetensors"
+    original = weights.read_bytes()
+    registry = registry_in(tmp_path, (tmp_path / "artifacts").as_uri(), check_inputs=Watch([weights]).check_inputs)
+    weights.chmod(0o444)
+    version = registry.version("test", registry.register("test", "0" * 64, weights.parent, "A card.", {}))
+    registry.attach_folder(version, "adapter", weights.parent)
+
+    weights.chmod(0o644)
+    weights.write_bytes(original[:-1] + b"X")
+    with pytest.raises(Interrupted, match="was edited while the stage ran"):
+        registry.register("test", "1" * 64, weights.parent, "A card.", {})
+    assert registry.versions("test") == [version]
+    copies = list((tmp_path / "artifacts").rglob(weights.name))
+    assert [file.read_bytes() for file in copies] == [original, original]
+    assert all(file.stat().st_mode & 0o200 for file in copies), "or only root could repeat an upload after a kill"
 
 
 def test_weights_may_take_longer_than_a_call_unless_the_user_sets_a_timeout(

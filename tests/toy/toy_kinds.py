@@ -85,6 +85,8 @@ class Fit(Stage):
         if flag(f"fill-{self.name}"):
             Path("/dev/full").write_text("weights")
         write_text(context.out / "model" / "weights.txt", f"{given} {self.name}={self.beta}")
+        if flag("safetensors"):
+            write_text(context.out / "model" / "model.safetensors", f"{given} {self.name}={self.beta}".ljust(2**20))
         return Result({"beta": self.beta}, f"Fitted {self.name}.", "fitted")
 
     def _hold(self, step, context):

@@ -1,6 +1,6 @@
 """`burnish clean`: find and free what nothing refers to. Registered models are MLflow's copies, and stay."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +38,8 @@ def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callabl
                 workspace.cache.glob("*")
             ),
         }
-        litter = [Litter(what, paths, sum(map(_size, paths))) for what, paths in groups.items()]
+        links: Counter[tuple[int, int]] = Counter()
+        litter = [Litter(what, paths, _freed_bytes(paths, links)) for what, paths in groups.items()]
         for path in (path for one in litter for path in one.paths if delete):
             remove(path)
     return litter
@@ -113,5 +114,13 @@ def _old_results(workspace: Workspace, keep: int, note: Callable[[str], None]) -
     yield from (file for name, file in files.items() if name not in wanted)
 
 
-def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+def _freed_bytes(paths: list[Path], links: Counter[tuple[int, int]]) -> int:
+    """Add up the files whose last hard link is among `paths`. `links` counts those seen so far, by inode."""
+    freed = 0
+    for file in {file for path in paths for file in (path, *path.rglob("*")) if file.is_file()}:
+        status = file.lstat()
+        inode = status.st_dev, status.st_ino
+        links[inode] += 1
+        if links[inode] == status.st_nlink:
+            freed += status.st_size
+    return freed

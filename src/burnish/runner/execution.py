@@ -129,6 +129,7 @@ class Execution:
         """With the device and the time that it took."""
         self._require_inputs()
         work.scratch.mkdir(exist_ok=True)
+        registry = MlflowRegistry(self.workspace.stores, journal, self.watch.check_inputs)
         context = context_for(
             self.workspace,
             self.spec,
@@ -136,7 +137,7 @@ class Execution:
             out=work.draft,
             scratch=work.scratch,
             reporter=reporter,
-            registry=None if self.spec.is_smoke else MlflowRegistry(self.workspace.stores, journal),
+            registry=None if self.spec.is_smoke else registry,
             watch=self.watch,
         )
         with launch(stage, self.spec, context, self.workspace.stores) as (context, run, waited):

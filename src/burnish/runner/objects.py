@@ -1,6 +1,5 @@
 """Get an output back by its hash: from where it was made, if it is still there, or else from DVC's cache."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from burnish.recipe.graph import Graph
 from burnish.recipe.pins import read_pins
 from burnish.runner.remote import Remote
 from burnish.runner.repository import Hasher
+from burnish.runner.shared_weights import require_intact_cache
 from burnish.runner.step_files import link_tree, remove
 from burnish.storage import read_json
 
@@ -25,7 +25,10 @@ class Objects:
         return self._cached(md5) is not None
 
     def fetch(self, md5: str, made_at: str, target: Path) -> None:
-        """It appears whole or not at all. From the cache it is a copy, so that no edit can reach the cache."""
+        """Put an output at `target`, whole or not at all. From the cache it is a copy or a reflink."""
+        from dvc_objects.fs.utils import copyfile
+
+        require_intact_cache(self.root)
         target.parent.mkdir(parents=True, exist_ok=True)
         remove(draft := target.with_name(f".{target.name}.arriving"))
         if self.hash_of(made_at) == md5:
@@ -33,7 +36,7 @@ class Objects:
         else:
             for name, file in (self._cached(md5) or {}).items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, draft / name)
+                copyfile(str(file), str(draft / name))
         remove(target)
         draft.rename(target)
 

@@ -10,6 +10,7 @@ from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Step
 from burnish.recipe.workspace import Workspace
 from burnish.runner.repository import DamagedLock, has_dvc, is_dvc_at_work, read_lock, run_dvc
+from burnish.runner.shared_weights import DamagedCache, require_intact_cache, set_aside_damaged_weights, share_weights
 from burnish.runner.status import Freshness
 from burnish.runner.step_files import StepFiles, drop_recorded_work
 from burnish.runner.torn_files import drop_torn_files
@@ -25,6 +26,7 @@ def is_busy(workspace: Workspace) -> bool:
 
 @contextmanager
 def alone_in(workspace: Workspace, note: Callable[[str], None], waits: bool = False) -> Iterator[None]:
+    """Hold the workspace for one command. It finds DVC's cache intact, and leaves each set of weights stored once."""
     if is_locked(lock := workspace.state / "locks" / "run.lock") and waits:
         note("Waiting for another burnish command in this workspace.")
     with try_lock(lock, patience=math.inf if waits else 2) as is_ours:
@@ -39,7 +41,10 @@ def alone_in(workspace: Workspace, note: Callable[[str], None], waits: bool = Fa
             while idle < 2:
                 idle = 0 if is_busy(workspace) else idle + 1
                 time.sleep(0.5)
+        set_aside_damaged_weights(workspace, note)
         yield
+        drop_recorded_work(workspace)
+        share_weights(workspace, note)
 
 
 @contextmanager
@@ -63,6 +68,8 @@ def restore_outputs(graph: Graph, steps: Iterable[Step], note: Callable[[str], N
     """DVC deletes a stage's outputs before it runs the stage. Bring back those of the last good run."""
     freshness, workspace = Freshness(graph), graph.recipe.workspace
     drop_torn_files(workspace.root)
+    if _reports_damage(workspace, note):
+        return
     marks = {step.name: StepFiles(workspace, graph.recipe.name, step.name).unfinished for step in steps}
     lost = [
         name
@@ -87,6 +94,16 @@ def restore_outputs(graph: Graph, steps: Iterable[Step], note: Callable[[str], N
         mark.unlink(missing_ok=True)
 
 
+def _reports_damage(workspace: Workspace, note: Callable[[str], None]) -> bool:
+    """Tell the user if DVC's cache is damaged, and return whether it is. Nothing may then be checked out."""
+    try:
+        require_intact_cache(workspace.root)
+    except DamagedCache as error:
+        note(str(error))
+        return True
+    return False
+
+
 def tidy(graph: Graph, note: Callable[[str], None]) -> None:
     """For commands that run nothing: clear up after a run that died, and leave a live one alone."""
     workspace = graph.recipe.workspace
@@ -95,6 +112,8 @@ def tidy(graph: Graph, note: Callable[[str], None]) -> None:
     ship_leftovers(Outbox(workspace.stores), note)
     if not is_busy(workspace):
         drop_torn_files(workspace.root)
+    if _reports_damage(workspace, note):
+        return
     hit = [
         step for step in graph.steps.values() if StepFiles(workspace, graph.recipe.name, step.name).unfinished.exists()
     ]

@@ -13,6 +13,7 @@ from burnish.errors import BurnishError
 from burnish.recipe.document import parse_yaml
 from burnish.recipe.workspace import Workspace
 from burnish.runner.repository import Hasher, git, has_dvc, read_lock, run_dvc
+from burnish.runner.shared_weights import require_intact_cache
 from burnish.storage import digest, read_json, write_text
 
 
@@ -71,6 +72,7 @@ class Remote:
         if pushed.exists() and pushed.read_text() == state:
             return None
         try:
+            require_intact_cache(self.workspace.root)
             with self._repo() as repo:
                 sent = repo.cloud.push(_infos(one for one in _with_files(repo, hashes) if _path(repo, one).exists()))
                 if sent.failed:

@@ -4,6 +4,7 @@ import os
 import time
 import traceback
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +22,7 @@ from burnish.runner.reaper import reaping
 from burnish.runner.recording import describe_run, note_outputs, publish, title_of
 from burnish.runner.repository import Hasher
 from burnish.runner.runs import open_pipeline_run, recipe_params
+from burnish.runner.shared_weights import require_intact_cache, share_weights
 from burnish.runner.step_files import StepFiles
 from burnish.secrets import redact
 from burnish.storage import digest, try_lock
@@ -107,6 +109,9 @@ def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, 
     command, is_forced = command_behind(workspace, spec), os.environ.pop(FORCED, None) is not None
     try:
         files.mark_unfinished()
+        # The copies that `dvc exp run --temp` makes use the real workspace's cache.
+        require_intact_cache(workspace.stores.parent)
+        share_weights(workspace, partial(listener.note, spec.name), spec.deps)
         watch = Watch([spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root))
         require_as_planned(workspace, spec, watch.hashes)
         spec.activate_plugins(workspace.root)

@@ -24,6 +24,7 @@ from burnish.runner.recovery import restore_outputs
 from burnish.runner.remote import Remote
 from burnish.runner.repository import dvc_command, dvc_environment
 from burnish.runner.runs import record_restored
+from burnish.runner.shared_weights import require_intact_cache, share_weights
 from burnish.runner.status import Freshness
 from burnish.runner.step_files import StepFiles, drop_recorded_work
 from burnish.storage import read_json
@@ -126,6 +127,7 @@ class StepRunner:
             self.display.line(step.name, "up to date, since its inputs came out the same", "dim")
             return
         workspace, started = self.graph.recipe.workspace, time.monotonic()
+        require_intact_cache(workspace.root)
         self._files(step).mark_unfinished()
         status, events, said = self._repro(step)
         if status:
@@ -134,6 +136,7 @@ class StepRunner:
             self._clear_up(step, has_succeeded=False)
             raise error
         self._files(step).unfinished.unlink(missing_ok=True)
+        share_weights(workspace, self.display.say, step.outs)
         manifest = read_json(workspace.root / step.spec.folder / "manifest.json")
         self.outcomes[step.name] = (
             "restored" if "finished" not in events else "reused" if "made_in" in manifest else "ran"

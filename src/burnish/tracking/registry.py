@@ -1,7 +1,9 @@
 """MLflow's model registry: the released models, and what is stored with each."""
 
+import shutil
+import stat
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from importlib.metadata import version as installed_version
@@ -29,9 +31,14 @@ _ATTACHED = "release"
 
 
 class MlflowRegistry:
-    def __init__(self, stores: Path, journal: Journal | None = None) -> None:
-        """Only registering needs a `journal`: a version belongs to the run of the stage that released it."""
-        self._stores, self._journal = stores, journal
+    def __init__(
+        self, stores: Path, journal: Journal | None = None, check_inputs: Callable[[], None] = lambda: None
+    ) -> None:
+        """Only registering needs a `journal`: a version belongs to the run of the stage that released it.
+
+        `check_inputs` raises if the stage's inputs have been edited. It is called between a copy and its upload.
+        """
+        self._stores, self._journal, self._check_inputs = stores, journal, check_inputs
 
     def find(self, name: str, digest: str) -> int | None:
         with self._reaching():
@@ -49,7 +56,7 @@ class MlflowRegistry:
         with self._transferring(), tempfile.TemporaryDirectory(dir=self._stores, prefix="snapshot-") as scratch:
             snapshot = Path(scratch, "model")
             _save_for_mlflow(folder, snapshot, card)
-            self._client.log_artifacts(run_id, str(snapshot), "model")
+            self._upload(run_id, snapshot, "model")
         with self._reaching():
             try:
                 self._client.create_registered_model(name)
@@ -113,8 +120,8 @@ class MlflowRegistry:
                 self._client.log_text(version.run_id, text, f"{_ATTACHED}/{name}")
 
     def attach_folder(self, version: Version, name: str, folder: Path) -> None:
-        with self._transferring():
-            self._client.log_artifacts(version.run_id, str(folder), f"{_ATTACHED}/{name}")
+        with self._transferring(), tempfile.TemporaryDirectory(dir=self._stores, prefix="snapshot-") as scratch:
+            self._upload(version.run_id, shutil.copytree(folder, Path(scratch, "folder")), f"{_ATTACHED}/{name}")
 
     def attachment(self, version: Version, name: str) -> str | None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -135,6 +142,13 @@ class MlflowRegistry:
     def _client(self) -> "MlflowClient":
         require_supported_registry()
         return open_client(self._stores)
+
+    def _upload(self, run_id: str | None, snapshot: Path, name: str) -> None:
+        self._check_inputs()
+        # Weights in out/ are read-only, and MLflow copies modes. It could not repeat an upload after a kill.
+        for file in snapshot.rglob("*"):
+            file.chmod(file.stat().st_mode | stat.S_IWUSR)
+        self._client.log_artifacts(run_id, str(snapshot), name)
 
     def _transferring(self) -> AbstractContextManager[None]:
         """Allow the time that weights take. Inside `_reaching` the shorter timeout would stay in force."""
