@@ -1,6 +1,5 @@
 """Tell the outside of a failure, a promotion or a refusal, by a webhook or a command."""
 
-import json
 import os
 import re
 import subprocess
@@ -16,8 +15,11 @@ from burnish.retries import with_retries
 from burnish.runner.reaper import unmarked
 from burnish.runner.repository import dvc_environment
 from burnish.secrets import redact
+from burnish.strings import map_strings, shortened, storable
 
 _COMMAND_SECONDS, _WEBHOOK_SECONDS = 600, 30
+# Linux starts no command with a variable of over 128 KB, and chat services refuse far shorter messages.
+_LONGEST_TEXT = 2000
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Hooks:
 
     def call(self, event: str, facts: dict[str, Any], root: Path, note: Callable[[str], None]) -> list[str]:
         """What went wrong. One target's fault does not keep the news from the others."""
-        body, faults = json.loads(redact(json.dumps({"event": event, **facts}))), []
+        body = map_strings(lambda text: shortened(storable(redact(text)), _LONGEST_TEXT), {"event": event, **facts})
+        faults = []
         for target in getattr(self, event):
             try:
                 is_url = _expanded(target).startswith(("http://", "https://"))
@@ -86,6 +89,8 @@ def _run(command: str, body: dict[str, Any], root: Path) -> None:
             )
         except subprocess.TimeoutExpired:
             raise BurnishError(f"`{command}` took more than {_COMMAND_SECONDS} s.") from None
+        except OSError as error:
+            raise BurnishError(f"`{command}` could not be started: {error.strerror}.") from None
         output.seek(0)
         if status:
             raise BurnishError(f"`{command}` ended with status {status}. {output.read()[-500:]}".strip())

@@ -14,6 +14,7 @@ from burnish.errors import Interrupted
 from burnish.secrets import redact
 from burnish.settings import flatten
 from burnish.storage import try_lock
+from burnish.strings import map_strings
 
 # Creating MLflow's database is the slowest thing that a healthy shipper does.
 _PATIENCE = 90
@@ -58,7 +59,9 @@ class Journal:
         self._opened = time.monotonic()
 
     def write(self, event: str, **fields: Any) -> None:
-        self._file.write(redact(json.dumps({"event": event, "time": now(), **fields})) + "\n")
+        # String by string: masking the whole line could break its syntax, and would miss an escaped secret.
+        masked = {name: map_strings(redact, value) for name, value in fields.items()}
+        self._file.write(json.dumps({"event": event, "time": now(), **masked}) + "\n")
         self._file.flush()
 
     def text(self, name: str, text: str) -> None:

@@ -14,11 +14,13 @@ from mlflow.exceptions import MlflowException
 
 from burnish.secrets import redact
 from burnish.storage import is_locked, read_json, write_json, write_text
+from burnish.strings import map_strings, storable
 from burnish.tracking.journal import Outbox, now
 from burnish.tracking.store import CALL_SECONDS, experiment_id, open_client, request_timeout
 
 _LONGEST_PARAM, _LONGEST_TAG = 6000, 5000
 _LONGEST_PAUSE = 60
+_UNREADABLE, _DAMAGED = "unreadable", ".damaged"
 
 
 class Shipper:
@@ -36,14 +38,21 @@ class Shipper:
     def _ship(self, journal: Path) -> None:
         state_file, writer = journal.with_suffix(".state"), journal.with_suffix(".writer")
         is_closed = not is_locked(writer)
-        state: dict[str, Any] = {"run_id": None, "offset": 0, "ended": False}
+        state: dict[str, Any] = {"run_id": None, "offset": 0, "ended": False, "is_damaged": False}
         state |= read_json(state_file) if state_file.exists() else {}
         with journal.open("rb") as file:
             file.seek(state["offset"])
             lines = [line for line in file if line.endswith(b"\n")]
-        for kind, group in groupby(((json.loads(line), len(line)) for line in lines), lambda pair: pair[0]["event"]):
+        for kind, group in groupby(((_parsed(line), len(line)) for line in lines), lambda pair: pair[0]["event"]):
             events, sizes = zip(*group, strict=True)
-            if kind == "start":
+            if kind == _UNREADABLE:
+                state["is_damaged"] = True
+                write_text(
+                    self.outbox.refusal,
+                    "A run's journal has a line that cannot be read, so MLflow lacks that line, or the whole run if "
+                    f"it was the first. The journal is kept as {journal.with_suffix(_DAMAGED)}.",
+                )
+            elif kind == "start":
                 state["run_id"] = self._start(events[0])
             elif kind == "amend":
                 experiment = experiment_id(self.client, events[0]["experiment"], self.outbox.stores)
@@ -55,6 +64,8 @@ class Shipper:
         if is_closed:
             if state["run_id"] and not state["ended"]:
                 self._log(state["run_id"], "end", [{"status": "KILLED", "time": now()}])
+            if state["is_damaged"]:
+                journal.rename(journal.with_suffix(_DAMAGED))
             for path in (journal, state_file, writer):
                 path.unlink(missing_ok=True)
 
@@ -107,6 +118,15 @@ class Shipper:
                 self.client.log_inputs(run_id, [DatasetInput(dataset)])
             case "end":
                 self.client.set_terminated(run_id, event["status"], event["time"])
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    """Return a line's event. Raising on a bad line would hold up every later run, for ever."""
+    try:
+        event = json.loads(line)
+    except ValueError:
+        event = None
+    return map_strings(storable, event) if isinstance(event, dict) and "event" in event else {"event": _UNREADABLE}
 
 
 def _key(name: str) -> str:
