@@ -7,16 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from burnish.errors import Key, SettingError, UserError
-from burnish.secrets import redact
+from burnish.recipe.aliases import TooManyRepeats, unshared, yaml_reader
+from burnish.secrets import redact, variable_in
 
 
 def parse_yaml(text: str) -> Any:
     """YAML 1.2, as DVC reads it. Under 1.1, `1e-5` is text and `no` is false."""
-    return YAML(typ="safe", pure=True).load(text)
+    return yaml_reader().load(text)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class Document:
     @cached_property
     def data(self) -> dict[str, Any]:
         try:
-            data = parse_yaml(self.text)
+            data = unshared(parse_yaml(self.text))
+        except TooManyRepeats as error:
+            place = f"{self.name}:{error.problem_mark.line + 1}"
+            raise UserError(f"{place}: {error.problem}. Nest them less deeply, and none in its own anchor.") from error
         except (YAMLError, ValueError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)
             place = f"{self.name}:{mark.line + 1}" if mark else self.name
@@ -48,9 +52,10 @@ class Document:
             raise UserError(f"{self.name} is not a recipe: it needs the keys `model` and `stages`.")
         for number, line in enumerate(self.text.splitlines(), 1):
             if redact(line) != line and not line.lstrip().startswith("#"):
+                source = f" (the value of ${name})" if (name := variable_in(line)) else ""
                 raise UserError(
-                    f"{self.name}:{number}: this line holds a token or password, which dvc.lock and MLflow would "
-                    "keep. Have your script read it from an environment variable."
+                    f"{self.name}:{number}: this line holds a token or password{source}, which dvc.lock and MLflow "
+                    "would keep. Have your script read it from an environment variable."
                 )
         return data
 
@@ -65,7 +70,7 @@ class Document:
 
     @cached_property
     def _root(self) -> Node:
-        return YAML(typ="safe", pure=True).compose(self.text)
+        return yaml_reader().compose(self.text)
 
     def find(self, key: Key) -> tuple[int, Node | None]:
         """The line of the key, or of as much of it as is written, and its value's node if all of it is."""

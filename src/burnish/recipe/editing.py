@@ -1,12 +1,14 @@
 """`--set KEY=VALUE`: change a recipe's text and keep its comments."""
 
-import copy
+from contextlib import suppress
+from dataclasses import replace
 from io import StringIO
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
 from burnish.errors import Key, UserError, suggest
+from burnish.recipe.aliases import TooManyRepeats, detached, inline, unshared
 from burnish.recipe.document import Document, parse_yaml
 
 
@@ -17,30 +19,49 @@ def parse_assignment(assignment: str, flag: str = "--set") -> tuple[str, Any]:
         raise UserError(f"{flag} {assignment}: write KEY=VALUE{example}.")
     try:
         return dotted, parse_yaml(text)
+    except TooManyRepeats as error:
+        raise UserError(f"{flag} {dotted}: {error.problem}.") from error
     except YAMLError as error:
         raise UserError(f"{flag} {assignment}: the value is not valid YAML. Put it in quotes.") from error
 
 
 def with_setting(document: Document, assignment: str) -> Document:
+    """Change one setting and no other, whatever shares its value through an anchor."""
     (dotted, value), text = parse_assignment(assignment), assignment.partition("=")[2]
     key = _full_key(document, dotted)
-    wanted = copy.deepcopy(document.data)
+    wanted = unshared(document.data)
     _assign(wanted, key, value, assignment)
-    # Where the value is written already, replacing its text keeps the file's spacing too.
-    if (node := document.find(key)[1]) is not None:
-        edited = document.text[: node.start_mark.index] + text + document.text[node.end_mark.index :]
-        try:
-            if parse_yaml(edited) == wanted:
-                return Document(document.name, edited, document.parent)
-        except YAMLError:
-            pass
+    if repr(wanted) == repr(document.data):  # as text, since to Python 1 equals true
+        return document
+    own = replace(document, text=detached(document.text, key))
+    for edit in (_replaced, _rewritten):
+        with suppress(YAMLError):
+            if (edited := edit(own, key, text)) and parse_yaml(edited) == wanted:
+                return replace(document, text=edited)
+    raise UserError(f"--set {assignment}: {document.name} cannot be changed in that setting alone. Edit it by hand.")
+
+
+def _replaced(document: Document, key: Key, text: str) -> str | None:
+    """Replace the value's text, if it is written already. That keeps the file's spacing too."""
+    if (node := document.find(key)[1]) is None:
+        return None
+    return document.text[: node.start_mark.index] + text + document.text[node.end_mark.index :]
+
+
+def _rewritten(document: Document, key: Key, text: str) -> str:
     yaml, written = YAML(), StringIO()
     yaml.preserve_quotes, yaml.width = True, 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
-    tree = yaml.load(document.text)
-    _assign(tree, key, yaml.load(text), assignment)
+    tree, data = yaml.load(document.text), document.data
+    # What a merge key brings in belongs to its anchor, so the edit goes into a copy.
+    for depth, part in enumerate(key[:-1], 1):
+        data = data[int(part)] if isinstance(data, list) else data.get(str(part)) or {}
+        if data and document.find(key[:depth])[1] is None:
+            _assign(tree, key[:depth], yaml.load(inline(data)), text)
+            break
+    _assign(tree, key, yaml.load(text), text)
     yaml.dump(tree, written)
-    return Document(document.name, written.getvalue(), document.parent)
+    return written.getvalue()
 
 
 def _full_key(document: Document, dotted: str) -> Key:
