@@ -121,6 +121,9 @@ def restore(
     set_aside: Annotated[
         bool, typer.Option("--set-aside", help="Rename uncommitted files that are in the way.")
     ] = False,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Also revert parent recipes and scripts that other recipes use.")
+    ] = False,
 ) -> None:
     """Bring back a run's recipe, code and outputs, without training."""
     from burnish.cli.printing import print_status
@@ -129,7 +132,7 @@ def restore(
     from burnish.runner.status import Freshness
 
     os.chdir((workspace := Workspace.around(Path.cwd())).root)
-    graph = restoring.restore(workspace, run, set_aside, to_stderr)
+    graph = restoring.restore(workspace, run, set_aside, to_stderr, shared)
     print(f"{graph.recipe.document.name} and its outputs are as in run {run}. Data and registry are untouched.")
     print_status(Freshness(graph).by_stage(), False)
 

@@ -1,20 +1,25 @@
-"""`burnish clean`: find and free what nothing refers to. Registered models are MLflow's copies, and stay."""
+"""`burnish clean`: find and free what this workspace made and nothing refers to. Registered models stay."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from burnish.recipe import past, variants
-from burnish.recipe.document import parse_yaml
 from burnish.recipe.workspace import Workspace
+from burnish.runner.cache_cleaning import old_results
+from burnish.runner.recipe_files import known_recipes
 from burnish.runner.recovery import alone_in
-from burnish.runner.repository import has_dvc
-from burnish.runner.step_files import Work, all_work, drop_recorded_work, remove
+from burnish.runner.repository import Hasher
+from burnish.runner.step_files import StepFiles, Work, all_work, drop_recorded_work, remove
 from burnish.storage import read_json
 from burnish.tracking.history import History
 from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import ship_leftovers
+
+_CACHES = ("answers", "benchmarks", "reference", "tokens", "verdicts", "verified")
+_SCRATCH = re.compile(r"(check|snapshot)-\w{8}")  # as `tempfile` names them
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,16 @@ def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callabl
     with alone_in(workspace, note):
         ship_leftovers(Outbox(workspace.stores), note)
         drop_recorded_work(workspace)
-        leftovers = [*workspace.state.glob("check-*"), *workspace.state.glob("snapshot-*")]
+        leftovers = [one for one in workspace.state.iterdir() if _SCRATCH.fullmatch(one.name)]
+        pinned = _pinned(workspace)
         groups = {
-            f"results older than each stage's last {keep}": list(_old_results(workspace, keep, note)),
+            f"results older than each stage's last {keep}": list(old_results(workspace, keep, pinned, note)),
             f"outputs of tries before the last {keep}": _old_tries(workspace, keep),
-            "copies of past runs' outputs that no recipe names": _unpinned_past(workspace),
+            "copies of past runs' outputs that no recipe names": _unpinned_past(workspace, pinned),
             "unfinished work that a later run has replaced": [*_replaced_work(workspace), *leftovers],
-            "cached tokens, log-probabilities, answers and verdicts, made again when needed": list(
-                workspace.cache.glob("*")
-            ),
+            "cached tokens, log-probabilities, answers and verdicts, made again when needed": [
+                one for one in workspace.cache.glob("*") if one.name in _CACHES
+            ],
         }
         links: Counter[tuple[int, int]] = Counter()
         litter = [Litter(what, paths, _freed_bytes(paths, links)) for what, paths in groups.items()]
@@ -50,22 +56,28 @@ def _old_tries(workspace: Workspace, keep: int) -> list[Path]:
     tries = [run.record for run in History(workspace.stores).runs() if run.record.is_try]
     latest = list(dict.fromkeys(record.sweep or record.uid for record in tries))[-keep:]
     used = {step.folder for record in tries if (record.sweep or record.uid) in latest for step in record.steps.values()}
-    outputs = [one for one in workspace.root.glob(f"out/*/{variants.FOLDER}/*") if workspace.relative(one) not in used]
+    planned = {step.folder for record in tries for step in record.steps.values()}
+    outputs = [
+        one
+        for one in workspace.root.glob(f"out/*/{variants.FOLDER}/*")
+        if workspace.relative(one) not in used
+        # A smoke run is in no history, but each step that it started has left its lock's file.
+        and (workspace.relative(one) in planned or StepFiles(workspace, one.parts[-3], one.name).lock.exists())
+    ]
     work = [one for area in ("work", "checkpoints") for one in workspace.state.glob(f"{area}/*/*~*")]
     return outputs + [one for one in work if f"out/{one.parent.name}/{variants.FOLDER}/{one.name}" not in used]
 
 
-def _unpinned_past(workspace: Workspace) -> list[Path]:
-    pinned = _pinned(workspace)
-    return [one for one in (workspace.root / past.FOLDER).glob("*") if one.name not in pinned]
+def _unpinned_past(workspace: Workspace, pinned: set[str]) -> list[Path]:
+    """A copy is named by its hash. One that no longer has that hash was edited, and is the user's."""
+    hash_of = Hasher(workspace.root)
+    copies = (workspace.root / past.FOLDER).glob("*")
+    return [one for one in copies if one.name not in pinned and hash_of(one) == one.name]
 
 
 def _pinned(workspace: Workspace) -> set[str]:
     """The hashes of the outputs behind every `STAGE@RUN` that a recipe has named."""
-    planned = [workspace.root / "dvc.yaml", *workspace.root.glob("pipelines/*/dvc.yaml")]
-    recipes = {*workspace.recipes(), *filter(None, map(workspace.recipe_behind, planned))}
-    recipes |= {workspace.root / run.record.file for run in History(workspace.stores).runs()}
-    locks = [read_json(file) for recipe in recipes if (file := recipe.with_suffix(".lock")).exists()]
+    locks = [read_json(file) for recipe in known_recipes(workspace) if (file := recipe.with_suffix(".lock")).exists()]
     return {md5 for lock in locks for pin in lock.get("run", {}).values() for md5 in pin["objects"]}
 
 
@@ -83,35 +95,6 @@ def _replaced_work(workspace: Workspace) -> Iterator[Path]:
             and not Work(newest).finished.exists()
         ):
             yield newest
-
-
-def _old_results(workspace: Workspace, keep: int, note: Callable[[str], None]) -> Iterator[Path]:
-    """`dvc gc` would keep the whole run cache or none of it."""
-    if not has_dvc(workspace.root):
-        return
-    from dvc.repo import Repo
-
-    with Repo(str(workspace.root)) as repo:
-        objects = Path(repo.cache.local.path)
-        if not objects.is_relative_to(workspace.root):
-            note("DVC's cache is outside the workspace and may be shared, so it is left to `dvc gc`.")
-            return
-        used = repo.used_objs(all_commits=True, all_branches=True, all_tags=True, all_experiments=True, force=True)
-        wanted = {one.value for hashes in used.values() for one in hashes} | _pinned(workspace)
-        records = sorted(Path(repo.stage_cache.cache_dir).glob("*/*/*"), key=lambda file: -file.stat().st_mtime)
-    seen: dict[str, int] = defaultdict(int)
-    for record in records:
-        run = parse_yaml(record.read_text(encoding="utf-8"))
-        seen[command := str(run["cmd"])] += 1
-        hashes = {out["md5"] for out in run.get("outs", ()) if "md5" in out}
-        if seen[command] <= keep or hashes <= wanted or not command.startswith("burnish stage"):
-            wanted |= hashes
-        else:
-            yield record
-    files = {file.parent.name + file.name: file for file in objects.glob("*/*")}
-    for name in [name for name in wanted & files.keys() if name.endswith(".dir")]:
-        wanted |= {entry["md5"] for entry in read_json(files[name])}
-    yield from (file for name, file in files.items() if name not in wanted)
 
 
 def _freed_bytes(paths: list[Path], links: Counter[tuple[int, int]]) -> int:

@@ -1,9 +1,9 @@
 """`burnish restore`: bring back a run's recipe, code and outputs, without training."""
 
 import hashlib
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from io import StringIO
 from itertools import count
 from pathlib import Path
@@ -19,6 +19,7 @@ from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
 from burnish.runner.objects import Objects
 from burnish.runner.planning import checked_graph
+from burnish.runner.recipe_files import other_readers
 from burnish.runner.recovery import alone_in
 from burnish.runner.remote import Remote
 from burnish.runner.repository import git, read_lock
@@ -28,7 +29,9 @@ from burnish.storage import read_json, write_bytes, write_json, write_text
 from burnish.tracking.history import History, Run, StepRecord
 
 
-def restore(workspace: Workspace, number: int, sets_aside: bool, note: Callable[[str], None]) -> Graph:
+def restore(
+    workspace: Workspace, number: int, sets_aside: bool, note: Callable[[str], None], reverts_shared: bool = False
+) -> Graph:
     """If an output is gone, the user's work is in the way or the old recipe no longer loads, all stays as it is."""
     with alone_in(workspace, note):
         root, run, objects = workspace.root, History(workspace.stores).run(number), Objects(workspace.root)
@@ -38,6 +41,9 @@ def restore(workspace: Workspace, number: int, sets_aside: bool, note: Callable[
         }
         _require_outputs(run, steps, objects, Remote(workspace, note))
         files = _changed_files(run, root, note)
+        readers = other_readers(workspace, files, run.record.file)
+        if not reverts_shared:
+            _require_unshared(run, readers)
         in_the_way = [path for path in files if _is_uncommitted(root, path)] + _edited_outputs(workspace, run, objects)
         if in_the_way and not sets_aside:
             raise UserError(
@@ -45,13 +51,16 @@ def restore(workspace: Workspace, number: int, sets_aside: bool, note: Callable[
                 "Commit it, or add --set-aside to keep it beside the restored files."
             )
         with ExitStack() as undo:
-            asides = {path: _set_aside(root / path, undo) for path in in_the_way}
+            asides = {path: (_copy_aside if path in files else _set_aside)(root / path, undo) for path in in_the_way}
             for path, content in files.items():
                 _overwrite(root / path, content, undo)
             graph = checked_graph(workspace, root / run.record.file, note)
             undo.pop_all()
         for path, aside in asides.items():
             note(f"{path} is now {workspace.relative(aside)}.")
+        for path in files:
+            also = f" This also changes {', '.join(readers[path])}." if path in readers else ""
+            note(f"Restored {path}.{also}")
         write_plan_files(graph, note)
         entries = {
             name: _put_back(graph, graph.steps[name], one, objects)
@@ -64,15 +73,43 @@ def restore(workspace: Workspace, number: int, sets_aside: bool, note: Callable[
     return graph
 
 
+def _require_unshared(run: Run, readers: dict[str, list[str]]) -> None:
+    """The run's own recipe and pins are what the user asked for, even if another recipe extends them."""
+    own = run.record.file, Path(run.record.file).with_suffix(".lock").as_posix()
+    if shared := [f"{path} (used by {', '.join(names)})" for path, names in readers.items() if path not in own]:
+        raise UserError(
+            f"Restoring run {run.record.number} would revert files that other recipes use: {'; '.join(shared)}. "
+            "Add --shared to revert them for those recipes too."
+        )
+
+
 def _set_aside(path: Path, undo: ExitStack) -> Path:
-    aside = path.rename(next(one for n in count(1) if not (one := Path(f"{path}.aside-{n}")).exists()))
+    aside = path.rename(_aside_of(path))
     undo.callback(aside.rename, path)
     return aside
 
 
+def _copy_aside(file: Path, undo: ExitStack) -> Path:
+    shutil.copy2(file, aside := _aside_of(file))
+    undo.callback(aside.unlink)
+    return aside
+
+
+def _aside_of(path: Path) -> Path:
+    return next(one for n in count(1) if not (one := Path(f"{path}.aside-{n}")).exists())
+
+
 def _overwrite(file: Path, content: bytes, undo: ExitStack) -> None:
-    undo.callback(partial(write_bytes, file, file.read_bytes()) if file.exists() else file.unlink)
-    write_bytes(file, content)
+    """Write through a symlink, and keep the file's mode, so that a script stays executable."""
+    file = file.resolve()
+    if file.exists():
+        undo.callback(file.chmod, mode := file.stat().st_mode)
+        undo.callback(write_bytes, file, file.read_bytes())
+        write_bytes(file, content)
+        file.chmod(mode)
+    else:
+        write_bytes(file, content)
+        undo.callback(file.unlink)
 
 
 def _require_outputs(run: Run, steps: dict[str, StepRecord], objects: Objects, remote: Remote) -> None:
@@ -91,7 +128,7 @@ def _changed_files(run: Run, root: Path, note: Callable[[str], None]) -> dict[st
     for path, content in (kept | {record.file: record.text.encode()}).items():
         if (root / path).is_file() and (root / path).read_bytes() == content:
             continue
-        if path.startswith("../"):
+        if not (root / path).resolve().is_relative_to(root.resolve()):
             note(f"{path} has changed since, and stays as it is, since it is outside the workspace.")
         else:
             changed[path] = content
