@@ -40,9 +40,7 @@ class Pipeline:
 
     def status(self) -> dict[str, dict[str, Any]]:
         """For each stage, its `state` (fresh, stale or running) and `why`."""
-        done = subprocess.run(self._command("status", "--json"), cwd=self.root, capture_output=True, text=True)
-        _require_success(done.returncode, done.stderr.splitlines())
-        return json.loads(done.stdout)
+        return self._status()
 
     def run(
         self,
@@ -71,16 +69,21 @@ class Pipeline:
         return self.outputs()
 
     def outputs(self) -> dict[str, Output]:
-        """Of the stages that are up to date."""
-        fresh = (name for name, one in self.status().items() if one["state"] == "fresh")
+        """Return the outputs that follow from today's inputs. A stage that always runs counts with its last run."""
+        fresh = (name for name, one in self._status("--ignore-always").items() if one["state"] == "fresh")
         return {name: Output(self.root / "out" / self.file.stem / name) for name in fresh}
 
     def output(self, stage: str) -> Output:
-        if stage not in (status := self.status()):
+        if stage not in (status := self._status("--ignore-always")):
             raise UserError(f"{self.file.name} has no stage {stage}.{suggest(stage, status)}")
         if status[stage]["state"] != "fresh":
             raise UserError(f"{stage} is not up to date: {'; '.join(status[stage]['why'])}.")
         return Output(self.root / "out" / self.file.stem / stage)
+
+    def _status(self, *flags: str) -> dict[str, dict[str, Any]]:
+        done = subprocess.run(self._command("status", "--json", *flags), cwd=self.root, capture_output=True, text=True)
+        _require_success(done.returncode, done.stderr.splitlines())
+        return json.loads(done.stdout)
 
     def _command(self, name: str, *flags: str) -> list[str]:
         return [sys.executable, "-P", "-m", "burnish", name, str(self.file), *flags]

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,6 +24,7 @@ from burnish.cli.app import (
     in_prefect,
     to_stderr,
 )
+from burnish.cli.pipes import surviving_closed_pipes
 from burnish.environment import turn_off_usage_reports
 from burnish.errors import BurnishError, UserError
 
@@ -165,7 +167,13 @@ def schedule(
 
 
 @app.command(rich_help_panel=_RUN)
-def status(recipe: RecipeArgument = None, as_json: AsJson = False) -> None:
+def status(
+    recipe: RecipeArgument = None,
+    as_json: AsJson = False,
+    ignore_always: Annotated[
+        bool, typer.Option("--ignore-always", help="Do not count `always: true` as a reason to be stale.")
+    ] = False,
+) -> None:
     """Show which stages are fresh, stale or running, and why."""
     from burnish.cli.printing import print_status
     from burnish.runner.recovery import tidy
@@ -173,7 +181,7 @@ def status(recipe: RecipeArgument = None, as_json: AsJson = False) -> None:
 
     graph = graph_of(recipe)
     tidy(graph, to_stderr)
-    print_status(Freshness(graph).by_stage(), as_json)
+    print_status(Freshness(graph, ignore_always).by_stage(), as_json)
 
 
 @app.command(rich_help_panel=_RUN)
@@ -258,6 +266,12 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.encoding == "ascii":
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    # These two only print, so without a reader they have nothing left to do.
+    with nullcontext() if sys.argv[1:2] in (["inspect"], ["chat"]) else surviving_closed_pipes():
+        _dispatch()
+
+
+def _dispatch() -> None:
     try:
         app(_with_bare_refresh(sys.argv[1:]), prog_name="burnish")
     except BurnishError as error:

@@ -71,6 +71,10 @@ class Workspace:
     def relative(self, path: Path) -> str:
         return Path(os.path.relpath(path, self.root)).as_posix()
 
+    def is_read_only(self) -> bool:
+        folders = (self.root / ".dvc", self.root / ".dvc" / "tmp", self.state)
+        return any(folder.exists() and not os.access(folder, os.W_OK) for folder in folders)
+
     @property
     def state(self) -> Path:
         """Logs, locks and unfinished work."""

@@ -107,7 +107,7 @@ def _reports_damage(workspace: Workspace, note: Callable[[str], None]) -> bool:
 def tidy(graph: Graph, note: Callable[[str], None]) -> None:
     """For commands that run nothing: clear up after a run that died, and leave a live one alone."""
     workspace = graph.recipe.workspace
-    if not (has_dvc(workspace.root) and workspace.state.exists()):
+    if not (has_dvc(workspace.root) and workspace.state.exists()) or workspace.is_read_only():
         return
     ship_leftovers(Outbox(workspace.stores), note)
     if not is_busy(workspace):

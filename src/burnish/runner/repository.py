@@ -1,6 +1,7 @@
 """git and DVC, as a workspace needs them."""
 
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from ruamel.yaml import YAMLError
 
 from burnish.errors import BurnishError, UserError
 from burnish.recipe.document import parse_yaml
+from burnish.recipe.workspace import Workspace
 from burnish.storage import read_json, write_text
 
 _IGNORED = ("/out/", "/.burnish/", "__pycache__/")
@@ -144,6 +146,8 @@ class Hasher:
         whole = os.path.normpath(self.root / path)
         if not Path(whole).exists():
             return None
+        if self._is_locked_out:
+            return self._hash_afresh(whole)
         with self.repo() as repo:
             *_, found = build(repo.cache.local, whole, repo.fs, "md5", ignore=repo.dvcignore, dry_run=True)
             return found.hash_info.value
@@ -158,6 +162,27 @@ class Hasher:
         from dvc.repo import Repo
 
         return Repo(str(self.root))
+
+    @cached_property
+    def _is_locked_out(self) -> bool:
+        """Whether the workspace is read-only and DVC cannot open it, for want of folders that it would make."""
+        if not Workspace(self.root).is_read_only():
+            return False
+        try:
+            with self.repo():
+                return False
+        except (OSError, sqlite3.OperationalError):
+            return True
+
+    def _hash_afresh(self, path: str) -> str:
+        from dvc.fs import localfs
+        from dvc.ignore import DvcIgnoreFilter
+        from dvc_data.hashfile.build import build
+        from dvc_data.hashfile.db import HashFileDB
+
+        store, ignore = HashFileDB(localfs, str(self.root / ".dvc" / "cache")), DvcIgnoreFilter(localfs, str(self.root))
+        with self._lock:
+            return build(store, path, localfs, "md5", ignore=ignore, dry_run=True)[-1].hash_info.value
 
 
 def _run(command: Sequence[str], folder: Path, what: str) -> None:

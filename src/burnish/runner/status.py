@@ -28,7 +28,8 @@ class Status:
 class Freshness:
     """One look at the workspace."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, ignores_always: bool = False) -> None:
+        self.ignores_always = ignores_always  # whether a stage that always runs can count as fresh
         self.graph, self.root = graph, graph.recipe.workspace.root
         self.lock = read_lock(dvc_path(graph)) if has_dvc(self.root) else {}
         self.hash_of = Hasher(self.root)
@@ -93,7 +94,7 @@ class Freshness:
         yield from self._output_reasons(step, _hashes(entry, "outs"))
 
     def _input_reasons(self, step: Step, deps: dict[str, str], skipped: tuple[str, ...]) -> Iterator[str]:
-        if step.stage.always_runs():
+        if step.stage.always_runs() and not self.ignores_always:
             yield _ALWAYS
         if deps.get(step.spec_file) != hashlib.md5(step.spec.text().encode(), usedforsecurity=False).hexdigest():
             yield from self._spec_changes(step) or ["its settings changed"]
