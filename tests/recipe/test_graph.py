@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import re
 import runpy
 import subprocess
@@ -12,6 +14,8 @@ from burnish.errors import UserError
 from burnish.recipe.document import Document
 from burnish.recipe.dvc_file import dvc_text
 from burnish.recipe.editing import with_setting
+from burnish.recipe.graph import build_graph
+from burnish.recipe.pins import read_pins
 from burnish.recipe.workspace import Workspace
 from burnish.runner.planning import read_graph
 
@@ -90,6 +94,23 @@ def test_a_glob_is_watched_through_its_folder(burnish):
     Path("data/2026").mkdir(parents=True)
     Path("data/2026/week.jsonl").touch()
     assert "data" in graph_of(SMOKE.replace("rows.jsonl", "'data/*/*.jsonl'")).steps["data"].spec.deps
+
+
+def calls_to_build(rounds):
+    stages = ["data: {kind: prepare, sources: [rows.jsonl]}", "dpo0: {kind: sft, data: data}"]
+    for n in range(rounds):
+        stages.append(f"pairs{n}: {{kind: sample, model: dpo{n}, data: data, rewards: [json_valid]}}")
+        stages.append(f"dpo{n + 1}: {{kind: dpo, model: dpo{n}, data: pairs{n}}}")
+    stages.append(f"eval: {{kind: evaluate, models: [dpo{rounds}], data: data, rewards: [json_valid]}}")
+    recipe = graph_of("model: model\nstages:\n  " + "\n  ".join(stages)).recipe
+    with cProfile.Profile() as profile:
+        graph = build_graph(recipe, read_pins(recipe))
+    assert len(graph.steps[f"eval--dpo{rounds}"].spec.training_data) == rounds + 1
+    return pstats.Stats(profile).total_calls
+
+
+def test_twice_the_rounds_take_at_most_four_times_the_work_to_plan(burnish):
+    assert calls_to_build(12) < 4 * calls_to_build(6)
 
 
 def test_yaml_is_read_as_dvc_reads_it():

@@ -81,6 +81,7 @@ class _Builder:
         self.stages = {name: entry.stage for name, entry in recipe.entries.items()}
         self.references: list[HubReference] = []
         self.inputs: dict[str, dict[str, Location]] = {}
+        self.lineages: dict[str, list[str]] = {}
         self.past_data: dict[str, dict[str, Location]] = {}  # what trained each past run's model, by its path
 
     def graph(self) -> Graph:
@@ -133,9 +134,11 @@ class _Builder:
         return list(dict.fromkeys(before for name in self.stages for before in self._lineage(name)))
 
     def _lineage(self, stage: str) -> list[str]:
-        """The stage, after everything behind it."""
-        behind = (before for need in self._needs(stage) for before in self._lineage(need))
-        return list(dict.fromkeys([*behind, stage]))
+        """Return the stage after everything behind it. It is cached: each round of sample and DPO doubles the paths."""
+        if stage not in self.lineages:
+            behind = (before for need in self._needs(stage) for before in self._lineage(need))
+            self.lineages[stage] = list(dict.fromkeys([*behind, stage]))
+        return self.lineages[stage]
 
     def _steps(self, name: str) -> Iterator[Step]:
         stage, folder = self.stages[name], stage_folder(self.recipe, name)

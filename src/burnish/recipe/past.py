@@ -67,19 +67,26 @@ def pinned_location(pin: dict[str, Any], name: str, accepts: tuple[Product, ...]
     return Location.model_validate(pin["location"])
 
 
+def _upstream(run: Run, stage: str) -> list[str]:
+    """Return the stage and every finished step behind it, each once."""
+    steps, found = run.record.steps, [stage]
+    for name in found:
+        found += [one for one in steps[name].after if steps[one].outs and one not in found]
+    return found
+
+
 def _pins_behind(run: Run, stage: str) -> list[dict[str, Any]]:
     """Those of the still earlier runs' models from which this one comes."""
     lock = run.record.code.get(str(PurePosixPath(run.record.file).with_suffix(".lock")))
     pins = read_json(run.history.kept(lock)).get("run", {}).values() if lock else ()
-    paths = [one.get("path") for one in run.read(stage, "manifest.json")["spec"].get("inputs", {}).values()]
-    earlier = (name for name in run.record.steps[stage].after if run.record.steps[name].outs)
-    own = [pin for pin in pins if pin["location"]["path"] in paths]
-    return own + [pin for name in earlier for pin in _pins_behind(run, name)]
+    specs = (run.read(name, "manifest.json")["spec"] for name in _upstream(run, stage))
+    paths = {one.get("path") for spec in specs for one in spec.get("inputs", {}).values()}
+    return [pin for pin in pins if pin["location"]["path"] in paths]
 
 
 def _trained_on(run: Run, stage: str) -> list[str]:
-    steps, found = run.record.steps, set()
-    for earlier in (name for name in steps[stage].after if steps[name].outs):
-        is_read = steps[earlier].product == "dataset" and steps[stage].product in ("model", "reward_model")
-        found |= {*[earlier] * is_read, *_trained_on(run, earlier)}
-    return sorted(found)
+    steps = run.record.steps
+    trained = (steps[name] for name in _upstream(run, stage) if steps[name].product in ("model", "reward_model"))
+    return sorted(
+        {one for step in trained for one in step.after if steps[one].outs and steps[one].product == "dataset"}
+    )
