@@ -14,9 +14,8 @@ from pydantic import Field
 
 from burnish.errors import Key, SettingError, UserError
 from burnish.kinds.context import Context
+from burnish.kinds.scripts import scripts_in
 from burnish.kinds.stage import Input, Product, Result, Stage
-
-_SCRIPT = re.compile(r"""(?:^|(?<=\s))(["']?)([\w.][\w./-]*\.(?:py|sh|sql|js|R))\1(?=$|[\s;|&])""")
 
 
 class Command(Stage):
@@ -36,8 +35,11 @@ class Command(Stage):
 
     def files(self) -> dict[Key, str]:
         """An edit of the script reruns the stage, also for someone who forgot to list it in `deps`."""
-        scripts = [match[2] for match in _SCRIPT.finditer(self.cmd) if Path(match[2]).is_file()]
+        scripts = scripts_in(self.cmd, Path.cwd())
         return super().files() | {("cmd", index): script for index, script in enumerate(scripts)}
+
+    def uses_input_names(self) -> bool:
+        return True  # in $BURNISH_IN_NAME
 
     def always_runs(self) -> bool:
         return self.always

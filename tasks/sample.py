@@ -29,6 +29,9 @@ class Sample(OneModelAnswering):
             raise ValueError("pairs need answers that differ, so `n` of 2 or more and a temperature above 0")
         return self
 
+    def uses_input_names(self) -> bool:
+        return False
+
     def product(self) -> Product:
         return Product.dataset
 

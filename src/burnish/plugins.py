@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from burnish.errors import SettingError, UserError, under
 from burnish.storage import digest
 from burnish.user_code import load_module, located
+from burnish.user_imports import is_installed
 
 Role = Literal["kind", "reward", "shape", "callback", "trainer"]
 Use = tuple[Role, str]
@@ -54,6 +55,7 @@ class _Part(NamedTuple):
     value: Any
     origin: str  # a file, or a package
     version: str | None  # of a package
+    file: Path
 
 
 # A process works on one recipe at a time.
@@ -91,6 +93,13 @@ def origins(uses: Iterable[Use]) -> dict[str, str | None]:
     return {part.origin: part.version for use in uses if (part := _parts().get(use))}
 
 
+def source_files(uses: Iterable[Use], root: Path) -> list[str]:
+    """Return the user's own files behind these uses: a recipe's plugins, and packages installed from the workspace."""
+    parts = (part for use in uses if (part := _parts().get(use)))
+    own = (part for part in parts if part.version is None or part.file.is_relative_to(root))
+    return [str(part.file) for part in own if not is_installed(part.file)]
+
+
 def _parts() -> dict[Use, _Part]:
     if _active is None:
         activate(Path(), ())
@@ -116,4 +125,4 @@ def _parts_of(module: ModuleType, origin: str, version: str | None) -> Iterator[
         if version is None and getattr(value, "__module__", None) != module.__name__:
             continue  # a file does not add what it imports from another
         for use in getattr(value, "__dict__", {}).get(_MARKS, ()):
-            yield use, _Part(value, origin, version)
+            yield use, _Part(value, origin, version, Path(str(module.__file__)))

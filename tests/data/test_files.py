@@ -177,6 +177,17 @@ def test_unreadable_file_is_named_with_the_cause(tmp_path, name, content, messag
         read_records(saved(tmp_path, name, content))
 
 
+def test_a_folder_is_read_with_its_linked_folders_each_once(tmp_path):
+    write_lines(tmp_path / "data" / "2026" / "a.jsonl", ROWS[:1])
+    write_lines(tmp_path / "mounted" / "b.jsonl", ROWS[1:])
+    for link, target in {"data/linked": "mounted", "data/0-latest": "data/2026", "mounted/back": "data"}.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert [row.file for row in read_rows(tmp_path / "data")] == ["data/2026/a.jsonl", "data/linked/b.jsonl"]
+    (tmp_path / "mounted").rename(tmp_path / "unmounted")
+    with pytest.raises(UserError, match=r"data/linked is a link to .*mounted, which does not exist"):
+        read_rows(tmp_path / "data")
+
+
 def test_missing_file_suggests_the_nearest(tmp_path):
     saved(tmp_path, "chats.jsonl", LINES)
     with pytest.raises(UserError, match=r"Did you mean chats\.jsonl"):

@@ -1,6 +1,7 @@
 """Where rows come from, as a recipe says it."""
 
 import glob
+import os
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -95,10 +96,19 @@ def matching_files(root: Path, pattern: str) -> list[Path]:
 
 
 def _files_under(path: Path) -> list[Path]:
+    """Return the visible files under a folder and its linked folders. A folder with several names is read once."""
     if not path.is_dir():
         return [path] if path.is_file() else []
-    return [
-        file
-        for file in path.rglob("*")
-        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
+    files, tops, visited = [], [path], set()
+    for top in tops:
+        for folder, subfolders, names in os.walk(top):
+            if (real := Path(folder).resolve()) in visited:
+                subfolders.clear()
+                continue
+            visited.add(real)
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            tops += [link for name in subfolders if (link := Path(folder, name)).is_symlink()]
+            files += [Path(folder, name) for name in names if not name.startswith(".")]
+    for link in (file for file in files if not file.exists()):
+        raise UserError(f"{link} is a link to {link.readlink()}, which does not exist. Mend or remove the link.")
+    return [file for file in files if file.is_file()]

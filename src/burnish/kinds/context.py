@@ -15,6 +15,7 @@ from burnish.settings import Resources, Settings
 from burnish.storage import digest, try_lock
 from burnish.team import Team
 from burnish.tracking.versions import Version
+from burnish.user_imports import imported_by
 from burnish.watch import Watch
 
 if TYPE_CHECKING:
@@ -119,9 +120,15 @@ class Context:
         return found.content or found.commit or self.file_id(str(found.path))
 
     def file_id(self, pattern: str) -> str:
-        """The same for a file, a folder or a glob."""
-        if known := self.watch.hashes.get(self.root / pattern):
-            return known
+        """Return the same text for a file, a folder or a glob with the same content, imported modules included."""
+        own, *modules = map(self._file_hash, [pattern, *imported_by(self.root, [pattern])])
+        return digest(own, modules) if modules else own
+
+    def _file_hash(self, pattern: str) -> str:
+        if known := self.watch.hashes.get(whole := self.root / pattern):
+            # A folder's hash leaves out linked folders and ignored files, which are watched apart.
+            inside = [md5 for path, md5 in sorted(self.watch.hashes.items()) if whole in path.parents]
+            return digest(known, inside) if inside else known
         hashes = []
         for path in matching_files(self.root, pattern):
             with path.open("rb") as file:

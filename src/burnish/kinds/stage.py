@@ -142,6 +142,10 @@ class Stage(Settings):
         """The stage cut down to a few rows and steps."""
         return self
 
+    def uses_input_names(self) -> bool:
+        """Return whether its outputs depend on what its input stages are called. If not, a rename reuses them."""
+        return self.product().output != Product.model.output
+
     def moved(self, out: Path, inputs: Mapping[str, Location]) -> None:
         """Its outputs were made elsewhere, from the same inputs. Correct the paths that they hold."""
 

@@ -13,9 +13,10 @@ from burnish.kinds.stage import BASE, ORIGIN, Input, Product, Stage
 from burnish.recipe import past
 from burnish.recipe.loading import PART_SEPARATOR, Recipe
 from burnish.recipe.pins import HubReference, Pins
-from burnish.recipe.references import dependency, resolve, stage_folder
+from burnish.recipe.references import dependencies, resolve, stage_folder
 from burnish.recipe.spec import Spec
 from burnish.settings import Resources
+from burnish.user_imports import imported_by
 
 COMMON_OUTPUTS = ("metrics.json", "README.md", "manifest.json")
 
@@ -157,6 +158,7 @@ class _Builder:
         deps = [path for step in parts.values() for path in step.outs if not path.endswith(COMMON_OUTPUTS[1:])]
         origins = plugins.origins(self._plugin_uses(name, stage))
         deps += [file for file, version in origins.items() if version is None]
+        deps += self._imports(plugins.source_files(self._plugin_uses(name, stage), self.recipe.workspace.root))
         yield self._step(name, name, folder, stage, inputs=inputs, deps=deps, plugins=origins)
 
     def _reading_step(self, name: str, step: str, folder: str, stage: Stage) -> Step:
@@ -185,7 +187,11 @@ class _Builder:
             files["chat_template",] = str(template)
         inputs = {key: self.with_base(found) for key, found in inputs.items()}
         paths = [one.path for found in (*inputs.values(), *training_data.values()) for one in found.chain() if one.path]
-        paths += outputs + [dependency(self.recipe, key, pattern) for key, pattern in files.items()]
+        paths += outputs + [path for key, one in files.items() for path in dependencies(self.recipe, key, one)]
+        for model in (one for found in inputs.values() for one in found.chain() if one.path and not one.stage):
+            if not str(model.path).startswith(f"{past.FOLDER}/"):
+                paths += dependencies(self.recipe, (), str(model.path))
+        paths += self._imports([*files.values(), *plugins.source_files(uses, self.recipe.workspace.root)])
         commits = {}
         for dataset in stage.hub_datasets():
             self.references.append(HubReference("dataset", dataset.name, ("stages", name, *dataset.key), (name,)))
@@ -203,6 +209,10 @@ class _Builder:
             stages=stages,
             plugins=origins,
         )
+
+    def _imports(self, patterns: Iterable[str]) -> list[str]:
+        modules = imported_by(self.recipe.workspace.root, patterns)
+        return [path for module in modules for path in dependencies(self.recipe, (), module)]
 
     def _plugin_uses(self, name: str, stage: Stage) -> list[plugins.Use]:
         kind = self.recipe.entries[name].kind

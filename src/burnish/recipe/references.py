@@ -4,6 +4,7 @@ import difflib
 import glob
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from burnish.data.sources import matching_files
@@ -52,18 +53,49 @@ def resolve(recipe: Recipe, wanted: Input) -> Location:
     return _outside_model(recipe, wanted, known)
 
 
-def dependency(recipe: Recipe, key: Key, pattern: str) -> str:
-    """The path that DVC must watch for a file, a folder or a glob."""
+def dependencies(recipe: Recipe, key: Key, pattern: str) -> list[str]:
+    """Return the paths that DVC must watch for a file, a folder or a glob."""
     root = recipe.workspace.root
     try:
-        matching_files(root, pattern)
+        files = matching_files(root, pattern)
     except UserError as error:
         raise SettingError(key, f"names what cannot be read. {error}") from error
     path = Path(pattern).expanduser()
     # DVC takes no globs, and a list of today's matches would miss tomorrow's file.
     while not (root / path).exists() and glob.has_magic(str(path)):
         path = path.parent
-    return _watchable(recipe, key, path)
+    watched = _watchable(recipe, key, path)
+    return [watched, *(_watchable(recipe, key, one) for one in unhashed_paths(root, root / path, files))]
+
+
+def unhashed_paths(root: Path, folder: Path, files: Iterable[Path]) -> list[Path]:
+    """Return the paths that DVC's hash of `folder` leaves out of these files: linked folders and ignored files.
+
+    DVC does hash each of them when it is a dependency of its own.
+    """
+    if folder.is_file():
+        return []
+    from dvc.fs import localfs
+    from dvc.ignore import DvcIgnoreFilter
+
+    dvcignore, found = DvcIgnoreFilter(localfs, str(root)), set()
+    for file in (file for file in files if "__pycache__" not in file.parts):
+        subfolders = file.parents[: len(file.parts) - len(folder.parts) - 1]
+        if dvcignore.is_ignored_file(str(file)):
+            found.add(file)
+        elif link := next((one for one in subfolders if one.is_symlink()), None):
+            found.add(link)
+    return sorted(found)
+
+
+def refuse_ignored_outputs(root: Path, draft: Path, folder: str) -> None:
+    """Refuse outputs that .dvcignore would match once in `folder`. DVC would neither hash nor store them."""
+    files = (root / folder / file.relative_to(draft) for file in draft.rglob("[!.]*") if file.is_file())
+    for file in unhashed_paths(root, root / folder, files):
+        raise UserError(
+            f".dvcignore matches the output {file.relative_to(root)}, so DVC would not keep it, nor rerun later "
+            "stages when it changes. Add the line !/out/** to .dvcignore, or narrow the pattern, and run again."
+        )
 
 
 def _outside_model(recipe: Recipe, wanted: Input, stages: list[str]) -> Location:
@@ -83,7 +115,7 @@ def _outside_model(recipe: Recipe, wanted: Input, stages: list[str]) -> Location
 def _watchable(recipe: Recipe, key: Key, path: Path) -> str:
     root = recipe.workspace.root
     whole = Path(os.path.normpath(root / path))
-    if (root / "out" / recipe.name).is_relative_to(whole):
+    if (root / "out" / recipe.name).resolve().is_relative_to(whole.resolve()):
         raise SettingError(
             key,
             "makes DVC watch a folder that holds this recipe's outputs. Put the files in a folder such as data/.",

@@ -14,6 +14,7 @@ from burnish.plugins import activate
 from burnish.recipe.loading import PLAN
 from burnish.settings import Settings
 from burnish.storage import as_json
+from burnish.user_imports import refuse_untracked_imports
 
 
 class Spec(Settings):
@@ -63,6 +64,8 @@ class Spec(Settings):
         return as_json(self.data())
 
     def activate_plugins(self, root: Path) -> None:
+        """Load its plugins. From here on the user's code may import only the workspace modules in `deps`."""
+        refuse_untracked_imports(root, self.deps)
         activate(root, [file for file, version in self.plugins.items() if version is None])
 
     def load_input_stages(self) -> dict[str, Stage]:

@@ -12,6 +12,7 @@ from burnish.kinds.context import Context
 from burnish.kinds.reading import check_dataset
 from burnish.kinds.stage import Result, Stage
 from burnish.recipe.graph import outputs_of
+from burnish.recipe.references import refuse_ignored_outputs
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
 from burnish.retries import with_retries
@@ -118,6 +119,7 @@ class Execution:
                 work.finished.touch()
                 self._drop_scratch(work)
             self.watch.check()
+            refuse_ignored_outputs(root, work.draft, self.spec.folder)
             work.publish(outputs_of(stage), root / self.spec.folder)
             shared.offer()
             record_outputs(journal, work.draft)

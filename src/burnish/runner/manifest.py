@@ -14,6 +14,7 @@ from burnish.views.cards import model_card
 from burnish.views.lineage import flat_settings, trace
 
 FORMAT = 1
+TRACKS_ALL_READS = "tracks_all_reads"  # the manifests of earlier releases lack this key
 _LIBRARIES = (
     "burnish",
     "torch",
@@ -42,6 +43,7 @@ def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str,
         "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "summary": result.summary,
         "inputs": hashes,
+        TRACKS_ALL_READS: True,
         "spec": spec.data(),
         "card": result.card,
     }

@@ -21,10 +21,12 @@ from burnish.runner.recording import describe_run, note_outputs, publish, title_
 from burnish.runner.recovery import alone_in, restore_outputs, set_aside_damaged_lock
 from burnish.runner.releases import check_registry
 from burnish.runner.remote import Remote
+from burnish.runner.reuse import offer_locked_results
 from burnish.runner.runs import open_pipeline_run, recipe_params
 from burnish.runner.status import Freshness
 from burnish.runner.step_files import drop_recorded_work
 from burnish.runner.steps import StepRunner
+from burnish.runner.upgrading import record_newly_tracked
 from burnish.tracking.journal import Outbox, new_uid
 from burnish.tracking.shipping import ship_leftovers, shipping
 
@@ -136,6 +138,12 @@ def write_plan_files(graph: Graph, note: Callable[[str], None]) -> None:
     write_dvc_file(graph)
     write_specs(graph)
     drop_undeclared_outputs(graph)
+    _adopt_results(graph)
+
+
+def _adopt_results(graph: Graph) -> None:
+    record_newly_tracked(graph)
+    offer_locked_results(graph)
 
 
 def _write_plan(graph: Graph, wanted: list[str], remote: Remote, display: Display) -> None:
@@ -148,6 +156,7 @@ def _write_plan(graph: Graph, wanted: list[str], remote: Remote, display: Displa
 
 def record_plan(graph: Graph) -> None:
     """The specs are written, but DVC has to hear of it, or `dvc status` would disagree with us."""
+    _adopt_results(graph)  # again, now that missing outputs are back
     if not Freshness(graph).is_plan_fresh():
         repository.run_dvc(dvc_path(graph).parent, "repro", "--single-item", "--quiet", f"dvc.yaml:{PLAN}")
 

@@ -13,6 +13,7 @@ from burnish.recipe.spec import Spec
 from burnish.runner.manifest import settings_of
 from burnish.runner.repository import Hasher, has_dvc, read_lock
 from burnish.runner.step_files import StepFiles
+from burnish.runner.upgrading import newly_tracked
 from burnish.storage import read_json
 
 _ALWAYS = "it always runs"
@@ -90,14 +91,17 @@ class Freshness:
 
     def _reasons(self, step: Step, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
         if not step.is_frozen:
-            yield from self._input_reasons(step, _hashes(entry, "deps"), skipped)
+            yield from self._input_reasons(step, entry, skipped)
         yield from self._output_reasons(step, _hashes(entry, "outs"))
 
-    def _input_reasons(self, step: Step, deps: dict[str, str], skipped: tuple[str, ...]) -> Iterator[str]:
+    def _input_reasons(self, step: Step, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
+        deps = _hashes(entry, "deps")
         if step.stage.always_runs() and not self.ignores_always:
             yield _ALWAYS
-        if deps.get(step.spec_file) != hashlib.md5(step.spec.text().encode(), usedforsecurity=False).hexdigest():
-            yield from self._spec_changes(step) or ["its settings changed"]
+        spec_md5 = hashlib.md5(step.spec.text().encode(), usedforsecurity=False).hexdigest()
+        if deps.get(step.spec_file) != spec_md5 and not newly_tracked(self.graph, step, entry):
+            added = [f"it now reads {path}" for path in step.spec.deps if path not in deps]
+            yield from self._spec_changes(step) or added[:3] or ["its settings changed"]
         for path in step.spec.deps:
             if path in deps and not path.startswith(skipped) and self.hash_of(path) != deps[path]:
                 yield f"{path} changed"

@@ -15,6 +15,7 @@ from burnish.recipe.workspace import Workspace
 from burnish.runner.manifest import library_versions
 from burnish.secrets import redact
 from burnish.storage import digest, read_json, write_json, write_text
+from burnish.user_imports import imported_by
 
 
 def verify_stages(graph: Graph, note: Callable[[str], None]) -> None:
@@ -52,6 +53,7 @@ def _unverified(recipe: Recipe) -> dict[str, Path]:
     for name, entry in recipe.entries.items():
         if entry.stage.needs_verifying():
             files = [root / file for file in (*entry.stage.files().values(), *recipe.plugins) if file.endswith(".py")]
+            files += [root / module for module in imported_by(root, map(str, files))]
             code = [file.read_text(errors="replace") for file in files if file.is_file()]
             key = digest(entry.kind, entry.stage.model_dump(mode="json", exclude_defaults=True), code, versions)
             passes[name] = recipe.workspace.cache / "verified" / key
