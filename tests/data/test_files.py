@@ -3,6 +3,9 @@
 import datetime
 import gzip
 import json
+import tracemalloc
+import zipfile
+from contextlib import contextmanager
 from decimal import Decimal
 
 import openpyxl
@@ -12,6 +15,8 @@ import pytest
 from data_files import chat, numbered_chats, read_records, read_rows, write_lines
 
 from burnish.data.cells import MAX_DEPTH, MAX_ROW_CHARACTERS
+from burnish.data.reading import read_source
+from burnish.data.sources import Source
 from burnish.errors import UserError
 
 ROWS = [{"prompt": "Café?", "completion": "3,50 €"}, {"prompt": "Code?", "completion": "007"}]
@@ -175,6 +180,57 @@ def test_rows_past_the_limits_are_rejected_and_the_next_is_read(tmp_path):
 def test_unreadable_file_is_named_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"^{name}.*{message}"):
         read_records(saved(tmp_path, name, content))
+
+
+def bomb(start, end):
+    """Return a small zstd file's bytes that expand to 4 GB, as joined frames."""
+    frames = [pa.compress(text, "zstd", asbytes=True) for text in (start, b"x" * 10**7, end)]
+    return frames[0] + frames[1] * 400 + frames[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "mend"),
+    [("a.json.zst", b'{"rows": [{"prompt": "', "Save it as JSON Lines"), ("a.parquet.zst", b"PAR1", "Decompress it")],
+)
+def test_a_file_that_expands_past_the_limit_is_refused_without_being_held(tmp_path, name, start, mend):
+    file = saved(tmp_path, name, bomb(start, b'"}]}'))
+    with traced_peak() as peak, pytest.raises(UserError, match=f"^{name}.*limit of 1,000,000,000 bytes. {mend}"):
+        read_records(file)
+    assert peak() < 10**8
+
+
+@contextmanager
+def traced_peak():
+    tracemalloc.start()
+    peak = []
+    try:
+        yield lambda: peak[0]
+    finally:
+        peak.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+
+
+def test_a_parquet_row_group_that_expands_past_the_limit_is_refused(tmp_path):
+    table = pa.table({"prompt": pa.chunked_array([pa.array(["x" * 10**6])] * 260)})
+    pq.write_table(table, tmp_path / "a.parquet", compression="zstd", use_dictionary=False)
+    with pytest.raises(UserError, match=r"a\.parquet: a row group of .* is limited to 250,000,000 bytes"):
+        read_records(tmp_path / "a.parquet")
+
+
+def test_a_long_text_that_parquet_stores_once_is_decoded_a_few_rows_at_a_time(tmp_path):
+    column = pa.DictionaryArray.from_arrays([0] * 1000, ["x" * 4 * 10**6])
+    pq.write_table(pa.table({"prompt": column}), tmp_path / "a.parquet", compression="zstd", store_schema=False)
+    with traced_peak() as peak:
+        assert next(read_source(Source(path="a.parquet"), tmp_path)).record
+    assert peak() < 4 * 10**8
+
+
+def test_a_workbook_whose_texts_are_past_the_limit_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w") as archive:
+        archive.writestr(part := zipfile.ZipInfo("xl/sharedStrings.xml"), "")
+        part.file_size = 2 * 10**9
+    with pytest.raises(UserError, match=r"a\.xlsx: .*limit of 1,000,000,000 bytes"):
+        read_records(tmp_path / "a.xlsx")
 
 
 def test_a_folder_is_read_with_its_linked_folders_each_once(tmp_path):

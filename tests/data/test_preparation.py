@@ -159,3 +159,16 @@ def test_settings_and_records_import_no_heavy_library():
     code = "import sys, burnish.data.curation, burnish.data.records; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"numpy", "pyarrow", "transformers"} & set(loaded.split())
+
+
+@pytest.mark.parametrize("weight", [None, 1])
+def test_a_source_with_only_its_header_is_left_out_with_a_warning(workspace, weight):
+    (workspace.root / "weekly.csv").write_text("prompt,completion\n")
+    tickets = {"path": workspace.write("tickets.jsonl", numbered_chats(range(5))), "weight": weight}
+    report = workspace.prepare(tickets, {"path": "weekly.csv", "into": "train", "weight": weight})
+    assert len(workspace.split("train")) == 5
+    assert "weekly.csv holds no rows, so the dataset is made without it." in workspace.notes
+    assert "weekly.csv holds no rows" in report.card()
+    for sources in (["weekly.csv"], [tickets, {"path": "weekly.csv", "into": "test"}]):
+        with pytest.raises(UserError, match=r"weekly\.csv holds no rows\. Add some"):
+            workspace.prepare(*sources)

@@ -10,15 +10,37 @@ from burnish.data.text_files import BadFile, seekable
 from burnish.errors import suggest
 
 _TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
+_MAX_GROUP_BYTES = 250_000_000
+_MAX_EXPANSION = 100  # text compresses 3 to 10 times
 
 
 def parquet_rows(path: Path) -> Iterator[RawRow]:
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(seekable(path), buffer_size=1 << 20, pre_buffer=False) as file:
-        batches = file.iter_batches(batch_size=1024, use_threads=False)
+        sizes = [_batch_size(file.metadata.row_group(group)) for group in range(file.num_row_groups)]
+        batches = (
+            batch for group, size in enumerate(sizes) for batch in file.iter_batches(size, [group], use_threads=False)
+        )
         rows = (row for batch in batches for row in batch.to_pylist())
         yield from _raw_rows(rows, file.schema_arrow)
+
+
+def _batch_size(group: Any) -> int:
+    """Return how many rows of a Parquet row group to decode at once, or refuse a group that may not fit in memory.
+
+    Only the group's size is recorded. One cell may take all of it, and a dictionary may repeat that in every row.
+    """
+    columns = [group.column(index) for index in range(group.num_columns)]
+    stored = sum(column.total_compressed_size for column in columns)
+    size = max(1, sum(column.total_uncompressed_size + 8 * column.num_values for column in columns))
+    is_dense = size > _MAX_EXPANSION * stored
+    if is_dense and size > _MAX_GROUP_BYTES:
+        raise BadFile(
+            f"a row group of {stored:,} bytes expands to {size:,}. One that expands more than {_MAX_EXPANSION} times "
+            f"is limited to {_MAX_GROUP_BYTES:,} bytes. Save the file with a smaller `row_group_size`."
+        )
+    return min(1024, max(1 if is_dense else 64, _MAX_GROUP_BYTES // size))
 
 
 def is_saved_dataset(folder: Path) -> bool:

@@ -117,6 +117,8 @@ def _placed(name: str, rows: Iterator[RawRow]) -> Iterator[RawRow]:
         yield from rows
     except BadFile as error:
         raise UserError(f"{name}: {error}") from error
+    except MemoryError as error:
+        raise UserError(f"{name}: the file's content does not fit in memory. Save it as JSON Lines.") from error
     except _DAMAGE as error:
         raise _damaged(name, error) from error
 

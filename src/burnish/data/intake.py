@@ -18,7 +18,7 @@ from burnish.data.curation import Curation
 from burnish.data.draws import key_of
 from burnish.data.ledger import FACTS, TRAIN, UNDECIDED, Fate, Ledger
 from burnish.data.lengths import length_of
-from burnish.data.reading import Chunk, Row, chunks_of, rows_of
+from burnish.data.reading import Chunk, Row, chunks_of, no_rows_error, rows_of
 from burnish.data.records import FIELDS, Record, Shape, answer_text, extra_columns, shape_of
 from burnish.data.rejections import Rejections
 from burnish.data.sources import Source
@@ -70,12 +70,18 @@ def take_in(
             earlier_rows.append(np.array(taken.batch["earlier_keys"].value_parent_indices()) + start)
             start += len(taken.batch)
     rejections.check(start + rejections.count, curation.max_rejected)
+    if not facts:
+        raise no_rows_error(curation.sources[0])
     ledger = Ledger(np.concatenate(facts), np.concatenate(earlier_keys), np.concatenate(earlier_rows))
     for index, source in enumerate(curation.sources):
         if index not in ledger["source"]:
             if tallies[index].dropped[Fate.rejected]:
                 raise rejections.error(f"No row of {source.name} can be used. Mend it, or remove the source.")
-            raise UserError(f"No row of {source.name} passes `where: {source.where}`. Check its values.")
+            if tallies[index].dropped[Fate.filtered]:
+                raise UserError(f"No row of {source.name} passes `where: {source.where}`. Check its values.")
+            # Training rows may be yet to come. Without its held-out rows, a model would be judged on others.
+            if source.into not in (None, "train"):
+                raise no_rows_error(source)
     return ledger, tallies
 
 

@@ -16,6 +16,7 @@ from burnish.data.text_files import (
     format_suffix,
     open_text,
     read_head,
+    require_fits_in_memory,
 )
 from burnish.data.turns import holds_turns
 from burnish.errors import suggest
@@ -39,6 +40,7 @@ def json_rows(path: Path, key: str | None) -> Iterator[RawRow]:
         elif head.startswith("["):
             yield from enumerate(_array_items(file), start=1)
         else:
+            require_fits_in_memory(path, "Save it as JSON Lines, or as one list of rows.")
             for number, fields in enumerate(_rows_of_objects(file.read(), key), start=1):
                 yield as_raw_row(number, fields)
 

@@ -25,7 +25,8 @@ def apply_limits(ledger: Ledger, curation: Curation, seed: int) -> None:
 
 def apply_weights(ledger: Ledger, curation: Curation, seed: int) -> None:
     """The largest train split with these shares that repeats no row."""
-    weights = {index: source.weight for index, source in enumerate(curation.sources) if source.weight}
+    filled = ((index, source) for index, source in enumerate(curation.sources) if index in ledger["source"])
+    weights = {index: source.weight for index, source in filled if source.weight}
     training = ledger.kept & (ledger["split"] == TRAIN)
     rows = {index: training & (ledger["source"] == index) for index in weights}
     for index in weights:

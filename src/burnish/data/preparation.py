@@ -100,7 +100,11 @@ def _source_counts(ledger: Ledger, index: int, name: str, commit: str | None, ta
 
 
 def _warnings(curation: Curation, ledger: Ledger, rejections: Rejections) -> list[str]:
-    warnings = []
+    warnings = [
+        f"{source.name} holds no rows, so the dataset is made without it."
+        for index, source in enumerate(curation.sources)
+        if index not in ledger["source"]
+    ]
     if rejections.unprotected:
         warnings.append(
             f"{rejections.unprotected:,} rows of the sources under `decontaminate` cannot be read, so their "

@@ -49,12 +49,18 @@ class Chunk:
 
 def read_source(source: Source, root: Path, commit: str | None = None) -> Iterator[Row]:
     """The rows that pass `where`, in file order. `limit` and `weight` are for `prepare` to apply."""
+    chunk = None
     for chunk in chunks_of(source, root, commit):
         yield from rows_of(chunk)
+    if chunk is None:
+        raise no_rows_error(source)
+
+
+def no_rows_error(source: Source) -> UserError:
+    return UserError(f"{source.name} holds no rows. Add some, or remove the source.")
 
 
 def chunks_of(source: Source, root: Path, commit: str | None) -> Iterator[Chunk]:
-    is_empty = True
     for file in files_of(source, root, commit):
         if file.is_prepared and (source.columns or source.roles):
             raise UserError(f"{file.name} holds records already. Remove the source's `columns` and `roles`.")
@@ -62,10 +68,7 @@ def chunks_of(source: Source, root: Path, commit: str | None) -> Iterator[Chunk]
         for rows in _cut(file.rows):
             if shape is None and not file.is_prepared:
                 shape = _detect_shape(file, rows, source)
-            is_empty = False
             yield Chunk(source, file.name, file.is_prepared, file.into, shape, rows)
-    if is_empty:
-        raise UserError(f"{source.name} holds no rows. Add some, or remove the source.")
 
 
 def rows_of(chunk: Chunk) -> Iterator[Row]:

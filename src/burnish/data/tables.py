@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import islice, zip_longest
@@ -13,7 +14,16 @@ from typing import Any
 from burnish.data.cells import MAX_ROW_CHARACTERS, BadRow, RawRow, as_raw_row, folded
 from burnish.data.columns import KNOWN_NAMES, unknown_columns
 from burnish.data.sources import Source
-from burnish.data.text_files import BadFile, bounded_lines, format_suffix, open_text, read_head, seekable
+from burnish.data.text_files import (
+    MAX_WHOLE_BYTES,
+    BadFile,
+    bounded_lines,
+    format_suffix,
+    open_text,
+    read_head,
+    seekable,
+    too_large_error,
+)
 from burnish.errors import suggest
 
 _DELIMITERS = ",;\t|"
@@ -78,8 +88,12 @@ def _split_lines(lines: Iterator[str], delimiter: str, is_spaced: bool, titles: 
 def workbook_rows(path: Path, source: Source) -> Iterator[RawRow]:
     import openpyxl
 
+    with zipfile.ZipFile(file := seekable(path)) as archive:
+        # Only the sheets are streamed, and the cells' texts are stored apart from them.
+        if sum(part.file_size for part in archive.infolist() if "worksheets/" not in part.filename) > MAX_WHOLE_BYTES:
+            raise too_large_error("Save it as CSV.")
     try:
-        workbook = openpyxl.load_workbook(seekable(path), read_only=True, data_only=True)
+        workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
     except KeyError:
         raise BadFile("the file is not an Excel workbook. Save it again as .xlsx or CSV.") from None
     with closing(workbook):

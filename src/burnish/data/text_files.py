@@ -16,6 +16,7 @@ _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _SAMPLE_BYTES = 1 << 23
 HEAD_CHARACTERS = 1 << 20
+MAX_WHOLE_BYTES = 1_000_000_000  # of a file that cannot be streamed, once it is decompressed
 
 
 class BadFile(Exception):
@@ -38,10 +39,28 @@ def open_bytes(path: Path) -> IO[bytes]:
     return io.BufferedReader(pa.input_stream(str(path), compression=_CODECS[path.suffix.lower()]))
 
 
+def require_fits_in_memory(path: Path, mend: str) -> None:
+    """Refuse a file that is too large to be read whole. Its size is counted without holding its content."""
+    size = 0 if is_compressed(path) else path.stat().st_size
+    if is_compressed(path):
+        with open_bytes(path) as file:
+            while size <= MAX_WHOLE_BYTES and (block := file.read(HEAD_CHARACTERS)):
+                size += len(block)
+    if size > MAX_WHOLE_BYTES:
+        raise too_large_error(mend)
+
+
+def too_large_error(mend: str) -> BadFile:
+    return BadFile(
+        f"the file must be read whole, and its content is over the limit of {MAX_WHOLE_BYTES:,} bytes. {mend}"
+    )
+
+
 def seekable(path: Path) -> Path | IO[bytes]:
     """What to hand to a library that jumps about in a file."""
     if not is_compressed(path):
         return path
+    require_fits_in_memory(path, "Decompress it.")
     with open_bytes(path) as file:
         return io.BytesIO(file.read())
 
