@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
-from math import comb
 from typing import Any
 
 from burnish.data import encoder
@@ -27,7 +26,7 @@ from burnish.models.loading import (
 from burnish.scoring.answers import answer_row
 from burnish.scoring.functions import Attempt
 from burnish.scoring.harness import Harness
-from burnish.scoring.measurement import BENCHMARKS, Measurement, Series, row_id
+from burnish.scoring.measurement import BENCHMARKS, Measurement, Series, pass_at, row_id
 from burnish.scoring.memo import Memo
 from burnish.storage import digest
 
@@ -97,7 +96,7 @@ class Exam:
             for name, k in stage.passes().items():
                 scores = [score.parts.get(stage.rewards[0].metric) for _, score in group]
                 if len(failed := [score < 1 for score in scores if score is not None]) >= k:
-                    self._add(split, name, prompt.row, 1 - comb(sum(failed), k) / comb(len(failed), k))
+                    self._add(split, name, prompt.row, pass_at(k, failed))
         if stage.rewards:
             scorer.report(context.reporter)
         for reward in stage.rewards:

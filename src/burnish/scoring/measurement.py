@@ -1,13 +1,16 @@
 """What an evaluation found of a model, row by row, so that two models can be compared on the same rows."""
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from math import comb
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
+from burnish.data.draws import key_of
 from burnish.data.records import Record
 from burnish.storage import digest, read_json, read_lines, write_lines, write_text
 
@@ -64,6 +67,47 @@ class Series:
 
 
 @dataclass
+class GateSeries(Series):
+    """A metric as the gate sees it. An unscored answer counts against its model, or giving none would pay."""
+
+    unscored: list[str] = field(default_factory=list)  # the row of each such answer
+
+    def worst_mean(self, rival: Series | None, is_high_bad: bool) -> float:
+        """Return the mean with each unscored answer at the bad end of the scale."""
+        return fmean(_filled(self, rival or Series(), is_high_bad, needs_rivals_rows=True).values)
+
+    def minus(self, other: Series) -> Figure | None:
+        """Return the paired difference on the rival's rows, with either side's unscored answers at the worst score."""
+        ours = _filled(self, other, self.is_cost, needs_rivals_rows=True)
+        return ours.minus(_filled(other, self, self.is_cost, needs_rivals_rows=False))
+
+
+def _filled(series: Series, rival: Series, is_high_bad: bool, needs_rivals_rows: bool) -> Series:
+    """Return a copy in which what is missing has the worst score: 0 or 1, unless either side has a worse one."""
+    seen = [*series.values, *rival.values]
+    worst = max(1, *seen) if is_high_bad else min(0, *seen)
+    prompts = dict(zip(rival.rows + series.rows, rival.prompts + series.prompts, strict=True))
+    missing = list(series.unscored) if isinstance(series, GateSeries) else []
+    if needs_rivals_rows:  # such as those that are too long for this model
+        answered = {*series.rows, *missing}
+        missing += [row for row in rival.rows if row not in answered]
+    filled = series.at(range(len(series.rows)))
+    for row in missing:
+        filled.add(row, _prompt_of(row, prompts), worst)
+    return filled
+
+
+def _prompt_of(row: str, prompts: Mapping[str, int]) -> int:
+    """An answer's line does not hold its prompt's key, so a row that nobody scored is a cluster of its own."""
+    return prompts[row] if row in prompts else key_of(row.encode())
+
+
+def pass_at(k: int, failed: Sequence[bool]) -> float:
+    """Return the chance that one of `k` answers passes, estimated without bias."""
+    return 1 - comb(sum(failed), k) / comb(len(failed), k)
+
+
+@dataclass
 class Measurement:
     scores: dict[str, dict[str, Series]] = field(default_factory=dict)  # by split, then by metric
     answers: list[dict[str, Any]] = field(default_factory=list)
@@ -75,9 +119,19 @@ class Measurement:
     def figures(self) -> dict[str, dict[str, Figure]]:
         return {split: {name: one.figure() for name, one in found.items()} for split, found in self.scores.items()}
 
-    def on(self, split: str) -> dict[str, Series]:
-        """A split's metrics, and the benchmarks."""
-        return self.scores.get(split, {}) | self.scores.get(BENCHMARKS, {})
+    def on(self, split: str) -> dict[str, GateSeries]:
+        """Return a split's metrics and the benchmarks, for the gate."""
+        own = self.scores.get(split, {})
+        answers = [answer for answer in self.answers if answer["split"] == split]
+        found = {}
+        for name, one in (own | self.scores.get(BENCHMARKS, {})).items():
+            unscored = [answer["row"] for answer in answers if answer["scores"].get(name, 0) is None]
+            found[name] = GateSeries(one.rows, one.prompts, one.values, one.is_cost, unscored)
+        # The evaluation takes pass@k from the scored answers of the first reward, which is listed first.
+        for name in (name for name in own if re.fullmatch(r"pass@\d+", name)):
+            if (reward := found[next(iter(own))]).unscored:
+                found[name] = _passes(int(name.removeprefix("pass@")), reward)
+        return found
 
     def only(self, split: str) -> "Measurement":
         scores = {name: found for name, found in self.scores.items() if name in (split, BENCHMARKS)}
@@ -100,6 +154,18 @@ class Measurement:
             split: {name: Series(**one) for name, one in found.items()} for split, found in data["scores"].items()
         }
         return cls(scores, data["answers"], data["groups"])
+
+
+def _passes(k: int, reward: GateSeries) -> GateSeries:
+    """Return pass@k with each unscored answer as a failure."""
+    filled = _filled(reward, Series(), is_high_bad=False, needs_rivals_rows=False)
+    failed, found = defaultdict(list), GateSeries()
+    for row, prompt, value in zip(filled.rows, filled.prompts, filled.values, strict=True):
+        failed[row, prompt].append(value < 1)
+    for (row, prompt), answers in failed.items():
+        if len(answers) >= k:  # a row that is left out of the comparison keeps only its unscored answers
+            found.add(row, prompt, pass_at(k, answers))
+    return found
 
 
 def write_measurements(folder: Path, models: Mapping[str, Measurement]) -> None:
