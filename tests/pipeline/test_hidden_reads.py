@@ -99,3 +99,14 @@ def test_an_upgrade_keeps_a_result_unless_a_newly_tracked_file_was_edited(shell)
     assert shell.ran() == shell.dvc_stale() == []
     shell.write("helper.py", "LIMIT = 2")
     assert shell.status()["rows"]["why"] == ["helper.py changed"]
+
+
+def test_an_edited_template_is_refused_while_a_model_is_frozen(shell):
+    shell.write("chat.jinja", "{{ messages }}")
+    stage = "  sft: {kind: toy-fit, name: sft, after: base, frozen: false}\n"
+    shell.write(RECIPE, f"model: base-model\nchat_template: chat.jinja\nstages:\n{stage}")
+    repro(shell)
+    shell.edit(RECIPE, "frozen: false", "frozen: true")
+    repro(shell)
+    shell.write("chat.jinja", "Edited: {{ messages }}")
+    assert "frozen holds a model that was trained with another" in shell("dvc", "repro", status=255)

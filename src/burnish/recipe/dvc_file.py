@@ -12,6 +12,7 @@ from burnish.kinds.stage import Product
 from burnish.recipe.graph import Graph, Step
 from burnish.recipe.loading import PLAN
 from burnish.recipe.pins import lock_file
+from burnish.recipe.references import template_deps
 from burnish.recipe.workspace import GENERATED
 from burnish.storage import digest
 
@@ -28,6 +29,8 @@ def wiring_digest(graph: Graph) -> str:
 def dvc_stages(graph: Graph) -> dict[str, dict[str, Any]]:
     recipe = graph.recipe
     deps = [*[recipe.workspace.relative(lock_file(recipe))] * bool(graph.hub_references), *recipe.plugins]
+    if graph.frozen_models():  # so that plain DVC plans again, and refuses an edited template
+        deps += template_deps(recipe)
     plan = {
         "cmd": shlex.join(["burnish", "plan", recipe.document.name, "--expect", wiring_digest(graph)]),
         **({"deps": deps} if deps else {}),

@@ -61,6 +61,11 @@ class Graph:
                 wanted.update(self.steps[name].needs)
         return [name for name in self.steps if name in wanted]
 
+    def frozen_models(self) -> list[Step]:
+        """Return the frozen steps whose models hold the recipe's chat format as it was when they were trained."""
+        frozen = (step for step in self.steps.values() if step.is_frozen and step.stage.uses_chat)
+        return [step for step in frozen if step.stage.product() is Product.model]
+
     def steps_of(self, stage: str) -> list[str]:
         return [name for name, step in self.steps.items() if step.spec.stage == stage]
 

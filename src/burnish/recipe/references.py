@@ -68,6 +68,12 @@ def dependencies(recipe: Recipe, key: Key, pattern: str) -> list[str]:
     return [watched, *(_watchable(recipe, key, one) for one in unhashed_paths(root, root / path, files))]
 
 
+def template_deps(recipe: Recipe) -> list[str]:
+    """Return the path of the recipe's own chat template, if it has one."""
+    file = recipe.chat.template_file()
+    return dependencies(recipe, ("chat_template",), str(file)) if file else []
+
+
 def unhashed_paths(root: Path, folder: Path, files: Iterable[Path]) -> list[Path]:
     """Return the paths that DVC's hash of `folder` leaves out of these files: linked folders and ignored files.
 

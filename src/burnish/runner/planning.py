@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from burnish.errors import BurnishError, SettingError, UserError
-from burnish.kinds.stage import Product
 from burnish.recipe.dvc_file import dvc_path, dvc_text, wiring_digest
 from burnish.recipe.graph import Graph, Step, build_graph
 from burnish.recipe.loading import PLAN, Recipe, load_recipe
 from burnish.recipe.pins import Pins, pin, read_pins
+from burnish.recipe.references import template_deps
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
 from burnish.runner.objects import bring_back_past
 from burnish.runner.remote import Remote
-from burnish.runner.repository import read_lock
+from burnish.runner.repository import Hasher, read_lock
 from burnish.runner.step_files import remove
 from burnish.runner.verification import verify_stages
 from burnish.settings import Resources
@@ -45,7 +45,7 @@ def checked_graph(
 
 def pinned_graph(recipe: Recipe, note: Callable[[str], None], refresh: Collection[str] = ()) -> tuple[Graph, Pins]:
     pins = pin(recipe, build_graph(recipe, read_pins(recipe)).hub_references, refresh, note)
-    _check_frozen_formats(graph := build_graph(recipe, pins))
+    check_frozen_formats(graph := build_graph(recipe, pins))
     return graph, pins
 
 
@@ -63,11 +63,15 @@ def write_dvc_file(graph: Graph) -> None:
     write_text(target, dvc_text(graph))
 
 
-def _check_frozen_formats(graph: Graph) -> None:
-    """Such a model would be measured in today's format, and released with the one that it holds."""
-    for step in (step for step in graph.steps.values() if step.is_frozen and step.stage.product() is Product.model):
-        file = graph.recipe.workspace.root / step.spec.folder / "manifest.json"
-        if file.exists() and read_json(file)["spec"].get("chat") != step.spec.data().get("chat"):
+def check_frozen_formats(graph: Graph) -> None:
+    """Refuse a new chat format while a model is frozen. It would be measured in one and released with the other."""
+    root, templates = graph.recipe.workspace.root, template_deps(graph.recipe)
+    for step in graph.frozen_models():
+        if not (file := root / step.spec.folder / "manifest.json").exists():
+            continue
+        manifest = read_json(file)
+        is_edited = any(manifest["inputs"].get(path) != Hasher(root)(path) for path in templates)
+        if is_edited or manifest["spec"].get("chat") != step.spec.data().get("chat"):
             with graph.recipe.placing(step.spec.stage):
                 raise SettingError(
                     ("frozen",),

@@ -16,7 +16,13 @@ from burnish.runner.display import Display
 from burnish.runner.hooks import Hooks
 from burnish.runner.news import News, tell, untold_verdicts
 from burnish.runner.objects import past_objects
-from burnish.runner.planning import checked_graph, drop_undeclared_outputs, write_dvc_file, write_specs
+from burnish.runner.planning import (
+    check_frozen_formats,
+    checked_graph,
+    drop_undeclared_outputs,
+    write_dvc_file,
+    write_specs,
+)
 from burnish.runner.recording import describe_run, note_outputs, publish, title_of
 from burnish.runner.recovery import alone_in, restore_outputs, set_aside_damaged_lock
 from burnish.runner.releases import check_registry
@@ -150,6 +156,7 @@ def _write_plan(graph: Graph, wanted: list[str], remote: Remote, display: Displa
     write_plan_files(graph, display.say)
     remote.fetch(Freshness(graph).missing_hashes(wanted))
     restore_outputs(graph, graph.steps.values(), display.say)
+    check_frozen_formats(graph)  # again, since a clone had no manifests until now
     drop_recorded_work(graph.recipe.workspace)
     record_plan(graph)
 
