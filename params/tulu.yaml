@@ -7,13 +7,14 @@ stages:
   chats:
     kind: prepare
     sources: [{hub: allenai/tulu-3-sft-mixture, split: train}]
-    decontaminate: {sources: [{hub: openai/gsm8k, config: main, split: test}], ngram: 8}
+    # The mixture holds GSM8K's training problems, from which the validation split is drawn.
+    decontaminate: {sources: [{stage: maths, split: validation}, {stage: maths, split: test}], ngram: 8}
     validation: 0.001
     test: 0
   preferences:
     kind: prepare
     sources: [{hub: allenai/llama-3.1-tulu-3-8b-preference-mixture, split: train}]
-    decontaminate: {sources: [{hub: openai/gsm8k, config: main, split: test}], ngram: 8}
+    decontaminate: {sources: [{stage: maths, split: validation}, {stage: maths, split: test}], ngram: 8}
     validation: 0.002
     test: 0
   maths:

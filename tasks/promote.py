@@ -14,7 +14,7 @@ from burnish.kinds.champion import Contest, as_text
 from burnish.kinds.context import Context
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage
 from burnish.scoring.gate import Check, Gate
-from burnish.scoring.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, write_measurements
+from burnish.scoring.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements, write_measurements
 from burnish.scoring.tables import changes, comparison, with_interval
 from burnish.settings import Resources
 from burnish.storage import digest, read_json, write_json
@@ -77,6 +77,15 @@ class Promote(Stage, Gate):
             if name == "kl" and key[0] in ("metric", "max_drop"):
                 raise SettingError(key, "is kl, which has no value for the champion. Limit it with `max`.")
 
+    def check_data(self, context: Context) -> None:
+        """Check the test rows, which the gate measures itself if the evaluation leaves them out."""
+        if (
+            isinstance(evaluation := context.stages.get(self.evaluation), Evaluate)
+            and evaluation.data in context.inputs
+        ):
+            for split in evaluation.filled_splits(context, ("test", "validation"))[:1]:
+                evaluation.part("a candidate", splits=[split]).check_data(context)
+
     def run(self, context: Context) -> Result:
         results, name = read_json(context.path(self.evaluation)), self.name or context.recipe
         split, metric, best = self._choose(results, context)
@@ -111,7 +120,12 @@ class Promote(Stage, Gate):
         metric = self.metric or next(iter(first))
         for split in (split for split in ("validation", "test", BENCHMARKS) if split in results):
             if means := {name: found[metric]["mean"] for name, found in results[split].items() if metric in found}:
-                sign = -1 if self._is_cost(context, next(iter(means)), split, metric) else 1
+                is_cost = self._is_cost(context, next(iter(means)), split, metric)
+                if isinstance(evaluation, Evaluate):  # whose own means leave out unscored answers
+                    outputs = context.path(self.evaluation).parent
+                    models = read_measurements(outputs / SCORES, outputs / ANSWERS)
+                    means = {name: models[name].on(split)[metric].worst_mean(None, is_cost) for name in means}
+                sign = -1 if is_cost else 1
                 # A tie goes to the model listed last.
                 return split, metric, max(reversed(means), key=lambda name: sign * means[name])
         raise UserError(f"{self.evaluation} has no {metric}, so no model can be chosen.")

@@ -79,6 +79,8 @@ def test_a_recipe_for_gpus_runs_on_a_tiny_model_and_made_up_rows(shell, tiny, na
     shutil.copytree(tiny, shell.root / "tiny")
 
     def swapped(source):
+        if "stage" in source:
+            return source
         is_pairs = re.search("preference|binarized", source["hub"])
         rows = (painting_pairs() if is_pairs else painting_rows())[
             slice(128, None) if "test" in source["split"] else slice(128)

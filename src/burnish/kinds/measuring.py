@@ -130,6 +130,10 @@ class MeasuredModel(Measuring, OneModelAnswering):
             self._refuse_leaks(context, split)
         return list(splits)
 
+    def check_data(self, context: Context) -> None:
+        if self.data in context.inputs:
+            self.splits_read(context)
+
     def survey(self, context: Context) -> Survey:
         if self.data in context.inputs:
             self.check_columns(context)
@@ -159,7 +163,8 @@ class MeasuredModel(Measuring, OneModelAnswering):
             if leaked := [record for key, record in asked.items() if key in trained]:
                 raise UserError(
                     f"{len(leaked)} of the {split} prompts of {self.data} are in the train split of {name}, on which "
-                    f"{self.model} was trained, so its score would mean nothing. "
+                    f"{self.model} is trained, so its score would mean nothing. "
                     f"One is {questions(leaked[0])[-1]!r:.120}. "
-                    f"Have the stage that prepares those rows list {self.data}'s sources under `decontaminate`."
+                    f"Have the stage that prepares those rows list {{stage: {self.data}, split: {split}}} "
+                    "under `decontaminate.sources`."
                 )

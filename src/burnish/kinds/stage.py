@@ -169,6 +169,9 @@ class Stage(Settings):
     def verify(self, root: Path) -> None:
         """Raise a `SettingError` for what only slow imports can find. A pass is remembered."""
 
+    def check_data(self, context: Context) -> None:
+        """Raise a `UserError` for datasets that it will refuse. The context has only the inputs that are ready."""
+
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
         """Raise a `SettingError` for those that cannot be honoured. Give what the user should know of the others."""
         return []

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import BurnishError, Interrupted, UserError
-from burnish.kinds.reading import check_dataset
+from burnish.kinds.context import Location
 from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Step
 from burnish.runner.devices import devices_for
 from burnish.runner.display import Display, duration
 from burnish.runner.events import FLOW_PID, FORCED, PARENT_RUN, parse_event
+from burnish.runner.execution import StepReporter, check_datasets, context_for
 from burnish.runner.process import on_stop_signals
 from burnish.runner.reaper import GRACE_SECONDS, reaping
 from burnish.runner.recovery import restore_outputs
@@ -48,6 +49,7 @@ class StepRunner:
         self.stop_reason: str | None = None
         self._running: dict[str, subprocess.Popen[str]] = {}
         self._lock = threading.Lock()
+        self._checked: set[tuple[str, ...]] = set()  # steps, each with the datasets against which it has passed
         counts = [1]
         for step in (graph.steps[name] for name in todo if graph.steps[name].stage.uses_device):
             with graph.recipe.placing(step.spec.stage):
@@ -85,7 +87,7 @@ class StepRunner:
                 raise Interrupted(f"{name} did not start, since the run is ending.")
             try:
                 if name not in self.early and not self.keeps_going:
-                    self._check_shapes()
+                    self._check_datasets()
                 self._run_if_stale(step)
             except BurnishError as error:
                 self.failures[name] = error
@@ -102,24 +104,34 @@ class StepRunner:
             timer.daemon = True
             timer.start()
 
-    def _check_shapes(self) -> None:
-        """Of the datasets that are ready, against every stage that will read them."""
-        for step in (self.graph.steps[name] for name in self.todo):
-            for wanted in step.stage.inputs():
-                found = step.spec.inputs.get(wanted.name)
-                if (
-                    wanted.view
-                    and found
-                    and not step.stage.parts()
-                    and (found.stage in self.early or found.stage not in self.todo)
-                ):
-                    with self.graph.recipe.placing(step.spec.stage):
-                        check_dataset(
-                            wanted.key,
-                            wanted.name,
-                            self.graph.recipe.workspace.root / str(found.path),
-                            wanted.view,
-                        )
+    def _check_datasets(self) -> None:
+        """Check the datasets that are ready against every step that will read them, so that no training is wasted."""
+        workspace = self.graph.recipe.workspace
+
+        def ready(locations: dict[str, Location]) -> dict[str, Location]:
+            waiting = set(self.todo) - self.outcomes.keys()
+            return {name: one for name, one in locations.items() if one.stage not in waiting}
+
+        for step in (self.graph.steps[name] for name in self.todo if name not in self.outcomes):
+            inputs, training_data = ready(step.spec.inputs), ready(step.spec.training_data)
+            datasets = (step.name, *(one.name for one in step.stage.inputs() if one.view and one.name in inputs))
+            if (key := (*datasets, *training_data)) in self._checked:
+                continue
+            unused = self._files(step).work("").folder
+            context = context_for(
+                workspace,
+                step.spec,
+                step.resources,
+                inputs=inputs,
+                training_data=training_data,
+                out=unused,
+                scratch=unused,
+                reporter=StepReporter(step.name, self.display),
+            )
+            with self.graph.recipe.placing(step.spec.stage):
+                check_datasets(step.stage, context)
+                step.stage.check_data(context)
+            self._checked.add(key)
 
     def _run_if_stale(self, step: Step) -> None:
         if not self._is_due(step):
