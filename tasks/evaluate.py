@@ -19,9 +19,7 @@ from burnish.storage import write_json
 
 class EvaluateModel(MeasuredModel):
     def run(self, context: Context) -> Result:
-        from burnish.kinds.exam import Exam
-
-        result = _report(self, context, {self.model: Exam(self, context).take()})
+        result = _report(self, context, {self.model: self.measure(context)})
         splits = [split for split in result.metrics if split != BENCHMARKS][-1:] + [BENCHMARKS] * bool(self.benchmarks)
         means = {split: result.metrics[split][self.model] for split in splits if split in result.metrics}
         lines = (

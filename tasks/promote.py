@@ -1,6 +1,7 @@
 """The release gate: pick a candidate on validation, judge it on test against the champion, and register it."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -34,6 +35,7 @@ class _Verdict:
     checks: list[Check] = field(default_factory=list)
     contest: Contest | None = None
     sides: dict[str, Measurement] = field(default_factory=dict)  # the rival, then the candidate
+    best: Version | None = None  # of the champion and those before it, if the gate has a margin
 
     @property
     def outcome(self) -> str:
@@ -43,7 +45,7 @@ class _Verdict:
 
 
 class Promote(Stage, Gate):
-    revision: ClassVar[int] = 2
+    revision: ClassVar[int] = 3
     uses_device: ClassVar[bool] = True  # it may have to measure the champion
 
     evaluation: str = Field(min_length=1)
@@ -169,6 +171,29 @@ class Promote(Stage, Gate):
         theirs = contest.of_champion(verdict.champion) if verdict.champion else contest.of_model(BASE)
         verdict.sides = {rival: theirs, best: ours}
         verdict.checks = self.checks(verdict.metric, ours.on(split), theirs.on(split), rival)
+        if self.margin is not None and verdict.champion:
+            verdict.checks += self._margin_checks(verdict, contest, verdict.champion, context, number)
+
+    def _margin_checks(
+        self, verdict: _Verdict, contest: Contest, champion: Version, context: Context, number: int | None
+    ) -> list[Check]:
+        """Hold the margin against the best earlier champion too, or small losses would add up night after night.
+
+        `number` is the candidate's, if it has been a version before.
+        """
+        metric, ours, checks = verdict.metric, verdict.sides[verdict.candidate].on(contest.split), []
+        verdict.best, theirs = contest.best_champion(champion, metric)
+        if verdict.best.number not in (champion.number, number):
+            rival = f"version {verdict.best.number}, the best earlier champion,"
+            checks += Gate(margin=self.margin).checks(metric, ours, theirs.on(contest.split), rival)
+        # Two gates that share a name would otherwise take turns for ever, each within the margin of the other.
+        if number and number < champion.number and champion.tags.get(versions.GATE) not in (None, self._id(context)):
+            (gain,) = Gate().checks(metric, ours, contest.of_champion(champion).on(contest.split), "the champion")
+            checks.append(Check(gain.passed, f"It is version {number}, which another gate replaced. {gain.says}"))
+        return checks
+
+    def _id(self, context: Context) -> str:
+        return "/".join(filter(None, (context.recipe, self.evaluation, self.metric)))
 
     def _release(
         self, verdict: _Verdict, context: Context, name: str, measured: dict[str, Any], account: str
@@ -181,7 +206,7 @@ class Promote(Stage, Gate):
         tags = {versions.MODEL: best, versions.CONTENT: context.content_id(best)}
         tags |= {versions.EXAM: verdict.contest.exam} if verdict.contest else {}
         number = registry.find(name, verdict.identity) or registry.register(
-            name, verdict.identity, context.served_folder(best), card, tags
+            name, verdict.identity, context.served_folder(best), card, tags, measured
         )
         version = registry.version(name, number)
         assert version is not None
@@ -195,18 +220,19 @@ class Promote(Stage, Gate):
         if (now and now.number) not in (number, before and before.number):
             raise BurnishError(f"The champion of {name} changed while {best} was being judged. Run again.")
         registry.tag(version, versions.REPLACED, str(before.number) if before else None)
+        registry.tag(version, versions.BEST, f"{verdict.metric}:{verdict.best.number}" if verdict.best else None)
+        registry.tag(version, versions.GATE, self._id(context))
         registry.set_alias(name, number, ALIAS)
         return version
 
     def _receipt(self, verdict: _Verdict, context: Context, name: str, standing: Version | None) -> dict[str, Any]:
         """`version`, `model` and `path` are always the champion's, so that a script never ships a refused model."""
-        best, source = verdict.candidate, context.inputs[verdict.candidate]
+        best = verdict.candidate
         reasons = [check.says for check in verdict.checks if not check.passed]
-        champion: dict[str, Any] = {"model": best, "path": source.path or source.hub}
-        if source.base and standing:  # an adapter is a whole model only in the registry
-            champion["path"] = f"models:/{name}/{standing.number}"
+        champion = {"model": standing and standing.model, "path": None}
+        if standing and context.registry:
+            champion["path"] = os.path.relpath(context.registry.download(standing, context.scratch), context.root)
         if verdict.outcome == "refused":
-            champion = {"model": standing and standing.model, "path": standing and f"models:/{name}/{standing.number}"}
             stays = f"Version {standing.number} of {name} stays the champion" if standing else f"{name} has no champion"
             summary = f"{best} is refused. {' '.join(reasons)} {stays}."
         elif standing is None:

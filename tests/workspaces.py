@@ -19,6 +19,8 @@ stages:
   grpo: {kind: toy-fit, name: grpo, after: dpo}
 """
 SHORT_CHAIN = "".join(CHAIN.splitlines(keepends=True)[:4])
+# Without its capabilities, root obeys a file's mode like anyone else.
+UNPRIVILEGED = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") if os.geteuid() == 0 else ()
 
 
 def wait_until(condition, seconds=180):

@@ -21,10 +21,13 @@ def prefect_url(tmp_path_factory):
 def toy_plugin(tmp_path_factory):
     """The toy kinds, installed as any plugin is."""
     folder = tmp_path_factory.mktemp("plugin")
-    shutil.copy(Path(__file__).parents[1] / "toy" / "toy_kinds.py", folder)
+    for name in ("toy_kinds.py", "toy_evaluation.py"):
+        shutil.copy(Path(__file__).parents[1] / "toy" / name, folder)
     (info := folder / "toy-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[burnish.kinds]\ntoy-rows = toy_kinds:Rows\ntoy-fit = toy_kinds:Fit\n")
+    (info / "entry_points.txt").write_text(
+        "[burnish.kinds]\ntoy-rows = toy_kinds:Rows\ntoy-fit = toy_kinds:Fit\ntoy-eval = toy_evaluation:ToyEvaluate\n"
+    )
     return folder
 
 

@@ -1,12 +1,11 @@
 """What a run meets when nobody is watching: bad journals, odd failures, closed pipes and read-only disks."""
 
 import json
-import os
 import shutil
 
 import pytest
 from loopback import listening
-from workspaces import SHORT_CHAIN
+from workspaces import SHORT_CHAIN, UNPRIVILEGED
 
 from burnish import api
 from burnish.errors import UserError
@@ -15,8 +14,6 @@ from burnish.tracking.journal import Outbox, open_run
 from burnish.tracking.shipper import Shipper
 
 RECIPE = "params/toy.yaml"
-# Without its capabilities, root obeys a file's mode like anyone else.
-UNPRIVILEGED = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") if os.geteuid() == 0 else ()
 
 
 @pytest.mark.parametrize("bad", [b'{"event": "metrics", "values": {"loss": 0.***59}}', b"\0\0\xff", b"[]"])

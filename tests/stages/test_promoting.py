@@ -15,11 +15,14 @@ from burnish import plugins
 from burnish.errors import UserError
 from burnish.kinds.champion import Contest
 from burnish.kinds.registry import load_kind
+from burnish.recipe.workspace import Workspace
+from burnish.runner import repository
+from burnish.runner.project_registry import ProjectRegistry
+from burnish.runner.reconciling import reconcile
 from burnish.servers import free_port
 from burnish.storage import read_json, write_json
 from burnish.tracking import server
 from burnish.tracking.registry import MlflowRegistry
-from burnish.tracking.rollback import roll_back
 from burnish.tracking.store import experiment_id, open_client, tracking_uri
 
 ASK = """
@@ -39,11 +42,12 @@ def better(tmp_path_factory, tuned, requests_data):
 class Nights:
     def __init__(self, folder, base, data):
         self.folder, self.base, self.data, self.numbers = folder, base, data, count()
-        self.registry = MlflowRegistry(folder)
+        repository.set_up(folder)
+        self.stores, self.registry = folder / ".burnish", ProjectRegistry(Workspace(folder), "test", print)
 
     def __call__(self, models, evaluation=None, trained_on=None, **gate):
         """Evaluate the models, and then run the gate."""
-        night, client = self.folder / f"night-{next(self.numbers)}", open_client(self.folder)
+        night, client = self.folder / f"night-{next(self.numbers)}", open_client(self.stores)
         settings = {"data": "data", "models": list(models), "rewards": ["json_fields"], "generation": SHORT}
         evaluate = load_kind("evaluate").model_validate(settings | (evaluation or {}))
         inputs = {"base": self.base, "data": self.data, **models}
@@ -53,8 +57,9 @@ class Nights:
         given = context(night / "eval", **{name: night / name / "out" for name in models})
         write_json(figures := given.out / "metrics.json", evaluate.run(given).metrics)
 
-        run_id = client.create_run(experiment_id(client, "test", self.folder)).info.run_id
-        registry = MlflowRegistry(self.folder, SimpleNamespace(run_id=lambda: run_id))
+        run_id = client.create_run(experiment_id(client, "test", self.stores)).info.run_id
+        mlflow = MlflowRegistry(self.stores, SimpleNamespace(run_id=lambda: run_id))
+        reconcile(registry := ProjectRegistry(Workspace(self.folder), "test", print, mlflow=mlflow), "test")
         given = context(night / "release", eval=figures, training_data=trained_on, **inputs)
         self.last = (
             load_kind("promote")(evaluation="eval", **gate),
@@ -69,7 +74,12 @@ class Nights:
         return read_json(given.out / "receipt.json")
 
     def champion(self):
-        return self.registry.version("test", "champion")
+        return self.registry.mlflow.version("test", "champion")
+
+    def roll_back(self, to):
+        with self.registry.editing("test") as record:
+            record.roll_back(to)
+        self.registry.publish("test")
 
 
 @pytest.fixture
@@ -86,7 +96,7 @@ def test_a_model_must_beat_base_then_the_champion_and_a_rollback_is_for_good(nig
     refused = nights({"base": tiny})
     assert (refused["outcome"], refused["version"], refused["path"], nights.champion()) == ("refused", None, None, None)
     with pytest.raises(UserError, match="has no champion"):
-        roll_back(nights.registry, "test", None)
+        nights.roll_back(None)
 
     assert "no significant gain" in nights({"sft": tuned})["summary"]
     first = nights({"sft": tuned}, margin=0.1)
@@ -95,25 +105,27 @@ def test_a_model_must_beat_base_then_the_champion_and_a_rollback_is_for_good(nig
     assert nights.again()["outcome"] == "promoted", "after a kill before DVC had recorded it"
     assert nights({"sft": tuned})["outcome"] == "unchanged"
     with pytest.raises(UserError, match="no earlier champion"):
-        roll_back(nights.registry, "test", None)
+        nights.roll_back(None)
 
     held_back = nights({"sft": better}, {"metrics": ["length"]}, max={"length": 2})
     assert [check["passed"] for check in held_back["checks"]] == [True, False]
-    assert (held_back["version"], held_back["path"]) == (1, "models:/test/1")
+    assert held_back["version"] == 1
+    shipped = nights.last[1].root / held_back["path"]
+    assert (shipped / "model.safetensors").read_bytes() == (tuned / "model.safetensors").read_bytes()
     assert nights({"dpo": better, "sft": tuned})["summary"] == "dpo is version 2 of test"
     assert not nights.said("Measuring")
     worse = nights({"sft": tuned})
     assert "significantly worse. Version 2 of test stays the champion." in worse["summary"]
 
-    assert [version.number for version in roll_back(nights.registry, "test", None)] == [2, 1]
+    nights.roll_back(None)
     assert "version 2, which was rolled back" in nights({"dpo": better})["summary"]
     assert nights.champion().number == 1
     with pytest.raises(UserError, match="has the versions 1, 2"):
-        roll_back(nights.registry, "test", 7)
-    roll_back(nights.registry, "test", 2)
-    assert {one.number: one.is_rejected for one in nights.registry.versions("test")} == {1: True, 2: False}
+        nights.roll_back(7)
+    nights.roll_back(2)
+    assert {one.number: one.is_rejected for one in nights.registry.mlflow.versions("test")} == {1: True, 2: False}
 
-    card = ModelCard.load(nights.registry.download(nights.champion(), tmp_path).with_name("model_card.md"))
+    card = ModelCard.load(nights.registry.mlflow.download(nights.champion(), tmp_path).with_name("model_card.md"))
     assert {result.dataset_split for result in card.data.eval_results} == {"validation", "test"}
     assert "a significant gain" in card.text
 
@@ -153,9 +165,9 @@ def test_a_champions_scores_are_not_kept_across_an_edit_of_a_plugins_reward(nigh
 
 def test_the_lowest_loss_wins_and_a_champion_from_the_first_release_is_judged(nights, tuned, better):
     """That release stored a model and two tags, and nothing else."""
-    client = open_client(nights.folder)
-    run_id = client.create_run(experiment_id(client, "test", nights.folder)).info.run_id
-    registry = MlflowRegistry(nights.folder, SimpleNamespace(run_id=lambda: run_id))
+    client = open_client(nights.stores)
+    run_id = client.create_run(experiment_id(client, "test", nights.stores)).info.run_id
+    registry = MlflowRegistry(nights.stores, SimpleNamespace(run_id=lambda: run_id))
     registry.set_alias(
         "test", registry.register("test", "0" * 64, tuned, "A card.", {"burnish.model": "sft"}), "champion"
     )
@@ -199,4 +211,4 @@ def test_the_champion_loads_in_a_fresh_process_after_its_stage_has_run_again(
     shutil.rmtree(output)
     shutil.copytree(tiny, output)
     assert nights.champion().source.startswith("mlflow-artifacts:") == is_served
-    assert '{"thing": "' in ask_the_champion(tmp_path)
+    assert '{"thing": "' in ask_the_champion(nights.stores)

@@ -110,7 +110,7 @@ def compare(
     # Runs need no recipe, and today's may be in the middle of an edit.
     graph = None if a.isdecimal() and b.isdecimal() and not recipe else graph_of(recipe)
     past = History((workspace := Workspace.around(Path.cwd())).stores)
-    sections = comparison.compare(*sides_of(past, graph, (a, b), name), past)
+    sections = comparison.compare(*sides_of(past, graph, (a, b), name, to_stderr), past)
     write_text(target := target or workspace.root / "out" / f"compare.{a}.{b}.html", report.page(**sections))
     print_comparison(sections, display := Display())
     display.say(f"\nAll of it: {html or workspace.relative(target)}")

@@ -219,7 +219,7 @@ def ui(
     show(Workspace.around(Path.cwd()).stores, mlflow_port, prefect_port, Display().say)
 
 
-for command in (shipping.chat, shipping.serve, shipping.export, shipping.rollback):
+for command in (shipping.chat, shipping.serve, shipping.export, shipping.rollback, shipping.reconcile):
     app.command(rich_help_panel=_SHIP)(command)
 
 

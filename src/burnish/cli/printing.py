@@ -57,7 +57,8 @@ def print_results(graph: Graph, display: Display) -> None:
         else:
             places.append(
                 f"The {receipt['alias']} is {receipt['model']}: {receipt['path']}, "
-                f"and models:/{receipt['name']}@{receipt['alias']} (version {receipt['version']}) in MLflow."
+                f"and models:/{receipt['name']}@{receipt['alias']} (version {receipt['version']}) in MLflow. "
+                "Its record is in champions/, to be committed with dvc.lock."
             )
     if (root / (report := f"out/{graph.recipe.name}/report.html")).exists():
         places.append(f"Report: {report}")

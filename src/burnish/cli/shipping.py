@@ -19,6 +19,11 @@ class Engine(StrEnum):
     transformers = "transformers"
 
 
+class Side(StrEnum):
+    record = "record"
+    mlflow = "mlflow"
+
+
 def chat(
     model: Model,
     system: Annotated[str | None, typer.Option(help="In place of the model's own system prompt.")] = None,
@@ -91,5 +96,17 @@ def rollback(
     rejected, champion = releases.rollback(graph_of(recipe), name, to, to_stderr)
     print(
         f"Version {champion.number} of {champion.name} is the champion. Version {rejected.number} will not be "
-        "promoted again. Restart whatever serves the champion."
+        "promoted again. Restart whatever serves the champion, and commit champions/."
     )
+
+
+def reconcile(
+    recipe: RecipeArgument = None,
+    keep: Annotated[Side | None, typer.Option(help="Which is right, if they disagree.")] = None,
+    name: RegisteredName = None,
+) -> None:
+    """Make the champion's record and MLflow's registry agree."""
+    from burnish.runner import releases
+
+    champion = releases.reconcile_release(graph_of(recipe), name, keep and keep.value, to_stderr)
+    print(f"Version {champion.number} of {champion.name} is the champion." if champion else "There is no champion.")

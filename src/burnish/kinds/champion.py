@@ -15,7 +15,7 @@ from burnish.kinds.stage import BASE
 from burnish.scoring.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements
 from burnish.scoring.scorer import applies
 from burnish.storage import digest
-from burnish.tracking.versions import EXAM_FILE, TRAINED_PROMPTS, Version
+from burnish.tracking.versions import BEST, EXAM_FILE, TRAINED_PROMPTS, Version
 
 _CHAMPION = "the champion"
 
@@ -35,6 +35,7 @@ class Contest:
         self.context, self.split, self.measuring = context, split, measuring
         self.evaluated = read_measurements(outputs / SCORES, outputs / ANSWERS)
         self.exam = self._digest()
+        self._champions: dict[int, Measurement] = {}
 
     def of_model(self, name: str) -> Measurement:
         if name in self.evaluated and self.split in self.evaluated[name].scores:
@@ -44,10 +45,16 @@ class Contest:
         return self._take(name, replace(self.context, training_data={}) if name == BASE else self.context)
 
     def of_champion(self, champion: Version) -> Measurement:
+        """Return the scores of the champion, or of an earlier one."""
+        if champion.number not in self._champions:
+            self._champions[champion.number] = self._without_seen(self._stored_or_measured(champion), champion)
+        return self._champions[champion.number]
+
+    def _stored_or_measured(self, champion: Version) -> Measurement:
         context, registry, file = self.context, self.context.registry, EXAM_FILE.format(self.exam)
         assert registry is not None
         if (stored := registry.attachment(champion, file)) is not None:
-            return self._without_seen(Measurement.from_data(json.loads(stored)), champion)
+            return Measurement.from_data(json.loads(stored))
         context.reporter.note(f"Measuring the champion, version {champion.number}, which has not had these rows.")
         with tempfile.TemporaryDirectory(dir=context.scratch) as scratch:
             folder = registry.download(champion, Path(scratch))
@@ -57,7 +64,27 @@ class Contest:
             )
         context.watch.check_inputs()
         registry.attach(champion, file, as_text(found))
-        return self._without_seen(found, champion)
+        return found
+
+    def best_champion(self, champion: Version, metric: str) -> tuple[Version, Measurement]:
+        """Return the best of the champion and those before it on these rows, with its scores.
+
+        Each version is tagged with the best one before it, so as a rule only that one has to be measured.
+        """
+        registry = self.context.registry
+        assert registry is not None
+        others = [one for one in registry.versions(champion.name) if one.source and not one.is_rejected]
+        tagged = [one for one in others if champion.tags.get(BEST) == f"{metric}:{one.number}"]
+        best, scores = champion, self.of_champion(champion)
+        for other in tagged or [one for one in others if one.number < champion.number]:
+            theirs = self.of_champion(other)
+            ours, found = (one.on(self.split).get(metric) for one in (scores, theirs))
+            change = found and ours and found.minus(ours)
+            if found and change and (-change["mean"] if found.is_cost else change["mean"]) > 0:
+                best, scores = other, theirs
+        if not tagged and len(others) > 1:
+            registry.tag(champion, BEST, f"{metric}:{best.number}")
+        return best, scores
 
     def trained_prompts(self) -> list[int]:
         from burnish.data.store import prompt_keys
@@ -66,8 +93,6 @@ class Contest:
         return sorted({key for folder in folders for key in prompt_keys(folder, "train", earlier_turns=True)})
 
     def _take(self, name: str, context: Context) -> Measurement:
-        from burnish.kinds.exam import Exam
-
         stage = self.measuring(name)
         # The evaluation read both splits. On one, a reward's `when` may match no row.
         rows = (
@@ -77,7 +102,7 @@ class Contest:
         )
         rewards = [reward for reward in stage.rewards if any(applies(reward, row) for row in rows)]
         metrics = [one for one in stage.metrics if one not in stage.passes() or rewards[:1] == stage.rewards[:1]]
-        return Exam(stage.model_copy(update={"rewards": rewards, "metrics": metrics}), context).take()
+        return stage.model_copy(update={"rewards": rewards, "metrics": metrics}).measure(context)
 
     def _without_seen(self, found: Measurement, champion: Version) -> Measurement:
         """New shares or sources can move a row on which the champion was trained into the test split."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from burnish.data.chat import ChatFormat
 from burnish.data.sources import matching_files
@@ -42,12 +42,22 @@ class Location(Settings):
 class ModelRegistry(Protocol):
     def find(self, name: str, digest: str) -> int | None: ...
 
-    def register(self, name: str, digest: str, folder: Path, card: str, tags: Mapping[str, str]) -> int:
-        """Store a copy of `folder` as a new version."""
+    def register(
+        self,
+        name: str,
+        digest: str,
+        folder: Path,
+        card: str,
+        tags: Mapping[str, str],
+        scores: Mapping[str, dict[str, Any]] | None = None,
+    ) -> int:
+        """Store a copy of `folder` as a new version, with its `scores` by split and metric."""
 
     def set_alias(self, name: str, version: int, alias: str) -> None: ...
 
     def version(self, name: str, number_or_alias: int | str) -> Version | None: ...
+
+    def versions(self, name: str) -> list[Version]: ...
 
     def download(self, version: Version, scratch: Path) -> Path:
         """The model as a plain folder."""

@@ -12,7 +12,7 @@ from burnish.errors import Key, SettingError, UserError, suggest, under
 from burnish.kinds.answering import AnsweringStage, OneModelAnswering
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Input, Product, Survey
-from burnish.scoring.measurement import ANSWERS, SCORES
+from burnish.scoring.measurement import ANSWERS, SCORES, Measurement
 from burnish.scoring.settings import SOLUTION, Benchmark, Judge, Reward
 
 if TYPE_CHECKING:
@@ -119,6 +119,11 @@ class MeasuredModel(Measuring, OneModelAnswering):
     def inputs(self) -> list[Input]:
         model = Input(("model",), self.model, MODELS, with_training_data=True, with_origin="kl" in self.metrics)
         return [model if one.key == ("model",) else one for one in super().inputs()]
+
+    def measure(self, context: Context) -> Measurement:
+        from burnish.kinds.exam import Exam
+
+        return Exam(self, context).take()
 
     def splits_read(self, context: Context) -> list[str]:
         splits = self.filled_splits(context, self.splits)

@@ -23,7 +23,7 @@ def dvc_path(graph: Graph) -> Path:
 
 def wiring_digest(graph: Graph) -> str:
     parents = [document.name for document in graph.recipe.document.chain()[1:]] + list(graph.recipe.plugins)
-    return digest([_stage(step) for step in graph.steps.values()], bool(graph.hub_references), *parents)[:12]
+    return digest(list(_stages(graph).values()), bool(graph.hub_references), *parents)[:12]
 
 
 def dvc_stages(graph: Graph) -> dict[str, dict[str, Any]]:
@@ -38,7 +38,7 @@ def dvc_stages(graph: Graph) -> dict[str, dict[str, Any]]:
         # It persists, so that a typo in the recipe deletes nothing.
         "outs": [{f"out/{recipe.name}/{PLAN}": {"cache": False, "persist": True}}],
     }
-    return {PLAN: plan} | {name: _stage(step) for name, step in graph.steps.items()}
+    return {PLAN: plan} | _stages(graph)
 
 
 def dvc_text(graph: Graph) -> str:
@@ -53,14 +53,20 @@ def dvc_text(graph: Graph) -> str:
     return f"{GENERATED.format(graph.recipe.document.name)}\n{text.getvalue()}"
 
 
-def _stage(step: Step) -> dict[str, Any]:
+def _stages(graph: Graph) -> dict[str, dict[str, Any]]:
+    side_effects = graph.side_effect_steps()
+    return {name: _stage(step, name in side_effects) for name, step in graph.steps.items()}
+
+
+def _stage(step: Step, has_side_effects: bool) -> dict[str, Any]:
     metrics = f"{step.spec.folder}/metrics.json"
-    # A release acts on a registry that DVC cannot see. An uncached output keeps it out of the run cache.
-    receipt = f"{step.spec.folder}/{Product.release.output}" if step.stage.product() is Product.release else None
+    # An output that persists keeps a stage out of DVC's run cache. A receipt must also outlast a failure.
+    kept = Product.release.output if step.stage.product() is Product.release else "manifest.json"
+    persisting = f"{step.spec.folder}/{kept}" if has_side_effects else None
     return {
         "cmd": shlex.join(["burnish", "stage", step.spec_file]),
         "deps": [step.spec_file, *step.spec.deps],
-        "outs": [{path: {"cache": False}} if path == receipt else path for path in step.outs if path != metrics],
+        "outs": [{path: {"persist": True}} if path == persisting else path for path in step.outs if path != metrics],
         "metrics": [metrics],
         **({"always_changed": True} if step.stage.always_runs() else {}),
         **({"frozen": True} if step.is_frozen else {}),

@@ -66,6 +66,18 @@ class Graph:
         frozen = (step for step in self.steps.values() if step.is_frozen and step.stage.uses_chat)
         return [step for step in frozen if step.stage.product() is Product.model]
 
+    def side_effect_steps(self) -> list[str]:
+        """Return the releases, and the steps after them that run no model. No cache may stand in for those."""
+        after: set[str] = set()
+        for name, step in self.steps.items():
+            if step.stage.product() is Product.release or after.intersection(step.needs):
+                after.add(name)
+        return [
+            name
+            for name, step in self.steps.items()
+            if name in after and (step.stage.product() is Product.release or not step.stage.uses_device)
+        ]
+
     def steps_of(self, stage: str) -> list[str]:
         return [name for name, step in self.steps.items() if step.spec.stage == stage]
 

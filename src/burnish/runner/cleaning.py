@@ -1,4 +1,4 @@
-"""`burnish clean`: find and free what this workspace made and nothing refers to. Registered models stay."""
+"""`burnish clean`: find and free what this workspace made and nothing refers to. Released versions stay."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,6 +14,7 @@ from burnish.runner.recovery import alone_in
 from burnish.runner.repository import Hasher
 from burnish.runner.step_files import StepFiles, Work, all_work, drop_recorded_work, remove
 from burnish.storage import read_json
+from burnish.tracking.champions import read_records
 from burnish.tracking.history import History
 from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import ship_leftovers
@@ -34,7 +35,7 @@ def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callabl
         ship_leftovers(Outbox(workspace.stores), note)
         drop_recorded_work(workspace)
         leftovers = [one for one in workspace.state.iterdir() if _SCRATCH.fullmatch(one.name)]
-        pinned = _pinned(workspace)
+        pinned = _pinned(workspace) | {md5 for record in read_records(workspace.root) for md5 in record.hashes()}
         groups = {
             f"results older than each stage's last {keep}": list(old_results(workspace, keep, pinned, note)),
             f"outputs of tries before the last {keep}": _old_tries(workspace, keep),

@@ -1,19 +1,19 @@
 """What `burnish compare` knows of a run, from the history, and of a version, from the registry."""
 
 import json
+from collections.abc import Callable
 
 from burnish.errors import UserError
 from burnish.recipe.graph import Graph
-from burnish.runner.releases import find_version, is_version
+from burnish.runner.releases import Registry, find_version, is_version
 from burnish.scoring.measurement import Measurement
 from burnish.tracking import versions
 from burnish.tracking.history import History, Run
-from burnish.tracking.registry import MlflowRegistry
 from burnish.views.comparison import Side
 
 
 def sides_of(
-    history: History, graph: Graph | None, names: tuple[str, str], registered: str | None
+    history: History, graph: Graph | None, names: tuple[str, str], registered: str | None, note: Callable[[str], None]
 ) -> tuple[Side, Side]:
     """Only a version needs the `graph`, for its name in the registry."""
     for name in (name for name in names if not (name.isdecimal() or (graph and is_version(graph, name)))):
@@ -22,7 +22,7 @@ def sides_of(
         )
     if names[0] == names[1]:
         raise UserError(f"Both sides are {names[0]}. Name two.")
-    released = {name: find_version(graph, name, registered) for name in names if graph and not name.isdecimal()}
+    released = {name: find_version(graph, name, registered, note) for name in names if graph and not name.isdecimal()}
     # A champion is measured again on its challenger's rows, so two versions often have an exam in common.
     exams = [version.tags[versions.EXAM] for _, version in released.values() if versions.EXAM in version.tags][::-1]
     shared = [
@@ -52,7 +52,7 @@ def _of_run(run: Run) -> Side:
     return Side(f"run {record.number}", record.settings, files | record.code, models, main[-1] if main else None)
 
 
-def _of_version(registry: MlflowRegistry, version: versions.Version, shared: list[str]) -> Side:
+def _of_version(registry: Registry, version: versions.Version, shared: list[str]) -> Side:
     exam = registry.attachment(
         version, versions.EXAM_FILE.format(shared[0] if shared else version.tags.get(versions.EXAM))
     )

@@ -8,6 +8,7 @@ from typing import IO, Any, Protocol
 # Set by `burnish run` for its stages: the uid of its MLflow run, and its process id.
 PARENT_RUN, FLOW_PID = "BURNISH_PARENT_RUN", "BURNISH_FLOW_PID"
 FORCED = "BURNISH_FORCED"  # set for a step that must be computed again
+NO_REMOTE = "BURNISH_NO_REMOTE"  # set for the steps of a run that neither pulls nor pushes
 _PREFIX = "@burnish "
 
 

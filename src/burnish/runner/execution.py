@@ -1,5 +1,6 @@
 """Run one step from its spec: check, compute, publish."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -10,15 +11,21 @@ from typing import Any
 from burnish.errors import BurnishError, UserError
 from burnish.kinds.context import Context
 from burnish.kinds.reading import check_dataset
-from burnish.kinds.stage import Result, Stage
+from burnish.kinds.stage import Product, Result, Stage
 from burnish.recipe.graph import outputs_of
 from burnish.recipe.references import refuse_ignored_outputs
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
 from burnish.retries import with_retries
-from burnish.runner.events import Listener
+from burnish.runner.events import NO_REMOTE, Listener
 from burnish.runner.launching import launch
 from burnish.runner.manifest import write_records
+from burnish.runner.news import mark_untold
+from burnish.runner.planning import has_side_effects
+from burnish.runner.project_registry import ProjectRegistry
+from burnish.runner.receipts import RECEIPT, names_the_champion
+from burnish.runner.releases import reconcile_stage
+from burnish.runner.remote import Remote
 from burnish.runner.repository import git_state
 from burnish.runner.reuse import SharedResult
 from burnish.runner.runs import open_step_run
@@ -94,10 +101,11 @@ class Execution:
         work = StepFiles(self.workspace, self.spec.recipe, self.spec.name).work(fingerprint)
         if not work.run_uid.exists():
             write_text(work.run_uid, new_uid())
-        uid, shared = work.run_uid.read_text(), SharedResult(self.workspace, self.spec, stage, hashes)
+        acts = has_side_effects(self.workspace, self.spec)
+        uid, shared = work.run_uid.read_text(), SharedResult(self.workspace, self.spec, stage, hashes, acts)
         with open_step_run(self.workspace, self.spec, uid, self.parent_run, hashes) as journal:
             reporter = StepReporter(self.spec.name, self.listener, journal)
-            if work.finished.exists() and not stage.always_runs():
+            if work.finished.exists() and self._still_holds(stage, work, acts):
                 reporter.note("An earlier run had finished this work, and was stopped before DVC recorded it.")
             else:
                 work.finished.unlink(missing_ok=True)
@@ -120,10 +128,26 @@ class Execution:
                 self._drop_scratch(work)
             self.watch.check()
             refuse_ignored_outputs(root, work.draft, self.spec.folder)
+            if stage.product() is Product.release:
+                mark_untold(self.workspace, uid)
             work.publish(outputs_of(stage), root / self.spec.folder)
             shared.offer()
             record_outputs(journal, work.draft)
         return read_json(work.draft / "manifest.json")["summary"]
+
+    def _still_holds(self, stage: Stage, work: Work, has_side_effects: bool) -> bool:
+        """Return whether work that an earlier run finished can be used. A rollback may have come in between."""
+        if stage.product() is Product.release:
+            return names_the_champion(self.workspace.stores.parent, work.draft / RECEIPT)
+        return not (stage.always_runs() or has_side_effects)
+
+    def _registry(self, stage: Stage, reporter: StepReporter, journal: Journal) -> ProjectRegistry:
+        remote = Remote(Workspace(self.workspace.stores.parent), reporter.note, NO_REMOTE not in os.environ)
+        mlflow = MlflowRegistry(self.workspace.stores, journal, self.watch.check_inputs)
+        registry = ProjectRegistry(self.workspace, self.spec.recipe, reporter.note, remote, mlflow)
+        if stage.product() is Product.release:
+            reconcile_stage(registry, self.spec, stage)
+        return registry
 
     def _compute(
         self, stage: Stage, work: Work, reporter: StepReporter, journal: Journal
@@ -131,7 +155,6 @@ class Execution:
         """With the device and the time that it took."""
         self._require_inputs()
         work.scratch.mkdir(exist_ok=True)
-        registry = MlflowRegistry(self.workspace.stores, journal, self.watch.check_inputs)
         context = context_for(
             self.workspace,
             self.spec,
@@ -139,7 +162,7 @@ class Execution:
             out=work.draft,
             scratch=work.scratch,
             reporter=reporter,
-            registry=None if self.spec.is_smoke else registry,
+            registry=None if self.spec.is_smoke else self._registry(stage, reporter, journal),
             watch=self.watch,
         )
         with launch(stage, self.spec, context, self.workspace.stores) as (context, run, waited):

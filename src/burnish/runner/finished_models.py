@@ -1,5 +1,6 @@
 """A stage's model or a released one, as a plain folder that can be talked to, served or copied."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from burnish.kinds.stage import BASE
 from burnish.recipe import past
 from burnish.recipe.graph import Graph, locate_model
 from burnish.recipe.pins import read_pins
+from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.execution import StepReporter
 from burnish.runner.objects import bring_back
@@ -20,7 +22,7 @@ from burnish.runner.releases import find_version, is_version
 from burnish.runner.remote import Remote
 from burnish.runner.repository import Hasher
 from burnish.tracking.history import History
-from burnish.tracking.versions import ADAPTER
+from burnish.tracking.versions import ADAPTER, CARD
 from burnish.views.cards import model_card
 from burnish.views.lineage import lineage_of
 from burnish.watch import Watch
@@ -39,15 +41,24 @@ class FinishedModel:
 def finished_model(graph: Graph, model: str, name: str | None, display: Display) -> Iterator[FinishedModel]:
     """`name` is the registry's, where the recipe has several."""
     recipe = graph.recipe
-    recipe.workspace.state.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="model-", dir=recipe.workspace.state) as scratch:
+    with tempfile.TemporaryDirectory(prefix="model-", dir=_scratch_space(recipe.workspace)) as scratch:
         if is_version(graph, model):
-            registry, version = find_version(graph, model, name)
+            registry, version = find_version(graph, model, name, display.say)
             folder, adapter = registry.download(version, Path(scratch)), registry.fetch(version, ADAPTER, Path(scratch))
-            card = file.read_text(encoding="utf-8") if (file := folder.with_name("model_card.md")).exists() else ""
+            # MLflow keeps the card beside the model.
+            file = registry.fetch(version, CARD, Path(scratch)) or folder.with_name(CARD)
+            card = file.read_text(encoding="utf-8") if file.exists() else ""
             yield FinishedModel(model, folder, card, adapter, recipe.trust_remote_code)
         else:
             yield _from_recipe(graph, model, Path(scratch), display)
+
+
+def _scratch_space(workspace: Workspace) -> Path | None:
+    """Return a folder on the workspace's disk, which has room for weights, or None if that is read-only."""
+    if workspace.is_read_only() or not os.access(workspace.root, os.W_OK):
+        return None
+    workspace.state.mkdir(exist_ok=True)
+    return workspace.state
 
 
 def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> FinishedModel:

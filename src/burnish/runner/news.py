@@ -19,7 +19,16 @@ class News:
     event: str
     text: str
     facts: dict[str, Any] = field(default_factory=dict)
-    told: Path | None = None  # made once the hooks have heard
+    untold: Path | None = None  # deleted once the hooks have heard
+
+
+def mark_untold(workspace: Workspace, run_uid: str) -> None:
+    """Note that a verdict was reached here. One that was pulled from another clone has been announced there."""
+    write_text(_untold(workspace, run_uid), "")
+
+
+def _untold(workspace: Workspace, run_uid: str) -> Path:
+    return workspace.state / "untold" / run_uid
 
 
 def untold_verdicts(graph: Graph) -> Iterator[News]:
@@ -31,10 +40,10 @@ def untold_verdicts(graph: Graph) -> Iterator[News]:
                 read_json(workspace.root / step.spec.folder / name)
                 for name in (Product.release.output, "manifest.json")
             )
-            told = workspace.state / "told" / manifest["run_uid"]
-            if receipt.get("outcome") in _EVENTS and not told.exists():
+            untold = _untold(workspace, manifest["run_uid"])
+            if receipt.get("outcome") in _EVENTS and untold.exists():
                 facts = {name: receipt[name] for name in ("name", "version", "candidate")}
-                yield News(_EVENTS[receipt["outcome"]], f"{graph.recipe.name}: {receipt['summary']}", facts, told)
+                yield News(_EVENTS[receipt["outcome"]], f"{graph.recipe.name}: {receipt['summary']}", facts, untold)
 
 
 def tell(news: list[News], hooks: Hooks, workspace: Workspace, recipe: str, say: Callable[[str], None]) -> bool:
@@ -46,6 +55,6 @@ def tell(news: list[News], hooks: Hooks, workspace: Workspace, recipe: str, say:
             has_failed = True
             if one.event != "failure":
                 news.append(News("failure", f"{recipe}: {fault}"))
-        if one.told:
-            write_text(one.told, "")
+        if one.untold:
+            one.untold.unlink(missing_ok=True)
     return has_failed

@@ -52,10 +52,9 @@ class Objects:
 
     def _cached(self, md5: str) -> Mapping[str, Path] | None:
         """Each file by its path in the output, if the cache has them all."""
-        with self.hash_of.repo() as repo:
-            files = {"": Path(repo.cache.local.oid_to_path(md5))}
-            if md5.endswith(".dir") and files[""].exists():
-                files = {one["relpath"]: Path(repo.cache.local.oid_to_path(one["md5"])) for one in read_json(files[""])}
+        files = {"": self.hash_of.object_path(md5)}
+        if md5.endswith(".dir") and files[""].exists():
+            files = {one["relpath"]: self.hash_of.object_path(one["md5"]) for one in read_json(files[""])}
         return files if all(file.exists() for file in files.values()) else None
 
 

@@ -86,7 +86,10 @@ def write_specs(graph: Graph) -> None:
     for step in graph.steps.values():
         write_text(root / step.spec_file, step.spec.text())
     resources = {name: entry.resources.model_dump(exclude_unset=True) for name, entry in graph.recipe.entries.items()}
-    write_json(folder / _CIRCUMSTANCES, {"recipe": graph.recipe.document.name, "resources": resources})
+    circumstances: dict[str, object] = {"recipe": graph.recipe.document.name, "resources": resources}
+    if side_effects := graph.side_effect_steps():
+        circumstances["side_effects"] = side_effects
+    write_json(folder / _CIRCUMSTANCES, circumstances)
     for file in set(folder.iterdir()) - {
         folder / _CIRCUMSTANCES,
         *(root / step.spec_file for step in graph.steps.values()),
@@ -121,6 +124,10 @@ def read_circumstances(workspace: Workspace, spec: Spec) -> tuple[str, Resources
     """The recipe's file and the stage's resources."""
     written = read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES)
     return written["recipe"], Resources.model_validate(written["resources"][spec.stage])
+
+
+def has_side_effects(workspace: Workspace, spec: Spec) -> bool:
+    return spec.step in read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES).get("side_effects", ())
 
 
 def require_as_planned(workspace: Workspace, spec: Spec, hashes: Mapping[Path, str | None]) -> None:

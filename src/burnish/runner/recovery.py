@@ -9,6 +9,7 @@ from burnish.errors import BurnishError
 from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Step
 from burnish.recipe.workspace import Workspace
+from burnish.runner.receipts import point_receipts
 from burnish.runner.repository import DamagedLock, has_dvc, is_dvc_at_work, read_lock, run_dvc
 from burnish.runner.shared_weights import DamagedCache, require_intact_cache, set_aside_damaged_weights, share_weights
 from burnish.runner.status import Freshness
@@ -92,6 +93,8 @@ def restore_outputs(graph: Graph, steps: Iterable[Step], note: Callable[[str], N
             note(f"{name}: DVC's cache does not have the outputs of its last run.")
     for mark in marks.values():
         mark.unlink(missing_ok=True)
+    # The champion may have changed since a receipt's last good run.
+    point_receipts(workspace.root)
 
 
 def _reports_damage(workspace: Workspace, note: Callable[[str], None]) -> bool:

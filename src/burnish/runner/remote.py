@@ -15,6 +15,7 @@ from burnish.recipe.workspace import Workspace
 from burnish.runner.repository import Hasher, git, has_dvc, read_lock, run_dvc
 from burnish.runner.shared_weights import require_intact_cache
 from burnish.storage import digest, read_json, write_text
+from burnish.tracking import champions
 
 
 class Remote:
@@ -33,6 +34,8 @@ class Remote:
         root = self.workspace.root
         listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.dvc") if self.name else ""
         for file in (root / name for name in (listed or "").split("\0") if (root / name).is_file()):
+            if file.parent == root / champions.FOLDER:  # a version is pulled when it is needed
+                continue
             if not all((file.parent / out["path"]).exists() for out in parse_yaml(file.read_text())["outs"]):
                 self.note(f"Pulling {self.workspace.relative(file.with_suffix(''))} from {self.name}.")
                 run_dvc(root, "pull", "--quiet", str(file))
@@ -48,7 +51,7 @@ class Remote:
 
     def fetch_result(self, dvc_file: Path, step: str) -> None:
         """If any clone has run this step on these very inputs, DVC's run cache will then have the result."""
-        from dvc.stage.cache import RunCacheNotSupported
+        from dvc.stage.cache import RunCacheNotSupported, _can_hash
 
         found = None
         if self._can_pull:
@@ -58,7 +61,7 @@ class Remote:
                     self._has_runs = True
                 stage = repo.stage.load_one(str(dvc_file), step)
                 stage.save_deps(allow_missing=True)
-                found = repo.stage_cache._load(stage)
+                found = repo.stage_cache._load(stage) if _can_hash(stage) else None
         self.fetch(out["md5"] for out in (found or {}).get("outs", ()))
 
     def push(self, dvc_file: Path, further: Iterable[str] = ()) -> str | None:
@@ -66,7 +69,9 @@ class Remote:
         if self.name is None:
             return None
         hashes = sorted(out["md5"] for entry in read_lock(dvc_file).values() for out in entry["outs"] if "md5" in out)
-        hashes += sorted(further)
+        hashes += sorted(
+            {*further, *(md5 for one in champions.read_records(self.workspace.root) for md5 in one.hashes())}
+        )
         pushed = self.workspace.state / "pushed" / digest(self.workspace.relative(dvc_file))[:16]
         state = digest(hashes, self._config["remote"].get(self.name, {}).get("url"))
         if pushed.exists() and pushed.read_text() == state:

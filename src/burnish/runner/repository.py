@@ -49,7 +49,7 @@ def git(root: Path, *arguments: str) -> str | None:
 def git_state(root: Path) -> dict[str, Any] | None:
     if (commit := git(root, "rev-parse", "--verify", "HEAD")) is None:
         return None
-    is_dirty = bool(git(root, "status", "--porcelain", "--untracked-files=no", "--", ".", ":!*dvc.lock"))
+    is_dirty = bool(git(root, "status", "--porcelain", "--untracked-files=no", "--", ".", ":!*dvc.lock", ":!champions"))
     return {"commit": commit, "is_dirty": is_dirty}
 
 
@@ -81,6 +81,11 @@ def set_up(root: Path) -> None:
 
 class DamagedLock(UserError):
     """dvc.lock cannot be read."""
+
+
+def lock_files(root: Path) -> list[Path]:
+    """Return the dvc.lock of every recipe that has run."""
+    return [file for file in (root / "dvc.lock", *root.glob("pipelines/*/dvc.lock")) if file.exists()]
 
 
 def read_lock(dvc_file: Path) -> dict[str, Any]:
@@ -151,6 +156,16 @@ class Hasher:
         with self.repo() as repo:
             *_, found = build(repo.cache.local, whole, repo.fs, "md5", ignore=repo.dvcignore, dry_run=True)
             return found.hash_info.value
+
+    def object_path(self, md5: str) -> Path:
+        """Return where DVC's cache has, or would have, an object."""
+        if self._is_locked_out:
+            from dvc.config import Config
+
+            cache = Config(str(self.root / ".dvc"))["cache"].get("dir") or self.root / ".dvc" / "cache"
+            return Path(cache, "files", "md5", md5[:2], md5[2:])
+        with self.repo() as repo:
+            return Path(repo.cache.local.oid_to_path(md5))
 
     @contextmanager
     def repo(self) -> Iterator[Any]:

@@ -65,7 +65,7 @@ def restore(
         entries = {
             name: _put_back(graph, graph.steps[name], one, objects)
             for name, one in steps.items()
-            if name in graph.steps
+            if name in graph.steps and name not in graph.side_effect_steps()
         }
         YAML().dump({"schema": "2.0", "stages": read_lock(dvc_path(graph)) | entries}, text := StringIO())
         write_text(dvc_path(graph).with_suffix(".lock"), text.getvalue())

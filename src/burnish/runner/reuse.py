@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from burnish.errors import Key, UserError
-from burnish.kinds.stage import BASE, Product, Result, Stage
+from burnish.kinds.stage import BASE, Result, Stage
 from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, outputs_of
 from burnish.recipe.spec import Spec
@@ -27,10 +27,16 @@ _PLACE = ("recipe", "stage", "step", "folder", "variant", "inputs", "training_da
 
 
 class SharedResult:
-    def __init__(self, workspace: Workspace, spec: Spec, stage: Stage, hashes: Mapping[str, str | None]) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        spec: Spec,
+        stage: Stage,
+        hashes: Mapping[str, str | None],
+        has_side_effects: bool = False,
+    ) -> None:
         self.spec, self.stage, self.objects = spec, stage, Objects(workspace.root)
-        # The others act on the world.
-        self.is_shareable = not (stage.always_runs() or stage.product() is Product.release or spec.is_smoke)
+        self.is_shareable = not (stage.always_runs() or has_side_effects or spec.is_smoke)
         placeless = {name: value for name, value in spec.data().items() if name not in _PLACE}
         inputs = {name: [one.commit, one.is_foreign, one.has_own_format] for name, one in spec.inputs.items()}
         keys = [(placeless, inputs)]

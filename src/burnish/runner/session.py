@@ -15,7 +15,7 @@ from burnish.runner import repository
 from burnish.runner.display import Display
 from burnish.runner.hooks import Hooks
 from burnish.runner.news import News, tell, untold_verdicts
-from burnish.runner.objects import past_objects
+from burnish.runner.objects import Objects, past_objects
 from burnish.runner.planning import (
     check_frozen_formats,
     checked_graph,
@@ -25,12 +25,12 @@ from burnish.runner.planning import (
 )
 from burnish.runner.recording import describe_run, note_outputs, publish, title_of
 from burnish.runner.recovery import alone_in, restore_outputs, set_aside_damaged_lock
-from burnish.runner.releases import check_registry
+from burnish.runner.releases import check_champions, check_registry
 from burnish.runner.remote import Remote
 from burnish.runner.reuse import offer_locked_results
 from burnish.runner.runs import open_pipeline_run, recipe_params
 from burnish.runner.status import Freshness
-from burnish.runner.step_files import drop_recorded_work
+from burnish.runner.step_files import StepFiles, drop_recorded_work
 from burnish.runner.steps import StepRunner
 from burnish.runner.upgrading import record_newly_tracked
 from burnish.tracking.journal import Outbox, new_uid
@@ -87,6 +87,7 @@ def _run(
         wanted = graph.upstream(targets)
         check_registry(graph, wanted)
     _write_plan(graph, wanted, remote, display)
+    check_champions(graph, wanted, remote, display.say)
     forced = {name for name in targets if request.force and (request.stage or not graph.steps[name].is_frozen)}
     runner = StepRunner(graph, _announce(graph, wanted, forced, display), forced, display, new_uid(), remote)
     runner.outcomes = {
@@ -155,10 +156,29 @@ def _adopt_results(graph: Graph) -> None:
 def _write_plan(graph: Graph, wanted: list[str], remote: Remote, display: Display) -> None:
     write_plan_files(graph, display.say)
     remote.fetch(Freshness(graph).missing_hashes(wanted))
+    _mark_superseded(graph, wanted, remote)
     restore_outputs(graph, graph.steps.values(), display.say)
     check_frozen_formats(graph)  # again, since a clone had no manifests until now
     drop_recorded_work(graph.recipe.workspace)
     record_plan(graph)
+
+
+def _mark_superseded(graph: Graph, wanted: list[str], remote: Remote) -> None:
+    """Mark for checkout the steps of which dvc.lock names another run's result, as it does after `git pull`.
+
+    To run them again would write this clone's result over the other's in dvc.lock, and so on in turn.
+    """
+    workspace, lock = graph.recipe.workspace, repository.read_lock(dvc_path(graph))
+    objects = Objects(workspace.root)
+    for step in (graph.steps[name] for name in wanted if name in lock):
+        recorded = {out["path"]: out["md5"] for out in lock[step.name]["outs"] if "md5" in out}
+        if objects.hash_of(manifest := f"{step.spec.folder}/manifest.json") in (None, recorded.get(manifest)):
+            continue
+        # What DVC's cache lacks is an edit, or work that a kill kept DVC from recording.
+        if all(objects.is_cached(md5) for md5 in map(objects.hash_of, recorded) if md5):
+            remote.fetch(recorded.values())
+            if all(map(objects.is_cached, recorded.values())):
+                StepFiles(workspace, graph.recipe.name, step.name).mark_unfinished()
 
 
 def record_plan(graph: Graph) -> None:

@@ -18,8 +18,9 @@ from pathlib import Path
 from burnish.errors import BurnishError
 from burnish.recipe import past, variants
 from burnish.recipe.workspace import Workspace
-from burnish.runner.repository import DamagedLock, Hasher, has_dvc, read_lock
+from burnish.runner.repository import DamagedLock, Hasher, has_dvc, lock_files, read_lock
 from burnish.storage import read_json, try_lock, write_json
+from burnish.tracking.champions import CHECKOUTS
 
 _CACHE = Path(".dvc", "cache")
 # Inside the cache, so that the stamps are copied and deleted with it.
@@ -144,6 +145,9 @@ def _link(file: Path, output: Path, hasher: Hasher) -> None:
 def _damaged_objects(root: Path) -> list[str]:
     if not (root / _STAMPS).is_dir():
         return []
+    if not os.access(root / _STAMPS, os.W_OK):
+        present = (stamp.stem for stamp in (root / _STAMPS).glob("*.json") if _object(root, stamp.stem).exists())
+        return [md5 for md5 in sorted(present) if not _is_intact(root, md5, renews_stamp=False)]
     with _locked(root):
         damaged = []
         for stamp in sorted((root / _STAMPS).glob("*.json")):
@@ -154,14 +158,15 @@ def _damaged_objects(root: Path) -> list[str]:
         return damaged
 
 
-def _is_intact(root: Path, md5: str) -> bool:
+def _is_intact(root: Path, md5: str, renews_stamp: bool = True) -> bool:
     """Return whether an object still has its hash. It is read only if its stamp has changed."""
     cached = _object(root, md5)
     stamp = _stamp(cached)
     if stamp != read_json(_stamp_file(root, md5)):
         if _md5(cached) != md5:
             return False
-        write_json(_stamp_file(root, md5), stamp)
+        if renews_stamp:
+            write_json(_stamp_file(root, md5), stamp)
     return True
 
 
@@ -173,13 +178,13 @@ def _is_damaged(file: Path, md5: str, hasher: Hasher) -> bool:
 
 
 def _outputs(root: Path) -> list[Path]:
-    """Return the outputs of steps, tries and past runs. Any other folder in out/ is the user's."""
+    """Return the outputs of steps, tries, past runs and versions. Any other folder in out/ is the user's."""
     tries, past_runs = root.glob(f"out/*/{variants.FOLDER}/*/*"), (root / past.FOLDER).glob("*")
-    return list(dict.fromkeys([*_recorded_outputs(root), *tries, *past_runs]))
+    return list(dict.fromkeys([*_recorded_outputs(root), *tries, *past_runs, *(root / CHECKOUTS).glob("*/*")]))
 
 
 def _recorded_outputs(root: Path) -> Iterator[Path]:
-    for lock in (root / "dvc.lock", *root.glob("pipelines/*/dvc.lock")):
+    for lock in lock_files(root):
         with suppress(DamagedLock):  # the recipe's next run makes it again
             steps = [entry for entry in read_lock(lock).values() if str(entry.get("cmd")).startswith("burnish stage")]
             yield from (root / out["path"] for step in steps for out in step["outs"])

@@ -11,6 +11,7 @@ from burnish.recipe.graph import Graph, Step
 from burnish.recipe.loading import PLAN
 from burnish.recipe.spec import Spec
 from burnish.runner.manifest import settings_of
+from burnish.runner.receipts import RECEIPT, names_the_champion
 from burnish.runner.repository import Hasher, has_dvc, read_lock
 from burnish.runner.step_files import StepFiles
 from burnish.runner.upgrading import newly_tracked
@@ -73,8 +74,7 @@ class Freshness:
     def missing_outputs(self, step: Step) -> list[str]:
         """Those that the last good run made, and that DVC's cache can give back."""
         recorded = _hashes(self.lock.get(step.name, {}), "outs")
-        cached = [path for path in step.outs if path in recorded and not path.endswith(Product.release.output)]
-        return [path for path in cached if not (self.root / path).exists()]
+        return [path for path in step.outs if path in recorded and not (self.root / path).exists()]
 
     def missing_hashes(self, steps: Iterable[str]) -> list[str]:
         """Of all the outputs of those steps that lack one."""
@@ -90,6 +90,10 @@ class Freshness:
         return is_same and all(self.hash_of(path) == recorded for path, recorded in hashes.items())
 
     def _reasons(self, step: Step, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
+        receipt = self.root / step.spec.folder / RECEIPT
+        if step.stage.product() is Product.release and not ("deps" in entry and names_the_champion(self.root, receipt)):
+            yield "the champion has changed"
+            return
         if not step.is_frozen:
             yield from self._input_reasons(step, entry, skipped)
         yield from self._output_reasons(step, _hashes(entry, "outs"))

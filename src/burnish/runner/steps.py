@@ -17,7 +17,7 @@ from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Step
 from burnish.runner.devices import devices_for
 from burnish.runner.display import Display, duration
-from burnish.runner.events import FLOW_PID, FORCED, PARENT_RUN, parse_event
+from burnish.runner.events import FLOW_PID, FORCED, NO_REMOTE, PARENT_RUN, parse_event
 from burnish.runner.execution import StepReporter, check_datasets, context_for
 from burnish.runner.process import on_stop_signals
 from burnish.runner.reaper import GRACE_SECONDS, reaping
@@ -189,10 +189,11 @@ class StepRunner:
     def _repro(self, step: Step) -> tuple[int, dict[str, Any], str]:
         """DVC's exit status, the stage's last event of each kind, and the end of what DVC said."""
         (command, folder), forced = self._command(step), {FORCED: "1"} if step.name in self.forced else {}
+        offline = {} if self.remote and self.remote.name else {NO_REMOTE: "1"}
         process = subprocess.Popen(
             command,
             cwd=folder,
-            env=dvc_environment(**{PARENT_RUN: self.parent_run, FLOW_PID: str(os.getpid())}, **forced),
+            env=dvc_environment(**{PARENT_RUN: self.parent_run, FLOW_PID: str(os.getpid())}, **forced, **offline),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

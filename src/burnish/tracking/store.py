@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from burnish.errors import BurnishError, UserError
+from burnish.tracking.relocation import relocate_artifacts
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,8 +25,18 @@ CALL_SECONDS, TRANSFER_SECONDS = 20, 3600
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 
 
+class MlflowUnavailable(BurnishError):
+    """MLflow is down, or has refused a call."""
+
+
 def tracking_uri(stores: Path) -> str:
     return _with_driver(os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{stores / 'mlflow' / 'mlflow.db'}")
+
+
+def has_store(stores: Path) -> bool:
+    """Return whether there is a store to read, without making one."""
+    file = _sqlite_file(os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri(stores))
+    return file is None or file.exists()
 
 
 def is_served(stores: Path) -> bool:
@@ -66,8 +77,12 @@ def open_client(stores: Path) -> "MlflowClient":
     from mlflow import MlflowClient
 
     uri = tracking_uri(stores)
-    if uri.startswith(_SQLITE) and "?" not in uri:
-        _create_database(Path(uri.removeprefix(_SQLITE)).absolute(), stores)
+    artifacts = stores / "mlflow" / "artifacts"
+    if file := _sqlite_file(uri):
+        if not file.exists():
+            _create_database(file, stores)
+        elif os.access(file, os.W_OK):
+            relocate_artifacts(uri, artifacts, is_own=file.is_relative_to(stores.parent))
     registry = _with_driver(os.environ.get("MLFLOW_REGISTRY_URI") or uri)
     if not (databases := {one for one in (uri, registry) if one.startswith(_POSTGRESQL)}):
         return MlflowClient(uri, registry)
@@ -76,7 +91,10 @@ def open_client(stores: Path) -> "MlflowClient":
     # The first client makes the tables, and two that do so at once crash.
     stores.mkdir(parents=True, exist_ok=True)
     with FileLock(stores / "mlflow.lock"):
-        return MlflowClient(uri, registry)
+        client = MlflowClient(uri, registry)
+        if uri in databases:
+            relocate_artifacts(uri, artifacts, is_own=False)
+    return client
 
 
 def experiment_id(client: "MlflowClient", name: str, stores: Path) -> str:
@@ -89,6 +107,10 @@ def experiment_id(client: "MlflowClient", name: str, stores: Path) -> str:
             return experiment.experiment_id
         # A server has its own place for artifacts. A bare database would put them under the working folder.
         return client.create_experiment(name, None if is_served(stores) else (stores / "mlflow" / "artifacts").as_uri())
+
+
+def _sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE)).absolute() if uri.startswith(_SQLITE) and "?" not in uri else None
 
 
 def _with_driver(uri: str) -> str:
@@ -121,7 +143,7 @@ def _try_postgresql(uri: str) -> None:
     try:
         engine.connect().close()
     except DBAPIError as error:
-        raise BurnishError(f"MLflow's database cannot be used: {' '.join(str(error.orig).split())}") from error
+        raise MlflowUnavailable(f"MLflow's database cannot be used: {' '.join(str(error.orig).split())}") from error
 
 
 def _create_database(file: Path, stores: Path) -> None:

@@ -6,8 +6,13 @@ from dataclasses import dataclass
 ALIAS = "champion"
 # Tags. A version that an early release registered has only the first two.
 DIGEST, MODEL, CONTENT, EXAM = "burnish.digest", "burnish.model", "burnish.content", "burnish.exam"
-REPLACED, REJECTED = "burnish.replaced", "burnish.rejected"
-# Artifacts of the version's run.
+# Those that change: the champion before it, why it was rolled back, the best champion before it as METRIC:NUMBER,
+# and the gate that promoted it.
+CHANGING = REPLACED, REJECTED, BEST, GATE = "burnish.replaced", "burnish.rejected", "burnish.best", "burnish.gate"
+# Only in MLflow: on a version whose files have not been uploaded, and on the registered model.
+PENDING, REVISION = "burnish.pending", "burnish.revision"
+# Attachments.
+CARD = "model_card.md"
 EXAM_FILE, TRAINED_PROMPTS, LINEAGE, ADAPTER = "exams/{}.json", "trained_prompts.json", "lineage.json", "adapter"
 
 
