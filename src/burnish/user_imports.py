@@ -26,8 +26,8 @@ def imported_by(root: Path, paths: Iterable[str]) -> list[str]:
     return imported_files(root, [path for path in paths if path.endswith(".py")])
 
 
-def imported_files(root: Path, files: Iterable[str], search_path: Iterable[Path] = ()) -> list[str]:
-    """Return the modules that these Python files import, directly or not, as paths from the workspace.
+def imported_files(root: Path, files: Sequence[str], search_path: Iterable[Path] = ()) -> list[str]:
+    """Return the modules that these Python files import, directly or not.
 
     A name may lead to several files, since the order of `sys.path` is not known here. All of them count.
     """
@@ -38,7 +38,14 @@ def imported_files(root: Path, files: Iterable[str], search_path: Iterable[Path]
         tree = _parse(file.read_bytes())
         folders = list(dict.fromkeys([*folders, *_added_to_sys_path(tree, file, root)]))
         found += [one for one in dict.fromkeys(_imports(tree, file, folders, root)) if one not in found]
-    return sorted(os.path.relpath(path, root) for path in found[len(entries) :])
+    elsewhere = [path.parent for file in files if not (path := root / Path(file).expanduser()).is_relative_to(root)]
+    return sorted(portable(path, root, elsewhere) for path in found[len(entries) :])
+
+
+def portable(path: Path, root: Path, named_absolutely: Iterable[Path]) -> str:
+    """Return a path from the workspace, unless it lies outside, in a place that the user named by its absolute path."""
+    is_fixed = not path.is_relative_to(root) and any(map(path.is_relative_to, named_absolutely))
+    return str(path) if is_fixed else os.path.relpath(path, root)
 
 
 def module_files(name: str, folder: Path) -> Iterator[Path]:

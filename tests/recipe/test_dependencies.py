@@ -7,9 +7,11 @@ import pytest
 
 from burnish.errors import UserError
 from burnish.kinds.context import Context
+from burnish.kinds.stage import Product
 from burnish.recipe.workspace import Workspace
 from burnish.runner.planning import read_graph
 from burnish.runner.repository import Hasher, set_up
+from burnish.runner.reuse import SharedResult
 from burnish.watch import Watch
 
 
@@ -76,6 +78,15 @@ def test_a_scripts_own_scripts_and_modules_are_found():
     }
     write(used | {"old.py": ""})
     assert command_deps("sh jobs/all.sh") == set(used)
+
+
+def test_paths_outside_the_workspace_stay_relative_or_absolute_as_they_were_written(tmp_path_factory):
+    outside = tmp_path_factory.mktemp("outside")
+    write({outside / "a.py": "import b", outside / "b.py": "", outside / "data/c.txt": ""})
+    (outside / "data/linked").symlink_to(Path("model").absolute())
+    for folder in (outside, f"../{outside.name}"):
+        assert command_deps(f"python {folder}/a.py") == {f"{folder}/a.py", f"{folder}/b.py"}
+        assert f"{folder}/data/linked" in deps_of(f"{{kind: sft, data: data, deps: [{folder}/data]}}")
 
 
 MODULES = {
@@ -145,3 +156,16 @@ def test_cached_scores_are_keyed_by_all_that_is_behind_a_file(named, edited):
     before = file_id()
     write({edited: "LIMIT = 2"})
     assert file_id() != before
+
+
+def test_a_model_that_is_gathered_from_parts_can_be_reused():
+    write({"params/mine.yaml": "model: model\nstages:\n  it: {kind: evaluate, models: [base], benchmarks: [piqa]}\n"})
+    workspace = Workspace(Path.cwd())
+    step = read_graph(workspace, Path.cwd() / "params" / "mine.yaml").steps["it"]
+
+    class GathersAModel(type(step.stage)):
+        def product(self):
+            return Product.model
+
+    stage = GathersAModel(models=["base"], benchmarks=["piqa"])
+    assert SharedResult(workspace, step.spec, stage, {}).is_shareable

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
-from burnish.user_imports import absolute, imported_files, is_file, is_installed, module_files
+from burnish.user_imports import absolute, imported_files, is_file, is_installed, module_files, portable
 
 _SHELL = (".sh", ".bash", ".zsh")
 _SCRIPTS = (*_SHELL, ".py", ".sql", ".js", ".mjs", ".ts", ".R", ".r", ".rb", ".pl", ".jl", ".awk", ".jq")
@@ -19,11 +19,11 @@ _SCRIPTS_FOLDER = re.compile(r"""\$\(dirname "?\$\{?(0|BASH_SOURCE(\[0])?)}?"?\)
 
 
 def scripts_in(command: str, root: Path) -> list[str]:
-    """Return their paths, from the workspace if they are inside it."""
+    """Return their paths, which count from the workspace."""
     search = _Search(root)
     search.read(command)
-    python = [str(file) for file in search.found if _language(file) == "python"]
-    named = [str(file.relative_to(root) if file.is_relative_to(root) else file) for file in search.found]
+    named = {portable(file, root, search.named_absolutely): file for file in search.found}
+    python = [name for name, file in named.items() if _language(file) == "python"]
     return [*named, *imported_files(root, python, [*search.folders, *search.python_path])]
 
 
@@ -34,6 +34,7 @@ class _Search:
         self.root, self.folders = root, [root]
         self.variables = {**os.environ, "PWD": "."}
         self.python_path: list[Path] = []
+        self.named_absolutely: list[Path] = []
         self.found: list[Path] = []
 
     def read(self, text: str) -> None:
@@ -73,7 +74,10 @@ class _Search:
         if glob.has_magic(word) and word.endswith(_SCRIPTS):
             for folder in self.folders:
                 paths += [absolute(folder, name) for name in sorted(glob.glob(word, root_dir=folder))]  # noqa: PTH207
-        return [path for path in dict.fromkeys(paths) if os.path.exists(path)]  # noqa: PTH110
+        existing = [path for path in dict.fromkeys(paths) if os.path.exists(path)]  # noqa: PTH110
+        if word.startswith(("/", "~")):
+            self.named_absolutely += existing
+        return existing
 
     def _add(self, file: Path) -> None:
         if file in self.found or not is_file(file) or is_installed(file):

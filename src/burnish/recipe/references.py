@@ -65,7 +65,8 @@ def dependencies(recipe: Recipe, key: Key, pattern: str) -> list[str]:
     while not (root / path).exists() and glob.has_magic(str(path)):
         path = path.parent
     watched = _watchable(recipe, key, path)
-    return [watched, *(_watchable(recipe, key, one) for one in unhashed_paths(root, root / path, files))]
+    unhashed = (path / one.relative_to(root / path) for one in unhashed_paths(root, root / path, files))
+    return [watched, *(_watchable(recipe, key, one) for one in unhashed)]
 
 
 def template_deps(recipe: Recipe) -> list[str]:

@@ -106,7 +106,8 @@ def _without_input_names(
     placeless: dict[str, Any], inputs: dict[str, Any], spec: Spec, stage: Stage
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return both parts of a key, with each input stage named by the place of its output among the deps."""
-    places = {name: f"#{spec.deps.index(str(one.path))}" for name, one in spec.inputs.items() if one.stage}
+    paths = {name: str(one.path) for name, one in spec.inputs.items() if one.stage and one.path in spec.deps}
+    places = {name: f"#{spec.deps.index(path)}" for name, path in paths.items()}
     settings = placeless["settings"]
     for wanted in (wanted for wanted in stage.inputs() if wanted.name in places and wanted.key):
         settings = _replaced(settings, wanted.key, wanted.name, places[wanted.name])
