@@ -49,7 +49,7 @@ class Project:
         """Evaluate a model that is right on this share of the rows, and run the gate as its stage does."""
         night, folder = self.root.parent / f"night-{next(_NIGHTS)}", f"out/{self.recipe}/release"
         registry = ProjectRegistry(Workspace(self.root), self.recipe, self.reporter.note, mlflow=self.mlflow())
-        reconcile(registry, gate.get("name", self.recipe), folder, "name" in gate)
+        reconcile(registry, gate.get("name", self.recipe), for_gate=True, is_named="name" in gate)
         write_text(model := self.root / "out" / self.recipe / "sft" / "model" / "weights.txt", f"sft={accuracy}")
         inputs = {"sft": Location(stage="sft", path=str(model.parent)), "base": Location(path="start")}
         evaluate, given = ToyEvaluate(models=["sft"], rows=rows), replace(context(night), root=self.root, inputs=inputs)
@@ -293,6 +293,24 @@ def test_a_renamed_recipe_must_say_which_champion_it_has(project):
         renamed.night(0.4)
     assert (renamed.night(0.4, name="test")["outcome"], renamed.shipped()) == ("refused", "sft=0.8")
     assert Project(project.root, "third").night(0.4)["version"] == 1
+
+
+@pytest.mark.parametrize("sign", ["receipt", "dvc.lock"])
+def test_a_renamed_recipe_does_not_hide_that_the_record_is_missing(project, sign):
+    (project.root / "params" / "test.yaml").unlink()
+    if sign == "receipt":
+        write_json(
+            project.root / "out/test/gate/receipt.json", {"name": "test", "version": 1, "path": "models:/test/1"}
+        )
+    else:
+        lock = {"stages": {"gate": {"outs": [{"path": "out/test/gate/receipt.json", "md5": "0" * 32}]}}}
+        write_json(project.root / "dvc.lock", lock)
+    renamed = Project(project.root, "renamed")
+    with pytest.raises(UserError, match="give its `promote` stage `name: test`"):
+        renamed.night(0.4)
+    with pytest.raises(BurnishError, match=r"has run before, but champions/test.json is missing"):
+        renamed.night(0.4, name="test")
+    assert renamed.night(0.4, name="renamed")["version"] == 1
 
 
 def test_every_receipt_leads_to_the_champion_and_two_gates_do_not_take_turns(project):

@@ -4,10 +4,13 @@ The record rules. A registry that is behind it is brought up to date. Anything e
 guess could make a refused model the champion.
 """
 
+from collections.abc import Iterator
+from pathlib import Path
+
 from burnish.errors import BurnishError, UserError
 from burnish.recipe.workspace import Workspace
 from burnish.runner.project_registry import WHICH_TO_KEEP, ProjectRegistry
-from burnish.runner.receipts import RECEIPT, point_receipts, read_receipt, receipts
+from burnish.runner.receipts import RECEIPT, point_receipts, receipts
 from burnish.runner.recipe_files import known_recipes
 from burnish.runner.repository import git, lock_files, read_lock
 from burnish.scoring.measurement import Measurement
@@ -25,15 +28,15 @@ from burnish.tracking.champions import (
 from burnish.tracking.versions import Version
 
 
-def reconcile(registry: ProjectRegistry, name: str, folder: str | None = None, is_named: bool = True) -> None:
+def reconcile(registry: ProjectRegistry, name: str, for_gate: bool = False, is_named: bool = True) -> None:
     """Make sure that the record is current, that the champion's weights are here, and that MLflow agrees.
 
-    `folder` is that of the stage that is about to judge a candidate. `is_named` says whether it sets `name`.
+    `for_gate` says that a stage is about to judge a candidate, and `is_named` whether that stage sets `name`.
     """
     root = registry.root
     if (record := read_or_adopt(registry, name)) is None:
-        if folder:
-            _require_first_release(registry, name, folder, is_named)
+        if for_gate:
+            _require_first_release(registry, name, is_named)
             # Even without a champion, so that a clone can tell "none yet" from "lost".
             with registry.editing(name):
                 pass
@@ -114,39 +117,42 @@ def _copy_version(registry: ProjectRegistry, record: ChampionRecord, version: Re
         version.tags[versions.CONTENT] = version.files[WEIGHTS]
 
 
-def _require_first_release(registry: ProjectRegistry, name: str, folder: str, is_named: bool) -> None:
+def _require_first_release(registry: ProjectRegistry, name: str, is_named: bool) -> None:
     """Raise if there are signs of a champion that neither the record nor MLflow has under this name."""
-    root = registry.root
-    if not is_named and (earlier := _name_of_a_vanished_recipe(registry.workspace)):
-        raise UserError(
-            f"{earlier} has a champion, and its recipe is gone. If {name} is that recipe renamed, give its `promote` "
-            f"stage `name: {earlier}`. To start without a champion, give it `name: {name}`."
-        )
-    if receipt := read_receipt(root / folder / RECEIPT):
-        is_lost = receipt["name"] == name and receipt["version"] is not None
-    elif any(record.recipe == registry.recipe for record in read_records(root)):  # it had another `name`
-        is_lost = False
-    elif (metrics := root / folder / "metrics.json").exists():
-        is_lost = "version" in read_json(metrics)
-    else:
-        outs = (out["path"] for lock in lock_files(root) for entry in read_lock(lock).values() for out in entry["outs"])
-        is_lost = f"{folder}/{RECEIPT}" in outs
-    if is_lost:
-        raise BurnishError(
-            f"The gate in {folder} has run before, but {record_path(name)} is missing, and MLflow at "
-            f"{registry.mlflow.address} has no {name}. Run `burnish reconcile` in the workspace that has the champion, "
-            "commit champions/ there, and pull it here. To start again without a champion, run "
-            "`burnish reconcile --keep record` here."
-        )
+    unrecorded = list(_unrecorded_champions(registry.root))
+    recorded = [(record.name, record.recipe) for record in read_records(registry.root) if record.champion]
+    existing = _recipe_names(registry.workspace)
+    for earlier, recipe in () if is_named else (*recorded, *unrecorded):
+        if earlier in (None, recipe) and recipe not in existing:
+            raise UserError(
+                f"{recipe} has a champion, and its recipe is gone. If {name} is that recipe renamed, give its "
+                f"`promote` stage `name: {recipe}`. To start without a champion, give it `name: {name}`."
+            )
+    for earlier, recipe in unrecorded:
+        if earlier == name or (earlier is None and recipe in (name, registry.recipe)):
+            raise BurnishError(
+                f"The gate of {recipe} has run before, but {record_path(name)} is missing, and MLflow at "
+                f"{registry.mlflow.address} has no {name}. Run `burnish reconcile` in the workspace that has the "
+                "champion, commit champions/ there, and pull it here. To start again without a champion, run "
+                "`burnish reconcile --keep record` here."
+            )
 
 
-def _name_of_a_vanished_recipe(workspace: Workspace) -> str | None:
-    """Return a champion's name that came from a recipe that no longer exists."""
-    records = read_records(workspace.root)
-    recipes = {receipt["name"]: file.parts[-3] for file, receipt in receipts(workspace.root) if receipt["version"]}
-    recipes |= {record.name: record.recipe for record in records if record.champion}
-    existing = _recipe_names(workspace)
-    return next((name for name, recipe in recipes.items() if name == recipe and recipe not in existing), None)
+def _unrecorded_champions(root: Path) -> Iterator[tuple[str | None, str]]:
+    """Yield the name and the recipe of each champion that may exist without a record.
+
+    A clone may know of a gate only from dvc.lock, which does not hold the name. It is None then.
+    """
+    records = read_records(root)
+    for file, receipt in receipts(root):
+        if receipt["version"] is not None and all(record.name != receipt["name"] for record in records):
+            yield receipt["name"], file.parts[-3]
+    outs = (out for lock in lock_files(root) for entry in read_lock(lock).values() for out in entry["outs"])
+    for file in (root / out["path"] for out in outs if Path(out["path"]).match(f"out/*/*/{RECEIPT}")):
+        recipe, metrics = file.parts[-3], file.with_name("metrics.json")
+        is_known = file.exists() or any(recipe in (record.name, record.recipe) for record in records)
+        if not is_known and (not metrics.exists() or "version" in read_json(metrics)):
+            yield None, recipe
 
 
 def _recipe_names(workspace: Workspace) -> set[str]:

@@ -38,7 +38,7 @@ def check_champions(graph: Graph, steps: Iterable[str], remote: Remote, note: Ca
 
 def reconcile_stage(registry: ProjectRegistry, spec: Spec, stage: Stage) -> None:
     name = getattr(stage, "name", None)
-    reconcile(registry, name or spec.recipe, spec.folder, is_named=name is not None)
+    reconcile(registry, name or spec.recipe, for_gate=True, is_named=name is not None)
 
 
 def registered_name(graph: Graph, asked: str | None = None) -> str:
