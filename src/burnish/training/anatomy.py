@@ -34,6 +34,7 @@ class Anatomy:
     cached: int  # its keys and values
     context: int | None
     stored: torch.dtype = torch.float32  # of its files, as its config says
+    heads: int = 1  # of attention
 
     @property
     def block(self) -> int:
@@ -78,6 +79,7 @@ class Anatomy:
             cached=2 * head_width * (getattr(config, "num_key_value_heads", None) or heads),
             context=context_length(model.config),
             stored=load_config(source).dtype or torch.float32,
+            heads=heads,
         )
 
 

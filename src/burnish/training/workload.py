@@ -56,6 +56,7 @@ class Workload:
     training: Training | None = None
     answers: Answers | None = None
     seconds: Sequence[Second] = ()
+    can_split: bool = True  # whether vLLM may split the model over devices, if it is not being trained
 
     def trained_with(self, **changes: Any) -> "Workload":
         assert self.training is not None
@@ -68,7 +69,7 @@ class Workload:
         return size * self.model.weights
 
     def uses_vllm(self, resources: Resources, device_type: str) -> bool:
-        can_follow = self.training is None or (resources.strategy == "ddp" and not self.training.is_quantised)
+        can_follow = self.training is None or (resources.strategy != "deepspeed" and resources.context_parallel == 1)
         return self.answers is not None and can_follow and resources.samples_with_vllm(device_type)
 
     def held_as(self, *roles: Role) -> list[Anatomy]:
