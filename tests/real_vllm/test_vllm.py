@@ -26,6 +26,9 @@ from burnish.training.following import Following
 pytestmark = pytest.mark.vllm
 MODES = {"colocated": {"sampler": "vllm"}, "server": {"sampler_devices": 1}}
 GRPO = {"rewards": ["json_fields"], "generation": SHORT | {"temperature": 0.8}, "batch_size": 8}
+LEARNING = {"learning_rate": 3e-3, "num_train_epochs": 2}
+RED = "def red(completions):\n    return [float('red' in c[0]['content']) for c in completions]\n"
+FSDP = {"devices": 2, "strategy": "fsdp"}
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +66,11 @@ def test_greedy_answers_are_those_of_the_built_in_sampler(tmp_path, model, reque
     ("mode", "lora"), [("colocated", None), ("colocated", {"r": 8}), ("server", {"r": 8})], ids=str
 )
 def test_grpo_learns_and_the_sampler_follows(tmp_path, model, requests_data, mode, lora):
-    reward_file(tmp_path, "def red(completions):\n    return [float('red' in c[0]['content']) for c in completions]\n")
+    reward_file(tmp_path, RED)
     settings = GRPO | {
         "lora": lora,
         "rewards": ["rewards.py:red"],
-        "trainer": {"learning_rate": 3e-3, "num_train_epochs": 2},
+        "trainer": LEARNING,
     }
     ran = run("grpo", settings, tmp_path, resources=MODES[mode], base=model, data=requests_data)
     rewards = ran.curve("reward")
@@ -76,6 +79,27 @@ def test_grpo_learns_and_the_sampler_follows(tmp_path, model, requests_data, mod
     assert max(ran.curve("sampler_gap")) < 1e-4
     assert max(ran.curve("sampling/sampling_logp_difference/mean")) < 1e-4
     assert not servers()
+
+
+@pytest.mark.parametrize(
+    ("settings", "resources", "largest_gap"),
+    [
+        ({}, FSDP, 1e-4),
+        ({"lora": {"r": 8}, "quantize": "nf4"}, {}, 1e-4),
+        ({"lora": {"r": 8}, "quantize": "nf4"}, FSDP | {"precision": "bfloat16"}, 0.1),
+    ],
+    ids=["fsdp", "qlora", "fsdp-qlora-bfloat16"],
+)
+def test_the_sampler_follows_sharded_and_quantised_weights(
+    tmp_path, model, requests_data, settings, resources, largest_gap
+):
+    reward_file(tmp_path, RED)
+    settings = GRPO | settings | {"rewards": ["rewards.py:red"], "trainer": LEARNING}
+    runner = run_ranks if "devices" in resources else run
+    ran = runner("grpo", settings, tmp_path, resources=MODES["colocated"] | resources, base=model, data=requests_data)
+    print(f"the largest gap is {max(ran.curve('sampler_gap')):.1e}")
+    assert sum(ran.curve("reward")[-5:]) > sum(ran.curve("reward")[:5]) + 0.25
+    assert max(ran.curve("sampler_gap")) < largest_gap
 
 
 def test_weights_that_stop_arriving_stop_the_stage(tmp_path, model, requests_data, monkeypatch):
@@ -139,8 +163,8 @@ def test_each_rank_has_a_vllm_of_its_own(tmp_path, model, requests_data):
     assert ran.reporter.said("Sampling with vLLM")
     assert ran.answers == run("evaluate", settings, tmp_path / "builtin", **given).answers
 
-    reward_file(tmp_path, "def red(completions):\n    return [float('red' in c[0]['content']) for c in completions]\n")
-    settings = GRPO | {"rewards": ["rewards.py:red"], "trainer": {"learning_rate": 3e-3, "num_train_epochs": 2}}
+    reward_file(tmp_path, RED)
+    settings = GRPO | {"rewards": ["rewards.py:red"], "trainer": LEARNING}
     ran = run_ranks("grpo", settings, tmp_path, resources=resources, **given)
     assert sum(ran.curve("reward")[-5:]) > sum(ran.curve("reward")[:5]) + 0.5
     assert max(ran.curve("sampler_gap")) < 1e-4

@@ -131,6 +131,20 @@ def test_vllm_takes_its_share_of_the_device(memory):
     assert beside.device > 40 * GB + 2 * WEIGHTS > memory("grpo", settings, sampler="vllm", sampler_devices=1).device
 
 
+@pytest.mark.parametrize(("settings", "resources"), [(LORA, {}), (QLORA, {}), ({}, FSDP)])
+def test_vllm_is_sized_from_the_model_and_sleeps_during_a_step(memory, settings, resources):
+    small, large = (
+        memory("grpo", REWARDED | settings, capacity=size * GB, sampler="vllm", **resources) for size in (48, 80)
+    )
+    assert small == large
+    assert 2 * WEIGHTS < small.device < 48 * GB
+    long = REWARDED | settings | {"generation": {"max_new_tokens": 8000}}
+    asleep, without = (
+        memory("grpo", long, sampler=name, gradient_checkpointing=False, **resources) for name in ("vllm", "builtin")
+    )
+    assert 0 < asleep.device - without.device < 2 * GB
+
+
 def test_ranks_on_a_cpu_add_up(memory):
     found = memory(hardware=CPU, devices=2)
     assert found.needed == pytest.approx(2 * found.device)

@@ -1,9 +1,11 @@
 """What vLLM's samplers share, in this process or behind a server. Importing this does not import vLLM."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,18 +13,56 @@ from burnish.engine.generation import Finished, Generation, Request
 from burnish.errors import BurnishError
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
+from burnish.team import Team
+
+T = TypeVar("T")
 
 # Left alone, vLLM and its collectives listen on the machine's outward address.
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# The most answers and tokens in one of its passes. Its own limits grow with the card, and its overhead with them.
+MAX_ANSWERS, MAX_PASS_TOKENS = 256, 4096
 
 
 class VllmFailure(BurnishError):
     """vLLM does not start, answer or follow the trainer."""
 
 
+@contextmanager
+def environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
+    """Set the variables that are not set, for the length of the block. Process groups made later do not see them."""
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def on_all_ranks(team: Team, call: Callable[[], T]) -> T:
+    """Make the call, and raise on every rank if vLLM fails on any. Otherwise the others would wait for that rank."""
+    try:
+        result = call()
+    except VllmFailure as failure:
+        team.gather(str(failure))
+        raise
+    for message in team.gather(""):
+        if message:
+            raise VllmFailure(message)
+    return result
+
+
 class Reply(NamedTuple):
-    tokens: list[int]
-    log_probs: list[float]  # of the tokens; or where the prompt's were asked for, of the prompt's after its first
+    """An answer, or the scores of a prompt from its second position on."""
+
+    tokens: list[int]  # the answer's, or the likeliest at each of the prompt's positions
+    log_probs: list[float]  # of the answer's tokens, or of the prompt's
+
+    @classmethod
+    def of_prompt(cls, prompt: Sequence[int], choices: Sequence[Mapping[int, float]]) -> "Reply":
+        """Read the log-probabilities that vLLM gives for some tokens at each position after the first."""
+        likeliest = [max(known, key=known.__getitem__) for known in choices]
+        return cls(likeliest, [known[token] for token, known in zip(prompt[1:], choices, strict=True)])
 
 
 # A prompt's tokens, with the fields of vLLM's `SamplingParams`.
@@ -36,6 +76,9 @@ class Launch:
     stop_ids: Sequence[int]
     max_length: int  # of a prompt with its answer
     memory_share: float
+    tensor_parallel: int = 1  # for a server
+    sleeps: bool = False  # it gives its memory back to a trainer between generations
+    has_other_ranks: bool = False
 
     def engine_arguments(self) -> dict[str, Any]:
         is_cpu = self.hardware.device.type == "cpu"
@@ -48,8 +91,11 @@ class Launch:
             "dtype": str(self.hardware.dtype).removeprefix("torch."),
             "max_model_len": self.max_length,
             "gpu_memory_utilization": self.memory_share,
+            "max_num_seqs": MAX_ANSWERS,
+            "max_num_batched_tokens": min(MAX_PASS_TOKENS, MAX_ANSWERS * self.max_length),
+            "enable_sleep_mode": self.sleeps and not is_cpu,
             "enforce_eager": is_cpu,
-            "worker_extension_cls": "burnish.engine.vllm_worker.CpuWeights" if is_cpu else "",
+            "worker_extension_cls": "burnish.engine.vllm_loader.WorkerExtension",
             # The model's own generation config must not add penalties or a temperature.
             "generation_config": "vllm",
             # After the temperature, as the trainer's are.
@@ -73,7 +119,11 @@ class VllmSampler(ABC):
         return [reply.tokens for reply in self.rollouts(requests, generation, finished)]
 
     def rollouts(
-        self, requests: Sequence[Request], generation: Generation, finished: Finished = lambda *_: None
+        self,
+        requests: Sequence[Request],
+        generation: Generation,
+        finished: Finished = lambda *_: None,
+        stop_texts: Sequence[str] = (),
     ) -> list[Reply]:
         common = generation.model_dump(exclude={"max_new_tokens"}, exclude_none=True) | {
             # Our stop tokens, and none of the tokenizer's besides.
@@ -81,6 +131,8 @@ class VllmSampler(ABC):
             "ignore_eos": True,
             "logprobs": 0,
         }
+        if stop_texts:
+            common |= {"stop": list(stop_texts), "skip_special_tokens": False}
         orders = []
         for prompt, seed in requests:
             room = min(generation.max_new_tokens, self.launch.max_length - len(prompt))
@@ -89,8 +141,13 @@ class VllmSampler(ABC):
         return self._replies(orders, finished)
 
     def log_probs(self, tokens: Sequence[int]) -> list[float]:
-        """Of each token after the first, under the sampler's present weights."""
-        return self._replies([(list(tokens), {"max_tokens": 1, "prompt_logprobs": 0})], lambda *_: None)[0].log_probs
+        """Return the log-probability of each token after the first, under the sampler's present weights."""
+        return self.score([tokens])[0].log_probs
+
+    def score(self, sequences: Sequence[Sequence[int]]) -> list[Reply]:
+        """Score given tokens. Each sequence must be shorter than `max_length`, since vLLM insists on adding one."""
+        orders = [(list(tokens), {"max_tokens": 1, "prompt_logprobs": 1}) for tokens in sequences]
+        return self._replies(orders, lambda *_: None)
 
     def _replies(self, orders: Sequence[Order], finished: Finished) -> list[Reply]:
         replies = {}

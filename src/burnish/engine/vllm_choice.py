@@ -1,15 +1,17 @@
 """Start vLLM for a stage, if its resources call for it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 
 import torch
 
 from burnish.data.encoder import Encoder
-from burnish.engine.vllm_base import Launch, VllmFailure, VllmSampler
+from burnish.engine.vllm_base import MAX_ANSWERS, MAX_PASS_TOKENS, Launch, VllmFailure, VllmSampler, on_all_ranks
 from burnish.engine.vllm_local import LocalVllm
+from burnish.engine.vllm_memory import ModelSize
 from burnish.engine.vllm_server import VllmServer
 from burnish.models.hardware import Hardware
 from burnish.models.loading import context_length, fit_to_tokenizer, load_config, load_model
@@ -17,9 +19,10 @@ from burnish.models.saving import save_model
 from burnish.models.source import ModelSource
 from burnish.reporting import Reporter
 from burnish.settings import Resources
-from burnish.storage import try_lock
+from burnish.storage import digest, try_lock
+from burnish.team import Team
 
-# vLLM's share of a device's memory. The rest is for a trainer, or for reward models.
+# vLLM's share of the memory on a CPU, where the ranks and the trainer take from the same. A GPU's is computed.
 SHARE_BESIDE_A_TRAINER, SHARE_ALONE = 0.3, 0.8
 
 
@@ -29,50 +32,102 @@ class VllmPlan:
     encoder: Encoder
     hardware: Hardware
     resources: Resources
-    devices: Sequence[str]  # those held for a server
+    devices: Sequence[str]  # those of a server
     scratch: Path
     reporter: Reporter
+    team: Team = field(default_factory=Team)
+    tensor_parallel: int = 1  # above 1, a server splits the model over `devices`, of which this process's is one
 
-    def start(self, longest: int, follow: Callable[[VllmSampler], None] | None = None) -> VllmSampler | None:
-        """None means the built-in sampler. `follow` ties a trainer to it, and fails if that cannot be done."""
+    def start(
+        self,
+        longest: int,
+        follow: Callable[[VllmSampler], None] | None = None,
+        answers: int = MAX_ANSWERS,
+        reserved: int = 0,
+    ) -> VllmSampler | None:
+        """Start vLLM for that many answers at once, or return None if the built-in sampler is to be used.
+
+        `follow` ties a trainer to it, and then every rank must make this call. `reserved` bytes are left free.
+        """
         if not self.resources.samples_with_vllm(self.hardware.device.type):
             return None
-        sampler = None
+        together = self.team if follow else Team()
+
+        def started() -> VllmSampler:
+            sampler = self._start(self._launch(longest, follow is not None, answers, reserved))
+            undo.callback(sampler.close)
+            return sampler
+
         try:
-            sampler = self._start(longest, is_trained=follow is not None)
-            if follow:
-                follow(sampler)
-        except BaseException as failure:
-            if sampler:
-                sampler.close()
-            if not isinstance(failure, VllmFailure):
+            with ExitStack() as undo:
+                sampler = on_all_ranks(together, started)
+                if follow:
+                    follow(sampler)
+                undo.pop_all()
+        except VllmFailure as failure:
+            if self.tensor_parallel > 1:
                 raise
             if self.resources.sampler == "vllm" or self.resources.sampler_devices:
                 raise VllmFailure(f"{failure} `resources.sampler: builtin` does without vLLM.") from failure
             self.reporter.note(f"{failure} Using the built-in sampler.")
             return None
-        self.reporter.note(f"Sampling with vLLM{', as a server' if self.resources.sampler_devices else ''}.")
+        if self.tensor_parallel > 1:
+            self.reporter.note(f"Sampling with vLLM, with the model split over {self.tensor_parallel} devices.")
+        else:
+            self.reporter.note(f"Sampling with vLLM{', as a server' if self.resources.sampler_devices else ''}.")
         return sampler
 
-    def _start(self, longest: int, is_trained: bool) -> VllmSampler:
-        config, resources = load_config(self.source), self.resources
-        is_crowded = is_trained and not resources.sampler_devices
-        launch = Launch(
-            self._with_room_for_new_tokens(config.get_text_config().vocab_size),
-            self.hardware,
-            self.encoder.stop_ids,
-            min(longest, context_length(config) or longest),
-            resources.sampler_memory or (SHARE_BESIDE_A_TRAINER if is_crowded else SHARE_ALONE),
-        )
-        if not resources.sampler_devices:
+    def start_scoring(self, longest: int) -> VllmSampler | None:
+        """Start vLLM with room for the logits of whole prompts, which it leaves out when it measures its needs."""
+        vocabulary = load_config(self.source).get_text_config().vocab_size
+        # The logits in half precision, and twice in float32.
+        return self.start(longest, reserved=10 * min(longest, MAX_PASS_TOKENS) * vocabulary)
+
+    def _start(self, launch: Launch) -> VllmSampler:
+        if self.tensor_parallel == 1 and not self.resources.sampler_devices:
             return LocalVllm(launch)
         self.scratch.mkdir(parents=True, exist_ok=True)
-        return VllmServer(launch, self.devices, resources.sampler_timeout, self.scratch / "vllm.log")
+        log = self.scratch / ("vllm.log" if self.team.is_first else f"vllm-{self.team.rank}.log")
+        return VllmServer(launch, self.devices, self.resources.sampler_timeout, log)
+
+    def _launch(self, longest: int, is_trained: bool, answers: int, reserved: int) -> Launch:
+        config, is_cuda = load_config(self.source), self.hardware.device.type == "cuda"
+        source = self._with_room_for_new_tokens(config.get_text_config().vocab_size)
+        longest = min(longest, context_length(config) or longest)
+        is_beside_trainer = is_trained and not self.resources.sampler_devices
+        # vLLM cannot use what torch keeps of the models that were here before.
+        torch.cuda.empty_cache()
+        if self.resources.sampler_memory:
+            share = self.resources.sampler_memory
+        elif is_cuda:
+            share = self._gpu_share(longest, min(answers, MAX_ANSWERS), reserved)
+        else:
+            share = (SHARE_BESIDE_A_TRAINER if is_beside_trainer else SHARE_ALONE) / self.tensor_parallel
+        return Launch(
+            source,
+            self.hardware,
+            self.encoder.stop_ids,
+            longest,
+            share,
+            self.tensor_parallel,
+            sleeps=is_beside_trainer and is_cuda,
+            has_other_ranks=self.team.size > 1,
+        )
+
+    def _gpu_share(self, longest: int, answers: int, reserved: int) -> float:
+        size = ModelSize.of(self.source, self.hardware.dtype)
+        free, total = torch.cuda.mem_get_info()
+        if self.resources.sampler_devices:
+            # This process cannot see the server's devices. They are taken to be empty, and as large as its own.
+            free, split = total, self.resources.sampler_devices
+        else:
+            split = self.tensor_parallel
+        return size.memory_share(longest, answers, split, free, total, reserved)
 
     def _with_room_for_new_tokens(self, vocabulary: int) -> ModelSource:
         if not (self.encoder.added_token_ids and len(self.encoder.tokenizer) > vocabulary):
             return self.source
-        folder = self.scratch / "for-vllm"
+        folder = self.scratch / f"for-vllm-{digest(self.source.location)[:16]}"
         # The stage's other ranks want it too.
         with try_lock(folder.with_suffix(".lock"), patience=inf):
             if not folder.exists():

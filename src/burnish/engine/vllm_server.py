@@ -32,18 +32,20 @@ class VllmServer(VllmSampler):
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.Client(base_url=self.url, timeout=None, limits=limits, trust_env=False)
         options = launch.engine_arguments() | {"host": "127.0.0.1", "port": port, "uvicorn_log_level": "warning"}
+        options["tensor_parallel_size"] = launch.tensor_parallel
         if launch.hardware.device.type == "cuda":
             options |= {"tensor_parallel_size": len(devices), "weight_transfer_config": json.dumps({"backend": "nccl"})}
         command: list[Any] = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", options.pop("model")]
         for name, value in options.items():
             flag = f"--{name.replace('_', '-')}"
             command += [flag] if value is True else [flag, str(value)] if value else []
-        # The trainer's end of the weights' transfer reads these too.
+        # The trainer's end of the weights' transfer reads this too.
         unproxied = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
-        os.environ |= LOOPBACK | {"no_proxy": f"{unproxied},127.0.0.1".lstrip(",")}
+        os.environ["no_proxy"] = f"{unproxied},127.0.0.1".lstrip(",")
         # The routes that take new weights exist only in its development mode.
-        environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "CUDA_VISIBLE_DEVICES": ",".join(devices)}
-        environment.pop("VLLM_API_KEY", None)
+        environment = LOOPBACK | os.environ | {"VLLM_SERVER_DEV_MODE": "1", "CUDA_VISIBLE_DEVICES": ",".join(devices)}
+        for name in ("VLLM_API_KEY", "VLLM_ENABLE_V1_MULTIPROCESSING"):
+            environment.pop(name, None)
         with log.open("w") as file:
             # A session of its own, so that it outlasts a signal for as long as the trainer needs to save.
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
@@ -90,8 +92,10 @@ class VllmServer(VllmSampler):
         (choice,) = self.post("/v1/completions", body).json()["choices"]
         if "prompt_logprobs" not in fields:
             return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"])
-        scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
-        return Reply(choice["token_ids"], [choices[str(token)]["logprob"] for token, choices in scored])
+        scored = choice["prompt_logprobs"][1:]
+        return Reply.of_prompt(
+            prompt, [{int(token): one["logprob"] for token, one in known.items()} for known in scored]
+        )
 
     def _await_start(self) -> None:
         silence = _Silence(self.timeout)

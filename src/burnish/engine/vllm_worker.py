@@ -1,11 +1,25 @@
-"""What burnish adds to vLLM's worker on a CPU. vLLM imports it by name."""
+"""What burnish adds to vLLM's worker. Importing this does not import vLLM."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import torch
+
+from burnish.models.rounding import round_stochastically
+
+
+def rounded_for(
+    model: torch.nn.Module, weights: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Round stored weights to `dtype` stochastically, except those that `model` keeps in float32."""
+    exact = {name for name, weight in model.named_parameters() if weight.dtype == torch.float32}
+    for name, weight in weights:
+        yield name, weight if name in exact else round_stochastically(weight, dtype, seed=name)
 
 
 class CpuWeights:
     def take_weights(self: Any, **source: Any) -> None:
-        """On a CPU vLLM computes with repacked copies of its weights, which writing in place would leave stale."""
+        """Reload the weights. On a CPU vLLM computes with repacked copies, which writing in place would leave stale."""
         self.reload_weights(**source)
         # A reload passes over a head that is tied to the embeddings, and its copy with it.
         head = self.model_runner.get_model().lm_head

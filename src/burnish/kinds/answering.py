@@ -71,7 +71,7 @@ class GeneratingStage(ReadingStage):
         from burnish.engine.vllm_choice import VllmPlan
 
         machine = context.hardware(), context.resources, context.extra_devices
-        return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter)
+        return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter, context.team)
 
     def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
         from burnish.models.loading import context_length, load_config

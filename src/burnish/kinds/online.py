@@ -57,14 +57,14 @@ class OnlineStage(GeneratingStage, TrainingStage):
             remarks.append(f"It uses the built-in sampler, since {reason}.")
         if resources.strategy == "fsdp":
             remarks.append("While it samples, each rank holds the whole model.")
+        if (resources.tensor_parallel or 1) > 1:
+            remarks.append("It does not use `tensor_parallel`, which is for stages that train nothing.")
         return remarks
 
     def _why_not_vllm(self, resources: Resources) -> str | None:
-        if self.quantize:
-            return "vLLM cannot follow quantised weights"
         if resources.context_parallel > 1:
             return "vLLM cannot follow ranks that share their passes"
-        return None if resources.strategy == "ddp" else f"vLLM cannot follow `strategy: {resources.strategy}`"
+        return "vLLM cannot follow `strategy: deepspeed`" if resources.strategy == "deepspeed" else None
 
     def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         vllm = None if self._why_not_vllm(context.resources) else self.vllm_plan(context, self.model, job.encoder)

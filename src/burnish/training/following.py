@@ -1,6 +1,7 @@
 """Keep vLLM's weights those of the trainer, and prove after each update that they are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,43 +9,60 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from burnish.engine.vllm_base import VllmFailure, VllmSampler
+from burnish.engine.vllm_base import LOOPBACK, VllmFailure, VllmSampler, environment_defaults, on_all_ranks
+from burnish.engine.vllm_local import LocalVllm
 from burnish.engine.vllm_server import VllmServer
 from burnish.errors import BurnishError
 from burnish.models.outputs import outputs_on
 from burnish.servers import free_port
 from burnish.training.adapter import Adapter
+from burnish.training.weight_transfer import weights_for_vllm
 
 # Mean gaps in a token's log-probability that rounding does not reach: at the start, and the least limit after it.
 _FLOAT32_GAPS, _HALF_GAPS = (1e-2, 1e-3), (0.5, 0.15)
 
 
 class Following:
-    """Made while both hold the stage's input model, so that their first gap is rounding alone."""
+    """Made while both hold the stage's input model, so that their first gap is rounding alone.
+
+    Every rank makes each call, and a failure on one rank is raised on all.
+    """
 
     def __init__(self, trainer: Adapter, sampler: VllmSampler, witness: Sequence[int], scratch: Path) -> None:
         self.trainer, self.sampler, self.witness, self.scratch = trainer, sampler, witness, scratch
         if any("token_adapter" in name for name, _ in trainer.model.named_parameters()):
             raise VllmFailure("vLLM cannot take the embeddings that LoRA trains for a template's new tokens.")
+        with _as_vllm_failure():
+            self._trl = self._link()
+        team = trainer.job.team
+        if trainer.job.quantize:
+            # vLLM has loaded the model's files, and the trainer computes with their 4-bit version.
+            on_all_ranks(team, self._send)
+        on_all_ranks(team, self._measure_noise)
+        self.update()
+        self.rest()
+
+    def update(self) -> float:
+        """Send the weights, which wakes vLLM, and return the gap that is left."""
+        on_all_ranks(self.trainer.job.team, self._send)
+        return on_all_ranks(self.trainer.job.team, self._checked_gap)
+
+    def rest(self) -> None:
+        """Give the device's memory back to the trainer until the next update."""
+        if isinstance(self.sampler, LocalVllm):
+            self.sampler.sleep()
+
+    def _measure_noise(self) -> None:
         self._last_change = self._log_probs()
         self.noise = _gap(*self._last_change)
-        at_start, least = _HALF_GAPS if trainer.args.bf16 else _FLOAT32_GAPS
+        at_start, least = _HALF_GAPS if self.trainer.args.bf16 else _FLOAT32_GAPS
         if not self.noise <= at_start:
             raise VllmFailure(
                 f"vLLM's log-probabilities differ from the trainer's by {self.noise:.2g} before training."
             )
         self.limit = max(least, 5 * self.noise)
-        try:
-            self._trl = self._link()
-            self.update()
-        except BurnishError:
-            raise
-        except Exception as error:
-            raise VllmFailure(f"vLLM cannot take this model's weights ({type(error).__name__}: {error}).") from error
 
-    def update(self) -> float:
-        """Send the weights, and give the gap that is left."""
-        self._send()
+    def _checked_gap(self) -> float:
         ours, theirs = self._log_probs()
         if not np.array_equal(theirs, self._last_change[1]):
             self._last_change = ours, theirs
@@ -63,22 +81,33 @@ class Following:
         ours = log_probs.gather(1, torch.tensor(self.witness[1:])[:, None]).flatten().numpy()
         return ours, np.array(self.sampler.log_probs(self.witness))
 
+    def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        # Between passes FSDP may hold gathered copies of the weights, which it has rounded to the nearest.
+        self.trainer.strategy.settle()
+        return weights_for_vllm(self.trainer.model, self.sampler.launch.hardware.dtype)
+
     def _link(self) -> Any:
-        """TRL's colocated or server mode. It would start vLLM by the model's name, without its commit or type."""
+        """Return TRL's link to vLLM. It refuses the adapters that cannot be merged, and reaches a server by NCCL."""
         from trl.generation.vllm_generation import VLLMGeneration
 
-        sampler, trainer = self.sampler, self.trainer
+        sampler, trainer, weights = self.sampler, self.trainer, self._weights
         given = trainer.model, trainer.accelerator, trainer.processing_class
 
-        class OnOurEngine(VLLMGeneration):
+        class WithOurWeights(VLLMGeneration):
             def _init_vllm(self) -> None:
-                self.llm = getattr(sampler, "llm", None)
+                # In its colocated mode TRL would start a second vLLM.
+                if self.mode == "server":
+                    super()._init_vllm()
+
+            def _iter_named_params(self) -> Iterator[tuple[str, torch.Tensor]]:
+                return weights()
 
         if not isinstance(sampler, VllmServer) or self._is_on_cpu:
-            return OnOurEngine(*given, mode="colocate")
+            return WithOurWeights(*given, mode="colocate")
         links = []
         server = {"mode": "server", "server_base_url": sampler.url, "group_port": free_port()}
-        sampler.watching(lambda: links.append(VLLMGeneration(*given, **server)))
+        with environment_defaults(LOOPBACK):
+            sampler.watching(lambda: links.append(WithOurWeights(*given, **server)))
         return links[0]
 
     @property
@@ -87,20 +116,39 @@ class Following:
 
     def _send(self) -> None:
         sampler = self.sampler
-        if isinstance(sampler, VllmServer):
-            sampler.watching((lambda: self._send_by_file(sampler)) if self._is_on_cpu else self._trl.sync_weights)
-        elif self._is_on_cpu:
-            self._trl.llm.collective_rpc("take_weights", kwargs={"weights_iterator": self._trl._iter_named_params()})
-            self._trl.llm.reset_prefix_cache()
-        else:
-            self._trl.sync_weights()
+        with _as_vllm_failure():
+            if isinstance(sampler, VllmServer):
+                sampler.watching((lambda: self._send_by_file(sampler)) if self._is_on_cpu else self._trl.sync_weights)
+            else:
+                assert isinstance(sampler, LocalVllm)
+                self._send_in_process(sampler)
+
+    def _send_in_process(self, sampler: LocalVllm) -> None:
+        weights = self._weights()
+        try:
+            # Through a generator of its own, so that `weights` stays open if vLLM closes what it was given.
+            sampler.load_weights(one for one in weights)
+        finally:
+            # Under FSDP the other ranks wait for this one's shard of every weight.
+            for _ in weights:
+                pass
 
     def _send_by_file(self, server: VllmServer) -> None:
-        """TRL sends weights to a server by NCCL alone."""
+        """Send the weights to a server on a CPU, which TRL cannot reach: it sends by NCCL alone."""
         (folder := self.scratch / "weights").mkdir(parents=True, exist_ok=True)
-        save_file({name: x.contiguous() for name, x in self._trl._iter_named_params()}, folder / "model.safetensors")
+        save_file({name: weight.contiguous() for name, weight in self._weights()}, folder / "model.safetensors")
         server.post("/collective_rpc", {"method": "take_weights", "kwargs": {"weights_path": str(folder)}})
         server.post("/reset_prefix_cache", {})
+
+
+@contextmanager
+def _as_vllm_failure() -> Iterator[None]:
+    try:
+        yield
+    except BurnishError:
+        raise
+    except Exception as error:
+        raise VllmFailure(f"vLLM cannot take this model's weights ({type(error).__name__}: {error}).") from error
 
 
 def _gap(a: np.ndarray, b: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from burnish.engine.vllm_choice import SHARE_ALONE, SHARE_BESIDE_A_TRAINER
+from burnish.engine.vllm_memory import ASLEEP, OVERHEAD, ModelSize
 from burnish.models.hardware import Hardware
 from burnish.models.loading import ModelHead
 from burnish.models.source import ModelSource
@@ -31,13 +32,13 @@ class Memory(NamedTuple):
 def memory_for(work: Workload, hardware: Hardware, resources: Resources, capacity: int = 0) -> Memory:
     """`capacity` is the device's, of which vLLM takes a share."""
     is_cpu = hardware.device.type == "cpu"
-    base = (_PROCESS if is_cpu else _CONTEXT) + _vllm(work, hardware, resources, capacity)
+    base = _PROCESS if is_cpu else _CONTEXT
     if work.training is None:
-        every = first = base + _answering(work, hardware, resources)
+        every = first = base + _answering(work, hardware, resources, capacity)
         on_host = 0.0
     else:
         rank = Holdings(work, work.training, hardware, resources)
-        every, on_host = base + rank.training(), rank.on_host()
+        every, on_host = base + _training(rank, _vllm(work, hardware, resources, capacity)), rank.on_host()
         first = max(every, base + rank.saving())
     if not is_cpu:
         return Memory(int(first), int(first), int(resources.devices * _PROCESS + on_host))
@@ -52,28 +53,63 @@ def disk_for(work: Workload) -> int:
     return int(2 * work.saved_bytes() + 2 * (4 + moments(work.training.optimiser)) * trained)
 
 
-def _answering(work: Workload, hardware: Hardware, resources: Resources) -> float:
+def _training(rank: Holdings, vllm: float) -> float:
+    """Return a trainer's peak beside a vLLM of that size, which on a GPU sleeps during the steps."""
+    if rank.is_cpu or not vllm:
+        return rank.training() + vllm
+    return max(rank.training() + ASLEEP, rank.between_steps() + vllm)
+
+
+def _answering(work: Workload, hardware: Hardware, resources: Resources, capacity: int) -> float:
     size, answers = hardware.dtype.itemsize, work.answers
+    with_vllm = resources.samples_with_vllm(hardware.device.type)
 
-    def answering(model: Anatomy) -> float:
+    def answering(model: Anatomy, beside: int = 0) -> float:
+        if with_vllm and model.vocabulary:
+            split = _tensor_parallel(model, work, hardware, resources, capacity, beside)
+            if answers is not None or split > 1:
+                return beside + _vllm_for(model, work, hardware, resources, capacity, split)
         if answers is None or not model.vocabulary:
-            return model.weights * size + activations.reading(model, 2 * hardware.batch_tokens, hardware)
-        return model.weights * size + activations.sampling(model, answers, resources.ranks, hardware)
+            return beside + model.weights * size + activations.reading(model, 2 * hardware.batch_tokens, hardware)
+        return beside + model.weights * size + activations.sampling(model, answers, resources.ranks, hardware)
 
-    own = 0 if work.uses_vllm(resources, hardware.device.type) else answering(work.model)
-    beside = sum(one.weights * size for one in work.held_as("scorer"))
-    return max([own + beside, *map(answering, work.held_as("afterwards"))])
+    scorers = sum(one.weights * size for one in work.held_as("scorer"))
+    return max([answering(work.model, scorers), *map(answering, work.held_as("afterwards"))])
+
+
+def _tensor_parallel(
+    model: Anatomy, work: Workload, hardware: Hardware, resources: Resources, capacity: int, beside: int
+) -> int:
+    """Return the number of devices over which a stage that trains nothing will split the model."""
+    if given := resources.sampler_devices or resources.tensor_parallel:
+        return given
+    if hardware.device.type != "cuda" or not capacity or not work.can_split:
+        return 1
+    return _size(model, hardware).tensor_parallel_size(resources.devices, capacity - _CONTEXT - beside, capacity)
 
 
 def _vllm(work: Workload, hardware: Hardware, resources: Resources, capacity: int) -> float:
-    """It takes its share of the device, and needs at least the weights and one answer's cache."""
-    if work.answers is None or not work.uses_vllm(resources, hardware.device.type):
+    """Return the bytes that vLLM needs on a trainer's device while it is awake."""
+    if not work.uses_vllm(resources, hardware.device.type) or resources.sampler_devices:
         return 0
-    if work.training and resources.sampler_devices:
-        return 0
-    model, share = work.model, resources.sampler_memory or (SHARE_BESIDE_A_TRAINER if work.training else SHARE_ALONE)
-    cache = (work.answers.prompt + work.answers.new_tokens) * model.blocks * model.cached
-    return max(share * capacity, (model.weights + cache) * hardware.dtype.itemsize)
+    return _vllm_for(work.model, work, hardware, resources, capacity, 1)
+
+
+def _vllm_for(
+    model: Anatomy, work: Workload, hardware: Hardware, resources: Resources, capacity: int, split: int
+) -> float:
+    """Count the weights and one answer's cache. On a GPU the rest of the cache takes only memory that is free."""
+    tokens = work.answers.prompt + work.answers.new_tokens if work.answers else 0
+    least = _size(model, hardware).on_each_device(tokens, split)
+    if hardware.device.type == "cuda":
+        return max(least, (resources.sampler_memory or 0) * capacity)
+    share = resources.sampler_memory or (SHARE_BESIDE_A_TRAINER if work.training else SHARE_ALONE) / split
+    return max(least - OVERHEAD, share * capacity)
+
+
+def _size(model: Anatomy, hardware: Hardware) -> ModelSize:
+    size = hardware.dtype.itemsize
+    return ModelSize(model.weights * size, model.blocks * model.cached * size, model.heads)
 
 
 def training_footprint(job: Job, head: ModelHead, step_tokens: int, longest: int) -> Footprint:

@@ -6,10 +6,12 @@ These classes stand before TRL's among a trainer's bases, and `Adapter` after it
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from math import ceil
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
+from torch.distributed.tensor import DTensor
 from trl.trainer.utils import RepeatSampler
 
 from burnish.engine.generation import Generation, Request
@@ -84,12 +86,20 @@ class Sampling(Adapter):
         self.eos_token_ids = list(job.encoder.stop_ids)
         self.sampler = BuiltinSampler(self.bare_model, self.engine, self.eos_token_ids, job.hardware.cached_tokens)
         longest = max(len(prompt.token_ids) for prompt in self.prompts) + self.generation.max_new_tokens
-        if self.vllm and (sampler := self.vllm.start(longest, self._lead)):
+        answers = ceil(needed / job.team.size) * self.sides * getattr(self.args, "num_generations", 1)
+        if self.vllm and (sampler := self.vllm.start(longest, self._lead, answers, self._memory_to_come())):
             undo.callback(self._let_go, sampler)
-        if len(set(job.team.gather(self.following is None))) > 1:
-            raise BurnishError("vLLM started on some ranks only. `resources.sampler: builtin` does without it.")
         if spare := len(self.prompts) % needed:
             job.reporter.note(f"{spare} prompts sit out each epoch, since they do not fill a batch.")
+
+    def _memory_to_come(self) -> int:
+        """Return the bytes that the first step will add to vLLM's device: a gradient and Adam's two moments."""
+        if self.job.resources.sampler_devices:
+            return 0
+        self.strategy.settle()
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        trained += self.further_state().values()
+        return 12 * sum((one.to_local() if isinstance(one, DTensor) else one).numel() for one in trained)
 
     def _lead(self, sampler: VllmSampler) -> None:
         witness = self.prompts[0].token_ids[-WITNESS_TOKENS:]
@@ -112,6 +122,7 @@ class Sampling(Adapter):
         self.record(sampler_gap=self.following.update())
         rollouts = partial(self.following.sampler.rollouts, generation=self.generation)
         answers, log_probs = zip(*self.job.team.share(requests, rollouts, _prompt_of), strict=True)
+        self.following.rest()
         self._log_probs_of_sampler = list(log_probs)
         return list(answers)
 
@@ -238,4 +249,6 @@ class Rewarded(Sampling):
         if self.following is None:
             return self.attempts(prompts, self.sample(requests, greedy))
         self.following.update()
-        return self.attempts(prompts, self.job.team.share(requests, partial(self.following.sampler, generation=greedy)))
+        answers = self.job.team.share(requests, partial(self.following.sampler, generation=greedy))
+        self.following.rest()
+        return self.attempts(prompts, answers)

@@ -1,0 +1,68 @@
+"""Work out how much of a GPU vLLM needs for a model, and over how many GPUs the model must be split."""
+
+from dataclasses import dataclass
+
+import torch
+
+from burnish.engine.vllm_base import VllmFailure
+from burnish.models.loading import empty_model
+from burnish.models.source import ModelSource
+
+_GB = 2**30
+# What vLLM holds besides weights and cache: one pass's activations and logits, and its CUDA graphs.
+OVERHEAD = 3 * _GB
+# What stays on the device while it sleeps: the graphs, and its kernels' workspaces.
+ASLEEP = _GB
+# The share of a device that vLLM's cache leaves free, for reward models' passes and for weights in transit.
+_HEADROOM = 0.1
+# vLLM refuses to start unless its share is free after it has opened its CUDA context and its collectives.
+_AT_START = _GB
+# A model is split unless its weights fit beside a cache of this many tokens.
+_USEFUL_CACHE = 2**14
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    weights: int  # bytes
+    cache_per_token: int  # bytes
+    heads: int  # of attention, which tensor parallelism deals out to the devices
+
+    @classmethod
+    def of(cls, source: ModelSource, dtype: torch.dtype) -> "ModelSize":
+        """Read the sizes from the model's config, without loading its weights."""
+        model = empty_model(source, "language")
+        config = model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        head_width = getattr(config, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
+        keys = head_width * (getattr(config, "num_key_value_heads", None) or heads)
+        cached = 2 * keys * getattr(config, "num_hidden_layers", 1)
+        return cls(model.num_parameters() * dtype.itemsize, cached * dtype.itemsize, heads)
+
+    def on_each_device(self, cached_tokens: int, tensor_parallel: int = 1) -> float:
+        """Return the bytes that vLLM needs on each device, with a cache of that many tokens."""
+        return (self.weights + cached_tokens * self.cache_per_token) / tensor_parallel + OVERHEAD
+
+    def tensor_parallel_size(self, devices: int, free: float, total: float) -> int:
+        """Return the fewest devices that hold the model, or the most that can share it if none do."""
+        sizes = [size for size in range(1, devices + 1) if devices % size == 0 and self.heads % size == 0]
+        for size in sizes:
+            if self.on_each_device(_USEFUL_CACHE, size) <= free - _HEADROOM * total:
+                return size
+        return sizes[-1]
+
+    def memory_share(
+        self, longest: int, answers: int, tensor_parallel: int, free: int, total: int, reserved: int = 0
+    ) -> float:
+        """Return vLLM's share of a device: enough for all of the answers at once, as far as the free memory goes.
+
+        `reserved` bytes are free now and will be needed later, such as an optimiser's state.
+        """
+        if (weights := self.on_each_device(0, tensor_parallel)) > free:
+            raise VllmFailure(
+                f"vLLM needs {weights / _GB:.1f} GB of the device for this model, and {free / _GB:.1f} GB are free. "
+                "`burnish check` says which `resources` would fit."
+            )
+        least = self.on_each_device(longest, tensor_parallel)
+        wanted = self.on_each_device(longest * answers, tensor_parallel)
+        spare = free - reserved - _HEADROOM * total
+        return min(max(least, min(wanted, spare)), free - _AT_START) / total
