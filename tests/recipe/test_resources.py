@@ -1,6 +1,10 @@
 import shutil
+from pathlib import Path
 
 import pytest
+
+from burnish.recipe.workspace import Workspace
+from burnish.runner.planning import read_circumstances, read_graph, write_specs
 
 RECIPE = """\
 model: tiny
@@ -50,3 +54,12 @@ def test_check_says_how_a_stage_will_use_its_ranks(check):
     resources = "{devices: 2, strategy: fsdp, context_parallel: 2}"
     assert "over 2 ranks, packed or not" in check(resources, "sft", "packing: true").out
     assert "each rank holds the whole model and answers some" in check(resources, "sample", REWARDED).out
+
+
+def test_a_checkpoint_interval_reaches_the_stage_only_if_the_recipe_sets_it(check):
+    """Unset, the cost of a save decides. So writing the default down must not look like leaving it out."""
+    check("{}", "sft", "resources: {checkpoint_minutes: 10}")
+    workspace = Workspace(Path.cwd())
+    write_specs(graph := read_graph(workspace, Path.cwd() / "params" / "mine.yaml"))
+    given = {name: read_circumstances(workspace, step.spec)[1].model_fields_set for name, step in graph.steps.items()}
+    assert given == {"data": set(), "fit": {"checkpoint_minutes"}}
