@@ -1,5 +1,7 @@
+import gc
 import json
 import re
+import weakref
 from statistics import fmean
 
 import pytest
@@ -13,6 +15,7 @@ from burnish.data.encoder import Encoder
 from burnish.engine import sampler
 from burnish.errors import BurnishError, SettingError
 from burnish.kinds.stage import ORIGIN
+from burnish.models import loading
 from burnish.scoring.judges import read_verdict
 from burnish.storage import read_json, write_lines
 
@@ -218,6 +221,25 @@ def test_a_local_model_judges(tmp_path, tiny, tuned, requests_data):
     ran = run("evaluate", settings, tmp_path, base=tiny, tuned=tuned, umpire=umpire, data=requests_data)
     assert means(ran) == {"win_rate": 0.5, "unreadable": 0}
     assert (next(tmp_path.glob("cache/verdicts/*")).read_text().count("0.5")) == 8
+
+
+def test_a_model_is_freed_before_the_next_is_loaded(tmp_path, tiny, tuned, requests_data, monkeypatch, request):
+    load, models, alive = loading._load, weakref.WeakSet(), []
+
+    def counting(*arguments):
+        model, fresh = load(*arguments)
+        models.add(model)
+        alive.append(len(models))
+        return model, fresh
+
+    monkeypatch.setattr(loading, "_load", counting)
+    # Python's own collections come at any time, and would hide a leak now and then.
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    settings = ON_TEST | {"metrics": ["loss", "kl"], "limit": 2}
+    run("evaluate", settings, tmp_path, base=tuned, data=requests_data, **{ORIGIN: tiny})
+    # For the answers, for the loss, and the two that the KL compares.
+    assert alive == [1, 1, 1, 2]
 
 
 def test_a_benchmark_from_a_local_file_needs_no_data(tmp_path, tuned, monkeypatch):

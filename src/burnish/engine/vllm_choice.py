@@ -13,7 +13,7 @@ from burnish.engine.vllm_base import MAX_ANSWERS, MAX_PASS_TOKENS, Launch, VllmF
 from burnish.engine.vllm_local import LocalVllm
 from burnish.engine.vllm_memory import ModelSize
 from burnish.engine.vllm_server import VllmServer
-from burnish.models.hardware import Hardware
+from burnish.models.hardware import Hardware, release_unused_models
 from burnish.models.loading import context_length, fit_to_tokenizer, load_config, load_model
 from burnish.models.saving import save_model
 from burnish.models.source import ModelSource
@@ -96,7 +96,7 @@ class VllmPlan:
         longest = min(longest, context_length(config) or longest)
         is_beside_trainer = is_trained and not self.resources.sampler_devices
         # vLLM cannot use what torch keeps of the models that were here before.
-        torch.cuda.empty_cache()
+        release_unused_models()
         if self.resources.sampler_memory:
             share = self.resources.sampler_memory
         elif is_cuda:

@@ -122,8 +122,10 @@ class AnsweringStage(GeneratingStage):
         super().warm_up()
 
     def reward_model(self, context: Context, name: str) -> "ModelReward":
+        from burnish.models.hardware import release_unused_models
         from burnish.scoring.reward_model import ModelReward
 
+        release_unused_models()
         hardware, shared = context.hardware(), context.resources.shared_prefix
         return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter, context.team)
 
@@ -236,12 +238,13 @@ class OneModelAnswering(AnsweringStage):
     def sampler(self, context: Context, model: str, encoder: "Encoder", longest: int) -> Iterator[Sampler]:
         """It loads the model only when it is asked for something."""
         from burnish.engine.sampler import load_sampler
-        from burnish.models.hardware import keep_freed_memory
+        from burnish.models.hardware import keep_freed_memory, release_unused_models
 
         keep_freed_memory()
 
         @cache
         def loaded() -> Sampler:
+            release_unused_models()
             if vllm := self.vllm_plan(context, model, encoder).start(longest):
                 undo.callback(vllm.close)
             hardware, shared = context.hardware(), context.resources.shared_prefix

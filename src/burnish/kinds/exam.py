@@ -16,6 +16,7 @@ from burnish.kinds.context import Context
 from burnish.kinds.judging import duel_results, win_share
 from burnish.kinds.measuring import LONGER_WINS, PAIR_ACCURACY, UNREADABLE, WIN_RATE, MeasuredModel
 from burnish.kinds.stage import ORIGIN
+from burnish.models.hardware import release_unused_models
 from burnish.models.loading import (
     context_length,
     fit_to_tokenizer,
@@ -210,6 +211,7 @@ class Exam:
         return Series(**known[metric])
 
     def _load(self, name: str) -> Any:
+        release_unused_models()
         source = self.context.model(name)
         model = load_model(source, "language", self.hardware.dtype, self.hardware.device)
         fit_to_tokenizer(model, load_encoder(source, self.context.chat_for(name)))

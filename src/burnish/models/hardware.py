@@ -1,6 +1,7 @@
 """What the device at hand is good at."""
 
 import ctypes
+import gc
 import platform
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -48,6 +49,12 @@ class Hardware:
 def free_memory(device: torch.device) -> int:
     """Return the bytes that this process can still use on a GPU, counting those that PyTorch holds in reserve."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def release_unused_models() -> None:
+    """Free the models that are no longer used. A model and its engine refer to each other, so only `gc` can."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def keep_freed_memory() -> None:
