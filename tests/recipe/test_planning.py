@@ -2,10 +2,12 @@
 
 import re
 import shutil
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import pytest
+import torch
 from stage_runs import ROOT, context, painting_pairs, stage, store
 from transformers import GPT2Config
 
@@ -143,6 +145,17 @@ def test_vllm_is_sized_from_the_model_and_sleeps_during_a_step(memory, settings,
         memory("grpo", long, sampler=name, gradient_checkpointing=False, **resources) for name in ("vllm", "builtin")
     )
     assert 0 < asleep.device - without.device < 2 * GB
+
+
+def test_an_evaluation_counts_its_model_in_the_type_of_its_files(planned):
+    def weights(kind, stored, **resources):
+        _, given, work = planned(kind, REWARDED, resources)
+        work = replace(work, model=replace(work.model, stored=stored))
+        return memory_for(work, GPU, given.resources).device // WEIGHTS
+
+    assert weights("evaluate", torch.float32) >= 4
+    assert weights("evaluate", torch.bfloat16) == weights("sample", torch.float32) == 2
+    assert weights("evaluate", torch.float32, precision="bfloat16") == 2
 
 
 def test_ranks_on_a_cpu_add_up(memory):

@@ -1,12 +1,14 @@
 import gc
 import json
 import re
+import shutil
 import weakref
 from statistics import fmean
 
 import pytest
 import torch
 from loopback import listening
+from pretend_gpu import pretend_gpu
 from stage_runs import CHAT, SHORT, painting_pairs, painting_rows, reward_file, run, store, turn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -240,6 +242,23 @@ def test_a_model_is_freed_before_the_next_is_loaded(tmp_path, tiny, tuned, reque
     run("evaluate", settings, tmp_path, base=tuned, data=requests_data, **{ORIGIN: tiny})
     # For the answers, for the loss, and the two that the KL compares.
     assert alive == [1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_gpu_measures_a_model_in_the_type_of_its_files(tmp_path, tuned, requests_data, monkeypatch, stored):
+    folder = shutil.copytree(tuned, tmp_path / "model")
+    AutoModelForCausalLM.from_pretrained(tuned, dtype=stored).save_pretrained(folder)
+    load, dtypes = loading._load, []
+    monkeypatch.setattr(loading, "_load", lambda *given: dtypes.append(given[2]) or load(*given))
+    settings, given = ON_TEST | {"metrics": ["loss", "stops"], "limit": 2}, {"base": folder, "data": requests_data}
+    with pretend_gpu():
+        ran = run("evaluate", settings, tmp_path, **given)
+        assert dtypes == [stored, stored]
+        dtypes.clear()
+        run("evaluate", settings, tmp_path, resources={"precision": "bfloat16"}, **given)
+        assert dtypes[0] == torch.bfloat16
+    assert not ran.reporter.said("plain forward pass")
+    assert means(ran) == pytest.approx(means(run("evaluate", settings, tmp_path / "cpu", **given)), abs=0.02)
 
 
 def test_a_benchmark_from_a_local_file_needs_no_data(tmp_path, tuned, monkeypatch):

@@ -25,6 +25,7 @@ from burnish.storage import digest
 if TYPE_CHECKING:
     from burnish.data.encoder import Encoder
     from burnish.engine.vllm_choice import VllmPlan
+    from burnish.models.hardware import Hardware
     from burnish.scoring.answers import Prompt
     from burnish.scoring.functions import Attempt
     from burnish.scoring.reward_model import ModelReward
@@ -67,10 +68,14 @@ class GeneratingStage(ReadingStage):
     def extra_devices(self, resources: Resources, device_type: str) -> int:
         return super().extra_devices(resources, device_type) + check_sampler(resources, device_type)
 
+    def hardware_for(self, context: Context, model: str) -> "Hardware":
+        """Return the device and the precision in which the stage holds one of its frozen models."""
+        return context.hardware()
+
     def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
         from burnish.engine.vllm_choice import VllmPlan
 
-        machine = context.hardware(), context.resources, context.extra_devices
+        machine = self.hardware_for(context, model), context.resources, context.extra_devices
         return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter, context.team)
 
     def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
@@ -126,7 +131,7 @@ class AnsweringStage(GeneratingStage):
         from burnish.scoring.reward_model import ModelReward
 
         release_unused_models()
-        hardware, shared = context.hardware(), context.resources.shared_prefix
+        hardware, shared = self.hardware_for(context, name), context.resources.shared_prefix
         return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter, context.team)
 
     def scorer(
@@ -191,8 +196,16 @@ class OneModelAnswering(AnsweringStage):
         from burnish.kinds.sizing import anatomy_of, with_second_models
         from burnish.training.workload import Workload
 
-        work = Workload(anatomy_of(context.model(self.model)), answers=self.asked(prompts, longest))
+        model = anatomy_of(context.model(self.model))
+        work = Workload(model, answers=self.asked(prompts, longest), is_measured=self.product() is Product.evaluation)
         return with_second_models(replace(survey, workload=work), self, context)
+
+    def precision_key(self, context: Context, model: str) -> list[str]:
+        """Return the model's precision as part of a cache's key. The device's default adds nothing."""
+        dtype = self.hardware_for(context, model).dtype
+        if dtype == context.hardware().dtype:
+            return context.resources.chosen_precision()
+        return [str(dtype).removeprefix("torch.")]
 
     def scored_answers(
         self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int
@@ -216,7 +229,7 @@ class OneModelAnswering(AnsweringStage):
             generation.model_dump(),
             context.device,
             with_vllm,
-            *context.resources.chosen_precision(),
+            *self.precision_key(context, model),
         )
         longest = max(len(prompt.token_ids) for prompt in prompts) + generation.max_new_tokens
         kept = context.cache / "answers" / key
@@ -247,7 +260,7 @@ class OneModelAnswering(AnsweringStage):
             release_unused_models()
             if vllm := self.vllm_plan(context, model, encoder).start(longest):
                 undo.callback(vllm.close)
-            hardware, shared = context.hardware(), context.resources.shared_prefix
+            hardware, shared = self.hardware_for(context, model), context.resources.shared_prefix
             sampler = vllm or load_sampler(context.model(model), encoder, hardware, shared, context.reporter)
             context.watch.start_working()
             return sampler

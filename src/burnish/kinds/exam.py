@@ -39,7 +39,7 @@ Answered = tuple[str, Attempt]
 class Exam:
     def __init__(self, stage: MeasuredModel, context: Context) -> None:
         self.stage, self.context, self.note = stage, context, context.reporter.note
-        self.source, self.hardware = context.model(stage.model), context.hardware()
+        self.source = context.model(stage.model)
         self.encoder = load_encoder(self.source, context.chat_for(stage.model))
         self.splits = stage.splits_read(context)
         self.found = Measurement(groups={column: {} for column in stage.by})
@@ -198,7 +198,7 @@ class Exam:
             context.cache / "benchmarks" / f"{digest(context.content_id(stage.model), self.encoder.digest)}.jsonl"
         )
         files = [context.file_id(file) for file in (*benchmark.files(), *stage.deps)]
-        machine = context.device, version("lm_eval"), *context.resources.chosen_precision()
+        machine = context.device, version("lm_eval"), *stage.precision_key(context, stage.model)
         key = digest(benchmark.model_dump(exclude={"metric", "label"}), files, context.seed, *machine)
         with under("benchmarks", index):
             if key not in memo.known:
@@ -212,15 +212,15 @@ class Exam:
 
     def _load(self, name: str) -> Any:
         release_unused_models()
-        source = self.context.model(name)
-        model = load_model(source, "language", self.hardware.dtype, self.hardware.device)
+        source, hardware = self.context.model(name), self.stage.hardware_for(self.context, name)
+        model = load_model(source, "language", hardware.dtype, hardware.device)
         fit_to_tokenizer(model, load_encoder(source, self.context.chat_for(name)))
         return model
 
     def _reader(self, name: str) -> Reader:
         model = self._load(name)
         engine = accelerate(model, self.context.reporter) if self.context.resources.shared_prefix else None
-        return Reader(model, engine, 2 * self.hardware.batch_tokens)
+        return Reader(model, engine, 2 * self.context.hardware().batch_tokens)
 
 
 def _as_prompt(record: Record) -> Record:

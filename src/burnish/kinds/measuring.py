@@ -11,11 +11,12 @@ from burnish.data.records import View, prompt_key, questions
 from burnish.errors import Key, SettingError, UserError, suggest, under
 from burnish.kinds.answering import AnsweringStage, OneModelAnswering
 from burnish.kinds.context import Context
-from burnish.kinds.stage import Input, Product, Survey
+from burnish.kinds.stage import ORIGIN, Input, Product, Survey
 from burnish.scoring.measurement import ANSWERS, SCORES
 from burnish.scoring.settings import SOLUTION, Benchmark, Judge, Reward
 
 if TYPE_CHECKING:
+    from burnish.models.hardware import Hardware
     from burnish.training.workload import Answers
 
 HeldOut = Literal["validation", "test"]
@@ -119,6 +120,14 @@ class MeasuredModel(Measuring, OneModelAnswering):
     def inputs(self) -> list[Input]:
         model = Input(("model",), self.model, MODELS, with_training_data=True, with_origin="kl" in self.metrics)
         return [model if one.key == ("model",) else one for one in super().inputs()]
+
+    def hardware_for(self, context: Context, model: str) -> "Hardware":
+        """Hold the measured model, and those it is compared with, as their files are: those weights are what ships."""
+        from burnish.models.weight_files import stored_dtype
+
+        if model not in (self.model, ORIGIN, self.judge and self.judge.against):
+            return context.hardware()
+        return context.hardware().for_measuring(stored_dtype(context.model(model)), context.resources.precision)
 
     def splits_read(self, context: Context) -> list[str]:
         splits = self.filled_splits(context, self.splits)

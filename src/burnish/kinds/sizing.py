@@ -94,7 +94,7 @@ def second_models(stage: Stage, context: Context) -> Sequence[Second]:
         if wanted.key != ("model",) and wanted.name in context.inputs
         if not wanted.view and {Product.model, Product.reward_model} & set(wanted.accepts)
     ]
-    return found + ([Second(anatomy_of(context.model(ORIGIN)), "scorer")] if ORIGIN in context.inputs else [])
+    return found + ([Second(anatomy_of(context.model(ORIGIN)), "origin")] if ORIGIN in context.inputs else [])
 
 
 def sized(survey: Survey, work: Workload, hardware: Hardware, resources: Resources) -> Survey:

@@ -4,7 +4,7 @@ import ctypes
 import gc
 import platform
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,6 +21,7 @@ class Hardware:
     checkpointing: bool  # trade a second forward pass for activation memory, unless the recipe says otherwise
     batch_tokens: int  # distinct tokens in a micro-batch
     cached_tokens: int | None  # in a sampler's cache. On a GPU it is sized from the memory that is free.
+    float16: bool = False  # only for a model that is measured in the type of its files
 
     @classmethod
     def named(cls, device: str, precision: Precision = "auto") -> "Hardware":
@@ -40,7 +41,15 @@ class Hardware:
     @property
     def dtype(self) -> torch.dtype:
         """The type of weights that are not being trained."""
+        if self.float16:
+            return torch.float16
         return torch.bfloat16 if self.bfloat16 else torch.float32
+
+    def for_measuring(self, stored: torch.dtype, precision: Precision) -> "Hardware":
+        """Return the hardware that holds weights of that type unrounded, unless the user has chosen a precision."""
+        if precision != "auto" or not self.bfloat16:
+            return self
+        return replace(self, bfloat16=stored == torch.bfloat16, float16=stored == torch.float16)
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)

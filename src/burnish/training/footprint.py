@@ -61,10 +61,10 @@ def _training(rank: Holdings, vllm: float) -> float:
 
 
 def _answering(work: Workload, hardware: Hardware, resources: Resources, capacity: int) -> float:
-    size, answers = hardware.dtype.itemsize, work.answers
-    with_vllm = resources.samples_with_vllm(hardware.device.type)
+    answers, with_vllm = work.answers, resources.samples_with_vllm(hardware.device.type)
 
-    def answering(model: Anatomy, beside: int = 0) -> float:
+    def answering(model: Anatomy, hardware: Hardware, beside: int = 0) -> float:
+        size = hardware.dtype.itemsize
         if with_vllm and model.vocabulary:
             split = _tensor_parallel(model, work, hardware, resources, capacity, beside)
             if answers is not None or split > 1:
@@ -73,8 +73,13 @@ def _answering(work: Workload, hardware: Hardware, resources: Resources, capacit
             return beside + model.weights * size + activations.reading(model, 2 * hardware.batch_tokens, hardware)
         return beside + model.weights * size + activations.sampling(model, answers, resources.ranks, hardware)
 
-    scorers = sum(one.weights * size for one in work.held_as("scorer"))
-    return max([answering(work.model, scorers), *map(answering, work.held_as("afterwards"))])
+    def measuring(model: Anatomy) -> Hardware:
+        return hardware.for_measuring(model.stored, resources.precision) if work.is_measured else hardware
+
+    scorers = sum(one.weights * hardware.dtype.itemsize for one in work.held_as("scorer"))
+    origin = sum(one.weights * measuring(one).dtype.itemsize for one in work.held_as("origin"))
+    first = answering(work.model, measuring(work.model), max(scorers, origin))
+    return max([first, *(answering(one, hardware) for one in work.held_as("afterwards"))])
 
 
 def _tensor_parallel(

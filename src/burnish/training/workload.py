@@ -8,8 +8,8 @@ from burnish.settings import Resources, SaveDtype
 from burnish.training.anatomy import Anatomy
 
 # How a second model is held: frozen and whole on each rank; frozen, and sharded where the first is; trained beside
-# the first; or loaded only once the first has gone.
-Role = Literal["scorer", "companion", "critic", "afterwards"]
+# the first; loaded only once the first has gone; or beside the first for its KL, once the scorers have gone.
+Role = Literal["scorer", "companion", "critic", "afterwards", "origin"]
 
 
 class Second(NamedTuple):
@@ -56,6 +56,7 @@ class Workload:
     training: Training | None = None
     answers: Answers | None = None
     seconds: Sequence[Second] = ()
+    is_measured: bool = False  # an evaluation holds its model in the type of its files
     can_split: bool = True  # whether vLLM may split the model over devices, if it is not being trained
 
     def trained_with(self, **changes: Any) -> "Workload":
