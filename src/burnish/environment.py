@@ -1,6 +1,8 @@
 """The environment variables that burnish sets for the tools that it runs."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 # Each only where the user has not chosen otherwise.
 _DEFAULTS = {
@@ -19,3 +21,15 @@ _DEFAULTS = {
 def turn_off_usage_reports() -> None:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
+    """Set the variables that are not set, for the length of the block."""
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

@@ -1,9 +1,7 @@
 """What vLLM's samplers share, in this process or behind a server. Importing this does not import vLLM."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,22 +19,12 @@ T = TypeVar("T")
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # The most answers and tokens in one of its passes. Its own limits grow with the card, and its overhead with them.
 MAX_ANSWERS, MAX_PASS_TOKENS = 256, 4096
+# How many sequences it is given to score at once. Their scores are held as Python objects until all are done.
+_SCORED_AT_ONCE = 4 * MAX_ANSWERS
 
 
 class VllmFailure(BurnishError):
     """vLLM does not start, answer or follow the trainer."""
-
-
-@contextmanager
-def environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
-    """Set the variables that are not set, for the length of the block. Process groups made later do not see them."""
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
 
 
 def on_all_ranks(team: Team, call: Callable[[], T]) -> T:
@@ -142,12 +130,13 @@ class VllmSampler(ABC):
 
     def log_probs(self, tokens: Sequence[int]) -> list[float]:
         """Return the log-probability of each token after the first, under the sampler's present weights."""
-        return self.score([tokens])[0].log_probs
+        return next(self.score([tokens])).log_probs
 
-    def score(self, sequences: Sequence[Sequence[int]]) -> list[Reply]:
+    def score(self, sequences: Sequence[Sequence[int]]) -> Iterator[Reply]:
         """Score given tokens. Each sequence must be shorter than `max_length`, since vLLM insists on adding one."""
         orders = [(list(tokens), {"max_tokens": 1, "prompt_logprobs": 1}) for tokens in sequences]
-        return self._replies(orders, lambda *_: None)
+        for start in range(0, len(orders), _SCORED_AT_ONCE):
+            yield from self._replies(orders[start : start + _SCORED_AT_ONCE], lambda *_: None)
 
     def _replies(self, orders: Sequence[Order], finished: Finished) -> list[Reply]:
         replies = {}

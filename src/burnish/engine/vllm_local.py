@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from burnish.engine.vllm_base import LOOPBACK, Launch, Order, Reply, VllmFailure, VllmSampler, environment_defaults
+from burnish.engine.vllm_base import LOOPBACK, Launch, Order, Reply, VllmFailure, VllmSampler
+from burnish.environment import environment_defaults
 from burnish.errors import BurnishError
 
 

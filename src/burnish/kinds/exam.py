@@ -1,6 +1,7 @@
 """Measure one model as an evaluation's settings say. Importing this imports torch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -185,9 +186,10 @@ class Exam:
 
     def _benchmarks(self) -> None:
         stage, context = self.stage, self.context
-        harness = Harness(lambda: (self._load(stage.model), self.encoder.tokenizer), context.root, context.seed)
-        # The harness takes a task whole, so the ranks share the tasks.
-        found = context.team.share(range(len(stage.benchmarks)), lambda own: [self._benchmark(harness, i) for i in own])
+        vllm, indices = stage.vllm_plan(context, stage.model, self.encoder), range(len(stage.benchmarks))
+        with closing(Harness(partial(self._load, stage.model), vllm, context.root, context.seed)) as harness:
+            # The harness takes a task whole, so the ranks share the tasks.
+            found = context.team.share(indices, lambda own: [self._benchmark(harness, index) for index in own])
         for benchmark, series in zip(stage.benchmarks, found, strict=True):
             self.found.scores.setdefault(BENCHMARKS, {})[benchmark.name] = series
 
@@ -198,8 +200,11 @@ class Exam:
             context.cache / "benchmarks" / f"{digest(context.content_id(stage.model), self.encoder.digest)}.jsonl"
         )
         files = [context.file_id(file) for file in (*benchmark.files(), *stage.deps)]
-        machine = context.device, version("lm_eval"), *stage.precision_key(context, stage.model)
-        key = digest(benchmark.model_dump(exclude={"metric", "label"}), files, context.seed, *machine)
+        machine = [context.device, version("lm_eval"), *stage.precision_key(context, stage.model)]
+        if context.resources.samples_with_vllm(context.device):
+            machine.append("vllm")
+        settings = benchmark.model_dump(exclude={"metric", "label", "allow_code_execution"})
+        key = digest(settings, files, context.seed, *machine)
         with under("benchmarks", index):
             if key not in memo.known:
                 metrics = harness.run(benchmark)

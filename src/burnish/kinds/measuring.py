@@ -104,7 +104,7 @@ class Measuring(AnsweringStage):
 
         for index, benchmark in enumerate(self.benchmarks):
             with under("benchmarks", index):
-                check_task(benchmark)
+                check_task(benchmark, root)
         super().verify(root)
 
     def filled_splits(self, context: Context, splits: Sequence[HeldOut]) -> list[HeldOut]:

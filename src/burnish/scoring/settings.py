@@ -99,6 +99,7 @@ class Benchmark(Shorthand):
     limit: PositiveInt | None = None
     chat: bool = False  # whether its prompts go through the chat template
     metric: str | None = None  # by default, the task's first
+    allow_code_execution: bool = False  # consent to a task that runs the model's code, without a sandbox
     label: str | None = Field(None, min_length=1)
 
     @property

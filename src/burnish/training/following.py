@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from burnish.engine.vllm_base import LOOPBACK, VllmFailure, VllmSampler, environment_defaults, on_all_ranks
+from burnish.engine.vllm_base import LOOPBACK, VllmFailure, VllmSampler, on_all_ranks
 from burnish.engine.vllm_local import LocalVllm
 from burnish.engine.vllm_server import VllmServer
+from burnish.environment import environment_defaults
 from burnish.errors import BurnishError
 from burnish.models.outputs import outputs_on
 from burnish.servers import free_port
