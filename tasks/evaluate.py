@@ -12,6 +12,7 @@ from burnish.errors import SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.measuring import MODELS, MeasuredModel, Measuring
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage
+from burnish.kinds.tensor_parallel import replica_context
 from burnish.scoring.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements, write_measurements
 from burnish.scoring.tables import changes, comparison
 from burnish.storage import write_json
@@ -21,7 +22,9 @@ class EvaluateModel(MeasuredModel):
     def run(self, context: Context) -> Result:
         from burnish.kinds.exam import Exam
 
-        result = _report(self, context, {self.model: Exam(self, context).take()})
+        if (replica := replica_context(context)) is None:
+            return Result()
+        result = _report(self, replica, {self.model: Exam(self, replica).take()})
         splits = [split for split in result.metrics if split != BENCHMARKS][-1:] + [BENCHMARKS] * bool(self.benchmarks)
         means = {split: result.metrics[split][self.model] for split in splits if split in result.metrics}
         lines = (

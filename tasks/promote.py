@@ -13,6 +13,7 @@ from burnish.kinds.answering import check_sampler
 from burnish.kinds.champion import Contest, as_text
 from burnish.kinds.context import Context
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage
+from burnish.kinds.tensor_parallel import check_tensor_parallel
 from burnish.scoring.gate import Check, Gate
 from burnish.scoring.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, write_measurements
 from burnish.scoring.tables import changes, comparison, with_interval
@@ -61,7 +62,7 @@ class Promote(Stage, Gate):
         return [evaluation, Input((), BASE, (Product.model,))]
 
     def extra_devices(self, resources: Resources, device_type: str) -> int:
-        return check_sampler(resources, device_type)
+        return check_sampler(resources, device_type) + check_tensor_parallel(resources, device_type)
 
     def check_wiring(self, stages: Mapping[str, Stage]) -> None:
         if not isinstance(evaluation := stages[self.evaluation], Evaluate):

@@ -13,6 +13,7 @@ from burnish.errors import UserError
 from burnish.kinds.answering import OneModelAnswering
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Product, Result
+from burnish.kinds.tensor_parallel import replica_context
 from burnish.storage import write_lines
 
 if TYPE_CHECKING:
@@ -39,6 +40,10 @@ class Sample(OneModelAnswering):
         return {Shape.pair if self.keep == "pairs" else Shape.demonstration}
 
     def run(self, context: Context) -> Result:
+        replica = replica_context(context)
+        return self._sample(replica) if replica else Result()
+
+    def _sample(self, context: Context) -> Result:
         from burnish.data.store import write_splits
         from burnish.models.loading import load_encoder
         from burnish.scoring.answers import answer_row

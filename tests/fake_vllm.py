@@ -3,15 +3,19 @@
 import operator
 import os
 import sys
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
+import teams
 import torch
 import torch.distributed as dist
-from teams import run_stage
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from burnish.engine import vllm_choice
 from burnish.engine.vllm_base import VllmFailure
+from burnish.engine.vllm_local import LocalVllm
+from burnish.kinds import exam
 
 
 def install(set_item):
@@ -35,9 +39,25 @@ def gaps_in_grpo(team, settings, folder, options, failing_rank=None):
     if team.rank == failing_rank:
         Engine.collective_rpc = None
     try:
-        return run_stage(team, "grpo", settings, folder, options).curve("sampler_gap")
+        return teams.run_stage(team, "grpo", settings, folder, options).curve("sampler_gap")
     except VllmFailure as failure:
         return str(failure)
+
+
+def with_servers(team, kind, settings, folder, options):
+    """Run one rank of a stage that may load no model itself. Return it with the devices of each server it started."""
+    install(operator.setitem)
+    os.environ["CUDA_VISIBLE_DEVICES"], servers, context = f"GPU-{team.rank}", [], teams.context
+
+    def server(launch, devices, *_):
+        assert launch.tensor_parallel == len(devices)
+        servers.append(devices)
+        return LocalVllm(launch)
+
+    vllm_choice.VllmServer, exam.load_model = server, None
+    if team.size == 1:
+        teams.context = lambda *given, **named: replace(context(*given, **named), extra_devices=["GPU-held"])
+    return teams.run_stage(team, kind, settings, folder, options), servers
 
 
 class Engine:

@@ -56,7 +56,7 @@ def every_kind_of_request(root):
         write_task(root, "choosing", CHOOSING),
         write_task(root, "reading", READING),
         {"task": write_task(root, "writing", WRITING), "chat": True},
-        {"task": continuing, "chat": True},
+        {"task": continuing, "chat": True, "metric": "acc"},
         {"task": continuing, "chat": True, "metric": "perplexity", "label": "perplexity"},
     ]
 

@@ -58,7 +58,7 @@ class Resources(Settings):
     sampler_devices: NonNegativeInt = 0
     sampler_memory: float | None = Field(None, gt=0, le=1)
     sampler_timeout: PositiveFloat = 300
-    tensor_parallel: PositiveInt | None = None  # over how many devices vLLM splits a model that is not being trained
+    tensor_parallel: PositiveInt = 1  # over how many devices vLLM splits a model that is not being trained
 
     @property
     def ranks(self) -> int:

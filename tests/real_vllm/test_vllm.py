@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 import torch
+from harness_tasks import every_kind_of_request, row_scores
 from openai import OpenAI
 from stage_runs import CHAT, SHORT, Recorder, reward_file, run, turn
 from teams import run_ranks
@@ -59,6 +60,19 @@ def test_greedy_answers_are_those_of_the_built_in_sampler(tmp_path, model, reque
     ran = run("evaluate", settings, tmp_path, resources=MODES[mode], **given)
     assert ran.reporter.said("Sampling with vLLM")
     assert ran.answers == run("evaluate", settings, tmp_path / "builtin", **given).answers
+    assert not servers()
+
+
+@pytest.mark.parametrize("split", [1, 2])
+def test_benchmarks_and_a_split_model_score_as_on_transformers(tmp_path, model, requests_data, monkeypatch, split):
+    monkeypatch.chdir(tmp_path)
+    settings = {"rewards": ["json_fields"], "metrics": ["loss"], "generation": SHORT, "splits": ["test"]}
+    settings["benchmarks"], given = every_kind_of_request(tmp_path), {"base": model, "data": requests_data}
+    expected = row_scores(run("evaluate", settings, tmp_path, **given))
+    resources = MODES["colocated"] | {"tensor_parallel": split}
+    ran = run("evaluate", settings, tmp_path, resources=resources, **given)
+    assert sum("Sampling with vLLM" in note for note in ran.reporter.notes) == (2 if split == 1 else 3)
+    assert row_scores(ran) == pytest.approx(expected, rel=1e-3, abs=1e-4)
     assert not servers()
 
 

@@ -11,6 +11,7 @@ import torch
 from stage_runs import ROOT, context, painting_pairs, stage, store
 from transformers import GPT2Config
 
+from burnish.kinds import answering
 from burnish.kinds.advice import Adviser
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
@@ -195,6 +196,18 @@ def test_the_advice_for_one_long_row_is_to_offload_and_then_to_spread_it(advice)
     long = {"max_length": 2**17}
     assert advice(80, "sft", long, **FSDP) == [{"activation_offloading": True}]
     assert advice(40, "sft", long, **FSDP)[-1]["context_parallel"] > 1
+
+
+def test_a_model_that_fits_no_device_is_evaluated_over_several(advice, memory, monkeypatch):
+    monkeypatch.setattr(answering, "find_spec", lambda _: True)
+    vllm = {"sampler": "vllm", "precision": "bfloat16"}
+    whole, halved = (memory("evaluate", REWARDED, tensor_parallel=size, **vllm) for size in (1, 2))
+    assert for_each_weight(whole, halved) == 1
+    large = partial(advice, kind="evaluate", model=LARGE, **vllm)
+    assert large(80, settings=REWARDED) == large(80, settings=REWARDED, devices=8) == [{"tensor_parallel": 2}]
+    # Three devices would hold it, and cannot share its 64 heads.
+    assert large(60, settings={"metrics": ["loss"]}, devices=6) == [{"devices": 4, "tensor_parallel": 4}]
+    assert large(80, settings={"metrics": ["kl"]}) == []
 
 
 def test_nothing_is_advised_that_would_be_refused(advice, memory):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from burnish.kinds import answering
 from burnish.recipe.workspace import Workspace
 from burnish.runner.planning import read_circumstances, read_graph, write_specs
 
@@ -47,6 +48,24 @@ def test_what_cannot_be_honoured_is_refused(check, given, message):
     said = check(*given)
     assert said.status == 2
     assert "params/mine.yaml:" in said.err
+    assert message in said.err
+
+
+@pytest.mark.parametrize(
+    ("resources", "settings", "message"),
+    [
+        ("tensor_parallel: 2", REWARDED, "is 2, which needs vLLM"),
+        ("tensor_parallel: 2, sampler_devices: 2", REWARDED, "does not go with `sampler_devices`"),
+        ("tensor_parallel: 2, sampler: vllm, devices: 3", REWARDED, "Make that a multiple of 2"),
+        ("tensor_parallel: 2, sampler: vllm", "metrics: kl", "does not go with the metric kl"),
+        ("tensor_parallel: 3, sampler: vllm", REWARDED, "is 3, which does not divide the"),
+    ],
+)
+def test_a_split_that_cannot_be_made_is_refused(check, monkeypatch, resources, settings, message):
+    monkeypatch.setattr(answering, "find_spec", lambda _: True)
+    said = check(f"{{{resources}}}", "evaluate", settings)
+    assert said.status == 2
+    assert "resources.tensor_parallel" in said.err
     assert message in said.err
 
 

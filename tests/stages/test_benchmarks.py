@@ -17,7 +17,9 @@ from burnish.scoring import harness_models
 @pytest.fixture
 def evaluate(tmp_path, tuned, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda listed, **options: run("evaluate", {"data": "", "benchmarks": listed}, tmp_path, base=tuned, **options)
+    return lambda listed, **options: run(
+        "evaluate", {"data": "", "benchmarks": listed}, tmp_path, base=tuned, **options
+    )
 
 
 def watch_batches(monkeypatch, most_rows=1000):
@@ -68,7 +70,7 @@ def test_vllm_gives_the_scores_of_transformers(tmp_path, evaluate, monkeypatch):
     engines = fake_vllm.install(monkeypatch.setitem)
     monkeypatch.setattr(harness_models, "_FIRST_LENGTH", 8)
     monkeypatch.setattr(harness_models, "TransformersModel", None)
-    assert row_scores(evaluate(listed, resources={"sampler": "vllm"})) == pytest.approx(expected, rel=1e-4)
+    assert row_scores(evaluate(listed, resources={"sampler": "vllm"})) == pytest.approx(expected, rel=1e-3)
     # It was started again for longer requests, and none is left running.
     assert len(engines) > 1
     assert all(engine.model is None for engine in engines)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import fake_vllm
 import pytest
 import torch
+from harness_tasks import row_scores
 from peft import LoraConfig, get_peft_model
 from stage_runs import CHAT, ROOT, Recorder, reward_file, run
 from teams import on_ranks
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from burnish.engine.vllm_base import LOOPBACK, Launch, VllmFailure
 from burnish.engine.vllm_choice import VllmPlan
 from burnish.engine.vllm_local import LocalVllm
-from burnish.engine.vllm_memory import OVERHEAD, ModelSize
+from burnish.engine.vllm_memory import OVERHEAD
 from burnish.engine.vllm_worker import rounded_for
 from burnish.models.hardware import Hardware
 from burnish.models.loading import load_encoder
@@ -23,7 +24,7 @@ from burnish.settings import Resources
 from burnish.training.weight_transfer import weights_for_vllm
 
 GB = 2**30
-SMALL, LARGE = (ModelSource(str(ROOT / "benchmarks" / "shapes" / f"llama-3.1-{name}")) for name in ("8b", "70b"))
+SMALL = ModelSource(str(ROOT / "benchmarks" / "shapes" / "llama-3.1-8b"))
 VLLM = {"sampler": "vllm"}
 GRPO = {
     "rewards": ["rewards.py:varied"],
@@ -87,14 +88,6 @@ def test_the_share_of_a_gpu_follows_from_the_model(arguments_on_gpu):
     assert arguments_on_gpu(32, 48, sampler_memory=0.6)["gpu_memory_utilization"] == 0.6
     with pytest.raises(VllmFailure, match=r"needs 18\.0 GB of the device for this model, and 8\.0 GB are free"):
         arguments_on_gpu(8, 24)
-
-
-@pytest.mark.parametrize(
-    ("source", "devices", "memory", "size"),
-    [(SMALL, 8, 80, 1), (SMALL, 8, 16, 2), (LARGE, 8, 80, 2), (LARGE, 6, 24, 2)],
-)
-def test_a_model_is_split_over_the_fewest_devices_that_divide_its_heads(source, devices, memory, size):
-    assert ModelSize.of(source, torch.bfloat16).tensor_parallel_size(devices, memory * GB, memory * GB) == size
 
 
 def kept_share(before, exact, sent):
@@ -168,3 +161,26 @@ def test_one_ranks_failure_reaches_the_other_in_the_middle_of_a_gather(tmp_path,
     first, second = on_ranks(2, fake_vllm.gaps_in_grpo, GRPO, tmp_path, options, 1)
     assert first == second
     assert first.startswith("vLLM cannot take this model's weights (TypeError")
+
+
+MEASURED = {"rewards": ["json_fields"], "metrics": ["loss"], "generation": {"max_new_tokens": 6}, "limit": 3}
+SPLIT = VLLM | {"tensor_parallel": 2}
+
+
+def test_every_two_ranks_hold_one_copy_of_a_split_model(tmp_path, tuned, requests_data):
+    given = {"base": tuned, "data": requests_data}
+    expected = run("evaluate", MEASURED, tmp_path / "whole", **given)
+    options = given | {"resources": SPLIT | {"devices": 4}}
+    ran, servers = zip(*on_ranks(4, fake_vllm.with_servers, "evaluate", MEASURED, tmp_path, options), strict=True)
+    # One server for the answers, and one for the loss.
+    assert servers == ([["GPU-0", "GPU-1"]] * 2, [], [["GPU-2", "GPU-3"]] * 2, [])
+    assert ran[0].answers == expected.answers
+    assert row_scores(ran[0]) == pytest.approx(row_scores(expected), abs=1e-4)
+
+
+def test_one_process_splits_a_model_over_its_own_device_and_those_it_holds(tmp_path, tuned, requests_data):
+    options = {"base": tuned, "data": requests_data, "resources": SPLIT}
+    settings = {"rewards": ["json_fields"], "generation": {"max_new_tokens": 20}, "keep": "best", "n": 1, "limit": 4}
+    ((ran, servers),) = on_ranks(1, fake_vllm.with_servers, "sample", settings, tmp_path, options)
+    assert servers == [["GPU-0", "GPU-held"]]
+    assert ran.reporter.said("split over 2 devices")

@@ -1,5 +1,6 @@
 """Start vLLM for a stage, if its resources call for it."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from burnish.engine.vllm_base import MAX_ANSWERS, MAX_PASS_TOKENS, Launch, VllmF
 from burnish.engine.vllm_local import LocalVllm
 from burnish.engine.vllm_memory import ModelSize
 from burnish.engine.vllm_server import VllmServer
+from burnish.errors import SettingError
 from burnish.models.hardware import Hardware, release_unused_models
 from burnish.models.loading import context_length, fit_to_tokenizer, load_config, load_model
 from burnish.models.saving import save_model
@@ -26,17 +28,28 @@ from burnish.team import Team
 SHARE_BESIDE_A_TRAINER, SHARE_ALONE = 0.3, 0.8
 
 
+def check_heads(source: ModelSource, tensor_parallel: int) -> None:
+    """Refuse a split that vLLM cannot make: it gives each device as many attention heads."""
+    heads = getattr(load_config(source).get_text_config(), "num_attention_heads", 0) if tensor_parallel > 1 else 0
+    if heads % tensor_parallel:
+        raise SettingError(
+            ("resources", "tensor_parallel"),
+            f"is {tensor_parallel}, which does not divide the {heads} attention heads of "
+            f"{source.path or source.location}. Choose a number that does.",
+        )
+
+
 @dataclass(frozen=True)
 class VllmPlan:
     source: ModelSource
     encoder: Encoder
     hardware: Hardware
     resources: Resources
-    devices: Sequence[str]  # those of a server
+    devices: Sequence[str]  # those that the stage holds besides its own
     scratch: Path
     reporter: Reporter
     team: Team = field(default_factory=Team)
-    tensor_parallel: int = 1  # above 1, a server splits the model over `devices`, of which this process's is one
+    tensor_parallel: int = 1  # above 1, a server splits the model over this process's device and `devices`
 
     def start(
         self,
@@ -51,6 +64,7 @@ class VllmPlan:
         """
         if not self.resources.samples_with_vllm(self.hardware.device.type):
             return None
+        check_heads(self.source, self.tensor_parallel)
         together = self.team if follow else Team()
 
         def started() -> VllmSampler:
@@ -88,7 +102,9 @@ class VllmPlan:
             return LocalVllm(launch)
         self.scratch.mkdir(parents=True, exist_ok=True)
         log = self.scratch / ("vllm.log" if self.team.is_first else f"vllm-{self.team.rank}.log")
-        return VllmServer(launch, self.devices, self.resources.sampler_timeout, log)
+        own = [os.environ.get("CUDA_VISIBLE_DEVICES", "")] if self.tensor_parallel > 1 else []
+        devices = [device for device in (*own, *self.devices) if device]
+        return VllmServer(launch, devices, self.resources.sampler_timeout, log)
 
     def _launch(self, longest: int, is_trained: bool, answers: int, reserved: int) -> Launch:
         config, is_cuda = load_config(self.source), self.hardware.device.type == "cuda"

@@ -1,4 +1,4 @@
-"""Work out how much of a GPU vLLM needs for a model, and over how many GPUs the model must be split."""
+"""Work out how much of a GPU vLLM needs for a model."""
 
 from dataclasses import dataclass
 
@@ -17,15 +17,12 @@ ASLEEP = _GB
 _HEADROOM = 0.1
 # vLLM refuses to start unless its share is free after it has opened its CUDA context and its collectives.
 _AT_START = _GB
-# A model is split unless its weights fit beside a cache of this many tokens.
-_USEFUL_CACHE = 2**14
 
 
 @dataclass(frozen=True)
 class ModelSize:
     weights: int  # bytes
     cache_per_token: int  # bytes
-    heads: int  # of attention, which tensor parallelism deals out to the devices
 
     @classmethod
     def of(cls, source: ModelSource, dtype: torch.dtype) -> "ModelSize":
@@ -36,19 +33,11 @@ class ModelSize:
         head_width = getattr(config, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
         keys = head_width * (getattr(config, "num_key_value_heads", None) or heads)
         cached = 2 * keys * getattr(config, "num_hidden_layers", 1)
-        return cls(model.num_parameters() * dtype.itemsize, cached * dtype.itemsize, heads)
+        return cls(model.num_parameters() * dtype.itemsize, cached * dtype.itemsize)
 
     def on_each_device(self, cached_tokens: int, tensor_parallel: int = 1) -> float:
         """Return the bytes that vLLM needs on each device, with a cache of that many tokens."""
         return (self.weights + cached_tokens * self.cache_per_token) / tensor_parallel + OVERHEAD
-
-    def tensor_parallel_size(self, devices: int, free: float, total: float) -> int:
-        """Return the fewest devices that hold the model, or the most that can share it if none do."""
-        sizes = [size for size in range(1, devices + 1) if devices % size == 0 and self.heads % size == 0]
-        for size in sizes:
-            if self.on_each_device(_USEFUL_CACHE, size) <= free - _HEADROOM * total:
-                return size
-        return sizes[-1]
 
     def memory_share(
         self, longest: int, answers: int, tensor_parallel: int, free: int, total: int, reserved: int = 0

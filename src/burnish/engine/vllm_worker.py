@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from burnish.models.rounding import round_stochastically
+from burnish.models.rounding import narrow
 
 
 def rounded_for(
     model: torch.nn.Module, weights: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Round stored weights to `dtype` stochastically, except those that `model` keeps in float32."""
+    """Round stored weights to `dtype` as `load_model` does, except those that `model` keeps in float32."""
     exact = {name for name, weight in model.named_parameters() if weight.dtype == torch.float32}
     for name, weight in weights:
-        yield name, weight if name in exact else round_stochastically(weight, dtype, seed=name)
+        yield name, weight if name in exact else narrow(weight, dtype)
 
 
 class CpuWeights:

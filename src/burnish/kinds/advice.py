@@ -105,9 +105,13 @@ class Adviser:
 
     def _more_shards(self) -> Iterator[Values]:
         yield {}
-        if self.work.training is None or self.hardware.device.type != "cuda":
+        if self.hardware.device.type != "cuda":
             return
         own = self.context.resources
+        if self.work.training is None:
+            for size in (size for size in range(2, _IN_A_NODE + 1) if self.work.model.heads % size == 0):
+                yield from ({"tensor_parallel": size}, {"devices": size, "tensor_parallel": size})
+            return
         in_a_node = own.devices if own.nodes > 1 else max(own.devices, _IN_A_NODE)
         for ranks in (own.ranks, *(2**power for power in range(own.ranks.bit_length(), MOST_RANKS.bit_length()))):
             more: Values = {"devices": ranks}

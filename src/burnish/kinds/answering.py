@@ -17,6 +17,7 @@ from burnish.errors import Key, SettingError, under
 from burnish.kinds.context import Context
 from burnish.kinds.reading import ReadingStage
 from burnish.kinds.stage import BASE, Input, Product, Survey
+from burnish.kinds.tensor_parallel import check_tensor_parallel
 from burnish.plugins import Use
 from burnish.scoring.settings import Reward
 from burnish.settings import Resources
@@ -161,8 +162,15 @@ class OneModelAnswering(AnsweringStage):
         return [*super().inputs(), model]
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
-        is_for_training = resources.strategy != "ddp" or resources.context_parallel > 1
-        return ["It trains nothing, so each rank holds the whole model and answers some of the rows."] * is_for_training
+        if resources.tensor_parallel == 1 and (resources.strategy != "ddp" or resources.context_parallel > 1):
+            return ["It trains nothing, so each rank holds the whole model and answers some of the rows."]
+        return []
+
+    def extra_devices(self, resources: Resources, device_type: str) -> int:
+        return super().extra_devices(resources, device_type) + check_tensor_parallel(resources, device_type)
+
+    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
+        return replace(super().vllm_plan(context, model, encoder), tensor_parallel=context.resources.tensor_parallel)
 
     def splits_read(self, context: Context) -> list[str]:
         return ["train"]
@@ -193,10 +201,12 @@ class OneModelAnswering(AnsweringStage):
         return Answers(prompts * each, longest, self.generation.max_new_tokens, each)
 
     def _sized(self, survey: Survey, context: Context, prompts: int, longest: int) -> Survey:
+        from burnish.engine.vllm_choice import check_heads
         from burnish.kinds.sizing import anatomy_of, with_second_models
         from burnish.training.workload import Workload
 
-        model = anatomy_of(context.model(self.model))
+        check_heads(source := context.model(self.model), context.resources.tensor_parallel)
+        model = anatomy_of(source)
         work = Workload(model, answers=self.asked(prompts, longest), is_measured=self.product() is Product.evaluation)
         return with_second_models(replace(survey, workload=work), self, context)
 

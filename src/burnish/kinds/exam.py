@@ -118,6 +118,8 @@ class Exam:
 
     def _loss(self) -> None:
         limit, kept, left_out = context_length(load_config(self.source)), [], 0
+        if (is_split := self.context.resources.tensor_parallel > 1) and limit:
+            limit -= 1  # vLLM adds a token to what it scores
         for split, record in self._rows():
             if not serves(shape_of(record), "demonstrations"):
                 raise SettingError(("metrics",), f"has loss, and {self.stage.data} has rows without an answer.")
@@ -133,11 +135,20 @@ class Exam:
             raise SettingError(("metrics",), f"has loss, and {self.stage.model} can read none of the rows whole.")
         if left_out:
             self.note(f"The loss leaves out {left_out} rows that the model cannot read whole.")
-        reader, all_sequences = self._reader(self.stage.model), [one for *_, sequences in kept for one in sequences]
-        losses = iter(self._shared("loss", all_sequences, reader.losses))
+        read = self._losses_by_vllm if is_split else self._reader(self.stage.model).losses
+        losses = iter(self._shared("loss", [one for *_, sequences in kept for one in sequences], read))
         for split, row, sequences in kept:
             total = sum(next(losses) for _ in sequences)
             self._add(split, "loss", row, total / sum(map(count_targets, sequences)), is_cost=True)
+
+    def _losses_by_vllm(self, sequences: Sequence[encoder.Sequence]) -> Iterator[float]:
+        plan = self.stage.vllm_plan(self.context, self.stage.model, self.encoder)
+        sampler = plan.start_scoring(max(len(one.input_ids) for one in sequences) + 1)
+        assert sampler is not None, "a split model has no other sampler"
+        with closing(sampler):
+            for one, reply in zip(sequences, sampler.score([one.input_ids for one in sequences]), strict=True):
+                scored = zip(reply.log_probs, one.labels[1:], strict=True)
+                yield -sum(log_prob for log_prob, label in scored if label != encoder.IGNORED)
 
     def _shared(
         self, what: str, items: Sequence[encoder.Sequence], read: Callable[[Any], Iterator[float]]

@@ -14,6 +14,7 @@ from burnish.kinds.context import Context
 from burnish.kinds.stage import ORIGIN, Input, Product, Survey
 from burnish.scoring.measurement import ANSWERS, SCORES
 from burnish.scoring.settings import SOLUTION, Benchmark, Judge, Reward
+from burnish.settings import Resources
 
 if TYPE_CHECKING:
     from burnish.models.hardware import Hardware
@@ -120,6 +121,14 @@ class MeasuredModel(Measuring, OneModelAnswering):
     def inputs(self) -> list[Input]:
         model = Input(("model",), self.model, MODELS, with_training_data=True, with_origin="kl" in self.metrics)
         return [model if one.key == ("model",) else one for one in super().inputs()]
+
+    def check_resources(self, resources: Resources, device_type: str) -> list[str]:
+        if resources.tensor_parallel > 1 and "kl" in self.metrics:
+            raise SettingError(
+                ("resources", "tensor_parallel"),
+                "does not go with the metric kl, which needs two whole models on one device. Remove one of them.",
+            )
+        return super().check_resources(resources, device_type)
 
     def hardware_for(self, context: Context, model: str) -> "Hardware":
         """Hold the measured model, and those it is compared with, as their files are: those weights are what ships."""

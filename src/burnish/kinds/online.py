@@ -57,7 +57,7 @@ class OnlineStage(GeneratingStage, TrainingStage):
             remarks.append(f"It uses the built-in sampler, since {reason}.")
         if resources.strategy == "fsdp":
             remarks.append("While it samples, each rank holds the whole model.")
-        if (resources.tensor_parallel or 1) > 1:
+        if resources.tensor_parallel > 1:
             remarks.append("It does not use `tensor_parallel`, which is for stages that train nothing.")
         return remarks
 

@@ -72,7 +72,10 @@ def devices_for(stage: Stage, resources: Resources) -> tuple[list[Device], int]:
     checked(stage, resources, found[0].type)
     extra = stage.extra_devices(own, found[0].type) + own.ranks - 1
     if extra >= len(found) and found[0].type != "cpu":
-        name = "sampler_devices" if own.ranks == 1 else "devices" if own.nodes == 1 else "nodes"
+        if own.ranks == 1:
+            name = "sampler_devices" if own.sampler_devices else "tensor_parallel"
+        else:
+            name = "devices" if own.nodes == 1 else "nodes"
         raise SettingError(
             ("resources", name),
             f"is {getattr(own, name)}, for which the stage needs {extra + 1} devices. This machine has {len(found)}.",

@@ -64,9 +64,10 @@ class Fit:
     def _offer(self, change: Change) -> str:
         effect = "This alters its results" if change.settings else "Its results stay the same"
         said = f"With {change} it needs about {size(change.memory.needed)}. {effect}."
-        ranks = self.context.resources.model_copy(update=change.resources).ranks
-        if self.context.device == "cuda" and 0 < len(self.here) < ranks:
-            return f"{said} That takes {ranks} GPUs, and this machine has {len(self.here)}."
+        resources = self.context.resources.model_copy(update=change.resources)
+        gpus = max(resources.ranks, change.resources.get("tensor_parallel", 1))
+        if self.context.device == "cuda" and 0 < len(self.here) < gpus:
+            return f"{said} That takes {gpus} GPUs, and this machine has {len(self.here)}."
         return f"{said} {self._of_ram(change.memory)}".rstrip()
 
     def _of_ram(self, memory: Memory) -> str:

@@ -62,13 +62,12 @@ def _training(rank: Holdings, vllm: float) -> float:
 
 def _answering(work: Workload, hardware: Hardware, resources: Resources, capacity: int) -> float:
     answers, with_vllm = work.answers, resources.samples_with_vllm(hardware.device.type)
+    split = resources.sampler_devices or resources.tensor_parallel
 
     def answering(model: Anatomy, hardware: Hardware, beside: int = 0) -> float:
         size = hardware.dtype.itemsize
-        if with_vllm and model.vocabulary:
-            split = _tensor_parallel(model, work, hardware, resources, capacity, beside)
-            if answers is not None or split > 1:
-                return beside + _vllm_for(model, work, hardware, resources, capacity, split)
+        if with_vllm and model.vocabulary and (answers is not None or resources.tensor_parallel > 1):
+            return beside + _vllm_for(model, work, hardware, resources, capacity, split)
         if answers is None or not model.vocabulary:
             return beside + model.weights * size + activations.reading(model, 2 * hardware.batch_tokens, hardware)
         return beside + model.weights * size + activations.sampling(model, answers, resources.ranks, hardware)
@@ -80,17 +79,6 @@ def _answering(work: Workload, hardware: Hardware, resources: Resources, capacit
     origin = sum(one.weights * measuring(one).dtype.itemsize for one in work.held_as("origin"))
     first = answering(work.model, measuring(work.model), max(scorers, origin))
     return max([first, *(answering(one, hardware) for one in work.held_as("afterwards"))])
-
-
-def _tensor_parallel(
-    model: Anatomy, work: Workload, hardware: Hardware, resources: Resources, capacity: int, beside: int
-) -> int:
-    """Return the number of devices over which a stage that trains nothing will split the model."""
-    if given := resources.sampler_devices or resources.tensor_parallel:
-        return given
-    if hardware.device.type != "cuda" or not capacity or not work.can_split:
-        return 1
-    return _size(model, hardware).tensor_parallel_size(resources.devices, capacity - _CONTEXT - beside, capacity)
 
 
 def _vllm(work: Workload, hardware: Hardware, resources: Resources, capacity: int) -> float:
@@ -114,7 +102,7 @@ def _vllm_for(
 
 def _size(model: Anatomy, hardware: Hardware) -> ModelSize:
     size = hardware.dtype.itemsize
-    return ModelSize(model.weights * size, model.blocks * model.cached * size, model.heads)
+    return ModelSize(model.weights * size, model.blocks * model.cached * size)
 
 
 def training_footprint(job: Job, head: ModelHead, step_tokens: int, longest: int) -> Footprint:

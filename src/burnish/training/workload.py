@@ -57,7 +57,6 @@ class Workload:
     answers: Answers | None = None
     seconds: Sequence[Second] = ()
     is_measured: bool = False  # an evaluation holds its model in the type of its files
-    can_split: bool = True  # whether vLLM may split the model over devices, if it is not being trained
 
     def trained_with(self, **changes: Any) -> "Workload":
         assert self.training is not None
