@@ -20,7 +20,9 @@ WRITING = {
 }
 CONTINUING = {
     "output_type": "loglikelihood",
-    "doc_to_target": "start",
+    # Without it, the harness would also score the newline that ends the prompt, which no model was trained to predict.
+    "gen_prefix": '{"',
+    "doc_to_target": "key",
     "target_delimiter": "",
     "metric_list": [{"metric": "acc"}, {"metric": "perplexity"}],
 }
@@ -39,6 +41,7 @@ def write_task(root, name, fields):
             "choices": [" red.", " the", " I want"],
             "label": index % 3,
             "start": '{"thing"' if index % 3 else " red",
+            "key": "thing" if index % 3 else " red",
         }
         for index, row in enumerate(painting_rows()[:12])
     ]
