@@ -39,7 +39,7 @@ def replica_context(context: Context) -> Context | None:
     ranks_on = defaultdict(list)
     for rank, host in enumerate(hosts):
         ranks_on[host].append(rank)
-    lenders = {}
+    lenders: dict[int, list[int]] = {}
     for host, ranks in ranks_on.items():
         if len(ranks) % size:
             raise SettingError(
