@@ -13,7 +13,7 @@ import torch
 from engine.test_architectures import ARCHITECTURES, branching_sequences, gradient, padded, random_model
 from safetensors.torch import load_file
 from stage_runs import SHORT, Recorder, painting_pairs, painting_rows, reward_file, store
-from stages.test_methods import LIKES_RED, LORA, margin
+from stages.test_methods import LIKES_RED, LORA, ONE_LAYER, margin
 from stages.test_resuming import METHODS, stopped_after
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.models.llama import modeling_llama
@@ -204,14 +204,14 @@ def test_a_process_reward_model_finds_the_wrong_step(tmp_path, tuned):
         ("online_dpo", {"batch_size": 16, "trainer": {"num_train_epochs": 5}, "validation": {"keep": "last"}}),
         ("ppo", {"batch_size": 32, "trainer": {"num_train_epochs": 6, "kl_coef": 0.01}}),
         ("ppo", {"batch_size": 32, "trainer": {"num_train_epochs": 6, "kl_coef": 0.01}, "lora": LORA}),
-        ("ppo", {"batch_size": 32, "trainer": {"num_train_epochs": 6, "kl_coef": 0.01}, "train_layers": 1}),
+        ("ppo", {"batch_size": 32, "trainer": ONE_LAYER, "train_layers": 1}),
     ],
     ids=str,
 )
 def test_the_reward_rises(tmp_path, tuned, requests_data, kind, settings):
     reward_file(tmp_path, LIKES_RED)
     settings = settings | {"rewards": ["rewards.py:red"], "generation": SHORT}
-    settings["trainer"] = settings["trainer"] | {"learning_rate": 3e-3}
+    settings["trainer"] = {"learning_rate": 3e-3} | settings["trainer"]
     ran = run(kind, settings, tmp_path, base=tuned, data=requests_data)
     rewards = [point["reward"] for point in ran.reporter.points.values() if "reward" in point]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.15

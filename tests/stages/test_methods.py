@@ -14,6 +14,8 @@ from burnish.errors import BurnishError, SettingError
 from burnish.scoring.functions import Attempt
 
 LORA = {"r": 8, "lora_alpha": 32}
+# One layer learns more slowly than the whole model.
+ONE_LAYER = {"learning_rate": 1e-2, "num_train_epochs": 8, "kl_coef": 0.01}
 LIKES_RED = "def red(completions, **_):\n    return [float('red' in c[0]['content']) for c in completions]\n"
 
 
@@ -82,14 +84,14 @@ def test_bcos_loss_is_cross_entropy_about_the_midpoint_of_earlier_rewards(tmp_pa
         ("online_dpo", {"batch_size": 16, "trainer": {"num_train_epochs": 5}, "validation": {"keep": "last"}}),
         ("ppo", {"batch_size": 32, "trainer": {"num_train_epochs": 6, "kl_coef": 0.01}}),
         ("ppo", {"batch_size": 32, "trainer": {"num_train_epochs": 6, "kl_coef": 0.01}, "lora": LORA}),
-        ("ppo", {"batch_size": 32, "trainer": {"num_train_epochs": 6, "kl_coef": 0.01}, "train_layers": 1}),
+        ("ppo", {"batch_size": 32, "trainer": ONE_LAYER, "train_layers": 1}),
     ],
     ids=str,
 )
 def test_the_reward_rises(tmp_path, tuned, requests_data, kind, settings):
     reward_file(tmp_path, LIKES_RED)
     settings = settings | {"rewards": ["rewards.py:red"], "generation": SHORT}
-    settings["trainer"] = settings["trainer"] | {"learning_rate": 3e-3}
+    settings["trainer"] = {"learning_rate": 3e-3} | settings["trainer"]
     ran = run(kind, settings, tmp_path, base=tuned, data=requests_data)
     rewards = [point["reward"] for point in ran.reporter.points.values() if "reward" in point]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.15
