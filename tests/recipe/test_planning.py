@@ -2,13 +2,16 @@
 
 import re
 import shutil
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import pytest
+import torch
 from stage_runs import ROOT, context, painting_pairs, stage, store
 from transformers import GPT2Config
 
+from burnish.kinds import answering
 from burnish.kinds.advice import Adviser
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
@@ -131,6 +134,31 @@ def test_vllm_takes_its_share_of_the_device(memory):
     assert beside.device > 40 * GB + 2 * WEIGHTS > memory("grpo", settings, sampler="vllm", sampler_devices=1).device
 
 
+@pytest.mark.parametrize(("settings", "resources"), [(LORA, {}), (QLORA, {}), ({}, FSDP)])
+def test_vllm_is_sized_from_the_model_and_sleeps_during_a_step(memory, settings, resources):
+    small, large = (
+        memory("grpo", REWARDED | settings, capacity=size * GB, sampler="vllm", **resources) for size in (48, 80)
+    )
+    assert small == large
+    assert 2 * WEIGHTS < small.device < 48 * GB
+    long = REWARDED | settings | {"generation": {"max_new_tokens": 8000}}
+    asleep, without = (
+        memory("grpo", long, sampler=name, gradient_checkpointing=False, **resources) for name in ("vllm", "builtin")
+    )
+    assert 0 < asleep.device - without.device < 2 * GB
+
+
+def test_an_evaluation_counts_its_model_in_the_type_of_its_files(planned):
+    def weights(kind, stored, **resources):
+        _, given, work = planned(kind, REWARDED, resources)
+        work = replace(work, model=replace(work.model, stored=stored))
+        return memory_for(work, GPU, given.resources).device // WEIGHTS
+
+    assert weights("evaluate", torch.float32) >= 4
+    assert weights("evaluate", torch.bfloat16) == weights("sample", torch.float32) == 2
+    assert weights("evaluate", torch.float32, precision="bfloat16") == 2
+
+
 def test_ranks_on_a_cpu_add_up(memory):
     found = memory(hardware=CPU, devices=2)
     assert found.needed == pytest.approx(2 * found.device)
@@ -168,6 +196,18 @@ def test_the_advice_for_one_long_row_is_to_offload_and_then_to_spread_it(advice)
     long = {"max_length": 2**17}
     assert advice(80, "sft", long, **FSDP) == [{"activation_offloading": True}]
     assert advice(40, "sft", long, **FSDP)[-1]["context_parallel"] > 1
+
+
+def test_a_model_that_fits_no_device_is_evaluated_over_several(advice, memory, monkeypatch):
+    monkeypatch.setattr(answering, "find_spec", lambda _: True)
+    vllm = {"sampler": "vllm", "precision": "bfloat16"}
+    whole, halved = (memory("evaluate", REWARDED, tensor_parallel=size, **vllm) for size in (1, 2))
+    assert for_each_weight(whole, halved) == 1
+    large = partial(advice, kind="evaluate", model=LARGE, **vllm)
+    assert large(80, settings=REWARDED) == large(80, settings=REWARDED, devices=8) == [{"tensor_parallel": 2}]
+    # Three devices would hold it, and cannot share its 64 heads.
+    assert large(60, settings={"metrics": ["loss"]}, devices=6) == [{"devices": 4, "tensor_parallel": 4}]
+    assert large(80, settings={"metrics": ["kl"]}) == []
 
 
 def test_nothing_is_advised_that_would_be_refused(advice, memory):

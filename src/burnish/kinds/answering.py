@@ -17,6 +17,7 @@ from burnish.errors import Key, SettingError, under
 from burnish.kinds.context import Context
 from burnish.kinds.reading import ReadingStage
 from burnish.kinds.stage import BASE, Input, Product, Survey
+from burnish.kinds.tensor_parallel import check_tensor_parallel
 from burnish.plugins import Use
 from burnish.scoring.settings import Reward
 from burnish.settings import Resources
@@ -25,6 +26,7 @@ from burnish.storage import digest
 if TYPE_CHECKING:
     from burnish.data.encoder import Encoder
     from burnish.engine.vllm_choice import VllmPlan
+    from burnish.models.hardware import Hardware
     from burnish.scoring.answers import Prompt
     from burnish.scoring.functions import Attempt
     from burnish.scoring.reward_model import ModelReward
@@ -67,11 +69,15 @@ class GeneratingStage(ReadingStage):
     def extra_devices(self, resources: Resources, device_type: str) -> int:
         return super().extra_devices(resources, device_type) + check_sampler(resources, device_type)
 
+    def hardware_for(self, context: Context, model: str) -> "Hardware":
+        """Return the device and the precision in which the stage holds one of its frozen models."""
+        return context.hardware()
+
     def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
         from burnish.engine.vllm_choice import VllmPlan
 
-        machine = context.hardware(), context.resources, context.extra_devices
-        return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter)
+        machine = self.hardware_for(context, model), context.resources, context.extra_devices
+        return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter, context.team)
 
     def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
         from burnish.models.loading import context_length, load_config
@@ -122,9 +128,11 @@ class AnsweringStage(GeneratingStage):
         super().warm_up()
 
     def reward_model(self, context: Context, name: str) -> "ModelReward":
+        from burnish.models.hardware import release_unused_models
         from burnish.scoring.reward_model import ModelReward
 
-        hardware, shared = context.hardware(), context.resources.shared_prefix
+        release_unused_models()
+        hardware, shared = self.hardware_for(context, name), context.resources.shared_prefix
         return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter, context.team)
 
     def scorer(
@@ -154,8 +162,15 @@ class OneModelAnswering(AnsweringStage):
         return [*super().inputs(), model]
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
-        is_for_training = resources.strategy != "ddp" or resources.context_parallel > 1
-        return ["It trains nothing, so each rank holds the whole model and answers some of the rows."] * is_for_training
+        if resources.tensor_parallel == 1 and (resources.strategy != "ddp" or resources.context_parallel > 1):
+            return ["It trains nothing, so each rank holds the whole model and answers some of the rows."]
+        return []
+
+    def extra_devices(self, resources: Resources, device_type: str) -> int:
+        return super().extra_devices(resources, device_type) + check_tensor_parallel(resources, device_type)
+
+    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
+        return replace(super().vllm_plan(context, model, encoder), tensor_parallel=context.resources.tensor_parallel)
 
     def splits_read(self, context: Context) -> list[str]:
         return ["train"]
@@ -186,11 +201,21 @@ class OneModelAnswering(AnsweringStage):
         return Answers(prompts * each, longest, self.generation.max_new_tokens, each)
 
     def _sized(self, survey: Survey, context: Context, prompts: int, longest: int) -> Survey:
+        from burnish.engine.vllm_choice import check_heads
         from burnish.kinds.sizing import anatomy_of, with_second_models
         from burnish.training.workload import Workload
 
-        work = Workload(anatomy_of(context.model(self.model)), answers=self.asked(prompts, longest))
+        check_heads(source := context.model(self.model), context.resources.tensor_parallel)
+        model = anatomy_of(source)
+        work = Workload(model, answers=self.asked(prompts, longest), is_measured=self.product() is Product.evaluation)
         return with_second_models(replace(survey, workload=work), self, context)
+
+    def precision_key(self, context: Context, model: str) -> list[str]:
+        """Return the model's precision as part of a cache's key. The device's default adds nothing."""
+        dtype = self.hardware_for(context, model).dtype
+        if dtype == context.hardware().dtype:
+            return context.resources.chosen_precision()
+        return [str(dtype).removeprefix("torch.")]
 
     def scored_answers(
         self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int
@@ -214,7 +239,7 @@ class OneModelAnswering(AnsweringStage):
             generation.model_dump(),
             context.device,
             with_vllm,
-            *context.resources.chosen_precision(),
+            *self.precision_key(context, model),
         )
         longest = max(len(prompt.token_ids) for prompt in prompts) + generation.max_new_tokens
         kept = context.cache / "answers" / key
@@ -236,15 +261,16 @@ class OneModelAnswering(AnsweringStage):
     def sampler(self, context: Context, model: str, encoder: "Encoder", longest: int) -> Iterator[Sampler]:
         """It loads the model only when it is asked for something."""
         from burnish.engine.sampler import load_sampler
-        from burnish.models.hardware import keep_freed_memory
+        from burnish.models.hardware import keep_freed_memory, release_unused_models
 
         keep_freed_memory()
 
         @cache
         def loaded() -> Sampler:
+            release_unused_models()
             if vllm := self.vllm_plan(context, model, encoder).start(longest):
                 undo.callback(vllm.close)
-            hardware, shared = context.hardware(), context.resources.shared_prefix
+            hardware, shared = self.hardware_for(context, model), context.resources.shared_prefix
             sampler = vllm or load_sampler(context.model(model), encoder, hardware, shared, context.reporter)
             context.watch.start_working()
             return sampler

@@ -1,6 +1,7 @@
 """Measure one model as an evaluation's settings say. Importing this imports torch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -15,6 +16,7 @@ from burnish.kinds.context import Context
 from burnish.kinds.judging import duel_results, win_share
 from burnish.kinds.measuring import LONGER_WINS, PAIR_ACCURACY, UNREADABLE, WIN_RATE, MeasuredModel
 from burnish.kinds.stage import ORIGIN
+from burnish.models.hardware import release_unused_models
 from burnish.models.loading import (
     context_length,
     fit_to_tokenizer,
@@ -37,7 +39,7 @@ Answered = tuple[str, Attempt]
 class Exam:
     def __init__(self, stage: MeasuredModel, context: Context) -> None:
         self.stage, self.context, self.note = stage, context, context.reporter.note
-        self.source, self.hardware = context.model(stage.model), context.hardware()
+        self.source = context.model(stage.model)
         self.encoder = load_encoder(self.source, context.chat_for(stage.model))
         self.splits = stage.splits_read(context)
         self.found = Measurement(groups={column: {} for column in stage.by})
@@ -115,6 +117,8 @@ class Exam:
 
     def _loss(self) -> None:
         limit, kept, left_out = context_length(load_config(self.source)), [], 0
+        if (is_split := self.context.resources.tensor_parallel > 1) and limit:
+            limit -= 1  # vLLM adds a token to what it scores
         for split, record in self._rows():
             if not serves(shape_of(record), "demonstrations"):
                 raise SettingError(("metrics",), f"has loss, and {self.stage.data} has rows without an answer.")
@@ -130,11 +134,20 @@ class Exam:
             raise SettingError(("metrics",), f"has loss, and {self.stage.model} can read none of the rows whole.")
         if left_out:
             self.note(f"The loss leaves out {left_out} rows that the model cannot read whole.")
-        reader, all_sequences = self._reader(self.stage.model), [one for *_, sequences in kept for one in sequences]
-        losses = iter(self._shared("loss", all_sequences, reader.losses))
+        read = self._losses_by_vllm if is_split else self._reader(self.stage.model).losses
+        losses = iter(self._shared("loss", [one for *_, sequences in kept for one in sequences], read))
         for split, row, sequences in kept:
             total = sum(next(losses) for _ in sequences)
             self._add(split, "loss", row, total / sum(map(count_targets, sequences)), is_cost=True)
+
+    def _losses_by_vllm(self, sequences: Sequence[encoder.Sequence]) -> Iterator[float]:
+        plan = self.stage.vllm_plan(self.context, self.stage.model, self.encoder)
+        sampler = plan.start_scoring(max(len(one.input_ids) for one in sequences) + 1)
+        assert sampler is not None, "a split model has no other sampler"
+        with closing(sampler):
+            for one, reply in zip(sequences, sampler.score([one.input_ids for one in sequences]), strict=True):
+                scored = zip(reply.log_probs, one.labels[1:], strict=True)
+                yield -sum(log_prob for log_prob, label in scored if label != encoder.IGNORED)
 
     def _shared(
         self, what: str, items: Sequence[encoder.Sequence], read: Callable[[Any], Iterator[float]]
@@ -183,9 +196,10 @@ class Exam:
 
     def _benchmarks(self) -> None:
         stage, context = self.stage, self.context
-        harness = Harness(lambda: (self._load(stage.model), self.encoder.tokenizer), context.root, context.seed)
-        # The harness takes a task whole, so the ranks share the tasks.
-        found = context.team.share(range(len(stage.benchmarks)), lambda own: [self._benchmark(harness, i) for i in own])
+        vllm, indices = stage.vllm_plan(context, stage.model, self.encoder), range(len(stage.benchmarks))
+        with closing(Harness(partial(self._load, stage.model), vllm, context.root, context.seed)) as harness:
+            # The harness takes a task whole, so the ranks share the tasks.
+            found = context.team.share(indices, lambda own: [self._benchmark(harness, index) for index in own])
         for benchmark, series in zip(stage.benchmarks, found, strict=True):
             self.found.scores.setdefault(BENCHMARKS, {})[benchmark.name] = series
 
@@ -196,8 +210,11 @@ class Exam:
             context.cache / "benchmarks" / f"{digest(context.content_id(stage.model), self.encoder.digest)}.jsonl"
         )
         files = [context.file_id(file) for file in (*benchmark.files(), *stage.deps)]
-        machine = context.device, version("lm_eval"), *context.resources.chosen_precision()
-        key = digest(benchmark.model_dump(exclude={"metric", "label"}), files, context.seed, *machine)
+        machine = [context.device, version("lm_eval"), *stage.precision_key(context, stage.model)]
+        if context.resources.samples_with_vllm(context.device):
+            machine.append("vllm")
+        settings = benchmark.model_dump(exclude={"metric", "label", "allow_code_execution"})
+        key = digest(settings, files, context.seed, *machine)
         with under("benchmarks", index):
             if key not in memo.known:
                 metrics = harness.run(benchmark)
@@ -209,15 +226,16 @@ class Exam:
         return Series(**known[metric])
 
     def _load(self, name: str) -> Any:
-        source = self.context.model(name)
-        model = load_model(source, "language", self.hardware.dtype, self.hardware.device)
+        release_unused_models()
+        source, hardware = self.context.model(name), self.stage.hardware_for(self.context, name)
+        model = load_model(source, "language", hardware.dtype, hardware.device)
         fit_to_tokenizer(model, load_encoder(source, self.context.chat_for(name)))
         return model
 
     def _reader(self, name: str) -> Reader:
         model = self._load(name)
         engine = accelerate(model, self.context.reporter) if self.context.resources.shared_prefix else None
-        return Reader(model, engine, 2 * self.hardware.batch_tokens)
+        return Reader(model, engine, 2 * self.context.hardware().batch_tokens)
 
 
 def _as_prompt(record: Record) -> Record:

@@ -11,11 +11,13 @@ from burnish.data.records import View, prompt_key, questions
 from burnish.errors import Key, SettingError, UserError, suggest, under
 from burnish.kinds.answering import AnsweringStage, OneModelAnswering
 from burnish.kinds.context import Context
-from burnish.kinds.stage import Input, Product, Survey
+from burnish.kinds.stage import ORIGIN, Input, Product, Survey
 from burnish.scoring.measurement import ANSWERS, SCORES, Measurement
 from burnish.scoring.settings import SOLUTION, Benchmark, Judge, Reward
+from burnish.settings import Resources
 
 if TYPE_CHECKING:
+    from burnish.models.hardware import Hardware
     from burnish.training.workload import Answers
 
 HeldOut = Literal["validation", "test"]
@@ -103,7 +105,7 @@ class Measuring(AnsweringStage):
 
         for index, benchmark in enumerate(self.benchmarks):
             with under("benchmarks", index):
-                check_task(benchmark)
+                check_task(benchmark, root)
         super().verify(root)
 
     def filled_splits(self, context: Context, splits: Sequence[HeldOut]) -> list[HeldOut]:
@@ -124,6 +126,22 @@ class MeasuredModel(Measuring, OneModelAnswering):
         from burnish.kinds.exam import Exam
 
         return Exam(self, context).take()
+
+    def check_resources(self, resources: Resources, device_type: str) -> list[str]:
+        if resources.tensor_parallel > 1 and "kl" in self.metrics:
+            raise SettingError(
+                ("resources", "tensor_parallel"),
+                "does not go with the metric kl, which needs two whole models on one device. Remove one of them.",
+            )
+        return super().check_resources(resources, device_type)
+
+    def hardware_for(self, context: Context, model: str) -> "Hardware":
+        """Hold the measured model, and those it is compared with, as their files are: those weights are what ships."""
+        from burnish.models.weight_files import stored_dtype
+
+        if model not in (self.model, ORIGIN, self.judge and self.judge.against):
+            return context.hardware()
+        return context.hardware().for_measuring(stored_dtype(context.model(model)), context.resources.precision)
 
     def splits_read(self, context: Context) -> list[str]:
         splits = self.filled_splits(context, self.splits)

@@ -1,9 +1,10 @@
 """What the device at hand is good at."""
 
 import ctypes
+import gc
 import platform
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -20,6 +21,7 @@ class Hardware:
     checkpointing: bool  # trade a second forward pass for activation memory, unless the recipe says otherwise
     batch_tokens: int  # distinct tokens in a micro-batch
     cached_tokens: int | None  # in a sampler's cache. On a GPU it is sized from the memory that is free.
+    float16: bool = False  # only for a model that is measured in the type of its files
 
     @classmethod
     def named(cls, device: str, precision: Precision = "auto") -> "Hardware":
@@ -39,7 +41,15 @@ class Hardware:
     @property
     def dtype(self) -> torch.dtype:
         """The type of weights that are not being trained."""
+        if self.float16:
+            return torch.float16
         return torch.bfloat16 if self.bfloat16 else torch.float32
+
+    def for_measuring(self, stored: torch.dtype, precision: Precision) -> "Hardware":
+        """Return the hardware that holds weights of that type unrounded, unless the user has chosen a precision."""
+        if precision != "auto" or not self.bfloat16:
+            return self
+        return replace(self, bfloat16=stored == torch.bfloat16, float16=stored == torch.float16)
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
@@ -48,6 +58,12 @@ class Hardware:
 def free_memory(device: torch.device) -> int:
     """Return the bytes that this process can still use on a GPU, counting those that PyTorch holds in reserve."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def release_unused_models() -> None:
+    """Free the models that are no longer used. A model and its engine refer to each other, so only `gc` can."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def keep_freed_memory() -> None:

@@ -8,8 +8,8 @@ from burnish.settings import Resources, SaveDtype
 from burnish.training.anatomy import Anatomy
 
 # How a second model is held: frozen and whole on each rank; frozen, and sharded where the first is; trained beside
-# the first; or loaded only once the first has gone.
-Role = Literal["scorer", "companion", "critic", "afterwards"]
+# the first; loaded only once the first has gone; or beside the first for its KL, once the scorers have gone.
+Role = Literal["scorer", "companion", "critic", "afterwards", "origin"]
 
 
 class Second(NamedTuple):
@@ -56,6 +56,7 @@ class Workload:
     training: Training | None = None
     answers: Answers | None = None
     seconds: Sequence[Second] = ()
+    is_measured: bool = False  # an evaluation holds its model in the type of its files
 
     def trained_with(self, **changes: Any) -> "Workload":
         assert self.training is not None
@@ -68,7 +69,7 @@ class Workload:
         return size * self.model.weights
 
     def uses_vllm(self, resources: Resources, device_type: str) -> bool:
-        can_follow = self.training is None or (resources.strategy == "ddp" and not self.training.is_quantised)
+        can_follow = self.training is None or (resources.strategy != "deepspeed" and resources.context_parallel == 1)
         return self.answers is not None and can_follow and resources.samples_with_vllm(device_type)
 
     def held_as(self, *roles: Role) -> list[Anatomy]:
