@@ -67,7 +67,7 @@ def _named_in_git(root: Path) -> set[str]:
     grep = ("grep", "--no-color", "--no-line-number", "--no-column", "-ahoE", "-e", r"[0-9a-f]{32}(\.dir)?")
     return {
         line
-        for where in (["--untracked"], ["--cached"], *batches)
+        for where in (["--untracked", "--no-exclude-standard"], ["--cached"], *batches)
         for line in _git_lines(root, *grep, *where, "--", *_POINTERS)
     }
 
