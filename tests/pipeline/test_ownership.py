@@ -33,7 +33,7 @@ def test_clean_deletes_only_old_results_that_nothing_else_holds(shell):
             repo.add(str(root / path))
 
     shell.write(RECIPE, COPY)
-    names = ["old", "stashed", "stashed untracked", "staged", "in a folder"]
+    names = ["old", "stashed", "stashed untracked", "staged", "ignored", "in a folder"]
     for name in names:
         shell.write(f"source/{name}", f"data {name}")
     shell("burnish", "plan")
@@ -54,6 +54,9 @@ def test_clean_deletes_only_old_results_that_nothing_else_holds(shell):
             shell("git", "stash", "--include-untracked")
     shell("git", "rm", "--force", "forgotten.dvc")
     (shell.root / "staged.dvc").unlink()
+    shell.write("ignored", "data ignored")
+    add(shell.root, "ignored")
+    shell.write(".git/info/exclude", "ignored.dvc")
     other = Shell(shell.home / "other")
     other.write("folder/one", "data in a folder")
     other.write("single", "data of another project")
