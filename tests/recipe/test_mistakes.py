@@ -35,6 +35,7 @@ MISTAKES = [
     ("  sft: ", "  base:", "4: stages.base takes the name of the recipe's model."),
     ("  ship:", "  a/b: ", "13: stages.a/b cannot name a DVC stage."),
     ("  ship:", "  eval:", '13: this is not valid YAML: found duplicate key "eval".'),
+    ("model: model", "model:\xa0model", "2: this is not valid YAML: mapping values are not allowed here. Line 1 has a no-break space"),
     ("keep: pairs}", "keep: pairs", "6: this is not valid YAML"),
     ("    model: sft", "    model: stf", "9: stages.dpo.model is stf, which is not a stage, a folder or a Hub id. Did you mean sft?"),
     ("    model: sft", "    model: judge", "9: stages.dpo.model is judge, which makes a reward model. It must be a model: sft, dpo, grpo."),

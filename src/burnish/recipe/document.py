@@ -1,5 +1,6 @@
 """A recipe's text as data, with the line of every key."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,14 @@ from burnish.secrets import redact, variable_in
 def parse_yaml(text: str) -> Any:
     """YAML 1.2, as DVC reads it. Under 1.1, `1e-5` is text and `no` is false."""
     return yaml_reader().load(text)
+
+
+def _no_break_hint(text: str) -> str:
+    """Point to a no-break space, as in text from a web page. YAML reads it as a letter, and blames another line."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if re.search(r"(^ *-?|:)\N{NO-BREAK SPACE}", line):
+            return f" Line {number} has a no-break space, where YAML needs a plain one."
+    return ""
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class Document:
             mark = getattr(error, "problem_mark", None)
             place = f"{self.name}:{mark.line + 1}" if mark else self.name
             problem = str(getattr(error, "problem", None) or error).split(" with value")[0].splitlines()[0]
-            raise UserError(f"{place}: this is not valid YAML: {problem}.") from error
+            raise UserError(f"{place}: this is not valid YAML: {problem}.{_no_break_hint(self.text)}") from error
         if not isinstance(data, dict):
             raise UserError(f"{self.name} is not a recipe: it needs the keys `model` and `stages`.")
         for number, line in enumerate(self.text.splitlines(), 1):
