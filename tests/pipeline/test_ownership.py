@@ -1,10 +1,10 @@
-"""`clean` and `restore` leave alone what belongs to the user, to other recipes and to other projects."""
+"""`clean`, `restore` and tries leave alone what belongs to the user, to other recipes and to other projects."""
 
 import os
 import shutil
 
 import pytest
-from workspaces import Shell
+from workspaces import SHORT_CHAIN, Shell
 
 from burnish.errors import BurnishError
 from burnish.recipe.workspace import Workspace
@@ -84,6 +84,13 @@ def test_clean_deletes_only_old_results_that_nothing_else_holds(shell):
     clean(shell)
     assert before - cached(shell.root) == {"data old"}
     assert [shell.read(path) for path in notes] == ["mine"] * 4
+
+
+def test_a_try_changes_no_stage_that_shares_the_setting(shell):
+    shell.write(RECIPE, SHORT_CHAIN.replace("sft:  {", "sft: &sft {") + "  dpo: {<<: *sft, name: dpo, after: sft}\n")
+    shell("burnish", "run", "--try", "--set", "sft.beta=0.5")
+    (weights,) = shell.root.glob("out/toy/.tries/dpo*/model/weights.txt")
+    assert weights.read_text() == "a b sft=0.5 dpo=0.1"
 
 
 def test_restore_reverts_what_other_recipes_use_only_when_told(shell):
