@@ -54,6 +54,19 @@ def reconcile(registry: ProjectRegistry, name: str, for_gate: bool = False, is_n
     registry.publish(name)
 
 
+def refresh_receipts(registry: ProjectRegistry, name: str) -> None:
+    """Make the receipts lead to the champion's weights, for a command that may overwrite a model but runs no gate.
+
+    After `git pull` the weights may not be here yet. A receipt from an earlier burnish names a stage's folder.
+    """
+    try:
+        if (record := read_or_adopt(registry, name)) and record.champion is not None:
+            registry.check_out(record, record.champion, WEIGHTS)
+            point_receipts(registry.root)
+    except BurnishError as error:  # nothing is judged or shipped, so the command can go on
+        registry.note(f"The `path` in the receipt of {name} may not lead to the champion. {error}")
+
+
 def read_or_adopt(registry: ProjectRegistry, name: str) -> ChampionRecord | None:
     """Return the record. If there is none, as in a workspace from an earlier burnish, make it from MLflow."""
     if read_record(registry.root, name) is None and registry.mlflow.versions(name):

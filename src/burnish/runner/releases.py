@@ -1,6 +1,6 @@
 """A recipe's released models: find, check, roll back and reconcile them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from burnish.errors import UserError
 from burnish.kinds.stage import Product, Stage
@@ -8,8 +8,15 @@ from burnish.recipe.graph import Graph
 from burnish.recipe.spec import Spec
 from burnish.runner import repository
 from burnish.runner.project_registry import ProjectRegistry
-from burnish.runner.receipts import lock_receipts, point_receipts
-from burnish.runner.reconciling import adopt_registry, overrule_registry, read_or_adopt, reconcile, require_current
+from burnish.runner.receipts import RECEIPT, lock_receipts, point_receipts, read_receipt
+from burnish.runner.reconciling import (
+    adopt_registry,
+    overrule_registry,
+    read_or_adopt,
+    reconcile,
+    refresh_receipts,
+    require_current,
+)
 from burnish.runner.recovery import alone_in
 from burnish.runner.remote import Remote
 from burnish.tracking.champions import WEIGHTS, read_record
@@ -26,14 +33,21 @@ def check_registry(graph: Graph, steps: Iterable[str]) -> None:
         require_supported_registry()
 
 
-def check_champions(graph: Graph, steps: Iterable[str], remote: Remote, note: Callable[[str], None]) -> None:
-    """Reconcile before any training. MLflow being down holds nothing up: the gate reconciles again when it runs."""
-    registry = ProjectRegistry(graph.recipe.workspace, graph.recipe.name, note, remote)
-    for step in (graph.steps[name] for name in steps if graph.steps[name].stage.product() is Product.release):
-        try:
-            reconcile_stage(registry, step.spec, step.stage)
-        except MlflowUnavailable as error:
-            note(str(error))
+def check_champions(graph: Graph, steps: Collection[str], remote: Remote, note: Callable[[str], None]) -> None:
+    """Reconcile the gates among `steps` before any training, and refresh the receipts of the others.
+
+    MLflow being down holds nothing up: a gate reconciles again when it runs.
+    """
+    workspace = graph.recipe.workspace
+    registry = ProjectRegistry(workspace, graph.recipe.name, note, remote)
+    for step in (step for step in graph.steps.values() if step.stage.product() is Product.release):
+        if step.name in steps:
+            try:
+                reconcile_stage(registry, step.spec, step.stage)
+            except MlflowUnavailable as error:
+                note(str(error))
+        elif (receipt := read_receipt(workspace.root / step.spec.folder / RECEIPT)) and receipt["version"]:
+            refresh_receipts(registry, receipt["name"])
 
 
 def reconcile_stage(registry: ProjectRegistry, spec: Spec, stage: Stage) -> None:

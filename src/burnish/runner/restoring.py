@@ -21,6 +21,7 @@ from burnish.runner.objects import Objects
 from burnish.runner.planning import checked_graph
 from burnish.runner.recipe_files import other_readers
 from burnish.runner.recovery import alone_in
+from burnish.runner.releases import check_champions
 from burnish.runner.remote import Remote
 from burnish.runner.repository import git, read_lock
 from burnish.runner.session import record_plan, write_plan_files
@@ -39,7 +40,7 @@ def restore(
         steps = {
             name: one for name, one in run.record.steps.items() if one.outs and one.product != Product.release.name
         }
-        _require_outputs(run, steps, objects, Remote(workspace, note))
+        _require_outputs(run, steps, objects, remote := Remote(workspace, note))
         files = _changed_files(run, root, note)
         readers = other_readers(workspace, files, run.record.file)
         if not reverts_shared:
@@ -62,6 +63,7 @@ def restore(
             also = f" This also changes {', '.join(readers[path])}." if path in readers else ""
             note(f"Restored {path}.{also}")
         write_plan_files(graph, note)
+        check_champions(graph, (), remote, note)
         entries = {
             name: _put_back(graph, graph.steps[name], one, objects)
             for name, one in steps.items()

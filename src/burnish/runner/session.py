@@ -112,6 +112,7 @@ def plan_recipe(workspace: Workspace, file: Path, note: Callable[[str], None]) -
     with alone_in(workspace, note):
         graph = checked_graph(workspace, file, note)
         write_plan_files(graph, note)
+        check_champions(graph, (), Remote(workspace, note), note)
     return workspace.relative(dvc_path(graph))
 
 
