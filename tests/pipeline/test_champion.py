@@ -64,6 +64,8 @@ def test_the_champion_travels_with_a_clone_and_leaves_it_clean(shell):
     assert "version 2" in clone(*RUN, "--set", "sft.beta=0.9")
     clone.commit()
     shell("git", "pull", "--quiet", "../clone")
+    shell(*RUN, "--stage", "sft")
+    assert shipped_weights(shell) == "sft=0.9", "also without the gate, the receipt leads to the new champion"
     assert "everything is up to date" in shell(*RUN)
     assert shell("git", "status", "--porcelain") == ""
     assert (shipped_weights(shell), registered(shell), shell.dvc_stale()) == ("sft=0.9", 2, [])
@@ -90,6 +92,34 @@ def test_what_follows_a_release_runs_after_every_rollback(shell):
     deployed = shell.read("out/toy/ship/manifest.json")
     shell("burnish", "restore", "1", "--set-aside")
     assert (shipped_weights(shell), shell.read("out/toy/ship/manifest.json")) == ("sft=0.9", deployed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dep", ["out/toy/release/receipt.json", "out/toy/release"])
+def test_so_does_another_recipe_that_reads_the_receipt(shell, dep):
+    shell(*RUN)
+    shell(*RUN, "--set", "sft.beta=0.9")
+    ship = SHIP.replace("reads: [release]", f"deps: [{dep}]")
+    ship = ship.replace("$BURNISH_IN_RELEASE", "out/toy/release/receipt.json")
+    shell.write("params/deploy.yaml", f"model: base-model\nstages:\n{ship}")
+    for to in "121":
+        shell("burnish", "rollback", "--to", to)
+        shell(*RUN, "params/deploy.yaml")
+        assert shell.read("../production").strip() == f'"version": {to},'
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["new store", "no .burnish"])
+def test_a_run_without_the_old_store_still_refuses_a_worse_model(shell, loss):
+    shell(*RUN)
+    if loss == "new store":
+        shell.env["MLFLOW_TRACKING_URI"] = f"sqlite:///{shell.home}/new.db"
+    else:
+        shutil.rmtree(shell.root / ".burnish")
+    shell("burnish", "export", "champion", "../exported")
+    assert shell.read("../exported/weights.txt").strip() == "sft=0.8"
+    assert "Version 1 of toy stays the champion" in shell(*RUN, "--set", "sft.beta=0.4")
+    assert shipped_weights(shell) == "sft=0.8"
 
 
 def test_a_moved_workspace_exports_while_read_only_what_clean_has_left(shell):

@@ -70,13 +70,21 @@ class Graph:
         """Return the releases, and the steps after them that run no model. No cache may stand in for those."""
         after: set[str] = set()
         for name, step in self.steps.items():
-            if step.stage.product() is Product.release or after.intersection(step.needs):
+            if step.stage.product() is Product.release or after.intersection(step.needs) or self._reads_receipt(step):
                 after.add(name)
         return [
             name
             for name, step in self.steps.items()
             if name in after and (step.stage.product() is Product.release or not step.stage.uses_device)
         ]
+
+    def _reads_receipt(self, step: Step) -> bool:
+        """Return whether the step's deps hold a receipt or its folder, as when one recipe deploys another's release."""
+        root, receipt = self.recipe.workspace.root, Product.release.output
+        paths = (root / path for path in step.spec.deps)
+        return any(
+            one.match(f"out/*/*/{receipt}") or (one.match("out/*/*") and (one / receipt).exists()) for one in paths
+        )
 
     def steps_of(self, stage: str) -> list[str]:
         return [name for name, step in self.steps.items() if step.spec.stage == stage]
