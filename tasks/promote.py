@@ -113,7 +113,7 @@ class Promote(Stage, Gate):
         )
 
     def _choose(self, results: dict[str, Any], context: Context) -> tuple[str, str, str]:
-        """On validation, so that the winner's figure on the test split is not flattered by the choice."""
+        """Return the split, the metric and the best model. Choosing on validation keeps its test score unbiased."""
         evaluation = context.stages.get(self.evaluation)
         first = (
             evaluation.metric_names()
@@ -161,7 +161,7 @@ class Promote(Stage, Gate):
         split = next(iter(evaluation.filled_splits(context, ("test", "validation"))), BENCHMARKS)
         is_apart = split == "test" and verdict.metric in results.get("validation", {}).get(best, {})
         if len(evaluation.models) > 1 and not is_apart:
-            context.reporter.note("The candidate is chosen and judged on the same rows, which flatters it.")
+            context.reporter.note("The candidate is chosen and judged on the same rows, so its score is optimistic.")
         changed = {"by": [], "splits": ["test" if split == BENCHMARKS else split]}
         outputs = context.path(self.evaluation).parent
         contest = verdict.contest = Contest(

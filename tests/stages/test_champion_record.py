@@ -336,6 +336,13 @@ def test_small_losses_do_not_add_up_past_the_margin(project, renewed):
     assert project.night(0.81, 1000, margin=0.045)["outcome"] == "promoted"
 
 
+@pytest.mark.slow
+def test_sixty_nights_of_tiny_losses_stop_at_the_margin(project):
+    for night in range(60):
+        project.night(round(0.85 - 0.002 * night, 3), 1000, margin=0.03)
+    assert 0.82 <= float(project.shipped().removeprefix("sft=")) < 0.85
+
+
 def test_a_record_that_git_ignores_is_reported(project):
     project.night(0.6)
     write_text(project.root / ".gitignore", "champions\n")
