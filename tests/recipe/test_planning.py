@@ -236,7 +236,9 @@ def test_check_plans_for_gpus_that_are_not_here_from_a_config_alone(burnish):
     assert said.status == 0, said.err
     assert re.search(r"eval--sft +[\d.]+ GB of 80.0 GB +no rows were read, since small has no tokenizer", said.out)
     assert re.search(r"With `resources: {strategy: fsdp}` it needs about [\d.]+ GB. Its results stay the", said.out)
-    assert "would make it fit" in burnish("check", "--gpu-memory", 2).out
+    too_small = burnish("check", "--gpu-memory", 2).out
+    assert re.search(r"warning: sft may need .*\n.* would make it fit", too_small)
+    assert re.search(r"warning: eval--sft may need .*\n.* `tensor_parallel` can split the model", too_small)
     assert burnish("check", "--gpu-memory", 0).status == burnish("check", "--gpu-memory", "nan").status == 2
     assert "tokenizer" in burnish("check").err
 

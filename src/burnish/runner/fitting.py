@@ -11,6 +11,7 @@ from burnish.runner.display import size
 from burnish.training.footprint import Memory, memory_for
 
 _NOTHING_FITS = "No change of those that can run would make it fit. It takes a smaller model, or larger devices."
+_VLLM_SPLITS = "With the `vllm` extra and `sampler: vllm`, `tensor_parallel` can split the model over several GPUs."
 
 
 class Fit:
@@ -59,7 +60,12 @@ class Fit:
             return []
         check = partial(devices.checked, device_type=self.context.device)
         changes = Adviser(self.stage, self.context, self.work, self.hardware, self.capacity, check).advice()
-        return [self._offer(change) for change in changes] or [_NOTHING_FITS]
+        if changes:
+            return [self._offer(change) for change in changes]
+        could_be_split = self.context.device == "cuda" and self.work.training is None
+        if could_be_split and not self.context.resources.samples_with_vllm("cuda"):
+            return [_VLLM_SPLITS]
+        return [_NOTHING_FITS]
 
     def _offer(self, change: Change) -> str:
         effect = "This alters its results" if change.settings else "Its results stay the same"
