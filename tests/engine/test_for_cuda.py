@@ -131,6 +131,28 @@ def test_a_device_without_the_kernel_gets_the_blocks_and_a_remark():
     assert "attention kernel is not used, since it fails here" in layout.remarks.pop()
 
 
+@pytest.mark.parametrize(("completions", "uses_kernel"), [(8, True), (128, False)])
+def test_the_kernel_is_not_given_a_copy_of_a_long_prompt_for_each_of_many_completions(
+    monkeypatch, completions, uses_kernel
+):
+    monkeypatch.setattr(attention, "varlen_fault", lambda *_: None)
+    tree, calls = PrefixTree.of([np.array([*range(600), last]) for last in range(completions)]), []
+    layout, states = TreeLayout(tree, CPU), torch.randn(1, 1, len(tree.tokens), 8).bfloat16()
+    layout.branches = Branches(tree, CPU, lambda query, *_, **__: calls.append(query) or query)
+    layout.under(causal_mask_function)(Kernel(None, 0, None), states, states, states)
+    assert bool(calls) == uses_kernel
+    assert any("copy a long prompt's keys" in remark for remark in layout.remarks) != uses_kernel
+
+
+def test_running_out_of_memory_is_not_remembered_as_a_fault_of_the_kernel(monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(Branches, "__call__", exhausted)
+    with pytest.raises(torch.OutOfMemoryError):
+        varlen_fault(CPU, torch.bfloat16, 6, 3, 24)
+
+
 def test_the_kernel_can_first_be_tried_inside_a_checkpointed_layer():
     layout, states = TreeLayout(TREE, CPU), torch.randn(1, 2, len(TREE.tokens), 8).bfloat16().requires_grad_()
     attend, layout.branches = layout.under(causal_mask_function), Branches(TREE, CPU)

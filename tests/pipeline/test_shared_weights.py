@@ -1,6 +1,7 @@
 """Weights are stored once, and an edit in out/ is never taken for the original."""
 
 import hashlib
+import json
 import os
 import shutil
 from pathlib import Path
@@ -51,7 +52,8 @@ def is_sound(cache):
 def test_weights_are_stored_once_and_an_edit_in_place_is_set_aside_and_never_spreads(shell):
     shell.write(RECIPE, TWO_MODELS)
     workspace, original = Workspace(shell.root), "a b sft=0.1"
-    shell(*RUN)
+    shell(*RUN, "--set", "resources.precision=bfloat16")
+    assert json.loads(shell.read("out/toy/sft/manifest.json"))["precision"] == "bfloat16"
     assert stored(shell) == [original, f"{original} dpo=0.1"]
     small = (shell.root / "out/toy/sft/model/weights.txt").stat()
     assert (small.st_nlink, bool(small.st_mode & 0o200)) == (1, True)
@@ -68,6 +70,10 @@ def test_weights_are_stored_once_and_an_edit_in_place_is_set_aside_and_never_spr
     assert not (shell.home / "remote").exists()
     with pytest.raises(DamagedCache):
         objects.fetch(model, "out/toy/sft/model", shell.home / "fetched")
+    shell.write("params/another.yaml", TWO_MODELS)
+    refusal = shell("burnish", "export", "sft", str(shell.home / "exported"), status=1)
+    assert "edited in place" in refusal
+    assert "Using params/toy.yaml. `--recipe` chooses another." in refusal
 
     # Plain DVC checks the damaged object out as if it were the original. No stage may read that.
     shell.ran()

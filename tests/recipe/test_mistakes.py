@@ -28,6 +28,8 @@ MISTAKES = [
     ("    data: pairs", "    date: pairs", "10: stages.dpo.date is not a dpo setting. Did you mean data?"),
     ("    data: pairs\n", "", "7: stages.dpo.data is missing."),
     ("{path: rows", "{pth: rows", "3: stages.data.sources.0.pth is not a source setting. Did you mean path?"),
+    ("kind: sft,", "kind: sft, precision: float32,", "4: stages.sft.precision is not a sft setting. Put it under `resources`."),
+    ("kind: sft,", "kind: sft, resources: {save_dtype: float32},", "4: stages.sft.resources.save_dtype is a setting of the sft stage itself. Move it out of `resources`."),
     ("kind: sft,", "kind: sft, resources: {microbatch: 1},", "4: stages.sft.resources.microbatch is not a resources setting. Did you mean micro_batch?"),
     ("kind: sft,", "kind: sft, batch_size: 0,", "4: stages.sft.batch_size is 0. It should be greater than 0."),
     ("kind: sft,", "kind: stf,", "4: stages.sft.kind is 'stf', which is not a kind of stage. Did you mean sft?"),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from stage_runs import ROOT, context, painting_pairs, stage, store
+from stage_runs import ROOT, context, edit_json, painting_pairs, stage, store
 from transformers import GPT2Config
 
 from burnish.kinds import answering
@@ -241,6 +241,30 @@ def test_check_plans_for_gpus_that_are_not_here_from_a_config_alone(burnish):
     assert re.search(r"warning: eval--sft may need .*\n.* `tensor_parallel` can split the model", too_small)
     assert burnish("check", "--gpu-memory", 0).status == burnish("check", "--gpu-memory", "nan").status == 2
     assert "tokenizer" in burnish("check").err
+
+
+def test_check_plans_an_evaluation_for_the_type_in_which_its_model_will_be_saved(burnish):
+    shutil.copytree(SMALL, "small")
+    recipe = RECIPE.replace("[sft]", "[sft, wide, after]") + (
+        "  wide:  {kind: sft, data: data, batch_size: 64, save_dtype: float32}\n"
+        "  after: {kind: sft, data: data, batch_size: 64, model: wide}\n"
+    )
+    said = burnish("check", "--gpu-memory", 800, recipe=recipe).out
+    needs = {name: float(size) for name, size in re.findall(r"eval--(\w+) +([\d.]+) GB of", said)}
+    assert needs["sft"] + 2 * WEIGHTS / GB <= needs["wide"] == needs["after"]
+
+
+@pytest.mark.parametrize("setting", ["tensor_parallel", "sampler_devices"])
+def test_check_refuses_a_split_that_does_not_suit_the_key_heads(burnish, monkeypatch, setting):
+    monkeypatch.setattr(answering, "find_spec", lambda _: True)
+    shutil.copytree(SMALL, "small")
+    edit_json(Path("small/config.json"), num_attention_heads=40, hidden_size=5120)
+    recipe = RECIPE.replace("resources: {devices: 8}\n", "").replace(
+        "rewards:", f"resources: {{sampler: vllm, {setting}: 5}}, rewards:"
+    )
+    said = burnish("check", "--gpu-memory", 800, recipe=recipe)
+    assert f"{setting} is 5, and vLLM cannot split the 40 attention heads and 8 key heads" in said.err
+    assert "Choose from: 1, 2, 4, 8, 40." in said.err
 
 
 @pytest.fixture

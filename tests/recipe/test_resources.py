@@ -58,7 +58,7 @@ def test_what_cannot_be_honoured_is_refused(check, given, message):
         ("tensor_parallel: 2, sampler_devices: 2", REWARDED, "does not go with `sampler_devices`"),
         ("tensor_parallel: 2, sampler: vllm, devices: 3", REWARDED, "Make that a multiple of 2"),
         ("tensor_parallel: 2, sampler: vllm", "metrics: kl", "does not go with the metric kl"),
-        ("tensor_parallel: 3, sampler: vllm", REWARDED, "is 3, which does not divide the"),
+        ("tensor_parallel: 3, sampler: vllm", REWARDED, "is 3, and vLLM cannot split the"),
     ],
 )
 def test_a_split_that_cannot_be_made_is_refused(check, monkeypatch, resources, settings, message):

@@ -3,12 +3,15 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from burnish.cli.app import RecipeArgument, RecipeOption, RegisteredName, graph_of, to_stderr
 from burnish.errors import UserError
+
+if TYPE_CHECKING:
+    from burnish.recipe.graph import Graph
 
 Model = Annotated[str, typer.Argument(help="A stage, STAGE@RUN, base, champion, or a version such as v2.")]
 
@@ -17,6 +20,14 @@ class Engine(StrEnum):
     auto = "auto"
     vllm = "vllm"
     transformers = "transformers"
+
+
+def _graph_of(recipe: Path | None) -> "Graph":
+    """Read the recipe, and say which one that is if the command names none and there are several."""
+    graph = graph_of(recipe)
+    if recipe is None and len(graph.recipe.workspace.recipes()) > 1:
+        to_stderr(f"Using {graph.recipe.document.name}. `--recipe` chooses another.")
+    return graph
 
 
 def chat(
@@ -31,7 +42,7 @@ def chat(
     from burnish.runner.display import Display
     from burnish.runner.finished_models import finished_model
 
-    with finished_model(graph_of(recipe), model, name, Display(sys.stderr)) as found:
+    with finished_model(_graph_of(recipe), model, name, Display(sys.stderr)) as found:
         from burnish.cli.chatting import converse
 
         converse(found, system, temperature, max_new_tokens)
@@ -51,7 +62,7 @@ def serve(
     from burnish.runner.finished_models import finished_model
     from burnish.runner.serving import choose_engine, serve_model
 
-    graph, chosen, display = graph_of(recipe), choose_engine(engine.value), Display()
+    graph, chosen, display = _graph_of(recipe), choose_engine(engine.value), Display()
     with finished_model(graph, model, name, display) as found:
         serve_model(found, chosen, port, graph.recipe.workspace.state / "logs", display.say)
 
@@ -73,7 +84,7 @@ def export(
     if (folder is None) == (hub is None):
         raise UserError("Say where the model goes: give a folder or --hub ID, and not both.")
     target = folder and folder.absolute()
-    with finished_model(graph_of(recipe), model, name, Display(sys.stderr)) as found:
+    with finished_model(_graph_of(recipe), model, name, Display(sys.stderr)) as found:
         if target:
             export_to_folder(found, target, adapter)
         where = folder or export_to_hub(found, str(hub), adapter, public, to_stderr)

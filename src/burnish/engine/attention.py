@@ -127,7 +127,7 @@ class TreeLayout:
                 self.observe(key, value)
             # The kernel takes only half precision. A model in float32 is probed without autocast, and trained with it.
             if self.branches and value.dtype.itemsize == 2:
-                if (reason := _why_not_varlen(rule, kernel, query, key, value)) is None:
+                if (reason := _why_not_varlen(self.branches, rule, kernel, query, key, value)) is None:
                     return self.branches(query, key, value, kernel.scale)
                 self.remarks.add(f"The variable-length attention kernel is not used, since {reason}.")
             # One gather and a split, since each slice's backward would fill a tensor of the full size.
@@ -148,8 +148,10 @@ class TreeLayout:
 
 
 def _why_not_varlen(
-    rule: Rule, kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    branches: Branches, rule: Rule, kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> str | None:
+    if branches.copies_too_much:
+        return "it would copy a long prompt's keys for each of many completions"
     if isinstance(rule, Window):
         return f"a sequence is longer than a layer's window of {rule.size} tokens"
     if rule is not causal_mask_function:

@@ -12,6 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from burnish.engine.tree import PrefixTree
 
+# Each branch gets its own copy of its ancestors' keys and values. Past both limits, the copies would take more
+# memory than the rest of a layer.
+_MOST_COPIES_OF_A_KEY, _MOST_KEYS = 8, 2**16
+
 
 class Branches:
     """Each branch is a sequence whose keys are its ancestors and then itself. The kernel aligns their ends."""
@@ -23,6 +27,7 @@ class Branches:
         bounds = [torch.tensor([0, *accumulate(one)], dtype=torch.int32) for one in counts]
         self.bounds = [one.to(device, non_blocking=True) for one in bounds]
         self.longest, self.kernel = list(map(max, counts)), kernel
+        self.copies_too_much = len(self.keys) > max(_MOST_COPIES_OF_A_KEY * len(tree.tokens), _MOST_KEYS)
 
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
@@ -66,6 +71,8 @@ def varlen_fault(device: torch.device, dtype: torch.dtype, heads: int, key_heads
         try:
             found = Branches(tree, device)(states[0], states[1], states[2], None)
             ours, plain = ([x, *torch.autograd.grad(x.square().sum(), states)] for x in (found, expected))
+        except torch.OutOfMemoryError:
+            raise  # it says nothing about the kernel, and the answer is cached
         except (RuntimeError, TypeError, ValueError) as error:
             return f"it fails here ({str(error).splitlines()[0][:120]})"
     if all((a - b).float().norm() <= 0.03 * b.float().norm() for a, b in zip(ours, plain, strict=True)):

@@ -12,7 +12,7 @@ import torch
 from burnish.data.encoder import Encoder
 from burnish.engine.vllm_base import MAX_ANSWERS, MAX_PASS_TOKENS, Launch, VllmFailure, VllmSampler, on_all_ranks
 from burnish.engine.vllm_local import LocalVllm
-from burnish.engine.vllm_memory import ModelSize
+from burnish.engine.vllm_memory import ModelSize, can_split
 from burnish.engine.vllm_server import VllmServer
 from burnish.errors import SettingError
 from burnish.models.hardware import Hardware, release_unused_models
@@ -28,15 +28,26 @@ from burnish.team import Team
 SHARE_BESIDE_A_TRAINER, SHARE_ALONE = 0.3, 0.8
 
 
-def check_heads(source: ModelSource, tensor_parallel: int) -> None:
-    """Refuse a split that vLLM cannot make: it gives each device as many attention heads."""
-    heads = getattr(load_config(source).get_text_config(), "num_attention_heads", 0) if tensor_parallel > 1 else 0
-    if heads % tensor_parallel:
+def check_heads(source: ModelSource, devices: int, setting: str = "tensor_parallel") -> None:
+    """Refuse a split over that many devices if vLLM cannot make it. `setting` is the resource that asks for it."""
+    if devices <= 1 or not (
+        heads := getattr(config := load_config(source).get_text_config(), "num_attention_heads", 0)
+    ):
+        return
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    if not can_split(heads, key_heads, devices):
+        possible = [str(size) for size in range(1, heads + 1) if can_split(heads, key_heads, size)]
         raise SettingError(
-            ("resources", "tensor_parallel"),
-            f"is {tensor_parallel}, which does not divide the {heads} attention heads of "
-            f"{source.path or source.location}. Choose a number that does.",
+            ("resources", setting),
+            f"is {devices}, and vLLM cannot split the {heads} attention heads and {key_heads} key heads of "
+            f"{source.path or source.location} that way. Choose from: {', '.join(possible)}.",
         )
+
+
+def check_sampler_devices(source: ModelSource, resources: Resources, device_type: str) -> None:
+    """Refuse `sampler_devices` if vLLM cannot split the model over them. On a CPU it makes no split."""
+    if device_type == "cuda":
+        check_heads(source, resources.sampler_devices, "sampler_devices")
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,7 @@ class VllmPlan:
         if not self.resources.samples_with_vllm(self.hardware.device.type):
             return None
         check_heads(self.source, self.tensor_parallel)
+        check_sampler_devices(self.source, self.resources, self.hardware.device.type)
         together = self.team if follow else Team()
 
         def started() -> VllmSampler:

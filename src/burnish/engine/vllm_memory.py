@@ -19,10 +19,16 @@ _HEADROOM = 0.1
 _AT_START = _GB
 
 
+def can_split(heads: int, key_heads: int, devices: int) -> bool:
+    """Return whether vLLM can split attention evenly. Key heads are divided, or else each goes to several devices."""
+    return heads % devices == 0 and max(key_heads, devices) % min(key_heads, devices) == 0
+
+
 @dataclass(frozen=True)
 class ModelSize:
     weights: int  # bytes
     cache_per_token: int  # bytes
+    key_heads: int
 
     @classmethod
     def of(cls, source: ModelSource, dtype: torch.dtype) -> "ModelSize":
@@ -31,13 +37,14 @@ class ModelSize:
         config = model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         head_width = getattr(config, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
-        keys = head_width * (getattr(config, "num_key_value_heads", None) or heads)
-        cached = 2 * keys * getattr(config, "num_hidden_layers", 1)
-        return cls(model.num_parameters() * dtype.itemsize, cached * dtype.itemsize)
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        cached = 2 * head_width * key_heads * getattr(config, "num_hidden_layers", 1)
+        return cls(model.num_parameters() * dtype.itemsize, cached * dtype.itemsize, key_heads)
 
     def on_each_device(self, cached_tokens: int, tensor_parallel: int = 1) -> float:
         """Return the bytes that vLLM needs on each device, with a cache of that many tokens."""
-        return (self.weights + cached_tokens * self.cache_per_token) / tensor_parallel + OVERHEAD
+        cache = cached_tokens * self.cache_per_token / min(tensor_parallel, self.key_heads)
+        return self.weights / tensor_parallel + cache + OVERHEAD
 
     def memory_share(
         self, longest: int, answers: int, tensor_parallel: int, free: int, total: int, reserved: int = 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from burnish.models.rounding import narrow
+from burnish.models.rounding import round_on_load
 
 
 def rounded_for(
@@ -14,7 +14,7 @@ def rounded_for(
     """Round stored weights to `dtype` as `load_model` does, except those that `model` keeps in float32."""
     exact = {name for name, weight in model.named_parameters() if weight.dtype == torch.float32}
     for name, weight in weights:
-        yield name, weight if name in exact else narrow(weight, dtype)
+        yield name, weight if name in exact else round_on_load(weight, dtype)
 
 
 class CpuWeights:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
+from burnish.engine.vllm_memory import can_split
 from burnish.errors import UserError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Stage
@@ -109,8 +110,9 @@ class Adviser:
             return
         own = self.context.resources
         if self.work.training is None:
-            for size in (size for size in range(2, _IN_A_NODE + 1) if self.work.model.heads % size == 0):
-                yield from ({"tensor_parallel": size}, {"devices": size, "tensor_parallel": size})
+            for size in range(2, _IN_A_NODE + 1):
+                if can_split(self.work.model.heads, self.work.model.key_heads, size):
+                    yield from ({"tensor_parallel": size}, {"devices": size, "tensor_parallel": size})
             return
         in_a_node = own.devices if own.nodes > 1 else max(own.devices, _IN_A_NODE)
         for ranks in (own.ranks, *(2**power for power in range(own.ranks.bit_length(), MOST_RANKS.bit_length()))):

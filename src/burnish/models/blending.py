@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 from burnish.errors import UserError
-from burnish.models.rounding import narrow
+from burnish.models.rounding import round_on_load
 from burnish.models.source import ModelSource
 from burnish.models.weight_files import SHARD_BYTES, stored_dtype, write_shards
 from burnish.reporting import Reporter
@@ -72,7 +72,7 @@ def blend(
                 raise UserError(f"The merged weight {name} is not finite.")
             # A model in half precision keeps a few tensors in float32 on purpose.
             if all(x.itemsize <= widest.itemsize for x in tensors):
-                merged = narrow(merged, dtype)
+                merged = round_on_load(merged, dtype)
             yield {name: merged}
             reporter.progress(done, len(places[0]))
 

@@ -27,7 +27,13 @@ class Hardware:
     def named(cls, device: str, precision: Precision = "auto") -> "Hardware":
         """Describe a device of this machine, computing in the given precision."""
         if not device.startswith("cuda"):
-            return cls(torch.device(device), precision == "bfloat16", False, 768, 2**14)
+            return cls(
+                torch.device(device),
+                precision == "bfloat16",
+                checkpointing=False,
+                batch_tokens=768,
+                cached_tokens=2**14,
+            )
         if precision != "auto":
             return cls.planned(device, precision == "bfloat16")
         is_supported = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -36,7 +42,7 @@ class Hardware:
     @classmethod
     def planned(cls, device: str = "cuda", bfloat16: bool = True) -> "Hardware":
         """A CUDA device as it is described, which need not be here."""
-        return cls(torch.device(device), bfloat16, True, 8192, None)
+        return cls(torch.device(device), bfloat16, checkpointing=True, batch_tokens=8192, cached_tokens=None)
 
     @property
     def dtype(self) -> torch.dtype:

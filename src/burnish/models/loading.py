@@ -15,7 +15,7 @@ from transformers import (
 from burnish.data.chat import ChatFormat
 from burnish.data.encoder import Encoder
 from burnish.errors import UserError
-from burnish.models.rounding import narrow
+from burnish.models.rounding import round_on_load
 from burnish.models.source import ModelSource
 from burnish.models.weight_files import stored_dtype
 
@@ -56,7 +56,7 @@ def load_model(
             exact = dict(_load(source, head, stored)[0].named_parameters())
         for name, weight in model.named_parameters():
             if name not in fresh:
-                weight.data = narrow(exact[name].data, weight.dtype)
+                weight.data = round_on_load(exact[name].data, weight.dtype)
     return model.to(device)
 
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from burnish.errors import UserError
 from burnish.models.loading import ModelHead, is_reward_model, load_config, load_model
 from burnish.models.placing import blocks_of
-from burnish.models.rounding import narrow
+from burnish.models.rounding import round_on_load
 from burnish.models.source import ModelSource
 from burnish.models.weight_files import FLOAT_TYPES, stored_dtype, stored_tensors
 
@@ -29,9 +29,9 @@ def load_mapped(source: ModelSource, head: ModelHead, dtype: torch.dtype) -> Pre
     in_blocks = {weight for block in blocks_of(model) or () for weight in block.parameters()}
     for name, weight in model.named_parameters():
         if name in stored and FLOAT_TYPES.get(stored[name].get_dtype(), stored_type) != stored_type:
-            weight.data = narrow(stored[name][...], dtype)
+            weight.data = round_on_load(stored[name][...], dtype)
         elif weight not in in_blocks:
-            weight.data = narrow(weight.data, dtype)
+            weight.data = round_on_load(weight.data, dtype)
     model.config.dtype = dtype
     if stored_type != dtype:
         _compute_buffers_again(model, dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from transformers import PreTrainedModel
 
-from burnish.models.rounding import narrow
+from burnish.models.rounding import round_on_load
 
 
 def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList | None:
@@ -47,7 +47,7 @@ def place(
             if dtype != torch.float32 and weight.requires_grad and weight.dtype == torch.float32:  # an adapter's
                 weight.data = weight.data.to(device, copy=True)
             else:
-                weight.data = narrow(weight.data, rounded_to).to(device, dtype, copy=True)
+                weight.data = round_on_load(weight.data, rounded_to).to(device, dtype, copy=True)
 
     for block in blocks:
         move(block.parameters())

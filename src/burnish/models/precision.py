@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from burnish.models.placing import blocks_of
-from burnish.models.rounding import narrow
+from burnish.models.rounding import round_on_load
 
 Change = Callable[[torch.nn.Parameter], torch.Tensor | None]
 
@@ -40,7 +40,9 @@ def _without_tf32() -> Iterator[None]:
 def rounded(model: torch.nn.Module, weights: Iterable[torch.nn.Parameter]) -> AbstractContextManager[None]:
     """Run a model as if these weights had been loaded in bfloat16."""
     chosen = set(weights)
-    return swapped(model, lambda weight: narrow(weight.data, torch.bfloat16).float() if weight in chosen else None)
+    return swapped(
+        model, lambda weight: round_on_load(weight.data, torch.bfloat16).float() if weight in chosen else None
+    )
 
 
 def hold_in_bfloat16(model: PreTrainedModel) -> None:

@@ -31,8 +31,8 @@ def round_stochastically(tensor: torch.Tensor, dtype: torch.dtype, seed: str) ->
     return rounded
 
 
-def narrow(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Return a weight that was just read from a file in `dtype`. Its own values are the seed, so every load agrees."""
+def round_on_load(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Round a weight from a file stochastically to `dtype`. Its own values are the seed, so every load agrees."""
     return weight if weight.dtype == dtype else round_stochastically(weight, dtype, fingerprint(weight))
 
 

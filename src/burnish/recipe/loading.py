@@ -141,6 +141,9 @@ def _entry(settings: Any, shared: Resources) -> Entry:
     if not isinstance(is_frozen := own.pop("frozen", False), bool):
         raise SettingError(("frozen",), f"is {is_frozen!r:.40}. It should be true or false.")
     with under("resources"):
+        for name in overrides if isinstance(overrides, dict) else ():
+            if name not in Resources.model_fields and name in load_kind(kind).model_fields:
+                raise SettingError((name,), f"is a setting of the {kind} stage itself. Move it out of `resources`.")
         changes = validated(Resources, overrides, "resources").model_dump(exclude_unset=True)
     return Entry(
         kind,

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from burnish.errors import Key, SettingError, suggest
+from burnish.settings import Resources
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -23,7 +24,9 @@ def validated(model: type[M], data: Any, title: str, also_known: Iterable[str] =
             owner = _model_at(model, key[:-1])
             known = [*owner.model_fields, *(also_known if owner is model else ())]
             what = title if owner is model else owner.__name__.lower()
-            raise SettingError(key, f"is not a {what} setting.{suggest(str(key[-1]), known)}")
+            is_resource = "resources" in known and key[-1] in Resources.model_fields
+            hint = " Put it under `resources`." if is_resource else suggest(str(key[-1]), known)
+            raise SettingError(key, f"is not {'an' if what[0] in 'aeiou' else 'a'} {what} setting.{hint}")
         case "missing":
             raise SettingError(error["loc"], "is missing.")
         case "value_error":

@@ -5,6 +5,7 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from math import ceil, inf
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from burnish.errors import UserError
 from burnish.kinds.context import Context, Location
@@ -20,6 +21,11 @@ from burnish.runner.releases import check_registry
 from burnish.runner.repository import has_dvc
 from burnish.runner.status import Freshness
 from burnish.storage import read_json
+
+if TYPE_CHECKING:
+    import torch
+
+    from burnish.training.workload import Workload
 
 
 @dataclass
@@ -57,6 +63,8 @@ class _Rehearsal:
         self.statuses = Freshness(graph).by_step()
         # For each step, its output or something that will be like it.
         self.stand_ins: dict[str, Location] = {}
+        # For each model that is still to be trained, the type of its files, which may not be its stand-in's.
+        self.saved_dtypes: dict[str, torch.dtype] = {}
 
     def run(self) -> Checkup:
         for name, step in self.graph.steps.items():
@@ -69,6 +77,7 @@ class _Rehearsal:
                 self.workspace.root / output
             ).exists():
                 self.stand_ins[name] = Location(stage=name, path=output)
+                self.saved_dtypes.pop(name, None)
         stale = [name for name, status in self.statuses.items() if status.state != "fresh"]
         needed = sum(self.checkup.surveys.get(name, Survey()).disk for name in stale)
         if not self.planned and needed > (free := shutil.disk_usage(self.workspace.root).free):
@@ -94,6 +103,9 @@ class _Rehearsal:
             self.stand_ins[step.name] = Location(stage=step.name, path=str(context.out / stage.product().output))
         elif all(wanted.name in inputs for wanted in models):
             survey = stage.sketch(context) if bare else stage.survey(context)
+            if models and (work := survey.workload):
+                survey = self._with_saved_dtypes(step, models[0].name, survey, work)
+                self._check_sampler(models[0].name, context, work)
             # A model's tokenizer and size are those of the model from which it is trained.
             if models and stage.uses_device and stage.product().output == Product.model.output:
                 self.stand_ins[step.name] = inputs[models[0].name]
@@ -108,6 +120,23 @@ class _Rehearsal:
             self.checkup.notes += [(step.name, remark) for remark in said]
         if survey.memory:
             self._compare_memory(step, context, survey)
+
+    def _with_saved_dtypes(self, step: Step, model: str, survey: Survey, work: "Workload") -> Survey:
+        """Correct the survey for the type in which its model will be saved, and note the type that it saves."""
+        from burnish.training.footprint import disk_for
+
+        if stored := self.saved_dtypes.get(step.spec.inputs[model].stage or ""):
+            work = replace(work, model=replace(work.model, stored=stored))
+            survey = replace(survey, workload=work, disk=disk_for(work) if work.training else survey.disk)
+        if work.training:
+            self.saved_dtypes[step.name] = work.saved_dtype()
+        return survey
+
+    def _check_sampler(self, model: str, context: Context, work: "Workload") -> None:
+        from burnish.engine.vllm_choice import check_sampler_devices
+
+        if work.uses_vllm(context.resources, context.device):
+            check_sampler_devices(context.model(model), context.resources, context.device)
 
     def _check_outside_models(self, step: Step, context: Context) -> None:
         for wanted in step.stage.inputs():

@@ -109,6 +109,7 @@ class Execution:
                     facts |= {"made_in": made["spec"]["folder"], "waited": 0.0}
                     facts |= {name: made[name] for name in ("device", "seconds", "versions")}
                     facts["ranks"] = made.get("ranks", 1)
+                    facts["precision"] = made.get("precision", "auto")
                 else:
                     result, measured = self._compute(stage, work, reporter, journal)
                     facts |= measured
@@ -149,7 +150,11 @@ class Execution:
         for name in stage.outputs():
             if not (work.draft / name).exists():
                 raise BurnishError(f"The {self.spec.kind} kind did not write its output {name}.")
-        hardware = {"device": context.device, "ranks": context.resources.ranks}
+        hardware = {
+            "device": context.device,
+            "ranks": context.resources.ranks,
+            "precision": context.resources.precision,
+        }
         return result, hardware | {"seconds": round(time.monotonic() - started, 1), "waited": waited}
 
     def _require_inputs(self) -> None:

@@ -19,6 +19,7 @@ from burnish.runner.recording import describe_run, note_outputs, whole_card
 from burnish.runner.releases import find_version, is_version
 from burnish.runner.remote import Remote
 from burnish.runner.repository import Hasher
+from burnish.runner.shared_weights import require_intact_cache
 from burnish.tracking.history import History
 from burnish.tracking.versions import ADAPTER
 from burnish.views.cards import model_card
@@ -52,6 +53,7 @@ def finished_model(graph: Graph, model: str, name: str | None, display: Display)
 
 def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> FinishedModel:
     recipe, root = graph.recipe, graph.recipe.workspace.root
+    require_intact_cache(root)
     try:
         pins = read_pins(recipe)
         if past.is_past(model):

@@ -35,6 +35,7 @@ class Anatomy:
     context: int | None
     stored: torch.dtype = torch.float32  # of its files, as its config says
     heads: int = 1  # of attention
+    key_heads: int = 1
 
     @property
     def block(self) -> int:
@@ -62,6 +63,7 @@ class Anatomy:
             for side in (weight.shape[-2:] if weight.dim() > 1 else ())
         ]
         heads = getattr(config, "num_attention_heads", 1)
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
         head_width = getattr(config, "head_dim", None) or table.shape[1] // heads
         functions = [_traced(module) for module in blocks[0].modules() if _is_activation(module)]
         return cls(
@@ -76,10 +78,11 @@ class Anatomy:
             widest=max(sides),
             steps=max((steps for steps, _ in functions), default=0),
             has_silu=any(is_silu for _, is_silu in functions),
-            cached=2 * head_width * (getattr(config, "num_key_value_heads", None) or heads),
+            cached=2 * head_width * key_heads,
             context=context_length(model.config),
             stored=load_config(source).dtype or torch.float32,
             heads=heads,
+            key_heads=key_heads,
         )
 
 

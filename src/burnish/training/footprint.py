@@ -102,7 +102,7 @@ def _vllm_for(
 
 def _size(model: Anatomy, hardware: Hardware) -> ModelSize:
     size = hardware.dtype.itemsize
-    return ModelSize(model.weights * size, model.blocks * model.cached * size)
+    return ModelSize(model.weights * size, model.blocks * model.cached * size, model.key_heads)
 
 
 def training_footprint(job: Job, head: ModelHead, step_tokens: int, longest: int) -> Footprint:

@@ -2,6 +2,9 @@
 
 What training changed is always added to the input model's weights as its files hold them, however coarse the copy
 was on which it trained. Only then is the sum rounded to the type in which it is saved.
+
+So a weight has three forms: `start`, from the input's files; `trained`, as the trainer holds it; and `exact`, their
+sum before rounding. If the trainer began from a bfloat16 copy of wider files (`started_rounded`), the last two differ.
 """
 
 import copy
@@ -22,7 +25,7 @@ from burnish.models.mapping import load_mapped, weights_from_files
 from burnish.models.merging import MergedWeights, merge, save_for_merging, with_adapter
 from burnish.models.outputs import HALF_TOLERANCE, distance, outputs_on
 from burnish.models.precision import rounded
-from burnish.models.rounding import narrow
+from burnish.models.rounding import round_on_load
 from burnish.models.save_check import Expected, check_saved
 from burnish.models.saving import Weights, WeightSource, save_adapter, save_model
 from burnish.models.weight_files import stored_dtype
@@ -30,6 +33,7 @@ from burnish.training.adapter import Adapter
 from burnish.training.state_files import whole
 
 T = TypeVar("T")
+_NO_MORE_WEIGHTS = ""  # the first rank sends this in place of a weight's name when it has finished
 
 
 class Results:
@@ -72,7 +76,7 @@ class Results:
         def exact(name: str) -> torch.Tensor:
             if not (self.started_rounded and name in start):
                 return trained(name)
-            rounded_away = start[name].float() - narrow(start[name], self.job.hardware.dtype).float()
+            rounded_away = start[name].float() - round_on_load(start[name], self.job.hardware.dtype).float()
             return trained(name) + rounded_away
 
         save_model(self.trainer.bare_model, self.job.encoder, folder, weights := Weights(exact, self.dtype, start))
@@ -110,7 +114,7 @@ class Results:
         self.trainer.strategy.settle()
         tensors = self.trainer.bare_model.state_dict()
         if not team.is_first:
-            while name := team.from_first(lambda: ""):
+            while (name := team.from_first(lambda: _NO_MORE_WEIGHTS)) != _NO_MORE_WEIGHTS:
                 whole(tensors[name])
             return None
 
@@ -120,7 +124,7 @@ class Results:
             return whole(tensors[name]).cpu()
 
         result = work(gather)
-        team.from_first(lambda: "")
+        team.from_first(lambda: _NO_MORE_WEIGHTS)
         return result
 
     def _adapted_input(self) -> PeftModel | None:

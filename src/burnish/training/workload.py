@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+import torch
+
 from burnish.settings import Resources, SaveDtype
 from burnish.training.anatomy import Anatomy
 
@@ -62,11 +64,14 @@ class Workload:
         assert self.training is not None
         return replace(self, training=replace(self.training, **changes))
 
+    def saved_dtype(self) -> torch.dtype:
+        """Return the type in which training saves the model."""
+        assert self.training is not None
+        return self.model.stored if self.training.save_dtype == "auto" else getattr(torch, self.training.save_dtype)
+
     def saved_bytes(self) -> int:
         """Return the size of the model that training saves."""
-        assert self.training is not None
-        size = {"auto": self.model.stored.itemsize, "bfloat16": 2, "float32": 4}[self.training.save_dtype]
-        return size * self.model.weights
+        return self.saved_dtype().itemsize * self.model.weights
 
     def uses_vllm(self, resources: Resources, device_type: str) -> bool:
         can_follow = self.training is None or (resources.strategy != "deepspeed" and resources.context_parallel == 1)

@@ -63,6 +63,12 @@ def _front_matter(title: str, base: Mapping[str, Any], stages: list[Link], figur
     return "\n".join(["---", *(f"{name}: {json.dumps(value)}" for name, value in fields.items() if value), "---"])
 
 
+def _compute(link: Link) -> str:
+    """Say how long a stage took and on what, with the precision if the recipe chose one."""
+    chosen = "" if link.get("precision") in (None, "auto") else f" in {link['precision']}"
+    return f"{link['seconds']:,.0f} s on {link['device']}{chosen}"
+
+
 def _sections(stages: list[Link], is_timed: bool) -> Iterator[str]:
     rows = []
     for link in stages:
@@ -72,7 +78,7 @@ def _sections(stages: list[Link], is_timed: bool) -> Iterator[str]:
                 link["stage"],
                 link["settings"]["kind"],
                 work,
-                *[f"{link['seconds']:,.0f} s on {link['device']}"] * is_timed,
+                *([_compute(link)] if is_timed else []),
             ]
         )
     yield "## Stages"

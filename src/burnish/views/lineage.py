@@ -44,7 +44,7 @@ def trace(root: Path, manifest: Mapping[str, Any], metrics: Mapping[str, Any]) -
         "datasets": spec.get("dataset_commits", {}),
         "files": {path: found for path, found in manifest["inputs"].items() if not path.startswith("out/")},
         "counts": {name: metrics[name] for name in _COUNTS if isinstance(metrics.get(name), int)},
-        **{name: manifest.get(name) for name in ("seconds", "device", "command", "git")},
+        **{name: manifest.get(name) for name in ("seconds", "device", "precision", "command", "git")},
     }
     earlier = [one for links in behind.values() for one in links if "stage" in one]
     return [*(one for index, one in enumerate(earlier) if one not in earlier[:index]), link]
