@@ -45,11 +45,11 @@ class Silent:
 def burnish_run(file: Path, scratch: Path, model: str, max_length: int) -> Run:
     import pandas  # noqa: F401  (Arrow would import it on first use, with the clock running)
 
-    from burnish.data.chat import ChatFormat
-    from burnish.data.curation import Curation
-    from burnish.data.encoder import Encoder
-    from burnish.data.encoding import encode_split
-    from burnish.data.preparation import prepare
+    from burnish.data.prepare.prepare import prepare
+    from burnish.data.prepare.settings import Curation
+    from burnish.data.tokenization.chat import ChatFormat
+    from burnish.data.tokenization.dataset import encode_split
+    from burnish.data.tokenization.encoder import Encoder
 
     encoder = Encoder.load(model, ChatFormat())
 
@@ -141,7 +141,7 @@ def measure(name: str, file: Path, arguments: argparse.Namespace) -> dict[str, f
 
 
 def write_rows(data: Path, count: int, folder: Path) -> Path:
-    from burnish.data.reading import read_source
+    from burnish.data.readers.read import read_source
     from burnish.data.sources import Source
 
     chats = [row.record["messages"] for name in SEED_FILES for row in read_source(Source(path=name), data)]

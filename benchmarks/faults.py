@@ -24,8 +24,8 @@ from pathlib import Path
 
 import psutil
 
-from burnish.environment import turn_off_usage_reports
 from burnish.flows.server import prefect_api
+from burnish.system.environment import turn_off_usage_reports
 
 BURNISH = [sys.executable, "-m", "burnish"]
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)

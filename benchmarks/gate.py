@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from burnish.scoring.intervals import paired
+from burnish.metrics.intervals import paired
 
 TRIALS, NIGHTS, ROWS = 2000, 60, 200
 random = np.random.default_rng(0)

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from burnish.storage import read_lines
+from burnish.system.storage import read_lines
 
 ROWS = Path(__file__).parents[1] / "params" / "quickstart" / "requests.jsonl"
 PROMPTS, TOKENS, PAIRS = 16, 24, 3
@@ -34,9 +34,9 @@ def one_run(location: str, layers: int, is_shared: bool) -> tuple[float, float]:
     from burnish.kinds.registry import load_kind
     from burnish.models.hardware import keep_freed_memory
     from burnish.models.loading import fit_to_tokenizer, load_model
-    from burnish.training.hydra import Branch
-    from burnish.training.routine import build_trainer
-    from burnish.training.sampling import prompt_dataset
+    from burnish.training.methods.ppo_reference import Branch
+    from burnish.training.rl.rollouts import prompt_dataset
+    from burnish.training.train import build_trainer
 
     set_seed(0)
     keep_freed_memory()
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=2)
     arguments = parser.parse_args()
     context, found = multiprocessing.get_context("forkserver"), {True: [], False: []}
-    context.set_forkserver_preload(["burnish.training.ppo", "burnish.training.routine"])
+    context.set_forkserver_preload(["burnish.training.methods.ppo", "burnish.training.train"])
     for is_shared in [True, False] * PAIRS:
         with ProcessPoolExecutor(1, context) as pool:
             found[is_shared].append(pool.submit(one_run, arguments.model, arguments.layers, is_shared).result())

@@ -55,7 +55,7 @@ def varied(completions, **_):
 # Forked from a process that has done the imports and has not touched CUDA.
 FORKING = multiprocessing.get_context("forkserver")
 # Some other trainers import bitsandbytes, which asks the device what it is.
-PRELOADED = ["burnish.training.routine", "burnish.training.sft", "transformers.models.llama.modeling_llama"]
+PRELOADED = ["burnish.training.train", "burnish.training.methods.sft", "transformers.models.llama.modeling_llama"]
 
 
 class Silent:
@@ -69,7 +69,7 @@ class Silent:
 def write_rows(folder, words):
     """Each turn has about `words` words, drawn from the quickstart's requests, so that rows share only the template."""
     from burnish.data.store import write_splits
-    from burnish.storage import read_lines
+    from burnish.system.storage import read_lines
 
     requests = read_lines(ROOT / "params" / "quickstart" / "requests.jsonl")
     known, draw = sorted({word for row in requests for word in re.findall("[a-z]+", row["prompt"])}), random.Random(0)
@@ -87,10 +87,10 @@ def write_rows(folder, words):
 
 
 def stage_in(folder, case, options, team):
-    from burnish.data.chat import ChatFormat
+    from burnish.core.settings import Resources
+    from burnish.data.tokenization.chat import ChatFormat
     from burnish.kinds.context import Context, Location
     from burnish.kinds.registry import load_kind
-    from burnish.settings import Resources
 
     kind, settings, resources = CASES[case]
     if "trainer" in (made := load_kind(kind)).model_fields:
@@ -122,9 +122,9 @@ def stage_in(folder, case, options, team):
 
 
 def estimate(folder, case, options):
+    from burnish.core.world import Team
     from burnish.models.hardware import Hardware
-    from burnish.team import Team
-    from burnish.training.footprint import memory_for
+    from burnish.training.memory.estimate import memory_for
 
     stage, context = stage_in(folder, case, options, Team())
     # As `check --gpu-memory` does, which opens no context on the device.
@@ -136,7 +136,7 @@ def run(folder, case, options, rank, ranks):
     """What torch knows of this rank's peak on a CUDA device."""
     import torch
 
-    from burnish.team import Team
+    from burnish.core.world import Team
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if on_cuda := options.device == "cuda":
@@ -155,7 +155,7 @@ def run(folder, case, options, rank, ranks):
 
 
 def visible_devices():
-    from burnish.runner.devices import find_devices
+    from burnish.runner.launch.devices import find_devices
 
     return [device.id for device in find_devices("cuda")]
 

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from burnish.environment import turn_off_usage_reports
+from burnish.system.environment import turn_off_usage_reports
 
 BURNISH = [sys.executable, "-m", "burnish"]
 IMPORTS = [sys.executable, "-c", "import os, torch; from trl import SFTTrainer; os._exit(0)"]

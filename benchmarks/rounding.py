@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 from memory import Silent
 
+from burnish.core.settings import Resources
 from burnish.data.store import write_splits
 from burnish.engine.likelihood import Reader, count_targets
 from burnish.kinds.context import Context, Location
 from burnish.kinds.registry import load_kind
 from burnish.models.loading import load_encoder, load_model
 from burnish.models.rounding import round_stochastically
-from burnish.settings import Resources
-from burnish.storage import read_lines
+from burnish.system.storage import read_lines
 
 STEPS, BATCH, HELD_OUT = 50, 4, 40
 SMALL_UPDATE = {"lora": {"r": 64, "lora_alpha": 128}, "trainer": {"learning_rate": 5e-6, "max_steps": STEPS}}

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from burnish.flows import server as prefect
-from burnish.runner.process import stop_requests
-from burnish.runner.reaper import reaping
-from burnish.servers import choose_port
+from burnish.runner.processes.lifecycle import stop_requests
+from burnish.runner.processes.reaper import reaping
+from burnish.system.servers import choose_port
 from burnish.tracking import server as mlflow
 from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import ship_leftovers

@@ -20,8 +20,8 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from burnish.errors import BurnishError
 from burnish.flows.server import prefect_api
-from burnish.runner.process import on_stop_signals
-from burnish.runner.steps import StepRunner
+from burnish.runner.pipeline.scheduler import StepRunner
+from burnish.runner.processes.lifecycle import on_stop_signals
 
 _SECONDS_BETWEEN_POLLS = 5
 # Set for a job whose run is to be tried again after SIGTERM, as by Prefect's Kubernetes worker.

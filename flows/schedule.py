@@ -19,19 +19,19 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelled, Completed, Failed
 from prefect.types.entrypoint import EntrypointType
 
-from burnish.environment import turn_off_usage_reports
 from burnish.errors import BurnishError, Interrupted, UserError
 from burnish.flows import pipeline
 from burnish.flows.server import HEALTH, USUAL_PORT, configured_api, whole_server
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
-from burnish.runner.hooks import Hooks
-from burnish.runner.process import stop_requests
-from burnish.runner.reaper import reaping
-from burnish.runner.session import Request, run_recipe
-from burnish.secrets import redact
-from burnish.servers import Server, choose_port
-from burnish.storage import try_lock
+from burnish.runner.notifications import Hooks
+from burnish.runner.pipeline.run import Request, run_recipe
+from burnish.runner.processes.lifecycle import stop_requests
+from burnish.runner.processes.reaper import reaping
+from burnish.system.environment import turn_off_usage_reports
+from burnish.system.secrets import redact
+from burnish.system.servers import Server, choose_port
+from burnish.system.storage import try_lock
 
 _POLL_SECONDS = 5
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from burnish.servers import HOST, Server, free_port, started
+from burnish.system.servers import HOST, Server, free_port, started
 
 HEALTH = "/api/health"
 USUAL_PORT = 4200

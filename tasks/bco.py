@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from burnish.kinds.training import OfflineStage
 
 if TYPE_CHECKING:
-    from burnish.data.encoding import Encoded
-    from burnish.training.adapter import Adapter
+    from burnish.data.tokenization.dataset import Encoded
+    from burnish.training.trainer import Adapter
 
 
 class Bco(OfflineStage):
@@ -14,7 +14,7 @@ class Bco(OfflineStage):
     form: ClassVar = "unpaired"
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.bco import BcoTrainer
+        from burnish.training.methods.bco import BcoTrainer
 
         return BcoTrainer
 

@@ -14,8 +14,8 @@ from pydantic import Field
 
 from burnish.errors import Key, SettingError, UserError
 from burnish.kinds.context import Context
-from burnish.kinds.scripts import scripts_in
 from burnish.kinds.stage import Input, Product, Result, Stage
+from burnish.user_code.scripts import scripts_in
 
 
 class Command(Stage):

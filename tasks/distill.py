@@ -12,10 +12,10 @@ from burnish.kinds.stage import Input, Product
 
 if TYPE_CHECKING:
     from burnish.models.source import ModelSource
-    from burnish.scoring.answers import Prompt
-    from burnish.training.adapter import Adapter
+    from burnish.scoring.completions import Prompt
     from burnish.training.job import Job
-    from burnish.training.workload import Rows, Workload
+    from burnish.training.memory.workload import Rows, Workload
+    from burnish.training.trainer import Adapter
 
 
 class Distill(OnlineStage):
@@ -24,7 +24,7 @@ class Distill(OnlineStage):
     teacher: str = Field(min_length=1)
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.distill import DistillTrainer
+        from burnish.training.methods.distill import DistillTrainer
 
         return DistillTrainer
 

@@ -7,8 +7,8 @@ from pydantic import model_validator
 from burnish.kinds.training import PairStage
 
 if TYPE_CHECKING:
-    from burnish.data.encoding import Encoded
-    from burnish.training.adapter import Adapter
+    from burnish.data.tokenization.dataset import Encoded
+    from burnish.training.trainer import Adapter
 
 
 class Dpo(PairStage):
@@ -24,7 +24,7 @@ class Dpo(PairStage):
         return self
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.dpo import DpoTrainer, LiveDpoTrainer
+        from burnish.training.methods.dpo import DpoTrainer, LiveDpoTrainer
 
         return LiveDpoTrainer if self.trainer.get("sync_ref_model") else DpoTrainer
 

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from burnish import markdown
 from burnish.errors import SettingError
+from burnish.evaluation.stages import MODELS, MeasuredModel, Measuring
 from burnish.kinds.context import Context
-from burnish.kinds.measuring import MODELS, MeasuredModel, Measuring
+from burnish.kinds.resources import replica_context
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage
-from burnish.kinds.tensor_parallel import replica_context
-from burnish.scoring.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements, write_measurements
-from burnish.scoring.tables import changes, comparison
-from burnish.storage import write_json
+from burnish.metrics.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements, write_measurements
+from burnish.metrics.tables import changes, comparison
+from burnish.system import markdown
+from burnish.system.storage import write_json
 
 
 class EvaluateModel(MeasuredModel):

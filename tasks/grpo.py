@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from burnish.core.settings import Resources
 from burnish.data.records import Record
 from burnish.errors import Key, SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.online import RewardedStage
 from burnish.scoring.tools import Toolbox, result_tokens
-from burnish.settings import Resources
 
 if TYPE_CHECKING:
-    from burnish.scoring.answers import Prompt
-    from burnish.training.adapter import Adapter
+    from burnish.scoring.completions import Prompt
     from burnish.training.job import Job
+    from burnish.training.trainer import Adapter
 
 InFile = Annotated[str, Field(pattern=r"^.+\.py:\w+$")]
 _TURNS = 4
@@ -38,8 +38,8 @@ class Grpo(RewardedStage):
         return self
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.grpo import GrpoTrainer
-        from burnish.training.multi_turn import MultiTurnGrpoTrainer
+        from burnish.training.methods.grpo import GrpoTrainer
+        from burnish.training.methods.grpo_multi_turn import MultiTurnGrpoTrainer
 
         return MultiTurnGrpoTrainer if self.is_multi_turn else GrpoTrainer
 

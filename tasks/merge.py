@@ -5,10 +5,10 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from burnish import markdown
+from burnish.core.settings import SaveDtype, Shorthand
 from burnish.kinds.context import Context
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage
-from burnish.settings import SaveDtype, Shorthand
+from burnish.system import markdown
 
 
 class Ingredient(Shorthand):
@@ -44,17 +44,17 @@ class Merge(Stage):
         return merged + [Input(("model",), self.model, (Product.model,))] * (self.method == "ties")
 
     def run(self, context: Context) -> Result:
-        from burnish.models import blending
+        from burnish.models import merge
 
         total = sum(one.weight for one in self.models)
         shares = [one.weight / total for one in self.models]
         folders = [(one.name, self._folder(context, one.name, index)) for index, one in enumerate(self.inputs())]
-        formulas: dict[str, blending.Formula] = {
-            "linear": lambda tensors: blending.linear(tensors, shares),
-            "slerp": lambda tensors: blending.slerp(tensors[0], tensors[1], shares[1]),
-            "ties": lambda tensors: blending.ties(tensors[:-1], tensors[-1], shares, self.density, self.scale),
+        formulas: dict[str, merge.Formula] = {
+            "linear": lambda tensors: merge.linear(tensors, shares),
+            "slerp": lambda tensors: merge.slerp(tensors[0], tensors[1], shares[1]),
+            "ties": lambda tensors: merge.ties(tensors[:-1], tensors[-1], shares, self.density, self.scale),
         }
-        count = blending.blend(folders, formulas[self.method], context.out / "model", context.reporter, self.save_dtype)
+        count = merge.blend(folders, formulas[self.method], context.out / "model", context.reporter, self.save_dtype)
         table = markdown.table(("model", "share"), ((one.model, f"{one.weight / total:.3g}") for one in self.models))
         summary = f"{self.method} merge of {', '.join(one.model for one in self.models)}"
         return Result({"tensors": count}, f"A {markdown.escape(summary)}.\n\n{table}", summary)

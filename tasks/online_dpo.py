@@ -11,9 +11,9 @@ from burnish.kinds.stage import BASE, Input, Product
 from burnish.scoring.settings import Judge, Reward
 
 if TYPE_CHECKING:
-    from burnish.scoring.answers import Prompt
-    from burnish.training.adapter import Adapter
+    from burnish.scoring.completions import Prompt
     from burnish.training.job import Job
+    from burnish.training.trainer import Adapter
 
 
 class OnlineDpo(RewardedStage):
@@ -31,7 +31,7 @@ class OnlineDpo(RewardedStage):
         return self
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.online_dpo import JudgedDpoTrainer, OnlineDpoTrainer
+        from burnish.training.methods.online_dpo import JudgedDpoTrainer, OnlineDpoTrainer
 
         return JudgedDpoTrainer if self.judge else OnlineDpoTrainer
 
@@ -41,7 +41,7 @@ class OnlineDpo(RewardedStage):
         return [*super().inputs(), Input(("judge", "model"), self.judge.model, (Product.model, Product.reward_model))]
 
     def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
-        from burnish.kinds.judging import standing_referee
+        from burnish.evaluation.win_rate import standing_referee
 
         referee = {"referee": standing_referee(self, self.judge, context)} if self.judge else {}
         return super().trainer_arguments(context, job, prompts) | referee

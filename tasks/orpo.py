@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, ClassVar
 from burnish.kinds.training import PairStage
 
 if TYPE_CHECKING:
-    from burnish.training.adapter import Adapter
+    from burnish.training.trainer import Adapter
 
 
 class Orpo(PairStage):
     form: ClassVar = "pairs"
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.reference_free import OrpoTrainer
+        from burnish.training.methods.orpo_cpo import OrpoTrainer
 
         return OrpoTrainer

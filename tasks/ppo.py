@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from burnish.core.settings import Resources
 from burnish.errors import SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.online import RewardedStage
 from burnish.kinds.stage import Input, Product
-from burnish.settings import Resources
 
 if TYPE_CHECKING:
     from burnish.models.source import ModelSource
-    from burnish.scoring.answers import Prompt
-    from burnish.training.adapter import Adapter
+    from burnish.scoring.completions import Prompt
     from burnish.training.job import Job
-    from burnish.training.workload import Rows, Workload
+    from burnish.training.memory.workload import Rows, Workload
+    from burnish.training.trainer import Adapter
 
 
 class Ppo(RewardedStage):
@@ -32,7 +32,7 @@ class Ppo(RewardedStage):
         return self
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.ppo import PpoTrainer
+        from burnish.training.methods.ppo import PpoTrainer
 
         return PpoTrainer
 
@@ -55,7 +55,7 @@ class Ppo(RewardedStage):
 
     def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
         from burnish.models.loading import empty_model
-        from burnish.training.hydra import train_only_top
+        from burnish.training.methods.ppo_reference import train_only_top
 
         super().check_before_training(context, job, prompts)
         self.require_same_tokens(context, job, "value_model")

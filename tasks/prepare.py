@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
-from burnish.data.curation import Curation
+from burnish.data.prepare.settings import Curation
 from burnish.data.sources import Source
 from burnish.errors import Key
 from burnish.kinds.context import Context
@@ -39,8 +39,8 @@ class Prepare(Stage, Curation):
         return ["data", "rejected.jsonl"]
 
     def run(self, context: Context) -> Result:
-        from burnish.data.encoder import Encoder
-        from burnish.data.preparation import prepare
+        from burnish.data.prepare.prepare import prepare
+        from burnish.data.tokenization.encoder import Encoder
 
         def locate(source: Source) -> tuple[Path, str | None]:
             if source.hub:

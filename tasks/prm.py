@@ -6,7 +6,7 @@ from burnish.kinds.stage import Product
 from burnish.kinds.training import OfflineStage
 
 if TYPE_CHECKING:
-    from burnish.training.adapter import Adapter
+    from burnish.training.trainer import Adapter
 
 
 class Prm(OfflineStage):
@@ -18,6 +18,6 @@ class Prm(OfflineStage):
         return Product.reward_model
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.prm import PrmTrainer
+        from burnish.training.methods.prm import PrmTrainer
 
         return PrmTrainer

@@ -8,18 +8,18 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from burnish import markdown
+from burnish.core.settings import Resources
 from burnish.errors import BurnishError, Key, SettingError, UserError, suggest
-from burnish.kinds.answering import check_sampler
-from burnish.kinds.champion import Contest, as_text
+from burnish.evaluation.champion import Contest, as_text
+from burnish.evaluation.gate import Check, Gate
 from burnish.kinds.context import Context
+from burnish.kinds.generating import check_sampler
+from burnish.kinds.resources import check_tensor_parallel
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage
-from burnish.kinds.tensor_parallel import check_tensor_parallel
-from burnish.scoring.gate import Check, Gate
-from burnish.scoring.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements, write_measurements
-from burnish.scoring.tables import changes, comparison, with_interval
-from burnish.settings import Resources
-from burnish.storage import digest, read_json, write_json
+from burnish.metrics.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements, write_measurements
+from burnish.metrics.tables import changes, comparison, with_interval
+from burnish.system import markdown
+from burnish.system.storage import digest, read_json, write_json
 from burnish.tasks.evaluate import Evaluate
 from burnish.tracking import versions
 from burnish.tracking.versions import ALIAS, Version

@@ -6,7 +6,7 @@ from burnish.kinds.stage import Product
 from burnish.kinds.training import PairStage
 
 if TYPE_CHECKING:
-    from burnish.training.adapter import Adapter
+    from burnish.training.trainer import Adapter
 
 
 class RewardModel(PairStage):
@@ -17,6 +17,6 @@ class RewardModel(PairStage):
         return Product.reward_model
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.reward import RewardModelTrainer
+        from burnish.training.methods.reward import RewardModelTrainer
 
         return RewardModelTrainer

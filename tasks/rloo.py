@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from burnish.kinds.online import RewardedStage
 
 if TYPE_CHECKING:
-    from burnish.training.adapter import Adapter
+    from burnish.training.trainer import Adapter
 
 
 class Rloo(RewardedStage):
     def method(self) -> "type[Adapter]":
-        from burnish.training.rloo import RlooTrainer
+        from burnish.training.methods.rloo import RlooTrainer
 
         return RlooTrainer

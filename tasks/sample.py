@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from burnish import markdown
 from burnish.data.records import Record, Shape, as_context
 from burnish.errors import UserError
-from burnish.kinds.answering import OneModelAnswering
 from burnish.kinds.context import Context
+from burnish.kinds.generating import OneModelAnswering
+from burnish.kinds.resources import replica_context
 from burnish.kinds.stage import Product, Result
-from burnish.kinds.tensor_parallel import replica_context
-from burnish.storage import write_lines
+from burnish.system import markdown
+from burnish.system.storage import write_lines
 
 if TYPE_CHECKING:
     from burnish.scoring.functions import Attempt
@@ -49,7 +49,7 @@ class Sample(OneModelAnswering):
     def _sample(self, context: Context) -> Result:
         from burnish.data.store import write_splits
         from burnish.models.loading import load_encoder
-        from burnish.scoring.answers import answer_row
+        from burnish.scoring.completions import answer_row
 
         encoder = load_encoder(context.model(self.model), context.chat)
         prompts = self.prompts(context, self.model, encoder)

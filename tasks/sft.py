@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import field_validator
 
-from burnish.data.chat import Supervise
+from burnish.data.tokenization.chat import Supervise
 from burnish.kinds.training import OfflineStage
 
 if TYPE_CHECKING:
-    from burnish.training.adapter import Adapter
+    from burnish.training.trainer import Adapter
 
 Packing = Literal["bfd", "wrapped"]
 
@@ -29,6 +29,6 @@ class Sft(OfflineStage):
         return self.supervise, self.packing
 
     def method(self) -> "type[Adapter]":
-        from burnish.training.sft import SftTrainer
+        from burnish.training.methods.sft import SftTrainer
 
         return SftTrainer

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from burnish.environment import turn_off_usage_reports
+from burnish.system.environment import turn_off_usage_reports
 
 # Two workers share the cores, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"

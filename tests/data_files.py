@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
-from burnish.data.curation import Curation
-from burnish.data.preparation import Report, prepare
-from burnish.data.reading import Row, read_source
+from burnish.data.prepare.prepare import Report, prepare
+from burnish.data.prepare.settings import Curation
+from burnish.data.readers.read import Row, read_source
 from burnish.data.sources import Source
 from burnish.data.store import SPLITS, read_split
 

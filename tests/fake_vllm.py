@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from burnish.engine import vllm_choice
-from burnish.engine.vllm_base import VllmFailure
-from burnish.engine.vllm_local import LocalVllm
-from burnish.kinds import exam
+from burnish.evaluation import evaluator
+from burnish.sampling.vllm import start
+from burnish.sampling.vllm.base import VllmFailure
+from burnish.sampling.vllm.colocated import LocalVllm
 
 
 def install(set_item):
@@ -54,7 +54,7 @@ def with_servers(team, kind, settings, folder, options):
         servers.append(devices)
         return LocalVllm(launch)
 
-    vllm_choice.VllmServer, exam.load_model = server, None
+    start.VllmServer, evaluator.load_model = server, None
     if team.size == 1:
         teams.context = lambda *given, **named: replace(context(*given, **named), extra_devices=["GPU-held"])
     return teams.run_stage(team, kind, settings, folder, options), servers

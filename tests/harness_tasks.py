@@ -3,7 +3,7 @@
 import yaml
 from stage_runs import painting_rows
 
-from burnish.storage import read_json, write_lines
+from burnish.system.storage import read_json, write_lines
 
 CHOOSING = {
     "output_type": "multiple_choice",

@@ -8,8 +8,8 @@ import tempfile
 from stage_runs import ROOT, context
 
 from burnish.recipe.spec import Spec
-from burnish.runner import devices
-from burnish.runner.launching import launch
+from burnish.runner.launch import devices
+from burnish.runner.launch.launch import launch
 
 
 def launch_probe(_, folder, kind="probe", settings=None, resources=None, variables=None, gpus=("GPU-a", "GPU-b")):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 from workspaces import wait_until
 
-from burnish.servers import free_port
+from burnish.system.servers import free_port
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from burnish.servers import HOST, free_port
+from burnish.system.servers import HOST, free_port
 
 USER = "burnish"
 # It has to be quoted in a URL, as generated passwords often do.

@@ -17,9 +17,10 @@ from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves, tree_map
 from transformers import TrainingArguments
 
-from burnish.engine import attention, sampler
+from burnish.engine import attention
 from burnish.engine.varlen import Branches
 from burnish.models.hardware import Hardware
+from burnish.sampling import sampler
 
 GPU, HOST = torch.device("cpu", 1), torch.device("cpu")
 

@@ -7,11 +7,11 @@ from stage_runs import stage
 from teams import run_stage
 from transformers import TrainerCallback
 
-from burnish.engine.spread import from_all
+from burnish.engine.context_parallel import from_all
 from burnish.models import saving, weight_files
-from burnish.training import results
-from burnish.training.fsdp import Fsdp
-from burnish.training.sft import SftTrainer
+from burnish.training import export
+from burnish.training.distributed.fsdp import Fsdp
+from burnish.training.methods.sft import SftTrainer
 
 
 def largest_while_saving(team, folder, given):
@@ -26,7 +26,7 @@ def largest_while_saving(team, folder, given):
 
         return call
 
-    results.whole = counted(results.whole)
+    export.whole = counted(export.whole)
     saving.round_stochastically = counted(saving.round_stochastically)
     ran = run_stage(team, "sft", {"trainer": {"max_steps": 1, "learning_rate": 1e-3}}, folder, given)
     return sum(file.stat().st_size for file in ran.out.glob("model/*.safetensors")), max(most)

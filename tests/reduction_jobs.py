@@ -7,8 +7,8 @@ import torch
 from teams import run_stage
 from torch.nn.modules.module import register_module_forward_hook
 
-from burnish.training import ddp
-from burnish.training.strategy import Strategy, open_default_group
+from burnish.training.distributed import ddp
+from burnish.training.distributed.strategy import Strategy, open_default_group
 
 # Each weight is larger than DDP's first bucket, which holds 1 MB.
 WIDTH = 600

@@ -7,13 +7,13 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from burnish.data.chat import ChatFormat
+from burnish.core.settings import Resources
+from burnish.core.watch import Watch
 from burnish.data.store import write_splits
+from burnish.data.tokenization.chat import ChatFormat
 from burnish.kinds.context import Context, Location
 from burnish.kinds.registry import load_kind
-from burnish.settings import Resources
-from burnish.storage import read_json, read_lines
-from burnish.watch import Watch
+from burnish.system.storage import read_json, read_lines
 
 ROOT = Path(__file__).parents[1]
 CHAT = ChatFormat(system="Reply in JSON.")

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 from stage_runs import Ran, Recorder, context, stage
 
-from burnish.runner.devices import find_devices
-from burnish.team import Team
-from burnish.watch import Watch
+from burnish.core.watch import Watch
+from burnish.core.world import Team
+from burnish.runner.launch.devices import find_devices
 
 SGD = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant", "max_steps": 3}
 # So that no import starts CUDA, after which a process cannot be forked.

@@ -8,8 +8,8 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import TokenizersBackend
 
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import IGNORED, Encoder, Sequence
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.encoder import IGNORED, Encoder, Sequence
 
 TURNS = (
     "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>\n{% endfor %}"

@@ -14,8 +14,8 @@ import torch
 from scipy.stats import mannwhitneyu
 
 from burnish import api
-from burnish.data.chat import ChatFormat
 from burnish.data.store import read_split
+from burnish.data.tokenization.chat import ChatFormat
 from burnish.engine.likelihood import Reader, count_targets
 from burnish.engine.positions import token_scores
 from burnish.engine.probe import attach

@@ -23,12 +23,12 @@ from meter import Task, gradient_error
 from theirs import Options
 from workloads import ANSWERS_EACH, WORKLOADS, Workload, snips, typical
 
-from burnish import markdown
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import Encoder
-from burnish.data.encoding_rows import RowMaker
 from burnish.data.records import as_view
-from burnish.storage import digest, read_json, write_json
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.encoder import Encoder
+from burnish.data.tokenization.rows import RowMaker
+from burnish.system import markdown
+from burnish.system.storage import digest, read_json, write_json
 
 FORMS = {"sft": "demonstrations", "dpo": "pairs", "reward": "scored_pairs"}
 # Rows and batch size. Random weights have the language to learn too.

@@ -3,8 +3,8 @@
 import numpy as np
 from meter import Task
 
-from burnish.data.encoder import IGNORED
-from burnish.engine.tree import PrefixTree
+from burnish.data.tokenization.encoder import IGNORED
+from burnish.engine.prefix_tree import PrefixTree
 from burnish.models.loading import empty_model
 from burnish.models.source import ModelSource
 

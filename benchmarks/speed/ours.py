@@ -9,19 +9,19 @@ from meter import OPTIMISER, Meter, Task, fix_rollouts, peak_flops
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 from workloads import ANSWERS_EACH, MAX_NEW_TOKENS
 
-from burnish.data.chat import ChatFormat
+from burnish.core.settings import Resources
 from burnish.data.store import write_splits
-from burnish.engine.generation import Generation, Request
-from burnish.engine.sampler import load_sampler
+from burnish.data.tokenization.chat import ChatFormat
 from burnish.kinds.context import Context, Location
 from burnish.kinds.registry import load_kind
 from burnish.models.hardware import Hardware, keep_freed_memory
 from burnish.models.loading import fit_to_tokenizer, load_encoder, load_model
 from burnish.models.source import ModelSource
-from burnish.scoring.answers import encode_prompts
-from burnish.settings import Resources
-from burnish.training.grpo import prompt_dataset
-from burnish.training.routine import build_trainer
+from burnish.sampling.generation import Generation, Request
+from burnish.sampling.sampler import load_sampler
+from burnish.scoring.completions import encode_prompts
+from burnish.training.methods.grpo import prompt_dataset
+from burnish.training.train import build_trainer
 
 
 class Quiet:

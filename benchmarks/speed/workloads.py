@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from burnish.storage import read_lines
+from burnish.system.storage import read_lines
 
 SHORT_SYSTEM = "Reply in JSON."  # that of the shipped SNIPS recipe
 ANSWERS_EACH, MAX_NEW_TOKENS = 8, 100

@@ -13,7 +13,7 @@ from typing import Any
 
 from burnish.errors import BurnishError, UserError, suggest
 from burnish.recipe.workspace import Workspace
-from burnish.storage import read_json
+from burnish.system.storage import read_json
 
 _LINES_OF_AN_ERROR = 12
 

@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from burnish.errors import SettingError, UserError, under
-from burnish.storage import digest
-from burnish.user_code import load_module, located
-from burnish.user_imports import is_installed
+from burnish.system.storage import digest
+from burnish.user_code.imports import is_installed
+from burnish.user_code.loading import load_module, located
 
 Role = Literal["kind", "reward", "shape", "callback", "trainer"]
 Use = tuple[Role, str]

@@ -14,7 +14,7 @@ from postgres import PASSWORD, running_postgres
 from stage_runs import ROOT
 from workspaces import Shell, wait_until
 
-from burnish.servers import HOST, free_port, started
+from burnish.system.servers import HOST, free_port, started
 
 pytestmark = pytest.mark.cluster
 

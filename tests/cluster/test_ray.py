@@ -18,8 +18,8 @@ from stage_runs import ROOT
 from teams import gap
 from workspaces import Shell
 
-from burnish.runner import repository
-from burnish.servers import HOST, free_port
+from burnish.runner.dvc import repo
+from burnish.system.servers import HOST, free_port
 
 pytestmark = pytest.mark.cluster
 
@@ -65,7 +65,7 @@ def lose_node_of(rank):
 @pytest.fixture
 def shell(tmp_path):
     (tmp_path / "workspace" / "params").mkdir(parents=True)
-    repository.set_up(tmp_path / "workspace")
+    repo.set_up(tmp_path / "workspace")
     yield (shell := Shell(tmp_path / "workspace"))
     for process in shell.processes():
         with suppress(psutil.Error):
@@ -86,7 +86,7 @@ def survive_a_lost_node(shell, tiny, **options):
         shell.release("sft")
         add_node()
         said = shell.finish(process)
-        assert shell.processes("burnish.runner.rank") == []
+        assert shell.processes("burnish.runner.launch.worker") == []
     assert "A worker was lost; restart 1 of at most 3. Ray has put the ranks on 2 nodes." in said
     assert "Resuming from step 3." in said
     assert steps(shell) == [1, 2, 3, 4, 4, 5, 6]

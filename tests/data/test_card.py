@@ -7,8 +7,8 @@ from data_files import chat, numbered_chats
 from markdown_it import MarkdownIt
 from tiny_tokenizers import tiny_encoder
 
-from burnish.data.encoder import IGNORED
-from burnish.data.measuring import SAMPLE_ROWS
+from burnish.data.prepare.token_counts import SAMPLE_ROWS
+from burnish.data.tokenization.encoder import IGNORED
 from burnish.errors import UserError
 
 

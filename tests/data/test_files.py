@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 from data_files import chat, numbered_chats, read_records, read_rows, write_lines
 
-from burnish.data.cells import MAX_DEPTH, MAX_ROW_CHARACTERS
-from burnish.data.reading import read_source
+from burnish.data.readers.cells import MAX_DEPTH, MAX_ROW_CHARACTERS
+from burnish.data.readers.read import read_source
 from burnish.data.sources import Source
 from burnish.errors import UserError
 

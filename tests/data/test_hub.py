@@ -21,7 +21,7 @@ CLIENT = """
 import json, sys
 from pathlib import Path
 import datasets
-from burnish.data.reading import read_source
+from burnish.data.readers.read import read_source
 from burnish.data.sources import Source
 from burnish.errors import UserError
 

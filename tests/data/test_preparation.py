@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from data_files import chat, numbered_chats
 
-from burnish.data import reading
+from burnish.data.readers import read
 from burnish.data.store import read_split, write_splits
 from burnish.errors import UserError
 
@@ -145,7 +145,7 @@ def test_workers_and_chunk_sizes_leave_the_bytes_as_they_are(workspace, monkeypa
     settings = {"dedup": "near", "decontaminate": {"ngram": 3}, **SHARES}
     report = workspace.prepare(workspace.write("a.jsonl", rows), **settings)
     in_one_process = workspace.stored_bytes()
-    monkeypatch.setattr(reading, "_CHUNK_ROWS", 100)
+    monkeypatch.setattr(read, "_CHUNK_ROWS", 100)
     assert workspace.prepare("a.jsonl", **settings).card() == report.card()
     assert workspace.stored_bytes() == in_one_process
 
@@ -156,7 +156,7 @@ def test_an_empty_split_is_reported(workspace):
 
 
 def test_settings_and_records_import_no_heavy_library():
-    code = "import sys, burnish.data.curation, burnish.data.records; print(*sys.modules)"
+    code = "import sys, burnish.data.prepare.settings, burnish.data.records; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"numpy", "pyarrow", "transformers"} & set(loaded.split())
 

@@ -10,7 +10,7 @@ from data_files import chat, read_records, read_rows, write_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.data.columns import KNOWN_NAMES
+from burnish.data.readers.columns import KNOWN_NAMES
 from burnish.data.store import from_batch, to_batch
 from burnish.errors import UserError
 

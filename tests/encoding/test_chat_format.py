@@ -14,8 +14,8 @@ from tiny_tokenizers import (
 )
 from transformers import AutoTokenizer, GenerationConfig
 
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import Encoder
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import SettingError, UserError
 
 CHAT = [user("one?"), assistant("first")]

@@ -6,11 +6,11 @@ import shutil
 import pytest
 from tiny_tokenizers import REWRITING, TURNS, assistant, system, tiny_encoder, user
 
-from burnish.data import encoding
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import IGNORED
-from burnish.data.encoding import encode_split
 from burnish.data.store import write_splits
+from burnish.data.tokenization import dataset
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.dataset import encode_split
+from burnish.data.tokenization.encoder import IGNORED
 from burnish.errors import UserError
 
 # Every tilde is a token of its own.
@@ -124,7 +124,7 @@ def test_wrapping_keeps_text_longer_than_a_row(encode):
 def test_the_same_content_elsewhere_is_not_encoded_again(encode, tmp_path, monkeypatch):
     first = encode([chat("one?", "a")])
     shutil.move(tmp_path / "data", tmp_path / "moved")
-    monkeypatch.delattr(encoding, "map_on_all_cores")
+    monkeypatch.delattr(dataset, "map_on_all_cores")
 
     options = {"form": "demonstrations", "cache": tmp_path / "cache", "max_length": 50}
     assert encode_split(tmp_path / "moved", "train", tiny_encoder(), **options) == first
@@ -162,7 +162,7 @@ def test_an_entry_that_lost_its_rows_is_made_again(encode):
 
 @pytest.fixture
 def with_workers(monkeypatch):
-    monkeypatch.setattr(encoding, "CHUNK_RECORDS", 2)
+    monkeypatch.setattr(dataset, "CHUNK_RECORDS", 2)
 
 
 @pytest.mark.usefixtures("with_workers")

@@ -19,7 +19,7 @@ from tiny_tokenizers import (
 )
 from tokenizers import AddedToken
 
-from burnish.data.tokenising import Tokeniser
+from burnish.data.tokenization.text_tokenizer import Tokeniser
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 cached_encoder = cache(tiny_encoder)

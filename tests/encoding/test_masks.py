@@ -17,8 +17,8 @@ from tiny_tokenizers import (
     weather_tools,
 )
 
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import IGNORED, Unencodable
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.encoder import IGNORED, Unencodable
 from burnish.errors import UserError
 
 CHAT = [system("be brief"), user("one?"), assistant("first"), user("two?"), assistant("second")]

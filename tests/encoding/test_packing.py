@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.data.encoder import IGNORED
-from burnish.data.packing import best_fit_decreasing, pack
+from burnish.data.tokenization.encoder import IGNORED
+from burnish.data.tokenization.packing import best_fit_decreasing, pack
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 SCHEMA = pa.schema([("input_ids", pa.list_(pa.int32())), ("labels", pa.list_(pa.int32()))])

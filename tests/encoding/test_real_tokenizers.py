@@ -7,10 +7,10 @@ import pytest
 from tiny_tokenizers import assistant, plain_ids, spans, user
 from transformers import AutoTokenizer
 
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import Encoder
-from burnish.data.encoding import encode_split
 from burnish.data.store import write_splits
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.dataset import encode_split
+from burnish.data.tokenization.encoder import Encoder
 
 pytestmark = pytest.mark.slow
 

@@ -19,8 +19,8 @@ from tiny_tokenizers import (
     weather_tools,
 )
 
-from burnish.data.chat import ChatFormat, named_templates
-from burnish.data.encoder import Encoder
+from burnish.data.tokenization.chat import ChatFormat, named_templates
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import UserError
 
 TEMPLATES = {name: path for name, path in named_templates().items() if name != "chatml"}

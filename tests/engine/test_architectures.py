@@ -11,11 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.modeling_layers import GradientCheckpointingLayer
 from trl.trainer.utils import add_fused_lm_head
 
-from burnish.engine import decoder, probe, repacking
-from burnish.engine.generation import Generation, Request
+from burnish.engine import probe
 from burnish.engine.head import Head, serve_plain, serve_shared
 from burnish.engine.probe import accelerate
-from burnish.engine.sampler import BuiltinSampler
+from burnish.sampling import decoder, packed_weights
+from burnish.sampling.generation import Generation, Request
+from burnish.sampling.sampler import BuiltinSampler
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1}
@@ -255,11 +256,11 @@ def test_a_model_that_the_lean_modules_would_change_keeps_its_own_and_says_so(mo
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
 def test_repacked_weights_give_the_same_answers_and_do_not_outlast_the_sampling(name, monkeypatch):
-    monkeypatch.setattr(repacking, "LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(packed_weights, "LEAST_WEIGHTS", 1)
     model, requests = random_model(name), [Request(ids, [0]) for ids in branching_sequences()]
     sampler, generation = BuiltinSampler(model, accelerate(model, Recorder()), [2], 1000), Generation(temperature=0)
     generation = generation.model_copy(update={"max_new_tokens": 8})
-    with repacking.repacked(model):
+    with packed_weights.repacked(model):
         assert "forward" in vars(model.lm_head)
         answers = sampler(requests, generation)
     assert "forward" not in vars(model.lm_head)

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stage_runs import painting_rows, run, store, turn
 
-from burnish.engine.tree import PrefixTree
-from burnish.training.adapter import Adapter
-from burnish.training.micro_batches import Splitter
+from burnish.engine.prefix_tree import PrefixTree
+from burnish.training.batching import Splitter
+from burnish.training.trainer import Adapter
 
 SEQUENCES = st.lists(st.integers(0, 1), min_size=1, max_size=12).map(np.array)
 

@@ -14,17 +14,17 @@ from transformers.utils import enable_tf32
 
 from burnish.engine import attention
 from burnish.engine.attention import Kernel, TreeLayout
-from burnish.engine.decoder import Decoder
-from burnish.engine.generation import Generation, Request
 from burnish.engine.head import Head, serve_shared
-from burnish.engine.picking import Answer
+from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.probe import accelerate
-from burnish.engine.sampler import BuiltinSampler, tokens_that_fit
-from burnish.engine.tree import PrefixTree
 from burnish.engine.varlen import Branches, varlen_fault
 from burnish.models.hardware import Hardware
 from burnish.models.loading import load_model
 from burnish.models.source import ModelSource
+from burnish.sampling.decoder import Decoder
+from burnish.sampling.generation import Generation, Request
+from burnish.sampling.sampler import BuiltinSampler, tokens_that_fit
+from burnish.sampling.token_sampling import Answer
 
 CPU = torch.device("cpu")
 TREE = PrefixTree.of([np.array(ids) for ids in ([1, 2, 3, 4, 5], [1, 2, 6, 7], [1, 2, 6, 8, 9], [3, 3], [1, 2])])

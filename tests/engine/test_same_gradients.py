@@ -10,13 +10,13 @@ from peft import LoraConfig
 from stage_runs import ROOT, SHORT, context, painting_pairs, painting_rows, stage, store, turn
 from transformers import TrainerCallback, set_seed
 
-from burnish.data.encoding import encode_split
-from burnish.engine.statistics import summarise
+from burnish.data.tokenization.dataset import encode_split
+from burnish.engine.log_probs import summarise
 from burnish.models.loading import fit_to_tokenizer, load_model
 from burnish.scoring.builtin import json_fields
-from burnish.training.experimental import CPOConfig, CPOTrainer, ORPOConfig, ORPOTrainer
-from burnish.training.grpo import prompt_dataset
-from burnish.training.routine import build_trainer
+from burnish.training.methods.grpo import prompt_dataset
+from burnish.training.methods.orpo_cpo import CPOConfig, CPOTrainer, ORPOConfig, ORPOTrainer
+from burnish.training.train import build_trainer
 
 # The second step starts from changed weights, so LoRA's A matrices and the log-ratios are in play too.
 TWO_STEPS = {
@@ -362,7 +362,7 @@ def test_distill(tmp_path, tiny, tuned, variant):
 
 def test_one_file_imports_trls_experimental_package():
     files = [file for folder in ("src", "tasks", "flows") for file in (ROOT / folder).rglob("*.py")]
-    assert [file.name for file in files if "from trl.experimental" in file.read_text()] == ["experimental.py"]
+    assert [file.name for file in files if "from trl.experimental" in file.read_text()] == ["orpo_cpo.py"]
 
 
 @pytest.mark.parametrize("differentiable", [(), ("entropy",)])

@@ -19,14 +19,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.models.llama import modeling_llama
 from trl.trainer.utils import add_fused_lm_head
 
-from burnish.engine.generation import Generation, Request
 from burnish.engine.head import Head, serve_plain, serve_shared
 from burnish.engine.probe import accelerate
-from burnish.engine.sampler import BuiltinSampler
 from burnish.engine.varlen import Branches, varlen_fault
 from burnish.errors import BurnishError
 from burnish.kinds.stage import ORIGIN
 from burnish.models.outputs import HALF_TOLERANCE, distance
+from burnish.sampling.generation import Generation, Request
+from burnish.sampling.sampler import BuiltinSampler
 
 pytestmark = pytest.mark.gpu
 

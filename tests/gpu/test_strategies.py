@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from burnish.errors import Interrupted
 from burnish.kinds.registry import load_kind
 from burnish.recipe.spec import Spec
-from burnish.runner.devices import find_devices
-from burnish.runner.ranks import local_ranks, order_for, supervise
+from burnish.runner.launch.devices import find_devices
+from burnish.runner.launch.supervisor import local_ranks, order_for, supervise
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,7 @@ import pytest
 from workspaces import CHAIN, Shell
 
 from burnish.flows.server import prefect_api
-from burnish.runner import repository
+from burnish.runner.dvc import repo
 from burnish.tracking.store import open_client
 
 
@@ -36,7 +36,7 @@ def empty_workspace(tmp_path_factory):
     """git, DVC and MLflow's database take seconds to make, so tests copy them."""
     root = tmp_path_factory.mktemp("empty")
     (root / "params").mkdir()
-    repository.set_up(root)
+    repo.set_up(root)
     open_client(root / ".burnish")
     return root
 

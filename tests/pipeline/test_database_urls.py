@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from burnish.errors import UserError
-from burnish.secrets import redact
+from burnish.system.secrets import redact
 from burnish.tracking.store import open_client
 
 

@@ -2,7 +2,7 @@ import tempfile
 
 import pytest
 
-from burnish.runner.devices import Device, hold_device
+from burnish.runner.launch.devices import Device, hold_device
 
 GPUS = [Device("cuda", name) for name in "abc"]
 

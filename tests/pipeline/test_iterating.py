@@ -5,9 +5,9 @@ import pytest
 from workspaces import CHAIN, SHORT_CHAIN, Shell, wait_until
 
 from burnish.recipe.workspace import Workspace
-from burnish.runner.planning import read_graph
-from burnish.runner.reuse import SharedResult
-from burnish.runner.step_files import StepFiles, drop_recorded_work
+from burnish.runner.dvc.plan import read_graph
+from burnish.runner.dvc.reuse import SharedResult
+from burnish.runner.job_files import StepFiles, drop_recorded_work
 
 RUN, RECIPE = ("burnish", "run"), "params/toy.yaml"
 

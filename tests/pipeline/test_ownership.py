@@ -8,7 +8,7 @@ from workspaces import SHORT_CHAIN, Shell
 
 from burnish.errors import BurnishError
 from burnish.recipe.workspace import Workspace
-from burnish.runner.cleaning import clean_workspace
+from burnish.runner.commands.clean import clean_workspace
 
 RECIPE = "params/toy.yaml"
 COPY = "model: base-model\nstages:\n  copy: {kind: command, cmd: cp source/* $BURNISH_OUT, deps: [source]}\n"

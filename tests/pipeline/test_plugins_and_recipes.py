@@ -12,7 +12,7 @@ from workspaces import SHORT_CHAIN
 from burnish import api
 from burnish.errors import BurnishError, UserError
 from burnish.recipe.document import parse_yaml
-from burnish.storage import write_json, write_lines
+from burnish.system.storage import write_json, write_lines
 
 PACKAGE = """[build-system]
 requires = ["setuptools"]

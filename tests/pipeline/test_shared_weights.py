@@ -10,10 +10,10 @@ import pytest
 from workspaces import CHAIN, SHORT_CHAIN, Shell, has_reflinks, weights_on_disk
 
 from burnish.recipe.workspace import Workspace
-from burnish.runner.cleaning import clean_workspace
-from burnish.runner.objects import Objects
-from burnish.runner.remote import Remote
-from burnish.runner.shared_weights import DamagedCache, require_intact_cache, share_weights
+from burnish.runner.commands.clean import clean_workspace
+from burnish.runner.dvc.cache import Objects
+from burnish.runner.dvc.remote import Remote
+from burnish.runner.dvc.shared_weights import DamagedCache, require_intact_cache, share_weights
 
 RUN, RECIPE, MB = ("burnish", "run"), "params/toy.yaml", 2**20
 SFT = "out/toy/sft/model/model.safetensors"

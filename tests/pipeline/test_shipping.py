@@ -10,7 +10,7 @@ from stage_runs import turn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workspaces import Shell, wait_until
 
-from burnish.servers import free_port
+from burnish.system.servers import free_port
 
 REQUEST = [turn("user", "Paint the door red.")]
 

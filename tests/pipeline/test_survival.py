@@ -7,7 +7,7 @@ import httpx
 import pytest
 from workspaces import SHORT_CHAIN, Shell, wait_until
 
-from burnish.servers import free_port
+from burnish.system.servers import free_port
 
 RECIPE, WEIGHTS = "params/toy.yaml", "out/toy/sft/model/weights.txt"
 RUN, REPRO = ("burnish", "run"), ("dvc", "repro")

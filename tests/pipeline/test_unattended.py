@@ -9,7 +9,7 @@ from workspaces import SHORT_CHAIN, UNPRIVILEGED
 
 from burnish import api
 from burnish.errors import UserError
-from burnish.runner.hooks import Hooks
+from burnish.runner.notifications import Hooks
 from burnish.tracking.journal import Outbox, open_run
 from burnish.tracking.shipper import Shipper
 

@@ -13,7 +13,7 @@ from teams import SGD, gap, on_ranks, run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from burnish.errors import BurnishError, SettingError
-from burnish.training.micro_batches import deal
+from burnish.training.batching import deal
 
 ONLINE = {"rewards": ["json_fields"], "generation": SHORT, "batch_size": 3}
 # No batch size divides by the number of ranks.

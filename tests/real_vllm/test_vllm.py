@@ -15,14 +15,14 @@ from teams import run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from workspaces import Shell, wait_until
 
-from burnish.engine.generation import Generation, Request
-from burnish.engine.vllm_base import Launch, VllmFailure
-from burnish.engine.vllm_server import VllmServer
 from burnish.models.hardware import Hardware
 from burnish.models.loading import load_encoder
 from burnish.models.source import ModelSource
-from burnish.servers import free_port
-from burnish.training.following import Following
+from burnish.sampling.generation import Generation, Request
+from burnish.sampling.vllm.base import Launch, VllmFailure
+from burnish.sampling.vllm.server import VllmServer
+from burnish.system.servers import free_port
+from burnish.training.rl.weight_sync import Following
 
 pytestmark = pytest.mark.vllm
 MODES = {"colocated": {"sampler": "vllm"}, "server": {"sampler_devices": 1}}

@@ -7,9 +7,9 @@ import pytest
 from stage_runs import CHAT
 from workspaces import Shell
 
-from burnish.data.encoder import Encoder
-from burnish.data.encoding import encode_split
 from burnish.data.store import write_splits
+from burnish.data.tokenization.dataset import encode_split
+from burnish.data.tokenization.encoder import Encoder
 
 RECIPE = """\
 model: tiny

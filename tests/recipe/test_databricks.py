@@ -3,8 +3,8 @@
 import pytest
 
 from burnish.recipe.workspace import Workspace
-from burnish.runner.planning import read_graph
-from burnish.runner.releases import check_registry
+from burnish.runner.dvc.plan import read_graph
+from burnish.runner.release.versions import check_registry
 
 RECIPE = """\
 model: model
@@ -22,8 +22,8 @@ def no_steps(monkeypatch):
     def fail(*_):
         pytest.fail("The command went on to its steps.")
 
-    monkeypatch.setattr("burnish.runner.session._write_plan", fail)
-    monkeypatch.setattr("burnish.runner.checkup.tidy", fail)
+    monkeypatch.setattr("burnish.runner.pipeline.run._write_plan", fail)
+    monkeypatch.setattr("burnish.runner.commands.check.tidy", fail)
 
 
 @pytest.mark.parametrize("command", ["check", "run"])
@@ -37,7 +37,7 @@ def no_steps(monkeypatch):
 )
 def test_a_recipe_that_promotes_is_refused(burnish, monkeypatch, command, variable, uri):
     monkeypatch.setenv(variable, uri)
-    monkeypatch.setattr("burnish.runner.planning.verify_stages", lambda *_: None)  # it would import torch each time
+    monkeypatch.setattr("burnish.runner.dvc.plan.verify_stages", lambda *_: None)  # it would import torch each time
     said = burnish(command, recipe=RECIPE)
     assert said.status == 2
     assert f"{variable} names Databricks" in said.err

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from burnish.core.watch import Watch
 from burnish.errors import UserError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Product
 from burnish.recipe.workspace import Workspace
-from burnish.runner.planning import read_graph
-from burnish.runner.repository import Hasher, set_up
-from burnish.runner.reuse import SharedResult
-from burnish.watch import Watch
+from burnish.runner.dvc.plan import read_graph
+from burnish.runner.dvc.repo import Hasher, set_up
+from burnish.runner.dvc.reuse import SharedResult
 
 
 @pytest.fixture(autouse=True)

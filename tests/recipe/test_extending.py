@@ -10,7 +10,7 @@ from burnish.recipe.document import parse_yaml
 from burnish.recipe.dvc_file import dvc_stages
 from burnish.recipe.sweeps import trials_of
 from burnish.recipe.workspace import Workspace
-from burnish.runner.planning import read_graph
+from burnish.runner.dvc.plan import read_graph
 
 PARENT = """\
 model: model

@@ -17,7 +17,7 @@ from burnish.recipe.editing import with_setting
 from burnish.recipe.graph import build_graph
 from burnish.recipe.pins import read_pins
 from burnish.recipe.workspace import Workspace
-from burnish.runner.planning import read_graph
+from burnish.runner.dvc.plan import read_graph
 
 SMOKE = (ROOT / "params" / "smoke.yaml").read_text().replace("params/smoke/requests.jsonl", "rows.jsonl")
 

@@ -6,7 +6,7 @@ import pytest
 from stage_runs import painting_pairs, reward_file
 
 from burnish.recipe.document import parse_yaml
-from burnish.storage import write_lines
+from burnish.system.storage import write_lines
 
 AXOLOTL = {
     "base_model": "tiny",
@@ -146,7 +146,7 @@ def test_an_imported_config_passes_check_and_lists_what_it_lost(
     assert sorted(listed) == sorted(lost)
     # The same checks, without a new process for each.
     monkeypatch.setattr(
-        "burnish.runner.planning.verify_stages",
+        "burnish.runner.dvc.plan.verify_stages",
         lambda graph, _: [one.stage.verify(Path.cwd()) for one in graph.recipe.entries.values()],
     )
     said = burnish("check", f"params/my-{kind}.yaml")

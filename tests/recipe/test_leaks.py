@@ -8,12 +8,12 @@ import pytest
 from data_files import answer, chat, turns, write_lines
 from stage_runs import ROOT, Recorder
 
-from burnish.data.preparation import prepare
+from burnish.data.prepare.prepare import prepare
 from burnish.errors import UserError
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
-from burnish.runner.planning import read_graph
-from burnish.runner.steps import StepRunner
+from burnish.runner.dvc.plan import read_graph
+from burnish.runner.pipeline.scheduler import StepRunner
 
 TULU = (ROOT / "params" / "tulu.yaml").read_text()
 

@@ -11,13 +11,13 @@ import torch
 from stage_runs import ROOT, context, edit_json, painting_pairs, stage, store
 from transformers import GPT2Config
 
-from burnish.kinds import answering
-from burnish.kinds.advice import Adviser
+from burnish.kinds import generating
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
-from burnish.runner import devices
-from burnish.training.anatomy import Anatomy
-from burnish.training.footprint import answering_memory, memory_for, training_footprint
+from burnish.runner.commands.memory_advice import Adviser
+from burnish.runner.launch import devices
+from burnish.training.memory.estimate import answering_memory, memory_for, training_footprint
+from burnish.training.memory.model_dims import Anatomy
 
 GB = 2**30
 SMALL, LARGE = (ROOT / "benchmarks" / "shapes" / f"llama-3.1-{name}" for name in ("8b", "70b"))
@@ -199,7 +199,7 @@ def test_the_advice_for_one_long_row_is_to_offload_and_then_to_spread_it(advice)
 
 
 def test_a_model_that_fits_no_device_is_evaluated_over_several(advice, memory, monkeypatch):
-    monkeypatch.setattr(answering, "find_spec", lambda _: True)
+    monkeypatch.setattr(generating, "find_spec", lambda _: True)
     vllm = {"sampler": "vllm", "precision": "bfloat16"}
     whole, halved = (memory("evaluate", REWARDED, tensor_parallel=size, **vllm) for size in (1, 2))
     assert for_each_weight(whole, halved) == 1
@@ -256,7 +256,7 @@ def test_check_plans_an_evaluation_for_the_type_in_which_its_model_will_be_saved
 
 @pytest.mark.parametrize("setting", ["tensor_parallel", "sampler_devices"])
 def test_check_refuses_a_split_that_does_not_suit_the_key_heads(burnish, monkeypatch, setting):
-    monkeypatch.setattr(answering, "find_spec", lambda _: True)
+    monkeypatch.setattr(generating, "find_spec", lambda _: True)
     shutil.copytree(SMALL, "small")
     edit_json(Path("small/config.json"), num_attention_heads=40, hidden_size=5120)
     recipe = RECIPE.replace("resources: {devices: 8}\n", "").replace(

@@ -5,11 +5,11 @@ import pytest
 from stage_runs import ROOT, painting_pairs, run, store
 
 from burnish import plugins
-from burnish.data.reading import read_source
+from burnish.data.readers.read import read_source
 from burnish.data.sources import Source
 from burnish.recipe.workspace import Workspace
-from burnish.runner.planning import read_graph
-from burnish.storage import write_lines
+from burnish.runner.dvc.plan import read_graph
+from burnish.system.storage import write_lines
 
 METHOD, TRAINER = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)[:2]
 IMPORT = "from burnish import plugins\n"

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from burnish.kinds import answering
+from burnish.kinds import generating
 from burnish.recipe.workspace import Workspace
-from burnish.runner.planning import read_circumstances, read_graph, write_specs
+from burnish.runner.dvc.plan import read_circumstances, read_graph, write_specs
 
 RECIPE = """\
 model: tiny
@@ -62,7 +62,7 @@ def test_what_cannot_be_honoured_is_refused(check, given, message):
     ],
 )
 def test_a_split_that_cannot_be_made_is_refused(check, monkeypatch, resources, settings, message):
-    monkeypatch.setattr(answering, "find_spec", lambda _: True)
+    monkeypatch.setattr(generating, "find_spec", lambda _: True)
     said = check(f"{{{resources}}}", "evaluate", settings)
     assert said.status == 2
     assert "resources.tensor_parallel" in said.err

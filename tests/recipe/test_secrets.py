@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from burnish.secrets import redact
+from burnish.system.secrets import redact
 from burnish.tracking.journal import Outbox, open_run
 
 RECIPE = "model: model\nstages:\n  data: {kind: prepare, sources: [training.jsonl]}\n"

@@ -2,10 +2,10 @@
 
 import pytest
 
+from burnish.evaluation.gate import Gate
 from burnish.kinds.context import Context, Location
 from burnish.kinds.registry import load_kind
-from burnish.scoring.gate import Gate
-from burnish.scoring.measurement import Measurement, pass_at, write_measurements
+from burnish.metrics.measurement import Measurement, pass_at, write_measurements
 
 
 def measurement(values, answers_each=1):

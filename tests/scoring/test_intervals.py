@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from burnish.scoring.gate import Gate
-from burnish.scoring.intervals import estimate, paired
-from burnish.scoring.measurement import Series
+from burnish.evaluation.gate import Gate
+from burnish.metrics.intervals import estimate, paired
+from burnish.metrics.measurement import Series
 
 TRIALS = 1500  # the coverage of a true 95% interval then has a standard error of 0.6%
 CASES = {

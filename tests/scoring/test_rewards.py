@@ -4,9 +4,9 @@ from scipy.stats import binomtest, ttest_1samp
 from stage_runs import Recorder, reward_file, turn
 
 from burnish.errors import UserError
+from burnish.metrics.intervals import estimate
 from burnish.scoring.builtin import BUILTINS
 from burnish.scoring.functions import Attempt
-from burnish.scoring.intervals import estimate
 from burnish.scoring.scorer import Scorer
 from burnish.scoring.settings import Reward
 

@@ -11,7 +11,7 @@ from stage_runs import run, stage
 from transformers import LlamaForCausalLM
 
 from burnish.errors import SettingError
-from burnish.scoring import harness_models
+from burnish.evaluation import benchmark_models
 
 
 @pytest.fixture
@@ -68,8 +68,8 @@ def test_vllm_gives_the_scores_of_transformers(tmp_path, evaluate, monkeypatch):
 
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     engines = fake_vllm.install(monkeypatch.setitem)
-    monkeypatch.setattr(harness_models, "_FIRST_LENGTH", 8)
-    monkeypatch.setattr(harness_models, "TransformersModel", None)
+    monkeypatch.setattr(benchmark_models, "_FIRST_LENGTH", 8)
+    monkeypatch.setattr(benchmark_models, "TransformersModel", None)
     assert row_scores(evaluate(listed, resources={"sampler": "vllm"})) == pytest.approx(expected, rel=1e-3)
     # It was started again for longer requests, and none is left running.
     assert len(engines) > 1

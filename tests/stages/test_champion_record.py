@@ -15,11 +15,12 @@ from burnish.errors import BurnishError, UserError
 from burnish.kinds.context import Location
 from burnish.kinds.registry import load_kind
 from burnish.recipe.workspace import Workspace
-from burnish.runner import releases, repository
-from burnish.runner.planning import read_graph
-from burnish.runner.project_registry import ProjectRegistry
-from burnish.runner.reconciling import reconcile
-from burnish.storage import read_json, write_json, write_text
+from burnish.runner.dvc import repo
+from burnish.runner.dvc.plan import read_graph
+from burnish.runner.release import versions
+from burnish.runner.release.reconcile import reconcile
+from burnish.runner.release.registry import ProjectRegistry
+from burnish.system.storage import read_json, write_json, write_text
 from burnish.tracking.registry import MlflowRegistry
 from burnish.tracking.store import experiment_id, open_client
 
@@ -77,10 +78,10 @@ class Project:
         return int(number), (folder / "model" / "weights.txt").read_text()
 
     def rollback(self, to=None):
-        return [one.number for one in releases.rollback(self.graph, None, to, self.reporter.note)]
+        return [one.number for one in versions.rollback(self.graph, None, to, self.reporter.note)]
 
     def reconcile(self, keep=None):
-        return releases.reconcile_release(self.graph, None, keep, self.reporter.note)
+        return versions.reconcile_release(self.graph, None, keep, self.reporter.note)
 
     def copy(self, name):
         return Project(shutil.copytree(self.root, self.root.parent / name), self.recipe)
@@ -93,7 +94,7 @@ class Project:
 
 @pytest.fixture(scope="module")
 def empty(tmp_path_factory):
-    repository.set_up(root := tmp_path_factory.mktemp("empty"))
+    repo.set_up(root := tmp_path_factory.mktemp("empty"))
     open_client(root / ".burnish")
     return root
 
@@ -174,7 +175,7 @@ def test_a_registry_that_is_ahead_or_edited_stops_everything_until_one_side_is_c
     commands = (
         lambda: behind.night(0.7),
         behind.rollback,
-        lambda: releases.find_version(behind.graph, "champion", None, print),
+        lambda: versions.find_version(behind.graph, "champion", None, print),
     )
     for command in commands:
         with pytest.raises(BurnishError, match="MLflow's champion is version 2, and the record's is version 1"):
@@ -251,7 +252,7 @@ def test_plain_dvc_keeps_and_pushes_every_version(project, tmp_path):
     for accuracy in (0.6, 0.8):
         project.night(accuracy)
     for command in (("gc", "--workspace", "--force"), ("remote", "add", "-d", "store", str(tmp_path / "r")), ("push",)):
-        repository.run_dvc(project.root, *command)
+        repo.run_dvc(project.root, *command)
     for folder in ("out/.champions", ".dvc/cache", ".burnish/mlflow/artifacts"):
         shutil.rmtree(project.root / folder)
     project.rollback()
@@ -268,7 +269,7 @@ def test_a_missing_or_outdated_record_is_never_taken_for_a_first_release(project
     with pytest.raises(UserError, match=r"champions/test.json is damaged"):
         project.night(0.4)
     record.write_text(first)
-    for command in (lambda: project.night(0.7), lambda: releases.find_version(project.graph, "champion", None, print)):
+    for command in (lambda: project.night(0.7), lambda: versions.find_version(project.graph, "champion", None, print)):
         with pytest.raises(BurnishError, match=r"has version 2 as the champion, which champions/test.json lacks"):
             command()
     project.forget_record()

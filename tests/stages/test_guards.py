@@ -11,10 +11,10 @@ from stage_runs import SHORT, Recorder, edit_json, painting_rows, run, store, tu
 from torch.nn.modules.module import register_module_forward_hook
 from transformers.models.llama.modeling_llama import LlamaForSequenceClassification, LlamaMLP
 
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import Encoder
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import BurnishError, UserError
-from burnish.storage import read_json, write_json
+from burnish.system.storage import read_json, write_json
 
 FEW = {"trainer": {"max_steps": 2, "learning_rate": 1e-3}}
 

@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 from stage_runs import CHAT, SHORT, Recorder, context, painting_pairs, painting_rows, run, stage, store, turn
 from transformers import AutoModelForCausalLM
 
-from burnish.data.encoder import Encoder
+from burnish.core.watch import Watch
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import Interrupted, SettingError, UserError
 from burnish.kinds.context import Location
-from burnish.storage import read_json
-from burnish.watch import Watch
+from burnish.system.storage import read_json
 
 STEADY = {"learning_rate": 1e-2, "lr_scheduler_type": "constant"}
 

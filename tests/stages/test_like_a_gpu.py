@@ -6,7 +6,7 @@ from pretend_gpu import GPU, WrongDevice, is_on_gpu, pretend_gpu
 from safetensors.torch import load_file
 from stage_runs import SHORT, bfloat16_copy, reward_file, run
 
-from burnish.engine.shared import SharedPrefix
+from burnish.engine.shared_prefix import SharedPrefix
 from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.stage import ORIGIN
 from burnish.kinds.training import TrainingStage

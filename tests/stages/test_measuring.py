@@ -12,14 +12,14 @@ from pretend_gpu import pretend_gpu
 from stage_runs import CHAT, SHORT, painting_pairs, painting_rows, reward_file, run, store, turn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from burnish import retries
-from burnish.data.encoder import Encoder
-from burnish.engine import sampler
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import BurnishError, SettingError
 from burnish.kinds.stage import ORIGIN
 from burnish.models import loading
+from burnish.sampling import sampler
 from burnish.scoring.judges import read_verdict
-from burnish.storage import read_json, write_lines
+from burnish.system import retries
+from burnish.system.storage import read_json, write_lines
 
 ON_TEST = {"generation": SHORT, "splits": ["test"]}
 

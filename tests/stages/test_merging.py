@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from burnish.errors import UserError
 from burnish.kinds.registry import load_kind
-from burnish.models import blending
+from burnish.models import merge
 
 
 def merged(folder, settings, **inputs):
@@ -18,21 +18,21 @@ def merged(folder, settings, **inputs):
 
 def test_slerp_follows_the_arc():
     x, y = torch.eye(2)
-    assert blending.slerp(x, y, 1 / 3).tolist() == pytest.approx([sqrt(3) / 2, 1 / 2])
-    assert blending.slerp(x, 3 * x, 0.5).tolist() == [2, 0]
-    assert blending.slerp(0 * x, y, 0.5).tolist() == [0, 0.5]
+    assert merge.slerp(x, y, 1 / 3).tolist() == pytest.approx([sqrt(3) / 2, 1 / 2])
+    assert merge.slerp(x, 3 * x, 0.5).tolist() == [2, 0]
+    assert merge.slerp(0 * x, y, 0.5).tolist() == [0, 0.5]
 
 
 def test_ties_trims_elects_and_averages_those_that_agree():
     changes = torch.tensor([[4.0, -1, 3, 0.1], [2, 5, 0.2, -0.1], [-3, -2, 0.1, 0.1]])
     # The largest half of each stays: [4 0 3 0], [2 5 0 0] and [-3 -2 0 0].
-    result = blending.ties(list(1 + changes), torch.ones(4), [1 / 3] * 3, density=0.5, scale=2)
+    result = merge.ties(list(1 + changes), torch.ones(4), [1 / 3] * 3, density=0.5, scale=2)
     assert result.tolist() == pytest.approx([7, 11, 7, 1])
 
 
 @pytest.mark.parametrize("shard_bytes", [2**30, 20_000])
 def test_a_linear_merge_loads_as_the_weighted_mean(tmp_path, tiny, tuned, monkeypatch, shard_bytes):
-    monkeypatch.setattr(blending, "SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(merge, "SHARD_BYTES", shard_bytes)
     folder = merged(tmp_path, {"models": ["a", {"model": "b", "weight": 3}]}, a=tiny, b=tuned)
     assert (folder / "model.safetensors").exists() == (shard_bytes == 2**30)
     ours, a, b = (AutoModelForCausalLM.from_pretrained(one).state_dict() for one in (folder, tiny, tuned))

@@ -8,11 +8,11 @@ from stage_runs import CHAT, context, reward_file, run, stage, store, turn
 from teams import SGD, gap, run_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import Encoder
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import UserError
 from burnish.scoring.tools import result_tokens
-from burnish.training.multi_turn import MultiTurnGrpoTrainer
+from burnish.training.methods.grpo_multi_turn import MultiTurnGrpoTrainer
 
 CHATML = CHAT.model_copy(update={"chat_template": "chatml", "system": None})
 GAME = '''

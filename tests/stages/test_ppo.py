@@ -12,35 +12,33 @@ from stage_runs import SHORT, edit_json, reward_file, run
 from torch.nn.functional import log_softmax
 
 from burnish.engine.positions import answer_positions, predictions
-from burnish.storage import read_json
-from burnish.training import ppo_losses
-from burnish.training.hydra import Branch, find_blocks
+from burnish.system.storage import read_json
+from burnish.training.methods import ppo
+from burnish.training.methods.ppo_reference import Branch, find_blocks
 
 IS_ANSWER = torch.tensor([[False, True, True, True], [False, False, True, False]])
 
 
 def test_rewards_and_advantages():
     kl = torch.tensor([[9.0, 1, 2, 3], [9, 9, 4, 9]])
-    rewards = ppo_losses.token_rewards(torch.tensor([1.0, 2]), kl, IS_ANSWER, kl_coef=0.1)
+    rewards = ppo.token_rewards(torch.tensor([1.0, 2]), kl, IS_ANSWER, kl_coef=0.1)
     assert rewards.flatten().tolist() == pytest.approx([0, -0.1, -0.2, 0.7, 0, 0, 1.6, 0])
     values = torch.tensor([[9.0, 0.5, 0.4, 0.2], [9, 9, 1, 9]])
     # The surprises are -0.1 + 0.36 - 0.5, -0.2 + 0.18 - 0.4 and 0.7 - 0.2. Each later one counts 0.45 times.
-    advantages = ppo_losses.advantages_of(rewards, values, IS_ANSWER, gamma=0.9, lam=0.5)
+    advantages = ppo.advantages_of(rewards, values, IS_ANSWER, gamma=0.9, lam=0.5)
     assert advantages.flatten().tolist() == pytest.approx([0, -0.32775, -0.195, 0.5, 0, 0, 0.6, 0])
 
 
 def test_whitening_reads_only_the_answers():
     values = torch.tensor([[9.0, 1, 1, 5], [9, 9, 5, 9]])
-    assert ppo_losses.whitened(values, IS_ANSWER).flatten().tolist() == pytest.approx([0, -1, -1, 1, 0, 0, 1, 0])
-    assert ppo_losses.whitened(values, IS_ANSWER, keep_mean=True)[IS_ANSWER].tolist() == pytest.approx([2, 2, 4, 4])
+    assert ppo.whitened(values, IS_ANSWER).flatten().tolist() == pytest.approx([0, -1, -1, 1, 0, 0, 1, 0])
+    assert ppo.whitened(values, IS_ANSWER, keep_mean=True)[IS_ANSWER].tolist() == pytest.approx([2, 2, 4, 4])
 
 
 def test_clipping_only_ever_makes_a_loss_worse():
     ratios, advantages = torch.tensor([log(2), log(2), log(0.5), log(0.5)]), torch.tensor([1.0, -1, 1, -1])
-    assert ppo_losses.policy_losses(ratios, torch.zeros(4), advantages, 0.2).tolist() == pytest.approx(
-        [-1.2, 2, -0.5, 0.8]
-    )
-    values = ppo_losses.value_losses(torch.tensor([1.0, -1, 0.1]), torch.zeros(3), torch.ones(3), 0.2)
+    assert ppo.policy_losses(ratios, torch.zeros(4), advantages, 0.2).tolist() == pytest.approx([-1.2, 2, -0.5, 0.8])
+    values = ppo.value_losses(torch.tensor([1.0, -1, 0.1]), torch.zeros(3), torch.ones(3), 0.2)
     assert values.tolist() == pytest.approx([0.32, 2, 0.405])
 
 

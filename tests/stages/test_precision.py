@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from stage_runs import SHORT, bfloat16_copy, context, reward_file, run
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from burnish.data.encoder import Encoder
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import BurnishError, UserError
 from burnish.kinds.context import Location
 from burnish.kinds.registry import load_kind
@@ -20,8 +20,8 @@ from burnish.models.outputs import distance
 from burnish.models.precision import hold_in_bfloat16
 from burnish.models.rounding import round_stochastically
 from burnish.models.source import ModelSource
-from burnish.storage import read_json
-from burnish.training.adapter import Adapter
+from burnish.system.storage import read_json
+from burnish.training.trainer import Adapter
 
 CPU, HALF = torch.device("cpu"), {"precision": "bfloat16"}
 SMALL_UPDATE = {"lora": {"r": 8, "lora_alpha": 16}, "limit": 32, "trainer": {"learning_rate": 2e-5, "max_steps": 4}}

@@ -13,14 +13,14 @@ from stage_runs import SHORT, context, painting_rows, run, store
 
 from burnish import plugins
 from burnish.errors import UserError
-from burnish.kinds.champion import Contest
+from burnish.evaluation.champion import Contest
 from burnish.kinds.registry import load_kind
 from burnish.recipe.workspace import Workspace
-from burnish.runner import repository
-from burnish.runner.project_registry import ProjectRegistry
-from burnish.runner.reconciling import reconcile
-from burnish.servers import free_port
-from burnish.storage import read_json, write_json
+from burnish.runner.dvc import repo
+from burnish.runner.release.reconcile import reconcile
+from burnish.runner.release.registry import ProjectRegistry
+from burnish.system.servers import free_port
+from burnish.system.storage import read_json, write_json
 from burnish.tracking import server
 from burnish.tracking.registry import MlflowRegistry
 from burnish.tracking.store import experiment_id, open_client, tracking_uri
@@ -42,7 +42,7 @@ def better(tmp_path_factory, tuned, requests_data):
 class Nights:
     def __init__(self, folder, base, data):
         self.folder, self.base, self.data, self.numbers = folder, base, data, count()
-        repository.set_up(folder)
+        repo.set_up(folder)
         self.stores, self.registry = folder / ".burnish", ProjectRegistry(Workspace(folder), "test", print)
 
     def __call__(self, models, evaluation=None, trained_on=None, **gate):

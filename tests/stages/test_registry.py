@@ -13,10 +13,10 @@ from urllib.parse import parse_qs, urlparse
 
 import pytest
 
+from burnish.core.watch import Watch
 from burnish.errors import BurnishError, Interrupted, UserError
 from burnish.tracking.registry import MlflowRegistry
 from burnish.tracking.store import open_client
-from burnish.watch import Watch
 
 ARTIFACTS, TIMEOUT = "/api/2.0/mlflow-artifacts/artifacts", "MLFLOW_HTTP_REQUEST_TIMEOUT"
 

@@ -5,10 +5,10 @@ import pytest
 from stage_runs import SHORT, Recorder, edit_json, run
 from transformers import MixtralConfig, MixtralForCausalLM
 
+from burnish.core.watch import Watch
 from burnish.errors import Interrupted
-from burnish.training import checkpoints
-from burnish.training.placed import Placed
-from burnish.watch import Watch
+from burnish.training.callbacks import checkpoints
+from burnish.training.trainer import Placed
 
 EPOCHS = {"learning_rate": 1e-3, "num_train_epochs": 3}
 GRPO = {"rewards": ["json_fields"], "generation": SHORT, "limit": 12, "batch_size": 4}

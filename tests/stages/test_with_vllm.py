@@ -12,16 +12,16 @@ from stage_runs import CHAT, ROOT, Recorder, reward_file, run
 from teams import on_ranks
 from transformers import AutoModelForCausalLM
 
-from burnish.engine.vllm_base import LOOPBACK, Launch, VllmFailure
-from burnish.engine.vllm_choice import VllmPlan
-from burnish.engine.vllm_local import LocalVllm
-from burnish.engine.vllm_memory import OVERHEAD
-from burnish.engine.vllm_worker import rounded_for
+from burnish.core.settings import Resources
 from burnish.models.hardware import Hardware
 from burnish.models.loading import load_encoder
 from burnish.models.source import ModelSource
-from burnish.settings import Resources
-from burnish.training.weight_transfer import weights_for_vllm
+from burnish.sampling.vllm.base import LOOPBACK, Launch, VllmFailure
+from burnish.sampling.vllm.colocated import LocalVllm
+from burnish.sampling.vllm.memory import OVERHEAD
+from burnish.sampling.vllm.start import VllmPlan
+from burnish.sampling.vllm.worker import rounded_for
+from burnish.training.rl.weight_sync import weights_for_vllm
 
 GB = 2**30
 SMALL = ModelSource(str(ROOT / "benchmarks" / "shapes" / "llama-3.1-8b"))

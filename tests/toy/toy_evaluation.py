@@ -2,7 +2,7 @@
 
 from pydantic import model_validator
 
-from burnish.scoring.measurement import Measurement
+from burnish.metrics.measurement import Measurement
 from burnish.tasks.evaluate import Evaluate, EvaluateModel, _report
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from burnish.errors import Interrupted, UserError
 from burnish.kinds.stage import Input, Product, Result, Stage
-from burnish.storage import write_text
+from burnish.system.storage import write_text
 
 
 def log(line):

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from burnish.secrets import redact
+from burnish.system.secrets import redact
 
 if TYPE_CHECKING:
     from burnish.recipe.graph import Graph
     from burnish.recipe.workspace import Workspace
-    from burnish.runner.steps import StepRunner
+    from burnish.runner.pipeline.scheduler import StepRunner
 
 RecipeArgument = Annotated[
     Path | None, typer.Argument(help="A recipe's file. By default, the workspace's own.", show_default=False)
@@ -37,7 +37,7 @@ def enter(recipe: Path | None) -> "tuple[Workspace, Path]":
 
 
 def graph_of(recipe: Path | None) -> "Graph":
-    from burnish.runner.planning import read_graph
+    from burnish.runner.dvc.plan import read_graph
 
     return read_graph(*enter(recipe))
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from burnish.cli import iterating, shipping
+from burnish.cli import experiments, models
 from burnish.cli.app import (
     AsJson,
     OnFailure,
@@ -25,11 +25,11 @@ from burnish.cli.app import (
     to_stderr,
 )
 from burnish.cli.pipes import surviving_closed_pipes
-from burnish.environment import turn_off_usage_reports
 from burnish.errors import BurnishError, UserError
+from burnish.system.environment import turn_off_usage_reports
 
 if TYPE_CHECKING:
-    from burnish.runner.trying import Trying
+    from burnish.runner.pipeline.experiments import Trying
 
 app = typer.Typer(
     help="Post-train language models from one YAML recipe.",
@@ -48,7 +48,7 @@ def init(
     recipe: Annotated[str, typer.Option(help="The shipped recipe to start from.")] = "quickstart",
 ) -> None:
     """Make a workspace: git, DVC, a recipe and sample data."""
-    from burnish.runner.scaffold import make_workspace
+    from burnish.runner.commands.init import make_workspace
 
     file = make_workspace(folder, recipe)
     print(f"Made {folder}, with the recipe {file}. Next:\n\n  cd {folder}\n  burnish run")
@@ -64,7 +64,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show how a file's rows are read."""
-    from burnish.cli.inspecting import show_rows
+    from burnish.cli.inspect import show_rows
 
     show_rows(file, model, max_length, rows, recipe, as_json)
 
@@ -79,7 +79,7 @@ def check(
 ) -> None:
     """Validate a recipe, its data and its models, without training."""
     from burnish.cli.printing import print_checkup
-    from burnish.runner.checkup import check_recipe
+    from burnish.runner.commands.check import check_recipe
     from burnish.runner.display import Display
 
     display = Display()
@@ -113,9 +113,9 @@ def run(
     """Run the stages that are stale, or try a variant."""
     from burnish.cli.printing import print_results
     from burnish.runner.display import Display
-    from burnish.runner.hooks import Hooks
-    from burnish.runner.session import Request, run_recipe
-    from burnish.runner.trying import Trying
+    from burnish.runner.notifications import Hooks
+    from burnish.runner.pipeline.experiments import Trying
+    from burnish.runner.pipeline.run import Request, run_recipe
 
     display = Display()
     hooks = Hooks(on_failure or (), on_promotion or (), on_refusal or ())
@@ -131,7 +131,7 @@ def run(
 
 
 def _try(trying: "Trying", assignments: Sequence[str], is_smoke: bool) -> None:
-    from burnish.cli.printing_past import print_trial
+    from burnish.cli.printing import print_trial
 
     if is_smoke:
         trying.smoke(assignments)
@@ -154,9 +154,9 @@ def schedule(
     """Run a recipe on a schedule, until stopped."""
     from burnish.flows.schedule import cron_schedule, serve_recipe
     from burnish.runner.display import Display
-    from burnish.runner.hooks import Hooks
-    from burnish.runner.planning import checked_graph
-    from burnish.runner.remote import Remote
+    from burnish.runner.dvc.plan import checked_graph
+    from burnish.runner.dvc.remote import Remote
+    from burnish.runner.notifications import Hooks
 
     (workspace, file), when, say = enter(recipe), cron_schedule(cron, timezone), Display().say
     # So that a mistake shows now, and not at night.
@@ -176,8 +176,8 @@ def status(
 ) -> None:
     """Show which stages are fresh, stale or running, and why."""
     from burnish.cli.printing import print_status
-    from burnish.runner.recovery import tidy
-    from burnish.runner.status import Freshness
+    from burnish.runner.dvc.recovery import tidy
+    from burnish.runner.dvc.status import Freshness
 
     graph = graph_of(recipe)
     tidy(graph, to_stderr)
@@ -192,18 +192,18 @@ def clean(
     """Show or free the disk space that nothing refers to."""
     from burnish.cli.printing import print_litter
     from burnish.recipe.workspace import Workspace
-    from burnish.runner.cleaning import clean_workspace
+    from burnish.runner.commands.clean import clean_workspace
 
     print_litter(clean_workspace(Workspace.around(Path.cwd()), keep, yes, to_stderr), yes)
 
 
-app.command("import", rich_help_panel=_PREPARE)(iterating.import_config)
-app.command(rich_help_panel=_PREPARE)(iterating.schema)
-app.command(rich_help_panel=_TRY)(iterating.sweep)
-app.command(rich_help_panel=_TRY)(iterating.score)
-app.command(rich_help_panel=_LOOK)(iterating.history)
-app.command(rich_help_panel=_LOOK)(iterating.compare)
-app.command(rich_help_panel=_LOOK)(iterating.restore)
+app.command("import", rich_help_panel=_PREPARE)(experiments.import_config)
+app.command(rich_help_panel=_PREPARE)(experiments.schema)
+app.command(rich_help_panel=_TRY)(experiments.sweep)
+app.command(rich_help_panel=_TRY)(experiments.score)
+app.command(rich_help_panel=_LOOK)(experiments.history)
+app.command(rich_help_panel=_LOOK)(experiments.compare)
+app.command(rich_help_panel=_LOOK)(experiments.restore)
 
 
 @app.command(rich_help_panel=_LOOK)
@@ -219,7 +219,7 @@ def ui(
     show(Workspace.around(Path.cwd()).stores, mlflow_port, prefect_port, Display().say)
 
 
-for command in (shipping.chat, shipping.serve, shipping.export, shipping.rollback, shipping.reconcile):
+for command in (models.chat, models.serve, models.export, models.rollback, models.reconcile):
     app.command(rich_help_panel=_SHIP)(command)
 
 
@@ -229,8 +229,8 @@ def plan(
     expect: Annotated[str | None, typer.Option(help="Fail unless the wiring has this digest.")] = None,
 ) -> None:
     """Validate a recipe, and write its dvc.yaml and each stage's spec."""
-    from burnish.runner.planning import plan_for_dvc
-    from burnish.runner.session import plan_recipe
+    from burnish.runner.dvc.plan import plan_for_dvc
+    from burnish.runner.pipeline.run import plan_recipe
 
     if expect:
         plan_for_dvc(*enter(recipe), expect, print)
@@ -242,7 +242,7 @@ def plan(
 def stage(spec: Annotated[Path, typer.Argument(help="A spec that `plan` wrote.")]) -> None:
     """Run one stage from its spec."""
     from burnish.recipe.workspace import Workspace
-    from burnish.runner.stage_command import run_stage
+    from burnish.runner.job.main import run_stage
 
     exit_status = run_stage(Workspace.around(Path.cwd()), spec)
     # Everything is on disk, and tearing torch down takes seconds.
@@ -278,7 +278,7 @@ def _dispatch() -> None:
         to_stderr(str(error))
         sys.exit(error.exit_status)
     except OSError as error:
-        from burnish.runner.process import disk_full
+        from burnish.runner.processes.lifecycle import disk_full
 
         to_stderr(str(disk_full(error, Path.cwd()) or error))
         sys.exit(1)

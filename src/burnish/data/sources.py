@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from burnish import plugins
+from burnish.core.settings import Shorthand
 from burnish.errors import UserError, suggest
-from burnish.settings import Shorthand
 
 Split = Literal["train", "validation", "test"]
 Role = Literal["system", "user", "assistant", "tool", "function_call"]

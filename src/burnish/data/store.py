@@ -14,7 +14,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from burnish.data.draws import ranking
+from burnish.data.hashing import ranking
 from burnish.data.records import FIELDS, Message, Record, Shape, extra_columns, shape_of, turn_keys
 from burnish.errors import UserError
 

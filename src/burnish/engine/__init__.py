@@ -1,1 +1,1 @@
-"""Forward passes and sampling that compute each distinct prefix once."""
+"""The forward pass that computes each distinct prefix of a batch once."""

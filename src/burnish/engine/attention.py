@@ -19,7 +19,7 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from burnish.engine.tree import PrefixTree
+from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.varlen import Branches, varlen_fault
 
 IMPLEMENTATION = "burnish_prefix_tree"

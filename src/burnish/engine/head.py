@@ -15,10 +15,10 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from trl.trainer.utils import FusedCausalLMOutput
 
 from burnish.engine.attention import to_device
-from burnish.engine.shared import SharedPrefix, on_host, wrap_forward
-from burnish.engine.spread import from_all
-from burnish.engine.statistics import summarise
-from burnish.engine.tree import sequence_cells
+from burnish.engine.context_parallel import from_all
+from burnish.engine.log_probs import summarise
+from burnish.engine.prefix_tree import sequence_cells
+from burnish.engine.shared_prefix import SharedPrefix, on_host, wrap_forward
 
 IGNORED = -100
 LOGITS_AT_ONCE = 2**26

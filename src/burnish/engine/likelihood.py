@@ -7,8 +7,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from burnish.data import encoder
-from burnish.engine.shared import SharedPrefix
+from burnish.data.tokenization import encoder
+from burnish.engine.shared_prefix import SharedPrefix
 
 # The logits of this many positions are held at once.
 _POSITIONS = 256

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from burnish.engine.statistics import summarise
+from burnish.engine.log_probs import summarise
 from burnish.errors import UserError
 
 

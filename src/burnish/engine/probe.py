@@ -8,14 +8,14 @@ import torch
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from burnish.core.reporter import Reporter
 from burnish.engine.attention import TreeLayout, Unsupported
-from burnish.engine.lean import lean_forward
-from burnish.engine.shared import SharedPrefix, wrap_forward
+from burnish.engine.fused_cpu import lean_forward
+from burnish.engine.prefix_tree import PrefixTree
+from burnish.engine.shared_prefix import SharedPrefix, wrap_forward
 from burnish.engine.tail import Call, tail_of
-from burnish.engine.tree import PrefixTree
 from burnish.models.outputs import evaluating, tolerance
 from burnish.models.precision import in_float32
-from burnish.reporting import Reporter
 
 Outputs = tuple[torch.Tensor, torch.Tensor]  # the backbone's last hidden states, and the head's logits
 

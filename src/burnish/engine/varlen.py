@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from burnish.engine.tree import PrefixTree
+from burnish.engine.prefix_tree import PrefixTree
 
 # Each branch gets its own copy of its ancestors' keys and values. Past both limits, the copies would take more
 # memory than the rest of a layer.

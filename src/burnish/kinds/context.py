@@ -7,16 +7,16 @@ from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from burnish.data.chat import ChatFormat
+from burnish.core.reporter import Reporter
+from burnish.core.settings import Resources, Settings
+from burnish.core.watch import Watch
+from burnish.core.world import Team
 from burnish.data.sources import matching_files
+from burnish.data.tokenization.chat import ChatFormat
 from burnish.models.source import ModelSource
-from burnish.reporting import Reporter
-from burnish.settings import Resources, Settings
-from burnish.storage import digest, try_lock
-from burnish.team import Team
+from burnish.system.storage import digest, try_lock
 from burnish.tracking.versions import Version
-from burnish.user_imports import imported_by
-from burnish.watch import Watch
+from burnish.user_code.imports import imported_by
 
 if TYPE_CHECKING:
     from burnish.kinds.stage import Stage
@@ -118,7 +118,7 @@ class Context:
         # The stage's other ranks want it too.
         with try_lock(folder.with_suffix(".lock"), patience=inf):
             if not folder.exists():
-                from burnish.models.merging import merge
+                from burnish.models.lora_merge import merge
 
                 merge(self.root / str(found.path), self._source(found.base), self._content_id(found.base), folder)
         return folder

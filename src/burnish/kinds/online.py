@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import model_validator
 
+from burnish.core.settings import Resources
 from burnish.data.records import View
-from burnish.engine.generation import Generation
 from burnish.errors import SettingError
-from burnish.kinds.answering import ASSUMED_PROMPT, AnsweringStage, GeneratingStage
 from burnish.kinds.context import Context
+from burnish.kinds.generating import ASSUMED_PROMPT, AnsweringStage, GeneratingStage
 from burnish.kinds.stage import Result, Survey
 from burnish.kinds.training import TrainingStage
-from burnish.settings import Resources
+from burnish.sampling.generation import Generation
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from burnish.models.loading import ModelHead
     from burnish.models.source import ModelSource
-    from burnish.scoring.answers import Prompt
+    from burnish.scoring.completions import Prompt
     from burnish.training.job import Job
-    from burnish.training.workload import Rows, Workload
+    from burnish.training.memory.workload import Rows, Workload
 
 
 class OnlineStage(GeneratingStage, TrainingStage):
@@ -71,8 +71,8 @@ class OnlineStage(GeneratingStage, TrainingStage):
         return {"prompts": prompts, "generation": self.decoding(), "vllm": vllm}
 
     def run(self, context: Context) -> Result:
-        from burnish.training.routine import train
-        from burnish.training.sampling import prompt_dataset
+        from burnish.training.rl.rollouts import prompt_dataset
+        from burnish.training.train import train
 
         job = self.job(context)
         prompts = self.prompts(context, self.model, job.encoder)
@@ -86,15 +86,15 @@ class OnlineStage(GeneratingStage, TrainingStage):
         """What `check` can try without the models' weights."""
 
     def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
-        from burnish.kinds.sizing import with_answers
-        from burnish.training.workload import Rows
+        from burnish.kinds.workload import with_answers
+        from burnish.training.memory.workload import Rows
 
         new_tokens = self.generation.max_new_tokens
         mean, longest = (rows.mean + new_tokens, rows.longest) if rows else (ASSUMED_PROMPT + new_tokens,) * 2
         return with_answers(super().workload(source, Rows(mean, longest)), self, new_tokens)
 
     def survey(self, context: Context) -> Survey:
-        from burnish.kinds.sizing import with_second_models
+        from burnish.kinds.workload import with_second_models
 
         job = self.job(context)
         if self.data not in context.inputs:
@@ -122,8 +122,8 @@ class OnlineStage(GeneratingStage, TrainingStage):
     ) -> "PreTrainedModel":
         import torch
 
+        from burnish.models.lazy_loading import load_unplaced
         from burnish.models.loading import fit_to_tokenizer, load_model
-        from burnish.models.mapping import load_unplaced
 
         self.require_same_tokens(context, job, setting)
         dtype = torch.float32 if is_trained else job.hardware.dtype

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
+from burnish.core.settings import Resources, Settings
 from burnish.data.records import Shape, View
 from burnish.errors import Key
 from burnish.kinds.context import Context, Location
 from burnish.plugins import Use
-from burnish.settings import Resources, Settings
 
 if TYPE_CHECKING:
-    from burnish.training.workload import Role, Workload
+    from burnish.training.memory.workload import Role, Workload
 
 BASE = "base"
 ORIGIN = ".origin"  # among a stage's inputs, the model from which its model was trained

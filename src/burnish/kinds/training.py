@@ -11,26 +11,30 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from burnish import plugins
-from burnish.data.chat import Supervise
+from burnish.core.settings import Resources, SaveDtype, Validation
 from burnish.data.records import View
+from burnish.data.store import count_rows
+from burnish.data.tokenization.chat import Supervise
+from burnish.data.tokenization.dataset import Encoded, encode_split
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import SettingError, suggest
-from burnish.kinds import demands
+from burnish.kinds import resources as demands
 from burnish.kinds.context import Context, Location
-from burnish.kinds.reading import SMOKE_ROWS, ReadingStage
+from burnish.kinds.dataset import SMOKE_ROWS, ReadingStage
 from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.stage import BASE, Input, Product, Result, Survey
-from burnish.kinds.training_card import training_result
-from burnish.settings import Resources, SaveDtype, Validation
-from burnish.storage import read_json, write_json
+from burnish.models.loading import context_length, load_config
+from burnish.system import markdown
+from burnish.system.storage import read_json, write_json
 
 if TYPE_CHECKING:
-    from burnish.data.encoding import Encoded
-    from burnish.data.encoding_rows import Form
-    from burnish.data.packing import Packing
+    from burnish.data.tokenization.dataset import Encoded
+    from burnish.data.tokenization.packing import Packing
+    from burnish.data.tokenization.rows import Form
     from burnish.models.source import ModelSource
-    from burnish.training.adapter import Adapter
     from burnish.training.job import Job
-    from burnish.training.workload import Rows, Workload
+    from burnish.training.memory.workload import Rows, Workload
+    from burnish.training.trainer import Adapter
 
 # For packed rows, and for models that state no limit.
 DEFAULT_LENGTH = 2048
@@ -137,7 +141,7 @@ class TrainingStage(ReadingStage):
         return bool(self.trainer or self.lora)
 
     def verify(self, root: Path) -> None:
-        from burnish.training.routine import verify
+        from burnish.training.train import verify
 
         verify(self.trainer_class(), self.batch_size, self.trainer, self.lora)
 
@@ -188,7 +192,7 @@ class TrainingStage(ReadingStage):
 
     def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
         """What it holds besides second models. Rows that are not known have the `assumed_length`."""
-        from burnish.kinds.sizing import training_workload
+        from burnish.kinds.workload import training_workload
 
         return training_workload(self, source, rows)
 
@@ -197,20 +201,20 @@ class TrainingStage(ReadingStage):
         return min(most or DEFAULT_LENGTH, DEFAULT_LENGTH)
 
     def sketch(self, context: Context) -> Survey:
-        from burnish.kinds.sizing import with_second_models
+        from burnish.kinds.workload import with_second_models
 
         return with_second_models(Survey(workload=self.workload(context.model(self.model), None)), self, context)
 
     def estimate_without_rows(self, job: "Job") -> Survey:
-        from burnish.kinds.sizing import sized
+        from burnish.kinds.workload import sized
 
         return sized(Survey(), self.workload(job.source, None), job.hardware, job.resources)
 
     def estimate(
         self, job: "Job", rows: int, tokens: int, longest: int, batches: int, lengths: "Rows | None" = None
     ) -> Survey:
-        from burnish.kinds.sizing import sized, trainer_config
-        from burnish.training.workload import Rows
+        from burnish.kinds.workload import sized, trainer_config
+        from burnish.training.memory.workload import Rows
 
         config = trainer_config(self)
         steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
@@ -249,9 +253,8 @@ class OfflineStage(TrainingStage):
         return {}
 
     def run(self, context: Context) -> Result:
-        from burnish.kinds.training_rows import encode_rows
-        from burnish.training.labels import check_labels, first_kept
-        from burnish.training.routine import train
+        from burnish.training.label_check import check_labels, first_kept
+        from burnish.training.train import train
 
         job = self.job(context)
         encoded, max_length = context.team.in_turn(partial(encode_rows, self, context, job.encoder))
@@ -277,8 +280,7 @@ class OfflineStage(TrainingStage):
         return self.result({**counts, **lost, **metrics}, context.out)
 
     def survey(self, context: Context) -> Survey:
-        from burnish.kinds.sizing import rows_of, with_second_models
-        from burnish.kinds.training_rows import encode_rows
+        from burnish.kinds.workload import rows_of, with_second_models
 
         job = self.job(context)
         if self.data not in context.inputs:
@@ -303,3 +305,67 @@ class PairStage(OfflineStage):
 
     def keeps_prompts_together(self) -> bool:
         return self.group_by_prompt
+
+
+MOST_REFUSED = 0.05
+
+
+def encode_rows(stage: "OfflineStage", context: Context, encoder: Encoder, split: str = "train") -> tuple[Encoded, int]:
+    supervise, packing = stage.layout()
+    most = context_length(load_config(context.model(stage.model)))
+    if most and stage.max_length and stage.max_length > most:
+        raise SettingError(("max_length",), f"is {stage.max_length}, and the model takes at most {most} tokens.")
+    max_length = stage.length_limit(most)
+    encoded = encode_split(
+        context.path(stage.data),
+        split,
+        encoder,
+        form=stage.form,
+        cache=context.cache / "tokens",
+        max_length=max_length,
+        overlong=stage.overlong,
+        supervise=supervise,
+        packing=packing,
+        limit=stage.limit,
+        skip=stage.skip,
+        seed=context.seed,
+        keyed=stage.keeps_prompts_together(),
+    )
+    _check_refusals(stage, context, encoded.dropped, split)
+    rows = "rows" if split == "train" else f"{split} rows"
+    for reason, count in encoded.dropped.items():
+        context.reporter.note(f"Dropped {count} {rows}, each because {reason}.")
+    if encoded.truncated:
+        context.reporter.note(f"Cut {encoded.truncated} {rows} to {max_length} tokens.")
+    return encoded, max_length
+
+
+def _check_refusals(stage: "OfflineStage", context: Context, dropped: dict[str, int], split: str) -> None:
+    """Dropping long rows is a choice. Many rows that cannot be encoded at all are a fault."""
+    rows = count_rows(context.path(stage.data), split) - stage.skip
+    rows = min(rows, stage.limit or rows)
+    refused = {reason: count for reason, count in dropped.items() if "max_length" not in reason}
+    if (count := sum(refused.values())) > max(1, MOST_REFUSED * rows):
+        raise SettingError(
+            ("data",),
+            f"is {stage.data}, and {count} of its {rows} rows cannot be encoded for {stage.model}, most because "
+            f"{next(iter(refused))}. `burnish inspect FILE --model MODEL` shows which.",
+        )
+
+
+def training_result(stage: "TrainingStage", metrics: dict[str, float], out: Path | None) -> Result:
+    weights = (
+        "every weight" if stage.lora is None else "LoRA, merged into `model/`" if stage.save == "model" else "LoRA"
+    )
+    kept = sorted((one.name for one in out.glob("checkpoints/*")), key=lambda name: (len(name), name)) if out else []
+    figures = markdown.table(("figure", "value"), ((name, f"{value:.6g}") for name, value in metrics.items()))
+    card = (
+        f"Trained from {markdown.escape(stage.model)} on {markdown.escape(stage.data)} ({weights}). "
+        f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
+    )
+    headline = stage.trainer_class().headline
+    summary = f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}"
+    if stage.validation:
+        summary += f"; kept step {metrics['kept_step']}, at {metrics[f'validation/{headline}']:.3f} on validation"
+    also = f" Also kept: {', '.join(kept)}." if kept else ""
+    return Result(metrics, f"{card}\n\n{also}".rstrip(), summary + (f".{also}" if kept else ""))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from burnish.settings import Precision
+from burnish.core.settings import Precision
 
 # The numbers of `mallopt`'s options.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4

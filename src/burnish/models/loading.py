@@ -12,8 +12,8 @@ from transformers import (
     PreTrainedModel,
 )
 
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import Encoder
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import UserError
 from burnish.models.rounding import round_on_load
 from burnish.models.source import ModelSource

@@ -9,7 +9,7 @@ from peft.utils.other import TrainableTokensWrapper
 from transformers import PreTrainedModel
 
 from burnish.errors import SettingError, suggest
-from burnish.models.fields import check_fields
+from burnish.models.config_fields import check_fields
 from burnish.models.outputs import distance, outputs_on
 
 OWNED = dict.fromkeys(

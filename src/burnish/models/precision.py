@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from burnish.models.placing import blocks_of
+from burnish.models.placement import blocks_of
 from burnish.models.rounding import round_on_load
 
 Change = Callable[[torch.nn.Parameter], torch.Tensor | None]

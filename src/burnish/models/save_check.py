@@ -7,10 +7,10 @@ import torch
 from transformers import PreTrainedModel
 
 from burnish.errors import BurnishError
+from burnish.models.lazy_loading import load_mapped
 from burnish.models.loading import ModelHead
-from burnish.models.mapping import load_mapped
 from burnish.models.outputs import distance, outputs_on
-from burnish.models.placing import blocks_of
+from burnish.models.placement import blocks_of
 from burnish.models.precision import swapped
 from burnish.models.saving import Weights, WeightSource, has_tied_embeddings
 from burnish.models.source import ModelSource

@@ -13,14 +13,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import Encoder
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.encoder import Encoder
 from burnish.models import weight_files
 from burnish.models.loading import fit_to_tokenizer, load_encoder, load_model
-from burnish.models.placing import block_prefixes
+from burnish.models.placement import block_prefixes
 from burnish.models.rounding import fingerprint, round_stochastically
 from burnish.models.source import ModelSource
-from burnish.storage import read_json, write_json
+from burnish.system.storage import read_json, write_json
 
 # Takes a weight's name, and gives it on the CPU. It may be gathered or merged only when it is asked for.
 WeightSource = Callable[[str], torch.Tensor]

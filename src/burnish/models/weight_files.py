@@ -12,7 +12,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from burnish.errors import UserError
 from burnish.models.source import ModelSource
-from burnish.storage import read_json, write_json
+from burnish.system.storage import read_json, write_json
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SHARD_BYTES = 2**30

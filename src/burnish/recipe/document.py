@@ -13,7 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from burnish.errors import Key, SettingError, UserError
 from burnish.recipe.aliases import TooManyRepeats, unshared, yaml_reader
-from burnish.secrets import redact, variable_in
+from burnish.system.secrets import redact, variable_in
 
 
 def parse_yaml(text: str) -> Any:

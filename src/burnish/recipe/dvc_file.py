@@ -14,7 +14,7 @@ from burnish.recipe.loading import PLAN
 from burnish.recipe.pins import lock_file
 from burnish.recipe.references import template_deps
 from burnish.recipe.workspace import GENERATED
-from burnish.storage import digest
+from burnish.system.storage import digest
 
 
 def dvc_path(graph: Graph) -> Path:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 from burnish import plugins
+from burnish.core.settings import Resources
 from burnish.errors import SettingError
 from burnish.kinds.context import Location
-from burnish.kinds.reading import check_shapes
+from burnish.kinds.dataset import check_shapes
 from burnish.kinds.stage import BASE, ORIGIN, Input, Product, Stage
-from burnish.recipe import past
+from burnish.recipe import past_runs
 from burnish.recipe.loading import PART_SEPARATOR, Recipe
 from burnish.recipe.pins import HubReference, Pins
 from burnish.recipe.references import dependencies, resolve, stage_folder
 from burnish.recipe.spec import Spec
-from burnish.settings import Resources
-from burnish.user_imports import imported_by
+from burnish.user_code.imports import imported_by
 
 COMMON_OUTPUTS = ("metrics.json", "README.md", "manifest.json")
 
@@ -128,11 +128,13 @@ class _Builder:
             check_shapes(wanted.key, found.stage, self.stages[found.stage].shapes() or (), wanted.view)
         is_base = wanted.name == BASE
         key = ("model",) if is_base else ("stages", stage, *wanted.key)
-        if found.path and found.path.startswith(f"{past.FOLDER}/"):
-            self.references.append(HubReference("run", name := found.path.removeprefix(f"{past.FOLDER}/"), key, ()))
+        if found.path and found.path.startswith(f"{past_runs.FOLDER}/"):
+            self.references.append(
+                HubReference("run", name := found.path.removeprefix(f"{past_runs.FOLDER}/"), key, ())
+            )
             if pin := self.pins.get("run", {}).get(name):
                 with self.recipe.document.placing(*key):
-                    found = past.pinned_location(pin, name, wanted.accepts)
+                    found = past_runs.pinned_location(pin, name, wanted.accepts)
                 self.past_data[str(found.path)] = {
                     one: Location(path=path) for one, path in pin["training_data"].items()
                 }
@@ -214,7 +216,7 @@ class _Builder:
         paths = [one.path for found in (*inputs.values(), *training_data.values()) for one in found.chain() if one.path]
         paths += outputs + [path for key, one in files.items() for path in dependencies(self.recipe, key, one)]
         for model in (one for found in inputs.values() for one in found.chain() if one.path and not one.stage):
-            if not str(model.path).startswith(f"{past.FOLDER}/"):
+            if not str(model.path).startswith(f"{past_runs.FOLDER}/"):
                 paths += dependencies(self.recipe, (), str(model.path))
         paths += self._imports([*files.values(), *plugins.source_files(uses, self.recipe.workspace.root)])
         commits = {}

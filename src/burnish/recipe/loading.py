@@ -10,14 +10,14 @@ from typing import Any
 from pydantic import Field
 
 from burnish import plugins
-from burnish.data.chat import ChatFormat
+from burnish.core.settings import Resources
+from burnish.data.tokenization.chat import ChatFormat
 from burnish.errors import SettingError, UserError, suggest, under
 from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.stage import BASE, Stage
 from burnish.recipe.document import Document
 from burnish.recipe.validation import validated
 from burnish.recipe.workspace import Workspace
-from burnish.settings import Resources
 
 PLAN = "plan"
 PART_SEPARATOR = "--"

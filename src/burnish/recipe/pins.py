@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from burnish.errors import Key, SettingError, UserError, suggest
 from burnish.recipe.loading import Recipe
-from burnish.recipe.past import pin_past
-from burnish.retries import refusal_cause, with_retries
-from burnish.storage import read_json, write_json
+from burnish.recipe.past_runs import pin_past
+from burnish.system.retries import refusal_cause, with_retries
+from burnish.system.storage import read_json, write_json
 
 RepoType = Literal["model", "dataset", "run"]
 Pins = dict[str, dict[str, Any]]

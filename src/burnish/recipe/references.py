@@ -11,7 +11,7 @@ from burnish.data.sources import matching_files
 from burnish.errors import Key, SettingError, UserError, suggest
 from burnish.kinds.context import Location
 from burnish.kinds.stage import BASE, Input, Product
-from burnish.recipe import past
+from burnish.recipe import past_runs
 from burnish.recipe.loading import Recipe
 
 _MODELS = (Product.model, Product.reward_model)
@@ -44,8 +44,8 @@ def resolve(recipe: Recipe, wanted: Input) -> Location:
         output = f"checkpoints/{kept}" if kept and not recipe.is_smoke else entry.stage.main_output()
         is_foreign = product in _MODELS and not entry.stage.uses_chat
         return Location(stage=stage, path=f"{stage_folder(recipe, stage)}/{output}", is_foreign=is_foreign)
-    if past.is_past(name) and set(wanted.accepts) & set(_MODELS):
-        return Location(path=f"{past.FOLDER}/{name}")
+    if past_runs.is_past(name) and set(wanted.accepts) & set(_MODELS):
+        return Location(path=f"{past_runs.FOLDER}/{name}")
     known = [*recipe.entries, BASE]
     if not set(wanted.accepts) <= set(_MODELS):
         hint = suggest(name, known) if difflib.get_close_matches(name, known) else f" {_choices(recipe, wanted)}"

@@ -58,7 +58,7 @@ def _library_fields(kind: type[TrainingStage], definitions: dict[str, Any]) -> d
     from peft import LoraConfig
 
     from burnish.models.lora import OWNED
-    from burnish.training.options import owned_fields
+    from burnish.training.config import owned_fields
 
     def names(config: Any, owned: Any) -> dict[str, bool]:
         return {field.name: True for field in dataclasses.fields(config) if field.init and field.name not in owned}

@@ -5,16 +5,16 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
-from burnish.data.chat import ChatFormat
+from burnish.core.settings import Settings
+from burnish.data.tokenization.chat import ChatFormat
 from burnish.errors import UserError
 from burnish.kinds.context import Location
 from burnish.kinds.registry import load_kind
 from burnish.kinds.stage import Stage
 from burnish.plugins import activate
 from burnish.recipe.loading import PLAN
-from burnish.settings import Settings
-from burnish.storage import as_json
-from burnish.user_imports import refuse_untracked_imports
+from burnish.system.storage import as_json
+from burnish.user_code.imports import refuse_untracked_imports
 
 
 class Spec(Settings):

@@ -5,8 +5,8 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from burnish.core.settings import Resources
 from burnish.errors import Key, SettingError, suggest
-from burnish.settings import Resources
 
 M = TypeVar("M", bound=BaseModel)
 

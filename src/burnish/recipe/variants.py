@@ -12,7 +12,7 @@ from burnish.kinds.stage import Product
 from burnish.recipe.graph import Graph, Step
 from burnish.recipe.loading import Recipe
 from burnish.recipe.spec import Spec
-from burnish.storage import digest
+from burnish.system.storage import digest
 
 FOLDER = ".tries"
 

@@ -1,1 +1,1 @@
-"""Planning, freshness, and running one stage under DVC."""
+"""Run a recipe: plan it, find what is stale, and run each job under DVC."""

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
-from burnish.secrets import redact
+from burnish.system.secrets import redact
 
 _SECONDS_BETWEEN_LINES = 20
 

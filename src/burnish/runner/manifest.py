@@ -6,10 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from burnish import markdown
 from burnish.kinds.stage import Product, Result
 from burnish.recipe.spec import Spec
-from burnish.storage import write_json, write_text
+from burnish.system import markdown
+from burnish.system.storage import write_json, write_text
 from burnish.views.cards import model_card
 from burnish.views.lineage import flat_settings, trace
 

@@ -1,1 +1,1 @@
-"""Rewards and statistics."""
+"""Score completions with reward functions, reward models and judges, and run tools."""

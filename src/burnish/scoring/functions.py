@@ -16,7 +16,7 @@ from burnish.data.records import Message, Record, extra_columns, questions
 from burnish.errors import AnswerTimeout, CodeFault, Interrupted, SettingError, UserError, suggest
 from burnish.scoring.builtin import BUILTINS
 from burnish.scoring.settings import Reward, named_rewards
-from burnish.user_code import load_callable, located
+from burnish.user_code.loading import load_callable, located
 
 _JUNK = "purple monkey dishwasher"
 _SELF_TEST_ROWS = 16

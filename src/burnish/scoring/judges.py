@@ -11,11 +11,11 @@ import httpx
 
 from burnish.data.records import Message, answer_text
 from burnish.errors import BurnishError, SettingError
-from burnish.retries import with_retries
 from burnish.scoring.functions import Attempt
 from burnish.scoring.memo import Memo
 from burnish.scoring.settings import Judge
-from burnish.storage import digest
+from burnish.system.retries import with_retries
+from burnish.system.storage import digest
 
 # The replies to questions, in order. The number says how many times they have been asked before.
 Ask = Callable[[list[str], int], Iterable[str]]

@@ -7,17 +7,17 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from burnish.data.chat import ChatFormat
-from burnish.data.encoder import Unencodable
+from burnish.core.reporter import Reporter
+from burnish.core.world import Team
+from burnish.data.tokenization.chat import ChatFormat
+from burnish.data.tokenization.encoder import Unencodable
 from burnish.engine.positions import token_scores
 from burnish.engine.probe import accelerate
 from burnish.errors import BurnishError
 from burnish.models.hardware import Hardware
 from burnish.models.loading import context_length, fit_to_tokenizer, load_encoder, load_model
 from burnish.models.source import ModelSource
-from burnish.reporting import Reporter
 from burnish.scoring.functions import Attempt
-from burnish.team import Team
 
 # In the config of a process reward model.
 SCORES_STEPS = "scores_steps"

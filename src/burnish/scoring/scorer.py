@@ -7,12 +7,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
+from burnish.core.reporter import Reporter
+from burnish.core.world import Team
 from burnish.data.records import Record
 from burnish.errors import UserError, suggest
-from burnish.reporting import Reporter
 from burnish.scoring.functions import Attempt, FunctionReward, columns_of
 from burnish.scoring.settings import Reward
-from burnish.team import Team
 
 
 class Judge(Protocol):

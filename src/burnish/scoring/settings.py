@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from burnish import plugins
-from burnish.engine.generation import Generation
+from burnish.core.settings import Shorthand
 from burnish.errors import suggest
+from burnish.sampling.generation import Generation
 from burnish.scoring.builtin import BUILTINS
-from burnish.settings import Shorthand
 
 SOLUTION = "solution"
 

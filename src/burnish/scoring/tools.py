@@ -12,10 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 from burnish.data.records import Message, Record, extra_columns
 from burnish.errors import AnswerTimeout, CodeFault, SettingError, UserError, suggest, under
 from burnish.scoring.functions import describe, guarded
-from burnish.user_code import load_callable
+from burnish.user_code.loading import load_callable
 
 if TYPE_CHECKING:
-    from burnish.data.encoder import Encoder
+    from burnish.data.tokenization.encoder import Encoder
 
 
 class ToolError(Exception):
@@ -78,7 +78,7 @@ def result_tokens(encoder: "Encoder", results: list[Message]) -> list[int]:
 
     The model's own tokens stay as sampled: rendered again, they would not be those that it chose.
     """
-    from burnish.data.encoder import Unencodable
+    from burnish.data.tokenization.encoder import Unencodable
 
     question = [{"role": "user", "content": "?"}]
     calls = [{"type": "function", "function": {"name": one["name"], "arguments": {}}} for one in results]

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from burnish.errors import UserError
-from burnish.storage import write_json, write_text
+from burnish.system.storage import write_json, write_text
 from burnish.tracking.versions import REJECTED, REPLACED, Version
 
 FOLDER = "champions"

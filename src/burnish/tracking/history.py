@@ -9,8 +9,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from burnish.errors import UserError
-from burnish.scoring.measurement import ANSWERS, SCORES, Measurement, read_measurements
-from burnish.storage import read_json, write_bytes, write_json
+from burnish.metrics.measurement import ANSWERS, SCORES, Measurement, read_measurements
+from burnish.system.storage import read_json, write_bytes, write_json
 
 
 class StepRecord(BaseModel):

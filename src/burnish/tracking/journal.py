@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from burnish.core.settings import flatten
 from burnish.errors import Interrupted
-from burnish.secrets import redact
-from burnish.settings import flatten
-from burnish.storage import try_lock
-from burnish.strings import map_strings
+from burnish.system.secrets import redact
+from burnish.system.storage import try_lock
+from burnish.system.strings import map_strings
 
 # Creating MLflow's database is the slowest thing that a healthy shipper does.
 _PATIENCE = 90

@@ -6,9 +6,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from burnish.markdown import without_front_matter
-from burnish.scoring.measurement import SCORES
-from burnish.storage import read_json, read_lines
+from burnish.metrics.measurement import SCORES
+from burnish.system.markdown import without_front_matter
+from burnish.system.storage import read_json, read_lines
 from burnish.tracking.journal import Journal
 
 _SAMPLE_ANSWERS = 200

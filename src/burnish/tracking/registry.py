@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from burnish.errors import BurnishError
-from burnish.markdown import without_front_matter
-from burnish.secrets import redact
+from burnish.system.markdown import without_front_matter
+from burnish.system.secrets import redact
 from burnish.tracking.journal import Journal
 from burnish.tracking.store import (
     CALL_SECONDS,

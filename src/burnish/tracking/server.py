@@ -5,7 +5,7 @@ import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from burnish.servers import HOST, Server, started
+from burnish.system.servers import HOST, Server, started
 from burnish.tracking.store import open_client, tracking_uri
 
 HEALTH = "/health"

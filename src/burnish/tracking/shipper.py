@@ -12,9 +12,9 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
-from burnish.secrets import redact
-from burnish.storage import is_locked, read_json, write_json, write_text
-from burnish.strings import map_strings, storable
+from burnish.system.secrets import redact
+from burnish.system.storage import is_locked, read_json, write_json, write_text
+from burnish.system.strings import map_strings, storable
 from burnish.tracking.journal import Outbox, now
 from burnish.tracking.store import CALL_SECONDS, experiment_id, open_client, request_timeout
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from burnish.storage import is_locked
+from burnish.system.storage import is_locked
 from burnish.tracking.journal import Outbox
 
 _FAREWELL_SECONDS = 60

@@ -1,1 +1,1 @@
-"""The one training routine, and the adapters that put TRL's trainers on it."""
+"""The training loop, and the trainers that run on it. Start reading at `train.py`."""

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from burnish.data.encoder import Encoder
+from burnish.core.reporter import Reporter
+from burnish.core.settings import Resources, SaveDtype, Validation
+from burnish.core.watch import Watch
+from burnish.core.world import Team
+from burnish.data.tokenization.encoder import Encoder
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
-from burnish.reporting import Reporter
-from burnish.settings import Resources, SaveDtype, Validation
-from burnish.team import Team
-from burnish.watch import Watch
 
 
 @dataclass(frozen=True)

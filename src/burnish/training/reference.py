@@ -13,13 +13,12 @@ from trl.trainer.utils import add_fused_lm_head
 
 from burnish.errors import SettingError
 from burnish.models.outputs import evaluating
-from burnish.models.placing import twin
+from burnish.models.placement import twin
 from burnish.models.precision import hold_in_bfloat16
-from burnish.storage import digest, read_json, write_json
-from burnish.training.adapter import Adapter
+from burnish.system.storage import digest, read_json, write_json
+from burnish.training.batching import Batch, select
 from burnish.training.job import Job
-from burnish.training.micro_batches import Batch, select
-from burnish.training.placed import is_placed_late
+from burnish.training.trainer import Adapter, is_placed_late
 
 _ROWS_AT_ONCE = 256
 

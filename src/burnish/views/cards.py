@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from burnish.markdown import escape, table
-from burnish.scoring.tables import with_interval
+from burnish.metrics.tables import with_interval
+from burnish.system.markdown import escape, table
 from burnish.views.lineage import Link
 
 # By evaluation, split and metric.

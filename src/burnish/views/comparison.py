@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.scoring.measurement import Measurement
+from burnish.metrics.measurement import Measurement
 from burnish.tracking.history import History
 from burnish.views.report import answers_section, results_section
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.settings import flatten
-from burnish.storage import read_json
+from burnish.core.settings import flatten
+from burnish.system.storage import read_json
 
 # One stage, as JSON. A lineage is a list of them, each after those behind it.
 Link = dict[str, Any]

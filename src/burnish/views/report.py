@@ -7,12 +7,12 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from burnish.scoring.measurement import BENCHMARKS, Measurement
-from burnish.scoring.tables import changes, comparison
-from burnish.secrets import redact
+from burnish.metrics.measurement import BENCHMARKS, Measurement
+from burnish.metrics.tables import changes, comparison
+from burnish.system.secrets import redact
 from burnish.tracking.history import Run
 from burnish.views import charts
-from burnish.views.answers import facing_answers
+from burnish.views.completions import facing_answers
 
 _CURVES = ("loss", "reward", "accuracy", "rewards/accuracies", "kl", "validation/loss", "validation/reward")
 _MOST_OF_A_KIND = 40

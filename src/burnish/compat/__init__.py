@@ -1,0 +1,1 @@
+"""Keep programs working that were written against the first release."""

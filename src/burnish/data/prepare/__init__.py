@@ -1,0 +1,1 @@
+"""Turn sources into a dataset: split, deduplicate, decontaminate and mix."""

@@ -1,0 +1,125 @@
+"""From sources to a dataset: read, split, remove duplicates and overlap, mix, write."""
+
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from burnish.core.reporter import Reporter
+from burnish.data.prepare.card import Report, SourceCounts
+from burnish.data.prepare.decontaminate import drop_contaminated
+from burnish.data.prepare.dedup import drop_exact_duplicates, drop_near_duplicates
+from burnish.data.prepare.ingest import SHAPES, Locate, SourceTally, take_in
+from burnish.data.prepare.mixing import apply_limits, apply_weights, assign_splits
+from burnish.data.prepare.rejections import Rejections
+from burnish.data.prepare.row_index import Fate, Ledger, Spool
+from burnish.data.prepare.settings import Curation
+from burnish.data.records import DESCRIPTIONS
+from burnish.data.store import SPLITS
+from burnish.errors import UserError
+
+if TYPE_CHECKING:
+    from burnish.data.tokenization.encoder import Encoder
+
+__all__ = ["Report", "prepare"]
+
+_STEPS = 4
+
+
+def prepare(
+    curation: Curation, locate: Locate, out: Path, seed: int, encoder: "Encoder | None", reporter: Reporter
+) -> Report:
+    """Writes `out/data/` and `out/rejected.jsonl`. The encoder serves only `max_length` and the card."""
+    out.mkdir(parents=True, exist_ok=True)
+    # Beside the output, since the system's temporary folder is often small or held in memory.
+    with TemporaryDirectory(prefix=".spool", dir=out) as scratch, (out / "rejected.jsonl").open("wb") as file:
+        spool, rejections = Spool(Path(scratch) / "records.arrow"), Rejections(file)
+        reporter.progress(0, _STEPS, "reading")
+        ledger, tallies = take_in(curation, locate, encoder, spool, rejections)
+        assign_splits(ledger, curation, seed)
+
+        reporter.progress(1, _STEPS, "removing duplicates")
+        if curation.dedup != "none":
+            drop_exact_duplicates(ledger)
+        if curation.dedup == "near":
+            drop_near_duplicates(ledger, spool, curation.similarity)
+
+        reporter.progress(2, _STEPS, "decontaminating")
+        contaminated = drop_contaminated(ledger, spool, curation, locate, rejections)
+        apply_limits(ledger, curation, seed)
+        apply_weights(ledger, curation, seed)
+
+        reporter.progress(3, _STEPS, "writing")
+        spool.write_splits(out / "data", ledger)
+        warnings = _warnings(curation, ledger, rejections)
+        tokens = None
+        if encoder is not None and ledger.kept.any():
+            from burnish.data.prepare.token_counts import count_tokens  # imports Transformers
+
+            try:
+                tokens = count_tokens(ledger, spool, encoder, seed, is_measured=bool(curation.max_length))
+            except UserError as error:
+                # The data is free of any model, and a later stage may train one that does have a template.
+                warnings.append(f"The card has no token counts. {error}")
+
+    sides = ledger["longer_side"][ledger.kept]
+    report = Report(
+        sources=[
+            _source_counts(ledger, index, source.name, locate(source)[1], tallies[index])
+            for index, source in enumerate(curation.sources)
+        ],
+        rejections=rejections.commonest(),
+        contaminated=contaminated,
+        chosen_longer_share=float((sides[sides != 0] > 0).mean()) if sides.any() else None,
+        tokens=tokens,
+        warnings=warnings,
+    )
+    if not ledger.kept.any():
+        raise UserError(f"No row is left. {report.summary()} Loosen the setting that drops them.")
+    reporter.progress(_STEPS, _STEPS)
+    for message in (report.summary(), *warnings):
+        reporter.note(message)
+    return report
+
+
+def _source_counts(ledger: Ledger, index: int, name: str, commit: str | None, tally: SourceTally) -> SourceCounts:
+    rows = ledger["source"] == index
+    fates = np.bincount(ledger["fate"][rows], minlength=len(Fate)).tolist()
+    splits = np.bincount(ledger["split"][rows & ledger.kept], minlength=len(SPLITS)).tolist()
+    return SourceCounts(
+        name=name,
+        commit=commit,
+        shapes=[DESCRIPTIONS[SHAPES[shape]] for shape in np.unique(ledger["shape"][rows])],
+        other_columns=sorted(tally.other_columns),
+        fates=tally.dropped + Counter(dict(zip(Fate, fates, strict=True))),
+        splits=dict(zip(SPLITS, splits, strict=True)),
+    )
+
+
+def _warnings(curation: Curation, ledger: Ledger, rejections: Rejections) -> list[str]:
+    warnings = [
+        f"{source.name} holds no rows, so the dataset is made without it."
+        for index, source in enumerate(curation.sources)
+        if index not in ledger["source"]
+    ]
+    if rejections.unprotected:
+        warnings.append(
+            f"{rejections.unprotected:,} rows of the sources under `decontaminate` cannot be read, so their "
+            "prompts are not protected. rejected.jsonl lists them."
+        )
+    if empty := ledger["is_rejected_side_empty"][ledger.kept].sum():
+        warnings.append(
+            f"In {empty:,} pairs the rejected answer is empty, which teaches only not to stop at once. "
+            "Check that those answers were not lost."
+        )
+    if any(source.into is None for source in curation.sources):
+        shares = (1 - (curation.validation + curation.test), curation.validation, curation.test)
+        filled = np.unique(ledger["split"][ledger.kept])
+        warnings += [
+            f"The {split} split is empty: no row that was drawn for it is left. Raise its share, or add rows."
+            for index, split in enumerate(SPLITS)
+            if shares[index] > 0 and index not in filled
+        ]
+    return warnings

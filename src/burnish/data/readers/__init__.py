@@ -1,0 +1,1 @@
+"""Read files and Hub datasets into records."""

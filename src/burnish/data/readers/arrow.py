@@ -1,0 +1,114 @@
+"""The rows of Parquet files, of folders that `datasets` saved, and of datasets on the Hub."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from burnish.data.readers.cells import RawRow, as_raw_row
+from burnish.data.readers.text import BadFile, seekable
+from burnish.data.sources import Source
+from burnish.errors import suggest
+
+_TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
+_MAX_GROUP_BYTES = 250_000_000
+_MAX_EXPANSION = 100  # text compresses 3 to 10 times
+
+
+def parquet_rows(path: Path) -> Iterator[RawRow]:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(seekable(path), buffer_size=1 << 20, pre_buffer=False) as file:
+        sizes = [_batch_size(file.metadata.row_group(group)) for group in range(file.num_row_groups)]
+        batches = (
+            batch for group, size in enumerate(sizes) for batch in file.iter_batches(size, [group], use_threads=False)
+        )
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from _raw_rows(rows, file.schema_arrow)
+
+
+def _batch_size(group: Any) -> int:
+    """Return how many rows of a Parquet row group to decode at once, or refuse a group that may not fit in memory.
+
+    Only the group's size is recorded. One cell may take all of it, and a dictionary may repeat that in every row.
+    """
+    columns = [group.column(index) for index in range(group.num_columns)]
+    stored = sum(column.total_compressed_size for column in columns)
+    size = max(1, sum(column.total_uncompressed_size + 8 * column.num_values for column in columns))
+    is_dense = size > _MAX_EXPANSION * stored
+    if is_dense and size > _MAX_GROUP_BYTES:
+        raise BadFile(
+            f"a row group of {stored:,} bytes expands to {size:,}. One that expands more than {_MAX_EXPANSION} times "
+            f"is limited to {_MAX_GROUP_BYTES:,} bytes. Save the file with a smaller `row_group_size`."
+        )
+    return min(1024, max(1 if is_dense else 64, _MAX_GROUP_BYTES // size))
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_one_split or (folder / "dataset_dict.json").is_file()
+
+
+def saved_dataset_rows(folder: Path, source: Source) -> Iterator[RawRow]:
+    import datasets
+
+    dataset = datasets.load_from_disk(str(folder))
+    if isinstance(dataset, dict):
+        dataset = dataset[_chosen_split(list(dataset), source)]
+    elif source.split is not None:
+        raise BadFile(f"the folder holds one split, so `split: {source.split}` picks nothing. Remove it.")
+    yield from _dataset_rows(dataset)
+
+
+def hub_rows(source: Source, commit: str | None) -> Iterator[RawRow]:
+    import datasets
+    from datasets.exceptions import DatasetsError
+
+    try:
+        splits = datasets.load_dataset(source.hub, source.config, revision=commit or source.revision)
+    except (DatasetsError, OSError, ValueError, RuntimeError) as error:
+        raise BadFile(
+            f"the dataset cannot be loaded ({error}). Check its id, `config` and `revision`, the network "
+            "and, for a private or gated one, `hf auth login`."
+        ) from error
+    yield from _dataset_rows(splits[_chosen_split(list(splits), source)])
+
+
+def _chosen_split(names: list[str], source: Source) -> str:
+    """The split that the source names, or else the one that it feeds."""
+    wanted = source.split or source.into or "train"
+    if wanted in names:
+        return wanted
+    if source.split is not None:
+        raise BadFile(f"there is no split `{wanted}`.{suggest(wanted, names)}")
+    if len(names) == 1 and source.into is not None:
+        return names[0]
+    raise BadFile(f"there is no split `{wanted}`. Pick one of {', '.join(names)} with `split:`.")
+
+
+def _dataset_rows(dataset: Any) -> Iterator[RawRow]:
+    rows = (
+        dict(zip(batch, values, strict=True))
+        for batch in dataset.with_format(None).iter(batch_size=1024)
+        for values in zip(*batch.values(), strict=True)
+    )
+    return _raw_rows(rows, dataset.data.schema)
+
+
+def _raw_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[RawRow]:
+    types = " ".join(f"{field.name} {field.type}" for field in schema)
+    needs_mending = any(word in types for word in _TOOL_KEYS)
+    for number, row in enumerate(rows, start=1):
+        yield as_raw_row(number, _mended(row, in_tool=False) if needs_mending else row)
+
+
+def _mended(value: Any, *, in_tool: bool) -> Any:
+    """Arrow gives each tool's arguments the keys of all the others, as nulls. This takes them out again."""
+    if isinstance(value, list):
+        return [_mended(item, in_tool=in_tool) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: _mended(item, in_tool=in_tool or key in _TOOL_KEYS)
+            for key, item in value.items()
+            if item is not None or not in_tool
+        }
+    return value

@@ -1,0 +1,245 @@
+"""From the fields of one row to a record."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from burnish.data.readers.cells import BadRow, folded, parse_cell, quoted, truth
+from burnish.data.readers.columns import Layout, layout_of, unknown_columns
+from burnish.data.readers.messages import (
+    ROLES,
+    holds_turns,
+    is_transcript,
+    read_content,
+    read_tools,
+    read_turns,
+    said_by,
+)
+from burnish.data.records import DESCRIPTIONS, Message, Record, Shape, as_context, is_answer, shape_of
+from burnish.data.sources import Source
+
+# An unused column of one of these names would change the record's shape.
+_RESERVED = ("messages", "prompt", "chosen", "rejected", "completion", "completions", "tools")
+_MAX_LAYOUTS = 1000
+
+
+class Shaper:
+    """Makes the records of one file. With `shape`, a row of any other shape is a bad row."""
+
+    def __init__(self, source: Source, shape: Shape | None = None) -> None:
+        self._mapping = source.columns
+        self._roles = ROLES | {folded(theirs): ours for theirs, ours in source.roles.items()}
+        self._shape = shape
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+
+    def layout(self, fields: dict[str, Any]) -> Layout:
+        columns = tuple(fields)
+        if columns not in self._layouts:
+            if len(self._layouts) > _MAX_LAYOUTS:
+                self._layouts.clear()
+            self._layouts[columns] = layout_of(columns, self._mapping)
+        return self._layouts[columns]
+
+    def record(self, fields: dict[str, Any]) -> Record:
+        layout = self.layout(fields)
+        row = _Row(fields, layout, self._roles)
+        record = row.record(raw_text=self._shape is Shape.text)
+        if self._shape is not None and shape_of(record) is not self._shape:
+            raise BadRow(
+                f"the file holds {DESCRIPTIONS[self._shape]}, and this row reads as "
+                f"{DESCRIPTIONS[shape_of(record)]}. Complete it, or move it to a file of its own."
+            )
+        if row.has("tools") and "text" not in record and (tools := read_tools(row.take("tools"))):
+            record["tools"] = tools
+        if row.has("solution"):
+            record["solution"] = row.take("solution")
+        for name, column in layout.renamed.items():
+            record[name] = fields[column]
+            row.used.add(column)
+        if len(row.used) < len(fields):
+            for name, value in fields.items():
+                is_taken = name in _RESERVED or name in record
+                if name not in row.used and not (is_taken and value is None):
+                    record[f"original_{name}" if is_taken else name] = value
+        return record
+
+
+class _Row:
+    """The parts of one row. It notes which columns it has used, since the rest are passed on."""
+
+    def __init__(self, fields: dict[str, Any], layout: Layout, roles: Mapping[str, str]) -> None:
+        self._fields = fields
+        self._columns = layout.parts
+        self._roles = roles
+        self.used: set[str] = set()
+
+    def has(self, part: str) -> bool:
+        return part in self._columns and self._fields[self._columns[part]] is not None
+
+    def take(self, part: str) -> Any:
+        if part not in self._columns:
+            return None
+        self.used.add(self._columns[part])
+        return self._fields[self._columns[part]]
+
+    def record(self, *, raw_text: bool) -> Record:
+        if self.has("chosen") or self.has("rejected"):
+            return self._pair()
+        if self.has("completions"):
+            return self._steps()
+        if self.has("messages"):
+            turns = self._with_preamble(read_turns(self.take("messages"), self._roles))
+            if self.has("completion") and turns and turns[-1]["role"] != "assistant":
+                return self._answered(turns, self._answer("completion"))
+            return self._conversation(turns)
+        if self.has("prompt"):
+            if self.has("completion"):
+                return self._answered(self._prompt(), self._answer("completion"))
+            return {"prompt": _checked_prompt(self._prompt())}
+        if self.has("completion"):
+            raise BadRow("the row has an answer but no prompt. Add one, or name its column with `columns:`.")
+        if self.has("text"):
+            text = read_content(self.take("text"))
+            if is_transcript(text) and not raw_text:
+                return self._conversation(self._with_preamble(read_turns(text, self._roles)))
+            if text.strip():
+                return {"text": text}
+        if any(part in self._columns for part in ("messages", "prompt", "text", "chosen")):
+            raise BadRow("the row is empty. Fill it in, or remove it.")
+        raise BadRow(unknown_columns(self._fields))
+
+    def _conversation(self, turns: list[Message]) -> Record:
+        if not any(turn["role"] == "assistant" for turn in turns):
+            return {"prompt": _checked_prompt(turns)}
+        if self.has("label"):
+            if turns[-1]["role"] != "assistant":
+                raise BadRow("the labelled conversation does not end in an answer. Remove its last turn.")
+            return self._answered(turns[:-1], turns[-1:])
+        if not any(map(is_answer, turns)):
+            raise BadRow("every answer has `weight: 0`, so nothing is learned. Remove the row.")
+        if not any(map(is_answer, turns[1:])):
+            raise BadRow("the answer has no prompt before it. Add the user's turn.")
+        return {"messages": turns}
+
+    def _answered(self, prompt: list[Message], answer: list[Message]) -> Record:
+        prompt, answer = _checked_prompt(prompt), _checked_answer(answer)
+        if self.has("label"):
+            return {"prompt": prompt, "completion": answer, "label": _label(self.take("label"))}
+        # Alpaca's `history` is there to be learned. Answers inside a prompt are not.
+        return {"messages": (prompt if self.has("history") else as_context(prompt)) + answer}
+
+    def _pair(self) -> Record:
+        for side in ("chosen", "rejected"):
+            if not self.has(side):
+                raise BadRow(f"the pair has no `{side}` answer. Add it, or name its column with `columns:`.")
+        chosen = self._answer("chosen")
+        # Saying nothing is an answer that raters do see and reject.
+        is_silent = isinstance(said := self.take("rejected"), str) and not said.strip()
+        rejected = [{"role": "assistant", "content": ""}] if is_silent else self._answer("rejected")
+        if _trimmed(chosen) == _trimmed(rejected):
+            raise BadRow("the chosen and the rejected answer are the same. Remove the row.")
+        if chosen and chosen[0]["role"] != "assistant":
+            shared = _shared_prompt_length(chosen, rejected)
+            prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+            if holds_turns(stated := self.take("prompt")) and prompt[0]["role"] != "system":
+                prompt = [turn for turn in read_turns(stated, self._roles) if turn["role"] == "system"] + prompt
+            prompt = self._with_preamble(prompt)
+        else:
+            prompt = self._prompt()
+        return {
+            "prompt": _checked_prompt(prompt),
+            "chosen": _checked_answer(chosen),
+            "rejected": _checked_answer(rejected),
+        }
+
+    def _steps(self) -> Record:
+        steps, labels = _list(self.take("completions"), "completions"), _list(self.take("labels"), "labels")
+        if len(steps) != len(labels):
+            raise BadRow(f"the row has {len(steps)} steps and {len(labels)} labels. Give each step one label.")
+        return {
+            "prompt": _checked_prompt(self._prompt()),
+            "completions": [said_by("assistant", step)["content"] for step in steps],
+            "labels": [_label(label) for label in labels],
+        }
+
+    def _prompt(self) -> list[Message]:
+        if not self.has("prompt"):
+            turns = read_turns(self.take("messages"), self._roles) if self.has("messages") else []
+            return self._with_preamble(turns)
+        value = self.take("prompt")
+        if holds_turns(value) or (is_transcript(value) and value.rstrip().endswith("Assistant:")):
+            return self._with_preamble(read_turns(value, self._roles))
+        if "input" in self._columns:
+            pieces = (read_content(value), read_content(self.take("input")))
+            value = "\n\n".join(piece for piece in pieces if piece.strip())
+        return self._with_preamble([said_by("user", value)])
+
+    def _answer(self, part: str) -> list[Message]:
+        value = self.take(part)
+        if holds_turns(value) or (part != "completion" and is_transcript(value)):
+            return read_turns(value, self._roles)
+        return [said_by("assistant", value)]
+
+    def _with_preamble(self, turns: list[Message]) -> list[Message]:
+        """The turns, after those that the `system` and `history` columns hold."""
+        if (history := self.take("history")) not in (None, "", [], "[]"):
+            turns = self._history(_list(history, "history")) + turns
+        system = read_content(self.take("system"))
+        if not system.strip():
+            return turns
+        if not turns or turns[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *turns]
+        if turns[0]["content"] != system:
+            raise BadRow("the `system` column and the conversation give different system prompts. Keep one.")
+        return turns
+
+    def _history(self, history: list[Any]) -> list[Message]:
+        if holds_turns(history):
+            return read_turns(history, self._roles)
+        if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
+            raise BadRow("`history` is not a list of [prompt, answer]. Mend it, or set `columns: {history: null}`.")
+        return [turn for asked, answer in history for turn in (said_by("user", asked), said_by("assistant", answer))]
+
+
+def _checked_prompt(prompt: list[Message]) -> list[Message]:
+    if not prompt:
+        raise BadRow("the row has no prompt. Add one, or name its column with `columns:`.")
+    if prompt[-1]["role"] == "assistant":
+        raise BadRow("the prompt ends in the assistant's turn. End it with the user's.")
+    return prompt
+
+
+def _checked_answer(answer: list[Message]) -> list[Message]:
+    if not answer or answer[0]["role"] != "assistant" or not any(map(is_answer, answer)):
+        raise BadRow("an answer does not start with an assistant's turn to learn from. Mend its role or weight.")
+    return answer
+
+
+def _shared_prompt_length(chosen: list[Message], rejected: list[Message]) -> int:
+    """Where two whole conversations part, which must be at an answer."""
+    for index, (ours, theirs) in enumerate(zip(chosen, rejected, strict=False)):
+        if ours != theirs:
+            if ours["role"] == theirs["role"] == "assistant":
+                return index
+            break
+    raise BadRow("the two sides are not two answers to one prompt. Make them the same up to an answer.")
+
+
+def _trimmed(turns: list[Message]) -> list[Message]:
+    return [{**turn, "content": turn["content"].strip()} for turn in turns]
+
+
+def _label(value: Any) -> bool:
+    if (label := truth(value)) is None:
+        raise BadRow(
+            f"the label {quoted(value)} is neither true nor false. Mend it or, if that column does not "
+            "judge the answer, set `columns: {label: null}`."
+        )
+    return label
+
+
+def _list(value: Any, name: str) -> list[Any]:
+    if isinstance(value, str):
+        value = parse_cell(value, f"`{name}`")
+    if not isinstance(value, list) or not value:
+        raise BadRow(f"`{name}` is {quoted(value)}. Make it a list that is not empty.")
+    return value

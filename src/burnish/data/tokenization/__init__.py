@@ -1,0 +1,1 @@
+"""Turn records into token ids and labels, with the model's chat template."""

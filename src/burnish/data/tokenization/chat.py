@@ -1,0 +1,112 @@
+"""How conversations are written for a model: the recipe's `system`, `chat_template` and `template_args`."""
+
+import importlib.util
+import json
+import keyword
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, JsonValue
+
+from burnish.core.settings import Settings
+from burnish.errors import SettingError, suggest
+
+Supervise = Literal["assistant", "last", "all"]
+
+_SET_FOR_EACH_CONVERSATION = ("messages", "tools", "documents", "add_generation_prompt")
+
+
+class ChatFormat(Settings):
+    system: str | None = None
+    chat_template: str | None = None
+    template_args: dict[str, JsonValue] = Field(default_factory=dict)
+
+    def template_file(self) -> Path | None:
+        """The user's own template, if `chat_template` is a path and not a name."""
+        if self.chat_template is None:
+            return None
+        path = Path(self.chat_template)
+        return path if path.suffix == ".jinja" or len(path.parts) > 1 else None
+
+    def template_text(self) -> str | None:
+        """The template that replaces the model's own, if there is one."""
+        if self.chat_template is None:
+            return None
+        path = self.template_file()
+        if path is None:
+            named = named_templates()
+            if self.chat_template not in named:
+                raise SettingError(
+                    ("chat_template",),
+                    f"is {self.chat_template!r}, which is neither a .jinja file, nor chatml, nor a template "
+                    f"that TRL ships.{suggest(self.chat_template, named)}",
+                )
+            path = named[self.chat_template]
+        if not path.is_file():
+            raise SettingError(
+                ("chat_template",), f"names {path}, which is not a file. Paths are relative to the workspace."
+            )
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise SettingError(("chat_template",), f"names {path}, which must be saved as UTF-8.") from error
+
+    def verify(self) -> None:
+        """Refuse what can be seen to be wrong without loading a tokenizer."""
+        self.template_text()
+        for name in self.template_args:
+            if not name.isidentifier() or keyword.iskeyword(name):
+                raise SettingError(("template_args", name), "cannot be the name of a template's variable.")
+            if name in _SET_FOR_EACH_CONVERSATION:
+                raise SettingError(("template_args", name), "comes from each conversation. Remove it.")
+
+
+def named_templates() -> dict[str, Path]:
+    """Ours and the installed TRL's, found without importing TRL."""
+    trl = importlib.util.find_spec("trl")
+    trl_folders = trl.submodule_search_locations if trl else None
+    folders = [*(Path(folder) / "chat_templates" for folder in trl_folders or ()), Path(__file__).parent]
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.jinja"))}
+
+
+_OPENING = "{# burnish defaults: "
+_CLOSING = "{# end of burnish defaults #}\n"
+_PREAMBLE = re.compile(re.escape(_OPENING) + r"(.*) #}\n(?:.*\n)*?" + re.escape(_CLOSING))
+
+
+@dataclass(frozen=True)
+class Defaults:
+    system: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+    write_bos: bool = False
+
+
+def with_defaults(template: str, defaults: Defaults) -> str:
+    if defaults == Defaults():
+        return template
+    # The comment is what `split_defaults` reads back. A "#" inside it could end it early.
+    stored = json.dumps(asdict(defaults), ensure_ascii=False).replace("#", r"\u0023")
+    lines = [_OPENING + stored + " #}"]
+    # Python's repr of a JSON value is also a Jinja literal, on one line.
+    if defaults.system is not None:
+        turn = {"role": "system", "content": defaults.system}
+        lines.append(_set_if("messages[0]['role'] != 'system'", "messages", f"[{turn!r}] + messages"))
+    for name, value in sorted(defaults.template_args.items()):
+        lines.append(_set_if(f"{name} is not defined", name, repr(value)))
+    if defaults.write_bos:
+        lines.append("{{ bos_token -}}")
+    return "\n".join([*lines, _CLOSING]) + template
+
+
+def split_defaults(template: str) -> tuple[str, Defaults]:
+    """Undo `with_defaults`."""
+    preamble = _PREAMBLE.match(template)
+    if preamble is None:
+        return template, Defaults()
+    return template[preamble.end() :], Defaults(**json.loads(preamble[1]))
+
+
+def _set_if(condition: str, name: str, value: str) -> str:
+    return f"{{% if {condition} %}}{{% set {name} = {value} %}}{{% endif %}}"

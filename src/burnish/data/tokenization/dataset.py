@@ -1,0 +1,141 @@
+"""Encode a split of a prepared dataset for one model, cached by content."""
+
+import hashlib
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+from filelock import FileLock
+
+from burnish.data.parallel import map_on_all_cores
+from burnish.data.store import count_rows, read_split
+from burnish.data.tokenization.chat import Supervise
+from burnish.data.tokenization.encoder import IGNORED, Encoder
+from burnish.data.tokenization.packing import Packing, bounds_of, flat, pack, row_lengths
+from burnish.data.tokenization.rows import Chunk, Form, Overlong, RowMaker
+from burnish.errors import UserError
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+# Raise this when a change of code alters the rows or the files.
+_REVISION = 1
+CHUNK_RECORDS = 500
+_ROWS_FILE, _COUNTS_FILE = "rows.arrow", "counts.json"
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`rows` are the dataset's, after packing. `truncated` and `dropped` count the split's records."""
+
+    folder: Path
+    digest: str
+    rows: int
+    tokens: int
+    supervised_tokens: int
+    truncated: int
+    dropped: dict[str, int]
+
+    def dataset(self) -> "Dataset":
+        from datasets import Dataset  # slow to import, and `check` needs only the counts
+
+        return Dataset.from_file(str(self.folder / _ROWS_FILE))
+
+
+def encode_split(
+    folder: Path,
+    split: str,
+    encoder: Encoder,
+    *,
+    form: Form,
+    cache: Path,
+    max_length: int,
+    overlong: Overlong = "drop",
+    supervise: Supervise = "assistant",
+    packing: Packing | None = None,
+    limit: int | None = None,
+    skip: int = 0,
+    seed: int = 0,
+    keyed: bool = False,
+) -> Encoded:
+    if packing is not None and form != "demonstrations":
+        raise UserError("Only demonstrations can be packed. Remove `packing` from this stage.")
+    stored = count_rows(folder, split)
+    with (folder / f"{split}.parquet").open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    sample = [limit, skip, seed] if limit is not None or skip else None
+    key = [_REVISION, content, sample, encoder.digest, form, max_length, overlong, supervise, packing]
+    key += ["keyed"] if keyed else []
+    digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()
+
+    entry = cache / digest
+    cache.mkdir(parents=True, exist_ok=True)
+    # Stages and ranks that want the same tokens wait for the first, instead of repeating its work.
+    with FileLock(entry.with_suffix(".lock")):
+        if not ((entry / _COUNTS_FILE).is_file() and (entry / _ROWS_FILE).is_file()):
+            maker = RowMaker(encoder, form, None if packing == "wrapped" else max_length, overlong, supervise, keyed)
+            records = read_split(folder, split, limit=limit, skip=skip, seed=seed)
+            draft = entry.with_suffix(".draft")
+            draft.mkdir(exist_ok=True)
+            try:
+                batches = iter(lambda: list(islice(records, CHUNK_RECORDS)), [])
+                with closing(map_on_all_cores(maker, batches)) as chunks:
+                    counts = _write_rows(draft / _ROWS_FILE, chunks, maker.columns, packing, max_length)
+                if not counts["rows"]:
+                    raise UserError(_why_nothing_is_left(folder, split, stored, counts["dropped"]))
+                (draft / _COUNTS_FILE).write_text(json.dumps(counts))
+                shutil.rmtree(entry, ignore_errors=True)
+                draft.rename(entry)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    return Encoded(entry, digest, **json.loads((entry / _COUNTS_FILE).read_text()))
+
+
+def _write_rows(
+    path: Path, chunks: Iterable[Chunk], columns: Iterable[str], packing: Packing | None, max_length: int
+) -> dict[str, Any]:
+    counts = Counter(rows=0, tokens=0, supervised_tokens=0, truncated=0)
+    dropped: Counter[str] = Counter()
+
+    def tables() -> Iterator[pa.Table]:
+        for chunk in chunks:
+            counts["truncated"] += chunk.truncated
+            dropped.update(chunk.dropped)
+            yield chunk.table
+
+    names = [*columns, *(["seq_lengths"] if packing else [])]
+    with pa.ipc.new_stream(path, pa.schema((name, pa.list_(pa.int32())) for name in names)) as writer:
+        for table in pack(tables(), packing, max_length) if packing else tables():
+            if len(table):
+                writer.write_table(table)
+                tokens, supervised = _count_tokens(table)
+                counts.update(rows=len(table), tokens=tokens, supervised_tokens=supervised)
+    return {**counts, "dropped": dict(dropped.most_common())}
+
+
+def _count_tokens(table: pa.Table) -> tuple[int, int]:
+    """All tokens, with a pair's prompt once for each side, and those that the loss reads."""
+    if "labels" in table.column_names:
+        is_labelled = flat(table, "labels") != IGNORED
+        # Nothing predicts a row's first token.
+        is_labelled[bounds_of(row_lengths(table))[:-1]] = False
+        return len(is_labelled), int(is_labelled.sum())
+    sides = [name for name in ("chosen_ids", "rejected_ids", "completion_ids") if name in table.column_names]
+    answers = sum(len(flat(table, name)) for name in sides)
+    prompts = len(flat(table, "prompt_ids")) if "prompt_ids" in table.column_names else 0
+    return len(sides) * prompts + answers, answers
+
+
+def _why_nothing_is_left(folder: Path, split: str, stored: int, dropped: dict[str, int]) -> str:
+    place = f"No row of the {split} split of {folder} is left"
+    if dropped:
+        reasons = "; ".join(f"{count} because {reason}" for reason, count in islice(dropped.items(), 3))
+        return f"{place}. Dropped: {reasons}."
+    return f"{place}: it has {stored} rows. Give it more data, or check `limit`, `skip` and `max_length`."

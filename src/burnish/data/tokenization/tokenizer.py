@@ -1,0 +1,121 @@
+"""Load a model's tokenizer and give it the recipe's chat format."""
+
+import difflib
+import re
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+from tokenizers import AddedToken
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+
+from burnish.data.tokenization.chat import ChatFormat, Defaults, split_defaults, with_defaults
+from burnish.data.tokenization.template import Template, Unencodable
+from burnish.data.tokenization.template_probes import USER, sample_renderings, stand_ins
+from burnish.errors import SettingError, UserError
+
+# How control tokens are spelled: <|im_end|>, <start_of_turn>, [INST], and the same with full-width bars.
+_MARKER = re.compile(r"<[^<>\s=]*[|\uff5c_][^<>\s=]*>|\[/?[A-Z_]{3,}\]")
+
+
+def load_tokenizer(model: str | Path, revision: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"The tokenizer of {model} cannot be loaded. Name a Hub id, or a folder that holds a tokenizer. "
+            f"Transformers says: {error}"
+        ) from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(
+            f"{model} has a {type(tokenizer).__name__}, which does not run on the `tokenizers` library. "
+            "Use a copy of the model that has a tokenizer.json."
+        )
+    # How the files were found would otherwise be saved with them.
+    for key in ("is_local", "local_files_only"):
+        tokenizer.init_kwargs.pop(key, None)
+    return tokenizer
+
+
+def configured_stop_ids(model: str | Path, revision: str | None) -> list[int]:
+    """Where the model's generation config says to stop."""
+    path = cached_file(model, GENERATION_CONFIG_NAME, revision=revision, _raise_exceptions_for_missing_entries=False)
+    stops = GenerationConfig.from_pretrained(Path(path).parent).eos_token_id if path else None
+    return [stops] if isinstance(stops, int) else list(stops or ())
+
+
+def template_of(tokenizer: PreTrainedTokenizerBase) -> Template:
+    return Template(tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[]), tokenizer.special_tokens_map)
+
+
+def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the tokenizer puts in front of raw text: its BOS, or nothing."""
+    starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    return [tokenizer.bos_token_id] if starts_with_bos else []
+
+
+def install_format(tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> list[int]:
+    """Set the template and its defaults. Returns the ids of the markers that are new to the model."""
+    chat.verify()
+    own = tokenizer.chat_template or {}
+    sources: dict[str, str] = {}
+    defaults = Defaults()
+    for name, source in ({"default": own} if isinstance(own, str) else own).items():
+        sources[name], defaults = split_defaults(source)
+
+    added: list[int] = []
+    if (given := chat.template_text()) is not None:
+        template = Template(given, given, tokenizer.special_tokens_map)
+        defaults = replace(defaults, write_bos=_lacks_bos(tokenizer, template))
+        added = _add_markers(tokenizer, template, own_sources=list(sources.values()))
+        sources = {"default": given}
+    _refuse_misspelt_args(chat, " ".join(sources.values()))
+    defaults = replace(
+        defaults,
+        system=defaults.system if chat.system is None else chat.system,
+        template_args=defaults.template_args | chat.template_args,
+    )
+    installed = {name: with_defaults(source, defaults) for name, source in sources.items()}
+    tokenizer.chat_template = installed["default"] if list(installed) == ["default"] else installed or None
+    return added
+
+
+def _lacks_bos(tokenizer: PreTrainedTokenizerBase, template: Template) -> bool:
+    """Whether a template from elsewhere would lose the BOS that this model has seen before every text."""
+    try:
+        text = template.render(stand_ins(USER), as_prompt=True)
+    except Unencodable as error:
+        cause = error.__cause__
+        line = f" (line {cause.lineno})" if isinstance(cause, TemplateSyntaxError) else ""
+        raise SettingError(("chat_template",), f"fails on a single user message: {cause}{line}") from error
+    return bool(leading_ids(tokenizer)) and not text.startswith(tokenizer.bos_token)
+
+
+def _add_markers(tokenizer: PreTrainedTokenizerBase, template: Template, own_sources: list[str]) -> list[int]:
+    """Make tokens of the template's markers. Returns those whose embeddings have yet to be learned."""
+    markers = [
+        marker
+        for marker in dict.fromkeys(_MARKER.findall("".join(sample_renderings(template))))
+        # Paired tags such as <tool_call> are markup inside a turn, which plain text serves as well.
+        if not marker.startswith("</") and f"</{marker[1:]}" not in template.source
+    ]
+    known = tokenizer.get_added_vocab()
+    missing = [marker for marker in markers if marker not in known]
+    tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in missing], True)
+
+    # Many base models reserve chat markers that their pretraining never showed them.
+    own = [Template(source, source, template.special_tokens) for source in own_sources]
+    seen = "".join([*template.special_tokens.values(), *chain.from_iterable(map(sample_renderings, own))])
+    return sorted(
+        tokenizer.convert_tokens_to_ids(marker) for marker in markers if marker in missing or marker not in seen
+    )
+
+
+def _refuse_misspelt_args(chat: ChatFormat, source: str) -> None:
+    """A name that this template does not read may be meant for another model's. A near miss is a typo."""
+    words = set(re.findall(r"\w+", source))
+    for name in chat.template_args.keys() - words:
+        if nearest := difflib.get_close_matches(name, words, n=1, cutoff=0.85):
+            raise SettingError(("template_args", name), f"is not read by the chat template. Did you mean {nearest[0]}?")

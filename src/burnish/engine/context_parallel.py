@@ -1,0 +1,71 @@
+"""Context parallelism: the tokens of one pass, spread over several ranks.
+
+Each rank runs the layers on a stretch of the tree's nodes. For attention they trade places, as in DeepSpeed-Ulysses
+(Jacobs et al., 2023): each gets all of the nodes for some of the heads, and so attends as it would alone.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from burnish.core.world import Team
+from burnish.engine.attention import Attend, Kernel, Layout, Rule, to_device
+
+
+class _Trade(torch.autograd.Function):
+    """Rank i's j-th piece becomes rank j's i-th. The same trade takes the gradients back."""
+
+    @staticmethod
+    def forward(ctx: Any, pieces: torch.Tensor, team: Team) -> torch.Tensor:
+        ctx.team, pieces = team, pieces.contiguous()
+        team.tensors.alltoall_base(received := torch.empty_like(pieces), pieces, [], []).wait()
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _Trade.apply(grad, ctx.team), None
+
+
+def from_all(own: torch.Tensor, team: Team) -> torch.Tensor:
+    """[...] -> [ranks, ...]. A rank's gradient is the sum of what all the ranks' losses give it."""
+    return _Trade.apply(own.expand(team.size, *own.shape), team)
+
+
+class Spread:
+    """A layout of which this rank holds the tokens `own`."""
+
+    def __init__(self, layout: Layout, positions: np.ndarray, team: Team, device: torch.device) -> None:
+        self.layout, self.team = layout, team
+        stretches = np.array_split(np.arange(len(positions)), team.size)
+        # Some rotary embeddings scale by the largest position, so the token that fills a stretch up is that one.
+        self.width = len(stretches[0]) + 1
+        self.own = np.full(self.width, positions.argmax())
+        self.own[: len(stretches[team.rank])] = stretches[team.rank]
+        slots = [rank * self.width + np.arange(len(stretch)) for rank, stretch in enumerate(stretches)]
+        self.slots = to_device(np.concatenate(slots), device)  # of each token, in all the ranks' stretches
+
+    def whole(self, own: torch.Tensor) -> torch.Tensor:
+        """[own tokens, width] -> [tokens, width]"""
+        return from_all(own, self.team).flatten(0, 1).index_select(0, self.slots)
+
+    def under(self, rule: Rule) -> Attend:
+        alone, ranks = self.layout.under(rule), self.team.size
+
+        def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            heads = query.shape[1]
+            if key.shape[1] % ranks:
+                key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
+            output = alone(kernel, self._by_heads(query), self._by_heads(key), self._by_heads(value))[0]
+            filled = output.new_zeros(ranks * self.width, *output.shape[1:]).index_copy(0, self.slots, output)
+            pieces = _Trade.apply(filled.unflatten(0, (ranks, -1)), self.team)  # [ranks, own tokens, heads, width]
+            return pieces.transpose(0, 1).flatten(1, 2)[None, :, :heads]
+
+        return attend
+
+    def _by_heads(self, x: torch.Tensor) -> torch.Tensor:
+        """[1, heads, own tokens, width] -> [1, own heads, tokens, width]. Heads of zeros make the count divide."""
+        x = pad(x[0], (0, 0, 0, 0, 0, -x.shape[1] % self.team.size))
+        pieces = _Trade.apply(x.unflatten(0, (self.team.size, -1)), self.team)
+        return pieces.transpose(0, 1).flatten(1, 2).index_select(1, self.slots)[None]

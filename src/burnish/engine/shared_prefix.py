@@ -1,0 +1,182 @@
+"""A model whose backbone runs on the prefix tree of each batch instead of on the batch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from burnish.core.world import Team
+from burnish.engine.attention import IMPLEMENTATION, Layout, TreeLayout, Unsupported, laid_out, to_device
+from burnish.engine.context_parallel import Spread
+from burnish.engine.prefix_tree import PrefixTree, sequence_cells
+from burnish.engine.tail import on_rows
+
+
+class TreePass(NamedTuple):
+    hidden: torch.Tensor  # [nodes, width]
+    nodes: torch.Tensor  # [rows, columns]: each cell's node. Padding gets node 0.
+    router_logits: tuple[torch.Tensor, ...] | None  # each [cells, experts], as the plain pass gives them
+    host_nodes: np.ndarray
+
+
+def on_host(*tensors: torch.Tensor | None) -> list[Any]:
+    """A batch's columns, in one transfer: each transfer makes the host wait for the device."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    copies = iter(torch.stack([tensor.long().expand_as(given[0]) for tensor in given]).cpu())
+    return [None if tensor is None else next(copies) for tensor in tensors]
+
+
+def wrap_forward(module: torch.nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
+    """Replace `forward` on this instance alone, until `undo` closes."""
+    if "forward" in vars(module):
+        undo.callback(setattr, module, "forward", module.forward)
+    else:
+        undo.callback(vars(module).pop, "forward", None)
+    module.forward = forward
+
+
+class SharedPrefix:
+    """Until `close`, calls of the model give what they gave before, with each distinct prefix computed once.
+
+    Get one from `burnish.engine.probe.accelerate`, which checks that the model allows it.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.distinct_tokens = 0
+        backbone = model.get_decoder()
+        if backbone is model:
+            raise Unsupported("it has no backbone apart from its head")
+        self._plain_backbone = backbone.forward
+        self._output_class: Any = None
+        self._replayed: torch.Tensor | None = None
+        self._read: torch.Tensor | None = None
+        self.remarks: set[str] = set()  # for the user, on how the model runs
+        self.note: Callable[[str], None] = lambda _: None
+        self.reads_last_token = False  # as a reward model's head does
+        self.neighbours: Team | None = None  # the ranks that run each batch together, for context parallelism
+        self.undo = ExitStack()
+        self.undo.callback(model.set_attn_implementation, model.config._attn_implementation)
+        model.set_attn_implementation(IMPLEMENTATION)
+        if backbone.config._attn_implementation != IMPLEMENTATION:
+            self.close()
+            raise Unsupported("it does not use Transformers' attention interface")
+        wrap_forward(backbone, self._backbone, self.undo)
+
+    def close(self) -> None:
+        self.undo.close()
+
+    def trim(self, tail: Sequence[torch.nn.Module], undo: ExitStack) -> None:
+        """Have these modules, which follow the last attention, compute only the nodes that a pass says it reads."""
+        for module in tail:
+            wrap_forward(module, partial(lambda forward, x: on_rows(forward, self._read, x), module.forward), undo)
+
+    def run(
+        self,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        layout: Layout,
+        read: torch.Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        """The backbone's output for flat tokens. Given `read`, it is right for those tokens alone."""
+        input_ids, position_ids = (to_device(x, self.model.device)[None] for x in (tokens, positions))
+        # Without a mask, Transformers would take the jumps in position for packing.
+        attention_mask = torch.ones_like(input_ids)
+        # A recomputation would come too late to know what was read, and the routers' loss reads every token.
+        is_recomputed = self.model.is_activation_checkpointing and torch.is_grad_enabled()
+        self._read = None if is_recomputed or options.get("output_router_logits") else read
+        try:
+            with laid_out(layout):
+                output = self._plain_backbone(
+                    input_ids=input_ids,
+                    attention_mask=attention_mask,
+                    position_ids=position_ids,
+                    use_cache=False,
+                    **options,
+                )
+        finally:
+            self._read = None
+        self._output_class = type(output)
+        self.distinct_tokens += len(tokens)
+        return output
+
+    def run_batch(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        output_router_logits: bool = False,
+        read: np.ndarray | None = None,
+    ) -> TreePass:
+        """`read` marks the cells whose hidden states will be used. By default all are."""
+        device = self.model.device
+        input_ids, attention_mask, position_ids = on_host(input_ids, attention_mask, position_ids)
+        cells = sequence_cells(input_ids, attention_mask, position_ids)
+        tokens = input_ids.numpy().ravel()
+        tree = PrefixTree.of([tokens[sequence] for sequence in cells])
+        node_of_cell = np.zeros(input_ids.shape, dtype=np.int64)
+        node_of_cell.ravel()[np.concatenate(cells)] = np.concatenate(tree.paths)
+        wanted = to_device(np.unique(node_of_cell[read]), device) if read is not None and read.any() else None
+        options = {"output_router_logits": True} if output_router_logits else {}
+        layout = TreeLayout(tree, device)
+        if self.neighbours:
+            output = self._run_spread(tree, Spread(layout, tree.positions, self.neighbours, device), **options)
+        else:
+            output = self.run(tree.tokens, tree.positions, layout, wanted, **options)
+        for remark in layout.remarks - self.remarks:
+            self.remarks.add(remark)
+            self.note(remark)
+        nodes = to_device(node_of_cell, device)
+        routed = None
+        if output_router_logits:
+            routed = tuple(layer.flatten(0, -2).index_select(0, nodes.flatten()) for layer in output.router_logits)
+        return TreePass(output.last_hidden_state[0], nodes, routed, node_of_cell)
+
+    def _run_spread(self, tree: PrefixTree, spread: Spread, **options: Any) -> Any:
+        output = self.run(tree.tokens[spread.own], tree.positions[spread.own], spread, **options)
+        output.last_hidden_state = spread.whole(output.last_hidden_state[0])[None]
+        if options:
+            output.router_logits = tuple(spread.whole(layer.flatten(0, -2)) for layer in output.router_logits)
+        return output
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[tokens, width] -> [tokens, vocabulary], by the model's own head, with its scaling and capping."""
+        self._replayed = hidden[None]
+        try:
+            placeholder = torch.zeros((1, len(hidden)), dtype=torch.long, device=hidden.device)
+            return type(self.model).forward(self.model, input_ids=placeholder, use_cache=False).logits.squeeze(0)
+        finally:
+            self._replayed = None
+
+    def _backbone(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        if self._replayed is not None:
+            return self._output_class(last_hidden_state=self._replayed)
+        if any(options.get(name) is not None for name in ("cache", "past_key_values", "inputs_embeds")):
+            raise Unsupported("the engine takes token ids, and no cache")
+        input_ids, attention_mask, position_ids = on_host(input_ids, attention_mask, position_ids)
+        read = self._last_tokens(input_ids, attention_mask) if self.reads_last_token else None
+        tree = self.run_batch(input_ids, attention_mask, position_ids, bool(options.get("output_router_logits")), read)
+        hidden = tree.hidden.index_select(0, tree.nodes.flatten()).unflatten(0, tree.nodes.shape)
+        routed = {} if tree.router_logits is None else {"router_logits": tree.router_logits}
+        return self._output_class(last_hidden_state=hidden, **routed)
+
+    def _last_tokens(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> np.ndarray:
+        """Each row's end, by each of the ways in which heads find it: the pad token, the mask, the last column."""
+        ids = input_ids.numpy()
+        every = np.ones(ids.shape, dtype=bool)
+        masked = every if attention_mask is None else attention_mask.numpy() != 0
+        read = ~every
+        for used in (ids != self.model.config.get_text_config().pad_token_id, masked, every):
+            read[np.arange(len(ids)), (used * np.arange(ids.shape[1])).argmax(axis=1)] = True
+        return read

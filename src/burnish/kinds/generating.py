@@ -1,0 +1,285 @@
+"""What the kinds in which a model answers prompts and rewards score the answers have in common."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from burnish.core.settings import Resources
+from burnish.errors import Key, SettingError, under
+from burnish.kinds.context import Context
+from burnish.kinds.dataset import ReadingStage
+from burnish.kinds.resources import check_tensor_parallel
+from burnish.kinds.stage import BASE, Input, Product, Survey
+from burnish.plugins import Use
+from burnish.sampling.generation import Finished, Generation, Request, Sampler
+from burnish.scoring.settings import Reward
+from burnish.system.storage import digest
+
+if TYPE_CHECKING:
+    from burnish.data.tokenization.encoder import Encoder
+    from burnish.models.hardware import Hardware
+    from burnish.sampling.vllm.start import VllmPlan
+    from burnish.scoring.completions import Prompt
+    from burnish.scoring.functions import Attempt
+    from burnish.scoring.reward_model import ModelReward
+    from burnish.scoring.scorer import Score, Scorer
+    from burnish.training.memory.workload import Answers
+
+
+# Raise this when a change of code alters answers: it is part of their cache's key.
+_SAMPLING_REVISION = 1
+# The tokens of a prompt that is yet to be made, for the estimate of memory.
+ASSUMED_PROMPT = 512
+
+
+def check_sampler(resources: Resources, device_type: str) -> int:
+    """How many devices the sampler needs of its own."""
+    if not resources.samples_with_vllm(device_type):
+        return 0
+    if not find_spec("vllm"):
+        key = "sampler" if resources.sampler == "vllm" else "sampler_devices"
+        raise SettingError(("resources", key), "needs vLLM, which is not installed. Install the `vllm` extra.")
+    return resources.sampler_devices
+
+
+class GeneratingStage(ReadingStage):
+    uses_device: ClassVar[bool] = True
+    default_temperature: ClassVar[float] = 1.0
+
+    generation: Generation = Generation()
+
+    def for_smoke(self) -> Self:
+        short = self.generation.model_copy(update={"max_new_tokens": min(self.generation.max_new_tokens, 32)})
+        return super().for_smoke().model_copy(update={"generation": short})
+
+    def decoding(self) -> Generation:
+        return self.generation.at_default_temperature(self.default_temperature)
+
+    def inputs(self) -> list[Input]:
+        return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), "prompts")]
+
+    def extra_devices(self, resources: Resources, device_type: str) -> int:
+        return super().extra_devices(resources, device_type) + check_sampler(resources, device_type)
+
+    def hardware_for(self, context: Context, model: str) -> "Hardware":
+        """Return the device and the precision in which the stage holds one of its frozen models."""
+        return context.hardware()
+
+    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
+        from burnish.sampling.vllm.start import VllmPlan
+
+        machine = self.hardware_for(context, model), context.resources, context.extra_devices
+        return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter, context.team)
+
+    def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
+        from burnish.models.loading import context_length, load_config
+        from burnish.scoring.completions import encode_prompts
+
+        limit = context_length(load_config(context.model(model)))
+        return encode_prompts(self.records(context, split), encoder, limit, context.reporter)
+
+
+class AnsweringStage(GeneratingStage):
+    rewards: list[Reward] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _distinct_metrics(self) -> Self:
+        names = [reward.metric for reward in self.rewards]
+        for name in {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two rewards are called {name}; give one a `label`")
+        return self
+
+    def inputs(self) -> list[Input]:
+        models = [
+            Input(("rewards", index, "model"), reward.model, (Product.reward_model,))
+            for index, reward in enumerate(self.rewards)
+            if reward.model
+        ]
+        return [*super().inputs(), *models]
+
+    def files(self) -> dict[Key, str]:
+        return super().files() | {("rewards", i): one.file_read for i, one in enumerate(self.rewards) if one.file_read}
+
+    def plugin_uses(self) -> list[Use]:
+        return [*super().plugin_uses(), *(("reward", reward.name) for reward in self.rewards if reward.name)]
+
+    def needs_verifying(self) -> bool:
+        return super().needs_verifying() or any(reward.file or reward.args for reward in self.rewards)
+
+    def verify(self, root: Path) -> None:
+        from burnish.scoring.functions import load_function
+
+        for index, reward in enumerate(self.rewards):
+            if reward.name:
+                with under("rewards", index):
+                    load_function(reward, root)
+        super().verify(root)
+
+    def warm_up(self) -> None:
+        import_module("burnish.scoring.reward_model")
+        super().warm_up()
+
+    def reward_model(self, context: Context, name: str) -> "ModelReward":
+        from burnish.models.hardware import release_unused_models
+        from burnish.scoring.reward_model import ModelReward
+
+        release_unused_models()
+        hardware, shared = self.hardware_for(context, name), context.resources.shared_prefix
+        return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter, context.team)
+
+    def scorer(
+        self, context: Context, prompts: "Sequence[Prompt]", encoder: "Encoder", with_models: bool = True
+    ) -> "Scorer":
+        """The stage's rewards, once they have passed their self-test."""
+        from burnish.scoring.scorer import Scorer
+
+        rewards = [reward for reward in self.rewards if with_models or not reward.model]
+        rows = [prompt.row for prompt in prompts]
+        timeout, load = context.resources.reward_timeout, partial(self.reward_model, context)
+        scorer = Scorer(rewards, rows, context.root, timeout, load, context.team)
+        scorer.self_test(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False))
+        return scorer
+
+
+class OneModelAnswering(AnsweringStage):
+    """A model that is not being trained answers each prompt."""
+
+    shares_work: ClassVar[bool] = True
+    checks_training_data: ClassVar[bool] = False
+
+    model: str = Field(BASE, min_length=1)
+
+    def inputs(self) -> list[Input]:
+        model = Input(("model",), self.model, (Product.model,), with_training_data=self.checks_training_data)
+        return [*super().inputs(), model]
+
+    def check_resources(self, resources: Resources, device_type: str) -> list[str]:
+        if resources.tensor_parallel == 1 and (resources.strategy != "ddp" or resources.context_parallel > 1):
+            return ["It trains nothing, so each rank holds the whole model and answers some of the rows."]
+        return []
+
+    def extra_devices(self, resources: Resources, device_type: str) -> int:
+        return super().extra_devices(resources, device_type) + check_tensor_parallel(resources, device_type)
+
+    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
+        return replace(super().vllm_plan(context, model, encoder), tensor_parallel=context.resources.tensor_parallel)
+
+    def splits_read(self, context: Context) -> list[str]:
+        return ["train"]
+
+    def sketch(self, context: Context) -> Survey:
+        from burnish.scoring.completions import ANSWERS_AT_ONCE
+
+        return self._sized(Survey(), context, ANSWERS_AT_ONCE * context.resources.ranks, ASSUMED_PROMPT)
+
+    def survey(self, context: Context) -> Survey:
+        from burnish.models.loading import load_encoder
+
+        if self.data not in context.inputs:
+            return self.sketch(context)
+        encoder = load_encoder(context.model(self.model), context.chat)
+        splits = self.splits_read(context)
+        prompts = [prompt for split in splits for prompt in self.prompts(context, self.model, encoder, split)]
+        self.scorer(context, prompts, encoder, with_models=False)
+        lengths = [len(prompt.token_ids) for prompt in prompts]
+        # Without the engine, the sampler takes the prompts of one length at a time.
+        together = len(prompts) if context.resources.shared_prefix else max(Counter(lengths).values())
+        return self._sized(Survey(len(prompts), sum(lengths)), context, together, max(lengths))
+
+    def asked(self, prompts: int, longest: int) -> "Answers | None":
+        from burnish.training.memory.workload import Answers
+
+        each = getattr(self, "n", 1)
+        return Answers(prompts * each, longest, self.generation.max_new_tokens, each)
+
+    def _sized(self, survey: Survey, context: Context, prompts: int, longest: int) -> Survey:
+        from burnish.kinds.workload import anatomy_of, with_second_models
+        from burnish.sampling.vllm.start import check_heads
+        from burnish.training.memory.workload import Workload
+
+        check_heads(source := context.model(self.model), context.resources.tensor_parallel)
+        model = anatomy_of(source)
+        work = Workload(model, answers=self.asked(prompts, longest), is_measured=self.product() is Product.evaluation)
+        return with_second_models(replace(survey, workload=work), self, context)
+
+    def precision_key(self, context: Context, model: str) -> list[str]:
+        """Return the model's precision as part of a cache's key. The device's default adds nothing."""
+        dtype = self.hardware_for(context, model).dtype
+        if dtype == context.hardware().dtype:
+            return context.resources.chosen_precision()
+        return [str(dtype).removeprefix("torch.")]
+
+    def scored_answers(
+        self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int
+    ) -> "Iterator[list[tuple[Attempt, Score]]]":
+        """For each prompt in turn, its `n` answers."""
+        for attempts in self.answers(context, self.model, encoder, prompts, n):
+            scored = list(zip(attempts, scorer(attempts), strict=True))
+            yield from (scored[start : start + n] for start in range(0, len(scored), n))
+
+    def answers(
+        self, context: Context, model: str, encoder: "Encoder", prompts: "Sequence[Prompt]", n: int
+    ) -> "Iterator[list[Attempt]]":
+        """In chunks. They are cached apart from their scores, by all that decides them."""
+        from burnish.scoring.completions import answer_all
+
+        generation, with_vllm = self.decoding(), context.resources.samples_with_vllm(context.device)
+        key = digest(
+            _SAMPLING_REVISION,
+            context.content_id(model),
+            encoder.stop_ids,
+            generation.model_dump(),
+            context.device,
+            with_vllm,
+            *self.precision_key(context, model),
+        )
+        longest = max(len(prompt.token_ids) for prompt in prompts) + generation.max_new_tokens
+        kept = context.cache / "answers" / key
+        with self.sampler(context, model, encoder, longest) as sampler:
+            yield from answer_all(
+                prompts,
+                n,
+                sampler,
+                generation,
+                encoder,
+                context.seed,
+                kept,
+                context.reporter,
+                context.watch,
+                context.team,
+            )
+
+    @contextmanager
+    def sampler(self, context: Context, model: str, encoder: "Encoder", longest: int) -> Iterator[Sampler]:
+        """It loads the model only when it is asked for something."""
+        from burnish.models.hardware import keep_freed_memory, release_unused_models
+        from burnish.sampling.sampler import load_sampler
+
+        keep_freed_memory()
+
+        @cache
+        def loaded() -> Sampler:
+            release_unused_models()
+            if vllm := self.vllm_plan(context, model, encoder).start(longest):
+                undo.callback(vllm.close)
+            hardware, shared = self.hardware_for(context, model), context.resources.shared_prefix
+            sampler = vllm or load_sampler(context.model(model), encoder, hardware, shared, context.reporter)
+            context.watch.start_working()
+            return sampler
+
+        def sample(
+            requests: Sequence[Request], generation: Generation, finished: Finished = lambda *_: None
+        ) -> list[list[int]]:
+            return loaded()(requests, generation, finished) if requests else []
+
+        with ExitStack() as undo:
+            undo.callback(loaded.cache_clear)
+            yield sample

@@ -1,0 +1,117 @@
+"""Refuse the `resources` that a stage cannot honour, before anything runs. Nothing here imports torch."""
+
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+
+from burnish.core.settings import Resources
+from burnish.errors import Key, SettingError
+from burnish.kinds.context import Context
+
+# They treat each number of a weight alone, so a shard's update is the whole's.
+_SHARDABLE_OPTIMISERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop")
+
+
+def require_extra(key: Key, module: str, extra: str) -> None:
+    if not find_spec(module):
+        raise SettingError(key, f"needs {module}, which is not installed. Install the `{extra}` extra.")
+
+
+def check_launch(resources: Resources, device_type: str) -> None:
+    if resources.launcher == "ray":
+        require_extra(("resources", "launcher"), "ray", "ray")
+    for name in ("nodes", "storage") if resources.launcher != "ray" else ():
+        if getattr(resources, name) != getattr(Resources(), name):
+            raise SettingError(("resources", name), "needs `launcher: ray`.")
+    if resources.ranks > 1 and device_type == "mps":
+        raise SettingError(("resources", "devices"), "must be 1 on an Apple GPU. `device: cpu` takes more.")
+    if resources.sampler_devices and (resources.ranks > 1 or resources.launcher == "ray"):
+        raise SettingError(
+            ("resources", "sampler_devices"), "is for a stage in one process. Ranks each sample on their own device."
+        )
+
+
+def check_training(resources: Resources, device_type: str, optimiser: object, has_lora: bool) -> None:
+    if resources.liger and not (device_type == "cuda" and find_spec("liger_kernel")):
+        raise SettingError(("resources", "liger"), "needs a CUDA device and the `liger` extra.")
+    if resources.strategy != "ddp" and device_type == "mps":
+        raise SettingError(("resources", "strategy"), "must be ddp on an Apple GPU.")
+    if resources.strategy == "deepspeed":
+        require_extra(("resources", "strategy"), "deepspeed", "deepspeed")
+    _check_optimiser(str(optimiser or _SHARDABLE_OPTIMISERS[0]), resources, has_lora)
+    if resources.activation_offloading and device_type != "cuda":
+        raise SettingError(("resources", "activation_offloading"), "needs a CUDA device to move activations from.")
+    if resources.activation_offloading and resources.gradient_checkpointing is False:
+        raise SettingError(("resources", "activation_offloading"), "moves what `gradient_checkpointing` keeps.")
+    if resources.ranks % (size := resources.context_parallel):
+        raise SettingError(
+            ("resources", "context_parallel"), f"is {size}, which does not divide the stage's {resources.ranks} ranks."
+        )
+    if size > 1 and not resources.shared_prefix:
+        raise SettingError(("resources", "context_parallel"), "runs inside the engine, so it needs `shared_prefix`.")
+
+
+def check_quantising(lora: Mapping[str, object]) -> None:
+    require_extra(("quantize",), "bitsandbytes", "bitsandbytes")
+    if lora.get("use_dora"):
+        raise SettingError(
+            ("quantize",), "does not go with `lora.use_dora`, which starts from the full weights' norms."
+        )
+
+
+def _check_optimiser(name: str, resources: Resources, has_lora: bool) -> None:
+    is_sharded = resources.strategy == "deepspeed" or (resources.strategy == "fsdp" and not has_lora)
+    if is_sharded and name not in _SHARDABLE_OPTIMISERS:
+        raise SettingError(
+            ("trainer", "optim"),
+            f"is {name}, whose state `strategy: {resources.strategy}` cannot shard. Use `strategy: ddp`, `fsdp` with "
+            f"`lora`, or one of: {', '.join(_SHARDABLE_OPTIMISERS)}.",
+        )
+    if ("8bit" in name and "torch" not in name) or name.startswith("paged_") or "_bnb" in name:
+        require_extra(("trainer", "optim"), "bitsandbytes", "bitsandbytes")
+
+
+_KEY = ("resources", "tensor_parallel")
+
+
+def check_tensor_parallel(resources: Resources, device_type: str) -> int:
+    """Refuse a split that cannot be made, and return how many devices it needs besides those of the ranks."""
+    if (size := resources.tensor_parallel) == 1:
+        return 0
+    if not resources.samples_with_vllm(device_type):
+        raise SettingError(_KEY, f"is {size}, which needs vLLM. Install the `vllm` extra and set `sampler: vllm`.")
+    if resources.sampler_devices:
+        raise SettingError(_KEY, "does not go with `sampler_devices`, which also splits the model. Remove one.")
+    if resources.ranks == 1 and resources.launcher == "local":
+        return size - 1
+    if resources.devices % size:
+        raise SettingError(_KEY, f"is {size}, and `devices` is {resources.devices}. Make that a multiple of {size}.")
+    return 0
+
+
+def replica_context(context: Context) -> Context | None:
+    """Return the context in which this rank runs the stage, or None if it only lends its device to another.
+
+    The first of every `tensor_parallel` ranks on a node gets the others' devices. These ranks form the new team.
+    """
+    size, team = context.resources.tensor_parallel, context.team
+    if size == 1 or team.size == 1:
+        return context
+    hosts, devices = zip(*team.gather((socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))), strict=True)
+    ranks_on = defaultdict(list)
+    for rank, host in enumerate(hosts):
+        ranks_on[host].append(rank)
+    lenders: dict[int, list[int]] = {}
+    for host, ranks in ranks_on.items():
+        if len(ranks) % size:
+            raise SettingError(
+                _KEY, f"is {size}, and {host} has {len(ranks)} of the ranks. Give each node a multiple of {size} GPUs."
+            )
+        lenders |= {ranks[start]: ranks[start + 1 : start + size] for start in range(0, len(ranks), size)}
+    if team.rank not in lenders:
+        return None
+    replicas = replace(team, rank=sorted(lenders).index(team.rank), size=len(lenders), store=team.store_for("replicas"))
+    return replace(context, team=replicas, extra_devices=[devices[rank] for rank in lenders[team.rank]])

@@ -1,0 +1,1 @@
+"""Per-row scores, their confidence intervals and their tables."""

@@ -1,0 +1,85 @@
+"""`burnish export`: a model with its card, into a folder or onto the Hub."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import BurnishError, UserError
+from burnish.runner.commands.models import FinishedModel
+from burnish.system.retries import refusal_cause, with_retries
+from burnish.system.storage import read_json, write_text
+
+
+def export_to_folder(model: FinishedModel, target: Path, as_adapter: bool) -> None:
+    """It appears whole or not at all."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists already, and stays as it is. Name another folder.")
+    files, card = _files(model, as_adapter), _card(model, as_adapter)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+        write_text((draft := Path(scratch, "model")) / "README.md", card)
+        for name, file in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, draft / name)
+        draft.replace(target)
+
+
+def export_to_hub(
+    model: FinishedModel, repo: str, as_adapter: bool, is_public: bool, note: Callable[[str], None]
+) -> str:
+    """In one commit, whose address it gives. A new repository is private unless `is_public`."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    contents: dict[str, Any] = {**_files(model, as_adapter), "README.md": _card(model, as_adapter).encode()}
+
+    def upload() -> str:
+        api = HfApi()
+        name = api.create_repo(repo, private=not is_public, exist_ok=True).repo_id
+        # Transformers would prefer an earlier export's single file, or its adapter, to these weights.
+        outdated = [one for one in api.list_repo_files(name) if _is_weights(one) and one not in contents]
+        changes: list[Any] = [
+            *map(CommitOperationDelete, outdated),
+            *(CommitOperationAdd(*one) for one in contents.items()),
+        ]
+        return api.create_commit(name, changes, commit_message=f"Export {model.name}").commit_url
+
+    try:
+        return with_retries(upload, f"upload to {repo}", note)
+    except (OSError, ValueError) as error:
+        cause = refusal_cause(error)
+        raise BurnishError(f"Could not upload to {repo}: {cause}. HF_TOKEN must allow writing there.") from error
+
+
+def adapter_base(model: FinishedModel) -> str:
+    return read_json(_adapter(model) / "adapter_config.json")["base_model_name_or_path"]
+
+
+def _files(model: FinishedModel, as_adapter: bool) -> dict[str, Path]:
+    """An adapter goes with the tokenizer, which holds the chat format that it was trained on."""
+    whole = {
+        file.relative_to(model.folder).as_posix(): file for file in sorted(model.folder.rglob("*")) if file.is_file()
+    }
+    whole.pop("README.md", None)
+    if not as_adapter:
+        return whole
+    others = {name: file for name, file in whole.items() if not _is_weights(name) and name != "config.json"}
+    return others | {file.name: file for file in _adapter(model).iterdir() if file.is_file()}
+
+
+def _card(model: FinishedModel, as_adapter: bool) -> str:
+    if not as_adapter:
+        return model.card
+    card = model.card.replace('library_name: "transformers"', 'library_name: "peft"', 1)
+    return f"{card}\nThese files are the LoRA adapter alone. Load it on `{adapter_base(model)}`.\n"
+
+
+def _adapter(model: FinishedModel) -> Path:
+    if model.adapter is None:
+        raise UserError(f"{model.name} has no adapter, since it was not trained with `lora`. Leave out --adapter.")
+    return model.adapter
+
+
+def _is_weights(name: str) -> bool:
+    return "/" not in name and name.endswith((".safetensors", ".safetensors.index.json", "adapter_config.json"))

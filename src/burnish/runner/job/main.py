@@ -1,0 +1,136 @@
+"""`burnish stage SPEC`: the command that DVC runs for a step."""
+
+import os
+import time
+import traceback
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from burnish.core.watch import Watch
+from burnish.errors import BurnishError, SettingError, UserError
+from burnish.recipe.graph import Graph
+from burnish.recipe.loading import read_document
+from burnish.recipe.spec import Spec
+from burnish.recipe.workspace import Workspace
+from burnish.runner.display import Display, duration
+from burnish.runner.dvc.plan import command_behind, read_circumstances, read_graph, require_as_planned
+from burnish.runner.dvc.repo import Hasher
+from burnish.runner.dvc.shared_weights import require_intact_cache, share_weights
+from burnish.runner.job.execute import Execution
+from burnish.runner.job_files import StepFiles
+from burnish.runner.processes import lifecycle
+from burnish.runner.processes.events import FORCED, PARENT_RUN, EventWriter, Listener
+from burnish.runner.processes.reaper import reaping
+from burnish.runner.records.history import describe_run, note_outputs, publish, title_of
+from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
+from burnish.system.secrets import redact
+from burnish.system.storage import digest, try_lock
+from burnish.tracking.history import History, Run
+from burnish.tracking.journal import Outbox
+from burnish.tracking.shipping import shipping
+
+
+def run_stage(workspace: Workspace, spec_file: Path) -> int:
+    """The exit status."""
+    spec = Spec.read(spec_file)
+    files = StepFiles(workspace, spec.recipe, spec.name)
+    with try_lock(files.lock) as is_ours:
+        if not is_ours:
+            raise BurnishError(f"{spec.step} is running already. Wait for it, then run again.")
+        with lifecycle.logging_to(files.log) as stdout:
+            if PARENT_RUN in os.environ:
+                return _under_flow(files, spec, spec_file, stdout)
+            return _under_plain_dvc(files, spec, spec_file, stdout)
+
+
+def _under_flow(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -> int:
+    events = EventWriter(stdout)
+    events.send("started")
+    try:
+        summary, _ = _execute(files, spec, spec_file, events, os.environ.pop(PARENT_RUN))
+        files.mark_succeeded()
+        events.send("finished", summary=summary)
+    except BurnishError as error:
+        events.send("failed", message=redact(str(error)), status=error.exit_status)
+        return error.exit_status
+    return 0
+
+
+def _under_plain_dvc(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -> int:
+    """There is no flow, so the stage shows its own progress, and the `dvc` process stands for the parent run."""
+    display, started, dvc = Display(stdout), time.monotonic(), lifecycle.starting_dvc()
+    uid = digest(dvc.pid, dvc.create_time(), str(files.workspace.root))[:32]
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(shipping(Outbox(files.workspace.stores), display.say))
+            graph, run = _pipeline_of(files.workspace, spec, uid, display)
+            params, title = ({}, "") if graph is None or run is None else (recipe_params(graph.recipe), title_of(run))
+            journal = stack.enter_context(
+                open_pipeline_run(files.workspace, spec.recipe, uid, params, "dvc repro", title)
+            )
+            stack.enter_context(display.live())
+            summary, watch = _execute(files, spec, spec_file, display, uid)
+            if graph and run:
+                earlier = {name: "ran" for name, step in run.record.steps.items() if step.outcome == "ran"}
+                note_outputs(run, graph, earlier | {spec.step: "ran"})
+                publish(run, graph, journal)
+        # Waiting for MLflow can take a while, and DVC has yet to hash the inputs.
+        watch.check_inputs()
+        files.mark_succeeded()
+    except BurnishError as error:
+        display.ended(spec.step, str(error), "red")
+        return error.exit_status
+    display.ended(spec.step, f"done in {duration(time.monotonic() - started)}. {summary}".strip(), "green")
+    return 0
+
+
+def _pipeline_of(workspace: Workspace, spec: Spec, uid: str, display: Display) -> tuple[Graph | None, Run | None]:
+    """The record that all the stages of one `dvc repro` share."""
+    try:
+        graph = read_graph(workspace, workspace.root / read_circumstances(workspace, spec)[0])
+    except (UserError, OSError) as error:
+        display.note(spec.step, f"This run gets no report, since its recipe cannot be read now: {error}")
+        return None, None
+    history = History(workspace.stores)
+    for run in map(history.run, history.numbers()[-10:]):
+        if run.record.uid == uid and run.record.recipe == spec.recipe:
+            return (graph, run) if run.record.text == graph.recipe.document.text else (None, None)
+    run = describe_run(graph, uid, "dvc repro")
+    history.save(run.record)
+    return graph, run
+
+
+def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str) -> tuple[str, Watch]:
+    """Whatever goes wrong comes out as a `BurnishError` that the user can act on."""
+    workspace = files.workspace
+    recipe_file, resources = read_circumstances(workspace, spec)
+    command, is_forced = command_behind(workspace, spec), os.environ.pop(FORCED, None) is not None
+    try:
+        files.mark_unfinished()
+        # The copies that `dvc exp run --temp` makes use the real workspace's cache.
+        require_intact_cache(workspace.stores.parent)
+        share_weights(workspace, partial(listener.note, spec.name), spec.deps)
+        watch = Watch([spec_file.absolute(), *(workspace.root / path for path in spec.deps)], Hasher(workspace.root))
+        require_as_planned(workspace, spec, watch.hashes)
+        spec.activate_plugins(workspace.root)
+        lifecycle.on_stop_signals(watch.stop)
+        lifecycle.end_with_starters()
+        with reaping():
+            return Execution(workspace, spec, resources, watch, listener, parent_run, command, is_forced).run(), watch
+    except Exception as error:
+        if full := lifecycle.disk_full(error, workspace.root):
+            raise full from error
+        traceback.print_exc()
+        if isinstance(error, SettingError):
+            document = read_document(workspace, workspace.root / recipe_file)
+            is_recipes = error.key[:1] in (("chat_template",), ("template_args",))
+            raise document.error(
+                SettingError((*(() if is_recipes else ("stages", spec.stage)), *error.key), error.problem)
+            ) from error
+        if isinstance(error, BurnishError):
+            raise
+        raise BurnishError(
+            f"{type(error).__name__}: {error} (the traceback is in {workspace.relative(files.log)})"
+        ) from error

@@ -1,0 +1,1 @@
+"""Run a whole recipe or its variants, by scheduling the stale jobs."""

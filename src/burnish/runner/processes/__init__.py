@@ -1,0 +1,1 @@
+"""Stop processes cleanly, and pass events between them."""

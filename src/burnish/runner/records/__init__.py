@@ -1,0 +1,1 @@
+"""Record runs in MLflow and in the workspace's history."""

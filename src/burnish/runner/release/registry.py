@@ -1,0 +1,265 @@
+"""The project's own model registry: a record in git and files in DVC, which MLflow's registry follows."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import BurnishError
+from burnish.recipe.workspace import Workspace
+from burnish.runner.dvc.cache import Objects
+from burnish.runner.dvc.receipts import point_receipts
+from burnish.runner.dvc.remote import Remote
+from burnish.runner.dvc.shared_weights import share_weights
+from burnish.runner.job_files import remove
+from burnish.system.storage import try_lock, write_text
+from burnish.tracking import versions
+from burnish.tracking.champions import (
+    ATTACHMENTS,
+    WEIGHTS,
+    ChampionRecord,
+    RecordedVersion,
+    read_record,
+    record_path,
+    write_record,
+)
+from burnish.tracking.registry import MlflowRegistry
+from burnish.tracking.store import MlflowUnavailable
+from burnish.tracking.versions import ALIAS, Version
+
+WHICH_TO_KEEP = "`burnish reconcile --keep mlflow` takes the registry's word, and `--keep record` the record's."
+
+
+class ProjectRegistry:
+    def __init__(
+        self,
+        workspace: Workspace,
+        recipe: str,
+        note: Callable[[str], None],
+        remote: Remote | None = None,
+        mlflow: MlflowRegistry | None = None,
+    ) -> None:
+        # The copies that `dvc exp run --temp` makes share the real workspace's champion.
+        self.root = workspace.stores.parent
+        self.workspace, self.recipe, self.note = Workspace(self.root), recipe, note
+        self.mlflow = mlflow or MlflowRegistry(workspace.stores)
+        self._remote, self._objects = remote or Remote(self.workspace, note), Objects(self.root)
+
+    def record(self, name: str) -> ChampionRecord:
+        return read_record(self.root, name) or ChampionRecord(name=name, recipe=self.recipe)
+
+    @contextmanager
+    def editing(self, name: str) -> Iterator[ChampionRecord]:
+        """Give the record, and write it at the end in one step."""
+        with try_lock(self.workspace.state / "locks" / "champions.lock", patience=math.inf):
+            yield (record := self.record(name))
+            write_record(self.root, record)
+
+    def find(self, name: str, digest: str) -> int | None:
+        return max((one.number for one in self.versions(name) if one.digest == digest), default=None)
+
+    def version(self, name: str, number_or_alias: int | str) -> Version | None:
+        record = self.record(name)
+        if isinstance(number_or_alias, int):
+            return record.version(number_or_alias)
+        if number_or_alias == ALIAS:
+            return record.version(record.champion)
+        other = self.mlflow.version(name, number_or_alias)
+        return other and record.version(other.number)
+
+    def versions(self, name: str) -> list[Version]:
+        record = self.record(name)
+        return [version for one in record.versions if (version := record.version(one.number))]
+
+    def register(
+        self,
+        name: str,
+        digest: str,
+        folder: Path,
+        card: str,
+        tags: Mapping[str, str],
+        scores: Mapping[str, dict[str, Any]] | None = None,
+    ) -> int:
+        """Store `folder` as a new version. MLflow gives the number, since it cannot be told one."""
+        number = self.mlflow.find(name, digest) or self.mlflow.register(name, digest, folder, card, tags)
+        with self.editing(name) as record:
+            if number in record.by_number():
+                raise BurnishError(f"MLflow has given out version {number} of {name} twice. Run `burnish reconcile`.")
+            new = RecordedVersion(number=number, tags={**tags, versions.DIGEST: digest}, scores=dict(scores or {}))
+            record.versions.append(new)
+            self.store(record, new, WEIGHTS, folder)
+            with self.scratch() as attachments:
+                write_text(attachments / versions.CARD, card)
+                self.store(record, new, ATTACHMENTS, attachments)
+            self.mlflow.check_inputs()
+        return number
+
+    def store(self, record: ChampionRecord, version: RecordedVersion, part: str, source: Path) -> None:
+        """Copy one of a version's folders into its place and into DVC's cache, and note its hash."""
+        remove(target := self.root / record.folder(version.number, part))
+        shutil.copytree(source, target, copy_function=shutil.copyfile)
+        target.chmod(target.parent.stat().st_mode)  # a temporary folder is private
+        self._commit(record, version, part)
+
+    def store_from_mlflow(self, record: ChampionRecord, version: RecordedVersion, part: str, copy: Version) -> None:
+        download = self.mlflow.download if part == WEIGHTS else self.mlflow.download_attachments
+        with self.scratch() as scratch:
+            self.store(record, version, part, download(copy, scratch))
+
+    def set_alias(self, name: str, version: int, alias: str) -> None:
+        if alias != ALIAS:
+            self.mlflow.set_alias(name, version, alias)
+            return
+        with self.editing(name) as record:
+            # Another clone may share the registry, and have promoted meanwhile.
+            self.require_agreement(record)
+            if record.champion != version:
+                record.set_champion(version)
+                self.check_out(record, version, WEIGHTS)
+        point_receipts(self.root)
+        self.publish(name)
+
+    def tag(self, version: Version, key: str, value: str | None) -> None:
+        """Set a tag, or with None remove it. MLflow gets it from the next `publish`."""
+        with self.editing(version.name) as record:
+            tags = record.by_number()[version.number].tags
+            if value is None:
+                tags.pop(key, None)
+            else:
+                tags[key] = value
+
+    def attach(self, version: Version, name: str, text: str) -> None:
+        with self._attaching(version) as folder:
+            write_text(folder / name, text)
+        if copy := self.mlflow.version(version.name, version.number):
+            self.mlflow.attach(copy, name, text)
+
+    def attach_folder(self, version: Version, name: str, folder: Path) -> None:
+        with self._attaching(version) as attachments:
+            remove(attachments / name)
+            shutil.copytree(folder, attachments / name, copy_function=shutil.copyfile)
+            self.mlflow.check_inputs()
+        if copy := self.mlflow.version(version.name, version.number):
+            self.mlflow.attach_folder(copy, name, folder)
+
+    def attachment(self, version: Version, name: str) -> str | None:
+        with tempfile.TemporaryDirectory() as scratch:
+            file = self.fetch(version, name, Path(scratch))
+            return file.read_text(encoding="utf-8") if file else None
+
+    def fetch(self, version: Version, name: str, scratch: Path) -> Path | None:
+        """Return an attached file or folder."""
+        path = self.check_out(self.record(version.name), version.number, ATTACHMENTS, scratch) / name
+        return path if path.exists() else None
+
+    def download(self, version: Version, scratch: Path) -> Path:
+        """Return the model's folder. Only a read-only workspace needs `scratch`."""
+        return self.check_out(self.record(version.name), version.number, WEIGHTS, scratch)
+
+    def check_out(self, record: ChampionRecord, number: int, part: str, scratch: Path | None = None) -> Path:
+        """Return one of a version's folders. If it is missing or edited, get it from DVC or else from MLflow."""
+        path, md5 = record.folder(number, part), record.by_number()[number].files.get(part)
+        if md5 is None:
+            raise BurnishError(f"Version {number} of {record.name} has no files: MLflow had lost them.")
+        if self._objects.hash_of(path) == md5:
+            return self.root / path
+        is_writable = not self.workspace.is_read_only()
+        target = self.root / path if is_writable or scratch is None else scratch / part
+        if is_writable and not self._objects.is_cached(md5):
+            self._remote.fetch([md5])
+        if self._objects.is_cached(md5):
+            self._objects.fetch(md5, path, target)
+        elif not (is_writable and self._take_from_mlflow(record, number, part)):
+            raise BurnishError(
+                f"{path}, of version {number} of {record.name}, is not in DVC's cache, on a DVC remote or in MLflow. "
+                "Set a default remote, and run `dvc push` in a workspace that has it. To start again without any "
+                "champion, give the `promote` stage another `name`."
+            )
+        if is_writable:
+            share_weights(self.workspace, self.note, [path])
+        return target
+
+    def publish(self, name: str) -> None:
+        """Bring MLflow's registry up to the record. Of the versions that it lacks, only the champion is uploaded."""
+        record = self.record(name)
+        if record.champion is None:
+            return
+        recorded, copies = record.by_number(), self.mlflow.fill_in(name, self.versions(name), record.recipe)
+        if (champion := copies.get(record.champion)) is None:
+            raise BurnishError(
+                f"Version {record.champion} of {name}, the champion in {record_path(name)}, was deleted from MLflow, "
+                "which gives no number twice. Run `burnish reconcile --keep record`."
+            )
+        for number in copies.keys() & recorded.keys():
+            for key in {*recorded[number].tags, *copies[number].tags.keys() & versions.CHANGING}:
+                if (value := recorded[number].tags.get(key)) != copies[number].tags.get(key):
+                    self.mlflow.tag(copies[number], key, value)
+        if self.mlflow.lacks_files(champion):
+            self.note(f"Copying the champion, version {champion.number} of {name}, to MLflow.")
+            model, attachments = (self.check_out(record, champion.number, part) for part in (WEIGHTS, ATTACHMENTS))
+            self.mlflow.upload(champion, model, attachments)
+        if self.mlflow.standing(name) != (record.champion, record.revision):
+            self.mlflow.set_alias(name, record.champion, ALIAS)
+            self.mlflow.set_revision(name, record.revision)
+
+    def require_agreement(self, record: ChampionRecord) -> None:
+        if difference := self.difference(record):
+            raise BurnishError(
+                f"{record_path(record.name)} and MLflow at {self.mlflow.address} disagree: {difference}. "
+                "If another clone has promoted or rolled back, commit the record there and pull it here. "
+                f"Otherwise {WHICH_TO_KEEP}"
+            )
+
+    def difference(self, record: ChampionRecord) -> str | None:
+        """Say how MLflow's registry contradicts the record. One that is only behind it does not."""
+        champion, revision = self.mlflow.standing(record.name)
+        copies, known = self.mlflow.versions(record.name), record.by_number()
+        for copy in copies:
+            if copy.number in known and copy.digest != known[copy.number].tags.get(versions.DIGEST):
+                return f"their versions {copy.number} are different models"
+        if revision < record.revision and champion in (None, *known):
+            return None
+        if champion not in (None, record.champion):
+            ours = f"version {record.champion}" if record.champion else "none"
+            return f"MLflow's champion is version {champion}, and the record's is {ours}"
+        if revision > record.revision:
+            return "MLflow has had a promotion or a rollback that the record lacks"
+        for copy in copies:
+            if copy.is_rejected and copy.number in known and versions.REJECTED not in known[copy.number].tags:
+                return f"only MLflow has version {copy.number} as rejected"
+        return None
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        self.workspace.state.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.workspace.state, prefix="snapshot-") as folder:
+            yield Path(folder)
+
+    @contextmanager
+    def _attaching(self, version: Version) -> Iterator[Path]:
+        with self.editing(version.name) as record:
+            yield self.check_out(record, version.number, ATTACHMENTS)
+            self._commit(record, record.by_number()[version.number], ATTACHMENTS)
+
+    def _commit(self, record: ChampionRecord, version: RecordedVersion, part: str) -> None:
+        version.files[part] = self._objects.add(path := record.folder(version.number, part))
+        share_weights(self.workspace, self.note, [path])
+
+    def _take_from_mlflow(self, record: ChampionRecord, number: int, part: str) -> bool:
+        """Check a folder out of MLflow's copy of the version, and return whether it has the recorded hash."""
+        target = self.root / (path := record.folder(number, part))
+        try:
+            if (copy := self.mlflow.version(record.name, number)) is None or self.mlflow.lacks_files(copy):
+                return False
+            self.store_from_mlflow(record, fetched := RecordedVersion(number=number, tags={}), part, copy)
+        except MlflowUnavailable as error:
+            self.note(str(error))
+            return False
+        if fetched.files[part] != record.by_number()[number].files[part]:
+            remove(target)
+            return False
+        self.note(f"{path} is back, from MLflow's copy.")
+        return True

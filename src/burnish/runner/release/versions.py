@@ -1,0 +1,122 @@
+"""A recipe's released models: find, check, roll back and reconcile them."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from burnish.errors import UserError
+from burnish.kinds.stage import Product, Stage
+from burnish.recipe.graph import Graph
+from burnish.recipe.spec import Spec
+from burnish.runner.dvc import repo
+from burnish.runner.dvc.receipts import RECEIPT, lock_receipts, point_receipts, read_receipt
+from burnish.runner.dvc.recovery import alone_in
+from burnish.runner.dvc.remote import Remote
+from burnish.runner.release.reconcile import (
+    adopt_registry,
+    overrule_registry,
+    read_or_adopt,
+    reconcile,
+    refresh_receipts,
+    require_current,
+)
+from burnish.runner.release.registry import ProjectRegistry
+from burnish.tracking.champions import WEIGHTS, read_record
+from burnish.tracking.registry import MlflowRegistry
+from burnish.tracking.store import MlflowUnavailable, has_store, require_supported_registry
+from burnish.tracking.versions import ALIAS, Version
+
+Registry = ProjectRegistry | MlflowRegistry
+
+
+def check_registry(graph: Graph, steps: Iterable[str]) -> None:
+    """Refuse an unsupported registry before any training, if one of `steps` would release a model to it."""
+    if any(graph.steps[name].stage.product() is Product.release for name in steps):
+        require_supported_registry()
+
+
+def check_champions(graph: Graph, steps: Collection[str], remote: Remote, note: Callable[[str], None]) -> None:
+    """Reconcile the gates among `steps` before any training, and refresh the receipts of the others.
+
+    MLflow being down holds nothing up: a gate reconciles again when it runs.
+    """
+    workspace = graph.recipe.workspace
+    registry = ProjectRegistry(workspace, graph.recipe.name, note, remote)
+    for step in (step for step in graph.steps.values() if step.stage.product() is Product.release):
+        if step.name in steps:
+            try:
+                reconcile_stage(registry, step.spec, step.stage)
+            except MlflowUnavailable as error:
+                note(str(error))
+        elif (receipt := read_receipt(workspace.root / step.spec.folder / RECEIPT)) and receipt["version"]:
+            refresh_receipts(registry, receipt["name"])
+
+
+def reconcile_stage(registry: ProjectRegistry, spec: Spec, stage: Stage) -> None:
+    name = getattr(stage, "name", None)
+    reconcile(registry, name or spec.recipe, for_gate=True, is_named=name is not None)
+
+
+def registered_name(graph: Graph, asked: str | None = None) -> str:
+    stages = (entry.stage for entry in graph.recipe.entries.values() if entry.stage.product() is Product.release)
+    names = sorted({getattr(stage, "name", None) or graph.recipe.name for stage in stages}) or [graph.recipe.name]
+    if asked is None and len(names) > 1:
+        raise UserError(f"{graph.recipe.document.name} releases {' and '.join(names)}. Say which with --name.")
+    return asked or names[0]
+
+
+def is_version(graph: Graph, model: str) -> bool:
+    """`champion` or `v3`, unless a stage has that name."""
+    return model not in graph.recipe.entries and (model == ALIAS or (model[:1] == "v" and model[1:].isdecimal()))
+
+
+def find_version(graph: Graph, model: str, name: str | None, note: Callable[[str], None]) -> tuple[Registry, Version]:
+    """Look a version up in the record, or in MLflow if the workspace has no record. Neither is changed."""
+    workspace, name = graph.recipe.workspace, registered_name(graph, name)
+    project = ProjectRegistry(workspace, graph.recipe.name, note)
+    registry: Registry = project.mlflow
+    if record := read_record(project.root, name):
+        registry = project
+        require_current(record, project.workspace)
+        try:
+            if has_store(workspace.stores):
+                project.require_agreement(record)
+        except MlflowUnavailable as error:
+            note(f"The record was not checked against the registry. {error}")
+    if (version := registry.version(name, ALIAS if model == ALIAS else int(model[1:]))) is None:
+        raise UserError(f"There is no {model} of {name}. A `promote` stage releases a model that passes its gate.")
+    return registry, version
+
+
+def rollback(graph: Graph, name: str | None, to: int | None, note: Callable[[str], None]) -> tuple[Version, Version]:
+    """Return the rejected version and the new champion."""
+    workspace, name = graph.recipe.workspace, registered_name(graph, name)
+    with alone_in(workspace, note):
+        # The weights of the present champion are not needed, and may be lost.
+        read_or_adopt(registry := ProjectRegistry(workspace, graph.recipe.name, note), name)
+        with registry.editing(name) as record:
+            require_current(record, workspace)
+            registry.require_agreement(record)
+            before = record.champion
+            record.roll_back(to)
+            rejected, champion = record.version(before), record.version(record.champion)
+            assert rejected is not None and champion is not None
+            registry.check_out(record, champion.number, WEIGHTS)
+        lock_receipts(workspace.root, point_receipts(workspace.root))
+        registry.publish(name)
+    return rejected, champion
+
+
+def reconcile_release(graph: Graph, name: str | None, keep: str | None, note: Callable[[str], None]) -> Version | None:
+    """Make the record and MLflow agree, and return the champion. `keep` is `record` or `mlflow`: the right one."""
+    workspace, name = graph.recipe.workspace, registered_name(graph, name)
+    with alone_in(workspace, note):
+        repo.set_up(workspace.root)
+        registry = ProjectRegistry(workspace, graph.recipe.name, note)
+        if keep == "record":
+            overrule_registry(registry, name)
+        elif keep == "mlflow":
+            if not registry.mlflow.versions(name):
+                raise UserError(f"--keep mlflow: MLflow at {registry.mlflow.address} has no version of {name}.")
+            adopt_registry(registry, name)
+        lock_receipts(workspace.root, point_receipts(workspace.root, overrule=name if keep else None))
+        reconcile(registry, name)
+    return registry.version(name, ALIAS)

@@ -1,0 +1,1 @@
+"""Generate completions, with the built-in sampler or with vLLM."""

@@ -1,0 +1,122 @@
+"""The built-in samplers: one on the engine, and one on `generate` for models that the engine cannot run."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from math import log2
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from burnish.core.reporter import Reporter
+from burnish.data.tokenization.encoder import Encoder
+from burnish.engine.probe import accelerate
+from burnish.engine.shared_prefix import SharedPrefix
+from burnish.errors import UserError
+from burnish.models.hardware import Hardware, free_memory
+from burnish.models.loading import context_length, fit_to_tokenizer, load_model
+from burnish.models.outputs import evaluating
+from burnish.models.source import ModelSource
+from burnish.sampling.decoder import Decoder, trunk_length
+from burnish.sampling.generation import Finished, Generation, Request
+from burnish.sampling.token_sampling import Answer, extend
+
+MAX_ROWS = 128
+
+
+@dataclass
+class BuiltinSampler:
+    model: PreTrainedModel
+    engine: SharedPrefix | None
+    stop_ids: Collection[int]
+    # How many tokens' keys and values may be held at once. None is as many as the GPU has room for.
+    cached_tokens: int | None
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        requests: Sequence[Request],
+        generation: Generation,
+        finished: Finished = lambda *_: None,
+    ) -> list[list[int]]:
+        answers = [Answer(request, self._budget(request, generation)) for request in requests]
+        if not answers:
+            return []
+        trunk = trunk_length(answers) if self.engine else 0
+        length = max(len(answer.prompt) + answer.budget for answer in answers) - trunk
+        cached_tokens = self.cached_tokens or tokens_that_fit(self.model, free_memory(self.model.device))
+        rows = min(len(answers), MAX_ROWS, max(1, cached_tokens // length))
+        with evaluating(self.model):
+            if self.engine:
+                steps = Decoder(self.engine, generation, self.stop_ids, rows, trunk).steps(answers)
+            else:
+                steps = self._generate(answers, generation, rows)
+            pending = dict(enumerate(answers))
+            for _ in steps:
+                for index in [index for index, answer in pending.items() if answer.done]:
+                    finished(index, pending.pop(index).tokens)
+        return [answer.tokens for answer in answers]
+
+    def _budget(self, request: Request, generation: Generation) -> int:
+        limit = context_length(self.model.config)
+        if limit is None:
+            return generation.max_new_tokens
+        if len(request.prompt) >= limit:
+            raise UserError(
+                f"A prompt of {len(request.prompt)} tokens leaves no room for an answer in the model's {limit}. "
+                "Set max_length on the prepare stage to drop such rows."
+            )
+        return min(generation.max_new_tokens, limit - len(request.prompt))
+
+    def _generate(self, answers: list[Answer], generation: Generation, rows: int) -> Iterator[None]:
+        # Prompts of one length need no padding, which some recurrent layers get wrong.
+        by_length: dict[int, list[Answer]] = {}
+        for answer in answers:
+            by_length.setdefault(len(answer.prompt), []).append(answer)
+        for group in by_length.values():
+            for start in range(0, len(group), rows):
+                self._generate_batch(group[start : start + rows], generation)
+                yield
+
+    def _generate_batch(self, answers: list[Answer], generation: Generation) -> None:
+        def force_our_pick(_input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            live = [row for row, answer in enumerate(answers) if not answer.done]
+            if live:
+                extend([answers[row] for row in live], scores[live], generation, self.stop_ids)
+            picked = torch.tensor([[answer.tokens[-1]] for answer in answers], device=scores.device)
+            return torch.full_like(scores, -torch.inf).scatter(1, picked, 0)
+
+        input_ids = torch.tensor([list(answer.prompt) for answer in answers], device=self.model.device)
+        # `generate` fills unset options from the model's config, whose penalties would alter the scores.
+        stop_ids, own_config = list(self.stop_ids), self.model.generation_config
+        self.model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])
+        try:
+            self.model.generate(
+                input_ids=input_ids,
+                attention_mask=torch.ones_like(input_ids),
+                max_new_tokens=answers[0].budget,
+                use_cache=True,
+                logits_processor=[force_our_pick],
+            )
+        finally:
+            self.model.generation_config = own_config
+
+
+def tokens_that_fit(model: PreTrainedModel, free_bytes: int) -> int:
+    """Return how many tokens the sampler can cache, and prefill in one pass, in half of `free_bytes`."""
+    config = model.config.get_text_config()
+    width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
+    key_width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
+    # Keys are in float32. A pass holds one block's activations, about ten times the model's width.
+    per_token = config.num_hidden_layers * key_width * (4 + model.dtype.itemsize) + 10 * width * 4
+    # A power of two, so that slightly less free memory does not change the batches, and with them the last bits.
+    return 2 ** int(log2(max(1, free_bytes / 2 / per_token)))
+
+
+def load_sampler(
+    source: ModelSource, encoder: Encoder, hardware: Hardware, shared_prefix: bool, reporter: Reporter
+) -> BuiltinSampler:
+    model = load_model(source, "language", hardware.dtype, hardware.device)
+    fit_to_tokenizer(model, encoder)
+    engine = accelerate(model, reporter) if shared_prefix else None
+    return BuiltinSampler(model, engine, encoder.stop_ids, hardware.cached_tokens)

@@ -1,0 +1,151 @@
+"""What vLLM's samplers share, in this process or behind a server. Importing this does not import vLLM."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from burnish.core.world import Team
+from burnish.errors import BurnishError
+from burnish.models.hardware import Hardware
+from burnish.models.source import ModelSource
+from burnish.sampling.generation import Finished, Generation, Request
+
+T = TypeVar("T")
+
+# Left alone, vLLM and its collectives listen on the machine's outward address.
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# The most answers and tokens in one of its passes. Its own limits grow with the card, and its overhead with them.
+MAX_ANSWERS, MAX_PASS_TOKENS = 256, 4096
+# How many sequences it is given to score at once. Their scores are held as Python objects until all are done.
+_SCORED_AT_ONCE = 4 * MAX_ANSWERS
+
+
+class VllmFailure(BurnishError):
+    """vLLM does not start, answer or follow the trainer."""
+
+
+def on_all_ranks(team: Team, call: Callable[[], T]) -> T:
+    """Make the call, and raise on every rank if vLLM fails on any. Otherwise the others would wait for that rank."""
+    try:
+        result = call()
+    except VllmFailure as failure:
+        team.gather(str(failure))
+        raise
+    for message in team.gather(""):
+        if message:
+            raise VllmFailure(message)
+    return result
+
+
+class Reply(NamedTuple):
+    """An answer, or the scores of a prompt from its second position on."""
+
+    tokens: list[int]  # the answer's, or the likeliest at each of the prompt's positions
+    log_probs: list[float]  # of the answer's tokens, or of the prompt's
+
+    @classmethod
+    def of_prompt(cls, prompt: Sequence[int], choices: Sequence[Mapping[int, float]]) -> "Reply":
+        """Read the log-probabilities that vLLM gives for some tokens at each position after the first."""
+        likeliest = [max(known, key=known.__getitem__) for known in choices]
+        return cls(likeliest, [known[token] for token, known in zip(prompt[1:], choices, strict=True)])
+
+
+# A prompt's tokens, with the fields of vLLM's `SamplingParams`.
+Order = tuple[list[int], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: ModelSource
+    hardware: Hardware
+    stop_ids: Sequence[int]
+    max_length: int  # of a prompt with its answer
+    memory_share: float
+    tensor_parallel: int = 1  # for a server
+    sleeps: bool = False  # it gives its memory back to a trainer between generations
+    has_other_ranks: bool = False
+
+    def engine_arguments(self) -> dict[str, Any]:
+        is_cpu = self.hardware.device.type == "cpu"
+        return {
+            "model": self.source.location,
+            "revision": self.source.commit,
+            "tokenizer_revision": self.source.commit,
+            "trust_remote_code": self.source.trust_remote_code,
+            "load_format": "safetensors",
+            "dtype": str(self.hardware.dtype).removeprefix("torch."),
+            "max_model_len": self.max_length,
+            "gpu_memory_utilization": self.memory_share,
+            "max_num_seqs": MAX_ANSWERS,
+            "max_num_batched_tokens": min(MAX_PASS_TOKENS, MAX_ANSWERS * self.max_length),
+            "enable_sleep_mode": self.sleeps and not is_cpu,
+            "enforce_eager": is_cpu,
+            "worker_extension_cls": "burnish.sampling.vllm.loader.WorkerExtension",
+            # The model's own generation config must not add penalties or a temperature.
+            "generation_config": "vllm",
+            # After the temperature, as the trainer's are.
+            "logprobs_mode": "processed_logprobs",
+        }
+
+
+class VllmSampler(ABC):
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+
+    @abstractmethod
+    def serve(self, orders: Sequence[Order], replied: Callable[[int, Reply], None]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __call__(
+        self, requests: Sequence[Request], generation: Generation, finished: Finished = lambda *_: None
+    ) -> list[list[int]]:
+        return [reply.tokens for reply in self.rollouts(requests, generation, finished)]
+
+    def rollouts(
+        self,
+        requests: Sequence[Request],
+        generation: Generation,
+        finished: Finished = lambda *_: None,
+        stop_texts: Sequence[str] = (),
+    ) -> list[Reply]:
+        common = generation.model_dump(exclude={"max_new_tokens"}, exclude_none=True) | {
+            # Our stop tokens, and none of the tokenizer's besides.
+            "stop_token_ids": list(self.launch.stop_ids),
+            "ignore_eos": True,
+            "logprobs": 0,
+        }
+        if stop_texts:
+            common |= {"stop": list(stop_texts), "skip_special_tokens": False}
+        orders = []
+        for prompt, seed in requests:
+            room = min(generation.max_new_tokens, self.launch.max_length - len(prompt))
+            own = {"max_tokens": room, "seed": int(np.random.SeedSequence(list(seed)).generate_state(1)[0])}
+            orders.append((list(prompt), common | own))
+        return self._replies(orders, finished)
+
+    def log_probs(self, tokens: Sequence[int]) -> list[float]:
+        """Return the log-probability of each token after the first, under the sampler's present weights."""
+        return next(self.score([tokens])).log_probs
+
+    def score(self, sequences: Sequence[Sequence[int]]) -> Iterator[Reply]:
+        """Score given tokens. Each sequence must be shorter than `max_length`, since vLLM insists on adding one."""
+        orders = [(list(tokens), {"max_tokens": 1, "prompt_logprobs": 1}) for tokens in sequences]
+        for start in range(0, len(orders), _SCORED_AT_ONCE):
+            yield from self._replies(orders[start : start + _SCORED_AT_ONCE], lambda *_: None)
+
+    def _replies(self, orders: Sequence[Order], finished: Finished) -> list[Reply]:
+        replies = {}
+
+        def replied(index: int, reply: Reply) -> None:
+            if not np.isfinite(reply.log_probs).all():
+                raise BurnishError("The model's logits are not finite, so nothing can be sampled from it.")
+            replies[index] = reply
+            finished(index, reply.tokens)
+
+        self.serve(orders, replied)
+        return [replies[index] for index in range(len(orders))]

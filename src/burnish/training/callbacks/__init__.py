@@ -1,0 +1,1 @@
+"""Trainer callbacks for checkpoints, validation with early stopping, and progress."""

@@ -1,0 +1,99 @@
+"""Save and find the points from which training can go on."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from burnish.system.storage import read_json, write_json
+from burnish.training.trainer import Adapter
+
+_SIZES = "complete.json"
+# Unless the recipe sets an interval, training runs this many times as long as a checkpoint takes between two of them.
+_WORK_PER_SAVE, _LEAST_SECONDS = 20, 120
+# Until a save has been timed: a weight and Adam's two moments, written to a slow disk.
+_BYTES_PER_WEIGHT, _BYTES_PER_SECOND = 12, 200e6
+
+
+class Checkpoints(TrainerCallback):
+    def __init__(self, trainer: Adapter) -> None:
+        self.trainer, self.job = trainer, trainer.job
+        self.saved_step = 0
+        self._saved_at = time.monotonic()
+        trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+        self._save_seconds = trained * _BYTES_PER_WEIGHT / _BYTES_PER_SECOND
+
+    def newest(self) -> str | None:
+        team, folder = self.job.team, self.job.checkpoints
+        for name, is_whole in team.from_first(lambda: [(one.name, _is_whole(one)) for one in _newest_first(folder)]):
+            if is_whole:
+                self.saved_step = _step(folder / name)
+                self.job.reporter.note(f"Resuming from step {self.saved_step}.")
+                return str(folder / name)
+            self.job.reporter.note(f"Skipping the checkpoint of step {_step(folder / name)}, which is not whole.")
+            team.remove(folder / name)
+        return None
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self.trainer.can_resume_here():
+            self.job.team.stop_together(self.job.watch.check)
+            if self.job.team.from_first(self._is_due):
+                self.save()
+
+    def _is_due(self) -> bool:
+        resources, steps = self.job.resources, self.trainer.state.global_step - self.saved_step
+        is_late = time.monotonic() - self._saved_at >= self.interval()
+        return is_late or steps >= (resources.checkpoint_steps or float("inf"))
+
+    def interval(self) -> float:
+        """Return the seconds between checkpoints: the recipe's, or enough that saving takes about 5% of the time."""
+        if "checkpoint_minutes" in self.job.resources.model_fields_set:
+            return 60 * self.job.resources.checkpoint_minutes
+        return max(_LEAST_SECONDS, _WORK_PER_SAVE * self._save_seconds)
+
+    def save(self) -> None:
+        step, team = self.trainer.state.global_step, self.job.team
+        if step <= self.saved_step:
+            return
+        folder, started = self.job.checkpoints / f"checkpoint-{step}", time.monotonic()
+        try:
+            self.trainer._save_checkpoint(self.trainer.model, None)
+            team.wait()
+            for file in _files(folder):
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+            team.publish(folder)
+            sizes = {name: size for own in team.gather(_sizes(folder)) for name, size in own.items()}
+            team.from_first(lambda: write_json(folder / _SIZES, sizes))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        team.publish(folder / _SIZES)
+        self.saved_step, self._saved_at = step, time.monotonic()
+        self._save_seconds = self._saved_at - started
+        names = team.from_first(lambda: [one.name for one in _newest_first(self.job.checkpoints)])
+        for old in names[max(1, self.job.resources.keep_checkpoints) :]:
+            team.remove(self.job.checkpoints / old)
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    return (checkpoint / _SIZES).is_file() and read_json(checkpoint / _SIZES) == _sizes(checkpoint)
+
+
+def _files(checkpoint: Path) -> list[Path]:
+    return [file for file in checkpoint.rglob("*") if file.is_file() and file.name != _SIZES]
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("checkpoint-*"), key=_step, reverse=True)
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def _sizes(checkpoint: Path) -> dict[str, int]:
+    return {str(file.relative_to(checkpoint)): file.stat().st_size for file in _files(checkpoint)}

@@ -1,0 +1,37 @@
+"""Pass a trainer's figures on."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import TrainerCallback, TrainerState
+
+from burnish.core.reporter import Reporter
+
+# These differ between two runs that give the same model.
+_UNREPEATABLE = ("step_time", "num_tokens", "num_input_tokens_seen")
+
+
+class Progress(TrainerCallback):
+    def __init__(self, reporter: Reporter, headline: str) -> None:
+        self.reporter, self.headline = reporter, headline
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self.reporter.progress(state.global_step, state.max_steps)
+
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" in logs:
+            figures = _finite(logs)
+            self.reporter.metrics(figures, state.global_step)
+            detail = f"{self.headline} {figures[self.headline]:.3f}" if self.headline in figures else ""
+            self.reporter.progress(state.global_step, state.max_steps, detail)
+
+
+def curves(state: TrainerState) -> list[dict[str, float]]:
+    """The figures of every step, those before a resume included."""
+    steps = [_finite(logs) for logs in state.log_history if "loss" in logs]
+    return [{name: step[name] for name in sorted(step) if name not in _UNREPEATABLE} for step in steps]
+
+
+def _finite(logs: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in logs.items() if isinstance(value, int | float) and math.isfinite(value)}

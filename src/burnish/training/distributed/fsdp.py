@@ -1,0 +1,86 @@
+"""`fsdp`: PyTorch's `fully_shard`, a block at a time. A LoRA adapter is small, and stays whole on every rank."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from burnish.errors import BurnishError
+from burnish.models.placement import place
+from burnish.training.distributed.strategy import Passage, Strategy, open_default_group
+from burnish.training.job import Job
+
+T = TypeVar("T")
+
+
+class Fsdp(Strategy):
+    in_lockstep = True
+
+    def __init__(self, job: Job, undo: ExitStack) -> None:
+        super().__init__(job, undo)
+        open_default_group(self.team, undo)
+        self.mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, job.hardware.device.type)  # type: ignore[arg-type]
+
+    def take(self, model: Any, companions: Sequence[Any]) -> None:
+        job, dtype, device = self.job, self.job.weights_dtype, self.job.hardware.device
+        self.adapter = {weight for weight in model.parameters() if weight.requires_grad and job.lora is not None}
+        place(model, dtype, device, self.shrink, job.hardware.dtype)
+        for other in companions:
+            place(other.requires_grad_(False), job.frozen_dtype, device, self._shard, job.hardware.dtype)
+        self.blocks = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        # The embeddings and heads stay gathered through a pass, in which ranks project different numbers of chunks.
+        self.root: Any = self._shard(Passage([model, *companions]), reshard_after_forward=False)
+        self._check_sharded()
+        # FSDP takes the first module that is called for its root.
+        with torch.no_grad():
+            self.root(lambda: None)
+        for one in (model, *companions):
+            one.get_input_embeddings().register_forward_pre_hook(lambda *_: self.root.unshard())
+
+    def shrink(self, block: torch.nn.Module) -> None:
+        super().shrink(block)
+        self._shard(block)
+
+    def _shard(self, module: torch.nn.Module, reshard_after_forward: bool = True) -> Any:
+        hardware = self.job.hardware
+        gathered = hardware.dtype if self.job.weights_dtype != hardware.dtype else None
+        sharded: Any = fully_shard(
+            module,
+            mesh=self.mesh,
+            reshard_after_forward=reshard_after_forward,
+            mp_policy=MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False),
+            ignored_params=self.adapter,
+        )
+        sharded.set_gradient_divide_factor(1)
+        sharded.set_force_sum_reduction_for_comms(True)
+        return sharded
+
+    def _check_sharded(self) -> None:
+        held = total = 0
+        for name, weight in self.root.models.named_parameters():
+            if not (isinstance(weight, DTensor) or weight in self.adapter):
+                raise BurnishError(f"`strategy: fsdp` cannot be honoured: PyTorch left the weight {name} whole.")
+            held += weight.to_local().numel() if isinstance(weight, DTensor) else weight.numel()
+            total += weight.numel()
+        self.job.reporter.note(f"The first of {self.team.size} ranks holds {held / total:.0%} of the weights.")
+
+    def run(self, compute: Callable[[], T]) -> T:
+        return self.root(compute)
+
+    def settle(self) -> None:
+        self.root.reshard()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        self.root.unshard()
+        for block in self.blocks:
+            block.set_reshard_after_forward(False)
+            block.unshard()
+        yield
+        for block in self.blocks:
+            block.set_reshard_after_forward(True)
+            block.reshard()

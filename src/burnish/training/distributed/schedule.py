@@ -1,0 +1,109 @@
+"""Which rank computes which part of a batch, and what happens when a part does not fit in memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from burnish.core.reporter import Reporter
+from burnish.core.world import Team
+from burnish.errors import BurnishError
+from burnish.training.batching import Splitter, Unit, deal, is_out_of_memory
+
+Part = list[int]
+Figures = dict[str, list[float]]
+
+
+@dataclass
+class Passes:
+    splitter: Splitter
+    team: Team
+    ranks_a_part: int  # under context parallelism, this many neighbours compute each part together
+    in_lockstep: bool
+    reporter: Reporter
+
+    def own(self, units: Sequence[Unit], wanted: Sequence[int]) -> tuple[list[Part], list[Part]]:
+        """This rank's parts of the units `wanted`, and fillers, which keep it in step with a rank that has more."""
+        group, groups = self.team.rank // self.ranks_a_part, self.team.size // self.ranks_a_part
+        own = wanted if groups == 1 else [wanted[i] for i in deal([units[i] for i in wanted], groups)[group]]
+        parts = self._cut(units, own)
+        most = max(self.team.gather(len(parts))) if self.in_lockstep else len(parts)
+        return parts, [[min(wanted, key=lambda i: sum(map(len, units[i])))]] * (most - len(parts))
+
+    def rows(self, units: Sequence[Unit], compute: Callable[[Part], torch.Tensor]) -> torch.Tensor:
+        """`compute` gives a row for each unit of its part. Every rank gets all of them, in order."""
+        (parts, fillers), rows, order = self.own(units, range(len(units))), [], []
+        while parts or fillers:
+            try:
+                found = compute((parts or fillers)[0])
+            except (RuntimeError, MemoryError) as error:
+                self.shrink(len((parts or fillers)[0]), error)
+                parts = self._cut(units, [index for part in parts for index in part])
+                continue
+            if parts:
+                rows.append(found)
+                order += parts.pop(0)
+            else:
+                fillers.pop()
+        if self.team.size > 1:
+            of_all = self.team.gather((order, [one.cpu() for one in rows]))[:: self.ranks_a_part]
+            order, rows = ([one for lists in column for one in lists] for column in zip(*of_all, strict=True))
+        return torch.cat(rows)[np.argsort(order)]
+
+    def shrink(self, units: int, error: BaseException, what: str = "one row") -> None:
+        """Make the next parts smaller, if that can mend the error. Otherwise raise."""
+        if not is_out_of_memory(error):
+            raise error
+        if units == 1:
+            raise BurnishError(
+                f"Out of memory on {what}. Set `resources.gradient_checkpointing: true`, use `lora`, "
+                "or lower `max_length` or `batch_size`. `burnish check` tells what would fit."
+            ) from error
+        if self.in_lockstep or self.ranks_a_part > 1:
+            raise BurnishError(
+                f"Out of memory on {units} rows at once, in a pass that the ranks make together and so cannot try "
+                f"again. Set `resources.micro_batch: {units // 2}` and run again; the batch size stays the same."
+            ) from error
+        self.splitter.max_units = units // 2
+        self.reporter.note(
+            f"Out of memory on {units} rows at once. Going on with `resources.micro_batch: {units // 2}` "
+            "and the same batch size."
+        )
+
+    def _cut(self, units: Sequence[Unit], chosen: Sequence[int]) -> list[Part]:
+        return [[chosen[i] for i in part] for part in self.splitter.cut([units[i] for i in chosen])]
+
+
+@dataclass
+class Done:
+    """The parts of a step that one rank has computed."""
+
+    batch_digest: int
+    shares: list[float] = field(default_factory=list)
+    losses: list[torch.Tensor] = field(default_factory=list)
+
+    def add(self, share: float, loss: torch.Tensor) -> None:
+        self.shares.append(share)
+        self.losses.append(loss.detach())
+
+    def of_all(self, figures: Figures, team: Team, copies: int) -> tuple[torch.Tensor, Figures]:
+        """The batch's loss and figures. `copies` neighbours have computed the same parts."""
+        own = replace(self, losses=[loss.cpu() for loss in self.losses]) if team.size > 1 else self
+        ranks = team.gather((own, figures))
+        if len({done.batch_digest for done, _ in ranks}) > 1:
+            raise BurnishError("The ranks were given different batches, so their gradients would not add up.")
+        shares = [share for done, _ in ranks[::copies] for share in done.shares]
+        merged: Figures = {}
+        for name, values in (item for _, theirs in ranks[::copies] for item in theirs.items()):
+            merged.setdefault(name, []).extend(values)
+        # Each rank's count of its own tokens, and of its fillers', is no count of the run's.
+        if team.size > 1:
+            merged.pop("num_tokens", None)
+        # TRL would average the parts' figures as if the parts were of one size.
+        for name, values in merged.items():
+            if extreme := {"min_": min, "max_": max}.get(name[:4]):
+                merged[name] = [extreme(values)]
+            elif len(values) == len(shares) > 1 and any(shares):
+                merged[name] = [float(np.average(values, weights=shares))]
+        return torch.stack([loss for done, _ in ranks[::copies] for loss in done.losses]).sum(), merged

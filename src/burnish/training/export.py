@@ -1,0 +1,159 @@
+"""Save what training has made as plain folders, and check them. Every rank calls this, and the first one writes.
+
+What training changed is always added to the input model's weights as its files hold them, however coarse the copy
+was on which it trained. Only then is the sum rounded to the type in which it is saved.
+
+So a weight has three forms: `start`, from the input's files; `trained`, as the trainer holds it; and `exact`, their
+sum before rounding. If the trainer began from a bfloat16 copy of wider files (`started_rounded`), the last two differ.
+"""
+
+import copy
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from burnish.errors import BurnishError
+from burnish.models.lazy_loading import load_mapped, weights_from_files
+from burnish.models.loading import fit_to_tokenizer
+from burnish.models.lora_merge import MergedWeights, merge, save_for_merging, with_adapter
+from burnish.models.outputs import HALF_TOLERANCE, distance, outputs_on
+from burnish.models.precision import rounded
+from burnish.models.rounding import round_on_load
+from burnish.models.save_check import Expected, check_saved
+from burnish.models.saving import Weights, WeightSource, save_adapter, save_model
+from burnish.models.weight_files import stored_dtype
+from burnish.training.distributed.state_dict import whole
+from burnish.training.trainer import Adapter
+
+T = TypeVar("T")
+_NO_MORE_WEIGHTS = ""  # the first rank sends this in place of a weight's name when it has finished
+
+
+class Results:
+    def __init__(self, trainer: Adapter) -> None:
+        self.trainer, self.job = trainer, trainer.job
+        self.trained = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        # Trainers set the tokenizer's stop token in place of ours.
+        fit_to_tokenizer(trainer.bare_model, self.job.encoder)
+        input_dtype = stored_dtype(self.job.source)
+        self.dtype = input_dtype if self.job.save_dtype == "auto" else getattr(torch, self.job.save_dtype)
+        self.started_rounded = self.job.hardware.dtype not in (torch.float32, input_dtype)
+
+    def save_step(self, step: int) -> None:
+        """Save the model as it is now among the stage's kept checkpoints."""
+        job, folder = self.job, self.job.out / "checkpoints" / f"step-{step}"
+        if job.lora is None:
+            self._on_first_rank(lambda trained: self._save_full(trained, folder))
+        elif model := self._adapted_input():
+            save_for_merging(model, job.encoder, *job.base, folder, self.dtype)
+
+    def save_final(self, expected: Expected) -> dict[str, float]:
+        """Save and check the stage's model. The first rank gets figures on how far it is from the trained one."""
+        if self.job.lora is None:
+            return self._on_first_rank(partial(self._finish_full, expected)) or {}
+        model = self._adapted_input()
+        return self._finish_lora(expected, model) if model else {}
+
+    def _finish_full(self, expected: Expected, trained: WeightSource) -> dict[str, float]:
+        weights = self._save_full(trained, folder := self.job.out / "model")
+        if self.job.is_placed_late and self.job.hardware.bfloat16:
+            # FSDP gathers every weight in bfloat16.
+            expected = replace(expected, weights=lambda name: trained(name).bfloat16().float())
+        elif self.started_rounded:
+            expected = replace(expected, weights=trained)
+        return self._check(folder, expected, weights)
+
+    def _save_full(self, trained: WeightSource, folder: Path) -> Weights:
+        start = weights_from_files(self._input)
+
+        def exact(name: str) -> torch.Tensor:
+            if not (self.started_rounded and name in start):
+                return trained(name)
+            rounded_away = start[name].float() - round_on_load(start[name], self.job.hardware.dtype).float()
+            return trained(name) + rounded_away
+
+        save_model(self.trainer.bare_model, self.job.encoder, folder, weights := Weights(exact, self.dtype, start))
+        return weights
+
+    def _finish_lora(self, expected: Expected, model: PeftModel) -> dict[str, float]:
+        job, figures = self.job, {}
+        if job.quantize or self.started_rounded:
+            # It trained on a coarser base than it is merged into, so the trained outputs are not the ones to match.
+            on_exact_base = outputs_on(model, expected.token_ids)
+            if job.quantize:
+                figures["quantisation_gap"] = distance(expected.outputs, on_exact_base)
+            else:
+                _check_on_rounded_base(model, expected)
+            expected = replace(expected, outputs=on_exact_base)
+        weights = Weights(MergedWeights(model, self._input), self.dtype, weights_from_files(self._input))
+        if not job.saves_adapter_alone:
+            save_adapter(model, job.source.path or job.source.location, job.out / "adapter")
+            save_model(self._input, job.encoder, job.out / "model", weights)
+            return figures | self._check(job.out / "model", expected, weights)
+        save_for_merging(model, job.encoder, *job.base, job.out / "adapter", self.dtype)
+        # Merged as later stages will merge it, only to be checked.
+        shutil.rmtree(folder := job.checkpoints.with_name("as-merged"), ignore_errors=True)
+        merge(job.out / "adapter", job.source, job.base[1], folder)
+        return figures | self._check(folder, expected, weights)
+
+    def _check(self, folder: Path, expected: Expected, weights: Weights) -> dict[str, float]:
+        saved = replace(self.job.source, location=str(folder), commit=None)
+        gap = check_saved(saved, "language" if self.trainer.model_head == "language" else "score", expected, weights)
+        return {} if self.dtype == torch.float32 else {"rounding_gap": gap}
+
+    def _on_first_rank(self, work: Callable[[WeightSource], T]) -> T | None:
+        """Run `work` on the first rank. The others hand over their shards of each weight as it asks for them."""
+        team = self.job.team
+        self.trainer.strategy.settle()
+        tensors = self.trainer.bare_model.state_dict()
+        if not team.is_first:
+            while (name := team.from_first(lambda: _NO_MORE_WEIGHTS)) != _NO_MORE_WEIGHTS:
+                whole(tensors[name])
+            return None
+
+        @lru_cache(maxsize=1)
+        def gather(name: str) -> torch.Tensor:
+            team.from_first(lambda: name)
+            return whole(tensors[name]).cpu()
+
+        result = work(gather)
+        team.from_first(lambda: _NO_MORE_WEIGHTS)
+        return result
+
+    def _adapted_input(self) -> PeftModel | None:
+        """Return, for the first rank, the input model as its files hold it with the trained adapter on top."""
+        changed = self.trainer.changing_in_model()
+        if not self.job.team.is_first:
+            return None
+        model = with_adapter(self._input, self.trained.active_peft_config)
+        targets: dict[str, Any] = dict(model.named_parameters()) | dict(model.named_buffers())
+        for name, tensor in changed.items():
+            targets[name].data = tensor.to("cpu", targets[name].dtype, copy=True)
+        return model
+
+    @cached_property
+    def _input(self) -> PreTrainedModel:
+        """Load the stage's input model again, with the settings of the trained one. Its blocks stay in their files."""
+        bare = self.trainer.bare_model
+        model = load_mapped(self.job.source, self.trainer.model_head, torch.float32)
+        fit_to_tokenizer(model, self.job.encoder)
+        model.config = copy.deepcopy(bare.config)
+        if bare.can_generate():
+            model.generation_config = bare.generation_config
+        return model
+
+
+def _check_on_rounded_base(model: PeftModel, expected: Expected) -> None:
+    with rounded(model, (weight for weight in model.parameters() if not weight.requires_grad)):
+        gap = distance(outputs_on(model, expected.token_ids), expected.outputs)
+    if not gap <= HALF_TOLERANCE:
+        raise BurnishError(
+            f"The adapter on its input model differs from the trained one by {gap:.1e}, so it was not kept."
+        )

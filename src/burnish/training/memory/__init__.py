@@ -1,0 +1,1 @@
+"""Estimate the memory and disk that a stage needs, before it runs."""

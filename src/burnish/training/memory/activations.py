@@ -1,0 +1,103 @@
+"""The bytes that one pass holds on one device, besides weights and their gradients."""
+
+from math import ceil
+from typing import NamedTuple
+
+from burnish.core.settings import Resources
+from burnish.engine.head import LOGITS_AT_ONCE
+from burnish.models.hardware import Hardware
+from burnish.sampling.sampler import MAX_ROWS
+from burnish.training.memory.model_dims import Anatomy
+from burnish.training.memory.workload import Answers, Training
+
+# Of the tiles on which TRL computes logits.
+_TILE_TOKENS, _TILE_WIDTH = 2**12, 2**15
+
+
+class Pass(NamedTuple):
+    """The largest micro-batch of a step."""
+
+    rows: int
+    tokens: float  # that this rank computes
+    targets: float
+
+
+def largest_pass(training: Training, hardware: Hardware, resources: Resources) -> Pass:
+    """As `Splitter` and `Passes` cut and deal a batch."""
+    rows, together = training.rows, resources.context_parallel
+    own = ceil(training.batch / (resources.ranks // together))
+    count = min(own, resources.micro_batch or own)
+    distinct, common = (1 - rows.shared, rows.common) if resources.shared_prefix else (1, 0)
+    # The plain pass pads each row to the longest.
+    further = max(1, rows.mean * distinct - common) if resources.shared_prefix else rows.longest
+    whole = tokens = rows.longest * distinct + (count - 1) * further
+    if resources.micro_batch is None:
+        tokens = min(whole, max(together * hardware.batch_tokens, rows.longest))
+    targets = min(tokens, rows.targets * (rows.longest + (count - 1) * rows.mean) * tokens / whole)
+    return Pass(max(1, int(count * tokens / whole)), tokens / together, targets / together)
+
+
+def of_block(model: Anatomy, hardware: Hardware, resources: Resources) -> int:
+    """What one block keeps of one token for the backward pass."""
+    size = hardware.dtype.itemsize
+    # Two projections add into the residual stream, and nothing keeps their outputs.
+    block = size * (model.projected - 2 * model.width + model.steps * model.widest)
+    is_plain_cpu = hardware.device.type == "cpu" and not hardware.bfloat16
+    has_lean_modules = is_plain_cpu and resources.shared_prefix and resources.strategy != "fsdp"
+    if not (has_lean_modules and model.has_silu):
+        # The activation function's output, and two norms' inputs and outputs in float32.
+        block += size * model.widest + 16 * model.width
+    if resources.context_parallel > 1:
+        # Attention keeps what the ranks have traded, with a key and a value for each query head at worst.
+        block += size * 2 * model.width
+    return block
+
+
+def is_checkpointed(hardware: Hardware, resources: Resources) -> bool:
+    return hardware.checkpointing if resources.gradient_checkpointing is None else resources.gradient_checkpointing
+
+
+def logits(model: Anatomy, training: Training, largest: Pass, hardware: Hardware, resources: Resources) -> float:
+    targets = largest.targets
+    every = targets * model.vocabulary
+    if training.logits == "tiles":
+        # Both models', and as much again to work on them.
+        return 4 * 4 * min(targets, _TILE_TOKENS) * min(model.vocabulary, _TILE_WIDTH)
+    if training.logits == "chunks" and not resources.shared_prefix:
+        # TRL's own head. Without its kernel it computes every position, with eight arrays to work on.
+        is_cpu = hardware.device.type == "cpu"
+        tile = min(largest.tokens if is_cpu else targets, _TILE_TOKENS) * min(model.vocabulary, _TILE_WIDTH)
+        return tile * (4 * 8 if is_cpu else hardware.dtype.itemsize)
+    at_once = min(every, LOGITS_AT_ONCE) if training.logits == "chunks" else every
+    kept = at_once if is_checkpointed(hardware, resources) else every
+    # A CPU takes the softmax a few rows at a time. Elsewhere it makes three more arrays, besides the head's output.
+    working = 0 if hardware.device.type == "cpu" else 3 * 4 + hardware.dtype.itemsize
+    return 4 * kept + working * at_once
+
+
+def reading(model: Anatomy, tokens: float, hardware: Hardware) -> float:
+    """A pass without gradients, which holds one block's tensors at a time."""
+    # The gate, the other projection and their product, and the residual stream around them.
+    return tokens * (hardware.dtype.itemsize * 3 * model.widest + 4 * 4 * model.width)
+
+
+def cached_tokens(hardware: Hardware) -> int:
+    """Return the tokens to count in the sampler's cache. On a GPU it fits itself in, so a small one is enough."""
+    return hardware.cached_tokens or hardware.batch_tokens
+
+
+def sampling(model: Anatomy, answers: Answers, ranks: int, hardware: Hardware) -> float:
+    """The built-in sampler's cache, the pass that fills it with the prompts, and the logits from which it picks."""
+    length = answers.prompt + answers.new_tokens
+    rows = min(ceil(answers.total / ranks), MAX_ROWS, max(1, cached_tokens(hardware) // length))
+    # Half of the numbers are keys, which are held in float32.
+    cache = rows * length * model.blocks * model.cached * (4 + hardware.dtype.itemsize) / 2
+    return cache + reading(model, ceil(rows / answers.each) * answers.prompt, hardware) + 16 * rows * model.vocabulary
+
+
+def scoring(model: Anatomy, answers: Answers, hardware: Hardware) -> float:
+    if model.vocabulary:  # a judge, which is shown two answers at a time
+        asked = Answers(answers.total, answers.prompt + 2 * answers.new_tokens, answers.new_tokens)
+        return sampling(model, asked, 1, hardware)
+    tokens = answers.total * (answers.prompt + answers.new_tokens)
+    return reading(model, min(tokens, 2 * hardware.batch_tokens), hardware)

@@ -1,0 +1,53 @@
+"""TRL's distillation trainer on our prompts and sampler: the teacher corrects the student's own answers."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+from trl import DistillationConfig, DistillationTrainer
+
+from burnish.engine.positions import answer_positions
+from burnish.sampling.generation import Generation
+from burnish.training.batching import Batch, Unit, answer_units
+from burnish.training.job import Job
+from burnish.training.rl.rollouts import AskedByRow
+from burnish.training.trainer import Adapter
+
+
+class DistillTrainer(AskedByRow, DistillationTrainer, Adapter):
+    config_class = DistillationConfig
+
+    def __init__(self, args: Any, generation: Generation, teacher: PreTrainedModel, **arguments: Any) -> None:
+        args.temperature, args.max_completion_length = generation.temperature, generation.max_new_tokens
+        super().__init__(args=args, generation=generation, teacher_model=teacher, **arguments)
+
+    def companions(self) -> list[PreTrainedModel]:
+        return list(self.teacher_models.values())
+
+    def set_up(self, job: Job, undo: ExitStack) -> None:
+        super().set_up(job, undo)
+        for teacher in self.teacher_models.values():
+            self.attach_engine(teacher.eval().requires_grad_(False), undo)
+
+    def units(self, batch: Batch) -> list[Unit]:
+        return answer_units(batch)
+
+    def unit_weights(self, batch: Batch) -> np.ndarray:
+        return batch["completion_mask"].sum(dim=1).cpu().numpy()
+
+    def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
+        return super().part_loss(model, part | {"num_items_in_batch": part["completion_mask"].sum()}, share)
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> list[list[int]]:
+        return self.answer(prompt_ids)
+
+    def _get_last_hidden_state(
+        self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, kept: int
+    ) -> torch.Tensor:
+        ids, mask, cells = answer_positions(input_ids, attention_mask, kept)
+        # TRL leaves out the last position, so a column of padding makes it give them all.
+        ids, mask = (torch.nn.functional.pad(x, (0, 1)) for x in (ids, mask))
+        hidden = super()._get_last_hidden_state(model, ids, mask, ids.shape[1] - 1)
+        return hidden.take_along_dim(cells[..., None], dim=1)

@@ -1,0 +1,65 @@
+"""TRL's GRPO trainer on our prompts, sampler and rewards."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from trl import GRPOConfig, GRPOTrainer
+
+from burnish.engine.head import Head
+from burnish.sampling.generation import Generation
+from burnish.training.batching import Batch
+from burnish.training.job import Job
+from burnish.training.rl.groups import Groups
+from burnish.training.rl.rollouts import PATIENCE, prompt_dataset
+from burnish.training.trainer import Adapter
+
+__all__ = ["PATIENCE", "GrpoTrainer", "prompt_dataset"]
+
+# The losses that are a mean over the batch's tokens. The others are a mean over its answers.
+_TOKEN_MEANS = ("bnpo", "dapo", "cispo", "vespo")
+
+
+class GrpoTrainer(Groups, GRPOTrainer, Adapter):
+    config_class = GRPOConfig
+
+    def head(self) -> Head:
+        return Head(("entropy",), ("entropy",) if self._entropy_bonus_enabled else (), self.temperature)
+
+    def set_up(self, job: Job, undo: ExitStack) -> None:
+        super().set_up(job, undo)
+        if self.following and self.args.vllm_importance_sampling_correction:
+            self._correct_for_vllm()
+
+    def _correct_for_vllm(self) -> None:
+        """Switch on TRL's importance weights, which make up for the gap between the sampler and the trainer."""
+        if self.generation != Generation(**self.generation.model_dump(include={"max_new_tokens", "temperature"})):
+            self.job.reporter.note(
+                "Answers get no importance weights, since with `top_p`, `top_k`, `min_p` or `repetition_penalty` "
+                "vLLM's log-probabilities are not the model's."
+            )
+            return
+        self.use_vllm = True
+        if self.loss_type == "vespo":  # it takes only weights for each token
+            self.vllm_importance_sampling_mode = self.args.vllm_importance_sampling_mode.replace("sequence", "token")
+
+    def unit_weights(self, batch: Batch) -> np.ndarray:
+        tokens = (batch["completion_mask"] * batch.get("tool_mask", 1)).sum(dim=1).cpu().numpy()
+        return tokens if self.loss_type in _TOKEN_MEANS else np.ones(len(tokens))
+
+    def units_with_gradient(self, batch: Batch, count: int) -> Sequence[int]:
+        return range(count) if self.beta else super().units_with_gradient(batch, count)
+
+    def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
+        # Some losses divide by the whole batch's tokens. This makes them means over the part, like the rest.
+        return super().part_loss(model, part | {"num_items_in_batch": part["num_items_in_batch"] * share}, share)
+
+    def why_whole(self) -> str | None:
+        if self.top_entropy_quantile < 1 or self._entropy_bonus_enabled:
+            return "its entropy settings read the whole batch"
+        return None
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[list[list[int]], Any, None]:
+        return self.answer(prompt_ids), self._log_probs_of_sampler if self.use_vllm else None, None

@@ -1,0 +1,82 @@
+"""TRL's ORPO and CPO trainers on our tokens. Neither has a reference, and both add a likelihood term."""
+
+import os
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from datasets import Dataset
+from trl.trainer.dpo_trainer import DataCollatorForPreference
+from trl.trainer.utils import add_fused_lm_head
+
+from burnish.data.tokenization.encoder import IGNORED
+from burnish.engine.head import Head
+from burnish.training.batching import Batch
+from burnish.training.trainer import Adapter
+
+os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+
+# Only this file imports `trl.experimental`, whose names may move in any release.
+from trl.experimental.cpo import CPOConfig, CPOTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+
+class _WithoutReference(Adapter):
+    sides = 2
+
+    def __init__(self, train_dataset: Dataset, **arguments: Any) -> None:
+        # TRL tokenises in its constructor, with no method to replace.
+        stand_in = Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
+        collator = DataCollatorForPreference(arguments["processing_class"].pad_token_id)
+        super().__init__(train_dataset=stand_in, data_collator=collator, **arguments)
+        self.train_dataset, self._metrics = train_dataset, self._stored_metrics
+        add_fused_lm_head(self.bare_model, outputs=("log_probs", "mean_logits"))
+
+    @abstractmethod
+    def likelihood_mask(self, batch: Batch) -> torch.Tensor:
+        """The chosen sides' tokens that the likelihood term covers."""
+
+    def averages_over_tokens(self) -> bool:
+        return True
+
+    def head(self) -> Head:
+        return Head(("mean_logits",))
+
+    def whole_batch(self, batch: Batch) -> Batch:
+        return batch | {"chosen_tokens": self.likelihood_mask(batch)[:, 1:].sum()}
+
+    def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
+        # The likelihood term is a mean over the whole batch's tokens, and the other over its pairs.
+        return super().part_loss(model, part | {"chosen_tokens": part["chosen_tokens"] * share}, share)
+
+    def concatenated_forward(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, ...]:
+        input_ids, mask, is_answer = batch["input_ids"], batch["attention_mask"], batch["completion_mask"]
+        labels = input_ids.masked_fill(torch.cat([self.likelihood_mask(batch), is_answer.chunk(2)[1]]) == 0, IGNORED)
+        routed = {"output_router_logits": True} if self.aux_loss_enabled else {}
+        output = model(input_ids=input_ids, attention_mask=mask, labels=labels, fused_lm_head=True, **routed)
+        log_probs, logits = ((x * is_answer[:, 1:]).sum(1) for x in (output.log_probs, output.mean_logits))
+        if self.averages_over_tokens():
+            log_probs = log_probs / is_answer.sum(1)
+        likelihood = -output.log_probs.chunk(2)[0].sum() / batch["chosen_tokens"]
+        return *log_probs.chunk(2), *(logits / is_answer.sum(1)).chunk(2), likelihood, output.aux_loss
+
+    def store_metrics(self, metrics: dict[str, float], train_eval: str = "train") -> None:
+        self.record(**metrics)
+
+
+class OrpoTrainer(_WithoutReference, ORPOTrainer, Adapter):
+    config_class = ORPOConfig
+
+    def likelihood_mask(self, batch: Batch) -> torch.Tensor:
+        """As in TRL, with the prompt."""
+        return batch["attention_mask"].chunk(2)[0]
+
+
+class CpoTrainer(_WithoutReference, CPOTrainer, Adapter):
+    config_class = CPOConfig
+
+    def likelihood_mask(self, batch: Batch) -> torch.Tensor:
+        return batch["completion_mask"].chunk(2)[0]
+
+    def averages_over_tokens(self) -> bool:
+        return self.loss_type in ("ipo", "simpo")

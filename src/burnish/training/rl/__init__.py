@@ -1,0 +1,1 @@
+"""What the online methods share: rollouts, and syncing weights to vLLM."""

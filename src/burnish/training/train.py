@@ -1,0 +1,235 @@
+"""The one training routine: load, adapt, resume, train, save, and check what was saved."""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from statistics import fmean
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, set_seed
+
+from burnish.errors import BurnishError, Interrupted, SettingError, UserError, under
+from burnish.models import lora
+from burnish.models.hardware import keep_freed_memory, return_freed_memory
+from burnish.models.lazy_loading import load_unplaced
+from burnish.models.liger import use_liger
+from burnish.models.loading import fit_to_tokenizer, load_config, load_model
+from burnish.models.outputs import WITNESS_TOKENS, distance, outputs_on, tolerance
+from burnish.models.placement import place
+from burnish.models.save_check import Expected
+from burnish.models.saving import has_tied_embeddings
+from burnish.sampling.vllm.base import VllmFailure
+from burnish.system.storage import write_json
+from burnish.training.callbacks.checkpoints import Checkpoints
+from burnish.training.callbacks.early_stopping import Agreement, Keeper
+from burnish.training.callbacks.progress import Progress, curves
+from burnish.training.config import build_config
+from burnish.training.distributed.deepspeed import Zero
+from burnish.training.distributed.fsdp import Fsdp
+from burnish.training.distributed.strategy import Strategy
+from burnish.training.export import Results
+from burnish.training.job import Job, keeps_freed_memory
+from burnish.training.trainer import Adapter
+
+_STRATEGIES = {"ddp": Strategy, "fsdp": Fsdp, "deepspeed": Zero}
+
+
+def train(
+    job: Job,
+    method: type[Adapter],
+    dataset: Dataset,
+    witness: Sequence[int],
+    check_batches: Callable[[Adapter], None] | None = None,
+    **arguments: Any,
+) -> dict[str, float]:
+    """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
+    metrics = _train_and_save(job, method, dataset, witness[-WITNESS_TOKENS:], check_batches, arguments)
+    # A trainer and its callbacks refer to each other, and hold the model and the optimiser.
+    gc.collect()
+    return metrics
+
+
+def verify(method: type[Adapter], batch_size: int, trainer: dict[str, Any], adapter: dict[str, Any] | None) -> None:
+    """Refuse the settings that can be seen to be wrong without a model."""
+    config_for(method, trainer, batch_size, use_cpu=True, bf16=False)
+    if adapter is not None:
+        with under("lora"):
+            lora.checked_options(adapter)
+
+
+def config_for(method: type[Adapter], options: dict[str, Any], batch_size: int, **ours: Any) -> TrainingArguments:
+    with under("trainer"):
+        return build_config(method.config_class, options, **method.own_fields(options, batch_size), **ours)
+
+
+def build_trainer(
+    job: Job, method: type[Adapter], model: PreTrainedModel, dataset: Dataset, **arguments: Any
+) -> Adapter:
+    checkpointing = job.resources.gradient_checkpointing
+    config = config_for(
+        method,
+        job.trainer,
+        job.batch_size,
+        output_dir=str(job.checkpoints),
+        seed=job.seed,
+        use_cpu=job.hardware.device.type == "cpu",
+        bf16=job.hardware.bfloat16,
+        activation_checkpointing=job.hardware.checkpointing if checkpointing is None else checkpointing,
+        activation_checkpointing_kwargs={"offload": True} if job.resources.activation_offloading else None,
+    )
+    config.is_placed_late = job.is_placed_late
+    with under("lora"):
+        peft_config = None if job.lora is None else lora.lora_config(job.lora, model, job.encoder.added_token_ids)
+    try:
+        trainer = method(
+            model=model,
+            args=config,
+            train_dataset=dataset,
+            processing_class=job.encoder.tokenizer,
+            peft_config=peft_config,
+            **arguments,
+        )
+    except (ValueError, NotImplementedError) as error:
+        raise SettingError((), f"has settings that TRL or PEFT refuses for this model: {error}") from error
+    trainer.remove_callback(PrinterCallback)
+    lora.show_head_bias(model)
+    return trainer
+
+
+def _train_and_save(
+    job: Job,
+    method: type[Adapter],
+    dataset: Dataset,
+    witness: Sequence[int],
+    check_batches: Callable[[Adapter], None] | None,
+    arguments: dict[str, Any],
+) -> dict[str, float]:
+    set_seed(job.seed)
+    if keeps_freed_memory(job.resources, bool(job.quantize)):
+        keep_freed_memory()
+    else:
+        return_freed_memory()
+    if getattr(load_config(job.source), "quantization_config", None):
+        raise UserError(
+            f"The model {job.source.location} is quantised, and what training learns cannot be merged into such "
+            "weights. Name its full-precision original."
+        )
+    with ExitStack() as whole_run:
+        trainer, before, tied = _ready_trainer(job, method, dataset, witness, arguments, whole_run)
+        if check_batches:
+            check_batches(trainer)
+        with ExitStack() as undo:
+            trainer.set_up(job, undo)
+            # PEFT leaves a module that is trained whole, such as a reward model's head, in the base's precision.
+            for weight in trainer.model.parameters():
+                if weight.requires_grad and job.lora is not None:
+                    weight.data = weight.data.float()
+            if job.validation:
+                trainer.prepare_validation(job.held_out)
+            keeper = _run(trainer, job)
+        history, results = curves(trainer.state), Results(trainer)
+        for step in keeper.kept_steps():
+            results.save_step(step)
+        metrics = {"steps": trainer.state.global_step, **_ending(history), **keeper.metrics(), **trainer.finish()}
+        _check_trained(job, before, after := outputs_on(results.trained, witness))
+        expected = Expected(witness, after, tolerance(exact=not job.hardware.bfloat16), tied)
+        metrics |= results.save_final(expected)
+    if metrics.get("rounding_gap", 0) > distance(after, before) and not job.is_smoke:
+        job.reporter.note(
+            "Rounding the weights to save them moved the model's outputs more than training did. "
+            "Train more, or set `save_dtype: float32`."
+        )
+    if job.keep_checkpoints:
+        (job.out / "checkpoints").mkdir(exist_ok=True)
+    write_json(job.out / "curves.json", history)
+    return metrics
+
+
+def _ready_trainer(
+    job: Job,
+    method: type[Adapter],
+    dataset: Dataset,
+    witness: Sequence[int],
+    arguments: dict[str, Any],
+    undo: ExitStack,
+) -> tuple[Adapter, torch.Tensor, bool]:
+    """With its model on the device. Also what the input model gives, and whether its embeddings are tied."""
+    strategy = _STRATEGIES[job.resources.strategy](job, undo)
+    if job.is_placed_late:
+        model = load_unplaced(job.source, method.model_head, job.weights_dtype)
+    else:
+        model = load_model(job.source, method.model_head, job.weights_dtype, torch.device("cpu"))
+    fit_to_tokenizer(model, job.encoder)
+    if not job.is_placed_late:
+        _move_to_device(model, job)
+    tied = has_tied_embeddings(model)
+
+    def first_outputs() -> torch.Tensor:
+        if job.resources.liger:
+            use_liger(model, witness)
+        return outputs_on(model, witness)
+
+    before = None if job.is_placed_late else first_outputs()
+    trainer = build_trainer(job, method, model, dataset, **arguments)
+    strategy.take(trainer.model, trainer.companions())
+    trainer.strategy = strategy
+    if before is None:
+        with nullcontext() if job.lora is None else trainer.model.disable_adapter():
+            before = first_outputs()
+    if job.lora is not None:
+        with under("lora"):
+            lora.check_starts_unchanged(trainer.model, witness, before, tolerance(exact=not job.hardware.bfloat16))
+    return trainer, before, tied
+
+
+def _move_to_device(model: PreTrainedModel, job: Job) -> None:
+    if job.weights_dtype == job.hardware.dtype:
+        model.to(job.hardware.device)
+    else:
+        # Autocast rounds to the nearest, which would hide an earlier stage's small updates. Saving restores the rest.
+        place(model, job.weights_dtype, job.hardware.device, lambda _: None, computed_in=job.hardware.dtype)
+
+
+def _check_trained(job: Job, before: torch.Tensor, after: torch.Tensor) -> None:
+    # In two steps a warm-up or tied rewards may leave it as it was.
+    if torch.equal(after, before) and not job.is_smoke:
+        raise BurnishError(
+            "Training did not change the model. Check `trainer.learning_rate` and `trainer.warmup_steps`, "
+            "and that rewards differ between answers to one prompt."
+        )
+    last = after.flatten(0, -2)[-1].clone()
+    if not (gap := distance(last, job.team.gather(last)[0])) <= tolerance(exact=not job.hardware.bfloat16):
+        raise BurnishError(f"The ranks' models have drifted apart, by {gap:.1e} of their outputs, so none was kept.")
+
+
+def _run(trainer: Adapter, job: Job) -> Keeper:
+    checkpoints = Checkpoints(trainer)
+    trainer.add_callback(checkpoints)
+    trainer.add_callback(keeper := Keeper(trainer, checkpoints))
+    trainer.add_callback(Progress(job.reporter, trainer.headline))
+    for make in job.callbacks:
+        trainer.add_callback(make())
+    trainer.add_callback(Agreement(job.team))
+    job.watch.start_working()
+    with job.watch.deferring():
+        try:
+            trainer.train(resume_from_checkpoint=checkpoints.newest())
+        except (Interrupted, VllmFailure) as error:
+            # Saving takes every rank, and only an interruption reaches them all.
+            if isinstance(error, Interrupted) or job.team.size == 1:
+                checkpoints.save()
+            raise
+        job.watch.has_read_all = True
+    return keeper
+
+
+def _ending(history: list[dict[str, float]]) -> dict[str, float]:
+    """Each figure's mean over the last tenth of the steps, since one step's is mostly noise."""
+    names = sorted(
+        {name for step in history for name in step if not name.startswith("validation/")}
+        - {"step", "epoch", "learning_rate"}
+    )
+    series = {name: [step[name] for step in history if name in step] for name in names}
+    return {f"final/{name}": fmean(values[-max(1, len(values) // 10) :]) for name, values in series.items()}
