@@ -46,7 +46,7 @@ def burnish_run(file: Path, scratch: Path, model: str, max_length: int) -> Run:
     import pandas  # noqa: F401  (Arrow would import it on first use, with the clock running)
 
     from burnish.data.prepare.prepare import prepare
-    from burnish.data.prepare.settings import Curation
+    from burnish.data.prepare.settings import PrepareSettings
     from burnish.data.tokenization.chat import ChatFormat
     from burnish.data.tokenization.dataset import encode_split
     from burnish.data.tokenization.encoder import Encoder
@@ -54,7 +54,7 @@ def burnish_run(file: Path, scratch: Path, model: str, max_length: int) -> Run:
     encoder = Encoder.load(model, ChatFormat())
 
     def run():
-        curation = Curation(sources=[file.name], validation=0, test=0)
+        curation = PrepareSettings(sources=[file.name], validation=0, test=0)
         prepare(curation, lambda source: (file.parent, None), scratch, 0, encoder, Silent())
         options = {"form": "demonstrations", "max_length": max_length, "packing": "bfd"}
         encoded = encode_split(scratch / "data", "train", encoder, cache=scratch / "cache", **options)

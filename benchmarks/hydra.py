@@ -34,7 +34,7 @@ def one_run(location: str, layers: int, is_shared: bool) -> tuple[float, float]:
     from burnish.kinds.registry import load_kind
     from burnish.models.hardware import keep_freed_memory
     from burnish.models.loading import fit_to_tokenizer, load_model
-    from burnish.training.methods.ppo_reference import Branch
+    from burnish.training.methods.ppo_reference import SharedTrunkReference
     from burnish.training.rl.rollouts import prompt_dataset
     from burnish.training.train import build_trainer
 
@@ -56,7 +56,7 @@ def one_run(location: str, layers: int, is_shared: bool) -> tuple[float, float]:
         model = load_model(job.source, "language", torch.float32, job.hardware.device)
         fit_to_tokenizer(model, job.encoder)
         if not is_shared:
-            Branch.why_wrong = lambda *_: "the benchmark wants one"
+            SharedTrunkReference.why_wrong = lambda *_: "the benchmark wants one"
             arguments["value_model"] = load_model(job.source, "new_score", torch.float32, job.hardware.device)
             fit_to_tokenizer(arguments["value_model"], job.encoder)
         trainer = build_trainer(job, stage.method(), model, prompt_dataset(prompts), **arguments)

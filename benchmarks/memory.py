@@ -122,11 +122,11 @@ def stage_in(folder, case, options, team):
 
 
 def estimate(folder, case, options):
-    from burnish.core.world import Team
+    from burnish.core.world import World
     from burnish.models.hardware import Hardware
     from burnish.training.memory.estimate import memory_for
 
-    stage, context = stage_in(folder, case, options, Team())
+    stage, context = stage_in(folder, case, options, World())
     # As `check --gpu-memory` does, which opens no context on the device.
     hardware = Hardware.planned() if options.device == "cuda" else Hardware.named("cpu")
     return memory_for(stage.survey(replace(context, device="cpu")).workload, hardware, context.resources).device
@@ -136,14 +136,14 @@ def run(folder, case, options, rank, ranks):
     """What torch knows of this rank's peak on a CUDA device."""
     import torch
 
-    from burnish.core.world import Team
+    from burnish.core.world import World
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if on_cuda := options.device == "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_devices()[rank]
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     store = torch.distributed.FileStore(str(folder / "meeting"), ranks)
-    team = Team(rank, ranks, store, "nccl" if on_cuda else "gloo", leads_node=rank == 0)
+    team = World(rank, ranks, store, "nccl" if on_cuda else "gloo", leads_node=rank == 0)
     stage, context = stage_in(folder, case, options, team)
     stage.run(context)
     if not on_cuda:

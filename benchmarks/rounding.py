@@ -16,7 +16,7 @@ from memory import Silent
 
 from burnish.core.settings import Resources
 from burnish.data.store import write_splits
-from burnish.engine.likelihood import Reader, count_targets
+from burnish.engine.likelihood import LikelihoodScorer, count_targets
 from burnish.kinds.context import Context, Location
 from burnish.kinds.registry import load_kind
 from burnish.models.loading import load_encoder, load_model
@@ -86,7 +86,7 @@ def main():
         encoder = load_encoder(replace(context, inputs={"base": base}).model("base"), context.chat)
         rows = [encoder.demonstration(row)[0] for row in conversations(options.data / "test.jsonl", HELD_OUT)]
         losses = {
-            name: sum(Reader(in_float32(make()), None, 1).losses(rows)) / sum(map(count_targets, rows))
+            name: sum(LikelihoodScorer(in_float32(make()), None, 1).losses(rows)) / sum(map(count_targets, rows))
             for name, make in models.items()
         }
     gain = losses["base"] - losses["trained, in float32"]

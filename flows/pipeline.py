@@ -20,7 +20,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from burnish.errors import BurnishError
 from burnish.flows.server import prefect_api
-from burnish.runner.pipeline.scheduler import StepRunner
+from burnish.runner.pipeline.scheduler import JobRunner
 from burnish.runner.processes.lifecycle import on_stop_signals
 
 _SECONDS_BETWEEN_POLLS = 5
@@ -29,7 +29,7 @@ _EVICTABLE = "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"
 EVICTED = "The job was told to end."
 
 
-def schedule(runner: StepRunner) -> None:
+def schedule(runner: JobRunner) -> None:
     """Run the steps, each as soon as those that it waits for are done. The runner holds the outcome."""
     recipe = runner.graph.recipe
 
@@ -88,7 +88,7 @@ def schedule(runner: StepRunner) -> None:
             APILogWorker.drain_all(timeout=10)
 
 
-def _wait_or_cancel(futures: list[Any], runner: StepRunner) -> None:
+def _wait_or_cancel(futures: list[Any], runner: JobRunner) -> None:
     """Nothing else acts on a cancel in Prefect's UI, unless a worker started the flow."""
     run_id, polled = get_run_context().flow_run.id, time.monotonic()
     while wait(futures, timeout=0.5).not_done:

@@ -25,7 +25,7 @@ from burnish.flows.server import HEALTH, USUAL_PORT, configured_api, whole_serve
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.notifications import Hooks
-from burnish.runner.pipeline.run import Request, run_recipe
+from burnish.runner.pipeline.run import RunRequest, run_recipe
 from burnish.runner.processes.lifecycle import stop_requests
 from burnish.runner.processes.reaper import reaping
 from burnish.system.environment import turn_off_usage_reports
@@ -51,7 +51,7 @@ def scheduled_run(
     root = Path(workspace).resolve()
     try:
         with chdir(root):
-            request = Request(hooks=hooks, uses_remote=remote, waits=True, command="burnish schedule")
+            request = RunRequest(hooks=hooks, uses_remote=remote, waits=True, command="burnish schedule")
             run_recipe(Workspace(root), root / recipe, request, display, pipeline.schedule)
     except BurnishError as error:
         display.say(str(error))

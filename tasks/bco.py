@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from burnish.kinds.training import OfflineStage
 
 if TYPE_CHECKING:
-    from burnish.data.tokenization.dataset import Encoded
-    from burnish.training.trainer import Adapter
+    from burnish.data.tokenization.dataset import EncodedSplit
+    from burnish.training.trainer import BaseTrainer
 
 
 class Bco(OfflineStage):
     view: ClassVar = "unpaired"
     form: ClassVar = "unpaired"
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.bco import BcoTrainer
 
         return BcoTrainer
 
-    def trainer_arguments(self, encoded: "Encoded") -> dict[str, Any]:
+    def trainer_arguments(self, encoded: "EncodedSplit") -> dict[str, Any]:
         return {"rows_digest": encoded.digest}

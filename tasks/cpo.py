@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, ClassVar
 from burnish.kinds.training import PairStage
 
 if TYPE_CHECKING:
-    from burnish.training.trainer import Adapter
+    from burnish.training.trainer import BaseTrainer
 
 
 class Cpo(PairStage):
     form: ClassVar = "pairs"
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.orpo_cpo import CpoTrainer
 
         return CpoTrainer

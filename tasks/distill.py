@@ -13,9 +13,9 @@ from burnish.kinds.stage import Input, Product
 if TYPE_CHECKING:
     from burnish.models.source import ModelSource
     from burnish.scoring.completions import Prompt
-    from burnish.training.job import Job
-    from burnish.training.memory.workload import Rows, Workload
-    from burnish.training.trainer import Adapter
+    from burnish.training.job import TrainingJob
+    from burnish.training.memory.workload import RowLengths, Workload
+    from burnish.training.trainer import BaseTrainer
 
 
 class Distill(OnlineStage):
@@ -23,7 +23,7 @@ class Distill(OnlineStage):
 
     teacher: str = Field(min_length=1)
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.distill import DistillTrainer
 
         return DistillTrainer
@@ -31,14 +31,14 @@ class Distill(OnlineStage):
     def inputs(self) -> list[Input]:
         return [*super().inputs(), Input(("teacher",), self.teacher, (Product.model,))]
 
-    def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
+    def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
         return super().workload(source, rows).trained_with(logits="tiles")
 
-    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+    def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         teacher = self.second_model(context, job, "teacher", "language")
         return super().trainer_arguments(context, job, prompts) | {"teacher": teacher}
 
-    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+    def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
         from burnish.models.loading import load_config
 
         self.require_same_tokens(context, job, "teacher")

@@ -7,8 +7,8 @@ from pydantic import model_validator
 from burnish.kinds.training import PairStage
 
 if TYPE_CHECKING:
-    from burnish.data.tokenization.dataset import Encoded
-    from burnish.training.trainer import Adapter
+    from burnish.data.tokenization.dataset import EncodedSplit
+    from burnish.training.trainer import BaseTrainer
 
 
 class Dpo(PairStage):
@@ -23,10 +23,10 @@ class Dpo(PairStage):
             )
         return self
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.dpo import DpoTrainer, LiveDpoTrainer
 
         return LiveDpoTrainer if self.trainer.get("sync_ref_model") else DpoTrainer
 
-    def trainer_arguments(self, encoded: "Encoded") -> dict[str, Any]:
+    def trainer_arguments(self, encoded: "EncodedSplit") -> dict[str, Any]:
         return {} if self.trainer.get("sync_ref_model") else {"rows_digest": encoded.digest}

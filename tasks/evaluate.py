@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from burnish.errors import SettingError
-from burnish.evaluation.stages import MODELS, MeasuredModel, Measuring
+from burnish.evaluation.stages import MODELS, ModelEvaluation, EvaluationStage
 from burnish.kinds.context import Context
 from burnish.kinds.resources import replica_context
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage
@@ -18,7 +18,7 @@ from burnish.system import markdown
 from burnish.system.storage import write_json
 
 
-class EvaluateModel(MeasuredModel):
+class EvaluateModel(ModelEvaluation):
     def run(self, context: Context) -> Result:
         if (replica := replica_context(context)) is None:
             return Result()
@@ -32,7 +32,7 @@ class EvaluateModel(MeasuredModel):
         return replace(result, summary="; ".join(lines))
 
 
-class Evaluate(Measuring):
+class Evaluate(EvaluationStage):
     revision: ClassVar[int] = 2
     uses_device: ClassVar[bool] = False
     part_class: ClassVar[type[Stage]] = EvaluateModel
@@ -67,7 +67,7 @@ class Evaluate(Measuring):
         )
 
 
-def _report(stage: Measuring, context: Context, models: dict[str, Measurement]) -> Result:
+def _report(stage: EvaluationStage, context: Context, models: dict[str, Measurement]) -> Result:
     write_measurements(context.out, models)
     metrics: dict[str, Any] = defaultdict(dict)
     for name, found in models.items():

@@ -15,8 +15,8 @@ from burnish.scoring.tools import Toolbox, result_tokens
 
 if TYPE_CHECKING:
     from burnish.scoring.completions import Prompt
-    from burnish.training.job import Job
-    from burnish.training.trainer import Adapter
+    from burnish.training.job import TrainingJob
+    from burnish.training.trainer import BaseTrainer
 
 InFile = Annotated[str, Field(pattern=r"^.+\.py:\w+$")]
 _TURNS = 4
@@ -37,7 +37,7 @@ class Grpo(RewardedStage):
             raise ValueError("`max_turns` needs `tools` or an `environment`")
         return self
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.grpo import GrpoTrainer
         from burnish.training.methods.grpo_multi_turn import MultiTurnGrpoTrainer
 
@@ -64,16 +64,16 @@ class Grpo(RewardedStage):
         listed = {"tools": self._toolbox(context).schemas} if self.is_multi_turn else {}
         return (record | listed for record in super().records(context, split))
 
-    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+    def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         self._try_template(job)
         turns = {"toolbox": self._toolbox(context), "max_turns": self.max_turns} if self.is_multi_turn else {}
         return super().trainer_arguments(context, job, prompts) | turns
 
-    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+    def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
         super().check_before_training(context, job, prompts)
         self._try_template(job)
 
-    def _try_template(self, job: "Job") -> None:
+    def _try_template(self, job: "TrainingJob") -> None:
         """The model's first call of a tool may come hours into training."""
         if self.is_multi_turn:
             result_tokens(job.encoder, [{"role": "tool", "name": "tool", "content": "result"}])

@@ -12,8 +12,8 @@ from burnish.scoring.settings import Judge, Reward
 
 if TYPE_CHECKING:
     from burnish.scoring.completions import Prompt
-    from burnish.training.job import Job
-    from burnish.training.trainer import Adapter
+    from burnish.training.job import TrainingJob
+    from burnish.training.trainer import BaseTrainer
 
 
 class OnlineDpo(RewardedStage):
@@ -30,7 +30,7 @@ class OnlineDpo(RewardedStage):
             raise ValueError("`validation` needs `rewards`, since a judge gives no figure for one answer")
         return self
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.online_dpo import JudgedDpoTrainer, OnlineDpoTrainer
 
         return JudgedDpoTrainer if self.judge else OnlineDpoTrainer
@@ -40,8 +40,8 @@ class OnlineDpo(RewardedStage):
             return super().inputs()
         return [*super().inputs(), Input(("judge", "model"), self.judge.model, (Product.model, Product.reward_model))]
 
-    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
-        from burnish.evaluation.win_rate import standing_referee
+    def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+        from burnish.evaluation.win_rate import persistent_judge
 
-        referee = {"referee": standing_referee(self, self.judge, context)} if self.judge else {}
+        referee = {"referee": persistent_judge(self, self.judge, context)} if self.judge else {}
         return super().trainer_arguments(context, job, prompts) | referee

@@ -14,9 +14,9 @@ from burnish.kinds.stage import Input, Product
 if TYPE_CHECKING:
     from burnish.models.source import ModelSource
     from burnish.scoring.completions import Prompt
-    from burnish.training.job import Job
-    from burnish.training.memory.workload import Rows, Workload
-    from burnish.training.trainer import Adapter
+    from burnish.training.job import TrainingJob
+    from burnish.training.memory.workload import RowLengths, Workload
+    from burnish.training.trainer import BaseTrainer
 
 
 class Ppo(RewardedStage):
@@ -31,7 +31,7 @@ class Ppo(RewardedStage):
             raise ValueError("give `train_layers` or `lora`, which has `layers_to_transform` for this")
         return self
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.ppo import PpoTrainer
 
         return PpoTrainer
@@ -45,15 +45,15 @@ class Ppo(RewardedStage):
         value = [Input(("value_model",), self.value_model, (Product.reward_model,))] if self.value_model else []
         return [*super().inputs(), *value]
 
-    def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
+    def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
         return super().workload(source, rows).trained_with(has_reference=True, top_blocks=self.train_layers)
 
-    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+    def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         value = self.second_model(context, job, "value_model", "score", is_trained=True) if self.value_model else None
         own = {"value_model": value, "train_layers": self.train_layers}
         return super().trainer_arguments(context, job, prompts) | own
 
-    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+    def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
         from burnish.models.loading import empty_model
         from burnish.training.methods.ppo_reference import train_only_top
 

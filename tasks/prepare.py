@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
-from burnish.data.prepare.settings import Curation
+from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.sources import Source
 from burnish.errors import Key
 from burnish.kinds.context import Context
@@ -11,7 +11,7 @@ from burnish.kinds.stage import BASE, HubDataset, Input, Product, Result, Stage
 from burnish.plugins import Use
 
 
-class Prepare(Stage, Curation):
+class Prepare(Stage, PrepareSettings):
     is_rehearsed: ClassVar[bool] = True
 
     def product(self) -> Product:

@@ -6,7 +6,7 @@ from burnish.kinds.stage import Product
 from burnish.kinds.training import OfflineStage
 
 if TYPE_CHECKING:
-    from burnish.training.trainer import Adapter
+    from burnish.training.trainer import BaseTrainer
 
 
 class Prm(OfflineStage):
@@ -17,7 +17,7 @@ class Prm(OfflineStage):
     def product(self) -> Product:
         return Product.reward_model
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.prm import PrmTrainer
 
         return PrmTrainer

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from burnish.core.settings import Resources
 from burnish.errors import BurnishError, Key, SettingError, UserError, suggest
-from burnish.evaluation.champion import Contest, as_text
+from burnish.evaluation.champion import ChampionComparison, as_text
 from burnish.evaluation.gate import Check, Gate
 from burnish.kinds.context import Context
 from burnish.kinds.generating import check_sampler
@@ -34,7 +34,7 @@ class _Verdict:
     identity: str
     champion: Version | None
     checks: list[Check] = field(default_factory=list)
-    contest: Contest | None = None
+    contest: ChampionComparison | None = None
     sides: dict[str, Measurement] = field(default_factory=dict)  # the rival, then the candidate
     best: Version | None = None  # of the champion and those before it, if the gate has a margin
 
@@ -164,7 +164,7 @@ class Promote(Stage, Gate):
             context.reporter.note("The candidate is chosen and judged on the same rows, so its score is optimistic.")
         changed = {"by": [], "splits": ["test" if split == BENCHMARKS else split]}
         outputs = context.path(self.evaluation).parent
-        contest = verdict.contest = Contest(
+        contest = verdict.contest = ChampionComparison(
             context, outputs, split, lambda model: evaluation.part(model, **changed), evaluation.revision
         )
         ours = contest.of_model(best)
@@ -176,7 +176,7 @@ class Promote(Stage, Gate):
             verdict.checks += self._margin_checks(verdict, contest, verdict.champion, context, number)
 
     def _margin_checks(
-        self, verdict: _Verdict, contest: Contest, champion: Version, context: Context, number: int | None
+        self, verdict: _Verdict, contest: ChampionComparison, champion: Version, context: Context, number: int | None
     ) -> list[Check]:
         """Hold the margin against the best earlier champion too, or small losses would add up night after night.
 

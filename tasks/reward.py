@@ -6,7 +6,7 @@ from burnish.kinds.stage import Product
 from burnish.kinds.training import PairStage
 
 if TYPE_CHECKING:
-    from burnish.training.trainer import Adapter
+    from burnish.training.trainer import BaseTrainer
 
 
 class RewardModel(PairStage):
@@ -16,7 +16,7 @@ class RewardModel(PairStage):
     def product(self) -> Product:
         return Product.reward_model
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.reward import RewardModelTrainer
 
         return RewardModelTrainer

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from burnish.kinds.online import RewardedStage
 
 if TYPE_CHECKING:
-    from burnish.training.trainer import Adapter
+    from burnish.training.trainer import BaseTrainer
 
 
 class Rloo(RewardedStage):
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.rloo import RlooTrainer
 
         return RlooTrainer

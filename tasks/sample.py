@@ -10,17 +10,17 @@ from pydantic import PositiveInt, model_validator
 from burnish.data.records import Record, Shape, as_context
 from burnish.errors import UserError
 from burnish.kinds.context import Context
-from burnish.kinds.generating import OneModelAnswering
+from burnish.kinds.generating import InferenceStage
 from burnish.kinds.resources import replica_context
 from burnish.kinds.stage import Product, Result
 from burnish.system import markdown
 from burnish.system.storage import write_lines
 
 if TYPE_CHECKING:
-    from burnish.scoring.functions import Attempt
+    from burnish.scoring.functions import Rollout
 
 
-class Sample(OneModelAnswering):
+class Sample(InferenceStage):
     n: PositiveInt = 4
     keep: Literal["pairs", "best"] = "pairs"
 
@@ -49,7 +49,7 @@ class Sample(OneModelAnswering):
     def _sample(self, context: Context) -> Result:
         from burnish.data.store import write_splits
         from burnish.models.loading import load_encoder
-        from burnish.scoring.completions import answer_row
+        from burnish.scoring.completions import rollout_row
 
         encoder = load_encoder(context.model(self.model), context.chat)
         prompts = self.prompts(context, self.model, encoder)
@@ -57,7 +57,7 @@ class Sample(OneModelAnswering):
         answers, records = [], []
         dropped: Counter[str] = Counter()
         for group in self.scored_answers(context, encoder, prompts, scorer, self.n):
-            answers += [answer_row(*scored) for scored in group]
+            answers += [rollout_row(*scored) for scored in group]
             scored = [(attempt, score.total) for attempt, score in group if score.total is not None]
             # Training would end a cut-off answer with a stop token, and teach the model to stop there.
             whole = [one for one in scored if one[0].token_ids[-1] in encoder.stop_ids and one[0].text.strip()]
@@ -96,7 +96,7 @@ class Sample(OneModelAnswering):
         card = f"{summary}. {markdown.escape(self.model)} wrote the answers, and the stage's rewards ranked them."
         return Result(metrics | {"prompts_dropped": dropped.total()} | scorer.report(context.reporter), card, summary)
 
-    def _record(self, best: "Attempt", worst: "Attempt") -> Record:
+    def _record(self, best: "Rollout", worst: "Rollout") -> Record:
         rest = {name: value for name, value in best.row.items() if name != "prompt"}
         if self.keep == "best":
             return {**rest, "messages": as_context(best.row["prompt"]) + best.completion}

@@ -8,7 +8,7 @@ from burnish.data.tokenization.chat import Supervise
 from burnish.kinds.training import OfflineStage
 
 if TYPE_CHECKING:
-    from burnish.training.trainer import Adapter
+    from burnish.training.trainer import BaseTrainer
 
 Packing = Literal["bfd", "wrapped"]
 
@@ -28,7 +28,7 @@ class Sft(OfflineStage):
     def layout(self) -> tuple[Supervise, Packing | None]:
         return self.supervise, self.packing
 
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.sft import SftTrainer
 
         return SftTrainer

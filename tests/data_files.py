@@ -8,8 +8,8 @@ from typing import Any
 import pytest
 
 from burnish.data.prepare.prepare import Report, prepare
-from burnish.data.prepare.settings import Curation
-from burnish.data.readers.read import Row, read_source
+from burnish.data.prepare.settings import PrepareSettings
+from burnish.data.readers.read import ParsedRow, read_source
 from burnish.data.sources import Source
 from burnish.data.store import SPLITS, read_split
 
@@ -40,7 +40,7 @@ def write_lines(path: Path, rows: Iterable[Any]) -> Path:
     return path
 
 
-def read_rows(path: Path, **settings: Any) -> list[Row]:
+def read_rows(path: Path, **settings: Any) -> list[ParsedRow]:
     return list(read_source(Source(path=path.name, **settings), path.parent))
 
 
@@ -61,7 +61,7 @@ class Workspace:
 
     def prepare(self, *sources: Any, seed: int = 0, encoder: Any = None, **settings: Any) -> Report:
         """Every call also checks that each row is accounted for."""
-        curation = Curation(sources=list(sources), **{"validation": 0, "test": 0, **settings})
+        curation = PrepareSettings(sources=list(sources), **{"validation": 0, "test": 0, **settings})
         report = prepare(curation, self._locate, self.out, seed, encoder, self)
         metrics = report.metrics()
         stored = [len(self.split(split)) for split in SPLITS]

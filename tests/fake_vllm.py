@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from burnish.evaluation import evaluator
 from burnish.sampling.vllm import start
 from burnish.sampling.vllm.base import VllmFailure
-from burnish.sampling.vllm.colocated import LocalVllm
+from burnish.sampling.vllm.colocated import ColocatedVllm
 
 
 def install(set_item):
@@ -52,7 +52,7 @@ def with_servers(team, kind, settings, folder, options):
     def server(launch, devices, *_):
         assert launch.tensor_parallel == len(devices)
         servers.append(devices)
-        return LocalVllm(launch)
+        return ColocatedVllm(launch)
 
     start.VllmServer, evaluator.load_model = server, None
     if team.size == 1:

@@ -7,10 +7,10 @@ from stage_runs import stage
 from teams import run_stage
 from transformers import TrainerCallback
 
-from burnish.engine.context_parallel import from_all
+from burnish.engine.context_parallel import all_gather
 from burnish.models import saving, weight_files
 from burnish.training import export
-from burnish.training.distributed.fsdp import Fsdp
+from burnish.training.distributed.fsdp import FsdpStrategy
 from burnish.training.methods.sft import SftTrainer
 
 
@@ -34,21 +34,21 @@ def largest_while_saving(team, folder, given):
 
 def held_while_loading(team, folder, given):
     """How many numbers the rank keeps of each block as that arrives, and then of the whole model."""
-    held, shard = [], Fsdp._shard
+    held, shard = [], FsdpStrategy._shard
 
     def counting(self, module, **options):
         sharded = shard(self, module, **options)
         held.append(sum(weight.to_local().numel() for weight in module.parameters()))
         return sharded
 
-    Fsdp._shard = counting
+    FsdpStrategy._shard = counting
     run_stage(team, "sft", {"trainer": {"max_steps": 1}}, folder, given)
     return held
 
 
 def collectives(team):
     own = torch.full((3,), team.rank + 1.0, device="cuda")
-    gathered = from_all(own, team).tolist()
+    gathered = all_gather(own, team).tolist()
     team.tensors.allreduce([own]).wait()
     return gathered, own.tolist()
 

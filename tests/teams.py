@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from stage_runs import Ran, Recorder, context, stage
 
 from burnish.core.watch import Watch
-from burnish.core.world import Team
+from burnish.core.world import World
 from burnish.runner.launch.devices import find_devices
 
 SGD = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant", "max_steps": 3}
@@ -57,7 +57,7 @@ def _rank(rank, ranks, backend, folder, line, function, arguments):
     # NCCL needs a GPU for each rank. Over gloo they can share one.
     if backend == "nccl":
         os.environ["CUDA_VISIBLE_DEVICES"] = find_devices("cuda")[rank].id
-    team = Team(rank, ranks, torch.distributed.FileStore(f"{folder}/meeting", ranks), backend, leads_node=rank == 0)
+    team = World(rank, ranks, torch.distributed.FileStore(f"{folder}/meeting", ranks), backend, leads_node=rank == 0)
     try:
         line.send((function(team, *arguments), None))
     except Exception as error:  # noqa: BLE001 - raised by `on_ranks`

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 from transformers import TokenizersBackend
 
 from burnish.data.tokenization.chat import ChatFormat
-from burnish.data.tokenization.encoder import IGNORED, Encoder, Sequence
+from burnish.data.tokenization.encoder import IGNORED, Encoder, TokenSequence
 
 TURNS = (
     "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>\n{% endfor %}"
@@ -99,13 +99,13 @@ def plain_ids(tokenizer: TokenizersBackend, messages: list[Any], **options: Any)
     return tokenizer.apply_chat_template(messages, **options)["input_ids"]
 
 
-def spans(sequence: Sequence) -> list[tuple[int, int]]:
+def spans(sequence: TokenSequence) -> list[tuple[int, int]]:
     """The start and end of each run of supervised tokens."""
     marks = "".join("-" if label == IGNORED else "x" for label in sequence.labels)
     return [run.span() for run in re.finditer("x+", marks)]
 
 
-def supervised(encoder: Encoder, sequences: list[Sequence]) -> list[list[str]]:
+def supervised(encoder: Encoder, sequences: list[TokenSequence]) -> list[list[str]]:
     """The text of each run, by sequence."""
     return [[encoder.decode(one.labels[start:end]) for start, end in spans(one)] for one in sequences]
 

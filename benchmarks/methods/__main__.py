@@ -16,7 +16,7 @@ from scipy.stats import mannwhitneyu
 from burnish import api
 from burnish.data.store import read_split
 from burnish.data.tokenization.chat import ChatFormat
-from burnish.engine.likelihood import Reader, count_targets
+from burnish.engine.likelihood import LikelihoodScorer, count_targets
 from burnish.engine.positions import token_scores
 from burnish.engine.probe import attach
 from burnish.models.loading import load_encoder, load_model
@@ -37,7 +37,7 @@ def loaded(location, head):
 def mean_log_probs(location, rows):
     model, encoder = loaded(location, "language")
     sequences = [one for row in rows for one in encoder.sequences(row)]
-    return -np.array([*Reader(model, attach(model), 768).losses(sequences)]) / [*map(count_targets, sequences)]
+    return -np.array([*LikelihoodScorer(model, attach(model), 768).losses(sequences)]) / [*map(count_targets, sequences)]
 
 
 def auc(scores, labels):

@@ -23,10 +23,10 @@ from meter import Task, gradient_error
 from theirs import Options
 from workloads import ANSWERS_EACH, WORKLOADS, Workload, snips, typical
 
-from burnish.data.records import as_view
+from burnish.data.records import convert_record
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
-from burnish.data.tokenization.rows import RowMaker
+from burnish.data.tokenization.rows import RowEncoder
 from burnish.system import markdown
 from burnish.system.storage import digest, read_json, write_json
 
@@ -48,7 +48,7 @@ def make_task(workload: Workload, arguments: argparse.Namespace) -> Task:
     encoder = Encoder.load(model, ChatFormat())
     rollouts = []
     if workload.kind in FORMS:
-        rows = RowMaker(encoder, FORMS[workload.kind], None, "drop", "assistant")(records).table.to_pylist()
+        rows = RowEncoder(encoder, FORMS[workload.kind], None, "drop", "assistant")(records).table.to_pylist()
         assert len(rows) == len(records), "some rows could not be encoded"
     else:
         # The base model never stops and never scores, which would leave GRPO nothing to learn from.
@@ -58,7 +58,7 @@ def make_task(workload: Workload, arguments: argparse.Namespace) -> Task:
             say(f"Tuning {model} on {count} SNIPS requests, once.")
             fresh.call("tune", model, device, typical(snips(arguments.data), count), batch_size, tuned)
         model = str(tuned / "out" / "model")
-        rows = [{"prompt_ids": encoder.prompt(as_view(record, "prompts")[0])} for record in records]
+        rows = [{"prompt_ids": encoder.prompt(convert_record(record, "prompts")[0])} for record in records]
         if workload.kind == "grpo":
             rollouts = fresh.call("rollouts", model, device, [row["prompt_ids"] for row in rows])
     return Task(workload.kind, model, device, workload.batch_size, records, rows, rollouts, list(encoder.stop_ids))

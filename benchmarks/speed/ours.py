@@ -17,7 +17,7 @@ from burnish.kinds.registry import load_kind
 from burnish.models.hardware import Hardware, keep_freed_memory
 from burnish.models.loading import fit_to_tokenizer, load_encoder, load_model
 from burnish.models.source import ModelSource
-from burnish.sampling.generation import Generation, Request
+from burnish.sampling.generation import Generation, SampleRequest
 from burnish.sampling.sampler import load_sampler
 from burnish.scoring.completions import encode_prompts
 from burnish.training.methods.grpo import prompt_dataset
@@ -62,7 +62,7 @@ def _sampler(model: str, device: str):
 
 
 def rollouts(model: str, device: str, prompts: list[list[int]]) -> list[list[int]]:
-    requests = [Request(prompt, (row, i)) for row, prompt in enumerate(prompts) for i in range(ANSWERS_EACH)]
+    requests = [SampleRequest(prompt, (row, i)) for row, prompt in enumerate(prompts) for i in range(ANSWERS_EACH)]
     return _sampler(model, device)(requests, Generation(max_new_tokens=MAX_NEW_TOKENS, temperature=1))
 
 
@@ -73,7 +73,7 @@ def run(task: Task, meter: Meter, folder: Path) -> dict:
 
 def _evaluate(task: Task, meter: Meter) -> dict:
     sampler = _sampler(task.model, task.device)
-    requests = [Request(row["prompt_ids"], (0,)) for row in task.rows]
+    requests = [SampleRequest(row["prompt_ids"], (0,)) for row in task.rows]
     meter.on_train_begin()
     answers = sampler(requests, Generation(max_new_tokens=MAX_NEW_TOKENS, temperature=0))
     meter.on_step_end()

@@ -5,7 +5,7 @@ import json
 import pytest
 from data_files import answer, chat, read_records, turns, write_lines
 
-from burnish.data.records import as_view, prompt_key
+from burnish.data.records import convert_record, prompt_key
 from burnish.errors import UserError
 
 PAIR = {"prompt": turns("q"), "chosen": answer("a"), "rejected": answer("b")}
@@ -144,11 +144,11 @@ def test_where_matches_values_however_they_are_typed(read):
 
 
 def test_one_shape_stands_in_for_another():
-    assert as_view(chat("q", "a", id=1), "prompts") == [{"prompt": turns("q"), "solution": "a", "id": 1}]
-    assert as_view(PAIR, "demonstrations") == [chat("q", "a")]
-    assert [record["label"] for record in as_view(PAIR, "unpaired")] == [True, False]
+    assert convert_record(chat("q", "a", id=1), "prompts") == [{"prompt": turns("q"), "solution": "a", "id": 1}]
+    assert convert_record(PAIR, "demonstrations") == [chat("q", "a")]
+    assert [record["label"] for record in convert_record(PAIR, "unpaired")] == [True, False]
     with pytest.raises(UserError, match="cannot serve as pairs"):
-        as_view(chat("q", "a"), "pairs")
+        convert_record(chat("q", "a"), "pairs")
 
 
 def test_prompt_key_ignores_shape_case_spacing_and_the_system_prompt():

@@ -19,7 +19,7 @@ from tiny_tokenizers import (
 )
 from tokenizers import AddedToken
 
-from burnish.data.tokenization.text_tokenizer import Tokeniser
+from burnish.data.tokenization.text_tokenizer import TextTokenizer
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 cached_encoder = cache(tiny_encoder)
@@ -86,7 +86,7 @@ ADDED = [
 @cache
 def awkward_tokeniser(style):
     backend = tiny_tokenizer(style=style, special=ADDED, ordinary=["the answer", "   "]).backend_tokenizer
-    return backend, Tokeniser(backend, written="".join(map(str, ADDED)))
+    return backend, TextTokenizer(backend, written="".join(map(str, ADDED)))
 
 
 @pytest.mark.parametrize("style", STYLES)

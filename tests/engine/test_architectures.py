@@ -12,10 +12,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from trl.trainer.utils import add_fused_lm_head
 
 from burnish.engine import probe
-from burnish.engine.head import Head, serve_plain, serve_shared
-from burnish.engine.probe import accelerate
+from burnish.engine.head import HeadOutputs, serve_plain, serve_shared
+from burnish.engine.probe import try_attach_engine
 from burnish.sampling import decoder, packed_weights
-from burnish.sampling.generation import Generation, Request
+from burnish.sampling.generation import Generation, SampleRequest
 from burnish.sampling.sampler import BuiltinSampler
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -118,10 +118,10 @@ def test_gradients_equal_those_of_one_row_at_a_time(name, layout):
     expected = gradient(model, expected_loss)
 
     add_fused_lm_head(model)
-    engine = accelerate(model, reporter := Recorder())
+    engine = try_attach_engine(model, reporter := Recorder())
     assert (engine is not None) == ARCHITECTURES[name][1]
     assert reporter.said("Using the plain forward pass") == (engine is None)
-    serve_shared(engine, Head()) if engine else serve_plain(model, ExitStack())
+    serve_shared(engine, HeadOutputs()) if engine else serve_plain(model, ExitStack())
     if layout == "checkpointed":
         model.activation_checkpointing_enable()
         # Layers are recomputed only in training, and dropout would make the two passes differ.
@@ -157,7 +157,7 @@ def test_gradients_equal_those_of_one_row_at_a_time(name, layout):
 def test_the_experts_balancing_loss_counts_a_shared_token_for_each_of_its_rows(name):
     model, batch = random_model(name), padded(branching_sequences())
     expected = gradient(model, model(**batch, output_router_logits=True).aux_loss)
-    serve_shared(accelerate(model, Recorder()), Head())
+    serve_shared(try_attach_engine(model, Recorder()), HeadOutputs())
     labels = batch["input_ids"].masked_fill(torch.arange(40) != 5, -100)
     ours = model(**batch, labels=labels, output_router_logits=True, fused_lm_head=True).aux_loss
     assert_close(gradient(model, ours), expected)
@@ -167,13 +167,13 @@ def test_the_experts_balancing_loss_counts_a_shared_token_for_each_of_its_rows(n
 def test_a_reward_models_gradients_equal_those_of_the_plain_pass(name):
     model, batch = random_model(name, AutoModelForSequenceClassification), padded(branching_sequences())
     expected = gradient(model, model(**batch).logits.square().sum())
-    assert accelerate(model, Recorder())
+    assert try_attach_engine(model, Recorder())
     assert_close(gradient(model, model(**batch, use_cache=False).logits.square().sum()), expected)
 
 
 def test_past_the_last_attention_only_supervised_tokens_are_computed():
     model, batch, seen = random_model("llama"), padded(branching_sequences()[:1]), []
-    serve_shared(accelerate(model, Recorder()), Head())
+    serve_shared(try_attach_engine(model, Recorder()), HeadOutputs())
     for layer in model.model.layers:
         layer.mlp.up_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
     model(**batch, labels=batch["input_ids"].masked_fill(torch.arange(40) < 35, -100), fused_lm_head=True)
@@ -199,16 +199,16 @@ def test_greedy_answers_equal_those_of_generate(name, has_trunk):
         for ids in prompts
     ]
     # Room for three answers at a time, so that finished ones must make way.
-    sampler = BuiltinSampler(model, accelerate(model, Recorder()), stops, cached_tokens=150)
-    assert sampler([Request(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0)) == expected
+    sampler = BuiltinSampler(model, try_attach_engine(model, Recorder()), stops, cached_tokens=150)
+    assert sampler([SampleRequest(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0)) == expected
 
 
 def test_sampled_tokens_follow_the_models_distribution_whatever_the_batch():
     model, prompt = random_model("llama"), branching_sequences()[3]
     expected = (model(torch.tensor([prompt])).logits[0, -1] / 0.5).softmax(-1)
-    sampler = BuiltinSampler(model, accelerate(model, Recorder()), [2], cached_tokens=10_000)
+    sampler = BuiltinSampler(model, try_attach_engine(model, Recorder()), [2], cached_tokens=10_000)
     requests, generation = (
-        [Request(prompt, [seed]) for seed in range(4000)],
+        [SampleRequest(prompt, [seed]) for seed in range(4000)],
         Generation(max_new_tokens=1, temperature=0.5),
     )
     answers = sampler(requests, generation)
@@ -218,8 +218,8 @@ def test_sampled_tokens_follow_the_models_distribution_whatever_the_batch():
 
 def test_answers_share_their_tokens_until_they_part_and_do_not_depend_on_it(monkeypatch):
     model, prompts = random_model("llama"), branching_sequences()[:4]
-    sampler = BuiltinSampler(model, engine := accelerate(model, Recorder()), [2, 7], cached_tokens=1000)
-    requests = [Request(prompt, [row, i]) for row, prompt in enumerate(prompts) for i in range(8)]
+    sampler = BuiltinSampler(model, engine := try_attach_engine(model, Recorder()), [2, 7], cached_tokens=1000)
+    requests = [SampleRequest(prompt, [row, i]) for row, prompt in enumerate(prompts) for i in range(8)]
     generation = Generation(max_new_tokens=12, temperature=0.1)
     answers = sampler(requests, generation)
     assert 8 < len(set(map(tuple, answers))) < 32
@@ -235,9 +235,9 @@ def test_answers_share_their_tokens_until_they_part_and_do_not_depend_on_it(monk
 @pytest.mark.parametrize("temperature", [0, 0.1])
 def test_guessed_tokens_save_passes_and_change_no_answer(temperature, monkeypatch):
     model, passes = random_model("mistral"), []
-    sampler = BuiltinSampler(model, accelerate(model, Recorder()), [], cached_tokens=1000)
+    sampler = BuiltinSampler(model, try_attach_engine(model, Recorder()), [], cached_tokens=1000)
     model.get_input_embeddings().register_forward_pre_hook(lambda *_: passes.append(None))
-    requests = [Request(branching_sequences()[3], [seed]) for seed in range(2)]
+    requests = [SampleRequest(branching_sequences()[3], [seed]) for seed in range(2)]
     generation = Generation(max_new_tokens=60, temperature=temperature)
     answers, with_guesses = sampler(requests, generation), len(passes)
     monkeypatch.setattr(decoder, "_SPARE_TOKENS", 0)
@@ -249,7 +249,7 @@ def test_a_model_that_the_lean_modules_would_change_keeps_its_own_and_says_so(mo
     monkeypatch.setattr(probe, "lean_forward", lambda module, _: torch.tanh if hasattr(module, "up_proj") else None)
     model, batch, reporter = random_model("llama"), padded(branching_sequences()[:1]), Recorder()
     expected = model(**batch).logits
-    assert accelerate(model, reporter)
+    assert try_attach_engine(model, reporter)
     assert reporter.said("keeps its own norms and MLPs")
     assert_close(model(**batch, use_cache=False).logits, expected)
 
@@ -257,10 +257,10 @@ def test_a_model_that_the_lean_modules_would_change_keeps_its_own_and_says_so(mo
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
 def test_repacked_weights_give_the_same_answers_and_do_not_outlast_the_sampling(name, monkeypatch):
     monkeypatch.setattr(packed_weights, "LEAST_WEIGHTS", 1)
-    model, requests = random_model(name), [Request(ids, [0]) for ids in branching_sequences()]
-    sampler, generation = BuiltinSampler(model, accelerate(model, Recorder()), [2], 1000), Generation(temperature=0)
+    model, requests = random_model(name), [SampleRequest(ids, [0]) for ids in branching_sequences()]
+    sampler, generation = BuiltinSampler(model, try_attach_engine(model, Recorder()), [2], 1000), Generation(temperature=0)
     generation = generation.model_copy(update={"max_new_tokens": 8})
-    with packed_weights.repacked(model):
+    with packed_weights.packed_weights(model):
         assert "forward" in vars(model.lm_head)
         answers = sampler(requests, generation)
     assert "forward" not in vars(model.lm_head)
@@ -269,6 +269,6 @@ def test_repacked_weights_give_the_same_answers_and_do_not_outlast_the_sampling(
 
 def test_closing_the_engine_gives_the_model_back():
     model = random_model("llama")
-    accelerate(model, Recorder()).close()
+    try_attach_engine(model, Recorder()).close()
     assert model.config._attn_implementation == "eager"
     assert model.generate(torch.tensor([[5, 6]]), max_new_tokens=2, min_new_tokens=2).shape == (1, 4)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from stage_runs import painting_rows, run, store, turn
 
 from burnish.engine.prefix_tree import PrefixTree
-from burnish.training.batching import Splitter
-from burnish.training.trainer import Adapter
+from burnish.training.batching import MicroBatcher
+from burnish.training.trainer import BaseTrainer
 
 SEQUENCES = st.lists(st.integers(0, 1), min_size=1, max_size=12).map(np.array)
 
@@ -21,7 +21,7 @@ def distinct(units):
 
 @given(st.lists(st.tuples(SEQUENCES, SEQUENCES), min_size=1, max_size=12), st.integers(1, 40))
 def test_every_unit_is_in_one_part_and_every_part_fits(units, max_tokens):
-    parts = Splitter(None, max_tokens).cut(units)
+    parts = MicroBatcher(None, max_tokens).cut(units)
     assert sorted(index for part in parts for index in part) == list(range(len(units)))
     most = max(max_tokens, *(len(chosen) + len(rejected) for chosen, rejected in units))
     assert all(distinct([units[index] for index in part]) <= most for part in parts)
@@ -32,11 +32,11 @@ def test_a_prompt_that_fills_a_part_by_itself_is_still_computed_once():
         return [np.array([prompt] * 100 + [answer + side] * 5) for side in (0, 1)]
 
     units = [pair(prompt, answer) for answer in (10, 20, 30) for prompt in (1, 2)]
-    assert Splitter(None, 100).cut(units) == [[0, 2, 4], [1, 3, 5]]
+    assert MicroBatcher(None, 100).cut(units) == [[0, 2, 4], [1, 3, 5]]
 
 
 def test_parts_are_even():
-    assert list(map(len, Splitter(None, 100).cut([[np.full(10, row)] for row in range(12)]))) == [6, 6]
+    assert list(map(len, MicroBatcher(None, 100).cut([[np.full(10, row)] for row in range(12)]))) == [6, 6]
 
 
 @pytest.mark.parametrize("kind", ["dpo", "reward"])
@@ -46,7 +46,7 @@ def test_group_by_prompt_keeps_a_prompts_pairs_together_in_a_new_order_each_epoc
         for count in (1, 2, 3)
         for row in painting_rows()[:8]
     ]
-    seen, units = [], Adapter.units
+    seen, units = [], BaseTrainer.units
 
     def watched(trainer, batch):
         found = units(trainer, batch)
@@ -54,7 +54,7 @@ def test_group_by_prompt_keeps_a_prompts_pairs_together_in_a_new_order_each_epoc
             seen.extend(tuple(chosen) for chosen, _ in found)
         return found
 
-    monkeypatch.setattr(Adapter, "units", watched)
+    monkeypatch.setattr(BaseTrainer, "units", watched)
     settings = {"group_by_prompt": True, "batch_size": 4, "trainer": {"learning_rate": 1e-3, "num_train_epochs": 2}}
     run(kind, settings, tmp_path, base=tuned, data=store(tmp_path / "data", train=rows))
     epochs = seen[:24], seen[24:]

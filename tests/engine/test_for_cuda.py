@@ -14,17 +14,17 @@ from transformers.utils import enable_tf32
 
 from burnish.engine import attention
 from burnish.engine.attention import Kernel, TreeLayout
-from burnish.engine.head import Head, serve_shared
+from burnish.engine.head import HeadOutputs, serve_shared
 from burnish.engine.prefix_tree import PrefixTree
-from burnish.engine.probe import accelerate
+from burnish.engine.probe import try_attach_engine
 from burnish.engine.varlen import Branches, varlen_fault
 from burnish.models.hardware import Hardware
 from burnish.models.loading import load_model
 from burnish.models.source import ModelSource
 from burnish.sampling.decoder import Decoder
-from burnish.sampling.generation import Generation, Request
+from burnish.sampling.generation import Generation, SampleRequest
 from burnish.sampling.sampler import BuiltinSampler, tokens_that_fit
-from burnish.sampling.token_sampling import Answer
+from burnish.sampling.token_sampling import ActiveRequest
 
 CPU = torch.device("cpu")
 TREE = PrefixTree.of([np.array(ids) for ids in ([1, 2, 3, 4, 5], [1, 2, 6, 7], [1, 2, 6, 8, 9], [3, 3], [1, 2])])
@@ -49,7 +49,7 @@ def test_a_window_keeps_the_kernel_until_a_sequence_outgrows_it(monkeypatch, win
     config = AutoConfig.for_model("mistral", vocab_size=64, num_hidden_layers=1, sliding_window=window, **sizes)
     model, ids = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), torch.arange(3, 23)[None]
     expected, reporter, calls = model(ids).logits, Recorder(), []
-    accelerate(model, reporter)
+    try_attach_engine(model, reporter)
     use_varlen_kernel(
         monkeypatch, lambda *given, **options: calls.append(1) or kernel_of_pytorch_2_11(*given, **options)
     )
@@ -84,7 +84,7 @@ def test_tf32_does_not_make_the_probe_blame_the_model(tiny, request):
             layer.register_forward_hook(as_tf32_would)
     request.addfinalizer(lambda: enable_tf32(False))
     enable_tf32(True)
-    assert accelerate(model, reporter) is not None
+    assert try_attach_engine(model, reporter) is not None
     assert reporter.notes == []
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
@@ -112,8 +112,8 @@ def test_a_decoding_step_does_not_convert_the_cached_keys(tiny):
             return operation(*arguments, **options or {})
 
     model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16, use_kernels=False)
-    decoder = Decoder(accelerate(model, Recorder()), Generation(temperature=0), [], rows=2, trunk=0)
-    steps = decoder.steps([Answer(Request(list(range(first, first + 40)), [0]), 2) for first in (3, 4)])
+    decoder = Decoder(try_attach_engine(model, Recorder()), Generation(temperature=0), [], rows=2, trunk=0)
+    steps = decoder.steps([ActiveRequest(SampleRequest(list(range(first, first + 40)), [0]), 2) for first in (3, 4)])
     with torch.no_grad():
         next(steps)
         with Watching():
@@ -163,10 +163,10 @@ def test_the_kernel_can_first_be_tried_inside_a_checkpointed_layer():
 
 def test_under_autocast_decoding_follows_the_plain_pass(tuned):
     model = AutoModelForCausalLM.from_pretrained(tuned, use_kernels=False)
-    requests, greedy = [Request([5, 6, 7, token], [0]) for token in (8, 9)], Generation(max_new_tokens=3, temperature=0)
+    requests, greedy = [SampleRequest([5, 6, 7, token], [0]) for token in (8, 9)], Generation(max_new_tokens=3, temperature=0)
     with torch.autocast("cpu", torch.bfloat16):
         plain = BuiltinSampler(model, None, [2], 1000)(requests, greedy)
-        assert BuiltinSampler(model, accelerate(model, Recorder()), [2], 1000)(requests, greedy) == plain
+        assert BuiltinSampler(model, try_attach_engine(model, Recorder()), [2], 1000)(requests, greedy) == plain
 
 
 def test_a_pass_has_no_operation_whose_result_the_host_must_wait_for(tiny):
@@ -184,7 +184,7 @@ def test_a_pass_has_no_operation_whose_result_the_host_must_wait_for(tiny):
             return operation(*arguments, **options or {})
 
     model = AutoModelForCausalLM.from_pretrained(tiny, use_kernels=False)
-    serve_shared(accelerate(model, Recorder()), Head(("entropy", "top1")))
+    serve_shared(try_attach_engine(model, Recorder()), HeadOutputs(("entropy", "top1")))
     ids = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 7, 10, 11]])
     with Watching():
         model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, fused_lm_head=True).loss.backward()

@@ -19,13 +19,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.models.llama import modeling_llama
 from trl.trainer.utils import add_fused_lm_head
 
-from burnish.engine.head import Head, serve_plain, serve_shared
-from burnish.engine.probe import accelerate
+from burnish.engine.head import HeadOutputs, serve_plain, serve_shared
+from burnish.engine.probe import try_attach_engine
 from burnish.engine.varlen import Branches, varlen_fault
 from burnish.errors import BurnishError
 from burnish.kinds.stage import ORIGIN
 from burnish.models.outputs import HALF_TOLERANCE, distance
-from burnish.sampling.generation import Generation, Request
+from burnish.sampling.generation import Generation, SampleRequest
 from burnish.sampling.sampler import BuiltinSampler
 
 pytestmark = pytest.mark.gpu
@@ -73,9 +73,9 @@ def test_gradients_equal_those_of_one_row_at_a_time(name, is_half):
 
     exact, rounded = plain_gradient(False), plain_gradient(is_half)
     add_fused_lm_head(model)
-    engine = accelerate(model, Recorder())
+    engine = try_attach_engine(model, Recorder())
     assert (engine is not None) == ARCHITECTURES[name][1]
-    serve_shared(engine, Head()) if engine else serve_plain(model, ExitStack())
+    serve_shared(engine, HeadOutputs()) if engine else serve_plain(model, ExitStack())
     batch = {key: value.to(DEVICE) for key, value in padded(sequences).items()}
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     with bfloat16(is_half):
@@ -92,8 +92,8 @@ def test_greedy_answers_equal_those_of_generate(name):
         model.generate(torch.tensor([ids], device=DEVICE), max_new_tokens=10, do_sample=False, eos_token_id=stops)
         for ids in prompts
     ]
-    sampler = BuiltinSampler(model, accelerate(model, Recorder()), stops, 150)
-    answers = sampler([Request(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0))
+    sampler = BuiltinSampler(model, try_attach_engine(model, Recorder()), stops, 150)
+    answers = sampler([SampleRequest(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0))
     assert [[ids + answer] for ids, answer in zip(prompts, answers, strict=True)] == [x.tolist() for x in expected]
 
 

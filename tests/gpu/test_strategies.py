@@ -14,7 +14,7 @@ from burnish.errors import Interrupted
 from burnish.kinds.registry import load_kind
 from burnish.recipe.spec import Spec
 from burnish.runner.launch.devices import find_devices
-from burnish.runner.launch.supervisor import local_ranks, order_for, supervise
+from burnish.runner.launch.supervisor import local_ranks, worker_args_for, supervise
 
 pytestmark = pytest.mark.gpu
 
@@ -101,7 +101,7 @@ def test_the_launcher_gives_each_rank_its_gpu(tmp_path, tiny, requests_data):
     spec = Spec(format=1, revision=load_kind("sft").revision, settings=settings, **names)
     resources = {"devices": len(ids), "strategy": "fsdp"}
     given = context(tmp_path, device="cuda", resources=resources, base=tiny, data=requests_data)
-    with local_ranks(order_for(spec, given), ids) as exchange:
+    with local_ranks(worker_args_for(spec, given), ids) as exchange:
         supervise(exchange, given)
     losses = [point["loss"] for point in given.reporter.points.values()]
     assert losses[-1] < losses[0] - 0.3

@@ -7,7 +7,7 @@ from workspaces import CHAIN, SHORT_CHAIN, Shell, wait_until
 from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc.plan import read_graph
 from burnish.runner.dvc.reuse import SharedResult
-from burnish.runner.job_files import StepFiles, drop_recorded_work
+from burnish.runner.job_files import JobFiles, drop_recorded_work
 
 RUN, RECIPE = ("burnish", "run"), "params/toy.yaml"
 
@@ -100,7 +100,7 @@ def test_a_result_that_is_being_taken_survives_another_steps_clearing_up(shell):
     shell("dvc", "repro", "--all-pipelines")
     workspace = Workspace(shell.root)
     step = read_graph(workspace, shell.root / "params/more.yaml").steps["one"]
-    draft = StepFiles(workspace, "more", "one").work("0").draft
+    draft = JobFiles(workspace, "more", "one").work("0").draft
     assert SharedResult(workspace, step.spec, step.stage, {}).take(draft)
     drop_recorded_work(workspace)
     assert (draft / "files" / "a").read_text() == "a\n"

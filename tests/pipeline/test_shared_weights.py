@@ -11,7 +11,7 @@ from workspaces import CHAIN, SHORT_CHAIN, Shell, has_reflinks, weights_on_disk
 
 from burnish.recipe.workspace import Workspace
 from burnish.runner.commands.clean import clean_workspace
-from burnish.runner.dvc.cache import Objects
+from burnish.runner.dvc.cache import DvcCache
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.shared_weights import DamagedCache, require_intact_cache, share_weights
 
@@ -62,7 +62,7 @@ def test_weights_are_stored_once_and_an_edit_in_place_is_set_aside_and_never_spr
     os.utime(shell.root / SFT)
     require_intact_cache(shell.root)
 
-    objects = Objects(shell.root)
+    objects = DvcCache(shell.root)
     model = objects.hash_of("out/toy/sft/model")
     edit_in_place(shell.root / SFT)
     shell("dvc", "remote", "add", "--default", "store", str(shell.home / "remote"))

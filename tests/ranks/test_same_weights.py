@@ -13,7 +13,7 @@ from teams import SGD, gap, on_ranks, run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from burnish.errors import BurnishError, SettingError
-from burnish.training.batching import deal
+from burnish.training.batching import partition
 
 ONLINE = {"rewards": ["json_fields"], "generation": SHORT, "batch_size": 3}
 # No batch size divides by the number of ranks.
@@ -186,5 +186,5 @@ def test_sampling_and_evaluating_share_their_rows(tmp_path, inputs):
 def test_ranks_are_dealt_as_many_distinct_tokens_each():
     system = list(range(100))
     rows = [[*system, 1, *[7] * 30], *([*system, 2 + index, *[8] * 9] for index in range(3))]
-    assert deal([[np.array(row)] for row in rows], 2) == [[0], [1, 2, 3]]
-    assert sorted(deal([[np.array(rows[0])]], 3)) == [[], [], [0]]
+    assert partition([[np.array(row)] for row in rows], 2) == [[0], [1, 2, 3]]
+    assert sorted(partition([[np.array(rows[0])]], 3)) == [[], [], [0]]

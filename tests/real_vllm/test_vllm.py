@@ -18,11 +18,11 @@ from workspaces import Shell, wait_until
 from burnish.models.hardware import Hardware
 from burnish.models.loading import load_encoder
 from burnish.models.source import ModelSource
-from burnish.sampling.generation import Generation, Request
-from burnish.sampling.vllm.base import Launch, VllmFailure
+from burnish.sampling.generation import Generation, SampleRequest
+from burnish.sampling.vllm.base import VllmArgs, VllmFailure
 from burnish.sampling.vllm.server import VllmServer
 from burnish.system.servers import free_port
-from burnish.training.rl.weight_sync import Following
+from burnish.training.rl.weight_sync import VllmWeightSync
 
 pytestmark = pytest.mark.vllm
 MODES = {"colocated": {"sampler": "vllm"}, "server": {"sampler_devices": 1}}
@@ -117,7 +117,7 @@ def test_the_sampler_follows_sharded_and_quantised_weights(
 
 
 def test_weights_that_stop_arriving_stop_the_stage(tmp_path, model, requests_data, monkeypatch):
-    reporter = Recorder(on_step=lambda step: step == 2 and monkeypatch.setattr(Following, "_send", lambda _: None))
+    reporter = Recorder(on_step=lambda step: step == 2 and monkeypatch.setattr(VllmWeightSync, "_send", lambda _: None))
     settings = GRPO | {"trainer": {"learning_rate": 1e-5}}
     with pytest.raises(VllmFailure, match="have stopped following the trainer's: at step 2"):
         run("grpo", settings, tmp_path, resources=MODES["colocated"], reporter=reporter, base=model, data=requests_data)
@@ -133,10 +133,10 @@ def test_a_dead_server_stops_the_stage_and_its_work_is_kept(tmp_path, model, req
 
 def test_seeds_repeat_and_a_silent_server_is_an_error(tmp_path, model):
     source = ModelSource(str(model))
-    launch = Launch(source, Hardware.named("cpu"), load_encoder(source, CHAT).stop_ids, 64, 0.3)
+    launch = VllmArgs(source, Hardware.named("cpu"), load_encoder(source, CHAT).stop_ids, 64, 0.3)
     server = VllmServer(launch, [], 300, tmp_path / "vllm.log")
     try:
-        requests = [Request([5, 6, 7], (seed,)) for seed in range(8)]
+        requests = [SampleRequest([5, 6, 7], (seed,)) for seed in range(8)]
         answers = server(requests, hot := Generation(max_new_tokens=8, temperature=2))
         assert len(set(map(tuple, answers))) > 4
         assert server(requests[3:5], hot) == answers[3:5]

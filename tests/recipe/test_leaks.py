@@ -13,7 +13,7 @@ from burnish.errors import UserError
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.dvc.plan import read_graph
-from burnish.runner.pipeline.scheduler import StepRunner
+from burnish.runner.pipeline.scheduler import JobRunner
 
 TULU = (ROOT / "params" / "tulu.yaml").read_text()
 
@@ -22,7 +22,7 @@ class Trains(Exception):
     """The run got as far as its first training step."""
 
 
-class UntilTraining(StepRunner):
+class UntilTraining(JobRunner):
     def _run_if_stale(self, step):
         if step.stage.uses_device:
             raise Trains

@@ -14,10 +14,10 @@ from transformers import GPT2Config
 from burnish.kinds import generating
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
-from burnish.runner.commands.memory_advice import Adviser
+from burnish.runner.commands.memory_advice import MemoryAdviser
 from burnish.runner.launch import devices
-from burnish.training.memory.estimate import answering_memory, memory_for, training_footprint
-from burnish.training.memory.model_dims import Anatomy
+from burnish.training.memory.estimate import inference_memory, memory_for, training_footprint
+from burnish.training.memory.model_dims import ModelDims
 
 GB = 2**30
 SMALL, LARGE = (ROOT / "benchmarks" / "shapes" / f"llama-3.1-{name}" for name in ("8b", "70b"))
@@ -26,12 +26,12 @@ GPU, CPU = Hardware.planned(), Hardware.named("cpu")
 LORA, QLORA = {"lora": True}, {"lora": True, "quantize": "nf4"}
 REWARDED = {"rewards": ["json_match"]}
 FSDP = {"strategy": "fsdp", "devices": 8}
-READ_ONCE = cache(Anatomy.of)
+READ_ONCE = cache(ModelDims.of)
 
 
 @pytest.fixture
 def planned(tmp_path, monkeypatch):
-    monkeypatch.setattr(Anatomy, "of", READ_ONCE)
+    monkeypatch.setattr(ModelDims, "of", READ_ONCE)
 
     def plan(kind, settings, resources, model=SMALL):
         made = stage(kind, settings)
@@ -54,7 +54,7 @@ def memory(planned):
 def advice(planned):
     def of(capacity, kind="sft", settings=None, model=SMALL, hardware=GPU, **resources):
         check = partial(devices.checked, device_type=hardware.device.type)
-        changes = Adviser(
+        changes = MemoryAdviser(
             *planned(kind, settings or {}, resources, model), hardware, int(capacity * GB), check
         ).advice()
         assert all(change.memory.needed <= capacity * GB for change in changes)
@@ -68,7 +68,7 @@ def for_each_weight(more, less):
 
 
 def test_a_model_is_read_by_its_shapes():
-    model = Anatomy.of(ModelSource(str(SMALL)), "language")
+    model = ModelDims.of(ModelSource(str(SMALL)), "language")
     assert (model.weights, model.blocks, model.rest, model.cached) == (WEIGHTS, 32, 2 * 128256 * 4096 + 4096, 2048)
 
 
@@ -77,7 +77,7 @@ def test_a_model_is_read_by_its_shapes():
 )
 def test_an_activation_function_is_read_by_what_it_keeps(tmp_path, function, expected):
     GPT2Config(n_layer=2, activation_function=function).save_pretrained(tmp_path)
-    model = Anatomy.of(ModelSource(str(tmp_path)), "language")
+    model = ModelDims.of(ModelSource(str(tmp_path)), "language")
     assert (model.steps, model.has_silu) == expected
 
 
@@ -180,7 +180,7 @@ def test_a_pair_is_one_row_whose_prompt_is_computed_once(tmp_path, tiny, kind):
 def test_a_plugin_can_still_ask_for_a_figure(tmp_path, tiny):
     job = (sft := stage("sft", {})).job(context(tmp_path, base=tiny))
     assert 0 < training_footprint(job, "language", 80, 10).memory < sft.estimate_without_rows(job).memory
-    assert answering_memory(job.source, job.hardware) > 0
+    assert inference_memory(job.source, job.hardware) > 0
 
 
 def test_the_advice_is_the_cheapest_change_that_fits(advice, memory):

@@ -5,7 +5,7 @@ import pytest
 
 from burnish.kinds import generating
 from burnish.recipe.workspace import Workspace
-from burnish.runner.dvc.plan import read_circumstances, read_graph, write_specs
+from burnish.runner.dvc.plan import read_job_resources, read_graph, write_specs
 
 RECIPE = """\
 model: tiny
@@ -80,5 +80,5 @@ def test_a_checkpoint_interval_reaches_the_stage_only_if_the_recipe_sets_it(chec
     check("{}", "sft", "resources: {checkpoint_minutes: 10}")
     workspace = Workspace(Path.cwd())
     write_specs(graph := read_graph(workspace, Path.cwd() / "params" / "mine.yaml"))
-    given = {name: read_circumstances(workspace, step.spec)[1].model_fields_set for name, step in graph.steps.items()}
+    given = {name: read_job_resources(workspace, step.spec)[1].model_fields_set for name, step in graph.steps.items()}
     assert given == {"data": set(), "fit": {"checkpoint_minutes"}}

@@ -3,9 +3,9 @@ import json
 import pytest
 from stage_runs import turn
 
-from burnish.data.records import as_view
+from burnish.data.records import convert_record
 from burnish.errors import SettingError, UserError
-from burnish.scoring.functions import Attempt
+from burnish.scoring.functions import Rollout
 from burnish.scoring.scorer import Scorer
 from burnish.scoring.settings import Reward
 
@@ -17,7 +17,7 @@ def score(name, answer, solution=None, tokens=1, row=None, **args):
     row = row or {"prompt": [turn("user", "Well?")], "solution": solution}
     scorer = Scorer([Reward(name=name, args=args)], [row], None, 60, None)
     scorer.self_test(list)
-    return scorer([Attempt(row, answer, [5] * tokens)])[0].total
+    return scorer([Rollout(row, answer, [5] * tokens)])[0].total
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_scores(name, answer, solution, expected):
 
 def test_calls_beside_text_in_a_demonstration_are_the_solution():
     answer = turn("assistant", "Let me look.") | {"tool_calls": [{"type": "function", "function": json.loads(CALL)}]}
-    (row,) = as_view({"messages": [turn("user", "Rain?"), answer]}, "prompts")
+    (row,) = convert_record({"messages": [turn("user", "Rain?"), answer]}, "prompts")
     assert [score("tool_call_match", text, row=row) for text in (CALL, "Let me look.")] == [1, 0]
 
 

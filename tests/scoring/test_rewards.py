@@ -6,7 +6,7 @@ from stage_runs import Recorder, reward_file, turn
 from burnish.errors import UserError
 from burnish.metrics.intervals import estimate
 from burnish.scoring.builtin import BUILTINS
-from burnish.scoring.functions import Attempt
+from burnish.scoring.functions import Rollout
 from burnish.scoring.scorer import Scorer
 from burnish.scoring.settings import Reward
 
@@ -24,7 +24,7 @@ def scorer(tmp_path, body, *rewards, timeout=30):
 
 
 def scored(scorer):
-    return scorer([Attempt(row, f"#### {2 * n}", [n]) for n, row in enumerate(ROWS)])
+    return scorer([Rollout(row, f"#### {2 * n}", [n]) for n, row in enumerate(ROWS)])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from stage_runs import SHORT, Recorder, context, painting_pairs, painting_rows, 
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from burnish.errors import BurnishError, SettingError
-from burnish.scoring.functions import Attempt
+from burnish.scoring.functions import Rollout
 
 LORA = {"r": 8, "lora_alpha": 32}
 # One layer learns more slowly than the whole model.
@@ -177,7 +177,7 @@ def test_a_process_reward_model_finds_the_wrong_step(tmp_path, tuned, lora):
 
     given = context(tmp_path / "scoring", prm=ran.out / "model")
     scorer = stage("sample", {"rewards": [{"model": "prm"}]}).reward_model(given, "prm")
-    scores = scorer([Attempt(row, "\n\n".join(row["completions"]), ()) for row in rows[120:]], {})
+    scores = scorer([Rollout(row, "\n\n".join(row["completions"]), ()) for row in rows[120:]], {})
     assert [score > 0.5 for score in scores] == [all(row["labels"]) for row in rows[120:]]
 
     # Each step's figure is what plain Transformers gives for the text up to there.

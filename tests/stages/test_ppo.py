@@ -14,7 +14,7 @@ from torch.nn.functional import log_softmax
 from burnish.engine.positions import answer_positions, predictions
 from burnish.system.storage import read_json
 from burnish.training.methods import ppo
-from burnish.training.methods.ppo_reference import Branch, find_blocks
+from burnish.training.methods.ppo_reference import SharedTrunkReference, find_blocks
 
 IS_ANSWER = torch.tensor([[False, True, True, True], [False, False, True, False]])
 
@@ -90,7 +90,7 @@ def random_model(name):
 @torch.no_grad()
 def test_the_branch_is_the_reference_and_runs_the_trunk_once(name):
     policy, ids = random_model(name), torch.randint(1, 512, (2, 9))
-    reference, branch, blocks, calls = copy.deepcopy(policy), Branch(policy, 1), find_blocks(policy), []
+    reference, branch, blocks, calls = copy.deepcopy(policy), SharedTrunkReference(policy, 1), find_blocks(policy), []
     assert len(blocks) == 3
     assert branch.why_wrong(lambda model: model(ids, use_cache=False).logits, 1e-6) is None
     for weight in blocks[-1].parameters():
@@ -107,14 +107,14 @@ def test_the_branch_is_the_reference_and_runs_the_trunk_once(name):
 def test_a_trunk_that_shares_the_top_blocks_weights_is_found_out():
     policy, ids = random_model("llama"), torch.randint(1, 512, (2, 9))
     policy.model.layers[0].mlp = policy.model.layers[-1].mlp
-    assert "off by" in Branch(policy, 1).why_wrong(lambda model: model(ids).logits, 5e-5)
+    assert "off by" in SharedTrunkReference(policy, 1).why_wrong(lambda model: model(ids).logits, 5e-5)
 
 
 def test_only_the_top_blocks_train_and_a_copy_would_give_the_same(tmp_path, tuned, requests_data, monkeypatch):
     settings = {"rewards": ["json_fields"], "generation": SHORT, "limit": 16, "train_layers": 1}
     settings["trainer"] = {"learning_rate": 1e-3, "kl_coef": 0.5}
     shared = run("ppo", settings, tmp_path / "shared", base=tuned, data=requests_data)
-    monkeypatch.setattr(Branch, "why_wrong", lambda *_: "the test says so")
+    monkeypatch.setattr(SharedTrunkReference, "why_wrong", lambda *_: "the test says so")
     copied = run("ppo", settings, tmp_path / "copied", base=tuned, data=requests_data)
     assert copied.reporter.said("whole copy") and not shared.reporter.said("whole copy")
     assert shared.reporter.points[3]["kl"] == pytest.approx(copied.reporter.points[3]["kl"], abs=1e-5)

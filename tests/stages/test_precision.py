@@ -21,7 +21,7 @@ from burnish.models.precision import hold_in_bfloat16
 from burnish.models.rounding import round_stochastically
 from burnish.models.source import ModelSource
 from burnish.system.storage import read_json
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 CPU, HALF = torch.device("cpu"), {"precision": "bfloat16"}
 SMALL_UPDATE = {"lora": {"r": 8, "lora_alpha": 16}, "limit": 32, "trainer": {"learning_rate": 2e-5, "max_steps": 4}}
@@ -106,14 +106,14 @@ def test_a_float32_model_keeps_its_update_when_it_is_loaded_in_bfloat16(exact, k
 def test_the_next_stage_trains_on_the_update_and_saves_all_of_it(
     tmp_path, exact, requests_data, kept, monkeypatch, lora
 ):
-    seen, set_up = {}, Adapter.set_up
+    seen, set_up = {}, BaseTrainer.set_up
 
     def watched(trainer, *arguments):
         for name, weight in trainer.bare_model.named_parameters():
             seen[name.replace(".base_layer", "")] = weight.detach().bfloat16()
         set_up(trainer, *arguments)
 
-    monkeypatch.setattr(Adapter, "set_up", watched)
+    monkeypatch.setattr(BaseTrainer, "set_up", watched)
     settings = {"lora": lora, "trainer": {"max_steps": 1, "learning_rate": 1e-7}}
     ran = run("sft", settings, tmp_path, resources=HALF, base=exact, data=requests_data)
     assert kept(seen) == pytest.approx(1, abs=0.05)
@@ -175,14 +175,14 @@ def test_a_frozen_copy_in_bfloat16_gives_the_policys_outputs(name, gap):
 def test_a_reference_that_never_moves_is_held_in_bfloat16(
     tmp_path, tuned, requests_data, monkeypatch, kind, trainer, dtype
 ):
-    seen, step = [], Adapter.training_step
+    seen, step = [], BaseTrainer.training_step
 
     def watched(self, *arguments):
         reference = self.reference.model if kind == "ppo" else self.ref_model
         seen.append(reference.model.layers[0].mlp.up_proj.weight.dtype)
         return step(self, *arguments)
 
-    monkeypatch.setattr(Adapter, "training_step", watched)
+    monkeypatch.setattr(BaseTrainer, "training_step", watched)
     reward_file(tmp_path, "def total(completion_ids):\n    return [sum(ids) for ids in completion_ids]\n")
     settings = {"rewards": ["rewards.py:total"], "generation": SHORT, "batch_size": 2}
     settings["trainer"] = trainer | {"max_steps": 1, "learning_rate": 1e-3}

@@ -13,7 +13,7 @@ from stage_runs import SHORT, context, painting_rows, run, store
 
 from burnish import plugins
 from burnish.errors import UserError
-from burnish.evaluation.champion import Contest
+from burnish.evaluation.champion import ChampionComparison
 from burnish.kinds.registry import load_kind
 from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc import repo
@@ -150,8 +150,8 @@ def test_the_champion_is_measured_again_only_when_its_rows_change(nights, tuned,
 
 
 def test_a_champions_scores_are_not_kept_across_an_edit_of_a_plugins_reward(nights, tuned, tmp_path, monkeypatch):
-    exams, digest_of = [], Contest._digest
-    monkeypatch.setattr(Contest, "_digest", lambda self: exams.append(digest_of(self)) or exams[-1])
+    exams, digest_of = [], ChampionComparison._digest
+    monkeypatch.setattr(ChampionComparison, "_digest", lambda self: exams.append(digest_of(self)) or exams[-1])
     for factor in (1, 2):
         (file := tmp_path / "mine.py").write_text(
             f"from burnish import plugins\n@plugins.reward\n"

@@ -16,10 +16,10 @@ from burnish.core.settings import Resources
 from burnish.models.hardware import Hardware
 from burnish.models.loading import load_encoder
 from burnish.models.source import ModelSource
-from burnish.sampling.vllm.base import LOOPBACK, Launch, VllmFailure
-from burnish.sampling.vllm.colocated import LocalVllm
+from burnish.sampling.vllm.base import LOOPBACK, VllmArgs, VllmFailure
+from burnish.sampling.vllm.colocated import ColocatedVllm
 from burnish.sampling.vllm.memory import OVERHEAD
-from burnish.sampling.vllm.start import VllmPlan
+from burnish.sampling.vllm.start import VllmLauncher
 from burnish.sampling.vllm.worker import rounded_for
 from burnish.training.rl.weight_sync import weights_for_vllm
 
@@ -44,18 +44,18 @@ def engines(monkeypatch):
 def test_loopback_is_a_default_that_ends_with_the_start(engines, tiny, monkeypatch):
     for name in LOOPBACK:
         monkeypatch.delenv(name, raising=False)
-    launch = Launch(ModelSource(str(tiny)), Hardware.named("cpu"), [0], 64, 0.3)
-    LocalVllm(launch)
+    launch = VllmArgs(ModelSource(str(tiny)), Hardware.named("cpu"), [0], 64, 0.3)
+    ColocatedVllm(launch)
     assert LOOPBACK.items() <= engines[-1].environment.items()
     assert not LOOPBACK.keys() & os.environ.keys()
 
-    LocalVllm(replace(launch, has_other_ranks=True))
+    ColocatedVllm(replace(launch, has_other_ranks=True))
     assert "NCCL_SOCKET_IFNAME" not in engines[-1].environment
 
     chosen = {"NCCL_SOCKET_IFNAME": "ib0", "GLOO_SOCKET_IFNAME": "eth0"}
     for name, value in chosen.items():
         monkeypatch.setenv(name, value)
-    LocalVllm(launch)
+    ColocatedVllm(launch)
     assert chosen.items() <= engines[-1].environment.items()
     assert chosen.items() <= os.environ.items()
 
@@ -63,13 +63,13 @@ def test_loopback_is_a_default_that_ends_with_the_start(engines, tiny, monkeypat
 @pytest.fixture
 def arguments_on_gpu(tmp_path, tiny, monkeypatch):
     """Start vLLM for the 8B model beside a trainer, on a card with that much free memory."""
-    monkeypatch.setattr(LocalVllm, "_start", lambda _: None)
+    monkeypatch.setattr(ColocatedVllm, "_start", lambda _: None)
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     encoder = load_encoder(ModelSource(str(tiny)), CHAT)
 
     def start(free, total, reserved=0, **resources):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * GB, total * GB))
-        plan = VllmPlan(SMALL, encoder, Hardware.planned(), Resources(**VLLM, **resources), (), tmp_path, Recorder())
+        plan = VllmLauncher(SMALL, encoder, Hardware.planned(), Resources(**VLLM, **resources), (), tmp_path, Recorder())
         return plan.start(1024, lambda _: None, 64, reserved * GB).launch.engine_arguments()
 
     return start
@@ -133,8 +133,8 @@ def test_float32_files_keep_their_update_as_vllm_loads_them():
 
 
 def test_vllm_sleeps_through_each_step_and_follows_qlora(engines, tmp_path, tiny, requests_data, monkeypatch):
-    launch = VllmPlan._launch
-    monkeypatch.setattr(VllmPlan, "_launch", lambda *given: replace(launch(*given), sleeps=True))
+    launch = VllmLauncher._launch
+    monkeypatch.setattr(VllmLauncher, "_launch", lambda *given: replace(launch(*given), sleeps=True))
     reward_file(tmp_path, VARIED)
     seen = []
     reporter = Recorder(on_step=lambda _: seen.append(len(engines[0].asleep)))

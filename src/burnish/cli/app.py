@@ -12,7 +12,7 @@ from burnish.system.secrets import redact
 if TYPE_CHECKING:
     from burnish.recipe.graph import Graph
     from burnish.recipe.workspace import Workspace
-    from burnish.runner.pipeline.scheduler import StepRunner
+    from burnish.runner.pipeline.scheduler import JobRunner
 
 RecipeArgument = Annotated[
     Path | None, typer.Argument(help="A recipe's file. By default, the workspace's own.", show_default=False)
@@ -27,7 +27,7 @@ OnRefusal = Annotated[list[str] | None, typer.Option(metavar="HOOK", help="The s
 UsesRemote = Annotated[bool, typer.Option(help="Pull from and push to DVC's default remote, if there is one.")]
 
 
-def enter(recipe: Path | None) -> "tuple[Workspace, Path]":
+def enter_workspace(recipe: Path | None) -> "tuple[Workspace, Path]":
     """A recipe's paths count from its workspace."""
     from burnish.recipe.workspace import Workspace
 
@@ -36,13 +36,13 @@ def enter(recipe: Path | None) -> "tuple[Workspace, Path]":
     return workspace, file
 
 
-def graph_of(recipe: Path | None) -> "Graph":
+def load_graph(recipe: Path | None) -> "Graph":
     from burnish.runner.dvc.plan import read_graph
 
-    return read_graph(*enter(recipe))
+    return read_graph(*enter_workspace(recipe))
 
 
-def in_prefect(runner: "StepRunner") -> None:
+def in_prefect(runner: "JobRunner") -> None:
     from burnish.flows import pipeline  # Prefect is slow to import, and often there is nothing to run
 
     pipeline.schedule(runner)

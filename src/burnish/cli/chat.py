@@ -16,7 +16,7 @@ from burnish.models.source import ModelSource
 from burnish.runner.commands.models import FinishedModel
 
 
-def converse(finished: FinishedModel, system: str | None, temperature: float, max_new_tokens: int) -> None:
+def chat_loop(finished: FinishedModel, system: str | None, temperature: float, max_new_tokens: int) -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     source = ModelSource(str(finished.folder), trust_remote_code=finished.trust_remote_code)

@@ -14,8 +14,8 @@ from burnish.cli.app import (
     RecipeOption,
     RegisteredName,
     UsesRemote,
-    enter,
-    graph_of,
+    enter_workspace,
+    load_graph,
     in_prefect,
     to_stderr,
 )
@@ -38,11 +38,11 @@ def sweep(
     from burnish.recipe.sweeps import trials_of
     from burnish.runner.commands import sweep as sweeping
     from burnish.runner.display import Display
-    from burnish.runner.pipeline.experiments import Trying
+    from burnish.runner.pipeline.experiments import Experiments
 
     recipe, axes = (None, arguments) if "=" in arguments[0] else (Path(arguments[0]), arguments[1:])
     variants, display = trials_of(axes, random, seed), Display()
-    trying = Trying(*enter(recipe), display, in_prefect, uses_remote=remote)
+    trying = Experiments(*enter_workspace(recipe), display, in_prefect, uses_remote=remote)
     ranking = sweeping.sweep(trying, variants, metric, shlex.join(["burnish", "sweep", *arguments]))
     display.say("\nMeans, and paired differences, with 95% intervals:")
     print_table(display.console, ranking.header, ranking.rows)
@@ -64,15 +64,15 @@ def score(
     from burnish.recipe.editing import parse_assignment
     from burnish.runner.commands.score import rescore
     from burnish.runner.display import Display
-    from burnish.runner.job.execute import StepReporter
+    from burnish.runner.job.execute import JobReporter
 
     file, colon, function = reward.rpartition(":")
-    whole, graph, display = Path(file).absolute(), graph_of(recipe), Display()
+    whole, graph, display = Path(file).absolute(), load_graph(recipe), Display()
     if colon and not (whole.is_file() or Path(file).is_file()):
         raise UserError(f"{file} is not a file.")
     name = f"{graph.recipe.workspace.relative(whole)}:{function}" if colon and whole.is_file() else reward
     given = dict(parse_assignment(one, "--arg") for one in args or ())
-    print_rescored(rescore(graph, name, given, on, StepReporter(on, display)), display)
+    print_rescored(rescore(graph, name, given, on, JobReporter(on, display)), display)
 
 
 def history(
@@ -108,7 +108,7 @@ def compare(
 
     target = html and html.absolute()
     # Runs need no recipe, and today's may be in the middle of an edit.
-    graph = None if a.isdecimal() and b.isdecimal() and not recipe else graph_of(recipe)
+    graph = None if a.isdecimal() and b.isdecimal() and not recipe else load_graph(recipe)
     past = History((workspace := Workspace.around(Path.cwd())).stores)
     sections = comparison.compare(*sides_of(past, graph, (a, b), name, to_stderr), past)
     write_text(target := target or workspace.root / "out" / f"compare.{a}.{b}.html", report.page(**sections))
@@ -144,7 +144,7 @@ def import_config(
 ) -> None:
     """Turn an Axolotl or TRL config into a recipe."""
     from burnish.errors import suggest
-    from burnish.recipe.config_import import KINDS, Import
+    from burnish.recipe.config_import import KINDS, ConfigImport
     from burnish.recipe.workspace import Workspace
     from burnish.system.storage import write_text
 
@@ -154,7 +154,7 @@ def import_config(
     if (target := out or workspace.root / "params" / f"{file.stem}.yaml").exists():
         raise UserError(f"{workspace.relative(target)} exists already, and stays as it is. Name another with --out.")
     try:
-        imported = Import(file, workspace, kind)
+        imported = ConfigImport(file, workspace, kind)
     except (TypeError, AttributeError) as error:
         raise UserError(f"{file} has a value of a form that neither Axolotl nor TRL takes: {error}.") from error
     write_text(target, imported.text())

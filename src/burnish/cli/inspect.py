@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
-from burnish.data.readers.read import Row, read_source
+from burnish.data.readers.read import ParsedRow, read_source
 from burnish.data.records import DESCRIPTIONS, FIELDS, answer_text, extra_columns, shape_of
 from burnish.data.sources import Source, matching_files
 from burnish.data.tokenization.chat import ChatFormat, Supervise
@@ -66,7 +66,7 @@ def show_rows(
 
 
 def _from_recipe(file: Path, data: str) -> _Reading:
-    from burnish.data.prepare.settings import Curation
+    from burnish.data.prepare.settings import PrepareSettings
     from burnish.kinds.stage import BASE
     from burnish.recipe.workspace import Workspace
     from burnish.runner.dvc.plan import read_graph
@@ -83,7 +83,7 @@ def _from_recipe(file: Path, data: str) -> _Reading:
         if base := step.spec.inputs.get(BASE):
             location = base.hub or str(workspace.root / str(base.path))
             reading.model = ModelSource(location, base.commit, graph.recipe.trust_remote_code)
-        sources: list[Source] = step.stage.sources if isinstance(step.stage, Curation) else []
+        sources: list[Source] = step.stage.sources if isinstance(step.stage, PrepareSettings) else []
         for source in sources:
             if (
                 source.path
@@ -103,7 +103,7 @@ def _load_encoder(reading: _Reading) -> "Encoder | None":
     return Encoder.load(reading.model.location, reading.chat, **reading.model.options)
 
 
-def _line(row: Row, encoder: "Encoder | None", supervise: Supervise, max_length: int | None) -> dict[str, Any]:
+def _line(row: ParsedRow, encoder: "Encoder | None", supervise: Supervise, max_length: int | None) -> dict[str, Any]:
     if row.record is None:
         return {"row": row.number, "rejected": row.rejected}
     if encoder is None:
@@ -124,7 +124,7 @@ def _line(row: Row, encoder: "Encoder | None", supervise: Supervise, max_length:
     return {"row": row.number, "record": row.record, "sequences": [one._asdict() for one in sequences]}
 
 
-def _print_row(console: Console, row: Row, line: dict[str, Any], encoder: "Encoder | None") -> None:
+def _print_row(console: Console, row: ParsedRow, line: dict[str, Any], encoder: "Encoder | None") -> None:
     place = f"{row.file} row {row.number}"
     if "rejected" in line:
         console.print(Text.assemble((place, "bold"), (f" is rejected: {line['rejected']}\n", "red")))

@@ -19,8 +19,8 @@ from burnish.cli.app import (
     OnRefusal,
     RecipeArgument,
     UsesRemote,
-    enter,
-    graph_of,
+    enter_workspace,
+    load_graph,
     in_prefect,
     to_stderr,
 )
@@ -29,7 +29,7 @@ from burnish.errors import BurnishError, UserError
 from burnish.system.environment import turn_off_usage_reports
 
 if TYPE_CHECKING:
-    from burnish.runner.pipeline.experiments import Trying
+    from burnish.runner.pipeline.experiments import Experiments
 
 app = typer.Typer(
     help="Post-train language models from one YAML recipe.",
@@ -78,12 +78,12 @@ def check(
     ] = None,
 ) -> None:
     """Validate a recipe, its data and its models, without training."""
-    from burnish.cli.printing import print_checkup
+    from burnish.cli.printing import print_check_report
     from burnish.runner.commands.check import check_recipe
     from burnish.runner.display import Display
 
     display = Display()
-    print_checkup(check_recipe(*enter(recipe), display, gpu_memory), display)
+    print_check_report(check_recipe(*enter_workspace(recipe), display, gpu_memory), display)
 
 
 @app.command(rich_help_panel=_RUN)
@@ -114,8 +114,8 @@ def run(
     from burnish.cli.printing import print_results
     from burnish.runner.display import Display
     from burnish.runner.notifications import Hooks
-    from burnish.runner.pipeline.experiments import Trying
-    from burnish.runner.pipeline.run import Request, run_recipe
+    from burnish.runner.pipeline.experiments import Experiments
+    from burnish.runner.pipeline.run import RunRequest, run_recipe
 
     display = Display()
     hooks = Hooks(on_failure or (), on_promotion or (), on_refusal or ())
@@ -124,13 +124,13 @@ def run(
             raise UserError(
                 "--try and --smoke go with --set and --stage, and not with each other, --force, --refresh or hooks."
             )
-        _try(Trying(*enter(recipe), display, in_prefect, stage, remote), assignments or (), smoke)
+        _try(Experiments(*enter_workspace(recipe), display, in_prefect, stage, remote), assignments or (), smoke)
         return
-    request = Request(stage, force, assignments or (), refresh or (), hooks, remote)
-    print_results(run_recipe(*enter(recipe), request, display, in_prefect), display)
+    request = RunRequest(stage, force, assignments or (), refresh or (), hooks, remote)
+    print_results(run_recipe(*enter_workspace(recipe), request, display, in_prefect), display)
 
 
-def _try(trying: "Trying", assignments: Sequence[str], is_smoke: bool) -> None:
+def _try(trying: "Experiments", assignments: Sequence[str], is_smoke: bool) -> None:
     from burnish.cli.printing import print_trial
 
     if is_smoke:
@@ -158,7 +158,7 @@ def schedule(
     from burnish.runner.dvc.remote import Remote
     from burnish.runner.notifications import Hooks
 
-    (workspace, file), when, say = enter(recipe), cron_schedule(cron, timezone), Display().say
+    (workspace, file), when, say = enter_workspace(recipe), cron_schedule(cron, timezone), Display().say
     # So that a mistake shows now, and not at night.
     (hooks := Hooks(on_failure or (), on_promotion or (), on_refusal or ())).verify()
     Remote(workspace, say, remote).pull_sources()
@@ -176,11 +176,11 @@ def status(
 ) -> None:
     """Show which stages are fresh, stale or running, and why."""
     from burnish.cli.printing import print_status
-    from burnish.runner.dvc.recovery import tidy
+    from burnish.runner.dvc.recovery import recover_if_idle
     from burnish.runner.dvc.status import Freshness
 
-    graph = graph_of(recipe)
-    tidy(graph, to_stderr)
+    graph = load_graph(recipe)
+    recover_if_idle(graph, to_stderr)
     print_status(Freshness(graph, ignore_always).by_stage(), as_json)
 
 
@@ -190,11 +190,11 @@ def clean(
     yes: Annotated[bool, typer.Option("--yes", help="Delete. Without it, only show.")] = False,
 ) -> None:
     """Show or free the disk space that nothing refers to."""
-    from burnish.cli.printing import print_litter
+    from burnish.cli.printing import print_garbage
     from burnish.recipe.workspace import Workspace
     from burnish.runner.commands.clean import clean_workspace
 
-    print_litter(clean_workspace(Workspace.around(Path.cwd()), keep, yes, to_stderr), yes)
+    print_garbage(clean_workspace(Workspace.around(Path.cwd()), keep, yes, to_stderr), yes)
 
 
 app.command("import", rich_help_panel=_PREPARE)(experiments.import_config)
@@ -233,9 +233,9 @@ def plan(
     from burnish.runner.pipeline.run import plan_recipe
 
     if expect:
-        plan_for_dvc(*enter(recipe), expect, print)
+        plan_for_dvc(*enter_workspace(recipe), expect, print)
     else:
-        print(f"Wrote {plan_recipe(*enter(recipe), print)}.")
+        print(f"Wrote {plan_recipe(*enter_workspace(recipe), print)}.")
 
 
 @app.command(rich_help_panel=_FOR_DVC)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from burnish.cli.app import RecipeArgument, RecipeOption, RegisteredName, graph_of, to_stderr
+from burnish.cli.app import RecipeArgument, RecipeOption, RegisteredName, load_graph, to_stderr
 from burnish.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,14 +22,14 @@ class Engine(StrEnum):
     transformers = "transformers"
 
 
-class Side(StrEnum):
+class SourceOfTruth(StrEnum):
     record = "record"
     mlflow = "mlflow"
 
 
 def _graph_of(recipe: Path | None) -> "Graph":
     """Read the recipe, and say which one that is if the command names none and there are several."""
-    graph = graph_of(recipe)
+    graph = load_graph(recipe)
     if recipe is None and len(graph.recipe.workspace.recipes()) > 1:
         to_stderr(f"Using {graph.recipe.document.name}. `--recipe` chooses another.")
     return graph
@@ -48,9 +48,9 @@ def chat(
     from burnish.runner.display import Display
 
     with finished_model(_graph_of(recipe), model, name, Display(sys.stderr)) as found:
-        from burnish.cli.chat import converse
+        from burnish.cli.chat import chat_loop
 
-        converse(found, system, temperature, max_new_tokens)
+        chat_loop(found, system, temperature, max_new_tokens)
 
 
 def serve(
@@ -104,7 +104,7 @@ def rollback(
     """Make an earlier version the champion, and bar the present one."""
     from burnish.runner.release import versions
 
-    rejected, champion = versions.rollback(graph_of(recipe), name, to, to_stderr)
+    rejected, champion = versions.rollback(load_graph(recipe), name, to, to_stderr)
     print(
         f"Version {champion.number} of {champion.name} is the champion. Version {rejected.number} will not be "
         "promoted again. Restart whatever serves the champion, and commit champions/."
@@ -113,11 +113,11 @@ def rollback(
 
 def reconcile(
     recipe: RecipeArgument = None,
-    keep: Annotated[Side | None, typer.Option(help="Which is right, if they disagree.")] = None,
+    keep: Annotated[SourceOfTruth | None, typer.Option(help="Which is right, if they disagree.")] = None,
     name: RegisteredName = None,
 ) -> None:
     """Make the champion's record and MLflow's registry agree."""
     from burnish.runner.release import versions
 
-    champion = versions.reconcile_release(graph_of(recipe), name, keep and keep.value, to_stderr)
+    champion = versions.reconcile_release(load_graph(recipe), name, keep and keep.value, to_stderr)
     print(f"Version {champion.number} of {champion.name} is the champion." if champion else "There is no champion.")

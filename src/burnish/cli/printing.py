@@ -24,8 +24,8 @@ from burnish.tracking.history import Run, headline
 from burnish.tracking.store import tracking_uri
 
 if TYPE_CHECKING:
-    from burnish.runner.commands.check import Checkup
-    from burnish.runner.commands.clean import Litter
+    from burnish.runner.commands.check import CheckReport
+    from burnish.runner.commands.clean import Garbage
 
 _COLOURS = {"fresh": "green", "stale": "yellow", "running": "cyan"}
 
@@ -68,7 +68,7 @@ def print_results(graph: Graph, display: Display) -> None:
     display.say("\n".join(["", *places, f"MLflow: {redact(tracking_uri(graph.recipe.workspace.stores))}"]))
 
 
-def print_checkup(checkup: "Checkup", display: Display) -> None:
+def print_check_report(checkup: "CheckReport", display: Display) -> None:
     rows = []
     for name, found in checkup.surveys.items():
         counts = ["" if count is None else f"{count:,}" for count in (found.rows, found.tokens, found.steps)]
@@ -82,7 +82,7 @@ def print_checkup(checkup: "Checkup", display: Display) -> None:
     display.say(f"{checkup.recipe} is valid.")
 
 
-def print_litter(litter: "Sequence[Litter]", is_deleted: bool) -> None:
+def print_garbage(litter: "Sequence[Garbage]", is_deleted: bool) -> None:
     print_table(Console(), ("what", "size"), [(one.what, size(one.size)) for one in litter])
     total = size(sum(one.size for one in litter))
     print(f"Freed {total}." if is_deleted else f"`burnish clean --yes` would free {total}.")

@@ -1,4 +1,4 @@
-"""The processes that run one stage together. All run the same code, so all make each call of a `Team`, in one order."""
+"""The processes that run one stage together. All run the same code, so all make each call of a `World`, in one order."""
 
 import shutil
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -18,7 +18,7 @@ R = TypeVar("R")
 LONGEST_WAIT = timedelta(hours=6)
 
 
-class Mirror(Protocol):
+class SharedStorage(Protocol):
     """A copy of the nodes' files, in a place that all of them reach."""
 
     def upload(self, path: Path) -> None: ...
@@ -29,7 +29,7 @@ class Mirror(Protocol):
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     """By default, one process, which needs no torch."""
 
     rank: int = 0
@@ -37,7 +37,7 @@ class Team:
     store: Any = None  # torch's, through which the ranks find each other
     backend: str = "gloo"  # for tensors on the device
     leads_node: bool = True  # it is the first of the ranks that see its files
-    mirror: Mirror | None = None
+    mirror: SharedStorage | None = None
 
     @property
     def is_first(self) -> bool:
@@ -111,9 +111,9 @@ class Team:
             self.mirror.remove(folder)
         self.wait()
 
-    def in_groups(self, size: int) -> "Team":
+    def in_groups(self, size: int) -> "World":
         """This rank with its neighbours."""
-        return Team(self.rank % size, size, self.store_for(f"group-{self.rank // size}"), self.backend)
+        return World(self.rank % size, size, self.store_for(f"group-{self.rank // size}"), self.backend)
 
     def store_for(self, purpose: str) -> Any:
         from torch.distributed import HashStore, PrefixStore
@@ -150,7 +150,7 @@ class Team:
             group._register_backend(torch.device(device), kind, implementation)
         return group
 
-    def _on_each_node(self, transfer: Callable[[Mirror], None]) -> None:
+    def _on_each_node(self, transfer: Callable[[SharedStorage], None]) -> None:
         self.wait()
         if self.mirror and self.leads_node:
             transfer(self.mirror)

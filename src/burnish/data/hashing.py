@@ -6,21 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def key_of(content: bytes) -> int:
+def stable_hash(content: bytes) -> int:
     """A 63-bit hash that is the same in every process and on every machine."""
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) >> 1
 
 
-def draw(keys: NDArray[np.int64], seed: int, purpose: str) -> NDArray[np.float64]:
+def uniform_by_key(keys: NDArray[np.int64], seed: int, purpose: str) -> NDArray[np.float64]:
     """A number in [0, 1) for each key. Draws for different purposes are independent."""
     # The finaliser of SplitMix64. Changing it moves rows between the splits of every dataset.
-    bits = keys.astype(np.uint64) + np.uint64(key_of(f"{purpose} {seed}".encode()))
+    bits = keys.astype(np.uint64) + np.uint64(stable_hash(f"{purpose} {seed}".encode()))
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     bits ^= bits >> np.uint64(31)
     return (bits >> np.uint64(11)) / 2.0**53
 
 
-def ranking(keys: NDArray[np.int64], seed: int, purpose: str) -> NDArray[np.intp]:
+def seeded_order(keys: NDArray[np.int64], seed: int, purpose: str) -> NDArray[np.intp]:
     """The positions of the keys in a seeded order. Equal keys stay together, in the order given."""
-    return np.argsort(draw(keys, seed, purpose), kind="stable")
+    return np.argsort(uniform_by_key(keys, seed, purpose), kind="stable")

@@ -14,7 +14,7 @@ from burnish.errors import UserError
 
 Record = dict[str, Any]
 Message = dict[str, Any]
-View = Literal["demonstrations", "pairs", "prompts", "steps", "unpaired"]
+DatasetType = Literal["demonstrations", "pairs", "prompts", "steps", "unpaired"]
 
 
 class Shape(StrEnum):
@@ -44,7 +44,7 @@ DESCRIPTIONS: dict[Shape, str] = {
     Shape.text: "raw text",
 }
 
-_SERVED_BY: dict[View, tuple[Shape, ...]] = {
+_SERVED_BY: dict[DatasetType, tuple[Shape, ...]] = {
     "demonstrations": (Shape.demonstration, Shape.pair, Shape.text),
     "pairs": (Shape.pair,),
     "prompts": (Shape.prompt, Shape.demonstration, Shape.pair),
@@ -76,14 +76,14 @@ def extra_columns(record: Record) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in fields and name != "tools"}
 
 
-def serves(shape: Shape, view: View) -> bool:
+def can_convert(shape: Shape, view: DatasetType) -> bool:
     return shape in _SERVED_BY[view]
 
 
-def as_view(record: Record, view: View) -> list[Record]:
+def convert_record(record: Record, view: DatasetType) -> list[Record]:
     """The records that this one becomes for a method that reads `view`."""
     shape = shape_of(record)
-    if not serves(shape, view):
+    if not can_convert(shape, view):
         wanted = " or ".join(DESCRIPTIONS[other] for other in _SERVED_BY[view])
         raise UserError(
             f"The data holds {DESCRIPTIONS[shape]}, which cannot serve as {view}. Give this stage {wanted}."

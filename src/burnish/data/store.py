@@ -14,7 +14,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from burnish.data.hashing import ranking
+from burnish.data.hashing import seeded_order
 from burnish.data.records import FIELDS, Message, Record, Shape, extra_columns, shape_of, turn_keys
 from burnish.errors import UserError
 
@@ -69,7 +69,7 @@ def read_split(folder: Path, split: str, *, limit: int | None = None, skip: int 
         if limit is not None or skip:
             keys = file.read(["prompt_key"])["prompt_key"].to_numpy()
             wanted[:] = False
-            wanted[ranking(keys, seed, "sample")[skip:][:limit]] = True
+            wanted[seeded_order(keys, seed, "sample")[skip:][:limit]] = True
         start = 0
         for batch in _batches(file):
             yield from from_batch(batch.filter(wanted[start : start + len(batch)]))

@@ -83,7 +83,7 @@ class Kernel:
 Attend = Callable[[Kernel, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     """What the flat tokens of one forward pass are to each other."""
 
     def under(self, rule: Rule) -> Attend: ...
@@ -168,11 +168,11 @@ def allowed(rule: Rule, query_positions: torch.Tensor, key_positions: torch.Tens
     return rule(first, first, query_positions, key_positions)
 
 
-_layout: ContextVar[Layout] = ContextVar("layout")
+_layout: ContextVar[AttentionLayout] = ContextVar("layout")
 
 
 @contextmanager
-def laid_out(layout: Layout) -> Iterator[None]:
+def laid_out(layout: AttentionLayout) -> Iterator[None]:
     token = _layout.set(layout)
     try:
         yield

@@ -10,33 +10,33 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from burnish.core.world import Team
-from burnish.engine.attention import Attend, Kernel, Layout, Rule, to_device
+from burnish.core.world import World
+from burnish.engine.attention import Attend, Kernel, AttentionLayout, Rule, to_device
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """Rank i's j-th piece becomes rank j's i-th. The same trade takes the gradients back."""
 
     @staticmethod
-    def forward(ctx: Any, pieces: torch.Tensor, team: Team) -> torch.Tensor:
+    def forward(ctx: Any, pieces: torch.Tensor, team: World) -> torch.Tensor:
         ctx.team, pieces = team, pieces.contiguous()
         team.tensors.alltoall_base(received := torch.empty_like(pieces), pieces, [], []).wait()
         return received
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _Trade.apply(grad, ctx.team), None
+        return _AllToAll.apply(grad, ctx.team), None
 
 
-def from_all(own: torch.Tensor, team: Team) -> torch.Tensor:
+def all_gather(own: torch.Tensor, team: World) -> torch.Tensor:
     """[...] -> [ranks, ...]. A rank's gradient is the sum of what all the ranks' losses give it."""
-    return _Trade.apply(own.expand(team.size, *own.shape), team)
+    return _AllToAll.apply(own.expand(team.size, *own.shape), team)
 
 
-class Spread:
+class ContextParallelLayout:
     """A layout of which this rank holds the tokens `own`."""
 
-    def __init__(self, layout: Layout, positions: np.ndarray, team: Team, device: torch.device) -> None:
+    def __init__(self, layout: AttentionLayout, positions: np.ndarray, team: World, device: torch.device) -> None:
         self.layout, self.team = layout, team
         stretches = np.array_split(np.arange(len(positions)), team.size)
         # Some rotary embeddings scale by the largest position, so the token that fills a stretch up is that one.
@@ -48,7 +48,7 @@ class Spread:
 
     def whole(self, own: torch.Tensor) -> torch.Tensor:
         """[own tokens, width] -> [tokens, width]"""
-        return from_all(own, self.team).flatten(0, 1).index_select(0, self.slots)
+        return all_gather(own, self.team).flatten(0, 1).index_select(0, self.slots)
 
     def under(self, rule: Rule) -> Attend:
         alone, ranks = self.layout.under(rule), self.team.size
@@ -59,7 +59,7 @@ class Spread:
                 key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
             output = alone(kernel, self._by_heads(query), self._by_heads(key), self._by_heads(value))[0]
             filled = output.new_zeros(ranks * self.width, *output.shape[1:]).index_copy(0, self.slots, output)
-            pieces = _Trade.apply(filled.unflatten(0, (ranks, -1)), self.team)  # [ranks, own tokens, heads, width]
+            pieces = _AllToAll.apply(filled.unflatten(0, (ranks, -1)), self.team)  # [ranks, own tokens, heads, width]
             return pieces.transpose(0, 1).flatten(1, 2)[None, :, :heads]
 
         return attend
@@ -67,5 +67,5 @@ class Spread:
     def _by_heads(self, x: torch.Tensor) -> torch.Tensor:
         """[1, heads, own tokens, width] -> [1, own heads, tokens, width]. Heads of zeros make the count divide."""
         x = pad(x[0], (0, 0, 0, 0, 0, -x.shape[1] % self.team.size))
-        pieces = _Trade.apply(x.unflatten(0, (self.team.size, -1)), self.team)
+        pieces = _AllToAll.apply(x.unflatten(0, (self.team.size, -1)), self.team)
         return pieces.transpose(0, 1).flatten(1, 2).index_select(1, self.slots)[None]

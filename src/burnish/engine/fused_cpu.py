@@ -54,7 +54,7 @@ def _gated_mlp(module: Any, x: torch.Tensor) -> torch.Tensor:
     return module.down_proj(_Gate.apply(module.gate_proj(x), module.up_proj(x)))
 
 
-def lean_forward(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Forward | None:
+def fused_forward(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Forward | None:
     """A leaner `forward` for a module that the model has called with `arguments`, if one gives the same."""
     if len(arguments) != 1 or not torch.is_tensor(x := arguments[0]):
         return None

@@ -15,7 +15,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from trl.trainer.utils import FusedCausalLMOutput
 
 from burnish.engine.attention import to_device
-from burnish.engine.context_parallel import from_all
+from burnish.engine.context_parallel import all_gather
 from burnish.engine.log_probs import summarise
 from burnish.engine.prefix_tree import sequence_cells
 from burnish.engine.shared_prefix import SharedPrefix, on_host, wrap_forward
@@ -25,7 +25,7 @@ LOGITS_AT_ONCE = 2**26
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadOutputs:
     """What a trainer reads from the head, besides the labels' log-probabilities."""
 
     statistics: tuple[str, ...] = ()
@@ -33,7 +33,7 @@ class Head:
     temperature: float = 1.0
 
 
-def serve_shared(engine: SharedPrefix, head: Head) -> None:
+def serve_shared(engine: SharedPrefix, head: HeadOutputs) -> None:
     """Project only the distinct supervised nodes."""
     _serve(engine.model, partial(_shared_call, engine, head), engine.undo)
 
@@ -68,7 +68,7 @@ def _serve(model: PreTrainedModel, fused: Callable[..., FusedCausalLMOutput], un
 
 def _shared_call(
     engine: SharedPrefix,
-    head: Head,
+    head: HeadOutputs,
     input_ids: torch.Tensor,
     labels: torch.Tensor,
     attention_mask: torch.Tensor | None,
@@ -101,7 +101,7 @@ def _shared_call(
         flat = torch.cat([chunk[name] for chunk in chunks])
         values[name] = flat.new_zeros(supervised.numel()).index_copy(0, cells, flat).view(supervised.shape)
         if team:
-            values[name] = from_all(values[name], team).sum(dim=0)
+            values[name] = all_gather(values[name], team).sum(dim=0)
     if "top1" in values:
         values["is_top1"] = (values.pop("top1") == labels[:, 1:]) & supervised
     loss = -values["log_probs"].sum() / max(1, count)
@@ -116,7 +116,7 @@ def _shared_call(
 
 
 def _project(
-    engine: SharedPrefix, head: Head, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor
+    engine: SharedPrefix, head: HeadOutputs, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor
 ) -> dict[str, torch.Tensor]:
     logits = engine.logits(hidden).float()
     if head.temperature != 1:

@@ -14,12 +14,12 @@ from burnish.engine.shared_prefix import SharedPrefix
 _POSITIONS = 256
 
 
-class Reader:
+class LikelihoodScorer:
     def __init__(self, model: PreTrainedModel, engine: SharedPrefix | None, batch_tokens: int) -> None:
         self.model, self.engine, self.batch_tokens = model.eval(), engine, batch_tokens
 
     @torch.no_grad()
-    def losses(self, sequences: Sequence[encoder.Sequence]) -> Iterator[float]:
+    def losses(self, sequences: Sequence[encoder.TokenSequence]) -> Iterator[float]:
         """Each one's cross-entropy, summed over its targets."""
         for one, chunks in zip(sequences, self._log_probs(sequences), strict=True):
             targets = torch.tensor(one.labels, device=self.model.device)[_predicting(one) + 1].split(_POSITIONS)
@@ -28,12 +28,12 @@ class Reader:
             )
 
     @torch.no_grad()
-    def divergences(self, other: "Reader", sequences: Sequence[encoder.Sequence]) -> Iterator[float]:
+    def divergences(self, other: "LikelihoodScorer", sequences: Sequence[encoder.TokenSequence]) -> Iterator[float]:
         """KL(self, other) over the whole vocabulary, summed over each one's targets."""
         for ours, theirs in zip(self._log_probs(sequences), other._log_probs(sequences), strict=True):
             yield sum(float((p.exp() * (p - q)).sum()) for p, q in zip(ours, theirs, strict=True))
 
-    def _log_probs(self, sequences: Sequence[encoder.Sequence]) -> Iterator[Iterator[torch.Tensor]]:
+    def _log_probs(self, sequences: Sequence[encoder.TokenSequence]) -> Iterator[Iterator[torch.Tensor]]:
         """For each sequence, [positions, vocabulary] in chunks. Use them up before asking for the next."""
         size = max(1, self.batch_tokens // max((len(one.input_ids) for one in sequences), default=1))
         for start in range(0, len(sequences), size):
@@ -51,11 +51,11 @@ class Reader:
                 yield map(_normalised, map(self.engine.logits, hidden.split(_POSITIONS)))
 
 
-def count_targets(sequence: encoder.Sequence) -> int:
+def count_targets(sequence: encoder.TokenSequence) -> int:
     return len(_predicting(sequence))
 
 
-def _predicting(sequence: encoder.Sequence) -> np.ndarray:
+def _predicting(sequence: encoder.TokenSequence) -> np.ndarray:
     return np.flatnonzero(np.array(sequence.labels[1:]) != encoder.IGNORED)
 
 

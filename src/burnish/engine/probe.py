@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from burnish.core.reporter import Reporter
 from burnish.engine.attention import TreeLayout, Unsupported
-from burnish.engine.fused_cpu import lean_forward
+from burnish.engine.fused_cpu import fused_forward
 from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.shared_prefix import SharedPrefix, wrap_forward
 from burnish.engine.tail import Call, tail_of
@@ -20,7 +20,7 @@ from burnish.models.precision import in_float32
 Outputs = tuple[torch.Tensor, torch.Tensor]  # the backbone's last hidden states, and the head's logits
 
 
-def accelerate(model: PreTrainedModel, reporter: Reporter) -> SharedPrefix | None:
+def try_attach_engine(model: PreTrainedModel, reporter: Reporter) -> SharedPrefix | None:
     """The engine, attached to `model`, if it reproduces the plain pass. Otherwise say why not."""
     try:
         engine = attach(model)
@@ -99,7 +99,7 @@ def _cut_work(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outputs) 
     calls, attentions = _calls(engine, input_ids)
     cuts = engine.undo.enter_context(ExitStack())
     for module, arguments in {call.module: call.arguments for call in calls if call.is_token_wise}.items():
-        if forward := lean_forward(module, arguments):
+        if forward := fused_forward(module, arguments):
             wrap_forward(module, forward, cuts)
     engine.trim(tail_of(calls, attentions), cuts)
     engine.reads_last_token = expected[1].dim() == 2

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from burnish.core.world import Team
-from burnish.engine.attention import IMPLEMENTATION, Layout, TreeLayout, Unsupported, laid_out, to_device
-from burnish.engine.context_parallel import Spread
+from burnish.core.world import World
+from burnish.engine.attention import IMPLEMENTATION, AttentionLayout, TreeLayout, Unsupported, laid_out, to_device
+from burnish.engine.context_parallel import ContextParallelLayout
 from burnish.engine.prefix_tree import PrefixTree, sequence_cells
 from burnish.engine.tail import on_rows
 
@@ -42,7 +42,7 @@ def wrap_forward(module: torch.nn.Module, forward: Callable[..., Any], undo: Exi
 class SharedPrefix:
     """Until `close`, calls of the model give what they gave before, with each distinct prefix computed once.
 
-    Get one from `burnish.engine.probe.accelerate`, which checks that the model allows it.
+    Get one from `burnish.engine.probe.try_attach_engine`, which checks that the model allows it.
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -58,7 +58,7 @@ class SharedPrefix:
         self.remarks: set[str] = set()  # for the user, on how the model runs
         self.note: Callable[[str], None] = lambda _: None
         self.reads_last_token = False  # as a reward model's head does
-        self.neighbours: Team | None = None  # the ranks that run each batch together, for context parallelism
+        self.neighbours: World | None = None  # the ranks that run each batch together, for context parallelism
         self.undo = ExitStack()
         self.undo.callback(model.set_attn_implementation, model.config._attn_implementation)
         model.set_attn_implementation(IMPLEMENTATION)
@@ -79,7 +79,7 @@ class SharedPrefix:
         self,
         tokens: np.ndarray,
         positions: np.ndarray,
-        layout: Layout,
+        layout: AttentionLayout,
         read: torch.Tensor | None = None,
         **options: Any,
     ) -> Any:
@@ -125,7 +125,7 @@ class SharedPrefix:
         options = {"output_router_logits": True} if output_router_logits else {}
         layout = TreeLayout(tree, device)
         if self.neighbours:
-            output = self._run_spread(tree, Spread(layout, tree.positions, self.neighbours, device), **options)
+            output = self._run_spread(tree, ContextParallelLayout(layout, tree.positions, self.neighbours, device), **options)
         else:
             output = self.run(tree.tokens, tree.positions, layout, wanted, **options)
         for remark in layout.remarks - self.remarks:
@@ -137,7 +137,7 @@ class SharedPrefix:
             routed = tuple(layer.flatten(0, -2).index_select(0, nodes.flatten()) for layer in output.router_logits)
         return TreePass(output.last_hidden_state[0], nodes, routed, node_of_cell)
 
-    def _run_spread(self, tree: PrefixTree, spread: Spread, **options: Any) -> Any:
+    def _run_spread(self, tree: PrefixTree, spread: ContextParallelLayout, **options: Any) -> Any:
         output = self.run(tree.tokens[spread.own], tree.positions[spread.own], spread, **options)
         output.last_hidden_state = spread.whole(output.last_hidden_state[0])[None]
         if options:

@@ -11,10 +11,10 @@ from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, po
 from burnish.errors import SettingError
 from burnish.models.hardware import Hardware, free_memory
 from burnish.models.loading import empty_model
-from burnish.sampling.generation import Generation, Request
+from burnish.sampling.generation import Generation, SampleRequest
 from burnish.sampling.sampler import tokens_that_fit
 from burnish.sampling.vllm.base import MAX_ANSWERS, VllmFailure, VllmSampler
-from burnish.sampling.vllm.start import VllmPlan
+from burnish.sampling.vllm.start import VllmLauncher
 
 # vLLM is first started for this many tokens, since a model's whole context may need more cache than the device has.
 _FIRST_LENGTH = 4096
@@ -69,7 +69,7 @@ class TransformersModel(HFLM):
 class VllmModel(HFLM):
     """Tokenises as the harness does for Transformers, on a model without weights, and has vLLM compute."""
 
-    def __init__(self, plan: VllmPlan, sampler: VllmSampler, seed: int) -> None:
+    def __init__(self, plan: VllmLauncher, sampler: VllmSampler, seed: int) -> None:
         super().__init__(empty_model(plan.source, "language"), tokenizer=plan.encoder.tokenizer, batch_size=MAX_ANSWERS)
         self.plan, self.seed = plan, seed
         self.sampler: VllmSampler | None = sampler
@@ -78,7 +78,7 @@ class VllmModel(HFLM):
         self._max_length = self.context_length - 2
 
     @classmethod
-    def start(cls, plan: VllmPlan, seed: int) -> "VllmModel | None":
+    def start(cls, plan: VllmLauncher, seed: int) -> "VllmModel | None":
         """Start vLLM, or return None if the stage samples without it."""
         if (sampler := plan.start_scoring(_FIRST_LENGTH)) is None:
             return None
@@ -133,7 +133,7 @@ class VllmModel(HFLM):
                 f"asks for {generation.max_new_tokens} new tokens, and the model's context has {self.context_length}. "
                 "Lower the task's `max_gen_toks`.",
             )
-        asked = [Request(self.tok_encode(text)[-room:], (self.seed, index)) for index, text in contexts.items()]
+        asked = [SampleRequest(self.tok_encode(text)[-room:], (self.seed, index)) for index, text in contexts.items()]
         sampler = self._sampler_for(max(len(one.prompt) for one in asked) + generation.max_new_tokens)
         replies = sampler.rollouts(asked, generation, stop_texts=stops)
         return [postprocess_generated_text(self.tok_decode(reply.tokens), stops, None) for reply in replies]

@@ -16,7 +16,7 @@ from burnish.system.environment import environment_defaults
 from burnish.system.storage import digest
 
 if TYPE_CHECKING:
-    from burnish.sampling.vllm.start import VllmPlan
+    from burnish.sampling.vllm.start import VllmLauncher
 
 _NO_FILTER = "none"
 # The metric behind HumanEval and MBPP wants its own consent, already when their tasks are loaded.
@@ -83,7 +83,7 @@ def _manager(benchmark: Benchmark) -> Any:
 class Harness:
     """Run benchmarks on vLLM if the stage uses it, and otherwise on the model that `load` returns."""
 
-    def __init__(self, load: Callable[[], Any], vllm: "VllmPlan", root: Path, seed: int) -> None:
+    def __init__(self, load: Callable[[], Any], vllm: "VllmLauncher", root: Path, seed: int) -> None:
         self.load, self.vllm, self.root, self.seed = load, vllm, root, seed
 
     @cached_property

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from burnish import plugins
-from burnish.data.records import as_view
-from burnish.evaluation.stages import HeldOut, MeasuredModel
+from burnish.data.records import convert_record
+from burnish.evaluation.stages import HeldOut, ModelEvaluation
 from burnish.kinds.context import Context, Location
 from burnish.kinds.stage import BASE
 from burnish.metrics.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements
@@ -20,7 +20,7 @@ from burnish.tracking.versions import BEST, EXAM_FILE, TRAINED_PROMPTS, Version
 _CHAMPION = "the champion"
 
 
-class Contest:
+class ChampionComparison:
     """`measuring` gives the evaluation's settings for one model, on the split on which the release is judged."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Contest:
         context: Context,
         outputs: Path,
         split: HeldOut | str,
-        measuring: Callable[[str], MeasuredModel],
+        measuring: Callable[[str], ModelEvaluation],
         revision: int,
     ) -> None:
         self.revision = revision
@@ -96,7 +96,7 @@ class Contest:
         stage = self.measuring(name)
         # The evaluation read both splits. On one, a reward's `when` may match no row.
         rows = (
-            [row for record in stage.records(context, self.split) for row in as_view(record, "prompts")]
+            [row for record in stage.records(context, self.split) for row in convert_record(record, "prompts")]
             if stage.rewards
             else []
         )

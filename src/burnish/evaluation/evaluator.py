@@ -7,14 +7,14 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from burnish.data.records import Record, Shape, answer_text, as_view, prompt_key, serves, shape_of
+from burnish.data.records import Record, Shape, answer_text, convert_record, prompt_key, can_convert, shape_of
 from burnish.data.tokenization import encoder
-from burnish.engine.likelihood import Reader, count_targets
-from burnish.engine.probe import accelerate
+from burnish.engine.likelihood import LikelihoodScorer, count_targets
+from burnish.engine.probe import try_attach_engine
 from burnish.errors import SettingError, UserError, suggest, under
 from burnish.evaluation.benchmarks import Harness
-from burnish.evaluation.stages import LONGER_WINS, PAIR_ACCURACY, UNREADABLE, WIN_RATE, MeasuredModel
-from burnish.evaluation.win_rate import duel_results, win_share
+from burnish.evaluation.stages import LONGER_WINS, PAIR_ACCURACY, UNREADABLE, WIN_RATE, ModelEvaluation
+from burnish.evaluation.win_rate import pairwise_results, win_share
 from burnish.kinds.context import Context
 from burnish.kinds.stage import ORIGIN
 from burnish.metrics.measurement import BENCHMARKS, Measurement, Series, pass_at, row_id
@@ -27,17 +27,17 @@ from burnish.models.loading import (
     load_encoder,
     load_model,
 )
-from burnish.scoring.completions import answer_row
-from burnish.scoring.functions import Attempt
+from burnish.scoring.completions import rollout_row
+from burnish.scoring.functions import Rollout
 from burnish.scoring.memo import Memo
 from burnish.system.storage import digest
 
 # A split's name, and an answer to one of its prompts.
-Answered = tuple[str, Attempt]
+ScoredRollouts = tuple[str, Rollout]
 
 
-class Exam:
-    def __init__(self, stage: MeasuredModel, context: Context) -> None:
+class Evaluator:
+    def __init__(self, stage: ModelEvaluation, context: Context) -> None:
         self.stage, self.context, self.note = stage, context, context.reporter.note
         self.source = context.model(stage.model)
         self.encoder = load_encoder(self.source, context.chat_for(stage.model))
@@ -79,7 +79,7 @@ class Exam:
     def _rows(self) -> Iterator[tuple[str, Record]]:
         return ((split, record) for split in self.splits for record in self.stage.records(self.context, split))
 
-    def _answers(self) -> list[Answered]:
+    def _answers(self) -> list[ScoredRollouts]:
         stage, context, answered = self.stage, self.context, []
         asked = [
             (split, one) for split in self.splits for one in stage.prompts(context, stage.model, self.encoder, split)
@@ -89,7 +89,7 @@ class Exam:
         for group, (split, prompt) in zip(groups, asked, strict=True):
             for attempt, score in group:
                 answered.append((split, attempt))
-                line = {"model": stage.model, "split": split, "row": row_id(prompt.row), **answer_row(attempt, score)}
+                line = {"model": stage.model, "split": split, "row": row_id(prompt.row), **rollout_row(attempt, score)}
                 self.found.answers.append(line)
                 own = {"length": len(attempt.token_ids), "stops": attempt.token_ids[-1] in self.encoder.stop_ids}
                 for metric, value in (score.parts | {name: own[name] for name in own if name in stage.metrics}).items():
@@ -106,8 +106,8 @@ class Exam:
                 raise UserError(f"The reward {reward.metric} scored none of the {len(answered)} answers.")
         return answered
 
-    def _duels(self, answered: Sequence[Answered]) -> None:
-        results = duel_results(self.stage, self.context, [attempt for _, attempt in answered])
+    def _duels(self, answered: Sequence[ScoredRollouts]) -> None:
+        results = pairwise_results(self.stage, self.context, [attempt for _, attempt in answered])
         for index, share in results.items():
             split, attempt = answered[index]
             self._add(split, UNREADABLE, attempt.row, share is None, is_cost=True)
@@ -120,10 +120,10 @@ class Exam:
         if (is_split := self.context.resources.tensor_parallel > 1) and limit:
             limit -= 1  # vLLM adds a token to what it scores
         for split, record in self._rows():
-            if not serves(shape_of(record), "demonstrations"):
+            if not can_convert(shape_of(record), "demonstrations"):
                 raise SettingError(("metrics",), f"has loss, and {self.stage.data} has rows without an answer.")
             try:
-                sequences = self.encoder.demonstration(as_view(record, "demonstrations")[0])
+                sequences = self.encoder.demonstration(convert_record(record, "demonstrations")[0])
             except encoder.Unencodable:
                 sequences = []
             if sequences and all(len(one.input_ids) <= (limit or len(one.input_ids)) for one in sequences):
@@ -140,7 +140,7 @@ class Exam:
             total = sum(next(losses) for _ in sequences)
             self._add(split, "loss", row, total / sum(map(count_targets, sequences)), is_cost=True)
 
-    def _losses_by_vllm(self, sequences: Sequence[encoder.Sequence]) -> Iterator[float]:
+    def _losses_by_vllm(self, sequences: Sequence[encoder.TokenSequence]) -> Iterator[float]:
         plan = self.stage.vllm_plan(self.context, self.stage.model, self.encoder)
         sampler = plan.start_scoring(max(len(one.input_ids) for one in sequences) + 1)
         assert sampler is not None, "a split model has no other sampler"
@@ -150,9 +150,9 @@ class Exam:
                 yield -sum(log_prob for log_prob, label in scored if label != encoder.IGNORED)
 
     def _shared(
-        self, what: str, items: Sequence[encoder.Sequence], read: Callable[[Any], Iterator[float]]
+        self, what: str, items: Sequence[encoder.TokenSequence], read: Callable[[Any], Iterator[float]]
     ) -> list[float]:
-        def with_progress(own: Sequence[encoder.Sequence]) -> list[float]:
+        def with_progress(own: Sequence[encoder.TokenSequence]) -> list[float]:
             found = []
             for value in read(own):
                 found.append(value)
@@ -161,14 +161,14 @@ class Exam:
 
         return self.context.team.share(items, with_progress)
 
-    def _divergence(self, answered: Sequence[Answered]) -> None:
+    def _divergence(self, answered: Sequence[ScoredRollouts]) -> None:
         if ORIGIN not in self.context.inputs:
             self.note(f"{self.stage.model} has no kl, since no stage here trained it from another model.")
             return
         sequences = []
         for _, attempt in answered:
             prompt, answer = self.encoder.prompt(attempt.row), list(attempt.token_ids)
-            sequences.append(encoder.Sequence(prompt + answer, [encoder.IGNORED] * len(prompt) + answer))
+            sequences.append(encoder.TokenSequence(prompt + answer, [encoder.IGNORED] * len(prompt) + answer))
         totals = self._shared(
             "kl", sequences, partial(self._reader(self.stage.model).divergences, self._reader(ORIGIN))
         )
@@ -181,7 +181,7 @@ class Exam:
                 ("data",), f"must hold preference pairs, to measure the reward model {self.stage.model}."
             )
         model, rows = self.stage.reward_model(self.context, self.stage.model), list(self._rows())
-        sides = [Attempt(row, answer_text(row[side][-1]), ()) for _, row in rows for side in ("chosen", "rejected")]
+        sides = [Rollout(row, answer_text(row[side][-1]), ()) for _, row in rows for side in ("chosen", "rejected")]
         scores = model(sides, {})
         for index, (split, row) in enumerate(rows):
             if (chosen := scores[2 * index]) is not None and (rejected := scores[2 * index + 1]) is not None:
@@ -232,12 +232,12 @@ class Exam:
         fit_to_tokenizer(model, load_encoder(source, self.context.chat_for(name)))
         return model
 
-    def _reader(self, name: str) -> Reader:
+    def _reader(self, name: str) -> LikelihoodScorer:
         model = self._load(name)
-        engine = accelerate(model, self.context.reporter) if self.context.resources.shared_prefix else None
-        return Reader(model, engine, 2 * self.context.hardware().batch_tokens)
+        engine = try_attach_engine(model, self.context.reporter) if self.context.resources.shared_prefix else None
+        return LikelihoodScorer(model, engine, 2 * self.context.hardware().batch_tokens)
 
 
 def _as_prompt(record: Record) -> Record:
     """With the `solution`, by which a breakdown may go."""
-    return record | as_view(record, "prompts")[0] if serves(shape_of(record), "prompts") else record
+    return record | convert_record(record, "prompts")[0] if can_convert(shape_of(record), "prompts") else record

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from burnish.core.settings import Resources
-from burnish.data.records import View, prompt_key, questions
+from burnish.data.records import DatasetType, prompt_key, questions
 from burnish.errors import Key, SettingError, UserError, suggest, under
 from burnish.kinds.context import Context
-from burnish.kinds.generating import AnsweringStage, OneModelAnswering
-from burnish.kinds.stage import ORIGIN, Input, Product, Survey
+from burnish.kinds.generating import ScoringStage, InferenceStage
+from burnish.kinds.stage import ORIGIN, Input, Product, Estimate
 from burnish.metrics.measurement import ANSWERS, SCORES, Measurement
 from burnish.scoring.settings import SOLUTION, Benchmark, Judge, Reward
 
 if TYPE_CHECKING:
     from burnish.models.hardware import Hardware
-    from burnish.training.memory.workload import Answers
+    from burnish.training.memory.workload import RolloutSize
 
 HeldOut = Literal["validation", "test"]
 MODELS = (Product.model, Product.reward_model)
@@ -26,7 +26,7 @@ METRICS = ("loss", "length", "stops", "kl")
 WIN_RATE, UNREADABLE, PAIR_ACCURACY, LONGER_WINS = "win_rate", "unreadable", "pair_accuracy", "longer_wins"
 
 
-class Measuring(AnsweringStage):
+class EvaluationStage(ScoringStage):
     default_temperature: ClassVar[float] = 0.0
 
     data: str = ""
@@ -81,7 +81,7 @@ class Measuring(AnsweringStage):
 
     def inputs(self) -> list[Input]:
         inputs = [one for one in super().inputs() if one.key != ("data",)]
-        view: View = "prompts" if self.needs_answers() else "demonstrations"
+        view: DatasetType = "prompts" if self.needs_answers() else "demonstrations"
         inputs += [Input(("data",), self.data, (Product.dataset,), view)] if self.data else []
         if self.judge and self.judge.model:
             inputs.append(Input(("judge", "model"), self.judge.model, MODELS))
@@ -114,7 +114,7 @@ class Measuring(AnsweringStage):
         return [split for split in dict.fromkeys(splits) if self.data and count_rows(context.path(self.data), split)]
 
 
-class MeasuredModel(Measuring, OneModelAnswering):
+class ModelEvaluation(EvaluationStage, InferenceStage):
     checks_training_data: ClassVar[bool] = True
     roles: ClassVar = {"judge": "afterwards"}
 
@@ -123,9 +123,9 @@ class MeasuredModel(Measuring, OneModelAnswering):
         return [model if one.key == ("model",) else one for one in super().inputs()]
 
     def measure(self, context: Context) -> Measurement:
-        from burnish.evaluation.evaluator import Exam
+        from burnish.evaluation.evaluator import Evaluator
 
-        return Exam(self, context).take()
+        return Evaluator(self, context).take()
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
         if resources.tensor_parallel > 1 and "kl" in self.metrics:
@@ -157,7 +157,7 @@ class MeasuredModel(Measuring, OneModelAnswering):
         if self.data in context.inputs:
             self.splits_read(context)
 
-    def survey(self, context: Context) -> Survey:
+    def survey(self, context: Context) -> Estimate:
         if self.data in context.inputs:
             self.check_columns(context)
         if self.judge and self.judge.endpoint:
@@ -166,7 +166,7 @@ class MeasuredModel(Measuring, OneModelAnswering):
             Endpoint(self.judge, context.reporter.note)
         return super().survey(context) if self.needs_answers() else self.sketch(context)
 
-    def asked(self, prompts: int, longest: int) -> "Answers | None":
+    def asked(self, prompts: int, longest: int) -> "RolloutSize | None":
         return super().asked(prompts, longest) if self.needs_answers() else None
 
     def check_columns(self, context: Context) -> None:

@@ -8,16 +8,16 @@ from functools import cache, partial
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import SettingError
-from burnish.evaluation.stages import MeasuredModel
+from burnish.evaluation.stages import ModelEvaluation
 from burnish.kinds.context import Context
-from burnish.kinds.generating import AnsweringStage
+from burnish.kinds.generating import ScoringStage
 from burnish.metrics.measurement import row_id
 from burnish.models.loading import context_length, is_reward_model, load_config, load_encoder
-from burnish.sampling.generation import Request, Sampler
+from burnish.sampling.generation import SampleRequest, Sampler
 from burnish.sampling.sampler import load_sampler
 from burnish.scoring.completions import encode_prompts
-from burnish.scoring.functions import Attempt
-from burnish.scoring.judges import Ask, Duel, Endpoint, Referee, wins
+from burnish.scoring.functions import Rollout
+from burnish.scoring.judges import Ask, CompletionPair, Endpoint, PairwiseJudge, wins
 from burnish.scoring.memo import Memo
 from burnish.scoring.reward_model import ModelReward
 from burnish.scoring.settings import SOLUTION, Judge
@@ -27,13 +27,13 @@ from burnish.system.storage import digest
 OpenSampler = Callable[[str, Encoder, int], AbstractContextManager[Sampler]]
 
 
-def duel_results(stage: MeasuredModel, context: Context, ours: Sequence[Attempt]) -> dict[int, float | None]:
+def pairwise_results(stage: ModelEvaluation, context: Context, ours: Sequence[Rollout]) -> dict[int, float | None]:
     """By index, for each answer that has a rival: 1 for a win, 0.5 for a tie, None for an unreadable verdict."""
     judge = stage.judge
     assert judge is not None
     rivals = _rivals(stage, judge, context, ours)
     differing = [index for index, text in rivals.items() if text.strip() != ours[index].text.strip()]
-    pairs = [(ours[index], Attempt(ours[index].row, rivals[index], ())) for index in differing]
+    pairs = [(ours[index], Rollout(ours[index].row, rivals[index], ())) for index in differing]
     shares = _referee(stage, judge, context, partial(stage.sampler, context))(pairs) if pairs else []
     if shares and shares.count(None) == len(shares):
         raise SettingError(("judge",), f"gave no verdict that could be read, on {len(shares)} pairs of answers.")
@@ -42,7 +42,7 @@ def duel_results(stage: MeasuredModel, context: Context, ours: Sequence[Attempt]
     return dict.fromkeys(rivals, 0.5) | dict(zip(differing, shares, strict=True))
 
 
-def _rivals(stage: MeasuredModel, judge: Judge, context: Context, ours: Sequence[Attempt]) -> dict[int, str]:
+def _rivals(stage: ModelEvaluation, judge: Judge, context: Context, ours: Sequence[Rollout]) -> dict[int, str]:
     if judge.against == SOLUTION:
         found = {index: str(one.row[SOLUTION]) for index, one in enumerate(ours) if one.row.get(SOLUTION) is not None}
         if not found:
@@ -59,7 +59,7 @@ def _rivals(stage: MeasuredModel, judge: Judge, context: Context, ours: Sequence
     return {index: left.pop(0) for index, one in enumerate(ours) if (left := texts[row_id(one.row)])}
 
 
-def standing_referee(stage: AnsweringStage, judge: Judge, context: Context) -> Referee:
+def persistent_judge(stage: ScoringStage, judge: Judge, context: Context) -> PairwiseJudge:
     """For a stage that asks at every step. A local judge stays loaded, in the built-in sampler."""
 
     @cache
@@ -70,7 +70,7 @@ def standing_referee(stage: AnsweringStage, judge: Judge, context: Context) -> R
     return _referee(stage, judge, context, lambda model, encoder, _: nullcontext(loaded(model, encoder)))
 
 
-def _referee(stage: AnsweringStage, judge: Judge, context: Context, opened: OpenSampler) -> Referee:
+def _referee(stage: ScoringStage, judge: Judge, context: Context, opened: OpenSampler) -> PairwiseJudge:
     if judge.model and is_reward_model(load_config(context.model(judge.model))):
         return partial(_by_scores, stage.reward_model(context, judge.model))
     who = [judge.endpoint, judge.name, judge.args]
@@ -79,8 +79,8 @@ def _referee(stage: AnsweringStage, judge: Judge, context: Context, opened: Open
     memo = Memo(context.cache / "verdicts" / f"{digest(*who)}.jsonl")
     ask = _asking(judge, context, opened)
 
-    def verdicts(pairs: Sequence[tuple[Attempt, Attempt]]) -> list[float | None]:
-        return wins([Duel(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
+    def verdicts(pairs: Sequence[tuple[Rollout, Rollout]]) -> list[float | None]:
+        return wins([CompletionPair(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
 
     if judge.model:
         return lambda pairs: context.team.share(pairs, verdicts)
@@ -92,7 +92,7 @@ def win_share(ours: float, theirs: float) -> float:
     return 0.5 if ours == theirs else float(ours > theirs)
 
 
-def _by_scores(model: ModelReward, pairs: list[tuple[Attempt, Attempt]]) -> list[float | None]:
+def _by_scores(model: ModelReward, pairs: list[tuple[Rollout, Rollout]]) -> list[float | None]:
     scores = model([side for pair in pairs for side in pair], {})
     both = zip(scores[::2], scores[1::2], strict=True)
     return [None if a is None or b is None else win_share(a, b) for a, b in both]
@@ -108,7 +108,7 @@ def _asking(judge: Judge, context: Context, opened: OpenSampler) -> Ask:
     def ask(questions: list[str], attempt: int) -> list[str]:
         prompts = {one: encoder.prompt({"prompt": [{"role": "user", "content": one}]}) for one in questions}
         prompts = {one: ids for one, ids in prompts.items() if limit is None or len(ids) < limit}
-        requests = [Request(ids, (context.seed, attempt, int(digest(one)[:15], 16))) for one, ids in prompts.items()]
+        requests = [SampleRequest(ids, (context.seed, attempt, int(digest(one)[:15], 16))) for one, ids in prompts.items()]
         # Asked again, a greedy judge would say the same.
         generation = judge.generation.model_copy(
             update={"temperature": judge.generation.temperature or min(attempt, 1)}

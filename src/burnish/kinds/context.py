@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from burnish.core.reporter import Reporter
 from burnish.core.settings import Resources, Settings
 from burnish.core.watch import Watch
-from burnish.core.world import Team
+from burnish.core.world import World
 from burnish.data.sources import matching_files
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.models.source import ModelSource
@@ -92,7 +92,7 @@ class Context:
     extra_devices: Sequence[str] = ()  # as CUDA_VISIBLE_DEVICES takes them
     stages: "Mapping[str, Stage]" = field(default_factory=dict)  # those of the inputs `with_settings`
     is_smoke: bool = False  # a trial of the wiring, with models that have hardly been trained
-    team: Team = field(default_factory=Team)  # of a kind that `shares_work`. Only the first rank's `out` is kept.
+    team: World = field(default_factory=World)  # of a kind that `shares_work`. Only the first rank's `out` is kept.
 
     def hardware(self) -> "Hardware":
         """Describe the stage's device and the precision in which it computes. This imports torch."""
@@ -118,9 +118,9 @@ class Context:
         # The stage's other ranks want it too.
         with try_lock(folder.with_suffix(".lock"), patience=inf):
             if not folder.exists():
-                from burnish.models.lora_merge import merge
+                from burnish.models.lora_merge import merge_lora
 
-                merge(self.root / str(found.path), self._source(found.base), self._content_id(found.base), folder)
+                merge_lora(self.root / str(found.path), self._source(found.base), self._content_id(found.base), folder)
         return folder
 
     def _source(self, found: Location) -> ModelSource:

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from burnish.data.records import DESCRIPTIONS, Record, Shape, View, serves
+from burnish.data.records import DESCRIPTIONS, Record, Shape, DatasetType, can_convert
 from burnish.errors import Key, SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Stage
@@ -14,7 +14,7 @@ from burnish.kinds.stage import Stage
 SMOKE_ROWS = 8
 
 
-class ReadingStage(Stage):
+class DatasetStage(Stage):
     data: str = Field(min_length=1)
     # A seeded sample of the rows. With `skip`, one stage can take the rows that another's `limit` left.
     limit: PositiveInt | None = None
@@ -29,14 +29,14 @@ class ReadingStage(Stage):
         return read_split(context.path(self.data), split, limit=self.limit, skip=self.skip, seed=context.seed)
 
 
-def check_shapes(key: Key, name: str, shapes: Iterable[Shape], view: View) -> None:
+def check_shapes(key: Key, name: str, shapes: Iterable[Shape], view: DatasetType) -> None:
     for shape in sorted(shapes):
-        if not serves(shape, view):
-            wanted = " or ".join(DESCRIPTIONS[other] for other in Shape if serves(other, view))
+        if not can_convert(shape, view):
+            wanted = " or ".join(DESCRIPTIONS[other] for other in Shape if can_convert(other, view))
             raise SettingError(key, f"is {name}, which holds {DESCRIPTIONS[shape]}. This stage needs {wanted}.")
 
 
-def check_dataset(key: Key, name: str, folder: Path, view: View) -> None:
+def check_dataset(key: Key, name: str, folder: Path, view: DatasetType) -> None:
     from burnish.data.store import SPLITS, shapes_in
 
     check_shapes(key, name, {shape for split in SPLITS for shape in shapes_in(folder, split)}, view)

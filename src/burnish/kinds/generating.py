@@ -15,23 +15,23 @@ from pydantic import Field, model_validator
 from burnish.core.settings import Resources
 from burnish.errors import Key, SettingError, under
 from burnish.kinds.context import Context
-from burnish.kinds.dataset import ReadingStage
+from burnish.kinds.dataset import DatasetStage
 from burnish.kinds.resources import check_tensor_parallel
-from burnish.kinds.stage import BASE, Input, Product, Survey
+from burnish.kinds.stage import BASE, Input, Product, Estimate
 from burnish.plugins import Use
-from burnish.sampling.generation import Finished, Generation, Request, Sampler
+from burnish.sampling.generation import Finished, Generation, SampleRequest, Sampler
 from burnish.scoring.settings import Reward
 from burnish.system.storage import digest
 
 if TYPE_CHECKING:
     from burnish.data.tokenization.encoder import Encoder
     from burnish.models.hardware import Hardware
-    from burnish.sampling.vllm.start import VllmPlan
+    from burnish.sampling.vllm.start import VllmLauncher
     from burnish.scoring.completions import Prompt
-    from burnish.scoring.functions import Attempt
+    from burnish.scoring.functions import Rollout
     from burnish.scoring.reward_model import ModelReward
     from burnish.scoring.scorer import Score, Scorer
-    from burnish.training.memory.workload import Answers
+    from burnish.training.memory.workload import RolloutSize
 
 
 # Raise this when a change of code alters answers: it is part of their cache's key.
@@ -50,7 +50,7 @@ def check_sampler(resources: Resources, device_type: str) -> int:
     return resources.sampler_devices
 
 
-class GeneratingStage(ReadingStage):
+class GeneratingStage(DatasetStage):
     uses_device: ClassVar[bool] = True
     default_temperature: ClassVar[float] = 1.0
 
@@ -73,11 +73,11 @@ class GeneratingStage(ReadingStage):
         """Return the device and the precision in which the stage holds one of its frozen models."""
         return context.hardware()
 
-    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
-        from burnish.sampling.vllm.start import VllmPlan
+    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmLauncher":
+        from burnish.sampling.vllm.start import VllmLauncher
 
         machine = self.hardware_for(context, model), context.resources, context.extra_devices
-        return VllmPlan(context.model(model), encoder, *machine, context.scratch, context.reporter, context.team)
+        return VllmLauncher(context.model(model), encoder, *machine, context.scratch, context.reporter, context.team)
 
     def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
         from burnish.models.loading import context_length, load_config
@@ -87,7 +87,7 @@ class GeneratingStage(ReadingStage):
         return encode_prompts(self.records(context, split), encoder, limit, context.reporter)
 
 
-class AnsweringStage(GeneratingStage):
+class ScoringStage(GeneratingStage):
     rewards: list[Reward] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -149,7 +149,7 @@ class AnsweringStage(GeneratingStage):
         return scorer
 
 
-class OneModelAnswering(AnsweringStage):
+class InferenceStage(ScoringStage):
     """A model that is not being trained answers each prompt."""
 
     shares_work: ClassVar[bool] = True
@@ -169,18 +169,18 @@ class OneModelAnswering(AnsweringStage):
     def extra_devices(self, resources: Resources, device_type: str) -> int:
         return super().extra_devices(resources, device_type) + check_tensor_parallel(resources, device_type)
 
-    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmPlan":
+    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmLauncher":
         return replace(super().vllm_plan(context, model, encoder), tensor_parallel=context.resources.tensor_parallel)
 
     def splits_read(self, context: Context) -> list[str]:
         return ["train"]
 
-    def sketch(self, context: Context) -> Survey:
+    def sketch(self, context: Context) -> Estimate:
         from burnish.scoring.completions import ANSWERS_AT_ONCE
 
-        return self._sized(Survey(), context, ANSWERS_AT_ONCE * context.resources.ranks, ASSUMED_PROMPT)
+        return self._sized(Estimate(), context, ANSWERS_AT_ONCE * context.resources.ranks, ASSUMED_PROMPT)
 
-    def survey(self, context: Context) -> Survey:
+    def survey(self, context: Context) -> Estimate:
         from burnish.models.loading import load_encoder
 
         if self.data not in context.inputs:
@@ -192,23 +192,23 @@ class OneModelAnswering(AnsweringStage):
         lengths = [len(prompt.token_ids) for prompt in prompts]
         # Without the engine, the sampler takes the prompts of one length at a time.
         together = len(prompts) if context.resources.shared_prefix else max(Counter(lengths).values())
-        return self._sized(Survey(len(prompts), sum(lengths)), context, together, max(lengths))
+        return self._sized(Estimate(len(prompts), sum(lengths)), context, together, max(lengths))
 
-    def asked(self, prompts: int, longest: int) -> "Answers | None":
-        from burnish.training.memory.workload import Answers
+    def asked(self, prompts: int, longest: int) -> "RolloutSize | None":
+        from burnish.training.memory.workload import RolloutSize
 
         each = getattr(self, "n", 1)
-        return Answers(prompts * each, longest, self.generation.max_new_tokens, each)
+        return RolloutSize(prompts * each, longest, self.generation.max_new_tokens, each)
 
-    def _sized(self, survey: Survey, context: Context, prompts: int, longest: int) -> Survey:
-        from burnish.kinds.workload import anatomy_of, with_second_models
+    def _sized(self, survey: Estimate, context: Context, prompts: int, longest: int) -> Estimate:
+        from burnish.kinds.workload import model_dims_of, with_aux_models
         from burnish.sampling.vllm.start import check_heads
         from burnish.training.memory.workload import Workload
 
         check_heads(source := context.model(self.model), context.resources.tensor_parallel)
-        model = anatomy_of(source)
+        model = model_dims_of(source)
         work = Workload(model, answers=self.asked(prompts, longest), is_measured=self.product() is Product.evaluation)
-        return with_second_models(replace(survey, workload=work), self, context)
+        return with_aux_models(replace(survey, workload=work), self, context)
 
     def precision_key(self, context: Context, model: str) -> list[str]:
         """Return the model's precision as part of a cache's key. The device's default adds nothing."""
@@ -219,7 +219,7 @@ class OneModelAnswering(AnsweringStage):
 
     def scored_answers(
         self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int
-    ) -> "Iterator[list[tuple[Attempt, Score]]]":
+    ) -> "Iterator[list[tuple[Rollout, Score]]]":
         """For each prompt in turn, its `n` answers."""
         for attempts in self.answers(context, self.model, encoder, prompts, n):
             scored = list(zip(attempts, scorer(attempts), strict=True))
@@ -227,9 +227,9 @@ class OneModelAnswering(AnsweringStage):
 
     def answers(
         self, context: Context, model: str, encoder: "Encoder", prompts: "Sequence[Prompt]", n: int
-    ) -> "Iterator[list[Attempt]]":
+    ) -> "Iterator[list[Rollout]]":
         """In chunks. They are cached apart from their scores, by all that decides them."""
-        from burnish.scoring.completions import answer_all
+        from burnish.scoring.completions import generate_rollouts
 
         generation, with_vllm = self.decoding(), context.resources.samples_with_vllm(context.device)
         key = digest(
@@ -244,7 +244,7 @@ class OneModelAnswering(AnsweringStage):
         longest = max(len(prompt.token_ids) for prompt in prompts) + generation.max_new_tokens
         kept = context.cache / "answers" / key
         with self.sampler(context, model, encoder, longest) as sampler:
-            yield from answer_all(
+            yield from generate_rollouts(
                 prompts,
                 n,
                 sampler,
@@ -276,7 +276,7 @@ class OneModelAnswering(AnsweringStage):
             return sampler
 
         def sample(
-            requests: Sequence[Request], generation: Generation, finished: Finished = lambda *_: None
+            requests: Sequence[SampleRequest], generation: Generation, finished: Finished = lambda *_: None
         ) -> list[list[int]]:
             return loaded()(requests, generation, finished) if requests else []
 

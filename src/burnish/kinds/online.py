@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from pydantic import model_validator
 
 from burnish.core.settings import Resources
-from burnish.data.records import View
+from burnish.data.records import DatasetType
 from burnish.errors import SettingError
 from burnish.kinds.context import Context
-from burnish.kinds.generating import ASSUMED_PROMPT, AnsweringStage, GeneratingStage
-from burnish.kinds.stage import Result, Survey
+from burnish.kinds.generating import ASSUMED_PROMPT, ScoringStage, GeneratingStage
+from burnish.kinds.stage import Result, Estimate
 from burnish.kinds.training import TrainingStage
 from burnish.sampling.generation import Generation
 
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from burnish.models.loading import ModelHead
     from burnish.models.source import ModelSource
     from burnish.scoring.completions import Prompt
-    from burnish.training.job import Job
-    from burnish.training.memory.workload import Rows, Workload
+    from burnish.training.job import TrainingJob
+    from burnish.training.memory.workload import RowLengths, Workload
 
 
 class OnlineStage(GeneratingStage, TrainingStage):
-    view: ClassVar[View] = "prompts"
+    view: ClassVar[DatasetType] = "prompts"
 
     @model_validator(mode="before")
     @classmethod
@@ -66,7 +66,7 @@ class OnlineStage(GeneratingStage, TrainingStage):
             return "vLLM cannot follow ranks that share their passes"
         return "vLLM cannot follow `strategy: deepspeed`" if resources.strategy == "deepspeed" else None
 
-    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+    def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         vllm = None if self._why_not_vllm(context.resources) else self.vllm_plan(context, self.model, job.encoder)
         return {"prompts": prompts, "generation": self.decoding(), "vllm": vllm}
 
@@ -82,19 +82,19 @@ class OnlineStage(GeneratingStage, TrainingStage):
         metrics = train(job, self.trainer_class(), prompt_dataset(prompts), prompts[0].token_ids, **arguments)
         return self.result({"rows": len(prompts), **metrics}, context.out)
 
-    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+    def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
         """What `check` can try without the models' weights."""
 
-    def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
-        from burnish.kinds.workload import with_answers
-        from burnish.training.memory.workload import Rows
+    def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
+        from burnish.kinds.workload import with_rollouts
+        from burnish.training.memory.workload import RowLengths
 
         new_tokens = self.generation.max_new_tokens
         mean, longest = (rows.mean + new_tokens, rows.longest) if rows else (ASSUMED_PROMPT + new_tokens,) * 2
-        return with_answers(super().workload(source, Rows(mean, longest)), self, new_tokens)
+        return with_rollouts(super().workload(source, RowLengths(mean, longest)), self, new_tokens)
 
-    def survey(self, context: Context) -> Survey:
-        from burnish.kinds.workload import with_second_models
+    def survey(self, context: Context) -> Estimate:
+        from burnish.kinds.workload import with_aux_models
 
         job = self.job(context)
         if self.data not in context.inputs:
@@ -106,9 +106,9 @@ class OnlineStage(GeneratingStage, TrainingStage):
         iterations = self.trainer.get("num_iterations", getattr(self.trainer_class().config_class, "num_iterations", 1))
         batches = len(prompts) // self.batch_size * int(str(iterations))
         survey = self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)
-        return with_second_models(survey, self, context)
+        return with_aux_models(survey, self, context)
 
-    def require_same_tokens(self, context: Context, job: "Job", setting: str) -> None:
+    def require_same_tokens(self, context: Context, job: "TrainingJob", setting: str) -> None:
         """Of a model that reads the token ids of the one that is trained."""
         from burnish.models.loading import load_encoder
 
@@ -118,7 +118,7 @@ class OnlineStage(GeneratingStage, TrainingStage):
             raise SettingError((setting,), f"is {name}, whose tokens are not those of {self.model}.")
 
     def second_model(
-        self, context: Context, job: "Job", setting: str, head: "ModelHead", is_trained: bool = False
+        self, context: Context, job: "TrainingJob", setting: str, head: "ModelHead", is_trained: bool = False
     ) -> "PreTrainedModel":
         import torch
 
@@ -135,13 +135,13 @@ class OnlineStage(GeneratingStage, TrainingStage):
         return model
 
 
-class RewardedStage(AnsweringStage, OnlineStage):
+class RewardedStage(ScoringStage, OnlineStage):
     def outputs(self) -> list[str]:
         return [*super().outputs(), *["answers.jsonl"] * bool(self.rewards)]
 
-    def trainer_arguments(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+    def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         scorer = {"scorer": self.scorer(context, prompts, job.encoder)} if self.rewards else {}
         return super().trainer_arguments(context, job, prompts) | scorer
 
-    def check_before_training(self, context: Context, job: "Job", prompts: "Sequence[Prompt]") -> None:
+    def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
         self.scorer(context, prompts, job.encoder, with_models=False)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from pydantic import Field
 
 from burnish.core.settings import Resources, Settings
-from burnish.data.records import Shape, View
+from burnish.data.records import Shape, DatasetType
 from burnish.errors import Key
 from burnish.kinds.context import Context, Location
 from burnish.plugins import Use
@@ -58,7 +58,7 @@ class Input:
     key: Key
     name: str
     accepts: tuple[Product, ...]
-    view: View | None = None  # how a dataset is read
+    view: DatasetType | None = None  # how a dataset is read
     with_training_data: bool = False  # also give the stage every dataset on which this model was trained
     passed_on: bool = False  # also give this input to stages that read this stage
     with_settings: bool = False  # also give the stage this stage's settings, files and other outputs
@@ -83,7 +83,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Estimate:
     """What `burnish check` can tell of a stage without running it."""
 
     rows: int | None = None
@@ -183,9 +183,9 @@ class Stage(Settings):
     def warm_up(self) -> None:
         """Import what `run` needs, while another stage may still hold the device."""
 
-    def survey(self, context: Context) -> Survey:
-        return Survey()
+    def survey(self, context: Context) -> Estimate:
+        return Estimate()
 
-    def sketch(self, context: Context) -> Survey:
+    def sketch(self, context: Context) -> Estimate:
         """What its settings and its models' configs tell, without rows or a tokenizer."""
-        return Survey()
+        return Estimate()

@@ -12,38 +12,38 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_valida
 
 from burnish import plugins
 from burnish.core.settings import Resources, SaveDtype, Validation
-from burnish.data.records import View
+from burnish.data.records import DatasetType
 from burnish.data.store import count_rows
 from burnish.data.tokenization.chat import Supervise
-from burnish.data.tokenization.dataset import Encoded, encode_split
+from burnish.data.tokenization.dataset import EncodedSplit, encode_split
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import SettingError, suggest
 from burnish.kinds import resources as demands
 from burnish.kinds.context import Context, Location
-from burnish.kinds.dataset import SMOKE_ROWS, ReadingStage
+from burnish.kinds.dataset import SMOKE_ROWS, DatasetStage
 from burnish.kinds.registry import kind_names, load_kind
-from burnish.kinds.stage import BASE, Input, Product, Result, Survey
+from burnish.kinds.stage import BASE, Input, Product, Result, Estimate
 from burnish.models.loading import context_length, load_config
 from burnish.system import markdown
 from burnish.system.storage import read_json, write_json
 
 if TYPE_CHECKING:
-    from burnish.data.tokenization.dataset import Encoded
+    from burnish.data.tokenization.dataset import EncodedSplit
     from burnish.data.tokenization.packing import Packing
-    from burnish.data.tokenization.rows import Form
+    from burnish.data.tokenization.rows import TokenFormat
     from burnish.models.source import ModelSource
-    from burnish.training.job import Job
-    from burnish.training.memory.workload import Rows, Workload
-    from burnish.training.trainer import Adapter
+    from burnish.training.job import TrainingJob
+    from burnish.training.memory.workload import RowLengths, Workload
+    from burnish.training.trainer import BaseTrainer
 
 # For packed rows, and for models that state no limit.
 DEFAULT_LENGTH = 2048
 
 
-class TrainingStage(ReadingStage):
+class TrainingStage(DatasetStage):
     uses_device: ClassVar[bool] = True
     shares_work: ClassVar[bool] = True
-    view: ClassVar[View]
+    view: ClassVar[DatasetType]
     starts_from: ClassVar[tuple[Product, ...]] = (Product.model,)
 
     model: str = Field(BASE, min_length=1)
@@ -78,10 +78,10 @@ class TrainingStage(ReadingStage):
         return self
 
     @abstractmethod
-    def method(self) -> "type[Adapter]":
+    def method(self) -> "type[BaseTrainer]":
         """Import the trainer."""
 
-    def trainer_class(self) -> "type[Adapter]":
+    def trainer_class(self) -> "type[BaseTrainer]":
         """The kind's own, or what a plugin has made of that."""
         for kind, replacement in plugins.added("trainer").items():
             # A stage's process has only the plugins that it uses, and so not every kind.
@@ -157,15 +157,15 @@ class TrainingStage(ReadingStage):
     def warm_up(self) -> None:
         self.trainer_class()
 
-    def job(self, context: Context) -> "Job":
+    def job(self, context: Context) -> "TrainingJob":
         from burnish.models.loading import load_encoder
-        from burnish.training.job import Job
+        from burnish.training.job import TrainingJob
 
         source, found = context.model(self.model), context.inputs[self.model]
         is_merged_later = self.lora is not None and (self.save == "adapter" or self.keep_checkpoints)
         # A stage goes by its name, so that the adapter's bytes do not depend on where that stage's output lies.
         name = self.model if found.stage else str(found.hub or found.path)
-        return Job(
+        return TrainingJob(
             source=source,
             encoder=load_encoder(source, context.chat),
             batch_size=self.batch_size,
@@ -190,7 +190,7 @@ class TrainingStage(ReadingStage):
             save_dtype=self.save_dtype,
         )
 
-    def workload(self, source: "ModelSource", rows: "Rows | None") -> "Workload":
+    def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
         """What it holds besides second models. Rows that are not known have the `assumed_length`."""
         from burnish.kinds.workload import training_workload
 
@@ -200,26 +200,26 @@ class TrainingStage(ReadingStage):
         """Of a sequence that is yet to be made, for a model that takes `most` tokens."""
         return min(most or DEFAULT_LENGTH, DEFAULT_LENGTH)
 
-    def sketch(self, context: Context) -> Survey:
-        from burnish.kinds.workload import with_second_models
+    def sketch(self, context: Context) -> Estimate:
+        from burnish.kinds.workload import with_aux_models
 
-        return with_second_models(Survey(workload=self.workload(context.model(self.model), None)), self, context)
+        return with_aux_models(Estimate(workload=self.workload(context.model(self.model), None)), self, context)
 
-    def estimate_without_rows(self, job: "Job") -> Survey:
-        from burnish.kinds.workload import sized
+    def estimate_without_rows(self, job: "TrainingJob") -> Estimate:
+        from burnish.kinds.workload import with_memory_estimate
 
-        return sized(Survey(), self.workload(job.source, None), job.hardware, job.resources)
+        return with_memory_estimate(Estimate(), self.workload(job.source, None), job.hardware, job.resources)
 
     def estimate(
-        self, job: "Job", rows: int, tokens: int, longest: int, batches: int, lengths: "Rows | None" = None
-    ) -> Survey:
-        from burnish.kinds.workload import sized, trainer_config
-        from burnish.training.memory.workload import Rows
+        self, job: "TrainingJob", rows: int, tokens: int, longest: int, batches: int, lengths: "RowLengths | None" = None
+    ) -> Estimate:
+        from burnish.kinds.workload import with_memory_estimate, trainer_config
+        from burnish.training.memory.workload import RowLengths
 
         config = trainer_config(self)
         steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
-        work = self.workload(job.source, lengths or Rows(tokens / rows, longest))
-        return sized(Survey(rows, tokens, steps), work, job.hardware, job.resources)
+        work = self.workload(job.source, lengths or RowLengths(tokens / rows, longest))
+        return with_memory_estimate(Estimate(rows, tokens, steps), work, job.hardware, job.resources)
 
     def result(self, metrics: dict[str, float], out: Path | None = None) -> Result:
         return training_result(self, metrics, out)
@@ -228,7 +228,7 @@ class TrainingStage(ReadingStage):
 class OfflineStage(TrainingStage):
     """Trains on answers that the dataset holds."""
 
-    form: ClassVar["Form"]
+    form: ClassVar["TokenFormat"]
 
     max_length: PositiveInt | None = None
     overlong: Literal["drop", "truncate"] = "drop"
@@ -249,7 +249,7 @@ class OfflineStage(TrainingStage):
     def keeps_prompts_together(self) -> bool:
         return False
 
-    def trainer_arguments(self, encoded: "Encoded") -> dict[str, Any]:
+    def trainer_arguments(self, encoded: "EncodedSplit") -> dict[str, Any]:
         return {}
 
     def run(self, context: Context) -> Result:
@@ -279,17 +279,17 @@ class OfflineStage(TrainingStage):
         lost = {"rows_dropped": sum(encoded.dropped.values()), "rows_truncated": encoded.truncated}
         return self.result({**counts, **lost, **metrics}, context.out)
 
-    def survey(self, context: Context) -> Survey:
-        from burnish.kinds.workload import rows_of, with_second_models
+    def survey(self, context: Context) -> Estimate:
+        from burnish.kinds.workload import row_lengths_of, with_aux_models
 
         job = self.job(context)
         if self.data not in context.inputs:
             return self.sketch(context)
         self.on_validation(context)
         encoded, _ = encode_rows(self, context, job.encoder)
-        lengths, batches = rows_of(encoded), ceil(encoded.rows / self.batch_size)
+        lengths, batches = row_lengths_of(encoded), ceil(encoded.rows / self.batch_size)
         survey = self.estimate(job, encoded.rows, encoded.tokens, lengths.longest, batches, lengths)
-        return with_second_models(survey, self, context)
+        return with_aux_models(survey, self, context)
 
 
 class PairStage(OfflineStage):
@@ -310,7 +310,7 @@ class PairStage(OfflineStage):
 MOST_REFUSED = 0.05
 
 
-def encode_rows(stage: "OfflineStage", context: Context, encoder: Encoder, split: str = "train") -> tuple[Encoded, int]:
+def encode_rows(stage: "OfflineStage", context: Context, encoder: Encoder, split: str = "train") -> tuple[EncodedSplit, int]:
     supervise, packing = stage.layout()
     most = context_length(load_config(context.model(stage.model)))
     if most and stage.max_length and stage.max_length > most:

@@ -8,19 +8,19 @@ import numpy as np
 import pyarrow.compute as pc
 
 from burnish.core.settings import Resources
-from burnish.data.tokenization.dataset import Encoded
+from burnish.data.tokenization.dataset import EncodedSplit
 from burnish.engine.prefix_tree import shared_length
 from burnish.kinds.context import Context
-from burnish.kinds.stage import ORIGIN, Product, Stage, Survey
+from burnish.kinds.stage import ORIGIN, Product, Stage, Estimate
 from burnish.models.hardware import Hardware
 from burnish.models.loading import is_reward_model, load_config
 from burnish.models.source import ModelSource
 from burnish.training.memory.estimate import disk_for, memory_for
-from burnish.training.memory.model_dims import Anatomy, adapter_weights
-from burnish.training.memory.workload import Answers, Rows, Second, Training, Workload
+from burnish.training.memory.model_dims import ModelDims, adapter_weights
+from burnish.training.memory.workload import RolloutSize, RowLengths, AuxModel, TrainingWorkload, Workload
 from burnish.training.reference import LiveReference
 from burnish.training.train import config_for
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 if TYPE_CHECKING:
     from burnish.kinds.training import TrainingStage
@@ -32,38 +32,38 @@ def trainer_config(stage: "TrainingStage") -> Any:
     return config_for(stage.trainer_class(), stage.trainer, stage.batch_size, use_cpu=True, bf16=False)
 
 
-def training_workload(stage: "TrainingStage", source: ModelSource, rows: Rows | None) -> Workload:
+def training_workload(stage: "TrainingStage", source: ModelSource, rows: RowLengths | None) -> Workload:
     trainer, config = stage.trainer_class(), trainer_config(stage)
-    model = Anatomy.of(source, trainer.model_head)
+    model = ModelDims.of(source, trainer.model_head)
     assumed = trainer.sides * stage.assumed_length(model.context)
-    training = Training(
+    training = TrainingWorkload(
         batch=config.per_device_train_batch_size,
-        rows=rows or Rows(assumed, assumed),
+        rows=rows or RowLengths(assumed, assumed),
         optimiser=config.optim.value,
         adapter=None if stage.lora is None else adapter_weights(source, trainer.model_head, stage.lora),
         is_quantised=stage.quantize is not None,
         has_reference=issubclass(trainer, LiveReference) and bool(getattr(config, "beta", True)),
         # A trainer that asks the engine's head for nothing calls the model's own.
-        logits="whole" if trainer.head is Adapter.head else "chunks",
+        logits="whole" if trainer.head is BaseTrainer.head else "chunks",
         syncs_reference=getattr(config, "sync_ref_model", False),
         save_dtype=stage.save_dtype,
     )
     return Workload(model, training)
 
 
-def with_answers(work: Workload, stage: "TrainingStage", new_tokens: int) -> Workload:
+def with_rollouts(work: Workload, stage: "TrainingStage", new_tokens: int) -> Workload:
     """An online stage's, whose `rows` are so far those of one prompt with its longest answer."""
     assert work.training is not None
     sides, config, rows = stage.trainer_class().sides, trainer_config(stage), work.training.rows
     each = sides * getattr(config, "num_generations", 1)
     count = each * stage.batch_size * (getattr(config, "steps_per_generation", None) or 1)
     targets = new_tokens / rows.mean
-    rows = Rows(sides * rows.mean, sides * rows.longest, targets, (1 - targets) * (1 - 1 / each))
-    answers = Answers(count, work.training.rows.longest - new_tokens, new_tokens, each)
+    rows = RowLengths(sides * rows.mean, sides * rows.longest, targets, (1 - targets) * (1 - 1 / each))
+    answers = RolloutSize(count, work.training.rows.longest - new_tokens, new_tokens, each)
     return replace(work.trained_with(rows=rows), answers=answers)
 
 
-def rows_of(encoded: Encoded) -> Rows:
+def row_lengths_of(encoded: EncodedSplit) -> RowLengths:
     table = encoded.dataset().data.table
     lengths = {name: pc.list_value_length(table[name]).to_numpy() for name in table.column_names if "_ids" in name}
     prompts = lengths.pop("prompt_ids", np.zeros(len(table), dtype=int))
@@ -75,34 +75,34 @@ def rows_of(encoded: Encoded) -> Rows:
     mean = float(tokens.mean())
     targets, starts = encoded.supervised_tokens / int(tokens.sum()), table.column(0)[:_ROWS_READ].to_pylist()
     common = shared_length(np.array(min(starts)), np.array(max(starts))) if len(starts) > 1 else 0
-    return Rows(mean, int(tokens.max()), targets, float(repeated) / mean, common)
+    return RowLengths(mean, int(tokens.max()), targets, float(repeated) / mean, common)
 
 
-def anatomy_of(source: ModelSource, is_scorer: bool = False) -> Anatomy:
+def model_dims_of(source: ModelSource, is_scorer: bool = False) -> ModelDims:
     """A language model stands in for a reward model that is yet to be trained from it."""
-    return Anatomy.of(source, "new_score" if is_scorer or is_reward_model(load_config(source)) else "language")
+    return ModelDims.of(source, "new_score" if is_scorer or is_reward_model(load_config(source)) else "language")
 
 
-def second_models(stage: Stage, context: Context) -> Sequence[Second]:
+def aux_models_of(stage: Stage, context: Context) -> Sequence[AuxModel]:
     """Every model that the stage reads besides its own, as far as it is known."""
     found = [
-        Second(
-            anatomy_of(context.model(wanted.name), Product.model not in wanted.accepts),
+        AuxModel(
+            model_dims_of(context.model(wanted.name), Product.model not in wanted.accepts),
             stage.roles.get(str(wanted.key[0]), "scorer"),
         )
         for wanted in stage.inputs()
         if wanted.key != ("model",) and wanted.name in context.inputs
         if not wanted.view and {Product.model, Product.reward_model} & set(wanted.accepts)
     ]
-    return found + ([Second(anatomy_of(context.model(ORIGIN)), "origin")] if ORIGIN in context.inputs else [])
+    return found + ([AuxModel(model_dims_of(context.model(ORIGIN)), "origin")] if ORIGIN in context.inputs else [])
 
 
-def sized(survey: Survey, work: Workload, hardware: Hardware, resources: Resources) -> Survey:
+def with_memory_estimate(survey: Estimate, work: Workload, hardware: Hardware, resources: Resources) -> Estimate:
     return replace(survey, memory=memory_for(work, hardware, resources).device, disk=disk_for(work), workload=work)
 
 
-def with_second_models(survey: Survey, stage: Stage, context: Context) -> Survey:
+def with_aux_models(survey: Estimate, stage: Stage, context: Context) -> Estimate:
     if survey.workload is None:
         return survey
-    work = replace(survey.workload, seconds=second_models(stage, context))
-    return sized(survey, work, context.hardware(), context.resources)
+    work = replace(survey.workload, seconds=aux_models_of(stage, context))
+    return with_memory_estimate(survey, work, context.hardware(), context.resources)

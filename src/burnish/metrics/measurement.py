@@ -10,13 +10,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
-from burnish.data.hashing import key_of
+from burnish.data.hashing import stable_hash
 from burnish.data.records import Record
 from burnish.system.storage import digest, read_json, read_lines, write_lines, write_text
 
 SCORES, ANSWERS = "scores.json", "answers.jsonl"
 BENCHMARKS = "benchmarks"  # stands beside the splits
-Figure = dict[str, Any]  # mean, low, high and n
+MetricSummary = dict[str, Any]  # mean, low, high and n
 
 
 def row_id(row: Record) -> str:
@@ -43,7 +43,7 @@ class Series:
             [rows[i] for i in indices], [prompts[i] for i in indices], [values[i] for i in indices], self.is_cost
         )
 
-    def figure(self) -> Figure:
+    def figure(self) -> MetricSummary:
         from burnish.metrics.intervals import estimate
 
         return estimate(self.values, self.prompts, self.is_cost)
@@ -54,7 +54,7 @@ class Series:
             values[row].append(value)
         return {row: fmean(many) for row, many in values.items()}
 
-    def minus(self, other: "Series") -> Figure | None:
+    def minus(self, other: "Series") -> MetricSummary | None:
         """The paired difference, on the rows that both have."""
         from burnish.metrics.intervals import paired
 
@@ -76,7 +76,7 @@ class GateSeries(Series):
         """Return the mean with each unscored answer at the bad end of the scale."""
         return fmean(_filled(self, rival or Series(), is_high_bad, needs_rivals_rows=True).values)
 
-    def minus(self, other: Series) -> Figure | None:
+    def minus(self, other: Series) -> MetricSummary | None:
         """Return the paired difference on the rival's rows, with either side's unscored answers at the worst score."""
         ours = _filled(self, other, self.is_cost, needs_rivals_rows=True)
         return ours.minus(_filled(other, self, self.is_cost, needs_rivals_rows=False))
@@ -99,7 +99,7 @@ def _filled(series: Series, rival: Series, is_high_bad: bool, needs_rivals_rows:
 
 def _prompt_of(row: str, prompts: Mapping[str, int]) -> int:
     """An answer's line does not hold its prompt's key, so a row that nobody scored is a cluster of its own."""
-    return prompts[row] if row in prompts else key_of(row.encode())
+    return prompts[row] if row in prompts else stable_hash(row.encode())
 
 
 def pass_at(k: int, failed: Sequence[bool]) -> float:
@@ -116,7 +116,7 @@ class Measurement:
     def series(self, split: str, metric: str, is_cost: bool = False) -> Series:
         return self.scores.setdefault(split, {}).setdefault(metric, Series(is_cost=is_cost))
 
-    def figures(self) -> dict[str, dict[str, Figure]]:
+    def figures(self) -> dict[str, dict[str, MetricSummary]]:
         return {split: {name: one.figure() for name, one in found.items()} for split, found in self.scores.items()}
 
     def on(self, split: str) -> dict[str, GateSeries]:
@@ -137,9 +137,9 @@ class Measurement:
         scores = {name: found for name, found in self.scores.items() if name in (split, BENCHMARKS)}
         return Measurement(scores, [answer for answer in self.answers if answer["split"] == split])
 
-    def breakdown(self, split: str, column: str) -> dict[str, dict[str, Figure]]:
+    def breakdown(self, split: str, column: str) -> dict[str, dict[str, MetricSummary]]:
         """By the column's value, then by metric."""
-        found: dict[str, dict[str, Figure]] = defaultdict(dict)
+        found: dict[str, dict[str, MetricSummary]] = defaultdict(dict)
         for metric, series in self.scores.get(split, {}).items():
             indices = defaultdict(list)
             for index, row in enumerate(series.rows):

@@ -13,7 +13,7 @@ from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import BurnishError, UserError
 from burnish.models.lazy_loading import load_mapped, weights_from_files
 from burnish.models.loading import ModelHead, grow_vocabulary, load_config
-from burnish.models.placement import block_prefixes, blocks_of, twin
+from burnish.models.placement import block_prefixes, blocks_of, shallow_copy
 from burnish.models.saving import Weights, has_tied_embeddings, save_adapter, save_configs, save_weights
 from burnish.models.source import ModelSource
 from burnish.system.storage import read_json, write_json
@@ -24,7 +24,7 @@ _REST, _BASE = "merged", "base.json"
 
 def with_adapter(base: PreTrainedModel, config: PeftConfig) -> PeftModel:
     """Return a twin of `base` with a new adapter, all of whose weights are in float32."""
-    model = get_peft_model(twin(base), config)
+    model = get_peft_model(shallow_copy(base), config)
     # PEFT leaves a module that is trained whole in the base's precision.
     for weight in model.parameters():
         if weight.requires_grad:
@@ -73,7 +73,7 @@ def save_for_merging(
     write_json(folder / _BASE, {"content": base_content})
 
 
-def merge(adapter: Path, base: ModelSource, base_content: str, folder: Path) -> None:
+def merge_lora(adapter: Path, base: ModelSource, base_content: str, folder: Path) -> None:
     """Write the model that an adapter makes of its base. The folder appears whole or not at all."""
     if read_json(adapter / _BASE)["content"] != base_content:
         raise UserError(

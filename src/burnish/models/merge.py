@@ -53,7 +53,7 @@ def ties(
     return base + scale * total / weight.clamp(min=min(shares))
 
 
-def blend(
+def merge_models(
     models: Sequence[tuple[str, Path]], formula: Formula, out: Path, reporter: Reporter, save_dtype: SaveDtype = "auto"
 ) -> int:
     """Write the merged model, and return its number of tensors. Everything but the weights is the first model's."""

@@ -10,7 +10,7 @@ from burnish.models.precision import in_float32
 # Relative to the largest output. Rounding stays well below these; see docs/engine.md.
 FLOAT32_TOLERANCE = 5e-5
 HALF_TOLERANCE = 5e-2
-WITNESS_TOKENS = 128  # of a real row, on which two models are compared
+PROBE_TOKENS = 128  # of a real row, on which two models are compared
 
 
 @contextmanager

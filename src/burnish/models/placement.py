@@ -22,7 +22,7 @@ def block_prefixes(model: torch.nn.Module) -> list[str]:
     return [] if blocks is None else [f"{names[blocks]}.{index}." for index in range(len(blocks))]
 
 
-def twin(model: PreTrainedModel) -> PreTrainedModel:
+def shallow_copy(model: PreTrainedModel) -> PreTrainedModel:
     """A copy of an unplaced model. It shares the weights until either is placed."""
     return copy.deepcopy(model, {id(weight): torch.nn.Parameter(weight.data) for weight in model.parameters()})
 

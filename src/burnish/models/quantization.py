@@ -5,7 +5,7 @@ import torch
 from burnish.errors import SettingError
 
 
-def quantise(block: torch.nn.Module, kind: str) -> None:
+def quantize_block(block: torch.nn.Module, kind: str) -> None:
     """Replace the block's frozen linear layers."""
     found = [
         (parent, name, layer)

@@ -38,7 +38,7 @@ _GENERATION = {
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}  # as YAML 1.1, which both tools read, has them
 
 
-class Import:
+class ConfigImport:
     def __init__(self, file: Path, workspace: Workspace, kind: str | None = None) -> None:
         self.file, self.workspace, self.keys = file, workspace, Keys(_read(file))
         self.is_axolotl = "base_model" in self.keys.left

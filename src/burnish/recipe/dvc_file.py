@@ -9,7 +9,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from burnish.kinds.stage import Product
-from burnish.recipe.graph import Graph, Step
+from burnish.recipe.graph import Graph, Job
 from burnish.recipe.loading import PLAN
 from burnish.recipe.pins import lock_file
 from burnish.recipe.references import template_deps
@@ -58,7 +58,7 @@ def _stages(graph: Graph) -> dict[str, dict[str, Any]]:
     return {name: _stage(step, name in side_effects) for name, step in graph.steps.items()}
 
 
-def _stage(step: Step, has_side_effects: bool) -> dict[str, Any]:
+def _stage(step: Job, has_side_effects: bool) -> dict[str, Any]:
     metrics = f"{step.spec.folder}/metrics.json"
     # An output that persists keeps a stage out of DVC's run cache. A receipt must also outlast a failure.
     kept = Product.release.output if step.stage.product() is Product.release else "manifest.json"

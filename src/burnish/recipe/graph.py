@@ -26,7 +26,7 @@ def outputs_of(stage: Stage) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Step:
+class Job:
     spec: Spec
     stage: Stage
     resources: Resources
@@ -50,7 +50,7 @@ class Step:
 @dataclass(frozen=True)
 class Graph:
     recipe: Recipe
-    steps: dict[str, Step]  # each after those that it needs
+    steps: dict[str, Job]  # each after those that it needs
     hub_references: list[HubReference]
 
     def upstream(self, names: Iterable[str]) -> list[str]:
@@ -61,7 +61,7 @@ class Graph:
                 wanted.update(self.steps[name].needs)
         return [name for name in self.steps if name in wanted]
 
-    def frozen_models(self) -> list[Step]:
+    def frozen_models(self) -> list[Job]:
         """Return the frozen steps whose models hold the recipe's chat format as it was when they were trained."""
         frozen = (step for step in self.steps.values() if step.is_frozen and step.stage.uses_chat)
         return [step for step in frozen if step.stage.product() is Product.model]
@@ -78,7 +78,7 @@ class Graph:
             if name in after and (step.stage.product() is Product.release or not step.stage.uses_device)
         ]
 
-    def _reads_receipt(self, step: Step) -> bool:
+    def _reads_receipt(self, step: Job) -> bool:
         """Return whether the step's deps hold a receipt or its folder, as when one recipe deploys another's release."""
         root, receipt = self.recipe.workspace.root, Product.release.output
         paths = (root / path for path in step.spec.deps)
@@ -116,7 +116,7 @@ class _Builder:
             with self.recipe.placing(name):
                 self.inputs[name] = {wanted.name: self.locate(name, wanted) for wanted in stage.inputs()}
                 stage.check_wiring(self.stages)
-        steps: dict[str, Step] = {}
+        steps: dict[str, Job] = {}
         for name in self._order():
             with self.recipe.placing(name):
                 steps |= {step.name: step for step in self._steps(name)}
@@ -168,9 +168,9 @@ class _Builder:
             self.lineages[stage] = list(dict.fromkeys([*behind, stage]))
         return self.lineages[stage]
 
-    def _steps(self, name: str) -> Iterator[Step]:
+    def _steps(self, name: str) -> Iterator[Job]:
         stage, folder = self.stages[name], stage_folder(self.recipe, name)
-        parts: dict[str, Step] = {}
+        parts: dict[str, Job] = {}
         for label, part in stage.parts().items():
             slug = re.sub(r"[^\w-]+", "_", label).strip("_")
             step = self._reading_step(name, f"{name}{PART_SEPARATOR}{slug}", f"{folder}/parts/{slug}", part)
@@ -188,7 +188,7 @@ class _Builder:
         deps += self._imports(plugins.source_files(self._plugin_uses(name, stage), self.recipe.workspace.root))
         yield self._step(name, name, folder, stage, inputs=inputs, deps=deps, plugins=origins)
 
-    def _reading_step(self, name: str, step: str, folder: str, stage: Stage) -> Step:
+    def _reading_step(self, name: str, step: str, folder: str, stage: Stage) -> Job:
         inputs = {wanted.name: self.inputs[name][wanted.name] for wanted in stage.inputs()}
         training_data: dict[str, Location] = {}
         files, stages, outputs = dict(stage.files()), {}, []
@@ -258,7 +258,7 @@ class _Builder:
                 data[found.stage] = found
         return data
 
-    def _step(self, name: str, step: str, folder: str, stage: Stage, **reads: object) -> Step:
+    def _step(self, name: str, step: str, folder: str, stage: Stage, **reads: object) -> Job:
         recipe, entry = self.recipe, self.recipe.entries[name]
         shared = {"seed": recipe.seed, "chat": recipe.chat, "trust_remote_code": recipe.trust_remote_code}
         spec = Spec.model_validate(
@@ -280,4 +280,4 @@ class _Builder:
         needs = [
             one.stage for found in spec.inputs.values() for one in found.chain() if one.stage and not entry.is_frozen
         ]
-        return Step(spec, stage, entry.resources, tuple(dict.fromkeys(needs)), entry.is_frozen)
+        return Job(spec, stage, entry.resources, tuple(dict.fromkeys(needs)), entry.is_frozen)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from burnish.errors import UserError
 from burnish.kinds.context import Location
 from burnish.kinds.stage import Product
-from burnish.recipe.graph import Graph, Step
+from burnish.recipe.graph import Graph, Job
 from burnish.recipe.loading import Recipe
 from burnish.recipe.spec import Spec
 from burnish.system.storage import digest
@@ -29,7 +29,7 @@ def beside(
     variant: Graph, main: Graph, current: Collection[str], hash_of: Callable[[str], str | None], nonce: str
 ) -> Graph:
     """`current` are the steps of `main` that are up to date. To share another would replace its outputs."""
-    placed: dict[str, Step] = {}
+    placed: dict[str, Job] = {}
     for name, step in variant.steps.items():
         is_release = step.stage.product() is Product.release
         # What follows a release acts on the world.
@@ -59,13 +59,13 @@ def beside(
     return replace(variant, steps={step.name: step for step in placed.values()})
 
 
-def _is_same(ours: Step, theirs: Step) -> bool:
+def _is_same(ours: Job, theirs: Job) -> bool:
     if ours.is_frozen:
         return (ours.spec.kind, ours.spec.settings) == (theirs.spec.kind, theirs.spec.settings)
     return ours.spec.data() == theirs.spec.data()
 
 
-def _reading(step: Step, variant: Graph, placed: dict[str, Step]) -> Spec:
+def _reading(step: Job, variant: Graph, placed: dict[str, Job]) -> Spec:
     """Its spec, with each input where it now is."""
     # A part's folder lies inside its stage's.
     folders = sorted(((variant.steps[name].spec.folder, one.spec.folder) for name, one in placed.items()), reverse=True)

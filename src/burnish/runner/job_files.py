@@ -12,7 +12,7 @@ from burnish.system.storage import is_locked
 
 
 @dataclass(frozen=True)
-class StepFiles:
+class JobFiles:
     workspace: Workspace
     recipe: str
     step: str
@@ -43,8 +43,8 @@ class StepFiles:
     def kept_checkpoints(self) -> Path:
         return self._under("checkpoints")
 
-    def work(self, fingerprint: str) -> "Work":
-        return Work(self._under("work") / fingerprint[:16])
+    def work(self, fingerprint: str) -> "WorkFolder":
+        return WorkFolder(self._under("work") / fingerprint[:16])
 
     def is_running(self) -> bool:
         return is_locked(self.lock)
@@ -59,7 +59,7 @@ class StepFiles:
 
 
 @dataclass(frozen=True)
-class Work:
+class WorkFolder:
     """One fingerprint's work. It outlives the stage until DVC has recorded the outputs."""
 
     folder: Path
@@ -91,9 +91,9 @@ class Work:
             arriving.rename(folder / name)
 
 
-def all_work(workspace: Workspace) -> list[tuple[StepFiles, Work]]:
+def all_work(workspace: Workspace) -> list[tuple[JobFiles, WorkFolder]]:
     folders = (workspace.state / "work").glob("*/*/*")
-    return [(StepFiles(workspace, *folder.parts[-3:-1]), Work(folder)) for folder in folders]
+    return [(JobFiles(workspace, *folder.parts[-3:-1]), WorkFolder(folder)) for folder in folders]
 
 
 def drop_recorded_work(workspace: Workspace) -> None:

@@ -104,14 +104,14 @@ _EVENTS = {"promoted": "promotion", "refused": "refusal"}
 
 
 @dataclass(frozen=True)
-class News:
+class HookEvent:
     event: str
     text: str
     facts: dict[str, Any] = field(default_factory=dict)
     untold: Path | None = None  # deleted once the hooks have heard
 
 
-def mark_untold(workspace: Workspace, run_uid: str) -> None:
+def mark_pending(workspace: Workspace, run_uid: str) -> None:
     """Note that a verdict was reached here. One that was pulled from another clone has been announced there."""
     write_text(_untold(workspace, run_uid), "")
 
@@ -120,7 +120,7 @@ def _untold(workspace: Workspace, run_uid: str) -> Path:
     return workspace.state / "untold" / run_uid
 
 
-def untold_verdicts(graph: Graph) -> Iterator[News]:
+def pending_verdicts(graph: Graph) -> Iterator[HookEvent]:
     """From the receipts, so that one which a kill kept from the hooks reaches them with the next run."""
     workspace = graph.recipe.workspace
     for step in (step for step in graph.steps.values() if step.stage.product() is Product.release):
@@ -132,10 +132,10 @@ def untold_verdicts(graph: Graph) -> Iterator[News]:
             untold = _untold(workspace, manifest["run_uid"])
             if receipt.get("outcome") in _EVENTS and untold.exists():
                 facts = {name: receipt[name] for name in ("name", "version", "candidate")}
-                yield News(_EVENTS[receipt["outcome"]], f"{graph.recipe.name}: {receipt['summary']}", facts, untold)
+                yield HookEvent(_EVENTS[receipt["outcome"]], f"{graph.recipe.name}: {receipt['summary']}", facts, untold)
 
 
-def tell(news: list[News], hooks: Hooks, workspace: Workspace, recipe: str, say: Callable[[str], None]) -> bool:
+def dispatch(news: list[HookEvent], hooks: Hooks, workspace: Workspace, recipe: str, say: Callable[[str], None]) -> bool:
     """Whether a hook failed. That is news too."""
     has_failed = False
     for one in news:
@@ -143,7 +143,7 @@ def tell(news: list[News], hooks: Hooks, workspace: Workspace, recipe: str, say:
             say(fault)
             has_failed = True
             if one.event != "failure":
-                news.append(News("failure", f"{recipe}: {fault}"))
+                news.append(HookEvent("failure", f"{recipe}: {fault}"))
         if one.untold:
             one.untold.unlink(missing_ok=True)
     return has_failed

@@ -12,17 +12,17 @@ from burnish.engine.attention import Attend, Kernel, Rule, TreeLayout, allowed, 
 from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.shared_prefix import SharedPrefix
 from burnish.sampling.generation import Generation
-from burnish.sampling.prompt_lookup import Drafts
-from burnish.sampling.token_sampling import Answer, extend
+from burnish.sampling.prompt_lookup import PromptLookup
+from burnish.sampling.token_sampling import ActiveRequest, sample_next_tokens
 
 States = tuple[torch.Tensor, ...]  # a layer's keys and values
 # The answers that have the same prompt and the same tokens so far. They share a row of the cache until they part.
-Thread = list[Answer]
+Thread = list[ActiveRequest]
 # A pass over this many tokens takes hardly longer than over one, since reading the weights sets its pace.
 _SPARE_TOKENS, _LONGEST_DRAFT = 16, 4
 
 
-def trunk_length(answers: Sequence[Answer]) -> int:
+def trunk_length(answers: Sequence[ActiveRequest]) -> int:
     """How many tokens start every prompt. Each prompt keeps one of its own, from which its answer starts."""
     return len(commonprefix([list(answer.prompt[:-1]) for answer in answers]))  # noqa: RUF071
 
@@ -36,9 +36,9 @@ class Decoder:
         self.engine, self.generation, self.stop_ids = engine, generation, stop_ids
         self.cache = _Cache(rows, trunk, engine.model.device)
         self.threads: list[Thread] = []  # thread i owns row i of the cache
-        self.drafts = Drafts()
+        self.drafts = PromptLookup()
 
-    def steps(self, answers: list[Answer]) -> Iterator[None]:
+    def steps(self, answers: list[ActiveRequest]) -> Iterator[None]:
         waiting = deque(sorted(answers, key=lambda answer: list(answer.prompt)))
         while waiting or self.threads:
             # Each answer has a row kept for it, since each may go its own way.
@@ -51,7 +51,7 @@ class Decoder:
             self._regroup()
             yield
 
-    def _prefill(self, answers: list[Answer]) -> None:
+    def _prefill(self, answers: list[ActiveRequest]) -> None:
         threads = [list(same) for _, same in groupby(answers, lambda answer: list(answer.prompt))]
         tree = PrefixTree.of([np.array(thread[0].prompt) for thread in threads])
         layout = _Prompts(self.cache, tree, len(self.threads))
@@ -73,7 +73,7 @@ class Decoder:
             if rows := [row for row in rows if _all_picked(self.threads[row], tokens[row, column])]:
                 self._extend([self.threads[row] for row in rows], logits[rows, column])
 
-    def _with_drafts(self, leads: list[Answer]) -> np.ndarray:
+    def _with_drafts(self, leads: list[ActiveRequest]) -> np.ndarray:
         """[threads, width]: each one's last token, and guesses at the next where the pass has room for them."""
         room = min(_LONGEST_DRAFT, _SPARE_TOKENS // len(leads) - 1, *(one.budget - len(one.tokens) for one in leads))
         drafts = [self.drafts.after([*one.prompt, *one.tokens], room) if room > 0 else [] for one in leads]
@@ -86,7 +86,7 @@ class Decoder:
         answers = [answer for thread in threads for answer in thread]
         if len(answers) > len(threads):
             logits = logits[[row for row, thread in enumerate(threads) for _ in thread]]
-        extend(answers, logits, self.generation, self.stop_ids)
+        sample_next_tokens(answers, logits, self.generation, self.stop_ids)
 
     def _regroup(self) -> None:
         """Split threads whose answers have parted and drop finished ones, moving as few rows as can be."""

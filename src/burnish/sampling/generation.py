@@ -22,7 +22,7 @@ class Generation(Settings):
         return self if self.temperature is not None else self.model_copy(update={"temperature": temperature})
 
 
-class Request(NamedTuple):
+class SampleRequest(NamedTuple):
     """One answer to make. It has its own seed, so that it does not depend on what it is batched with."""
 
     prompt: Sequence[int]
@@ -36,7 +36,7 @@ Finished = Callable[[int, list[int]], None]
 class Sampler(Protocol):
     def __call__(
         self,
-        requests: Sequence[Request],
+        requests: Sequence[SampleRequest],
         generation: Generation,
         finished: Finished = ...,
     ) -> list[list[int]]:

@@ -14,7 +14,7 @@ _USUAL_ROWS = 16
 
 
 @contextmanager
-def repacked(model: torch.nn.Module) -> Iterator[None]:
+def packed_weights(model: torch.nn.Module) -> Iterator[None]:
     """For passes without gradients, during which the weights stay as they are."""
     layers = [
         layer

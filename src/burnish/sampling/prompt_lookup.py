@@ -6,7 +6,7 @@ from collections.abc import Sequence
 _LONGEST_MATCH, _ANSWERS_REMEMBERED = 3, 32
 
 
-class Drafts:
+class PromptLookup:
     """Tokens stand as characters, since searching text is fast."""
 
     def __init__(self) -> None:

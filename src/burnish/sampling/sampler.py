@@ -9,7 +9,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from burnish.core.reporter import Reporter
 from burnish.data.tokenization.encoder import Encoder
-from burnish.engine.probe import accelerate
+from burnish.engine.probe import try_attach_engine
 from burnish.engine.shared_prefix import SharedPrefix
 from burnish.errors import UserError
 from burnish.models.hardware import Hardware, free_memory
@@ -17,8 +17,8 @@ from burnish.models.loading import context_length, fit_to_tokenizer, load_model
 from burnish.models.outputs import evaluating
 from burnish.models.source import ModelSource
 from burnish.sampling.decoder import Decoder, trunk_length
-from burnish.sampling.generation import Finished, Generation, Request
-from burnish.sampling.token_sampling import Answer, extend
+from burnish.sampling.generation import Finished, Generation, SampleRequest
+from burnish.sampling.token_sampling import ActiveRequest, sample_next_tokens
 
 MAX_ROWS = 128
 
@@ -34,11 +34,11 @@ class BuiltinSampler:
     @torch.no_grad()
     def __call__(
         self,
-        requests: Sequence[Request],
+        requests: Sequence[SampleRequest],
         generation: Generation,
         finished: Finished = lambda *_: None,
     ) -> list[list[int]]:
-        answers = [Answer(request, self._budget(request, generation)) for request in requests]
+        answers = [ActiveRequest(request, self._budget(request, generation)) for request in requests]
         if not answers:
             return []
         trunk = trunk_length(answers) if self.engine else 0
@@ -56,7 +56,7 @@ class BuiltinSampler:
                     finished(index, pending.pop(index).tokens)
         return [answer.tokens for answer in answers]
 
-    def _budget(self, request: Request, generation: Generation) -> int:
+    def _budget(self, request: SampleRequest, generation: Generation) -> int:
         limit = context_length(self.model.config)
         if limit is None:
             return generation.max_new_tokens
@@ -67,9 +67,9 @@ class BuiltinSampler:
             )
         return min(generation.max_new_tokens, limit - len(request.prompt))
 
-    def _generate(self, answers: list[Answer], generation: Generation, rows: int) -> Iterator[None]:
+    def _generate(self, answers: list[ActiveRequest], generation: Generation, rows: int) -> Iterator[None]:
         # Prompts of one length need no padding, which some recurrent layers get wrong.
-        by_length: dict[int, list[Answer]] = {}
+        by_length: dict[int, list[ActiveRequest]] = {}
         for answer in answers:
             by_length.setdefault(len(answer.prompt), []).append(answer)
         for group in by_length.values():
@@ -77,11 +77,11 @@ class BuiltinSampler:
                 self._generate_batch(group[start : start + rows], generation)
                 yield
 
-    def _generate_batch(self, answers: list[Answer], generation: Generation) -> None:
+    def _generate_batch(self, answers: list[ActiveRequest], generation: Generation) -> None:
         def force_our_pick(_input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             live = [row for row, answer in enumerate(answers) if not answer.done]
             if live:
-                extend([answers[row] for row in live], scores[live], generation, self.stop_ids)
+                sample_next_tokens([answers[row] for row in live], scores[live], generation, self.stop_ids)
             picked = torch.tensor([[answer.tokens[-1]] for answer in answers], device=scores.device)
             return torch.full_like(scores, -torch.inf).scatter(1, picked, 0)
 
@@ -118,5 +118,5 @@ def load_sampler(
 ) -> BuiltinSampler:
     model = load_model(source, "language", hardware.dtype, hardware.device)
     fit_to_tokenizer(model, encoder)
-    engine = accelerate(model, reporter) if shared_prefix else None
+    engine = try_attach_engine(model, reporter) if shared_prefix else None
     return BuiltinSampler(model, engine, encoder.stop_ids, hardware.cached_tokens)

@@ -7,13 +7,13 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from burnish.errors import BurnishError
-from burnish.sampling.generation import Generation, Request
+from burnish.sampling.generation import Generation, SampleRequest
 
 
-class Answer:
+class ActiveRequest:
     """A request being answered."""
 
-    def __init__(self, request: Request, budget: int) -> None:
+    def __init__(self, request: SampleRequest, budget: int) -> None:
         self.prompt = request.prompt
         self.budget = budget
         self.random = np.random.default_rng(list(request.seed))
@@ -21,14 +21,14 @@ class Answer:
         self.done = False
 
 
-def extend(answers: Sequence[Answer], logits: torch.Tensor, generation: Generation, stop_ids: Collection[int]) -> None:
+def sample_next_tokens(answers: Sequence[ActiveRequest], logits: torch.Tensor, generation: Generation, stop_ids: Collection[int]) -> None:
     """Add a token to each answer from its row of `logits`."""
     for answer, token in zip(answers, _pick(answers, logits.float(), generation), strict=True):
         answer.tokens.append(token)
         answer.done = token in stop_ids or len(answer.tokens) >= answer.budget
 
 
-def _pick(answers: Sequence[Answer], logits: torch.Tensor, generation: Generation) -> list[int]:
+def _pick(answers: Sequence[ActiveRequest], logits: torch.Tensor, generation: Generation) -> list[int]:
     if (penalty := generation.repetition_penalty) != 1:
         logits = logits.clone()
         for row, answer in zip(logits, answers, strict=True):

@@ -12,35 +12,35 @@ from burnish.data.records import normalise
 from burnish.scoring.maths import same_result
 from burnish.scoring.tool_calls import calls_in
 
-Completion = list[dict[str, Any]]
+CompletionMessages = list[dict[str, Any]]
 Field = tuple[tuple[str, ...], str]
 
 
-def exact_match(completions: list[Completion], solution: list[Any], **_: Any) -> list[float]:
+def exact_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
     """1 if the answer is the solution, apart from space at either end."""
     return [
         float(_text(answer) == _solution_text(wanted)) for answer, wanted in zip(completions, solution, strict=True)
     ]
 
 
-def normalised_match(completions: list[Completion], solution: list[Any], **_: Any) -> list[float]:
+def normalised_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
     """1 if the answer is the solution, apart from case, spacing, punctuation and English articles."""
     pairs = zip(completions, solution, strict=True)
     return [float(_bare_words(_text(answer)) == _bare_words(_solution_text(wanted))) for answer, wanted in pairs]
 
 
-def regex(completions: list[Completion], *, pattern: str, **_: Any) -> list[float]:
+def regex(completions: list[CompletionMessages], *, pattern: str, **_: Any) -> list[float]:
     """1 if the pattern is found in the answer."""
     compiled = re.compile(pattern)
     return [float(bool(compiled.search(_text(answer)))) for answer in completions]
 
 
-def json_valid(completions: list[Completion], **_: Any) -> list[float]:
+def json_valid(completions: list[CompletionMessages], **_: Any) -> list[float]:
     """1 if the answer is JSON alone."""
     return _compare_json(completions, [{}] * len(completions), lambda *_: 1)
 
 
-def json_schema(completions: list[Completion], *, schema: Any, **_: Any) -> list[float]:
+def json_schema(completions: list[CompletionMessages], *, schema: Any, **_: Any) -> list[float]:
     """1 if the answer is JSON alone and meets the schema, which may be given as a file."""
     from jsonschema import Draft202012Validator, SchemaError, validators
     from referencing import Registry
@@ -56,12 +56,12 @@ def json_schema(completions: list[Completion], *, schema: Any, **_: Any) -> list
     return _compare_json(completions, [{}] * len(completions), lambda ours, _: validator.is_valid(ours))
 
 
-def json_match(completions: list[Completion], solution: list[Any], **_: Any) -> list[float]:
+def json_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
     """1 if the answer is JSON alone and equals the solution, in any order of keys."""
     return _compare_json(completions, solution, lambda ours, wanted: _canonical(ours) == _canonical(wanted))
 
 
-def json_fields(completions: list[Completion], solution: list[Any], **_: Any) -> list[float]:
+def json_fields(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
     """F1 over fields. A field is a path of keys with its value, and each item of a list counts as one."""
 
     def f1(ours: Any, wanted: Any) -> float:
@@ -72,7 +72,7 @@ def json_fields(completions: list[Completion], solution: list[Any], **_: Any) ->
 
 
 def tool_call_match(
-    completions: list[Completion], solution: list[Any], solution_calls: list[Any] | None = None, **_: Any
+    completions: list[CompletionMessages], solution: list[Any], solution_calls: list[Any] | None = None, **_: Any
 ) -> list[float]:
     """1 if the answer makes the solution's tool calls and no others, in any order."""
 
@@ -83,13 +83,13 @@ def tool_call_match(
     return [float(calls(_text(answer)) == calls(_solution_text(made or wanted))) for answer, wanted, made in rows]
 
 
-def math_match(completions: list[Completion], solution: list[Any], **_: Any) -> list[float]:
+def math_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
     """1 if the final results are equal. Either side may mark its own as `#### n` or `\\boxed{n}`."""
     pairs = zip(completions, solution, strict=True)
     return [float(same_result(_text(answer), _solution_text(wanted))) for answer, wanted in pairs]
 
 
-def think_format(completions: list[Completion], **_: Any) -> list[float]:
+def think_format(completions: list[CompletionMessages], **_: Any) -> list[float]:
     """1 if the answer opens with one `<think>` block."""
     from trl.rewards import think_format_reward
 
@@ -114,7 +114,7 @@ _ALL: tuple[Callable[..., list[float]], ...] = (
 BUILTINS = {reward.__name__: reward for reward in _ALL}
 
 
-def _text(completion: Completion) -> str:
+def _text(completion: CompletionMessages) -> str:
     return completion[-1]["content"].strip()
 
 
@@ -133,7 +133,7 @@ def _solution_text(solution: Any) -> str:
 
 
 def _compare_json(
-    completions: list[Completion], solutions: list[Any], compare: Callable[[Any, Any], float]
+    completions: list[CompletionMessages], solutions: list[Any], compare: Callable[[Any, Any], float]
 ) -> list[float]:
     scores = []
     for completion, solution in zip(completions, solutions, strict=True):

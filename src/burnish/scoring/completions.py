@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from burnish.core.reporter import Reporter
 from burnish.core.watch import Watch
-from burnish.core.world import Team
-from burnish.data.records import Record, as_view, extra_columns, prompt_key
+from burnish.core.world import World
+from burnish.data.records import Record, convert_record, extra_columns, prompt_key
 from burnish.data.tokenization.encoder import Encoder, Unencodable
 from burnish.errors import UserError
-from burnish.sampling.generation import Generation, Request, Sampler
-from burnish.scoring.functions import Attempt
+from burnish.sampling.generation import Generation, SampleRequest, Sampler
+from burnish.scoring.functions import Rollout
 from burnish.scoring.memo import Memo
 from burnish.scoring.scorer import Score
 from burnish.system.storage import digest
@@ -33,7 +33,7 @@ def encode_prompts(
     prompts = []
     dropped: Counter[str] = Counter()
     for record in records:
-        (row,) = as_view(record, "prompts")
+        (row,) = convert_record(record, "prompts")
         try:
             token_ids = encoder.prompt(row)
             if context_length is not None and len(token_ids) >= context_length:
@@ -49,7 +49,7 @@ def encode_prompts(
     return prompts
 
 
-def answer_all(
+def generate_rollouts(
     prompts: Sequence[Prompt],
     answers_each: int,
     sampler: Sampler,
@@ -59,8 +59,8 @@ def answer_all(
     kept: Path,
     reporter: Reporter,
     watch: Watch,
-    team: Team | None = None,
-) -> Iterator[list[Attempt]]:
+    team: World | None = None,
+) -> Iterator[list[Rollout]]:
     """The answers in order, a chunk of whole prompts at a time. `kept` is for this model and `generation` alone."""
     asked = [prompt for prompt in prompts for _ in range(answers_each)]
     # Rows with one prompt get different answers, and a row's seed does not depend on the rows around it.
@@ -68,7 +68,7 @@ def answer_all(
     requests = []
     for row, token_ids in asked:
         repeats[key := prompt_key(row)] += 1
-        requests.append(Request(token_ids, (seed, key, repeats[key])))
+        requests.append(SampleRequest(token_ids, (seed, key, repeats[key])))
     memo, keys = Memo(kept / "answers.jsonl"), [digest(*request)[:32] for request in requests]
     answers = {index: memo.known[key] for index, key in enumerate(keys) if key in memo.known}
     if answers:
@@ -85,16 +85,16 @@ def answer_all(
         sampler([requests[index] for index in wanted], generation, partial(finished, wanted))
         return [answers[index] for index in own]
 
-    ranks, known = team or Team(), len(answers)
+    ranks, known = team or World(), len(answers)
     size = max(1, ANSWERS_AT_ONCE // answers_each) * answers_each * ranks.size
     for start in range(0, len(asked), size):
         chunk = range(start, min(len(asked), start + size))
         found = ranks.share(chunk, answer, key=lambda index: index // answers_each)
         watch.check_inputs()
-        yield [Attempt(asked[index].row, encoder.answer(ids), ids) for index, ids in zip(chunk, found, strict=True)]
+        yield [Rollout(asked[index].row, encoder.answer(ids), ids) for index, ids in zip(chunk, found, strict=True)]
 
 
-def answer_row(attempt: Attempt, score: Score) -> dict[str, Any]:
+def rollout_row(attempt: Rollout, score: Score) -> dict[str, Any]:
     """A line of a stage's answers.jsonl."""
     return {
         "prompt": attempt.row["prompt"],

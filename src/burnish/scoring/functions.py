@@ -27,7 +27,7 @@ class _Hung(BaseException):
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Rollout:
     """One answer to one prompt."""
 
     row: Record
@@ -63,7 +63,7 @@ class FunctionReward:
         self._parameters = inspect.signature(self.function).parameters
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
 
-    def __call__(self, attempts: Sequence[Attempt], extras: dict[str, Any]) -> list[float | None]:
+    def __call__(self, attempts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
         try:
             return self._call(attempts, extras)
         except AnswerTimeout:
@@ -86,8 +86,8 @@ class FunctionReward:
             return
         reads_calls = "solution_calls" in self._parameters
         texts = [str((reads_calls and row.get("solution_calls")) or row["solution"]) for row in rows]
-        right = self([Attempt(row, text, tokens(text)) for row, text in zip(rows, texts, strict=True)], extras)
-        junk = self([Attempt(row, _JUNK, tokens(_JUNK)) for row in rows], extras)
+        right = self([Rollout(row, text, tokens(text)) for row, text in zip(rows, texts, strict=True)], extras)
+        junk = self([Rollout(row, _JUNK, tokens(_JUNK)) for row in rows], extras)
         if not any(a is not None and (b is None or a > b) for a, b in zip(right, junk, strict=True)):
             raise UserError(
                 f"The reward {self.reward.name} does not score a row's own solution above junk, in any of "
@@ -96,7 +96,7 @@ class FunctionReward:
                 "look unlike its solution, give the reward `self_test: false`."
             )
 
-    def _alone(self, attempt: Attempt, extras: dict[str, Any]) -> float | None:
+    def _alone(self, attempt: Rollout, extras: dict[str, Any]) -> float | None:
         try:
             return self._call([attempt], extras)[0]
         except AnswerTimeout:
@@ -108,7 +108,7 @@ class FunctionReward:
                 f"to {describe(attempt.row)}."
             ) from fault
 
-    def _call(self, attempts: Sequence[Attempt], extras: dict[str, Any]) -> list[float | None]:
+    def _call(self, attempts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
         arguments: dict[str, Any] = {name: [attempt.row.get(name) for attempt in attempts] for name in self.columns}
         arguments |= extras | self.reward.args
         arguments["prompts"] = [[dict(turn) for turn in attempt.row["prompt"]] for attempt in attempts]

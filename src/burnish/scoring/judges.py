@@ -11,7 +11,7 @@ import httpx
 
 from burnish.data.records import Message, answer_text
 from burnish.errors import BurnishError, SettingError
-from burnish.scoring.functions import Attempt
+from burnish.scoring.functions import Rollout
 from burnish.scoring.memo import Memo
 from burnish.scoring.settings import Judge
 from burnish.system.retries import with_retries
@@ -20,7 +20,7 @@ from burnish.system.storage import digest
 # The replies to questions, in order. The number says how many times they have been asked before.
 Ask = Callable[[list[str], int], Iterable[str]]
 # For each pair, the first answer's share of the verdict. None if there is none.
-Referee = Callable[[list[tuple[Attempt, Attempt]]], list[float | None]]
+PairwiseJudge = Callable[[list[tuple[Rollout, Rollout]]], list[float | None]]
 
 _QUESTION = """Compare two answers to the same conversation. {criteria} Neither their order nor their length matters.
 
@@ -41,13 +41,13 @@ _SHARE_OF_A = {"A": 1.0, "B": 0.0, "C": 0.5}
 _AT_ONCE, _SECONDS = 8, 300
 
 
-class Duel(NamedTuple):
+class CompletionPair(NamedTuple):
     prompt: list[Message]
     ours: str
     theirs: str
 
 
-def wins(duels: Sequence[Duel], judge: Judge, ask: Ask, memo: Memo) -> list[float | None]:
+def wins(duels: Sequence[CompletionPair], judge: Judge, ask: Ask, memo: Memo) -> list[float | None]:
     """Our share of each duel over both orders. One verdict alone would carry the judge's taste for a position."""
     orders = [
         (_question(judge, one, one.ours, one.theirs), _question(judge, one, one.theirs, one.ours)) for one in duels
@@ -68,7 +68,7 @@ def read_verdict(reply: str) -> float | None:
     return _SHARE_OF_A[letters.pop()] if len(letters) == 1 else None
 
 
-def _question(judge: Judge, duel: Duel, a: str, b: str) -> str:
+def _question(judge: Judge, duel: CompletionPair, a: str, b: str) -> str:
     conversation = "\n".join(f"{turn['role']}: {answer_text(turn)}" for turn in duel.prompt)
     return _QUESTION.format(criteria=judge.criteria, conversation=conversation, a=a, b=b)
 

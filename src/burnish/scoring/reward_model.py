@@ -8,21 +8,21 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from burnish.core.reporter import Reporter
-from burnish.core.world import Team
+from burnish.core.world import World
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Unencodable
 from burnish.engine.positions import token_scores
-from burnish.engine.probe import accelerate
+from burnish.engine.probe import try_attach_engine
 from burnish.errors import BurnishError
 from burnish.models.hardware import Hardware
 from burnish.models.loading import context_length, fit_to_tokenizer, load_encoder, load_model
 from burnish.models.source import ModelSource
-from burnish.scoring.functions import Attempt
+from burnish.scoring.functions import Rollout
 
 # In the config of a process reward model.
 SCORES_STEPS = "scores_steps"
 # Tokens, and for such a model where its steps end.
-Encoded = tuple[tuple[int, ...], tuple[int, ...]]
+TokenizedConversation = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class ModelReward:
@@ -35,24 +35,24 @@ class ModelReward:
         hardware: Hardware,
         shared_prefix: bool,
         reporter: Reporter,
-        team: Team | None = None,
+        team: World | None = None,
     ) -> None:
-        self.source, self.batch_tokens, self.team = source, 2 * hardware.batch_tokens, team or Team()
+        self.source, self.batch_tokens, self.team = source, 2 * hardware.batch_tokens, team or World()
         self.encoder = load_encoder(source, ChatFormat(system=system))
         self.model = load_model(source, "score", hardware.dtype, hardware.device)
         fit_to_tokenizer(self.model, self.encoder)
         self.scores_steps = getattr(self.model.config, SCORES_STEPS, False)
-        if shared_prefix and (engine := accelerate(self.model, reporter)) and self.scores_steps:
+        if shared_prefix and (engine := try_attach_engine(self.model, reporter)) and self.scores_steps:
             engine.reads_last_token = False
 
-    def __call__(self, attempts: Sequence[Attempt], extras: dict[str, Any]) -> list[float | None]:
+    def __call__(self, attempts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
         """An answer that the model cannot read whole is left unscored."""
         encoded = [self._tokens(attempt) for attempt in attempts]
         distinct = sorted({one for one in encoded if one is not None})
         scores = dict(zip(distinct, self.team.share(distinct, self._scores), strict=True))
         return [None if one is None else scores[one] for one in encoded]
 
-    def _scores(self, distinct: Sequence[Encoded]) -> list[float]:
+    def _scores(self, distinct: Sequence[TokenizedConversation]) -> list[float]:
         rows, scores = max(1, self.batch_tokens // max(len(ids) for ids, _ in distinct)), []
         for start in range(0, len(distinct), rows):
             batch = distinct[start : start + rows]
@@ -62,7 +62,7 @@ class ModelReward:
             scores += values.tolist()
         return scores
 
-    def _tokens(self, attempt: Attempt) -> Encoded | None:
+    def _tokens(self, attempt: Rollout) -> TokenizedConversation | None:
         row, ends = attempt.row, list[int]()
         try:
             if self.scores_steps:
@@ -74,7 +74,7 @@ class ModelReward:
         return (tuple(ids), tuple(ends)) if len(ids) <= (context_length(self.model.config) or len(ids)) else None
 
     @torch.no_grad()
-    def _worst_steps(self, batch: Sequence[Encoded]) -> torch.Tensor:
+    def _worst_steps(self, batch: Sequence[TokenizedConversation]) -> torch.Tensor:
         """The least of the steps' probabilities of being right."""
         scores = token_scores(self.model, *_padded(self.model, [ids for ids, _ in batch]))
         return torch.stack([row[list(ends)].min() for row, (_, ends) in zip(scores, batch, strict=True)]).sigmoid()

@@ -8,17 +8,17 @@ from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
 from burnish.core.reporter import Reporter
-from burnish.core.world import Team
+from burnish.core.world import World
 from burnish.data.records import Record
 from burnish.errors import UserError, suggest
-from burnish.scoring.functions import Attempt, FunctionReward, columns_of
+from burnish.scoring.functions import Rollout, FunctionReward, columns_of
 from burnish.scoring.settings import Reward
 
 
-class Judge(Protocol):
+class RewardFunction(Protocol):
     timeouts: int
 
-    def __call__(self, attempts: Sequence[Attempt], extras: dict[str, Any]) -> list[float | None]: ...
+    def __call__(self, attempts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]: ...
 
 
 class Score(NamedTuple):
@@ -35,10 +35,10 @@ class Scorer:
         rows: Sequence[Record],
         root: Path,
         timeout: float,
-        reward_model: Callable[[str], Judge],
-        team: Team | None = None,
+        reward_model: Callable[[str], RewardFunction],
+        team: World | None = None,
     ) -> None:
-        self._team = team or Team()
+        self._team = team or World()
         self.rewards, self._rows, self._setting = rewards, rows, (root, timeout)
         columns = columns_of(rows)
         for reward in rewards:
@@ -49,7 +49,7 @@ class Scorer:
                 )
             if not any(applies(reward, row) for row in rows):
                 raise UserError(f"The reward {reward.metric} applies to no row: none has {reward.when}.")
-        self._judges: list[Judge] = [
+        self._judges: list[RewardFunction] = [
             reward_model(reward.model) if reward.model else FunctionReward(reward, root, columns, timeout)
             for reward in rewards
         ]
@@ -73,7 +73,7 @@ class Scorer:
                 judge.self_test([row for row in self._rows if applies(reward, row)], tokens, self.extras)
         self._logged.clear()
 
-    def __call__(self, attempts: Sequence[Attempt]) -> list[Score]:
+    def __call__(self, attempts: Sequence[Rollout]) -> list[Score]:
         parts: list[dict[str, float | None]] = [{} for _ in attempts]
         for reward, judge in zip(self.rewards, self._judges, strict=True):
             chosen = [index for index, attempt in enumerate(attempts) if applies(reward, attempt.row)]

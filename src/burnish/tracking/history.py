@@ -13,7 +13,7 @@ from burnish.metrics.measurement import ANSWERS, SCORES, Measurement, read_measu
 from burnish.system.storage import read_json, write_bytes, write_json
 
 
-class StepRecord(BaseModel):
+class JobRecord(BaseModel):
     stage: str
     product: str
     folder: str
@@ -39,7 +39,7 @@ class RunRecord(BaseModel):
     error: str | None = None
     code: dict[str, str] = Field(default_factory=dict)  # the hash of each of the user's files that is kept
     settings: dict[str, Any] = Field(default_factory=dict)  # those that are not defaults, flat
-    steps: dict[str, StepRecord] = Field(default_factory=dict)
+    steps: dict[str, JobRecord] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -14,22 +14,22 @@ from burnish.engine.prefix_tree import in_tree_order, shared_length
 
 Batch = dict[str, Any]
 # The sequences that must stay together: a row, or the two sides of a pair.
-Unit = Sequence[np.ndarray]
+Example = Sequence[np.ndarray]
 
 
 @dataclass
-class Splitter:
+class MicroBatcher:
     max_units: int | None  # the recipe's `micro_batch`, which overrides `max_tokens`
     max_tokens: int
     shares_prefixes: bool = True
 
-    def cut(self, units: Sequence[Unit]) -> list[list[int]]:
+    def cut(self, units: Sequence[Example]) -> list[list[int]]:
         order = [index for index, _ in in_tree_order([unit[0] for unit in units])]
         if self.max_units is not None:
             return [order[start : start + self.max_units] for start in range(0, len(order), self.max_units)]
         return [order[start:stop] for start, stop in pairwise(self._bounds([units[index] for index in order]))]
 
-    def _bounds(self, units: Sequence[Unit]) -> list[int]:
+    def _bounds(self, units: Sequence[Example]) -> list[int]:
         """Where to cut so that the fewest tokens are computed again, by dynamic programming from the end."""
         if not units:
             return []
@@ -53,7 +53,7 @@ class Splitter:
         return bounds
 
 
-def deal(units: Sequence[Unit], hands: int) -> list[list[int]]:
+def partition(units: Sequence[Example], hands: int) -> list[list[int]]:
     """Stretches of the tree's order with about as many distinct tokens each. With few units, some are empty."""
     sequences, sides = [sequence for unit in units for sequence in unit], len(units[0])
     costs = np.zeros(len(units))
@@ -81,7 +81,7 @@ class _Overlaps:
         return np.concatenate(runs)[self.ranks]
 
 
-def units_of(input_ids: torch.Tensor, attention_mask: torch.Tensor, sides: int) -> list[Unit]:
+def examples_of(input_ids: torch.Tensor, attention_mask: torch.Tensor, sides: int) -> list[Example]:
     """TRL lays pairs out as all the chosen rows, then all the rejected."""
     rows = [ids[mask] for ids, mask in zip(input_ids.cpu().numpy(), attention_mask.bool().cpu().numpy(), strict=True)]
     count = len(rows) // sides
@@ -105,13 +105,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)
 
 
-def answer_units(batch: Batch) -> list[Unit]:
+def rollout_examples(batch: Batch) -> list[Example]:
     """TRL's online trainers keep prompts and answers apart."""
     ids, mask = (torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
-    return units_of(ids, mask, 1)
+    return examples_of(ids, mask, 1)
 
 
-class ByPrompt(Sampler[int]):
+class PromptGroupedSampler(Sampler[int]):
     """Each epoch shuffles the prompts, and the rows of each."""
 
     def __init__(self, keys: Iterable[Hashable], seed: int) -> None:

@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 from burnish.errors import BurnishError
 from burnish.models.lazy_loading import load_mapped, weights_from_files
 from burnish.models.loading import fit_to_tokenizer
-from burnish.models.lora_merge import MergedWeights, merge, save_for_merging, with_adapter
+from burnish.models.lora_merge import MergedWeights, merge_lora, save_for_merging, with_adapter
 from burnish.models.outputs import HALF_TOLERANCE, distance, outputs_on
 from burnish.models.precision import rounded
 from burnish.models.rounding import round_on_load
@@ -30,14 +30,14 @@ from burnish.models.save_check import Expected, check_saved
 from burnish.models.saving import Weights, WeightSource, save_adapter, save_model
 from burnish.models.weight_files import stored_dtype
 from burnish.training.distributed.state_dict import whole
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 T = TypeVar("T")
 _NO_MORE_WEIGHTS = ""  # the first rank sends this in place of a weight's name when it has finished
 
 
-class Results:
-    def __init__(self, trainer: Adapter) -> None:
+class ModelExporter:
+    def __init__(self, trainer: BaseTrainer) -> None:
         self.trainer, self.job = trainer, trainer.job
         self.trained = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         # Trainers set the tokenizer's stop token in place of ours.
@@ -100,7 +100,7 @@ class Results:
         save_for_merging(model, job.encoder, *job.base, job.out / "adapter", self.dtype)
         # Merged as later stages will merge it, only to be checked.
         shutil.rmtree(folder := job.checkpoints.with_name("as-merged"), ignore_errors=True)
-        merge(job.out / "adapter", job.source, job.base[1], folder)
+        merge_lora(job.out / "adapter", job.source, job.base[1], folder)
         return figures | self._check(folder, expected, weights)
 
     def _check(self, folder: Path, expected: Expected, weights: Weights) -> dict[str, float]:

@@ -10,14 +10,14 @@ import torch
 from burnish.core.reporter import Reporter
 from burnish.core.settings import Resources, SaveDtype, Validation
 from burnish.core.watch import Watch
-from burnish.core.world import Team
+from burnish.core.world import World
 from burnish.data.tokenization.encoder import Encoder
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     source: ModelSource
     encoder: Encoder
     batch_size: int
@@ -39,7 +39,7 @@ class Job:
     is_smoke: bool = False
     callbacks: Sequence[Callable[[], Any]] = ()  # each makes one of the user's
     quantize: str | None = None
-    team: Team = field(default_factory=Team)
+    team: World = field(default_factory=World)
     save_dtype: SaveDtype = "auto"
 
     @property

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from burnish.data.records import Record
 from burnish.data.tokenization.chat import Supervise
-from burnish.data.tokenization.encoder import IGNORED, Encoder, Sequence, Unencodable
+from burnish.data.tokenization.encoder import IGNORED, Encoder, TokenSequence, Unencodable
 from burnish.errors import BurnishError
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 
 def first_kept(
     records: Iterable[Record], encoder: Encoder, supervise: Supervise, max_length: int, cuts: bool
-) -> Sequence | None:
+) -> TokenSequence | None:
     """The first sequence that reaches training, encoded afresh as `inspect` would."""
     for record in records:
         try:
@@ -21,12 +21,12 @@ def first_kept(
         if all(len(sequence.input_ids) <= max_length for sequence in sequences):
             return sequences[0]
         if cuts:
-            cut = [Sequence(ids[:max_length], labels[:max_length]) for ids, labels in sequences]
+            cut = [TokenSequence(ids[:max_length], labels[:max_length]) for ids, labels in sequences]
             return cut[0] if cut[0].has_targets() and cut.count(cut[0]) == 1 else None
     return None
 
 
-def check_labels(trainer: Adapter, expected: Sequence) -> None:
+def check_labels(trainer: BaseTrainer, expected: TokenSequence) -> None:
     for row in trainer.train_dataset:
         batch = trainer.data_collator([row])
         labels = batch.get("labels")

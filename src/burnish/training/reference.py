@@ -13,17 +13,17 @@ from trl.trainer.utils import add_fused_lm_head
 
 from burnish.errors import SettingError
 from burnish.models.outputs import evaluating
-from burnish.models.placement import twin
+from burnish.models.placement import shallow_copy
 from burnish.models.precision import hold_in_bfloat16
 from burnish.system.storage import digest, read_json, write_json
 from burnish.training.batching import Batch, select
-from burnish.training.job import Job
-from burnish.training.trainer import Adapter, is_placed_late
+from burnish.training.job import TrainingJob
+from burnish.training.trainer import BaseTrainer, is_placed_late
 
 _ROWS_AT_ONCE = 256
 
 
-class WithReference(Adapter):
+class PrecomputedReference(BaseTrainer):
     """Has `compute_ref_log_probs` run before training, and caches what it gives by content."""
 
     reference_columns: ClassVar[tuple[str, ...]]
@@ -43,7 +43,7 @@ class WithReference(Adapter):
         """TRL calls this before the engine is attached, so `set_up` does the work."""
         return dataset
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
         self.train_dataset: Dataset = self._with_reference(self.train_dataset, self.rows_digest)
 
@@ -85,7 +85,7 @@ class WithReference(Adapter):
         return torch.cat(found)[order.argsort()].tolist()
 
 
-class LiveReference(Adapter):
+class LiveReference(BaseTrainer):
     """A copy of the input model, or under LoRA the model without its adapter. It stands before TRL's class.
 
     TRL would load the reference again by name, without its pinned commit or new tokens.
@@ -95,7 +95,7 @@ class LiveReference(Adapter):
         is_copied = is_read and arguments["peft_config"] is None
         if (is_synced := args.sync_ref_model) and not is_copied:
             raise SettingError(("trainer", "sync_ref_model"), "needs a `trainer.beta` above 0, and no `lora`.")
-        copy_of = twin if is_placed_late(args) else copy.deepcopy
+        copy_of = shallow_copy if is_placed_late(args) else copy.deepcopy
         copied, args.sync_ref_model = copy_of(arguments["model"]) if is_copied else None, False
         super().__init__(args=args, **arguments)
         self.ref_model, args.sync_ref_model = copied, is_synced
@@ -105,7 +105,7 @@ class LiveReference(Adapter):
     def companions(self) -> list[Any]:
         return [] if self.ref_model is None else [self.ref_model]
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
         if self.ref_model is not None and (head := self.head()):
             add_fused_lm_head(self.ref_model.eval().requires_grad_(False), temperature=head.temperature)

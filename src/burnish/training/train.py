@@ -16,42 +16,42 @@ from burnish.models.hardware import keep_freed_memory, return_freed_memory
 from burnish.models.lazy_loading import load_unplaced
 from burnish.models.liger import use_liger
 from burnish.models.loading import fit_to_tokenizer, load_config, load_model
-from burnish.models.outputs import WITNESS_TOKENS, distance, outputs_on, tolerance
+from burnish.models.outputs import PROBE_TOKENS, distance, outputs_on, tolerance
 from burnish.models.placement import place
 from burnish.models.save_check import Expected
 from burnish.models.saving import has_tied_embeddings
 from burnish.sampling.vllm.base import VllmFailure
 from burnish.system.storage import write_json
-from burnish.training.callbacks.checkpoints import Checkpoints
-from burnish.training.callbacks.early_stopping import Agreement, Keeper
-from burnish.training.callbacks.progress import Progress, curves
+from burnish.training.callbacks.checkpoints import CheckpointCallback
+from burnish.training.callbacks.early_stopping import SyncStopCallback, ValidationCallback
+from burnish.training.callbacks.progress import ProgressCallback, curves
 from burnish.training.config import build_config
-from burnish.training.distributed.deepspeed import Zero
-from burnish.training.distributed.fsdp import Fsdp
+from burnish.training.distributed.deepspeed import DeepSpeedStrategy
+from burnish.training.distributed.fsdp import FsdpStrategy
 from burnish.training.distributed.strategy import Strategy
-from burnish.training.export import Results
-from burnish.training.job import Job, keeps_freed_memory
-from burnish.training.trainer import Adapter
+from burnish.training.export import ModelExporter
+from burnish.training.job import TrainingJob, keeps_freed_memory
+from burnish.training.trainer import BaseTrainer
 
-_STRATEGIES = {"ddp": Strategy, "fsdp": Fsdp, "deepspeed": Zero}
+_STRATEGIES = {"ddp": Strategy, "fsdp": FsdpStrategy, "deepspeed": DeepSpeedStrategy}
 
 
 def train(
-    job: Job,
-    method: type[Adapter],
+    job: TrainingJob,
+    method: type[BaseTrainer],
     dataset: Dataset,
     witness: Sequence[int],
-    check_batches: Callable[[Adapter], None] | None = None,
+    check_batches: Callable[[BaseTrainer], None] | None = None,
     **arguments: Any,
 ) -> dict[str, float]:
     """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
-    metrics = _train_and_save(job, method, dataset, witness[-WITNESS_TOKENS:], check_batches, arguments)
+    metrics = _train_and_save(job, method, dataset, witness[-PROBE_TOKENS:], check_batches, arguments)
     # A trainer and its callbacks refer to each other, and hold the model and the optimiser.
     gc.collect()
     return metrics
 
 
-def verify(method: type[Adapter], batch_size: int, trainer: dict[str, Any], adapter: dict[str, Any] | None) -> None:
+def verify(method: type[BaseTrainer], batch_size: int, trainer: dict[str, Any], adapter: dict[str, Any] | None) -> None:
     """Refuse the settings that can be seen to be wrong without a model."""
     config_for(method, trainer, batch_size, use_cpu=True, bf16=False)
     if adapter is not None:
@@ -59,14 +59,14 @@ def verify(method: type[Adapter], batch_size: int, trainer: dict[str, Any], adap
             lora.checked_options(adapter)
 
 
-def config_for(method: type[Adapter], options: dict[str, Any], batch_size: int, **ours: Any) -> TrainingArguments:
+def config_for(method: type[BaseTrainer], options: dict[str, Any], batch_size: int, **ours: Any) -> TrainingArguments:
     with under("trainer"):
         return build_config(method.config_class, options, **method.own_fields(options, batch_size), **ours)
 
 
 def build_trainer(
-    job: Job, method: type[Adapter], model: PreTrainedModel, dataset: Dataset, **arguments: Any
-) -> Adapter:
+    job: TrainingJob, method: type[BaseTrainer], model: PreTrainedModel, dataset: Dataset, **arguments: Any
+) -> BaseTrainer:
     checkpointing = job.resources.gradient_checkpointing
     config = config_for(
         method,
@@ -99,11 +99,11 @@ def build_trainer(
 
 
 def _train_and_save(
-    job: Job,
-    method: type[Adapter],
+    job: TrainingJob,
+    method: type[BaseTrainer],
     dataset: Dataset,
     witness: Sequence[int],
-    check_batches: Callable[[Adapter], None] | None,
+    check_batches: Callable[[BaseTrainer], None] | None,
     arguments: dict[str, Any],
 ) -> dict[str, float]:
     set_seed(job.seed)
@@ -129,7 +129,7 @@ def _train_and_save(
             if job.validation:
                 trainer.prepare_validation(job.held_out)
             keeper = _run(trainer, job)
-        history, results = curves(trainer.state), Results(trainer)
+        history, results = curves(trainer.state), ModelExporter(trainer)
         for step in keeper.kept_steps():
             results.save_step(step)
         metrics = {"steps": trainer.state.global_step, **_ending(history), **keeper.metrics(), **trainer.finish()}
@@ -148,13 +148,13 @@ def _train_and_save(
 
 
 def _ready_trainer(
-    job: Job,
-    method: type[Adapter],
+    job: TrainingJob,
+    method: type[BaseTrainer],
     dataset: Dataset,
     witness: Sequence[int],
     arguments: dict[str, Any],
     undo: ExitStack,
-) -> tuple[Adapter, torch.Tensor, bool]:
+) -> tuple[BaseTrainer, torch.Tensor, bool]:
     """With its model on the device. Also what the input model gives, and whether its embeddings are tied."""
     strategy = _STRATEGIES[job.resources.strategy](job, undo)
     if job.is_placed_late:
@@ -184,7 +184,7 @@ def _ready_trainer(
     return trainer, before, tied
 
 
-def _move_to_device(model: PreTrainedModel, job: Job) -> None:
+def _move_to_device(model: PreTrainedModel, job: TrainingJob) -> None:
     if job.weights_dtype == job.hardware.dtype:
         model.to(job.hardware.device)
     else:
@@ -192,7 +192,7 @@ def _move_to_device(model: PreTrainedModel, job: Job) -> None:
         place(model, job.weights_dtype, job.hardware.device, lambda _: None, computed_in=job.hardware.dtype)
 
 
-def _check_trained(job: Job, before: torch.Tensor, after: torch.Tensor) -> None:
+def _check_trained(job: TrainingJob, before: torch.Tensor, after: torch.Tensor) -> None:
     # In two steps a warm-up or tied rewards may leave it as it was.
     if torch.equal(after, before) and not job.is_smoke:
         raise BurnishError(
@@ -204,14 +204,14 @@ def _check_trained(job: Job, before: torch.Tensor, after: torch.Tensor) -> None:
         raise BurnishError(f"The ranks' models have drifted apart, by {gap:.1e} of their outputs, so none was kept.")
 
 
-def _run(trainer: Adapter, job: Job) -> Keeper:
-    checkpoints = Checkpoints(trainer)
+def _run(trainer: BaseTrainer, job: TrainingJob) -> ValidationCallback:
+    checkpoints = CheckpointCallback(trainer)
     trainer.add_callback(checkpoints)
-    trainer.add_callback(keeper := Keeper(trainer, checkpoints))
-    trainer.add_callback(Progress(job.reporter, trainer.headline))
+    trainer.add_callback(keeper := ValidationCallback(trainer, checkpoints))
+    trainer.add_callback(ProgressCallback(job.reporter, trainer.headline))
     for make in job.callbacks:
         trainer.add_callback(make())
-    trainer.add_callback(Agreement(job.team))
+    trainer.add_callback(SyncStopCallback(job.team))
     job.watch.start_working()
     with job.watch.deferring():
         try:

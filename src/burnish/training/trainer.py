@@ -1,6 +1,6 @@
 """The base classes of every trainer. They add the engine, micro-batches and the guards of a step to TRL's.
 
-`Adapter` comes after TRL's class among a trainer's bases, so that it replaces the step of Transformers' `Trainer`
+`BaseTrainer` comes after TRL's class among a trainer's bases, so that it replaces the step of Transformers' `Trainer`
 while TRL's own wrappers of that step still run.
 """
 
@@ -21,26 +21,26 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from burnish.data.tokenization.rows import PROMPT_KEY
-from burnish.engine.head import Head, serve_plain, serve_shared
-from burnish.engine.probe import accelerate
+from burnish.engine.head import HeadOutputs, serve_plain, serve_shared
+from burnish.engine.probe import try_attach_engine
 from burnish.engine.shared_prefix import SharedPrefix
 from burnish.errors import BurnishError, SettingError
 from burnish.models.loading import ModelHead
 from burnish.models.outputs import evaluating
-from burnish.training.batching import Batch, ByPrompt, Splitter, Unit, select, units_of
+from burnish.training.batching import Batch, PromptGroupedSampler, MicroBatcher, Example, select, examples_of
 from burnish.training.distributed import state_dict as state_files
-from burnish.training.distributed.schedule import Done, Part, Passes
+from burnish.training.distributed.schedule import StepProgress, MicroBatch, MicroBatchScheduler
 from burnish.training.distributed.strategy import Strategy
-from burnish.training.job import Job
+from burnish.training.job import TrainingJob
 
 
 def is_placed_late(args: TrainingArguments) -> bool:
-    """`Job.is_placed_late`, for a constructor, which has no job yet."""
+    """`TrainingJob.is_placed_late`, for a constructor, which has no job yet."""
     return getattr(args, "is_placed_late", False)
 
 
-class Placed(Trainer):
-    job: Job
+class StrategyTrainer(Trainer):
+    job: TrainingJob
     strategy: Strategy
     optimizer: Any
 
@@ -110,26 +110,26 @@ class Placed(Trainer):
         return trained | buffers
 
 
-class Adapter(Placed):
+class BaseTrainer(StrategyTrainer):
     config_class: ClassVar[type[TrainingArguments]]
     model_head: ClassVar[ModelHead] = "language"
     sides: ClassVar[int] = 1
     headline: ClassVar[str] = "loss"  # the figure on the progress bar
 
     engine: SharedPrefix | None
-    splitter: Splitter
+    splitter: MicroBatcher
 
     @classmethod
     def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
         """The fields of the config that hand TRL our batches and our tokens."""
         return {"per_device_train_batch_size": batch_size, "max_length": None}
 
-    def head(self) -> Head | None:
+    def head(self) -> HeadOutputs | None:
         """What the loss reads from the LM head."""
         return None
 
-    def units(self, batch: Batch) -> list[Unit]:
-        return units_of(batch["input_ids"], batch["attention_mask"], self.sides)
+    def units(self, batch: Batch) -> list[Example]:
+        return examples_of(batch["input_ids"], batch["attention_mask"], self.sides)
 
     def unit_weights(self, batch: Batch) -> np.ndarray:
         """What the loss is a mean over: by default, every unit alike."""
@@ -158,15 +158,15 @@ class Adapter(Placed):
     def can_resume_here(self) -> bool:
         return True
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         """Runs while the model is still the stage's input, also when training will resume."""
         self.job, self.strategy = job, vars(self).get("strategy") or Strategy(job, undo)
         undo.callback(self.strategy.release_buckets)
         self._neighbours = job.team.in_groups(size) if (size := job.resources.context_parallel) > 1 else None
         self.engine = self.attach_engine(self.bare_model, undo)
         together = job.resources.context_parallel
-        self.splitter = Splitter(job.resources.micro_batch, together * job.hardware.batch_tokens, bool(self.engine))
-        self.passes = Passes(self.splitter, job.team, together, self.strategy.in_lockstep, job.reporter)
+        self.splitter = MicroBatcher(job.resources.micro_batch, together * job.hardware.batch_tokens, bool(self.engine))
+        self.passes = MicroBatchScheduler(self.splitter, job.team, together, self.strategy.in_lockstep, job.reporter)
         if reason := self.why_whole():
             where = " on every rank" * (job.team.size > together)
             job.reporter.note(f"Each batch runs whole{where}, without micro-batches, since {reason}.")
@@ -208,7 +208,7 @@ class Adapter(Placed):
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
     def attach_engine(self, model: PreTrainedModel, undo: ExitStack) -> SharedPrefix | None:
-        engine = accelerate(model, self.job.reporter) if self.job.resources.shared_prefix else None
+        engine = try_attach_engine(model, self.job.reporter) if self.job.resources.shared_prefix else None
         if engine:
             undo.callback(engine.close)
             engine.neighbours = self._neighbours
@@ -223,10 +223,10 @@ class Adapter(Placed):
 
     def _get_train_sampler(self, *arguments: Any) -> Any:
         if PROMPT_KEY in self.train_dataset.column_names:
-            return ByPrompt(map(tuple, self.train_dataset[PROMPT_KEY]), self.args.seed)
+            return PromptGroupedSampler(map(tuple, self.train_dataset[PROMPT_KEY]), self.args.seed)
         return super()._get_train_sampler(*arguments)
 
-    def in_parts(self, units: Sequence[Unit], compute: Callable[[list[int]], torch.Tensor]) -> torch.Tensor:
+    def in_parts(self, units: Sequence[Example], compute: Callable[[list[int]], torch.Tensor]) -> torch.Tensor:
         """A pass without gradients, in micro-batches. `compute` gives a row for each unit of its part."""
         return self.passes.rows(units, compute).to(self.args.device)
 
@@ -266,11 +266,11 @@ class Adapter(Placed):
             weight.grad = None
         self.strategy.start_step(stepped)
         units, weights = self.units(batch), self.unit_weights(batch)
-        parts, fillers, copies = [list(range(len(units)))], list[Part](), self.job.team.size
+        parts, fillers, copies = [list(range(len(units)))], list[MicroBatch](), self.job.team.size
         if not self.why_whole():
             parts, fillers = self.passes.own(units, self.units_with_gradient(batch, len(units)))
             copies = self.passes.ranks_a_part
-        done = Done(zlib.crc32(b"".join(sequence.tobytes() for unit in units for sequence in unit)))
+        done = StepProgress(zlib.crc32(b"".join(sequence.tobytes() for unit in units for sequence in unit)))
         is_out_of_memory = False
         for index, part in enumerate([*fillers, *parts]):
             is_filler, share = index < len(fillers), float(weights[part].sum() / max(weights.sum(), 1))
@@ -322,7 +322,7 @@ class Adapter(Placed):
             )
 
 
-class OwnTrainer(Adapter):
+class CustomTrainer(BaseTrainer):
     """A subclass gives `config_class`, `collate` and `compute_loss`, which is a mean over the batch's units."""
 
     def __init__(self, model: PreTrainedModel, peft_config: LoraConfig | None, **arguments: Any) -> None:

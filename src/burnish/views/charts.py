@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from burnish.tracking.history import StepRecord
+from burnish.tracking.history import JobRecord
 
 _MOST_POINTS = 200
 
 
-def graph(steps: Mapping[str, StepRecord]) -> dict[str, Any]:
+def graph(steps: Mapping[str, JobRecord]) -> dict[str, Any]:
     """Stages from left to right. An edge that a longer path implies is left out."""
     stages = {name: step for name, step in steps.items() if name == step.stage}
     after = {

@@ -9,7 +9,7 @@ from burnish.metrics.measurement import Measurement
 
 
 @dataclass(frozen=True)
-class Facing:
+class SideBySide:
     prompt: str
     solution: str | None
     answers: tuple[list[str], list[str]]
@@ -17,7 +17,7 @@ class Facing:
     gain: float  # below 0 for a regression
 
 
-def facing_answers(before: Measurement, after: Measurement, split: str, metric: str) -> list[Facing]:
+def side_by_side(before: Measurement, after: Measurement, split: str, metric: str) -> list[SideBySide]:
     """The rows whose answers differ: regressions first, the worst of them on top; then gains; then the rest."""
     series = [side.scores.get(split, {}).get(metric) for side in (before, after)]
     old_scores, new_scores = (one.by_row() if one else {} for one in series)
@@ -29,7 +29,7 @@ def facing_answers(before: Measurement, after: Measurement, split: str, metric: 
             a, b, first = old_scores.get(row), new_scores.get(row), new[row][0]
             gain = 0.0 if a is None or b is None else sign * (b - a)
             prompt = questions({"prompt": first["prompt"]})[-1]
-            found.append(Facing(prompt, first["columns"].get("solution"), texts, (a, b), gain))
+            found.append(SideBySide(prompt, first["columns"].get("solution"), texts, (a, b), gain))
     return sorted(found, key=lambda one: (one.gain == 0, one.gain > 0, -abs(one.gain)))
 
 

@@ -12,7 +12,7 @@ from burnish.metrics.tables import changes, comparison
 from burnish.system.secrets import redact
 from burnish.tracking.history import Run
 from burnish.views import charts
-from burnish.views.completions import facing_answers
+from burnish.views.completions import side_by_side
 
 _CURVES = ("loss", "reward", "accuracy", "rewards/accuracies", "kl", "validation/loss", "validation/reward")
 _MOST_OF_A_KIND = 40
@@ -66,7 +66,7 @@ def answers_section(title: str, sides: dict[str, Measurement], metric: str | Non
     split = after.answers[-1]["split"]
     scored = after.scores.get(split, {})
     metric = metric if metric and metric in scored else next(iter(scored), "no score")
-    rows = facing_answers(before, after, split, metric)
+    rows = side_by_side(before, after, split, metric)
     kinds = [
         [one for one in rows if one.gain < 0],
         [one for one in rows if one.gain > 0],

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.data.prepare.row_index import Fate
+from burnish.data.prepare.row_index import DropReason
 from burnish.data.store import SPLITS
 from burnish.system.markdown import escape, table
 
 DROPS = {
-    Fate.rejected: "bad rows",
-    Fate.filtered: "left out by where",
-    Fate.too_long: "longer than max_length",
-    Fate.duplicate: "exact duplicates",
-    Fate.near_duplicate: "near duplicates",
-    Fate.contaminated: "overlapping held-out prompts",
-    Fate.limit: "beyond a source's limit",
-    Fate.weight: "beyond a source's weight",
+    DropReason.rejected: "bad rows",
+    DropReason.filtered: "left out by where",
+    DropReason.too_long: "longer than max_length",
+    DropReason.duplicate: "exact duplicates",
+    DropReason.near_duplicate: "near duplicates",
+    DropReason.contaminated: "overlapping held-out prompts",
+    DropReason.limit: "beyond a source's limit",
+    DropReason.weight: "beyond a source's weight",
 }
 _BAR_WIDTH = 30
 _COLUMNS_SHOWN = 20
@@ -32,7 +32,7 @@ class SourceCounts:
     commit: str | None
     shapes: list[str]
     other_columns: list[str]
-    fates: Counter[Fate]
+    fates: Counter[DropReason]
     splits: dict[str, int]
 
 
@@ -51,7 +51,7 @@ class TokenCounts:
 
 
 @dataclass(frozen=True)
-class Report:
+class PrepareReport:
     sources: list[SourceCounts]
     rejections: list[tuple[int, str]]
     contaminated: dict[str, int]
@@ -61,7 +61,7 @@ class Report:
     warnings: list[str]
 
     @property
-    def fates(self) -> Counter[Fate]:
+    def fates(self) -> Counter[DropReason]:
         return sum((source.fates for source in self.sources), Counter())
 
     @property
@@ -69,7 +69,7 @@ class Report:
         return {split: sum(source.splits[split] for source in self.sources) for split in SPLITS}
 
     def metrics(self) -> dict[str, float]:
-        values: dict[str, float] = {"rows_in": self.fates.total(), "rows_kept": self.fates[Fate.kept]}
+        values: dict[str, float] = {"rows_in": self.fates.total(), "rows_kept": self.fates[DropReason.kept]}
         values |= {f"rows_{split}": count for split, count in self.splits.items()}
         values |= {f"dropped_{fate.name}": self.fates[fate] for fate in DROPS}
         if self.chosen_longer_share is not None:
@@ -90,7 +90,7 @@ class Report:
         if self.rejections:
             blocks += ["## Bad rows", "`rejected.jsonl` lists them all."]
             blocks.append(_table(("rows", "first of them"), self.rejections))
-        if self.fates[Fate.contaminated]:
+        if self.fates[DropReason.contaminated]:
             blocks += ["## Overlap", _table(("prompts of", "rows dropped"), self.contaminated.items())]
         if self.chosen_longer_share is not None:
             blocks.append("## Pairs")
@@ -99,7 +99,7 @@ class Report:
                 "answers differ in length. Far from 50%, a model can learn length in place of quality."
             )
         if self.tokens is not None:
-            blocks += _token_blocks(self.tokens, self.fates[Fate.kept])
+            blocks += _token_blocks(self.tokens, self.fates[DropReason.kept])
         return "\n\n".join(blocks) + "\n"
 
     def _sources(self) -> str:
@@ -109,7 +109,7 @@ class Report:
                 ", ".join(source.shapes),
                 ", ".join(source.other_columns[:_COLUMNS_SHOWN]),
                 source.fates.total(),
-                source.fates.total() - source.fates[Fate.kept],
+                source.fates.total() - source.fates[DropReason.kept],
                 *source.splits.values(),
             )
             for source in self.sources

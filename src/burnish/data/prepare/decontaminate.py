@@ -12,8 +12,8 @@ from burnish.data.parallel import map_on_all_cores
 from burnish.data.prepare.ingest import Locate
 from burnish.data.prepare.ngrams import ngrams_of, texts_of, words_of
 from burnish.data.prepare.rejections import Rejections
-from burnish.data.prepare.row_index import TEST, TRAIN, VALIDATION, Fate, Ledger, Mask, Spool
-from burnish.data.prepare.settings import Curation
+from burnish.data.prepare.row_index import TEST, TRAIN, VALIDATION, DropReason, RowIndex, Mask, RecordSpool
+from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.readers.read import read_source
 from burnish.data.records import Record, prompt_key, questions
 from burnish.data.sources import Source
@@ -32,7 +32,7 @@ class _Protected:
 
 
 def drop_contaminated(
-    ledger: Ledger, spool: Spool, curation: Curation, locate: Locate, rejections: Rejections
+    ledger: RowIndex, spool: RecordSpool, curation: PrepareSettings, locate: Locate, rejections: Rejections
 ) -> dict[str, int]:
     """Returns how many rows each protected set has cost."""
     size = curation.decontaminate.ngram
@@ -44,7 +44,7 @@ def drop_contaminated(
         if size is not None and len(protected.ngrams) and among.any():
             search = partial(_share_ngrams, protected.ngrams, size)
             found[among] |= np.concatenate(list(map_on_all_cores(search, spool.batches(among))))
-        ledger.drop(found, Fate.contaminated)
+        ledger.drop(found, DropReason.contaminated)
         dropped[name] = dropped.get(name, 0) + int(found.sum())
 
     def prompts_in(split: int) -> _Protected:

@@ -8,10 +8,10 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from burnish.data.hashing import key_of
+from burnish.data.hashing import stable_hash
 from burnish.data.parallel import map_on_all_cores
 from burnish.data.prepare.ngrams import ngrams_of, texts_of, words_of
-from burnish.data.prepare.row_index import Fate, Ledger, Spool
+from burnish.data.prepare.row_index import DropReason, RowIndex, RecordSpool
 from burnish.data.records import Record, Shape, shape_of
 from burnish.data.store import from_batch
 
@@ -24,13 +24,13 @@ _ROWS_AT_ONCE = 1 << 16
 _SIGNATURE = np.dtype([("row", np.uint16, _ROW_HASHES), ("answers", np.uint16, _ANSWER_HASHES), ("verdict", np.int64)])
 
 
-def drop_exact_duplicates(ledger: Ledger) -> None:
+def drop_exact_duplicates(ledger: RowIndex) -> None:
     rows = np.flatnonzero(ledger.kept & ~ledger["is_benchmark"])
     _, first = np.unique(ledger["content_key"][rows], return_index=True)
-    ledger.drop(np.delete(rows, first), Fate.duplicate)
+    ledger.drop(np.delete(rows, first), DropReason.duplicate)
 
 
-def drop_near_duplicates(ledger: Ledger, spool: Spool, similarity: float) -> None:
+def drop_near_duplicates(ledger: RowIndex, spool: RecordSpool, similarity: float) -> None:
     """Benchmark rows come first and all stay, so it is their copies that go."""
     benchmark = ledger.kept & ledger["is_benchmark"]
     masks = (benchmark, ledger.kept & ~benchmark)
@@ -41,7 +41,7 @@ def drop_near_duplicates(ledger: Ledger, spool: Spool, similarity: float) -> Non
     for part in map_on_all_cores(_signatures, (batch for mask in masks for batch in spool.batches(mask))):
         signatures[start : start + len(part)] = part
         start += len(part)
-    ledger.drop(rows[_resembles_earlier(signatures, similarity) & ~benchmark[rows]], Fate.near_duplicate)
+    ledger.drop(rows[_resembles_earlier(signatures, similarity) & ~benchmark[rows]], DropReason.near_duplicate)
 
 
 def _resembles_earlier(signatures: NDArray[np.void], similarity: float) -> NDArray[np.bool_]:
@@ -79,13 +79,13 @@ def _signature(record: Record) -> tuple[NDArray[np.uint16], NDArray[np.uint16], 
     verdict = [shape, *(record.get(name) for name in ("label", "labels", "solution"))]
     if not row:
         verdict.append(record)
-    return _minhash(row, _ROW_HASHES), _minhash(answers, _ANSWER_HASHES), key_of(orjson.dumps(verdict))
+    return _minhash(row, _ROW_HASHES), _minhash(answers, _ANSWER_HASHES), stable_hash(orjson.dumps(verdict))
 
 
 def _shingles(text: str) -> list[int]:
     words = words_of(text)
     if not len(words):
-        return [key_of(text.encode()) >> 31]
+        return [stable_hash(text.encode()) >> 31]
     return (ngrams_of(words, min(_SHINGLE_WORDS, len(words))) >> np.uint64(32)).tolist()
 
 

@@ -12,15 +12,15 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from burnish.data.hashing import key_of
+from burnish.data.hashing import stable_hash
 from burnish.data.parallel import map_on_all_cores
 from burnish.data.prepare.rejections import Rejections
-from burnish.data.prepare.row_index import FACTS, TRAIN, UNDECIDED, Fate, Ledger, Spool
-from burnish.data.prepare.settings import Curation
+from burnish.data.prepare.row_index import FACTS, TRAIN, UNDECIDED, DropReason, RowIndex, RecordSpool
+from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.prepare.token_counts import length_of
 from burnish.data.readers.cells import BadRow, as_text
 from burnish.data.readers.columns import find_column
-from burnish.data.readers.read import Chunk, Row, chunks_of, no_rows_error, rows_of
+from burnish.data.readers.read import RawChunk, ParsedRow, read_chunks, no_rows_error, parse_chunk
 from burnish.data.records import FIELDS, Record, Shape, answer_text, extra_columns, shape_of
 from burnish.data.sources import Source
 from burnish.data.store import SPLITS, to_batch
@@ -34,35 +34,35 @@ Locate = Callable[[Source], tuple[Path, str | None]]
 SHAPES = list(Shape)
 
 
-class _Taken(NamedTuple):
+class _IngestedChunk(NamedTuple):
     source: int
     batch: pa.RecordBatch
     facts: NDArray[np.void]
-    rejected: list[Row]
+    rejected: list[ParsedRow]
     filtered: int
     columns: set[str]
 
 
 @dataclass
-class SourceTally:
+class SourceStats:
     """What is known of a source besides its rows in the ledger."""
 
-    dropped: Counter[Fate] = field(default_factory=Counter)
+    dropped: Counter[DropReason] = field(default_factory=Counter)
     other_columns: set[str] = field(default_factory=set)
 
 
-def take_in(
-    curation: Curation, locate: Locate, encoder: "Encoder | None", spool: Spool, rejections: Rejections
-) -> tuple[Ledger, list[SourceTally]]:
-    tallies = [SourceTally() for _ in curation.sources]
+def ingest(
+    curation: PrepareSettings, locate: Locate, encoder: "Encoder | None", spool: RecordSpool, rejections: Rejections
+) -> tuple[RowIndex, list[SourceStats]]:
+    tallies = [SourceStats() for _ in curation.sources]
     facts, earlier_keys, earlier_rows, start = [], [], [], 0
-    taker = _Taker(curation.split_by, curation.max_length, encoder)
+    taker = _ChunkIngester(curation.split_by, curation.max_length, encoder)
     with spool.writer() as writer, closing(map_on_all_cores(taker, _chunks(curation, locate))) as results:
         for taken in results:
             writer.write_batch(taken.batch)
             rejections.add(taken.rejected)
             tallies[taken.source].other_columns |= taken.columns
-            tallies[taken.source].dropped.update({Fate.rejected: len(taken.rejected), Fate.filtered: taken.filtered})
+            tallies[taken.source].dropped.update({DropReason.rejected: len(taken.rejected), DropReason.filtered: taken.filtered})
             facts.append(taken.facts)
             # Copies, since a view would keep the whole batch alive.
             earlier_keys.append(np.array(taken.batch["earlier_keys"].flatten()))
@@ -71,12 +71,12 @@ def take_in(
     rejections.check(start + rejections.count, curation.max_rejected)
     if not facts:
         raise no_rows_error(curation.sources[0])
-    ledger = Ledger(np.concatenate(facts), np.concatenate(earlier_keys), np.concatenate(earlier_rows))
+    ledger = RowIndex(np.concatenate(facts), np.concatenate(earlier_keys), np.concatenate(earlier_rows))
     for index, source in enumerate(curation.sources):
         if index not in ledger["source"]:
-            if tallies[index].dropped[Fate.rejected]:
+            if tallies[index].dropped[DropReason.rejected]:
                 raise rejections.error(f"No row of {source.name} can be used. Mend it, or remove the source.")
-            if tallies[index].dropped[Fate.filtered]:
+            if tallies[index].dropped[DropReason.filtered]:
                 raise UserError(f"No row of {source.name} passes `where: {source.where}`. Check its values.")
             # Training rows may be yet to come. Without its held-out rows, a model would be judged on others.
             if source.into not in (None, "train"):
@@ -84,23 +84,23 @@ def take_in(
     return ledger, tallies
 
 
-def _chunks(curation: Curation, locate: Locate) -> Iterator[tuple[int, Chunk]]:
+def _chunks(curation: PrepareSettings, locate: Locate) -> Iterator[tuple[int, RawChunk]]:
     for index, source in enumerate(curation.sources):
-        for chunk in chunks_of(source, *locate(source)):
+        for chunk in read_chunks(source, *locate(source)):
             yield index, chunk
 
 
 @dataclass(frozen=True)
-class _Taker:
+class _ChunkIngester:
     split_by: str | None
     max_length: int | None
     encoder: "Encoder | None"
 
-    def __call__(self, item: tuple[int, Chunk]) -> _Taken:
+    def __call__(self, item: tuple[int, RawChunk]) -> _IngestedChunk:
         source, chunk = item
         split_by = self.split_by if chunk.into is None else None
         records, groups, rejected = [], [], []
-        for row in rows_of(chunk):
+        for row in parse_chunk(chunk):
             try:
                 if row.record is None:
                     raise BadRow(row.rejected)
@@ -108,7 +108,7 @@ class _Taker:
                     groups.append(_group_key(split_by, row.fields | row.record))
                 records.append(row.record)
             except BadRow as error:
-                rejected.append(Row(row.file, row.number, rejected=str(error)))
+                rejected.append(ParsedRow(row.file, row.number, rejected=str(error)))
 
         batch = to_batch(records)
         shapes = [shape_of(record) for record in records]
@@ -126,23 +126,23 @@ class _Taker:
             facts["is_rejected_side_empty"] = (chosen > 0) & (rejected_side == 0)
         if records and self.encoder is not None and self.max_length is not None:
             facts[["longest", "tokens", "supervised"]] = [length_of(each, self.encoder) for each in records]
-            facts["fate"][facts["longest"] > self.max_length] = Fate.too_long
+            facts["fate"][facts["longest"] > self.max_length] = DropReason.too_long
         filtered = len(chunk.rows) - len(records) - len(rejected)
         columns = {name for record in records for name in extra_columns(record)}
-        return _Taken(source, batch, facts, rejected, filtered, columns)
+        return _IngestedChunk(source, batch, facts, rejected, filtered, columns)
 
 
 def _group_key(name: str, columns: Record) -> int:
     column = find_column(name, columns)
     if column is None or columns[column] is None or not (group := as_text(columns[column]).strip()):
         raise BadRow(f"the row has no `{name}`, which `split_by` names. Fill it in, or correct the name.")
-    return key_of(group.encode())
+    return stable_hash(group.encode())
 
 
 def _content_key(record: Record, shape: Shape) -> int:
     """An id or a date does not make a row new. A prompt's columns may: they tell rewards what is right."""
     names = record if shape is Shape.prompt else (*FIELDS[shape], "tools", "solution")
-    return key_of(orjson.dumps({name: record.get(name) for name in names}, option=orjson.OPT_SORT_KEYS))
+    return stable_hash(orjson.dumps({name: record.get(name) for name in names}, option=orjson.OPT_SORT_KEYS))
 
 
 def _side_lengths(record: Record, shape: Shape) -> list[int]:

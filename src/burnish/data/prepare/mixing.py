@@ -2,28 +2,28 @@
 
 import numpy as np
 
-from burnish.data.hashing import draw, ranking
-from burnish.data.prepare.row_index import TEST, TRAIN, UNDECIDED, VALIDATION, Fate, Ledger, Mask
-from burnish.data.prepare.settings import Curation
+from burnish.data.hashing import uniform_by_key, seeded_order
+from burnish.data.prepare.row_index import TEST, TRAIN, UNDECIDED, VALIDATION, DropReason, RowIndex, Mask
+from burnish.data.prepare.settings import PrepareSettings
 from burnish.errors import UserError
 
 
-def assign_splits(ledger: Ledger, curation: Curation, seed: int) -> None:
+def assign_splits(ledger: RowIndex, curation: PrepareSettings, seed: int) -> None:
     """Test takes the lowest draws and validation the highest, so resizing one leaves the other as it is."""
     undecided = ledger["split"] == UNDECIDED
-    draws = draw(ledger["split_key"][undecided], seed, "split")
+    draws = uniform_by_key(ledger["split_key"][undecided], seed, "split")
     ledger["split"][undecided] = np.select(
         [draws < curation.test, draws >= 1 - curation.validation], [TEST, VALIDATION], TRAIN
     )
 
 
-def apply_limits(ledger: Ledger, curation: Curation, seed: int) -> None:
+def apply_limits(ledger: RowIndex, curation: PrepareSettings, seed: int) -> None:
     for index, source in enumerate(curation.sources):
         if source.limit is not None:
-            _keep(source.limit, ledger.kept & (ledger["source"] == index), ledger, seed, Fate.limit)
+            _keep(source.limit, ledger.kept & (ledger["source"] == index), ledger, seed, DropReason.limit)
 
 
-def apply_weights(ledger: Ledger, curation: Curation, seed: int) -> None:
+def apply_weights(ledger: RowIndex, curation: PrepareSettings, seed: int) -> None:
     """The largest train split with these shares that repeats no row."""
     filled = ((index, source) for index, source in enumerate(curation.sources) if index in ledger["source"])
     weights = {index: source.weight for index, source in filled if source.weight}
@@ -37,9 +37,9 @@ def apply_weights(ledger: Ledger, curation: Curation, seed: int) -> None:
             )
     scale = min((rows[index].sum() / weight for index, weight in weights.items()), default=0)
     for index, weight in weights.items():
-        _keep(max(1, round(scale * weight)), rows[index], ledger, seed, Fate.weight)
+        _keep(max(1, round(scale * weight)), rows[index], ledger, seed, DropReason.weight)
 
 
-def _keep(count: int, among: Mask, ledger: Ledger, seed: int, others: Fate) -> None:
+def _keep(count: int, among: Mask, ledger: RowIndex, seed: int, others: DropReason) -> None:
     rows = np.flatnonzero(among)
-    ledger.drop(rows[ranking(ledger["prompt_key"][rows], seed, "mixture")[count:]], others)
+    ledger.drop(rows[seeded_order(ledger["prompt_key"][rows], seed, "mixture")[count:]], others)

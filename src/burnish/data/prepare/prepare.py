@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from burnish.core.reporter import Reporter
-from burnish.data.prepare.card import Report, SourceCounts
+from burnish.data.prepare.card import PrepareReport, SourceCounts
 from burnish.data.prepare.decontaminate import drop_contaminated
 from burnish.data.prepare.dedup import drop_exact_duplicates, drop_near_duplicates
-from burnish.data.prepare.ingest import SHAPES, Locate, SourceTally, take_in
+from burnish.data.prepare.ingest import SHAPES, Locate, SourceStats, ingest
 from burnish.data.prepare.mixing import apply_limits, apply_weights, assign_splits
 from burnish.data.prepare.rejections import Rejections
-from burnish.data.prepare.row_index import Fate, Ledger, Spool
-from burnish.data.prepare.settings import Curation
+from burnish.data.prepare.row_index import DropReason, RowIndex, RecordSpool
+from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.records import DESCRIPTIONS
 from burnish.data.store import SPLITS
 from burnish.errors import UserError
@@ -23,21 +23,21 @@ from burnish.errors import UserError
 if TYPE_CHECKING:
     from burnish.data.tokenization.encoder import Encoder
 
-__all__ = ["Report", "prepare"]
+__all__ = ["PrepareReport", "prepare"]
 
 _STEPS = 4
 
 
 def prepare(
-    curation: Curation, locate: Locate, out: Path, seed: int, encoder: "Encoder | None", reporter: Reporter
-) -> Report:
+    curation: PrepareSettings, locate: Locate, out: Path, seed: int, encoder: "Encoder | None", reporter: Reporter
+) -> PrepareReport:
     """Writes `out/data/` and `out/rejected.jsonl`. The encoder serves only `max_length` and the card."""
     out.mkdir(parents=True, exist_ok=True)
     # Beside the output, since the system's temporary folder is often small or held in memory.
     with TemporaryDirectory(prefix=".spool", dir=out) as scratch, (out / "rejected.jsonl").open("wb") as file:
-        spool, rejections = Spool(Path(scratch) / "records.arrow"), Rejections(file)
+        spool, rejections = RecordSpool(Path(scratch) / "records.arrow"), Rejections(file)
         reporter.progress(0, _STEPS, "reading")
-        ledger, tallies = take_in(curation, locate, encoder, spool, rejections)
+        ledger, tallies = ingest(curation, locate, encoder, spool, rejections)
         assign_splits(ledger, curation, seed)
 
         reporter.progress(1, _STEPS, "removing duplicates")
@@ -65,7 +65,7 @@ def prepare(
                 warnings.append(f"The card has no token counts. {error}")
 
     sides = ledger["longer_side"][ledger.kept]
-    report = Report(
+    report = PrepareReport(
         sources=[
             _source_counts(ledger, index, source.name, locate(source)[1], tallies[index])
             for index, source in enumerate(curation.sources)
@@ -84,21 +84,21 @@ def prepare(
     return report
 
 
-def _source_counts(ledger: Ledger, index: int, name: str, commit: str | None, tally: SourceTally) -> SourceCounts:
+def _source_counts(ledger: RowIndex, index: int, name: str, commit: str | None, tally: SourceStats) -> SourceCounts:
     rows = ledger["source"] == index
-    fates = np.bincount(ledger["fate"][rows], minlength=len(Fate)).tolist()
+    fates = np.bincount(ledger["fate"][rows], minlength=len(DropReason)).tolist()
     splits = np.bincount(ledger["split"][rows & ledger.kept], minlength=len(SPLITS)).tolist()
     return SourceCounts(
         name=name,
         commit=commit,
         shapes=[DESCRIPTIONS[SHAPES[shape]] for shape in np.unique(ledger["shape"][rows])],
         other_columns=sorted(tally.other_columns),
-        fates=tally.dropped + Counter(dict(zip(Fate, fates, strict=True))),
+        fates=tally.dropped + Counter(dict(zip(DropReason, fates, strict=True))),
         splits=dict(zip(SPLITS, splits, strict=True)),
     )
 
 
-def _warnings(curation: Curation, ledger: Ledger, rejections: Rejections) -> list[str]:
+def _warnings(curation: PrepareSettings, ledger: RowIndex, rejections: Rejections) -> list[str]:
     warnings = [
         f"{source.name} holds no rows, so the dataset is made without it."
         for index, source in enumerate(curation.sources)

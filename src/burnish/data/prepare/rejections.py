@@ -7,7 +7,7 @@ from typing import IO
 
 import orjson
 
-from burnish.data.readers.read import Row
+from burnish.data.readers.read import ParsedRow
 from burnish.errors import UserError
 
 _PARTICULARS = re.compile(r'"(?:[^"\\]|\\.)*"|\d+')
@@ -26,7 +26,7 @@ class Rejections:
         """Another count, which writes to the same file."""
         return Rejections(self._file)
 
-    def add(self, rows: Iterable[Row]) -> None:
+    def add(self, rows: Iterable[ParsedRow]) -> None:
         for row in rows:
             self._file.write(orjson.dumps({"file": row.file, "row": row.number, "reason": row.rejected}) + b"\n")
             # Reasons that differ only in a quoted value or a position are one kind of fault.

@@ -20,7 +20,7 @@ TRAIN, VALIDATION, TEST = range(3)
 UNDECIDED = -1
 
 
-class Fate(IntEnum):
+class DropReason(IntEnum):
     """What becomes of a row, in the order of the steps. A row counts under the first step that drops it."""
 
     kept = 0
@@ -57,7 +57,7 @@ FACTS = np.dtype(
 
 
 @dataclass(frozen=True)
-class Ledger:
+class RowIndex:
     facts: NDArray[np.void]
     # The keys of each conversation up to its earlier turns, and the row that each belongs to.
     earlier_keys: NDArray[np.int64]
@@ -68,11 +68,11 @@ class Ledger:
 
     @property
     def kept(self) -> Mask:
-        return self["fate"] == Fate.kept
+        return self["fate"] == DropReason.kept
 
-    def drop(self, rows: Mask | NDArray[np.intp], fate: Fate) -> None:
+    def drop(self, rows: Mask | NDArray[np.intp], fate: DropReason) -> None:
         fates = self["fate"][rows]
-        self["fate"][rows] = np.where(fates == Fate.kept, fate, fates)
+        self["fate"][rows] = np.where(fates == DropReason.kept, fate, fates)
 
     def asks(self, prompt_keys: NDArray[np.int64]) -> Mask:
         """The rows that have one of these prompts, at their last turn or an earlier one."""
@@ -85,7 +85,7 @@ _GROUP_ROWS = 1024
 _GROUP_BYTES = 1 << 26
 
 
-class Spool:
+class RecordSpool:
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -101,7 +101,7 @@ class Spool:
         for batch in self.batches(wanted):
             yield from from_batch(batch)
 
-    def write_splits(self, folder: Path, ledger: Ledger) -> None:
+    def write_splits(self, folder: Path, ledger: RowIndex) -> None:
         masks = [ledger.kept & (ledger["split"] == index) for index in range(len(SPLITS))]
         with ExitStack() as stack:
             files = [_EvenGroups(stack.enter_context(split_writer(folder, split))) for split in SPLITS]

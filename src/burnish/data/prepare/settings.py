@@ -26,7 +26,7 @@ class Decontamination(Settings):
         return self
 
 
-class Curation(Settings):
+class PrepareSettings(Settings):
     sources: list[Source] = Field(min_length=1)
     validation: float = Field(0.05, ge=0, le=1)
     test: float = Field(0.05, ge=0, le=1)

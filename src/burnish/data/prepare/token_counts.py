@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from burnish.data.hashing import ranking
+from burnish.data.hashing import seeded_order
 from burnish.data.prepare.card import TokenCounts
-from burnish.data.prepare.row_index import TRAIN, Ledger, Mask, Spool
+from burnish.data.prepare.row_index import TRAIN, RowIndex, Mask, RecordSpool
 from burnish.data.records import Record
-from burnish.data.tokenization.encoder import IGNORED, Encoder, Sequence
+from burnish.data.tokenization.encoder import IGNORED, Encoder, TokenSequence
 
 if TYPE_CHECKING:
     from burnish.data.tokenization.encoder import Encoder
@@ -40,7 +40,7 @@ _EXAMPLES = 3
 _RUN_CHARACTERS = 600
 
 
-def count_tokens(ledger: Ledger, spool: Spool, encoder: Encoder, seed: int, *, is_measured: bool) -> TokenCounts:
+def count_tokens(ledger: RowIndex, spool: RecordSpool, encoder: Encoder, seed: int, *, is_measured: bool) -> TokenCounts:
     """`is_measured` says that the ledger has every row's length. Otherwise a sample is measured."""
     rows = ledger.kept if is_measured else _sample(ledger, ledger.kept, SAMPLE_ROWS, seed)
     if not is_measured:
@@ -59,14 +59,14 @@ def count_tokens(ledger: Ledger, spool: Spool, encoder: Encoder, seed: int, *, i
     )
 
 
-def _sample(ledger: Ledger, among: Mask, count: int, seed: int) -> Mask:
+def _sample(ledger: RowIndex, among: Mask, count: int, seed: int) -> Mask:
     rows = np.flatnonzero(among)
     sample = np.zeros_like(among)
-    sample[rows[ranking(ledger["content_key"][rows], seed, "card")[:count]]] = True
+    sample[rows[seeded_order(ledger["content_key"][rows], seed, "card")[:count]]] = True
     return sample
 
 
-def _runs(sequence: Sequence, encoder: Encoder) -> list[tuple[bool, str]]:
+def _runs(sequence: TokenSequence, encoder: Encoder) -> list[tuple[bool, str]]:
     runs = groupby(zip(*sequence, strict=True), key=lambda token: token[1] != IGNORED)
     return [(is_learned, _shortened(encoder.decode(token for token, _ in run))) for is_learned, run in runs]
 

@@ -103,18 +103,18 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else orjson.dumps(value).decode()
 
 
-def truth(value: Any) -> bool | None:
+def parse_bool(value: Any) -> bool | None:
     """What a label such as `yes`, `TRUE` or `0` says; None if it says neither."""
     word = as_text(value).strip().casefold()
     return True if word in _TRUE else False if word in _FALSE else None
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """A column's or a role's name, whatever its case and spacing."""
     return "_".join(re.findall(r"[^\s_\-\ufeff\u200b]+", name.casefold()))
 
 
-def quoted(value: Any) -> str:
+def quote_value(value: Any) -> str:
     """The start of a user's value, on one line, for a message."""
     text = as_text(value)
     return json.dumps(text if len(text) <= 40 else text[:40] + "...", ensure_ascii=False)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from burnish.data.readers.cells import BadRow, folded
+from burnish.data.readers.cells import BadRow, fold_name
 
 # The names of each part, in groups of falling rank. Two columns from the best group are ambiguous.
 PARTS: dict[str, tuple[tuple[str, ...], ...]] = {
@@ -32,7 +32,7 @@ KNOWN_NAMES = frozenset(name for groups in PARTS.values() for group in groups fo
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnMapping:
     # Our name: their column.
     parts: dict[str, str]
     # The columns that `columns:` passes on under another name.
@@ -43,18 +43,18 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
     """The column of that name, or failing that, the one that differs only in case and spacing."""
     if name in columns:
         return name
-    wanted = folded(name)
-    return next((column for column in columns if folded(column) == wanted), None)
+    wanted = fold_name(name)
+    return next((column for column in columns if fold_name(column) == wanted), None)
 
 
-def layout_of(columns: tuple[str, ...], mapping: Mapping[str, str | None]) -> Layout:
+def map_columns(columns: tuple[str, ...], mapping: Mapping[str, str | None]) -> ColumnMapping:
     mapped = {
         ours: column
         for ours, theirs in mapping.items()
         if theirs is not None and (column := find_column(theirs, columns)) is not None
     }
     # The mapped names come first, so that `columns: {question: q}` works as well as `{prompt: q}`.
-    names = [*mapped.items(), *((folded(name), name) for name in columns if name not in mapped.values())]
+    names = [*mapped.items(), *((fold_name(name), name) for name in columns if name not in mapped.values())]
     parts: dict[str, str] = {}
     for part, groups in PARTS.items():
         if column := mapped.get(part) if part in mapping else _best_column(part, groups, names):
@@ -68,7 +68,7 @@ def layout_of(columns: tuple[str, ...], mapping: Mapping[str, str | None]) -> La
     if column is not None and column != parts.get("prompt"):
         parts["input"] = column
     renamed = {ours: column for ours, column in mapped.items() if ours not in KNOWN_NAMES}
-    return Layout(parts, renamed)
+    return ColumnMapping(parts, renamed)
 
 
 def _best_column(part: str, groups: tuple[tuple[str, ...], ...], names: list[tuple[str, str]]) -> str | None:

@@ -25,7 +25,7 @@ _DAMAGE = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, ParseE
 
 
 @dataclass(frozen=True)
-class File:
+class SourceFile:
     name: str
     rows: Iterator[RawRow]
     # Whether burnish wrote it, so that its rows are records already.
@@ -34,9 +34,9 @@ class File:
     into: str | None = None
 
 
-def files_of(source: Source, root: Path, commit: str | None) -> list[File]:
+def source_files(source: Source, root: Path, commit: str | None) -> list[SourceFile]:
     if source.hub is not None:
-        return [File(source.name, _placed(source.name, arrow.hub_rows(source, commit)), into=source.into)]
+        return [SourceFile(source.name, _placed(source.name, arrow.hub_rows(source, commit)), into=source.into)]
     pattern = source.path or "."
     paths = matching_files(root, pattern)
     if source.stage is not None and not all(_is_inside(path, root) for path in paths):
@@ -57,7 +57,7 @@ def _data_among(paths: list[Path]) -> list[Path]:
     return sorted(entry for entry in entries if not _NOT_DATA.fullmatch(entry.name))
 
 
-def _file(path: Path, name: str, source: Source) -> File | None:
+def _file(path: Path, name: str, source: Source) -> SourceFile | None:
     """The file, or None if it is a split that the source does not ask for."""
     try:
         is_prepared = path.suffix == ".parquet" and is_stored_split(path)
@@ -69,7 +69,7 @@ def _file(path: Path, name: str, source: Source) -> File | None:
     is_part_of_folder = not is_named and (source.into is None or source.split is not None)
     if split not in SPLITS or path.is_dir() or not (is_prepared or source.stage or is_part_of_folder):
         rows = _prepared_rows(path) if is_prepared else _rows(path, source)
-        return File(name, _placed(name, rows), is_prepared, source.into)
+        return SourceFile(name, _placed(name, rows), is_prepared, source.into)
 
     if (source.split or (None if is_named else source.into) or split) != split:
         return None
@@ -80,7 +80,7 @@ def _file(path: Path, name: str, source: Source) -> File | None:
             "measure. Remove `into`, or read that stage's train split."
         )
     rows = _prepared_rows(path) if is_prepared else _rows(path, source.model_copy(update={"split": None}))
-    return File(name, _placed(name, rows), is_prepared, source.into or (None if split == "train" else split))
+    return SourceFile(name, _placed(name, rows), is_prepared, source.into or (None if split == "train" else split))
 
 
 def _prepared_rows(path: Path) -> Iterator[RawRow]:

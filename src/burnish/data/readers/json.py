@@ -7,9 +7,9 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from burnish.data.readers.cells import MAX_ROW_CHARACTERS, TOO_DEEP, RawRow, as_raw_row, folded
+from burnish.data.readers.cells import MAX_ROW_CHARACTERS, TOO_DEEP, RawRow, as_raw_row, fold_name
 from burnish.data.readers.columns import KNOWN_NAMES
-from burnish.data.readers.messages import holds_turns
+from burnish.data.readers.messages import holds_messages
 from burnish.data.readers.text import (
     HEAD_CHARACTERS,
     BadFile,
@@ -119,13 +119,13 @@ def _rows_under_key(document: Any, key: str | None) -> list[Any]:
     lists = [
         name
         for name, value in document.items()
-        if isinstance(value, list) and value and isinstance(value[0], dict | list) and not holds_turns(value)
+        if isinstance(value, list) and value and isinstance(value[0], dict | list) and not holds_messages(value)
     ]
     if key is not None:
         if key not in lists:
             raise BadFile(f"no rows are under the key `{key}`.{suggest(key, lists)}")
         return document[key]
-    is_a_row = any(folded(name) in KNOWN_NAMES - {"system"} for name in document if name not in lists)
+    is_a_row = any(fold_name(name) in KNOWN_NAMES - {"system"} for name in document if name not in lists)
     if is_a_row or not lists:
         return [document]
     if len(lists) > 1:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from burnish.data.readers.cells import BadRow, as_text, folded, parse_cell, parse_json, quoted, truth
+from burnish.data.readers.cells import BadRow, as_text, fold_name, parse_cell, parse_json, quote_value, parse_bool
 from burnish.data.records import Message
 
 ROLES = {
@@ -25,19 +25,19 @@ _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _KEY = re.compile(r"""["'](\w+)["']\s*:""")
 
 
-def read_turns(value: Any, roles: Mapping[str, str]) -> list[Message]:
+def read_messages(value: Any, roles: Mapping[str, str]) -> list[Message]:
     """A list of messages, one message, either as JSON text, or a `Human:`/`Assistant:` transcript."""
     if isinstance(value, str):
         value = _split_transcript(value) if is_transcript(value) else parse_cell(value, "the conversation")
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list):
-        raise BadRow(f"the conversation is {quoted(value)}. Make it a list of messages.")
+        raise BadRow(f"the conversation is {quote_value(value)}. Make it a list of messages.")
     turns = [_read_turn(item, roles) for item in value]
     return [turn for turn in turns if turn["role"] != "system" or turn["content"].strip()]
 
 
-def holds_turns(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     """Whether a prompt or an answer is written as messages, not as what one speaker says."""
     if isinstance(value, str):
         if not _LIST_OF_OBJECTS.match(value):
@@ -47,7 +47,7 @@ def holds_turns(value: Any) -> bool:
         first = value[0] if isinstance(value, list) and value else value
         names = list(first) if isinstance(first, dict) else []
     # Both are needed: [{"from": "Paris", "to": "Rome"}] is an answer.
-    keys = set(map(folded, names))
+    keys = set(map(fold_name, names))
     return not keys.isdisjoint(_SPEAKER_KEYS) and not keys.isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS))
 
 
@@ -55,7 +55,7 @@ def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and bool(_TRANSCRIPT_START.match(value)) and "Assistant:" in value
 
 
-def said_by(role: str, value: Any) -> Message:
+def text_message(role: str, value: Any) -> Message:
     content = read_content(value)
     if not content or content.isspace():
         raise BadRow(f"the {role}'s turn is empty. Fill it in, or remove the row.")
@@ -72,7 +72,7 @@ def read_content(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) for part in value):
         return "".join(_text_of_part(part) for part in value)
     if isinstance(value, dict | list):
-        raise BadRow(f"a turn is {quoted(value)}, which is not text. Write it as one string.")
+        raise BadRow(f"a turn is {quote_value(value)}, which is not text. Write it as one string.")
     return as_text(value)
 
 
@@ -84,7 +84,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     for tool in _listed(value):
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRow(f"the tool {quoted(tool)} has no name. Describe each tool by its JSON schema.")
+            raise BadRow(f"the tool {quote_value(tool)} has no name. Describe each tool by its JSON schema.")
         tools.append({"type": "function", "function": function})
     return tools
 
@@ -93,21 +93,21 @@ def _read_turn(item: Any, roles: Mapping[str, str]) -> Message:
     if isinstance(item, str) and item.startswith("{"):
         item = parse_json(item, "a message")
     if not isinstance(item, dict):
-        raise BadRow(f"the message {quoted(item)} has no role. Give it `role` and `content`.")
+        raise BadRow(f"the message {quote_value(item)} has no role. Give it `role` and `content`.")
     role, content = item.get("role"), item.get("content")
     is_plain = len(item) == 2 and role in _PLAIN_ROLES and roles[role] == role
     if is_plain and isinstance(content, str) and content and not content.isspace():
         return {"role": role, "content": content}
-    return _read_rich_turn({folded(key): value for key, value in item.items() if value is not None}, roles)
+    return _read_rich_turn({fold_name(key): value for key, value in item.items() if value is not None}, roles)
 
 
 def _read_rich_turn(item: dict[str, Any], roles: Mapping[str, str]) -> Message:
     speaker, content = _first(item, _SPEAKER_KEYS), _first(item, _CONTENT_KEYS)
     if speaker is None:
-        raise BadRow(f"the message {quoted(item)} has no role. Give it `role` and `content`.")
-    role = roles.get(folded(as_text(speaker)))
+        raise BadRow(f"the message {quote_value(item)} has no role. Give it `role` and `content`.")
+    role = roles.get(fold_name(as_text(speaker)))
     if role is None:
-        raise BadRow(f"the role {quoted(speaker)} is unknown. Map it with `roles:` or remove the turn.")
+        raise BadRow(f"the role {quote_value(speaker)} is unknown. Map it with `roles:` or remove the turn.")
 
     calls = _first(item, _CALL_KEYS)
     if role == "function_call":
@@ -120,15 +120,15 @@ def _read_rich_turn(item: dict[str, Any], roles: Mapping[str, str]) -> Message:
     elif role == "system":
         turn = {"role": role, "content": read_content(content)}
     else:
-        turn = said_by(role, content)
+        turn = text_message(role, content)
 
     turn.update((key, as_text(item[key])) for key in ("name", "tool_call_id") if item.get(key, "") != "")
     if role == "assistant":
         if reasoning := _first(item, ("reasoning_content", "reasoning", "thinking")):
             turn["reasoning_content"] = read_content(reasoning)
         if (weight := _first(item, ("weight", "train", "loss"))) is not None:
-            if (learned := truth(weight)) is None:
-                raise BadRow(f"a turn's weight is {quoted(weight)}. Use 1 to learn from it and 0 not to.")
+            if (learned := parse_bool(weight)) is None:
+                raise BadRow(f"a turn's weight is {quote_value(weight)}. Use 1 to learn from it and 0 not to.")
             turn["weight"] = int(learned)
     return turn
 
@@ -140,12 +140,12 @@ def _read_calls(value: Any) -> list[dict[str, Any]]:
     for call in _listed(value):
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRow(f"the tool call {quoted(call)} has no name. Give it `name` and `arguments`.")
+            raise BadRow(f"the tool call {quote_value(call)} has no name. Give it `name` and `arguments`.")
         arguments = _first(function, ("arguments", "parameters", "args", "input"))
         while isinstance(arguments, str):
             arguments = parse_json(arguments, "a tool call's `arguments`") if arguments.strip() else None
         if not isinstance(arguments, dict | None):
-            raise BadRow(f"a tool call's arguments are {quoted(arguments)}. Make them a JSON object.")
+            raise BadRow(f"a tool call's arguments are {quote_value(arguments)}. Make them a JSON object.")
         identity = {"id": call["id"]} if call.get("id") else {}
         function = {"name": function["name"], "arguments": arguments or {}}
         calls.append({**identity, "type": "function", "function": function})
@@ -164,7 +164,7 @@ def _is_text_part(part: Any) -> bool:
 
 def _text_of_part(part: dict[str, Any]) -> str:
     if not _is_text_part(part):
-        kind = quoted(part.get("type", part))
+        kind = quote_value(part.get("type", part))
         raise BadRow(f"a turn has a part that is not text ({kind}). Remove the part or the row.")
     return part["text"]
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from burnish.data.readers.cells import BadRow, folded, parse_cell, quoted, truth
-from burnish.data.readers.columns import Layout, layout_of, unknown_columns
+from burnish.data.readers.cells import BadRow, fold_name, parse_cell, quote_value, parse_bool
+from burnish.data.readers.columns import ColumnMapping, map_columns, unknown_columns
 from burnish.data.readers.messages import (
     ROLES,
-    holds_turns,
+    holds_messages,
     is_transcript,
     read_content,
     read_tools,
-    read_turns,
-    said_by,
+    read_messages,
+    text_message,
 )
 from burnish.data.records import DESCRIPTIONS, Message, Record, Shape, as_context, is_answer, shape_of
 from burnish.data.sources import Source
@@ -22,21 +22,21 @@ _RESERVED = ("messages", "prompt", "chosen", "rejected", "completion", "completi
 _MAX_LAYOUTS = 1000
 
 
-class Shaper:
+class RowNormalizer:
     """Makes the records of one file. With `shape`, a row of any other shape is a bad row."""
 
     def __init__(self, source: Source, shape: Shape | None = None) -> None:
         self._mapping = source.columns
-        self._roles = ROLES | {folded(theirs): ours for theirs, ours in source.roles.items()}
+        self._roles = ROLES | {fold_name(theirs): ours for theirs, ours in source.roles.items()}
         self._shape = shape
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._layouts: dict[tuple[str, ...], ColumnMapping] = {}
 
-    def layout(self, fields: dict[str, Any]) -> Layout:
+    def layout(self, fields: dict[str, Any]) -> ColumnMapping:
         columns = tuple(fields)
         if columns not in self._layouts:
             if len(self._layouts) > _MAX_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[columns] = layout_of(columns, self._mapping)
+            self._layouts[columns] = map_columns(columns, self._mapping)
         return self._layouts[columns]
 
     def record(self, fields: dict[str, Any]) -> Record:
@@ -66,7 +66,7 @@ class Shaper:
 class _Row:
     """The parts of one row. It notes which columns it has used, since the rest are passed on."""
 
-    def __init__(self, fields: dict[str, Any], layout: Layout, roles: Mapping[str, str]) -> None:
+    def __init__(self, fields: dict[str, Any], layout: ColumnMapping, roles: Mapping[str, str]) -> None:
         self._fields = fields
         self._columns = layout.parts
         self._roles = roles
@@ -87,7 +87,7 @@ class _Row:
         if self.has("completions"):
             return self._steps()
         if self.has("messages"):
-            turns = self._with_preamble(read_turns(self.take("messages"), self._roles))
+            turns = self._with_preamble(read_messages(self.take("messages"), self._roles))
             if self.has("completion") and turns and turns[-1]["role"] != "assistant":
                 return self._answered(turns, self._answer("completion"))
             return self._conversation(turns)
@@ -100,7 +100,7 @@ class _Row:
         if self.has("text"):
             text = read_content(self.take("text"))
             if is_transcript(text) and not raw_text:
-                return self._conversation(self._with_preamble(read_turns(text, self._roles)))
+                return self._conversation(self._with_preamble(read_messages(text, self._roles)))
             if text.strip():
                 return {"text": text}
         if any(part in self._columns for part in ("messages", "prompt", "text", "chosen")):
@@ -140,8 +140,8 @@ class _Row:
         if chosen and chosen[0]["role"] != "assistant":
             shared = _shared_prompt_length(chosen, rejected)
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-            if holds_turns(stated := self.take("prompt")) and prompt[0]["role"] != "system":
-                prompt = [turn for turn in read_turns(stated, self._roles) if turn["role"] == "system"] + prompt
+            if holds_messages(stated := self.take("prompt")) and prompt[0]["role"] != "system":
+                prompt = [turn for turn in read_messages(stated, self._roles) if turn["role"] == "system"] + prompt
             prompt = self._with_preamble(prompt)
         else:
             prompt = self._prompt()
@@ -157,27 +157,27 @@ class _Row:
             raise BadRow(f"the row has {len(steps)} steps and {len(labels)} labels. Give each step one label.")
         return {
             "prompt": _checked_prompt(self._prompt()),
-            "completions": [said_by("assistant", step)["content"] for step in steps],
+            "completions": [text_message("assistant", step)["content"] for step in steps],
             "labels": [_label(label) for label in labels],
         }
 
     def _prompt(self) -> list[Message]:
         if not self.has("prompt"):
-            turns = read_turns(self.take("messages"), self._roles) if self.has("messages") else []
+            turns = read_messages(self.take("messages"), self._roles) if self.has("messages") else []
             return self._with_preamble(turns)
         value = self.take("prompt")
-        if holds_turns(value) or (is_transcript(value) and value.rstrip().endswith("Assistant:")):
-            return self._with_preamble(read_turns(value, self._roles))
+        if holds_messages(value) or (is_transcript(value) and value.rstrip().endswith("Assistant:")):
+            return self._with_preamble(read_messages(value, self._roles))
         if "input" in self._columns:
             pieces = (read_content(value), read_content(self.take("input")))
             value = "\n\n".join(piece for piece in pieces if piece.strip())
-        return self._with_preamble([said_by("user", value)])
+        return self._with_preamble([text_message("user", value)])
 
     def _answer(self, part: str) -> list[Message]:
         value = self.take(part)
-        if holds_turns(value) or (part != "completion" and is_transcript(value)):
-            return read_turns(value, self._roles)
-        return [said_by("assistant", value)]
+        if holds_messages(value) or (part != "completion" and is_transcript(value)):
+            return read_messages(value, self._roles)
+        return [text_message("assistant", value)]
 
     def _with_preamble(self, turns: list[Message]) -> list[Message]:
         """The turns, after those that the `system` and `history` columns hold."""
@@ -193,11 +193,11 @@ class _Row:
         return turns
 
     def _history(self, history: list[Any]) -> list[Message]:
-        if holds_turns(history):
-            return read_turns(history, self._roles)
+        if holds_messages(history):
+            return read_messages(history, self._roles)
         if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
             raise BadRow("`history` is not a list of [prompt, answer]. Mend it, or set `columns: {history: null}`.")
-        return [turn for asked, answer in history for turn in (said_by("user", asked), said_by("assistant", answer))]
+        return [turn for asked, answer in history for turn in (text_message("user", asked), text_message("assistant", answer))]
 
 
 def _checked_prompt(prompt: list[Message]) -> list[Message]:
@@ -229,9 +229,9 @@ def _trimmed(turns: list[Message]) -> list[Message]:
 
 
 def _label(value: Any) -> bool:
-    if (label := truth(value)) is None:
+    if (label := parse_bool(value)) is None:
         raise BadRow(
-            f"the label {quoted(value)} is neither true nor false. Mend it or, if that column does not "
+            f"the label {quote_value(value)} is neither true nor false. Mend it or, if that column does not "
             "judge the answer, set `columns: {label: null}`."
         )
     return label
@@ -241,5 +241,5 @@ def _list(value: Any, name: str) -> list[Any]:
     if isinstance(value, str):
         value = parse_cell(value, f"`{name}`")
     if not isinstance(value, list) or not value:
-        raise BadRow(f"`{name}` is {quoted(value)}. Make it a list that is not empty.")
+        raise BadRow(f"`{name}` is {quote_value(value)}. Make it a list that is not empty.")
     return value

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from burnish import plugins
-from burnish.data.readers.cells import BadRow, RawRow, as_text, parse_json, quoted, truth
+from burnish.data.readers.cells import BadRow, RawRow, as_text, parse_json, quote_value, parse_bool
 from burnish.data.readers.columns import find_column, unknown_columns
-from burnish.data.readers.files import File, files_of
-from burnish.data.readers.normalize import Shaper
+from burnish.data.readers.files import SourceFile, source_files
+from burnish.data.readers.normalize import RowNormalizer
 from burnish.data.records import Record, Shape, shape_of
 from burnish.data.sources import Scalar, Source
 from burnish.errors import UserError, suggest
@@ -26,7 +26,7 @@ _CHUNK_CHARACTERS = 4_000_000
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class ParsedRow:
     """A row's record, or the reason why it has none."""
 
     file: str
@@ -38,7 +38,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class RawChunk:
     source: Source
     file: str
     is_prepared: bool
@@ -47,11 +47,11 @@ class Chunk:
     rows: list[RawRow]
 
 
-def read_source(source: Source, root: Path, commit: str | None = None) -> Iterator[Row]:
+def read_source(source: Source, root: Path, commit: str | None = None) -> Iterator[ParsedRow]:
     """The rows that pass `where`, in file order. `limit` and `weight` are for `prepare` to apply."""
     chunk = None
-    for chunk in chunks_of(source, root, commit):
-        yield from rows_of(chunk)
+    for chunk in read_chunks(source, root, commit):
+        yield from parse_chunk(chunk)
     if chunk is None:
         raise no_rows_error(source)
 
@@ -60,28 +60,28 @@ def no_rows_error(source: Source) -> UserError:
     return UserError(f"{source.name} holds no rows. Add some, or remove the source.")
 
 
-def chunks_of(source: Source, root: Path, commit: str | None) -> Iterator[Chunk]:
-    for file in files_of(source, root, commit):
+def read_chunks(source: Source, root: Path, commit: str | None) -> Iterator[RawChunk]:
+    for file in source_files(source, root, commit):
         if file.is_prepared and (source.columns or source.roles):
             raise UserError(f"{file.name} holds records already. Remove the source's `columns` and `roles`.")
         shape = None
         for rows in _cut(file.rows):
             if shape is None and not file.is_prepared:
                 shape = _detect_shape(file, rows, source)
-            yield Chunk(source, file.name, file.is_prepared, file.into, shape, rows)
+            yield RawChunk(source, file.name, file.is_prepared, file.into, shape, rows)
 
 
-def rows_of(chunk: Chunk) -> Iterator[Row]:
-    shaper = Shaper(chunk.source, chunk.shape)
+def parse_chunk(chunk: RawChunk) -> Iterator[ParsedRow]:
+    shaper = RowNormalizer(chunk.source, chunk.shape)
     where = chunk.source.where
     for number, raw in chunk.rows:
         try:
             fields = _fields(raw, chunk.source)
             if not where or _passes(fields, where):
                 record = fields if chunk.is_prepared else shaper.record(fields)
-                yield Row(chunk.file, number, record, None, fields)
+                yield ParsedRow(chunk.file, number, record, None, fields)
         except BadRow as error:
-            yield Row(chunk.file, number, None, str(error))
+            yield ParsedRow(chunk.file, number, None, str(error))
 
 
 def _cut(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
@@ -118,15 +118,15 @@ def _parsed(raw: str | bytes | BadRow) -> dict[str, Any]:
         return value
     if isinstance(value, list):
         return {"messages": value}
-    raise BadRow(f"the row is {quoted(value)}, which has no columns. Make it a JSON object.")
+    raise BadRow(f"the row is {quote_value(value)}, which has no columns. Make it a JSON object.")
 
 
-def _detect_shape(file: File, rows: list[RawRow], source: Source) -> Shape | None:
+def _detect_shape(file: SourceFile, rows: list[RawRow], source: Source) -> Shape | None:
     """The commonest shape of the first rows.
 
     Were each row to decide for itself, one that had lost its answer or its label would pass as another shape.
     """
-    shaper = Shaper(source)
+    shaper = RowNormalizer(source)
     shapes: Counter[Shape] = Counter()
     columns: dict[str, None] = {}
     for _, raw in rows:
@@ -151,7 +151,7 @@ def _check_columns(file: str, columns: dict[str, None], source: Source, *, has_r
                 )
     if not has_records:
         try:
-            parts = Shaper(source).layout(columns).parts
+            parts = RowNormalizer(source).layout(columns).parts
         except BadRow as error:
             raise UserError(f"{file}: {error}") from None
         if not parts.keys() & {"messages", "prompt", "chosen", "text"}:
@@ -172,7 +172,7 @@ def _equal(value: Any, wanted: Scalar) -> bool:
     if wanted is None or value is None:
         return wanted is None and value in (None, "")
     if isinstance(wanted, bool):
-        return truth(value) is wanted
+        return parse_bool(value) is wanted
     if isinstance(wanted, str):
         return as_text(value).strip() == wanted.strip()
     try:

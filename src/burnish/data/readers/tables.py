@@ -11,7 +11,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from burnish.data.readers.cells import MAX_ROW_CHARACTERS, BadRow, RawRow, as_raw_row, folded
+from burnish.data.readers.cells import MAX_ROW_CHARACTERS, BadRow, RawRow, as_raw_row, fold_name
 from burnish.data.readers.columns import KNOWN_NAMES, unknown_columns
 from burnish.data.readers.text import (
     MAX_WHOLE_BYTES,
@@ -148,8 +148,8 @@ def _shown(value: Any, number_format: str | None) -> str:
 
 def _find_header(top: list[Cells], source: Source) -> tuple[int, int]:
     """How sure the header is (0, 1 or 2 known names) and its index. Titles may stand above it."""
-    known = KNOWN_NAMES | {folded(name) for name in source.columns.values() if name is not None}
-    scores = [min(2, len({folded(cell[:100].strip(' "')) for cell in cells} & known)) for cells in top] or [0]
+    known = KNOWN_NAMES | {fold_name(name) for name in source.columns.values() if name is not None}
+    scores = [min(2, len({fold_name(cell[:100].strip(' "')) for cell in cells} & known)) for cells in top] or [0]
     return max(scores), scores.index(max(scores))
 
 

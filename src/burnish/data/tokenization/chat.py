@@ -77,14 +77,14 @@ _PREAMBLE = re.compile(re.escape(_OPENING) + r"(.*) #}\n(?:.*\n)*?" + re.escape(
 
 
 @dataclass(frozen=True)
-class Defaults:
+class ChatDefaults:
     system: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     write_bos: bool = False
 
 
-def with_defaults(template: str, defaults: Defaults) -> str:
-    if defaults == Defaults():
+def with_defaults(template: str, defaults: ChatDefaults) -> str:
+    if defaults == ChatDefaults():
         return template
     # The comment is what `split_defaults` reads back. A "#" inside it could end it early.
     stored = json.dumps(asdict(defaults), ensure_ascii=False).replace("#", r"\u0023")
@@ -100,12 +100,12 @@ def with_defaults(template: str, defaults: Defaults) -> str:
     return "\n".join([*lines, _CLOSING]) + template
 
 
-def split_defaults(template: str) -> tuple[str, Defaults]:
+def split_defaults(template: str) -> tuple[str, ChatDefaults]:
     """Undo `with_defaults`."""
     preamble = _PREAMBLE.match(template)
     if preamble is None:
-        return template, Defaults()
-    return template[preamble.end() :], Defaults(**json.loads(preamble[1]))
+        return template, ChatDefaults()
+    return template[preamble.end() :], ChatDefaults(**json.loads(preamble[1]))
 
 
 def _set_if(condition: str, name: str, value: str) -> str:

@@ -19,7 +19,7 @@ from burnish.data.store import count_rows, read_split
 from burnish.data.tokenization.chat import Supervise
 from burnish.data.tokenization.encoder import IGNORED, Encoder
 from burnish.data.tokenization.packing import Packing, bounds_of, flat, pack, row_lengths
-from burnish.data.tokenization.rows import Chunk, Form, Overlong, RowMaker
+from burnish.data.tokenization.rows import EncodedChunk, TokenFormat, Overlong, RowEncoder
 from burnish.errors import UserError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _ROWS_FILE, _COUNTS_FILE = "rows.arrow", "counts.json"
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedSplit:
     """`rows` are the dataset's, after packing. `truncated` and `dropped` count the split's records."""
 
     folder: Path
@@ -54,7 +54,7 @@ def encode_split(
     split: str,
     encoder: Encoder,
     *,
-    form: Form,
+    form: TokenFormat,
     cache: Path,
     max_length: int,
     overlong: Overlong = "drop",
@@ -64,7 +64,7 @@ def encode_split(
     skip: int = 0,
     seed: int = 0,
     keyed: bool = False,
-) -> Encoded:
+) -> EncodedSplit:
     if packing is not None and form != "demonstrations":
         raise UserError("Only demonstrations can be packed. Remove `packing` from this stage.")
     stored = count_rows(folder, split)
@@ -80,7 +80,7 @@ def encode_split(
     # Stages and ranks that want the same tokens wait for the first, instead of repeating its work.
     with FileLock(entry.with_suffix(".lock")):
         if not ((entry / _COUNTS_FILE).is_file() and (entry / _ROWS_FILE).is_file()):
-            maker = RowMaker(encoder, form, None if packing == "wrapped" else max_length, overlong, supervise, keyed)
+            maker = RowEncoder(encoder, form, None if packing == "wrapped" else max_length, overlong, supervise, keyed)
             records = read_split(folder, split, limit=limit, skip=skip, seed=seed)
             draft = entry.with_suffix(".draft")
             draft.mkdir(exist_ok=True)
@@ -95,11 +95,11 @@ def encode_split(
                 draft.rename(entry)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
-    return Encoded(entry, digest, **json.loads((entry / _COUNTS_FILE).read_text()))
+    return EncodedSplit(entry, digest, **json.loads((entry / _COUNTS_FILE).read_text()))
 
 
 def _write_rows(
-    path: Path, chunks: Iterable[Chunk], columns: Iterable[str], packing: Packing | None, max_length: int
+    path: Path, chunks: Iterable[EncodedChunk], columns: Iterable[str], packing: Packing | None, max_length: int
 ) -> dict[str, Any]:
     counts = Counter(rows=0, tokens=0, supervised_tokens=0, truncated=0)
     dropped: Counter[str] = Counter()

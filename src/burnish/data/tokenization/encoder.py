@@ -14,8 +14,8 @@ from burnish.data.records import Message, Record, Shape, is_answer, shape_of
 from burnish.data.tokenization.chat import ChatFormat, Supervise, split_defaults
 from burnish.data.tokenization.renderer import Renderer
 from burnish.data.tokenization.template import Tools, Unencodable
-from burnish.data.tokenization.template_probes import find_turn_marks, sample_renderings
-from burnish.data.tokenization.text_tokenizer import Tokeniser, any_of
+from burnish.data.tokenization.template_probes import find_turn_markers, sample_renderings
+from burnish.data.tokenization.text_tokenizer import TextTokenizer, any_of
 from burnish.data.tokenization.tokenizer import (
     configured_stop_ids,
     install_format,
@@ -32,7 +32,7 @@ IGNORED = -100
 _REVISION = 1
 
 
-class Sequence(NamedTuple):
+class TokenSequence(NamedTuple):
     input_ids: list[int]
     labels: list[int]
 
@@ -41,7 +41,7 @@ class Sequence(NamedTuple):
         return max(self.labels[1:], default=IGNORED) != IGNORED
 
 
-class Pair(NamedTuple):
+class TokenPair(NamedTuple):
     prompt_ids: list[int]
     chosen_ids: list[int]
     rejected_ids: list[int]
@@ -91,7 +91,7 @@ class Encoder:
         self._backend.no_padding()
         self._sample = "".join(sample_renderings(self._renderer.template)) if self._renderer else ""
         separators = self._renderer.marks.separators if self._renderer else ()
-        self._tokeniser = Tokeniser(self._backend, separators, self._sample)
+        self._tokeniser = TextTokenizer(self._backend, separators, self._sample)
         self._system = split_defaults(self._renderer.template.source)[1].system if self._renderer else None
 
     @cached_property
@@ -109,7 +109,7 @@ class Encoder:
         """The whole rendering, as a reward model reads it."""
         return self._tokeniser.encode(self._chat.whole(*self._defused(messages, tools)))
 
-    def demonstration(self, record: Record, supervise: Supervise = "assistant") -> list[Sequence]:
+    def demonstration(self, record: Record, supervise: Supervise = "assistant") -> list[TokenSequence]:
         """One sequence, and another for each turn whose prompt does not continue the tokens before it."""
         if "messages" not in record:
             return [self._raw_text(record["text"])]
@@ -123,13 +123,13 @@ class Encoder:
         if supervise == "all":
             answers = [index for index in range(1, answers[-1] + 1) if messages[index]["role"] == "assistant"]
 
-        sequences = [Sequence([], [])]
+        sequences = [TokenSequence([], [])]
         for index in answers:
             prompt_ids, answer_ids = self._turn(messages[: index + 1], tools)
             known = _shared_length(sequences[-1].input_ids, prompt_ids)
             is_rewritten = known < len(sequences[-1].input_ids)
             if is_rewritten:
-                sequences.append(Sequence(prompt_ids[:known], [IGNORED] * known))
+                sequences.append(TokenSequence(prompt_ids[:known], [IGNORED] * known))
             # Here the new part of the prompt holds earlier answers, and nothing shows where they lie.
             if supervise == "all" and (is_rewritten or index == answers[0]) and _has_muted(messages[:index]):
                 raise Unencodable("`supervise: all` would train on an assistant turn that has `weight: 0`")
@@ -141,12 +141,12 @@ class Encoder:
             raise Unencodable("the chat template leaves it no token to learn from")
         return sequences
 
-    def pair(self, record: Record) -> Pair:
+    def pair(self, record: Record) -> TokenPair:
         prompt_ids, chosen_ids = self.completion(record, record["chosen"])
         _, rejected_ids = self.completion(record, record["rejected"])
         if chosen_ids == rejected_ids:
             raise Unencodable("its chosen and rejected answers have the same tokens")
-        return Pair(prompt_ids, chosen_ids, rejected_ids)
+        return TokenPair(prompt_ids, chosen_ids, rejected_ids)
 
     def steps(self, record: Record, steps: list[str]) -> tuple[list[int], list[int]]:
         """The prompt with a line for each step, and the index of each step's last token."""
@@ -157,7 +157,7 @@ class Encoder:
             ends.append(len(ids) - 1)
         return ids, ends
 
-    def sequences(self, record: Record, supervise: Supervise = "assistant") -> list[Sequence]:
+    def sequences(self, record: Record, supervise: Supervise = "assistant") -> list[TokenSequence]:
         """A record of any shape as training sees it."""
         match shape_of(record):
             case Shape.demonstration | Shape.text:
@@ -206,7 +206,7 @@ class Encoder:
         tokens = self.tokenizer.convert_ids_to_tokens(declared_ids)
         declared = [token for token in tokens if token and added.fullmatch(token)]
         try:
-            marks = find_turn_marks(template, added, declared)
+            marks = find_turn_markers(template, added, declared)
         except Unencodable as error:
             raise UserError(
                 f"{self._name} cannot render a question and its answer: {error}. "
@@ -236,16 +236,16 @@ class Encoder:
             raise Unencodable("its answer is not one assistant turn, so others' words would be trained on")
         return self._turn(*self._defused(record["prompt"] + answer, record.get("tools")))
 
-    def _raw_text(self, text: str) -> Sequence:
+    def _raw_text(self, text: str) -> TokenSequence:
         body = self._tokeniser.encode(self._tokeniser.defuse(text))
         if not body:
             raise Unencodable("its text is empty")
         ids = [*self._leading_ids, *body, self._end_of_text]
-        return Sequence(ids, list(ids))
+        return TokenSequence(ids, list(ids))
 
 
-def _answered(prompt_ids: list[int], answer_ids: list[int]) -> Sequence:
-    return Sequence(prompt_ids + answer_ids, [IGNORED] * len(prompt_ids) + answer_ids)
+def _answered(prompt_ids: list[int], answer_ids: list[int]) -> TokenSequence:
+    return TokenSequence(prompt_ids + answer_ids, [IGNORED] * len(prompt_ids) + answer_ids)
 
 
 def _has_muted(messages: list[Message]) -> bool:

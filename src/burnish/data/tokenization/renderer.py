@@ -8,8 +8,8 @@ import re
 from typing import NamedTuple
 
 from burnish.data.records import Message
-from burnish.data.tokenization.template import Template, Tools, Unencodable
-from burnish.data.tokenization.template_probes import Outline, TurnMarks, outline_of, stand_in_tools, stand_ins, tag
+from burnish.data.tokenization.template import ChatTemplate, Tools, Unencodable
+from burnish.data.tokenization.template_probes import MessageOutline, TurnMarkers, outline_of, probe_tools, probe_conversation, tag
 from burnish.data.tokenization.text_tokenizer import any_of
 from burnish.errors import UserError
 
@@ -23,11 +23,11 @@ class Turn(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, template: Template, marks: TurnMarks, stops: list[str]) -> None:
+    def __init__(self, template: ChatTemplate, marks: TurnMarkers, stops: list[str]) -> None:
         self.template = template
         self.marks = marks
         self._stop = any_of(stops)
-        self._checked: set[tuple[str, bool, tuple[Outline, ...]]] = set()
+        self._checked: set[tuple[str, bool, tuple[MessageOutline, ...]]] = set()
 
     def prompt(self, messages: list[Message], tools: Tools) -> str:
         text = self.template.render(messages, tools, as_prompt=True)
@@ -72,7 +72,7 @@ class Renderer:
         key = (use, bool(tools), outlines)
         if key in self._checked:
             return
-        chat, listed = stand_ins(*outlines), stand_in_tools() if tools else None
+        chat, listed = probe_conversation(*outlines), probe_tools() if tools else None
         if use == "turn":
             context = self.template.render(chat[:-1], listed, as_prompt=True)
             answer = self.template.render(chat, listed)
@@ -96,7 +96,7 @@ class Renderer:
             self._checked.add(key)
 
 
-def _lost_part(outline: Outline, index: int, text: str, *, is_answer: bool) -> str | None:
+def _lost_part(outline: MessageOutline, index: int, text: str, *, is_answer: bool) -> str | None:
     message = f"message {index + 1} ({outline.role})"
     # In earlier turns, reasoning models leave out on purpose what was thought, or said beside a tool call.
     if outline.has_content and (is_answer or not outline.tool_calls) and tag("text", index) not in text:

@@ -8,16 +8,16 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from burnish.data.records import Record, as_view, prompt_key
+from burnish.data.records import Record, convert_record, prompt_key
 from burnish.data.tokenization.chat import Supervise
-from burnish.data.tokenization.encoder import IGNORED, Encoder, Sequence, Unencodable
+from burnish.data.tokenization.encoder import IGNORED, Encoder, TokenSequence, Unencodable
 from burnish.data.tokenization.packing import bounds_of, list_column
 
-Form = Literal["demonstrations", "pairs", "scored_pairs", "steps", "unpaired"]
+TokenFormat = Literal["demonstrations", "pairs", "scored_pairs", "steps", "unpaired"]
 Overlong = Literal["drop", "truncate"]
 Row = tuple[list[int], ...]
 
-COLUMNS: dict[Form, tuple[str, ...]] = {
+COLUMNS: dict[TokenFormat, tuple[str, ...]] = {
     "demonstrations": ("input_ids", "labels"),
     "pairs": ("prompt_ids", "chosen_ids", "rejected_ids"),
     "scored_pairs": ("chosen_ids", "rejected_ids"),
@@ -28,16 +28,16 @@ COLUMNS: dict[Form, tuple[str, ...]] = {
 PROMPT_KEY = "prompt_key"
 
 
-class Chunk(NamedTuple):
+class EncodedChunk(NamedTuple):
     table: pa.Table
     truncated: int
     dropped: Counter[str]
 
 
 @dataclass(frozen=True)
-class RowMaker:
+class RowEncoder:
     encoder: Encoder
-    form: Form
+    form: TokenFormat
     max_length: int | None
     overlong: Overlong
     supervise: Supervise
@@ -47,7 +47,7 @@ class RowMaker:
     def columns(self) -> tuple[str, ...]:
         return (*COLUMNS[self.form], *([PROMPT_KEY] if self.keyed else []))
 
-    def __call__(self, records: list[Record]) -> Chunk:
+    def __call__(self, records: list[Record]) -> EncodedChunk:
         names = self.columns
         values = [array("i") for _ in names]
         lengths: list[list[int]] = [[] for _ in names]
@@ -68,17 +68,17 @@ class RowMaker:
         columns = [
             list_column(np.asarray(tokens), bounds_of(sizes)) for tokens, sizes in zip(values, lengths, strict=True)
         ]
-        return Chunk(pa.table(columns, names=names), truncated, dropped)
+        return EncodedChunk(pa.table(columns, names=names), truncated, dropped)
 
     def _rows(self, record: Record) -> tuple[list[Row], bool]:
         """The rows of one record, and whether any was cut."""
         if self.form == "demonstrations":
-            return self._demonstration(*as_view(record, "demonstrations"))
+            return self._demonstration(*convert_record(record, "demonstrations"))
         if self.form == "steps":
-            return self._steps(*as_view(record, "steps"))
+            return self._steps(*convert_record(record, "steps"))
         if self.form == "unpaired":
-            return self._unpaired(as_view(record, "unpaired"))
-        (record,) = as_view(record, "pairs")
+            return self._unpaired(convert_record(record, "unpaired"))
+        (record,) = convert_record(record, "pairs")
         if self.form == "pairs":
             prompt, *sides = self.encoder.pair(record)
             sides, was_cut = self._fitted_sides(sides, len(prompt))
@@ -93,7 +93,7 @@ class RowMaker:
         room = self._room(max(len(sequence.input_ids) for sequence in sequences))
         if room is None:
             return list(sequences), False
-        cut = [Sequence(ids[:room], labels[:room]) for ids, labels in sequences]
+        cut = [TokenSequence(ids[:room], labels[:room]) for ids, labels in sequences]
         kept: list[Row] = [sequence for sequence in cut if sequence.has_targets()]
         if not kept:
             raise self._nothing_left()

@@ -20,7 +20,7 @@ class Unencodable(UserError):
 
 
 @dataclass(frozen=True)
-class Template:
+class ChatTemplate:
     source: str
     source_with_tools: str
     special_tokens: dict[str, str]

@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from burnish.data.records import Message
-from burnish.data.tokenization.template import Template, Tools, Unencodable
+from burnish.data.tokenization.template import ChatTemplate, Tools, Unencodable
 from burnish.data.tokenization.text_tokenizer import any_of
 
 
-class Outline(NamedTuple):
+class MessageOutline(NamedTuple):
     """A message without its words."""
 
     role: str
@@ -18,7 +18,7 @@ class Outline(NamedTuple):
     tool_calls: int = 0
 
 
-class TurnMarks(NamedTuple):
+class TurnMarkers(NamedTuple):
     """How a template opens and ends an assistant's turn."""
 
     stops: tuple[str, ...]
@@ -32,12 +32,12 @@ class TurnMarks(NamedTuple):
     ending: str
 
 
-USER, ANSWER = Outline("user"), Outline("assistant")
-CALL, RESULT = Outline("assistant", has_content=False, tool_calls=1), Outline("tool")
+USER, ANSWER = MessageOutline("user"), MessageOutline("assistant")
+CALL, RESULT = MessageOutline("assistant", has_content=False, tool_calls=1), MessageOutline("tool")
 
 
-def outline_of(message: Message) -> Outline:
-    return Outline(
+def outline_of(message: Message) -> MessageOutline:
+    return MessageOutline(
         message["role"],
         bool(message.get("content")),
         bool(message.get("reasoning_content")),
@@ -49,7 +49,7 @@ def tag(part: str, index: int) -> str:
     return f"zq{part}{index}qz"
 
 
-def stand_ins(*outlines: Outline) -> list[Message]:
+def probe_conversation(*outlines: MessageOutline) -> list[Message]:
     """A conversation with a tag in place of each part."""
     messages: list[Message] = []
     unanswered: list[Message] = []
@@ -76,33 +76,33 @@ def _stand_in_call(index: int, number: int) -> Message:
     return {"id": f"{index:05}{number:04}", "type": "function", "function": function}
 
 
-def stand_in_tools() -> Tools:
+def probe_tools() -> Tools:
     properties = {"query": {"type": "string", "description": "What to find"}}
     parameters = {"type": "object", "properties": properties, "required": ["query"]}
     function = {"name": "lookup", "description": tag("tool", 0), "parameters": parameters}
     return [{"type": "function", "function": function}]
 
 
-def sample_renderings(template: Template) -> list[str]:
+def sample_renderings(template: ChatTemplate) -> list[str]:
     """Texts that hold every marker that the template ordinarily writes."""
     texts = []
     for outlines, tools in [
         ((USER,), None),
-        ((Outline("system"), USER, ANSWER, USER), None),
+        ((MessageOutline("system"), USER, ANSWER, USER), None),
         ((USER, ANSWER), None),
-        ((USER, Outline("assistant", has_reasoning=True)), None),
-        ((USER, CALL, RESULT), stand_in_tools()),
+        ((USER, MessageOutline("assistant", has_reasoning=True)), None),
+        ((USER, CALL, RESULT), probe_tools()),
     ]:
         # Many templates take no system prompt, or no tools.
         with suppress(Unencodable):
             as_prompt = outlines[-1].role != "assistant"
-            texts.append(template.render(stand_ins(*outlines), tools, as_prompt=as_prompt))
+            texts.append(template.render(probe_conversation(*outlines), tools, as_prompt=as_prompt))
     return texts
 
 
-def find_turn_marks(template: Template, added: re.Pattern[str], declared_stops: list[str]) -> TurnMarks:
+def find_turn_markers(template: ChatTemplate, added: re.Pattern[str], declared_stops: list[str]) -> TurnMarkers:
     """`added` matches the tokenizer's added tokens. `declared_stops` has its EOS first."""
-    chat = stand_ins(USER, ANSWER, USER)
+    chat = probe_conversation(USER, ANSWER, USER)
     prompt, answered = template.render(chat[:1], as_prompt=True), template.render(chat[:2])
     closing = answered.partition(tag("text", 1))[2]
     between = closing
@@ -125,7 +125,7 @@ def find_turn_marks(template: Template, added: re.Pattern[str], declared_stops: 
     separators = frozenset([*ends, *added.findall(between), *added.findall(after_question)[:1], *before_result])
     opening = answered[len(prompt) :].partition(tag("text", 1))[0] if answered.startswith(prompt) else ""
     ending = any_of(ends).split(answered.partition(tag("text", 1))[2])[0]
-    return TurnMarks(stops, implied, implied_call_stop, separators, opening, ending)
+    return TurnMarkers(stops, implied, implied_call_stop, separators, opening, ending)
 
 
 def _closing_token(closing: str, between: str, added: re.Pattern[str], declared: list[str]) -> str | None:
@@ -139,9 +139,9 @@ def _closing_token(closing: str, between: str, added: re.Pattern[str], declared:
     return next((token for token in candidates if token in declared), candidates[-1] if candidates else None)
 
 
-def _probe_tool_call(template: Template, added: re.Pattern[str], stops: list[str]) -> tuple[str | None, list[str]]:
+def _probe_tool_call(template: ChatTemplate, added: re.Pattern[str], stops: list[str]) -> tuple[str | None, list[str]]:
     """The token that ends a tool call, and those that come after the call's turn and before its result."""
-    chat, tools, argument = stand_ins(USER, CALL, RESULT), stand_in_tools(), tag("call0x", 1)
+    chat, tools, argument = probe_conversation(USER, CALL, RESULT), probe_tools(), tag("call0x", 1)
     try:
         called, answered = template.render(chat[:2], tools), template.render(chat, tools, as_prompt=True)
     except Unencodable:

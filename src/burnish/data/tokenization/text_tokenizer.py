@@ -22,7 +22,7 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-class Tokeniser:
+class TextTokenizer:
     """Equal to the backend's `encode` without special tokens, but a turn seen lately is not tokenised again.
 
     A backend splits its input at added tokens before anything else, so text can be cut in front of one and

@@ -11,9 +11,9 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
-from burnish.data.tokenization.chat import ChatFormat, Defaults, split_defaults, with_defaults
-from burnish.data.tokenization.template import Template, Unencodable
-from burnish.data.tokenization.template_probes import USER, sample_renderings, stand_ins
+from burnish.data.tokenization.chat import ChatFormat, ChatDefaults, split_defaults, with_defaults
+from burnish.data.tokenization.template import ChatTemplate, Unencodable
+from burnish.data.tokenization.template_probes import USER, sample_renderings, probe_conversation
 from burnish.errors import SettingError, UserError
 
 # How control tokens are spelled: <|im_end|>, <start_of_turn>, [INST], and the same with full-width bars.
@@ -46,8 +46,8 @@ def configured_stop_ids(model: str | Path, revision: str | None) -> list[int]:
     return [stops] if isinstance(stops, int) else list(stops or ())
 
 
-def template_of(tokenizer: PreTrainedTokenizerBase) -> Template:
-    return Template(tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[]), tokenizer.special_tokens_map)
+def template_of(tokenizer: PreTrainedTokenizerBase) -> ChatTemplate:
+    return ChatTemplate(tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[]), tokenizer.special_tokens_map)
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -61,13 +61,13 @@ def install_format(tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> list
     chat.verify()
     own = tokenizer.chat_template or {}
     sources: dict[str, str] = {}
-    defaults = Defaults()
+    defaults = ChatDefaults()
     for name, source in ({"default": own} if isinstance(own, str) else own).items():
         sources[name], defaults = split_defaults(source)
 
     added: list[int] = []
     if (given := chat.template_text()) is not None:
-        template = Template(given, given, tokenizer.special_tokens_map)
+        template = ChatTemplate(given, given, tokenizer.special_tokens_map)
         defaults = replace(defaults, write_bos=_lacks_bos(tokenizer, template))
         added = _add_markers(tokenizer, template, own_sources=list(sources.values()))
         sources = {"default": given}
@@ -82,10 +82,10 @@ def install_format(tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> list
     return added
 
 
-def _lacks_bos(tokenizer: PreTrainedTokenizerBase, template: Template) -> bool:
+def _lacks_bos(tokenizer: PreTrainedTokenizerBase, template: ChatTemplate) -> bool:
     """Whether a template from elsewhere would lose the BOS that this model has seen before every text."""
     try:
-        text = template.render(stand_ins(USER), as_prompt=True)
+        text = template.render(probe_conversation(USER), as_prompt=True)
     except Unencodable as error:
         cause = error.__cause__
         line = f" (line {cause.lineno})" if isinstance(cause, TemplateSyntaxError) else ""
@@ -93,7 +93,7 @@ def _lacks_bos(tokenizer: PreTrainedTokenizerBase, template: Template) -> bool:
     return bool(leading_ids(tokenizer)) and not text.startswith(tokenizer.bos_token)
 
 
-def _add_markers(tokenizer: PreTrainedTokenizerBase, template: Template, own_sources: list[str]) -> list[int]:
+def _add_markers(tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, own_sources: list[str]) -> list[int]:
     """Make tokens of the template's markers. Returns those whose embeddings have yet to be learned."""
     markers = [
         marker
@@ -106,7 +106,7 @@ def _add_markers(tokenizer: PreTrainedTokenizerBase, template: Template, own_sou
     tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in missing], True)
 
     # Many base models reserve chat markers that their pretraining never showed them.
-    own = [Template(source, source, template.special_tokens) for source in own_sources]
+    own = [ChatTemplate(source, source, template.special_tokens) for source in own_sources]
     seen = "".join([*template.special_tokens.values(), *chain.from_iterable(map(sample_renderings, own))])
     return sorted(
         tokenizer.convert_tokens_to_ids(marker) for marker in markers if marker in missing or marker not in seen

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 from burnish.errors import UserError
 from burnish.kinds.context import Context, Location
-from burnish.kinds.stage import Product, Survey
-from burnish.recipe.graph import Graph, Step
+from burnish.kinds.stage import Product, Estimate
+from burnish.recipe.graph import Graph, Job
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.dvc.plan import checked_graph, write_dvc_file
-from burnish.runner.dvc.recovery import tidy, unless_busy
+from burnish.runner.dvc.recovery import recover_if_idle, unless_busy
 from burnish.runner.dvc.repo import has_dvc
 from burnish.runner.dvc.status import Freshness
-from burnish.runner.job.execute import StepReporter, check_datasets, context_for
+from burnish.runner.job.execute import JobReporter, check_datasets, context_for
 from burnish.runner.launch import devices
 from burnish.runner.release.versions import check_registry
 from burnish.system.storage import read_json
@@ -29,44 +29,44 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Checkup:
+class CheckReport:
     recipe: str
-    surveys: dict[str, Survey] = field(default_factory=dict)
+    surveys: dict[str, Estimate] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)  # what each step's device has
     notes: list[tuple[str, str]] = field(default_factory=list)  # on how a step will use its resources
     warnings: list[str] = field(default_factory=list)
 
 
-def check_recipe(workspace: Workspace, file: Path, display: Display, gpu_memory: float | None = None) -> Checkup:
+def check_recipe(workspace: Workspace, file: Path, display: Display, gpu_memory: float | None = None) -> CheckReport:
     """With `gpu_memory`, in GB, the stages are planned for such GPUs instead of for this machine."""
     if gpu_memory is not None and not 0 < gpu_memory < inf:
         raise UserError(f"--gpu-memory is {gpu_memory:g}, and must be a number of GB above 0.")
     graph = checked_graph(workspace, file, display.say)
     check_registry(graph, graph.steps)
-    tidy(graph, display.say)
+    recover_if_idle(graph, display.say)
     workspace.state.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="check-", dir=workspace.state) as scratch:
-        checkup = _Rehearsal(graph, Path(scratch), display, gpu_memory).run()
+        checkup = _DryRun(graph, Path(scratch), display, gpu_memory).run()
     with unless_busy(workspace) as is_idle:
         if is_idle and has_dvc(workspace.root) and file.is_relative_to(workspace.root):
             write_dvc_file(graph)
     return checkup
 
 
-class _Rehearsal:
+class _DryRun:
     def __init__(self, graph: Graph, scratch: Path, display: Display, gpu_memory: float | None = None) -> None:
         self.graph, self.scratch, self.display = graph, scratch, display
         self.planned = None if gpu_memory is None else ceil(gpu_memory * 2**30)
         self.workspace = graph.recipe.workspace
-        self.checkup = Checkup(graph.recipe.document.name)
+        self.checkup = CheckReport(graph.recipe.document.name)
         self.statuses = Freshness(graph).by_step()
         # For each step, its output or something that will be like it.
         self.stand_ins: dict[str, Location] = {}
         # For each model that is still to be trained, the type of its files, which may not be its stand-in's.
         self.saved_dtypes: dict[str, torch.dtype] = {}
 
-    def run(self) -> Checkup:
+    def run(self) -> CheckReport:
         for name, step in self.graph.steps.items():
             if not step.stage.parts():
                 with self.graph.recipe.placing(step.spec.stage):
@@ -79,7 +79,7 @@ class _Rehearsal:
                 self.stand_ins[name] = Location(stage=name, path=output)
                 self.saved_dtypes.pop(name, None)
         stale = [name for name, status in self.statuses.items() if status.state != "fresh"]
-        needed = sum(self.checkup.surveys.get(name, Survey()).disk for name in stale)
+        needed = sum(self.checkup.surveys.get(name, Estimate()).disk for name in stale)
         if not self.planned and needed > (free := shutil.disk_usage(self.workspace.root).free):
             self.checkup.warnings.append(
                 f"The stale stages may need {needed / 2**20:,.0f} MB of disk, and {free / 2**20:,.0f} MB is free. "
@@ -87,14 +87,14 @@ class _Rehearsal:
             )
         return self.checkup
 
-    def _check(self, step: Step) -> None:
+    def _check(self, step: Job) -> None:
         inputs, stage = self._known(step.spec.inputs), step.stage
         unknown = sorted({str(found.stage) for name, found in step.spec.inputs.items() if name not in inputs})
         context = self._context(step, inputs)
         models = [wanted for wanted in stage.inputs() if Product.model in wanted.accepts and not wanted.view]
         check_datasets(stage, context)
         self._check_outside_models(step, context)
-        survey, bare = Survey(), self._without_tokenizer([inputs.get(wanted.name) for wanted in models])
+        survey, bare = Estimate(), self._without_tokenizer([inputs.get(wanted.name) for wanted in models])
         if stage.is_rehearsed and self.statuses[step.name].state == "fresh":
             survey = _counted(read_json(self.workspace.root / step.spec.folder / "metrics.json"))
         elif stage.is_rehearsed and not unknown and not bare:
@@ -121,7 +121,7 @@ class _Rehearsal:
         if survey.memory:
             self._compare_memory(step, context, survey)
 
-    def _with_saved_dtypes(self, step: Step, model: str, survey: Survey, work: "Workload") -> Survey:
+    def _with_saved_dtypes(self, step: Job, model: str, survey: Estimate, work: "Workload") -> Estimate:
         """Correct the survey for the type in which its model will be saved, and note the type that it saves."""
         from burnish.training.memory.estimate import disk_for
 
@@ -138,7 +138,7 @@ class _Rehearsal:
         if work.uses_vllm(context.resources, context.device):
             check_sampler_devices(context.model(model), context.resources, context.device)
 
-    def _check_outside_models(self, step: Step, context: Context) -> None:
+    def _check_outside_models(self, step: Job, context: Context) -> None:
         for wanted in step.stage.inputs():
             if (found := step.spec.inputs[wanted.name]).stage is None and found.base is None and step.stage.uses_device:
                 from burnish.models.loading import empty_model
@@ -151,10 +151,10 @@ class _Rehearsal:
         folders = [one.path for one in models if self.planned and one and one.path]
         return next((one for one in folders if not _has_tokenizer(self.workspace.root / one)), None)
 
-    def _compare_memory(self, step: Step, context: Context, survey: Survey) -> None:
-        from burnish.runner.commands.memory_fit import Fit
+    def _compare_memory(self, step: Job, context: Context, survey: Estimate) -> None:
+        from burnish.runner.commands.memory_fit import MemoryFit
 
-        found = Fit(step.stage, context, survey, self.planned)
+        found = MemoryFit(step.stage, context, survey, self.planned)
         self.checkup.surveys[step.name] = replace(survey, memory=found.memory.needed)
         self.checkup.memory |= {step.name: found.capacity} if found.capacity else {}
         self.checkup.notes += [(step.name, note) for note in found.notes()]
@@ -166,7 +166,7 @@ class _Rehearsal:
         }
         return {name: one for name, one in found.items() if one}
 
-    def _context(self, step: Step, inputs: dict[str, Location]) -> Context:
+    def _context(self, step: Job, inputs: dict[str, Location]) -> Context:
         resources = devices.resources_of(step.stage, step.resources)
         if not step.stage.uses_device:
             device = "cpu"
@@ -183,7 +183,7 @@ class _Rehearsal:
             training_data=self._known(step.spec.training_data),
             out=self.scratch / step.name / "out",
             scratch=self.scratch / step.name / "scratch",
-            reporter=StepReporter(step.name, self.display),
+            reporter=JobReporter(step.name, self.display),
             device=device,
         )
 
@@ -192,5 +192,5 @@ def _has_tokenizer(folder: Path) -> bool:
     return any(word in file.name for file in folder.iterdir() for word in ("token", "vocab"))
 
 
-def _counted(metrics: dict[str, float]) -> Survey:
-    return Survey(rows=int(sum(metrics.get(f"rows_{split}", 0) for split in ("train", "validation", "test"))))
+def _counted(metrics: dict[str, float]) -> Estimate:
+    return Estimate(rows=int(sum(metrics.get(f"rows_{split}", 0) for split in ("train", "validation", "test"))))

@@ -10,9 +10,9 @@ from burnish.recipe import past_runs, variants
 from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc.old_results import old_results
 from burnish.runner.dvc.recipe_files import known_recipes
-from burnish.runner.dvc.recovery import alone_in
+from burnish.runner.dvc.recovery import exclusive_workspace
 from burnish.runner.dvc.repo import Hasher
-from burnish.runner.job_files import StepFiles, Work, all_work, drop_recorded_work, remove
+from burnish.runner.job_files import JobFiles, WorkFolder, all_work, drop_recorded_work, remove
 from burnish.system.storage import read_json
 from burnish.tracking.champions import read_records
 from burnish.tracking.history import History
@@ -24,14 +24,14 @@ _SCRATCH = re.compile(r"(check|snapshot)-\w{8}")  # as `tempfile` names them
 
 
 @dataclass(frozen=True)
-class Litter:
+class Garbage:
     what: str
     paths: list[Path]
     size: int
 
 
-def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callable[[str], None]) -> list[Litter]:
-    with alone_in(workspace, note):
+def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callable[[str], None]) -> list[Garbage]:
+    with exclusive_workspace(workspace, note):
         ship_leftovers(Outbox(workspace.stores), note)
         drop_recorded_work(workspace)
         leftovers = [one for one in workspace.state.iterdir() if _SCRATCH.fullmatch(one.name)]
@@ -46,7 +46,7 @@ def clean_workspace(workspace: Workspace, keep: int, delete: bool, note: Callabl
             ],
         }
         links: Counter[tuple[int, int]] = Counter()
-        litter = [Litter(what, paths, _freed_bytes(paths, links)) for what, paths in groups.items()]
+        litter = [Garbage(what, paths, _freed_bytes(paths, links)) for what, paths in groups.items()]
         for path in (path for one in litter for path in one.paths if delete):
             remove(path)
     return litter
@@ -63,7 +63,7 @@ def _old_tries(workspace: Workspace, keep: int) -> list[Path]:
         for one in workspace.root.glob(f"out/*/{variants.FOLDER}/*")
         if workspace.relative(one) not in used
         # A smoke run is in no history, but each step that it started has left its lock's file.
-        and (workspace.relative(one) in planned or StepFiles(workspace, one.parts[-3], one.name).lock.exists())
+        and (workspace.relative(one) in planned or JobFiles(workspace, one.parts[-3], one.name).lock.exists())
     ]
     work = [one for area in ("work", "checkpoints") for one in workspace.state.glob(f"{area}/*/*~*")]
     return outputs + [one for one in work if f"out/{one.parent.name}/{variants.FOLDER}/{one.name}" not in used]
@@ -84,7 +84,7 @@ def _pinned(workspace: Workspace) -> set[str]:
 
 def _replaced_work(workspace: Workspace) -> Iterator[Path]:
     """A step's newest work is what its next run resumes, unless the step has succeeded since."""
-    by_step: dict[Path, list[Work]] = defaultdict(list)
+    by_step: dict[Path, list[WorkFolder]] = defaultdict(list)
     for files, work in all_work(workspace):
         by_step[files.succeeded].append(work)
     for succeeded, works in by_step.items():
@@ -93,7 +93,7 @@ def _replaced_work(workspace: Workspace) -> Iterator[Path]:
         if (
             succeeded.exists()
             and succeeded.stat().st_mtime > newest.stat().st_mtime
-            and not Work(newest).finished.exists()
+            and not WorkFolder(newest).finished.exists()
         ):
             yield newest
 

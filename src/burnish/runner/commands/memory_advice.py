@@ -35,7 +35,7 @@ class Change(NamedTuple):
 
 
 @dataclass
-class Adviser:
+class MemoryAdviser:
     stage: Stage
     context: Context
     work: Workload

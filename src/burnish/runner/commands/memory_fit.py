@@ -3,9 +3,9 @@
 from functools import partial
 
 from burnish.kinds.context import Context
-from burnish.kinds.stage import Stage, Survey
+from burnish.kinds.stage import Stage, Estimate
 from burnish.models.hardware import Hardware
-from burnish.runner.commands.memory_advice import Adviser, Change
+from burnish.runner.commands.memory_advice import MemoryAdviser, Change
 from burnish.runner.display import size
 from burnish.runner.launch import devices
 from burnish.training.memory.estimate import Memory, memory_for
@@ -14,10 +14,10 @@ _NOTHING_FITS = "No change of those that can run would make it fit. It takes a s
 _VLLM_SPLITS = "With the `vllm` extra and `sampler: vllm`, `tensor_parallel` can split the model over several GPUs."
 
 
-class Fit:
+class MemoryFit:
     """`planned` is the memory of the GPUs that stand in for the real devices."""
 
-    def __init__(self, stage: Stage, context: Context, survey: Survey, planned: int | None) -> None:
+    def __init__(self, stage: Stage, context: Context, survey: Estimate, planned: int | None) -> None:
         self.stage, self.context, self.work, self.planned = stage, context, survey.workload, planned
         resources = context.resources
         is_here = not planned and not devices.is_on_cluster(resources)
@@ -59,7 +59,7 @@ class Fit:
         if self.work is None or self.capacity is None:
             return []
         check = partial(devices.checked, device_type=self.context.device)
-        changes = Adviser(self.stage, self.context, self.work, self.hardware, self.capacity, check).advice()
+        changes = MemoryAdviser(self.stage, self.context, self.work, self.hardware, self.capacity, check).advice()
         if changes:
             return [self._offer(change) for change in changes]
         could_be_split = self.context.device == "cuda" and self.work.training is None

@@ -16,12 +16,12 @@ from burnish.recipe.graph import Graph, locate_model
 from burnish.recipe.pins import read_pins
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
-from burnish.runner.dvc.cache import bring_back
+from burnish.runner.dvc.cache import fetch_past_outputs
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.repo import Hasher
 from burnish.runner.dvc.shared_weights import require_intact_cache
-from burnish.runner.job.execute import StepReporter
-from burnish.runner.records.history import describe_run, note_outputs, whole_card
+from burnish.runner.job.execute import JobReporter
+from burnish.runner.records.history import describe_run, record_run_outputs, whole_card
 from burnish.runner.release.versions import find_version, is_version
 from burnish.tracking.history import History
 from burnish.tracking.versions import ADAPTER, CARD
@@ -69,7 +69,7 @@ def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> F
         pins = read_pins(recipe)
         if past_runs.is_past(model):
             pin = pins["run"][model] = pins["run"].get(model) or past_runs.pin_past(recipe.workspace, model)
-            bring_back(root, model, pin["objects"], Remote(recipe.workspace, display.say))
+            fetch_past_outputs(root, model, pin["objects"], Remote(recipe.workspace, display.say))
         location = locate_model(graph, model, pins)
     except SettingError as error:
         raise UserError(f"The model {error.problem}") from error
@@ -93,12 +93,12 @@ def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> F
         ):
             card = whole_card(run, stage, root)
     elif model in recipe.entries:
-        note_outputs(run := describe_run(graph, "", ""), graph, {})
+        record_run_outputs(run := describe_run(graph, "", ""), graph, {})
         if model in run.stages():
             card = whole_card(run, model, root)
         else:
             display.note(model, "This is the model of its last run, and the stage is stale.")
-    context = Context(recipe.name, root, scratch, scratch, recipe.workspace.cache, StepReporter(model, display))
+    context = Context(recipe.name, root, scratch, scratch, recipe.workspace.cache, JobReporter(model, display))
     # An adapter knows its base by DVC's hash.
     watch = Watch([root / one.path for one in location.chain()[1:] if one.path], Hasher(root))
     context = replace(

@@ -14,28 +14,28 @@ from ruamel.yaml import YAML
 from burnish.errors import UserError
 from burnish.kinds.stage import Product
 from burnish.recipe.dvc_file import dvc_path, dvc_stages
-from burnish.recipe.graph import Graph, Step
+from burnish.recipe.graph import Graph, Job
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
-from burnish.runner.dvc.cache import Objects
+from burnish.runner.dvc.cache import DvcCache
 from burnish.runner.dvc.plan import checked_graph
 from burnish.runner.dvc.recipe_files import other_readers
-from burnish.runner.dvc.recovery import alone_in
+from burnish.runner.dvc.recovery import exclusive_workspace
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.repo import git, read_lock
-from burnish.runner.job_files import StepFiles
+from burnish.runner.job_files import JobFiles
 from burnish.runner.pipeline.run import record_plan, write_plan_files
 from burnish.runner.release.versions import check_champions
 from burnish.system.storage import read_json, write_bytes, write_json, write_text
-from burnish.tracking.history import History, Run, StepRecord
+from burnish.tracking.history import History, Run, JobRecord
 
 
 def restore(
     workspace: Workspace, number: int, sets_aside: bool, note: Callable[[str], None], reverts_shared: bool = False
 ) -> Graph:
     """If an output is gone, the user's work is in the way or the old recipe no longer loads, all stays as it is."""
-    with alone_in(workspace, note):
-        root, run, objects = workspace.root, History(workspace.stores).run(number), Objects(workspace.root)
+    with exclusive_workspace(workspace, note):
+        root, run, objects = workspace.root, History(workspace.stores).run(number), DvcCache(workspace.root)
         # A release is a fact about the registry, which only `promote` and `rollback` change.
         steps = {
             name: one for name, one in run.record.steps.items() if one.outs and one.product != Product.release.name
@@ -114,7 +114,7 @@ def _overwrite(file: Path, content: bytes, undo: ExitStack) -> None:
         undo.callback(file.unlink)
 
 
-def _require_outputs(run: Run, steps: dict[str, StepRecord], objects: Objects, remote: Remote) -> None:
+def _require_outputs(run: Run, steps: dict[str, JobRecord], objects: DvcCache, remote: Remote) -> None:
     outputs = [(md5, f"{step.folder}/{name}") for step in steps.values() for name, md5 in step.outs.items()]
     remote.fetch(md5 for md5, path in outputs if not objects.has(md5, path))
     if gone := [path for md5, path in outputs if not objects.has(md5, path)]:
@@ -141,7 +141,7 @@ def _is_uncommitted(root: Path, path: str) -> bool:
     return (root / path).exists() and git(root, "rev-parse", f"HEAD:./{path}") != git(root, "hash-object", path)
 
 
-def _edited_outputs(workspace: Workspace, run: Run, objects: Objects) -> list[str]:
+def _edited_outputs(workspace: Workspace, run: Run, objects: DvcCache) -> list[str]:
     """Those that DVC's cache could not give back."""
     lock = read_lock(workspace.dvc_file(workspace.root / run.record.file))
     outs = [out for name in run.record.steps if name in lock for out in lock[name]["outs"]]
@@ -149,7 +149,7 @@ def _edited_outputs(workspace: Workspace, run: Run, objects: Objects) -> list[st
     return [path for path, md5 in found.items() if not objects.is_cached(md5)]
 
 
-def _put_back(graph: Graph, step: Step, record: StepRecord, objects: Objects) -> dict[str, Any]:
+def _put_back(graph: Graph, step: Job, record: JobRecord, objects: DvcCache) -> dict[str, Any]:
     """Its entry for dvc.lock. That holds the inputs as they were then, so that DVC sees what has changed since."""
     workspace = graph.recipe.workspace
     folder, is_moved = workspace.root / step.spec.folder, record.folder != step.spec.folder
@@ -162,7 +162,7 @@ def _put_back(graph: Graph, step: Step, record: StepRecord, objects: Objects) ->
         manifest |= {"spec": step.spec.data() | {"revision": manifest["spec"]["revision"]}, "inputs": inputs}
         write_json(folder / "manifest.json", manifest)
         step.stage.moved(folder, step.spec.inputs)
-    StepFiles(workspace, step.spec.recipe, step.name).unfinished.unlink(missing_ok=True)
+    JobFiles(workspace, step.spec.recipe, step.name).unfinished.unlink(missing_ok=True)
     spec = hashlib.md5(Spec.model_validate(manifest["spec"]).text().encode(), usedforsecurity=False).hexdigest()
     hashes = {
         "deps": {step.spec_file: spec, **manifest["inputs"]},

@@ -13,9 +13,9 @@ from burnish.metrics.measurement import ANSWERS, Series
 from burnish.recipe import past_runs
 from burnish.recipe.graph import Graph
 from burnish.recipe.validation import validated
-from burnish.runner.dvc.cache import bring_back
+from burnish.runner.dvc.cache import fetch_past_outputs
 from burnish.runner.dvc.remote import Remote
-from burnish.scoring.functions import Attempt
+from burnish.scoring.functions import Rollout
 from burnish.scoring.scorer import Scorer
 from burnish.scoring.settings import Reward
 from burnish.system.storage import read_lines
@@ -26,7 +26,7 @@ from burnish.tracking.history import History
 class Rescored:
     metric: str
     series: dict[str, Series]  # by model and split, where the stage has them
-    answers: list[tuple[float, Attempt]]  # from the lowest score to the highest
+    answers: list[tuple[float, Rollout]]  # from the lowest score to the highest
 
 
 def rescore(graph: Graph, name: str, args: dict[str, Any], stage: str, reporter: Reporter) -> Rescored:
@@ -36,7 +36,7 @@ def rescore(graph: Graph, name: str, args: dict[str, Any], stage: str, reporter:
     if "token_ids" not in lines[0]:
         reporter.note("These answers were stored without their tokens, so `completion_ids` has only the right lengths.")
     attempts = [
-        Attempt(
+        Rollout(
             {"prompt": line["prompt"], **line["columns"], **({"tools": line["tools"]} if "tools" in line else {})},
             line["answer"],
             line.get("token_ids") or [-1] * line["tokens"],
@@ -78,7 +78,7 @@ def _stored_answers(graph: Graph, stage: str, note: Callable[[str], None]) -> Pa
         if name not in steps:
             raise UserError(f"In run {number}, {name} stored no answers.{suggest(name, steps)}")
         md5 = steps[name].outs[ANSWERS]
-        bring_back(workspace.root, stage, {md5: f"{steps[name].folder}/{ANSWERS}"}, Remote(workspace, note))
+        fetch_past_outputs(workspace.root, stage, {md5: f"{steps[name].folder}/{ANSWERS}"}, Remote(workspace, note))
         return workspace.root / past_runs.FOLDER / md5
     known = [name for name, entry in graph.recipe.entries.items() if ANSWERS in entry.stage.outputs()]
     if stage not in known:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from burnish.errors import BurnishError, UserError, suggest
-from burnish.evaluation.stages import Measuring
+from burnish.evaluation.stages import EvaluationStage
 from burnish.metrics.measurement import Series
 from burnish.metrics.tables import as_change, with_interval
 from burnish.recipe.graph import Graph
-from burnish.runner.pipeline.experiments import Trial, Trying
+from burnish.runner.pipeline.experiments import Trial, Experiments
 from burnish.system.markdown import table
 from burnish.tracking.outputs import record_card
 
@@ -23,7 +23,7 @@ class Ranking:
     adoption: str  # the command that makes the winner the recipe
 
 
-def sweep(trying: Trying, variants: Sequence[Sequence[str]], metric: str | None, command: str) -> Ranking:
+def sweep(trying: Experiments, variants: Sequence[Sequence[str]], metric: str | None, command: str) -> Ranking:
     with trying.many(variants, command, lambda graph: _ranked_by(graph, metric)) as (trials, journal):
         scored = sorted(
             _scored(trials, metric), key=lambda one: one[2].figure()["mean"] * (1 if one[2].is_cost else -1)
@@ -66,7 +66,7 @@ def _ranked_by(graph: Graph, asked: str | None) -> tuple[str, str]:
     found = {
         name: stage.metric_names() or ["pair_accuracy"]
         for name, stage in sorted(stages.items(), key=lambda item: item[0] not in gates)
-        if isinstance(stage, Measuring) and stage.data and _SPLIT in stage.splits
+        if isinstance(stage, EvaluationStage) and stage.data and _SPLIT in stage.splits
     }
     if not found:
         raise UserError("A sweep ranks on the validation split, so the recipe needs an `evaluate` stage that reads it.")

@@ -14,7 +14,7 @@ from burnish.runner.job_files import link_tree, remove
 from burnish.system.storage import read_json
 
 
-class Objects:
+class DvcCache:
     def __init__(self, root: Path) -> None:
         self.root, self.hash_of = root, Hasher(root)
 
@@ -58,9 +58,9 @@ class Objects:
         return files if all(file.exists() for file in files.values()) else None
 
 
-def bring_back(root: Path, name: str, objects: Mapping[str, str], remote: Remote) -> None:
+def fetch_past_outputs(root: Path, name: str, objects: Mapping[str, str], remote: Remote) -> None:
     """The outputs behind a `STAGE@RUN`. `objects` says where each was made."""
-    store = Objects(root)
+    store = DvcCache(root)
     for md5, made_at in objects.items():
         if store.hash_of(target := root / past_runs.FOLDER / md5) == md5:
             continue
@@ -80,6 +80,6 @@ def past_objects(graph: Graph) -> dict[str, Mapping[str, str]]:
     return {one.name: pins[one.name]["objects"] for one in graph.hub_references if one.type == "run"}
 
 
-def bring_back_past(graph: Graph, remote: Remote) -> None:
+def fetch_past_runs(graph: Graph, remote: Remote) -> None:
     for name, objects in past_objects(graph).items():
-        bring_back(graph.recipe.workspace.root, name, objects, remote)
+        fetch_past_outputs(graph.recipe.workspace.root, name, objects, remote)

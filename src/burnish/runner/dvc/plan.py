@@ -7,13 +7,13 @@ from pathlib import Path
 from burnish.core.settings import Resources
 from burnish.errors import BurnishError, SettingError, UserError
 from burnish.recipe.dvc_file import dvc_path, dvc_text, wiring_digest
-from burnish.recipe.graph import Graph, Step, build_graph
+from burnish.recipe.graph import Graph, Job, build_graph
 from burnish.recipe.loading import PLAN, Recipe, load_recipe
 from burnish.recipe.pins import Pins, pin, read_pins
 from burnish.recipe.references import template_deps
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
-from burnish.runner.dvc.cache import bring_back_past
+from burnish.runner.dvc.cache import fetch_past_runs
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.repo import Hasher, read_lock
 from burnish.runner.dvc.verify import verify_stages
@@ -39,7 +39,7 @@ def checked_graph(
 ) -> Graph:
     graph, _ = pinned_graph(load_recipe(workspace, file), note, refresh)
     verify_stages(graph, note)
-    bring_back_past(graph, remote or Remote(workspace, note))
+    fetch_past_runs(graph, remote or Remote(workspace, note))
     return graph
 
 
@@ -97,7 +97,7 @@ def write_specs(graph: Graph) -> None:
         file.unlink()
 
 
-def write_variant_spec(graph: Graph, step: Step, command: str) -> None:
+def write_variant_spec(graph: Graph, step: Job, command: str) -> None:
     root, resources = graph.recipe.workspace.root, {step.spec.stage: step.resources.model_dump(exclude_unset=True)}
     write_text(root / step.spec_file, step.spec.text())
     circumstances: dict[str, object] = {
@@ -120,7 +120,7 @@ def drop_undeclared_outputs(graph: Graph) -> None:
                 remove(root / path)
 
 
-def read_circumstances(workspace: Workspace, spec: Spec) -> tuple[str, Resources]:
+def read_job_resources(workspace: Workspace, spec: Spec) -> tuple[str, Resources]:
     """The recipe's file and the stage's resources."""
     written = read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES)
     return written["recipe"], Resources.model_validate(written["resources"][spec.stage])

@@ -8,7 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from burnish.kinds.stage import Product
-from burnish.runner.dvc.cache import Objects
+from burnish.runner.dvc.cache import DvcCache
 from burnish.runner.dvc.repo import lock_files, read_lock
 from burnish.system.storage import read_json, write_json, write_text
 from burnish.tracking.champions import ChampionRecord, read_record, read_records
@@ -57,7 +57,7 @@ def point_receipts(root: Path, overrule: str | None = None) -> list[Path]:
         is_known = receipt["version"] in (None, *record.by_number()) or record.name == overrule
         if is_known and (pointed := receipt | _champion_fields(record)) != receipt:
             write_json(file, pointed)
-            Objects(root).add(str(file))  # or it would pass for an edit of the user's
+            DvcCache(root).add(str(file))  # or it would pass for an edit of the user's
             changed.append(file)
     return changed
 
@@ -67,7 +67,7 @@ def lock_receipts(root: Path, files: list[Path]) -> None:
 
     Their stages lose their recorded inputs, and so stay stale. No stage may be running.
     """
-    hashes = {file.relative_to(root).as_posix(): Objects(root).hash_of(file) for file in files}
+    hashes = {file.relative_to(root).as_posix(): DvcCache(root).hash_of(file) for file in files}
     for lock in lock_files(root):
         stages = read_lock(lock)
         found = [(entry, out) for entry in stages.values() for out in entry["outs"] if out["path"] in hashes]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from burnish.errors import BurnishError
 from burnish.recipe.dvc_file import dvc_path
-from burnish.recipe.graph import Graph, Step
+from burnish.recipe.graph import Graph, Job
 from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc.receipts import point_receipts
 from burnish.runner.dvc.repo import DamagedLock, has_dvc, is_dvc_at_work, read_lock, run_dvc, still_claims
@@ -19,7 +19,7 @@ from burnish.runner.dvc.shared_weights import (
     share_weights,
 )
 from burnish.runner.dvc.status import Freshness
-from burnish.runner.job_files import StepFiles, drop_recorded_work
+from burnish.runner.job_files import JobFiles, drop_recorded_work
 from burnish.system.storage import is_locked, read_json, try_lock, write_json
 from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import ship_leftovers
@@ -31,7 +31,7 @@ def is_busy(workspace: Workspace) -> bool:
 
 
 @contextmanager
-def alone_in(workspace: Workspace, note: Callable[[str], None], waits: bool = False) -> Iterator[None]:
+def exclusive_workspace(workspace: Workspace, note: Callable[[str], None], waits: bool = False) -> Iterator[None]:
     """Hold the workspace for one command. It finds DVC's cache intact, and leaves each set of weights stored once."""
     if is_locked(lock := workspace.state / "locks" / "run.lock") and waits:
         note("Waiting for another burnish command in this workspace.")
@@ -70,13 +70,13 @@ def set_aside_damaged_lock(graph: Graph, note: Callable[[str], None]) -> None:
         note(f"dvc.lock was damaged, and is now {workspace.relative(aside)}. Results come back from DVC's run cache.")
 
 
-def restore_outputs(graph: Graph, steps: Iterable[Step], note: Callable[[str], None]) -> None:
+def restore_outputs(graph: Graph, steps: Iterable[Job], note: Callable[[str], None]) -> None:
     """DVC deletes a stage's outputs before it runs the stage. Bring back those of the last good run."""
     freshness, workspace = Freshness(graph), graph.recipe.workspace
     drop_torn_files(workspace.root)
     if _reports_damage(workspace, note):
         return
-    marks = {step.name: StepFiles(workspace, graph.recipe.name, step.name).unfinished for step in steps}
+    marks = {step.name: JobFiles(workspace, graph.recipe.name, step.name).unfinished for step in steps}
     lost = [
         name
         for name, mark in marks.items()
@@ -112,7 +112,7 @@ def _reports_damage(workspace: Workspace, note: Callable[[str], None]) -> bool:
     return False
 
 
-def tidy(graph: Graph, note: Callable[[str], None]) -> None:
+def recover_if_idle(graph: Graph, note: Callable[[str], None]) -> None:
     """For commands that run nothing: clear up after a run that died, and leave a live one alone."""
     workspace = graph.recipe.workspace
     if not (has_dvc(workspace.root) and workspace.state.exists()) or workspace.is_read_only():
@@ -123,7 +123,7 @@ def tidy(graph: Graph, note: Callable[[str], None]) -> None:
     if _reports_damage(workspace, note):
         return
     hit = [
-        step for step in graph.steps.values() if StepFiles(workspace, graph.recipe.name, step.name).unfinished.exists()
+        step for step in graph.steps.values() if JobFiles(workspace, graph.recipe.name, step.name).unfinished.exists()
     ]
     if hit and dvc_path(graph).exists():
         with unless_busy(workspace) as is_idle:

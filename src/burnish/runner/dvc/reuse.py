@@ -17,7 +17,7 @@ from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, outputs_of
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
-from burnish.runner.dvc.cache import Objects
+from burnish.runner.dvc.cache import DvcCache
 from burnish.runner.dvc.repo import read_lock
 from burnish.runner.job_files import remove
 from burnish.system.storage import digest, read_json, write_json
@@ -35,7 +35,7 @@ class SharedResult:
         hashes: Mapping[str, str | None],
         has_side_effects: bool = False,
     ) -> None:
-        self.spec, self.stage, self.objects = spec, stage, Objects(workspace.root)
+        self.spec, self.stage, self.objects = spec, stage, DvcCache(workspace.root)
         self.is_shareable = not (stage.always_runs() or has_side_effects or spec.is_smoke)
         placeless = {name: value for name, value in spec.data().items() if name not in _PLACE}
         inputs = {name: [one.commit, one.is_foreign, one.has_own_format] for name, one in spec.inputs.items()}

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from burnish.kinds.stage import Product
 from burnish.recipe.dvc_file import dvc_path, dvc_stages
-from burnish.recipe.graph import Graph, Step
+from burnish.recipe.graph import Graph, Job
 from burnish.recipe.loading import PLAN
 from burnish.recipe.spec import Spec
 from burnish.runner.dvc.receipts import RECEIPT, names_the_champion
 from burnish.runner.dvc.repo import Hasher, has_dvc, read_lock
 from burnish.runner.dvc.upgrade import newly_tracked
-from burnish.runner.job_files import StepFiles
+from burnish.runner.job_files import JobFiles
 from burnish.runner.manifest import settings_of
 from burnish.system.storage import read_json
 
@@ -39,7 +39,7 @@ class Freshness:
     def by_step(self) -> dict[str, Status]:
         statuses: dict[str, Status] = {}
         for name, step in self.graph.steps.items():
-            if StepFiles(self.graph.recipe.workspace, step.spec.recipe, name).is_running():
+            if JobFiles(self.graph.recipe.workspace, step.spec.recipe, name).is_running():
                 statuses[name] = Status("running", [])
                 continue
             waiting = [need for need in step.needs if statuses[need].state != "fresh"]
@@ -59,7 +59,7 @@ class Freshness:
             stages[stage] = Status(state, list(why))
         return stages
 
-    def reasons(self, step: Step, ignoring: list[str] | None = None) -> list[str]:
+    def reasons(self, step: Job, ignoring: list[str] | None = None) -> list[str]:
         """Why DVC would run this step now. The outputs of the steps in `ignoring` are about to change anyway."""
         if (entry := self.lock.get(step.name)) is None:
             return ["it has not run"]
@@ -71,7 +71,7 @@ class Freshness:
         changed = {name for name, step in self.graph.steps.items() if set(self.reasons(step)) - {_ALWAYS}}
         return [name for name in self.graph.steps if not changed.intersection(self.graph.upstream([name]))]
 
-    def missing_outputs(self, step: Step) -> list[str]:
+    def missing_outputs(self, step: Job) -> list[str]:
         """Those that the last good run made, and that DVC's cache can give back."""
         recorded = _hashes(self.lock.get(step.name, {}), "outs")
         return [path for path in step.outs if path in recorded and not (self.root / path).exists()]
@@ -89,7 +89,7 @@ class Freshness:
         is_same = entry.get("params") == {one.name: one.data for one in recipe.document.chain()}
         return is_same and all(self.hash_of(path) == recorded for path, recorded in hashes.items())
 
-    def _reasons(self, step: Step, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
+    def _reasons(self, step: Job, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
         receipt = self.root / step.spec.folder / RECEIPT
         if step.stage.product() is Product.release and not ("deps" in entry and names_the_champion(self.root, receipt)):
             yield "the champion has changed"
@@ -98,7 +98,7 @@ class Freshness:
             yield from self._input_reasons(step, entry, skipped)
         yield from self._output_reasons(step, _hashes(entry, "outs"))
 
-    def _input_reasons(self, step: Step, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
+    def _input_reasons(self, step: Job, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
         deps = _hashes(entry, "deps")
         if step.stage.always_runs() and not self.ignores_always:
             yield _ALWAYS
@@ -110,7 +110,7 @@ class Freshness:
             if path in deps and not path.startswith(skipped) and self.hash_of(path) != deps[path]:
                 yield f"{path} changed"
 
-    def _output_reasons(self, step: Step, outs: dict[str, str]) -> Iterator[str]:
+    def _output_reasons(self, step: Job, outs: dict[str, str]) -> Iterator[str]:
         current = {path: self.hash_of(path) for path in step.outs if path in outs}
         if missing := [path for path, found in current.items() if found is None]:
             yield "its outputs are missing" if len(missing) > 1 else f"{missing[0]} is missing"
@@ -118,7 +118,7 @@ class Freshness:
             if found not in (None, outs[path]):
                 yield f"{path} is not as DVC recorded it"
 
-    def _spec_changes(self, step: Step) -> list[str]:
+    def _spec_changes(self, step: Job) -> list[str]:
         try:
             old = Spec.model_validate(read_json(self.root / step.spec.folder / "manifest.json")["spec"])
         except (OSError, ValueError, KeyError):

@@ -13,14 +13,14 @@ from ruamel.yaml import YAML
 
 from burnish.data.sources import matching_files
 from burnish.recipe.dvc_file import dvc_path
-from burnish.recipe.graph import Graph, Step
-from burnish.runner.dvc.cache import Objects
+from burnish.recipe.graph import Graph, Job
+from burnish.runner.dvc.cache import DvcCache
 from burnish.runner.dvc.repo import git, read_lock
 from burnish.runner.manifest import TRACKS_ALL_READS
 from burnish.system.storage import read_json, write_json, write_text
 
 
-def newly_tracked(graph: Graph, step: Step, entry: dict[str, Any]) -> list[str]:
+def newly_tracked(graph: Graph, step: Job, entry: dict[str, Any]) -> list[str]:
     """Return the deps that the step's entry in dvc.lock lacks, if nothing else differs and none has changed."""
     root = graph.recipe.workspace.root
     recorded = {item["path"]: item.get("md5") for item in (*entry.get("deps", ()), *entry["outs"])}
@@ -48,7 +48,7 @@ def newly_tracked(graph: Graph, step: Step, entry: dict[str, Any]) -> list[str]:
 def record_newly_tracked(graph: Graph) -> None:
     """Add those deps to the manifests and to dvc.lock, as if the steps had always had them."""
     root, lock = graph.recipe.workspace.root, read_lock(dvc_path(graph))
-    objects, steps = Objects(root), (step for step in graph.steps.values() if step.name in lock and not step.is_frozen)
+    objects, steps = DvcCache(root), (step for step in graph.steps.values() if step.name in lock and not step.is_frozen)
     for step in steps:
         if not (added := newly_tracked(graph, step, entry := lock[step.name])):
             continue

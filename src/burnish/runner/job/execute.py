@@ -23,12 +23,12 @@ from burnish.runner.dvc.receipts import RECEIPT, names_the_champion
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.repo import git_state
 from burnish.runner.dvc.reuse import SharedResult
-from burnish.runner.job_files import StepFiles, Work, drop_recorded_work, remove
+from burnish.runner.job_files import JobFiles, WorkFolder, drop_recorded_work, remove
 from burnish.runner.launch.launch import launch
 from burnish.runner.manifest import write_records
-from burnish.runner.notifications import mark_untold
+from burnish.runner.notifications import mark_pending
 from burnish.runner.processes.events import NO_REMOTE, Listener
-from burnish.runner.records.mlflow_runs import open_step_run
+from burnish.runner.records.mlflow_runs import open_job_run
 from burnish.runner.release.registry import ProjectRegistry
 from burnish.runner.release.versions import reconcile_stage
 from burnish.system.retries import with_retries
@@ -39,7 +39,7 @@ from burnish.tracking.registry import MlflowRegistry
 
 
 @dataclass(frozen=True)
-class StepReporter:
+class JobReporter:
     step: str
     listener: Listener
     journal: Journal | None = None
@@ -98,13 +98,13 @@ class Execution:
         hashes = {path: self.watch.hashes[root / path] for path in self.spec.deps}
         fingerprint = digest(self.spec.data(), hashes)
         drop_recorded_work(self.workspace)
-        work = StepFiles(self.workspace, self.spec.recipe, self.spec.name).work(fingerprint)
+        work = JobFiles(self.workspace, self.spec.recipe, self.spec.name).work(fingerprint)
         if not work.run_uid.exists():
             write_text(work.run_uid, new_uid())
         acts = has_side_effects(self.workspace, self.spec)
         uid, shared = work.run_uid.read_text(), SharedResult(self.workspace, self.spec, stage, hashes, acts)
-        with open_step_run(self.workspace, self.spec, uid, self.parent_run, hashes) as journal:
-            reporter = StepReporter(self.spec.name, self.listener, journal)
+        with open_job_run(self.workspace, self.spec, uid, self.parent_run, hashes) as journal:
+            reporter = JobReporter(self.spec.name, self.listener, journal)
             if work.finished.exists() and self._still_holds(stage, work, acts):
                 reporter.note("An earlier run had finished this work, and was stopped before DVC recorded it.")
             else:
@@ -130,19 +130,19 @@ class Execution:
             self.watch.check()
             refuse_ignored_outputs(root, work.draft, self.spec.folder)
             if stage.product() is Product.release:
-                mark_untold(self.workspace, uid)
+                mark_pending(self.workspace, uid)
             work.publish(outputs_of(stage), root / self.spec.folder)
             shared.offer()
             record_outputs(journal, work.draft)
         return read_json(work.draft / "manifest.json")["summary"]
 
-    def _still_holds(self, stage: Stage, work: Work, has_side_effects: bool) -> bool:
+    def _still_holds(self, stage: Stage, work: WorkFolder, has_side_effects: bool) -> bool:
         """Return whether work that an earlier run finished can be used. A rollback may have come in between."""
         if stage.product() is Product.release:
             return names_the_champion(self.workspace.stores.parent, work.draft / RECEIPT)
         return not (stage.always_runs() or has_side_effects)
 
-    def _registry(self, stage: Stage, reporter: StepReporter, journal: Journal) -> ProjectRegistry:
+    def _registry(self, stage: Stage, reporter: JobReporter, journal: Journal) -> ProjectRegistry:
         remote = Remote(Workspace(self.workspace.stores.parent), reporter.note, NO_REMOTE not in os.environ)
         mlflow = MlflowRegistry(self.workspace.stores, journal, self.watch.check_inputs)
         registry = ProjectRegistry(self.workspace, self.spec.recipe, reporter.note, remote, mlflow)
@@ -151,7 +151,7 @@ class Execution:
         return registry
 
     def _compute(
-        self, stage: Stage, work: Work, reporter: StepReporter, journal: Journal
+        self, stage: Stage, work: WorkFolder, reporter: JobReporter, journal: Journal
     ) -> tuple[Result, dict[str, Any]]:
         """With the device and the time that it took."""
         self._require_inputs()
@@ -201,8 +201,8 @@ class Execution:
             shutil.rmtree(context.out, ignore_errors=True)
             raise
 
-    def _drop_scratch(self, work: Work) -> None:
-        kept: Path = StepFiles(self.workspace, self.spec.recipe, self.spec.name).kept_checkpoints
+    def _drop_scratch(self, work: WorkFolder) -> None:
+        kept: Path = JobFiles(self.workspace, self.spec.recipe, self.spec.name).kept_checkpoints
         remove(kept)
         if self.resources.keep_checkpoints and (work.scratch / "checkpoints").exists():
             kept.parent.mkdir(parents=True, exist_ok=True)

@@ -15,15 +15,15 @@ from burnish.recipe.loading import read_document
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display, duration
-from burnish.runner.dvc.plan import command_behind, read_circumstances, read_graph, require_as_planned
+from burnish.runner.dvc.plan import command_behind, read_job_resources, read_graph, require_as_planned
 from burnish.runner.dvc.repo import Hasher
 from burnish.runner.dvc.shared_weights import require_intact_cache, share_weights
 from burnish.runner.job.execute import Execution
-from burnish.runner.job_files import StepFiles
+from burnish.runner.job_files import JobFiles
 from burnish.runner.processes import lifecycle
 from burnish.runner.processes.events import FORCED, PARENT_RUN, EventWriter, Listener
 from burnish.runner.processes.reaper import reaping
-from burnish.runner.records.history import describe_run, note_outputs, publish, title_of
+from burnish.runner.records.history import describe_run, record_run_outputs, publish, title_of
 from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
 from burnish.system.secrets import redact
 from burnish.system.storage import digest, try_lock
@@ -35,7 +35,7 @@ from burnish.tracking.shipping import shipping
 def run_stage(workspace: Workspace, spec_file: Path) -> int:
     """The exit status."""
     spec = Spec.read(spec_file)
-    files = StepFiles(workspace, spec.recipe, spec.name)
+    files = JobFiles(workspace, spec.recipe, spec.name)
     with try_lock(files.lock) as is_ours:
         if not is_ours:
             raise BurnishError(f"{spec.step} is running already. Wait for it, then run again.")
@@ -45,7 +45,7 @@ def run_stage(workspace: Workspace, spec_file: Path) -> int:
             return _under_plain_dvc(files, spec, spec_file, stdout)
 
 
-def _under_flow(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -> int:
+def _under_flow(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -> int:
     events = EventWriter(stdout)
     events.send("started")
     try:
@@ -58,7 +58,7 @@ def _under_flow(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[str]) 
     return 0
 
 
-def _under_plain_dvc(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -> int:
+def _under_plain_dvc(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -> int:
     """There is no flow, so the stage shows its own progress, and the `dvc` process stands for the parent run."""
     display, started, dvc = Display(stdout), time.monotonic(), lifecycle.starting_dvc()
     uid = digest(dvc.pid, dvc.create_time(), str(files.workspace.root))[:32]
@@ -74,7 +74,7 @@ def _under_plain_dvc(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[s
             summary, watch = _execute(files, spec, spec_file, display, uid)
             if graph and run:
                 earlier = {name: "ran" for name, step in run.record.steps.items() if step.outcome == "ran"}
-                note_outputs(run, graph, earlier | {spec.step: "ran"})
+                record_run_outputs(run, graph, earlier | {spec.step: "ran"})
                 publish(run, graph, journal)
         # Waiting for MLflow can take a while, and DVC has yet to hash the inputs.
         watch.check_inputs()
@@ -89,7 +89,7 @@ def _under_plain_dvc(files: StepFiles, spec: Spec, spec_file: Path, stdout: IO[s
 def _pipeline_of(workspace: Workspace, spec: Spec, uid: str, display: Display) -> tuple[Graph | None, Run | None]:
     """The record that all the stages of one `dvc repro` share."""
     try:
-        graph = read_graph(workspace, workspace.root / read_circumstances(workspace, spec)[0])
+        graph = read_graph(workspace, workspace.root / read_job_resources(workspace, spec)[0])
     except (UserError, OSError) as error:
         display.note(spec.step, f"This run gets no report, since its recipe cannot be read now: {error}")
         return None, None
@@ -102,10 +102,10 @@ def _pipeline_of(workspace: Workspace, spec: Spec, uid: str, display: Display) -
     return graph, run
 
 
-def _execute(files: StepFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str) -> tuple[str, Watch]:
+def _execute(files: JobFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str) -> tuple[str, Watch]:
     """Whatever goes wrong comes out as a `BurnishError` that the user can act on."""
     workspace = files.workspace
-    recipe_file, resources = read_circumstances(workspace, spec)
+    recipe_file, resources = read_job_resources(workspace, spec)
     command, is_forced = command_behind(workspace, spec), os.environ.pop(FORCED, None) is not None
     try:
         files.mark_unfinished()

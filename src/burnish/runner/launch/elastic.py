@@ -19,13 +19,13 @@ import psutil
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, SubprocessContext
 
 from burnish.errors import BurnishError
-from burnish.runner.launch.worker import Event, Exchange, Failure, Order, RankFiles
+from burnish.runner.launch.worker import Event, Exchange, Failure, WorkerArgs, RankFiles
 
 _LAST_OUTPUT = 4000
 
 
 @contextmanager
-def running_ranks(orders: Sequence[Order], environments: Sequence[Mapping[str, str]]) -> Iterator[Exchange]:
+def running_ranks(orders: Sequence[WorkerArgs], environments: Sequence[Mapping[str, str]]) -> Iterator[Exchange]:
     """Run a process for each order, with these variables added to its environment, until the block ends."""
     # It warns of each process that it ends, which is how every stage ends.
     logging.getLogger(SubprocessContext.__module__).setLevel(logging.ERROR)
@@ -67,7 +67,7 @@ class _Launcher(SubprocessContext):
 class _Rank:
     """What the starter has of one rank: its command, its events and its output."""
 
-    def __init__(self, order: Order, folder: Path) -> None:
+    def __init__(self, order: WorkerArgs, folder: Path) -> None:
         self.number = order.rank
         self.logs: dict[Path, int] = {}  # with the bytes that have been read of each
         name = f"rank-{order.rank}"

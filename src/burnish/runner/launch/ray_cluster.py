@@ -21,9 +21,9 @@ from burnish.errors import BurnishError, SettingError, UserError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Result
 from burnish.runner.launch.devices import RAY_ADDRESS
-from burnish.runner.launch.staging import Mirror, on_node, send_inputs
+from burnish.runner.launch.staging import StagingArea, on_node, send_inputs
 from burnish.runner.launch.supervisor import PAUSE, rank_environment, supervise
-from burnish.runner.launch.worker import Event, Exchange, Failure, Meeting, Order
+from burnish.runner.launch.worker import Event, Exchange, Failure, Rendezvous, WorkerArgs
 
 RESTARTS = 3
 _SILENCE_SECONDS = 10
@@ -59,7 +59,7 @@ def joined(address: str, ranks_a_node: int) -> Iterator[Cluster]:
         ray.shutdown()
 
 
-def run(cluster: Cluster, order: Order, context: Context) -> Result:
+def run(cluster: Cluster, order: WorkerArgs, context: Context) -> Result:
     import ray
 
     mirror = send_inputs(replace(order, context=context)) if context.resources.storage else None
@@ -162,9 +162,9 @@ class _Relay:
 
 @dataclass(frozen=True)
 class _Task:
-    order: Order
+    order: WorkerArgs
     relay: Any
-    mirror: Mirror | None
+    mirror: StagingArea | None
     token: str  # a file of this name is in the stage's scratch folder
     cluster: Cluster
 
@@ -192,7 +192,7 @@ class _Task:
         rank, node = worker.get_world_rank(), ray.get_runtime_context().get_node_id()
         address = None if rank else undo.enter_context(_serving_store(host))
         ray.get(self.relay.arrive.remote(rank, node))
-        meeting = Meeting(address=broadcast_from_rank_zero(address))
+        meeting = Rendezvous(address=broadcast_from_rank_zero(address))
         order = replace(self.order, rank=rank, meeting=meeting, leads_node=rank == 0)
         nodes = ray.get(self.relay.start.remote(rank))
         is_blind = not (self.mirror.has_inputs() if self.mirror else (order.context.scratch / self.token).exists())

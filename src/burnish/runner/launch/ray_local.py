@@ -17,7 +17,7 @@ _ADDRESS = "address "
 
 
 @contextmanager
-def started_here(device_ids: Sequence[str], cores: int) -> Iterator[str]:
+def local_ray(device_ids: Sequence[str], cores: int) -> Iterator[str]:
     """Its address. It ends when this process does, and hears none of the signals that ask the stage to save first."""
     # Ray reads these when it is imported. The first keeps it on loopback, and the others keep other users out.
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}

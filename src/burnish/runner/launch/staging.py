@@ -9,8 +9,8 @@ from pyarrow import ArrowException, fs
 
 from burnish.core.watch import Watch
 from burnish.errors import SettingError
-from burnish.runner.job_files import Work
-from burnish.runner.launch.worker import Order
+from burnish.runner.job_files import WorkFolder
+from burnish.runner.launch.worker import WorkerArgs
 from burnish.system.secrets import redact
 
 _KEY = ("resources", "storage")
@@ -19,15 +19,15 @@ _SENT = "inputs-sent"
 
 
 @dataclass(frozen=True)
-class Mirror:
+class StagingArea:
     """`local` on this machine, and `base` in the storage."""
 
     files: fs.FileSystem
     base: str
     local: Path
 
-    def at(self, name: str, local: Path) -> "Mirror":
-        return Mirror(self.files, f"{self.base}/{name}", local)
+    def at(self, name: str, local: Path) -> "StagingArea":
+        return StagingArea(self.files, f"{self.base}/{name}", local)
 
     def has_inputs(self) -> bool:
         return self.files.get_file_info(f"{self.base}/{_SENT}").type != fs.FileType.NotFound
@@ -55,7 +55,7 @@ class Mirror:
         return "/".join([self.base, *path.relative_to(self.local).parts])
 
 
-def send_inputs(order: Order) -> Mirror:
+def send_inputs(order: WorkerArgs) -> StagingArea:
     """To a folder of the storage that only this workspace's runs of these settings on these inputs use."""
     context, place = order.context, str(order.context.resources.storage)
     for path in (path for path in order.spec.deps if ".." in Path(path).parts):
@@ -64,9 +64,9 @@ def send_inputs(order: Order) -> Mirror:
         )
     try:
         files, base = fs.FileSystem.from_uri(place if "://" in place else str(context.root / place))
-        work = Work(context.scratch.parent)
+        work = WorkFolder(context.scratch.parent)
         name = "/".join([order.spec.recipe, order.spec.name, work.run_uid.read_text()])
-        mirror = Mirror(files, f"{base.rstrip('/')}/{name}", work.folder)
+        mirror = StagingArea(files, f"{base.rstrip('/')}/{name}", work.folder)
         if not mirror.has_inputs():
             for path in (path for path in order.spec.deps if not Path(path).is_absolute()):
                 mirror.at("workspace", context.root).upload(context.root / path)
@@ -80,7 +80,7 @@ def send_inputs(order: Order) -> Mirror:
     return mirror
 
 
-def on_node(order: Order, sent: Mirror, folder: Path) -> Order:
+def on_node(order: WorkerArgs, sent: StagingArea, folder: Path) -> WorkerArgs:
     """The order with the node's own `folder` in place of the workspace. The node's first rank fills that."""
     old, mirror, watch = order.context, replace(sent, local=folder), Watch()
     root = folder / "workspace"

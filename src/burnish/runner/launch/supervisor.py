@@ -15,7 +15,7 @@ from burnish.errors import Interrupted, SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Result
 from burnish.recipe.spec import Spec
-from burnish.runner.launch.worker import Event, Exchange, Failure, Meeting, Order
+from burnish.runner.launch.worker import Event, Exchange, Failure, Rendezvous, WorkerArgs
 from burnish.system.servers import HOST
 
 PAUSE = 0.1
@@ -35,18 +35,18 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def order_for(spec: Spec, context: Context) -> Order:
+def worker_args_for(spec: Spec, context: Context) -> WorkerArgs:
     absent: Any = None
-    return Order(spec, replace(context, reporter=absent, registry=None))
+    return WorkerArgs(spec, replace(context, reporter=absent, registry=None))
 
 
 @contextmanager
-def local_ranks(order: Order, device_ids: Sequence[str]) -> Iterator[Exchange]:
+def local_ranks(order: WorkerArgs, device_ids: Sequence[str]) -> Iterator[Exchange]:
     """Run a rank on each device of this machine. They meet through a file, and listen only on loopback."""
     from burnish.runner.launch.elastic import running_ranks
 
     with tempfile.TemporaryDirectory() as folder:
-        meeting, count = Meeting(Path(folder, "meeting")), len(device_ids)
+        meeting, count = Rendezvous(Path(folder, "meeting")), len(device_ids)
         orders = [replace(order, rank=rank, meeting=meeting, leads_node=rank == 0) for rank in range(count)]
         environments = [rank_environment(HOST, device, usable_cores() // count) for device in device_ids]
         with running_ranks(orders, environments) as exchange:

@@ -1,4 +1,4 @@
-"""One rank of a stage: a process that takes an `Order`, runs the stage, and tells its starter how that goes."""
+"""One rank of a stage: a process that takes an `WorkerArgs`, runs the stage, and tells its starter how that goes."""
 
 import os
 import pickle
@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from burnish.core.world import LONGEST_WAIT, Mirror, Team
+from burnish.core.world import LONGEST_WAIT, SharedStorage, World
 from burnish.errors import BurnishError
 from burnish.kinds.context import Context
 from burnish.recipe.spec import Spec
@@ -44,7 +44,7 @@ class RankFiles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where the ranks find each other: in a file, or at the address of a `TCPStore`."""
 
     file: Path | None = None
@@ -61,13 +61,13 @@ class Meeting:
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerArgs:
     spec: Spec
     context: Context  # without what belongs to the starter's process
     worker: int = 0
-    meeting: Meeting = Meeting()
+    meeting: Rendezvous = Rendezvous()
     leads_node: bool = True
-    mirror: Mirror | None = None
+    mirror: SharedStorage | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class _Telling:
+class _EventReporter:
     send: Callable[[Event], None]
 
     def note(self, message: str) -> None:
@@ -94,18 +94,18 @@ class _Telling:
         self.send(("metrics", (dict(values), step)))
 
 
-def _run(order: Order, send: Callable[[Event], None]) -> None:
+def _run(order: WorkerArgs, send: Callable[[Event], None]) -> None:
     context, is_first = order.context, order.rank == 0
     order.spec.activate_plugins(context.root)
     (stage := order.spec.load_stage()).warm_up()
     _require_device(context.device)
     ranks, backend = context.resources.ranks, "nccl" if context.device == "cuda" else "gloo"
-    team = Team(order.rank, ranks, order.meeting.store(ranks), backend, order.leads_node, order.mirror)
+    team = World(order.rank, ranks, order.meeting.store(ranks), backend, order.leads_node, order.mirror)
     tell = send if is_first else lambda _: None
     context.watch.on_working = lambda: tell(("working", None))
     with tempfile.TemporaryDirectory(dir=context.scratch) as unkept:
         out = context.out if is_first else Path(unkept)
-        result = stage.run(replace(context, team=team, reporter=_Telling(tell), out=out))
+        result = stage.run(replace(context, team=team, reporter=_EventReporter(tell), out=out))
     if order.mirror and is_first:
         order.mirror.upload(out)
     send(("done", (order.rank, result, context.watch.has_read_all)))
@@ -145,7 +145,7 @@ def main(starter: int, root: Path, files: RankFiles) -> None:
         os.environ.pop(name, None)
     turn_off_usage_reports()
     pipe = Connection(os.open(files.events, os.O_WRONLY), readable=False)
-    order: Order = pickle.loads(files.order.read_bytes())
+    order: WorkerArgs = pickle.loads(files.order.read_bytes())
     try:
         lifecycle.on_stop_signals(order.context.watch.stop)
         _run(order, pipe.send)

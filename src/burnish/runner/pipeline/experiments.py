@@ -9,28 +9,28 @@ from pathlib import Path
 
 from burnish.errors import BurnishError, UserError
 from burnish.recipe.editing import with_setting
-from burnish.recipe.graph import Graph, Step, build_graph
+from burnish.recipe.graph import Graph, Job, build_graph
 from burnish.recipe.loading import load_recipe, read_document
 from burnish.recipe.variants import beside, for_smoke
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.dvc import repo
-from burnish.runner.dvc.cache import bring_back_past
+from burnish.runner.dvc.cache import fetch_past_runs
 from burnish.runner.dvc.plan import pinned_graph, read_graph, write_variant_spec
-from burnish.runner.dvc.recovery import alone_in, restore_outputs, set_aside_damaged_lock
+from burnish.runner.dvc.recovery import exclusive_workspace, restore_outputs, set_aside_damaged_lock
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.status import Freshness
 from burnish.runner.dvc.verify import faults_of
 from burnish.runner.job_files import remove
 from burnish.runner.pipeline.run import targets_of
-from burnish.runner.pipeline.scheduler import StepRunner
-from burnish.runner.records.history import describe_run, note_outputs, publish, title_of
+from burnish.runner.pipeline.scheduler import JobRunner
+from burnish.runner.records.history import describe_run, record_run_outputs, publish, title_of
 from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
 from burnish.tracking.history import Run
 from burnish.tracking.journal import Journal, Outbox, new_uid
 from burnish.tracking.shipping import shipping
 
-Schedule = Callable[[StepRunner], None]
+Schedule = Callable[[JobRunner], None]
 
 
 @dataclass
@@ -50,22 +50,22 @@ def _require_one(trials: Sequence[Trial]) -> None:
         raise trials[0].error or UserError("There is no trial.")
 
 
-class VariantRunner(StepRunner):
+class VariantRunner(JobRunner):
     """Without DVC: a variant's folder is named by all that it reads, so a step is done once its manifest is there."""
 
-    def _is_due(self, step: Step) -> bool:
+    def _is_due(self, step: Job) -> bool:
         return True
 
-    def _command(self, step: Step) -> tuple[list[str], Path]:
+    def _command(self, step: Job) -> tuple[list[str], Path]:
         return [sys.executable, "-P", "-m", "burnish", "stage", step.spec_file], self.graph.recipe.workspace.root
 
-    def _clear_up(self, step: Step, has_succeeded: bool) -> None:
+    def _clear_up(self, step: Job, has_succeeded: bool) -> None:
         if has_succeeded:
             remove(self._files(step).work("").folder)
 
 
 @dataclass(frozen=True)
-class Trying:
+class Experiments:
     workspace: Workspace
     file: Path
     display: Display
@@ -126,7 +126,7 @@ class Trying:
     @contextmanager
     def _planned(self, variants: Sequence[Sequence[str]], is_smoke: bool = False) -> Iterator[list[Trial]]:
         workspace, say = self.workspace, self.display.say
-        with alone_in(workspace, say):
+        with exclusive_workspace(workspace, say):
             repo.set_up(workspace.root)
             (remote := Remote(workspace, say, self.uses_remote)).pull_sources()
             trials = [self._checked(Trial(assignments), remote, is_smoke) for assignments in variants]
@@ -162,7 +162,7 @@ class Trying:
             for assignment in trial.assignments:
                 document = with_setting(document, assignment)
             graph, pins = pinned_graph(load_recipe(self.workspace, self.file, document), self.display.say)
-            bring_back_past(graph, remote)
+            fetch_past_runs(graph, remote)
             trial.graph = build_graph(for_smoke(graph.recipe), pins) if is_smoke else graph
         except UserError as error:
             trial.error = error
@@ -205,10 +205,10 @@ class Trying:
     def _run(self, runner: VariantRunner) -> BurnishError | None:
         return runner.run_all(self.schedule) if runner.todo else None
 
-    def _finish(self, trial: Trial, runner: StepRunner, ending: BurnishError | None, journal: Journal) -> None:
+    def _finish(self, trial: Trial, runner: JobRunner, ending: BurnishError | None, journal: Journal) -> None:
         assert trial.graph is not None and trial.run is not None
         error = ending or next((runner.failures[name] for name in trial.graph.steps if name in runner.failures), None)
-        note_outputs(trial.run, trial.graph, runner.outcomes, error)
+        record_run_outputs(trial.run, trial.graph, runner.outcomes, error)
         publish(trial.run, trial.graph, journal)
         if error:
             raise error

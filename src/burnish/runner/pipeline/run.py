@@ -13,7 +13,7 @@ from burnish.recipe.loading import PLAN, read_document
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.dvc import repo
-from burnish.runner.dvc.cache import Objects, past_objects
+from burnish.runner.dvc.cache import DvcCache, past_objects
 from burnish.runner.dvc.plan import (
     check_frozen_formats,
     checked_graph,
@@ -21,15 +21,15 @@ from burnish.runner.dvc.plan import (
     write_dvc_file,
     write_specs,
 )
-from burnish.runner.dvc.recovery import alone_in, restore_outputs, set_aside_damaged_lock
+from burnish.runner.dvc.recovery import exclusive_workspace, restore_outputs, set_aside_damaged_lock
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.reuse import offer_locked_results
 from burnish.runner.dvc.status import Freshness
 from burnish.runner.dvc.upgrade import record_newly_tracked
-from burnish.runner.job_files import StepFiles, drop_recorded_work
-from burnish.runner.notifications import Hooks, News, tell, untold_verdicts
-from burnish.runner.pipeline.scheduler import StepRunner
-from burnish.runner.records.history import describe_run, note_outputs, publish, title_of
+from burnish.runner.job_files import JobFiles, drop_recorded_work
+from burnish.runner.notifications import Hooks, HookEvent, dispatch, pending_verdicts
+from burnish.runner.pipeline.scheduler import JobRunner
+from burnish.runner.records.history import describe_run, record_run_outputs, publish, title_of
 from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
 from burnish.runner.release.versions import check_champions, check_registry
 from burnish.tracking.journal import Outbox, new_uid
@@ -37,7 +37,7 @@ from burnish.tracking.shipping import ship_leftovers, shipping
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     stage: str | None = None
     force: bool = False
     assignments: Sequence[str] = ()
@@ -51,21 +51,21 @@ class Request:
 def run_recipe(
     workspace: Workspace,
     file: Path,
-    request: Request,
+    request: RunRequest,
     display: Display,
-    schedule: Callable[[StepRunner], None],
+    schedule: Callable[[JobRunner], None],
 ) -> Graph:
     """Hooks are called once the workspace is free again, so that they can run burnish's commands."""
-    news: list[News] = []
+    news: list[HookEvent] = []
     request.hooks.verify()
     try:
-        with alone_in(workspace, display.say, request.waits):
+        with exclusive_workspace(workspace, display.say, request.waits):
             graph = _run(workspace, file, request, display, schedule, news)
     except Exception as error:
-        news += [] if isinstance(error, Interrupted) else [News("failure", f"{file.stem} failed: {error}")]
-        tell(news, request.hooks, workspace, file.stem, display.say)
+        news += [] if isinstance(error, Interrupted) else [HookEvent("failure", f"{file.stem} failed: {error}")]
+        dispatch(news, request.hooks, workspace, file.stem, display.say)
         raise
-    if tell(news, request.hooks, workspace, file.stem, display.say):
+    if dispatch(news, request.hooks, workspace, file.stem, display.say):
         raise BurnishError("The run finished, but a hook failed.")
     return graph
 
@@ -73,10 +73,10 @@ def run_recipe(
 def _run(
     workspace: Workspace,
     file: Path,
-    request: Request,
+    request: RunRequest,
     display: Display,
-    schedule: Callable[[StepRunner], None],
-    news: list[News],
+    schedule: Callable[[JobRunner], None],
+    news: list[HookEvent],
 ) -> Graph:
     remote = Remote(workspace, display.say, request.uses_remote)
     remote.pull_sources()
@@ -88,7 +88,7 @@ def _run(
     _write_plan(graph, wanted, remote, display)
     check_champions(graph, wanted, remote, display.say)
     forced = {name for name in targets if request.force and (request.stage or not graph.steps[name].is_frozen)}
-    runner = StepRunner(graph, _announce(graph, wanted, forced, display), forced, display, new_uid(), remote)
+    runner = JobRunner(graph, _announce(graph, wanted, forced, display), forced, display, new_uid(), remote)
     runner.outcomes = {
         name: "up to date" for name in wanted if name not in runner.todo and not graph.steps[name].is_frozen
     }
@@ -98,17 +98,17 @@ def _run(
         else:
             ship_leftovers(Outbox(workspace.stores), display.say)
     finally:
-        news += untold_verdicts(graph)
+        news += pending_verdicts(graph)
         pinned = {md5 for objects in past_objects(graph).values() for md5 in objects}
         if not runner.stop_reason and (fault := remote.push(dvc_path(graph), pinned)):
             display.say(fault)
-            news.append(News("failure", f"{file.stem}: {fault}"))
+            news.append(HookEvent("failure", f"{file.stem}: {fault}"))
     return graph
 
 
 def plan_recipe(workspace: Workspace, file: Path, note: Callable[[str], None]) -> str:
     """Get a recipe ready for plain `dvc repro`, and give the path of its dvc.yaml."""
-    with alone_in(workspace, note):
+    with exclusive_workspace(workspace, note):
         graph = checked_graph(workspace, file, note)
         write_plan_files(graph, note)
         check_champions(graph, (), Remote(workspace, note), note)
@@ -169,7 +169,7 @@ def _mark_superseded(graph: Graph, wanted: list[str], remote: Remote) -> None:
     To run them again would write this clone's result over the other's in dvc.lock, and so on in turn.
     """
     workspace, lock = graph.recipe.workspace, repo.read_lock(dvc_path(graph))
-    objects = Objects(workspace.root)
+    objects = DvcCache(workspace.root)
     for step in (graph.steps[name] for name in wanted if name in lock):
         recorded = {out["path"]: out["md5"] for out in lock[step.name]["outs"] if "md5" in out}
         if objects.hash_of(manifest := f"{step.spec.folder}/manifest.json") in (None, recorded.get(manifest)):
@@ -178,7 +178,7 @@ def _mark_superseded(graph: Graph, wanted: list[str], remote: Remote) -> None:
         if all(objects.is_cached(md5) for md5 in map(objects.hash_of, recorded) if md5):
             remote.fetch(recorded.values())
             if all(map(objects.is_cached, recorded.values())):
-                StepFiles(workspace, graph.recipe.name, step.name).mark_unfinished()
+                JobFiles(workspace, graph.recipe.name, step.name).mark_unfinished()
 
 
 def record_plan(graph: Graph) -> None:
@@ -205,7 +205,7 @@ def _announce(graph: Graph, wanted: list[str], forced: set[str], display: Displa
     return todo
 
 
-def _run_steps(runner: StepRunner, request: Request, schedule: Callable[[StepRunner], None]) -> None:
+def _run_steps(runner: JobRunner, request: RunRequest, schedule: Callable[[JobRunner], None]) -> None:
     graph, display, uid = runner.graph, runner.display, runner.parent_run
     recipe, run = graph.recipe, describe_run(graph, uid, request.command, request.assignments)
     run.history.save(run.record)
@@ -217,7 +217,7 @@ def _run_steps(runner: StepRunner, request: Request, schedule: Callable[[StepRun
     ):
         journal.text(recipe.file.name, recipe.document.text)
         error = runner.run_all(schedule) or next(iter(runner.failures.values()), None)
-        note_outputs(run, graph, runner.outcomes, error)
+        record_run_outputs(run, graph, runner.outcomes, error)
         publish(run, graph, journal)
         if error:
             raise error

@@ -14,15 +14,15 @@ from typing import Any
 from burnish.errors import BurnishError, Interrupted, UserError
 from burnish.kinds.context import Location
 from burnish.recipe.dvc_file import dvc_path
-from burnish.recipe.graph import Graph, Step
+from burnish.recipe.graph import Graph, Job
 from burnish.runner.display import Display, duration
 from burnish.runner.dvc.recovery import restore_outputs
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.repo import dvc_command, dvc_environment
 from burnish.runner.dvc.shared_weights import require_intact_cache, share_weights
 from burnish.runner.dvc.status import Freshness
-from burnish.runner.job.execute import StepReporter, check_datasets, context_for
-from burnish.runner.job_files import StepFiles, drop_recorded_work
+from burnish.runner.job.execute import JobReporter, check_datasets, context_for
+from burnish.runner.job_files import JobFiles, drop_recorded_work
 from burnish.runner.launch.devices import devices_for
 from burnish.runner.processes.events import FLOW_PID, FORCED, NO_REMOTE, PARENT_RUN, parse_event
 from burnish.runner.processes.lifecycle import on_stop_signals
@@ -31,7 +31,7 @@ from burnish.runner.records.mlflow_runs import record_restored
 from burnish.system.storage import read_json
 
 
-class StepRunner:
+class JobRunner:
     def __init__(
         self,
         graph: Graph,
@@ -60,7 +60,7 @@ class StepRunner:
         late = {name for name in todo if any(graph.steps[one].stage.uses_device for one in graph.upstream([name]))}
         self.early = [name for name in todo if name not in late]
 
-    def run_all(self, schedule: "Callable[[StepRunner], None]") -> BurnishError | None:
+    def run_all(self, schedule: "Callable[[JobRunner], None]") -> BurnishError | None:
         """What ended the run, unless it was a step's own failure."""
         try:
             with reaping(), self.display.live():
@@ -126,14 +126,14 @@ class StepRunner:
                 training_data=training_data,
                 out=unused,
                 scratch=unused,
-                reporter=StepReporter(step.name, self.display),
+                reporter=JobReporter(step.name, self.display),
             )
             with self.graph.recipe.placing(step.spec.stage):
                 check_datasets(step.stage, context)
                 step.stage.check_data(context)
             self._checked.add(key)
 
-    def _run_if_stale(self, step: Step) -> None:
+    def _run_if_stale(self, step: Job) -> None:
         if not self._is_due(step):
             self.outcomes[step.name] = "up to date"
             self.display.line(step.name, "up to date, since its inputs came out the same", "dim")
@@ -164,29 +164,29 @@ class StepRunner:
             record_restored(workspace, step.spec, self.parent_run)
             self.display.ended(step.name, "restored from DVC's cache", "green")
 
-    def _files(self, step: Step) -> StepFiles:
-        return StepFiles(self.graph.recipe.workspace, step.spec.recipe, step.name)
+    def _files(self, step: Job) -> JobFiles:
+        return JobFiles(self.graph.recipe.workspace, step.spec.recipe, step.name)
 
-    def _is_due(self, step: Step) -> bool:
+    def _is_due(self, step: Job) -> bool:
         if step.name in self.forced:
             return True
         if (is_stale := bool(Freshness(self.graph).reasons(step))) and self.remote:
             self.remote.fetch_result(dvc_path(self.graph), step.name)
         return is_stale
 
-    def _command(self, step: Step) -> tuple[list[str], Path]:
+    def _command(self, step: Job) -> tuple[list[str], Path]:
         """With the folder in which it runs."""
         force = ["--force"] if step.name in self.forced else []
         return dvc_command("repro", "--single-item", *force, f"dvc.yaml:{step.name}"), dvc_path(self.graph).parent
 
-    def _clear_up(self, step: Step, has_succeeded: bool) -> None:
+    def _clear_up(self, step: Job, has_succeeded: bool) -> None:
         if has_succeeded:
             with self._lock:
                 drop_recorded_work(self.graph.recipe.workspace)
         else:
             restore_outputs(self.graph, [step], self.display.say)
 
-    def _repro(self, step: Step) -> tuple[int, dict[str, Any], str]:
+    def _repro(self, step: Job) -> tuple[int, dict[str, Any], str]:
         """DVC's exit status, the stage's last event of each kind, and the end of what DVC said."""
         (command, folder), forced = self._command(step), {FORCED: "1"} if step.name in self.forced else {}
         offline = {} if self.remote and self.remote.name else {NO_REMOTE: "1"}
@@ -229,7 +229,7 @@ class StepRunner:
             case "progress":
                 self.display.progress(step, event["done"], event["total"], event["detail"])
 
-    def _failure(self, step: Step, events: dict[str, Any], said: str) -> BurnishError:
+    def _failure(self, step: Job, events: dict[str, Any], said: str) -> BurnishError:
         if self.stop_reason:
             return Interrupted(self.stop_reason)
         if failed := events.get("failed"):

@@ -9,14 +9,14 @@ from typing import Any
 from burnish.errors import Interrupted
 from burnish.kinds.stage import Product
 from burnish.metrics.measurement import ANSWERS, SCORES
-from burnish.recipe.graph import Graph, Step, build_graph, outputs_of
+from burnish.recipe.graph import Graph, Job, build_graph, outputs_of
 from burnish.recipe.pins import lock_file, read_pins
 from burnish.runner.dvc.repo import Hasher, git_state
 from burnish.runner.manifest import settings_of
 from burnish.runner.records.mlflow_runs import restored_uid
 from burnish.system.secrets import redact
 from burnish.system.storage import read_json, write_text
-from burnish.tracking.history import History, Run, RunRecord, StepRecord, headline
+from burnish.tracking.history import History, Run, RunRecord, JobRecord, headline
 from burnish.tracking.journal import Journal, Outbox, amending
 from burnish.tracking.outputs import record_card
 from burnish.views.cards import model_card
@@ -35,7 +35,7 @@ def describe_run(graph: Graph, uid: str, command: str, assignments: Sequence[str
     for step in graph.steps.values():
         after = [graph.steps[one.stage].spec.step for one in step.spec.inputs.values() if one.stage in graph.steps]
         product = step.stage.product().name
-        steps[step.spec.step] = StepRecord(stage=step.spec.stage, product=product, folder=step.spec.folder, after=after)
+        steps[step.spec.step] = JobRecord(stage=step.spec.stage, product=product, folder=step.spec.folder, after=after)
     settings: dict[str, Any] = {"model": recipe.model}
     # Of the whole recipe, since a try has no steps for its release.
     for spec in (step.spec for step in build_graph(recipe, read_pins(recipe)).steps.values()):
@@ -63,7 +63,7 @@ def title_of(run: Run) -> str:
     return " ".join([f"{record.recipe} #{record.number}", *(["try", *record.assignments] if record.is_try else [])])
 
 
-def note_outputs(run: Run, graph: Graph, outcomes: Mapping[str, str], error: BaseException | None = None) -> None:
+def record_run_outputs(run: Run, graph: Graph, outcomes: Mapping[str, str], error: BaseException | None = None) -> None:
     """From the manifests and not from dvc.lock, which under `dvc repro` does not yet have the last step."""
     root, record = graph.recipe.workspace.root, run.record
     hash_of = Hasher(root)
@@ -133,7 +133,7 @@ def whole_card(run: Run, stage: str, root: Path) -> str:
     )
 
 
-def _is_current(step: Step, hash_of: Hasher) -> bool:
+def _is_current(step: Job, hash_of: Hasher) -> bool:
     manifest = read_json(hash_of.root / step.spec.folder / "manifest.json")
     inputs = manifest["inputs"].items()
     return step.is_frozen or (

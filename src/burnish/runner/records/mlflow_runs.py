@@ -47,7 +47,7 @@ def open_pipeline_run(
 
 
 @contextmanager
-def open_step_run(
+def open_job_run(
     workspace: Workspace, spec: Spec, uid: str, parent: str, hashes: Mapping[str, str | None]
 ) -> Iterator[Journal]:
     tags = {"burnish.recipe": spec.recipe, "burnish.stage": spec.stage, "burnish.kind": spec.kind}
@@ -76,7 +76,7 @@ def record_restored(workspace: Workspace, spec: Spec, parent: str) -> None:
     """A hit in DVC's run cache runs nothing, and the store may never have seen the run that did."""
     folder = workspace.root / spec.folder
     manifest = read_json(folder / "manifest.json")
-    with open_step_run(workspace, spec, restored_uid(parent, spec.step), parent, manifest["inputs"]) as journal:
+    with open_job_run(workspace, spec, restored_uid(parent, spec.step), parent, manifest["inputs"]) as journal:
         journal.write("tags", tags={"burnish.restored_from": manifest["mlflow_run_id"] or manifest["run_uid"]})
         record_curves(journal, folder)
         record_outputs(journal, folder)

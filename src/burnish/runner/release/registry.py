@@ -10,7 +10,7 @@ from typing import Any
 
 from burnish.errors import BurnishError
 from burnish.recipe.workspace import Workspace
-from burnish.runner.dvc.cache import Objects
+from burnish.runner.dvc.cache import DvcCache
 from burnish.runner.dvc.receipts import point_receipts
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.shared_weights import share_weights
@@ -46,7 +46,7 @@ class ProjectRegistry:
         self.root = workspace.stores.parent
         self.workspace, self.recipe, self.note = Workspace(self.root), recipe, note
         self.mlflow = mlflow or MlflowRegistry(workspace.stores)
-        self._remote, self._objects = remote or Remote(self.workspace, note), Objects(self.root)
+        self._remote, self._objects = remote or Remote(self.workspace, note), DvcCache(self.root)
 
     def record(self, name: str) -> ChampionRecord:
         return read_record(self.root, name) or ChampionRecord(name=name, recipe=self.recipe)

@@ -8,7 +8,7 @@ from burnish.recipe.graph import Graph
 from burnish.recipe.spec import Spec
 from burnish.runner.dvc import repo
 from burnish.runner.dvc.receipts import RECEIPT, lock_receipts, point_receipts, read_receipt
-from burnish.runner.dvc.recovery import alone_in
+from burnish.runner.dvc.recovery import exclusive_workspace
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.release.reconcile import (
     adopt_registry,
@@ -89,7 +89,7 @@ def find_version(graph: Graph, model: str, name: str | None, note: Callable[[str
 def rollback(graph: Graph, name: str | None, to: int | None, note: Callable[[str], None]) -> tuple[Version, Version]:
     """Return the rejected version and the new champion."""
     workspace, name = graph.recipe.workspace, registered_name(graph, name)
-    with alone_in(workspace, note):
+    with exclusive_workspace(workspace, note):
         # The weights of the present champion are not needed, and may be lost.
         read_or_adopt(registry := ProjectRegistry(workspace, graph.recipe.name, note), name)
         with registry.editing(name) as record:
@@ -108,7 +108,7 @@ def rollback(graph: Graph, name: str | None, to: int | None, note: Callable[[str
 def reconcile_release(graph: Graph, name: str | None, keep: str | None, note: Callable[[str], None]) -> Version | None:
     """Make the record and MLflow agree, and return the champion. `keep` is `record` or `mlflow`: the right one."""
     workspace, name = graph.recipe.workspace, registered_name(graph, name)
-    with alone_in(workspace, note):
+    with exclusive_workspace(workspace, note):
         repo.set_up(workspace.root)
         registry = ProjectRegistry(workspace, graph.recipe.name, note)
         if keep == "record":

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from burnish.core.world import Team
+from burnish.core.world import World
 from burnish.errors import BurnishError
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
-from burnish.sampling.generation import Finished, Generation, Request
+from burnish.sampling.generation import Finished, Generation, SampleRequest
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class VllmFailure(BurnishError):
     """vLLM does not start, answer or follow the trainer."""
 
 
-def on_all_ranks(team: Team, call: Callable[[], T]) -> T:
+def on_all_ranks(team: World, call: Callable[[], T]) -> T:
     """Make the call, and raise on every rank if vLLM fails on any. Otherwise the others would wait for that rank."""
     try:
         result = call()
@@ -40,25 +40,25 @@ def on_all_ranks(team: Team, call: Callable[[], T]) -> T:
     return result
 
 
-class Reply(NamedTuple):
+class VllmOutput(NamedTuple):
     """An answer, or the scores of a prompt from its second position on."""
 
     tokens: list[int]  # the answer's, or the likeliest at each of the prompt's positions
     log_probs: list[float]  # of the answer's tokens, or of the prompt's
 
     @classmethod
-    def of_prompt(cls, prompt: Sequence[int], choices: Sequence[Mapping[int, float]]) -> "Reply":
+    def of_prompt(cls, prompt: Sequence[int], choices: Sequence[Mapping[int, float]]) -> "VllmOutput":
         """Read the log-probabilities that vLLM gives for some tokens at each position after the first."""
         likeliest = [max(known, key=known.__getitem__) for known in choices]
         return cls(likeliest, [known[token] for token, known in zip(prompt[1:], choices, strict=True)])
 
 
 # A prompt's tokens, with the fields of vLLM's `SamplingParams`.
-Order = tuple[list[int], dict[str, Any]]
+VllmRequest = tuple[list[int], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Launch:
+class VllmArgs:
     source: ModelSource
     hardware: Hardware
     stop_ids: Sequence[int]
@@ -92,27 +92,27 @@ class Launch:
 
 
 class VllmSampler(ABC):
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: VllmArgs) -> None:
         self.launch = launch
 
     @abstractmethod
-    def serve(self, orders: Sequence[Order], replied: Callable[[int, Reply], None]) -> None: ...
+    def serve(self, orders: Sequence[VllmRequest], replied: Callable[[int, VllmOutput], None]) -> None: ...
 
     @abstractmethod
     def close(self) -> None: ...
 
     def __call__(
-        self, requests: Sequence[Request], generation: Generation, finished: Finished = lambda *_: None
+        self, requests: Sequence[SampleRequest], generation: Generation, finished: Finished = lambda *_: None
     ) -> list[list[int]]:
         return [reply.tokens for reply in self.rollouts(requests, generation, finished)]
 
     def rollouts(
         self,
-        requests: Sequence[Request],
+        requests: Sequence[SampleRequest],
         generation: Generation,
         finished: Finished = lambda *_: None,
         stop_texts: Sequence[str] = (),
-    ) -> list[Reply]:
+    ) -> list[VllmOutput]:
         common = generation.model_dump(exclude={"max_new_tokens"}, exclude_none=True) | {
             # Our stop tokens, and none of the tokenizer's besides.
             "stop_token_ids": list(self.launch.stop_ids),
@@ -132,16 +132,16 @@ class VllmSampler(ABC):
         """Return the log-probability of each token after the first, under the sampler's present weights."""
         return next(self.score([tokens])).log_probs
 
-    def score(self, sequences: Sequence[Sequence[int]]) -> Iterator[Reply]:
+    def score(self, sequences: Sequence[Sequence[int]]) -> Iterator[VllmOutput]:
         """Score given tokens. Each sequence must be shorter than `max_length`, since vLLM insists on adding one."""
         orders = [(list(tokens), {"max_tokens": 1, "prompt_logprobs": 1}) for tokens in sequences]
         for start in range(0, len(orders), _SCORED_AT_ONCE):
             yield from self._replies(orders[start : start + _SCORED_AT_ONCE], lambda *_: None)
 
-    def _replies(self, orders: Sequence[Order], finished: Finished) -> list[Reply]:
+    def _replies(self, orders: Sequence[VllmRequest], finished: Finished) -> list[VllmOutput]:
         replies = {}
 
-        def replied(index: int, reply: Reply) -> None:
+        def replied(index: int, reply: VllmOutput) -> None:
             if not np.isfinite(reply.log_probs).all():
                 raise BurnishError("The model's logits are not finite, so nothing can be sampled from it.")
             replies[index] = reply

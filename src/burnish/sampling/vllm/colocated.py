@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from burnish.errors import BurnishError
-from burnish.sampling.vllm.base import LOOPBACK, Launch, Order, Reply, VllmFailure, VllmSampler
+from burnish.sampling.vllm.base import LOOPBACK, VllmArgs, VllmRequest, VllmOutput, VllmFailure, VllmSampler
 from burnish.system.environment import environment_defaults
 
 
-class LocalVllm(VllmSampler):
+class ColocatedVllm(VllmSampler):
     """If torch's default process group is open, as under FSDP, all of its ranks must start vLLM together.
 
     vLLM then takes that group for its world, and each rank is a replica of its own in it.
     """
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: VllmArgs) -> None:
         super().__init__(launch)
         # In this very process, where a trainer can reach its weights.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -54,7 +54,7 @@ class LocalVllm(VllmSampler):
             arguments["enable_extensible_kv_cache"] = False
         return vllm.LLM(**arguments, distributed_executor_backend="uni")
 
-    def serve(self, orders: Sequence[Order], replied: Callable[[int, Reply], None]) -> None:
+    def serve(self, orders: Sequence[VllmRequest], replied: Callable[[int, VllmOutput], None]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         engine, waiting = self.llm.llm_engine, {}
@@ -116,10 +116,10 @@ def _sparing_default_group() -> Iterator[None]:
         torch.distributed.destroy_process_group = destroy
 
 
-def _reply(output: Any) -> Reply:
+def _reply(output: Any) -> VllmOutput:
     if output.prompt_logprobs:
         choices = [{token: one.logprob for token, one in known.items()} for known in output.prompt_logprobs[1:]]
-        return Reply.of_prompt(output.prompt_token_ids, choices)
+        return VllmOutput.of_prompt(output.prompt_token_ids, choices)
     answer = output.outputs[0]
     scored = zip(answer.token_ids, answer.logprobs or (), strict=False)
-    return Reply(list(answer.token_ids), [known[token].logprob for token, known in scored])
+    return VllmOutput(list(answer.token_ids), [known[token].logprob for token, known in scored])

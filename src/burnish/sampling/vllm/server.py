@@ -16,7 +16,7 @@ from typing import Any
 
 import httpx
 
-from burnish.sampling.vllm.base import LOOPBACK, Launch, Order, Reply, VllmFailure, VllmSampler
+from burnish.sampling.vllm.base import LOOPBACK, VllmArgs, VllmRequest, VllmOutput, VllmFailure, VllmSampler
 from burnish.system.servers import free_port
 
 _REQUESTS_AT_ONCE = 256
@@ -26,7 +26,7 @@ _COUNTERS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
 class VllmServer(VllmSampler):
     """Its death is an error at once, and `timeout` seconds without a sign of work are one too."""
 
-    def __init__(self, launch: Launch, devices: Sequence[str], timeout: float, log: Path) -> None:
+    def __init__(self, launch: VllmArgs, devices: Sequence[str], timeout: float, log: Path) -> None:
         super().__init__(launch)
         self.timeout, self.log, self.url = timeout, log, f"http://127.0.0.1:{(port := free_port())}"
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -56,7 +56,7 @@ class VllmServer(VllmSampler):
             self.close()
             raise
 
-    def serve(self, orders: Sequence[Order], replied: Callable[[int, Reply], None]) -> None:
+    def serve(self, orders: Sequence[VllmRequest], replied: Callable[[int, VllmOutput], None]) -> None:
         pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
         try:
             self._await({pool.submit(self._reply, *one): partial(replied, i) for i, one in enumerate(orders)})
@@ -87,13 +87,13 @@ class VllmServer(VllmSampler):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
-    def _reply(self, prompt: list[int], fields: dict[str, Any]) -> Reply:
+    def _reply(self, prompt: list[int], fields: dict[str, Any]) -> VllmOutput:
         body = {"prompt": prompt, "return_token_ids": True, "return_tokens_as_token_ids": True, **fields}
         (choice,) = self.post("/v1/completions", body).json()["choices"]
         if "prompt_logprobs" not in fields:
-            return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+            return VllmOutput(choice["token_ids"], choice["logprobs"]["token_logprobs"])
         scored = choice["prompt_logprobs"][1:]
-        return Reply.of_prompt(
+        return VllmOutput.of_prompt(
             prompt, [{int(token): one["logprob"] for token, one in known.items()} for known in scored]
         )
 

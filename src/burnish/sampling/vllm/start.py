@@ -11,15 +11,15 @@ import torch
 
 from burnish.core.reporter import Reporter
 from burnish.core.settings import Resources
-from burnish.core.world import Team
+from burnish.core.world import World
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import SettingError
 from burnish.models.hardware import Hardware, release_unused_models
 from burnish.models.loading import context_length, fit_to_tokenizer, load_config, load_model
 from burnish.models.saving import save_model
 from burnish.models.source import ModelSource
-from burnish.sampling.vllm.base import MAX_ANSWERS, MAX_PASS_TOKENS, Launch, VllmFailure, VllmSampler, on_all_ranks
-from burnish.sampling.vllm.colocated import LocalVllm
+from burnish.sampling.vllm.base import MAX_ANSWERS, MAX_PASS_TOKENS, VllmArgs, VllmFailure, VllmSampler, on_all_ranks
+from burnish.sampling.vllm.colocated import ColocatedVllm
 from burnish.sampling.vllm.memory import ModelSize, can_split
 from burnish.sampling.vllm.server import VllmServer
 from burnish.system.storage import digest, try_lock
@@ -51,7 +51,7 @@ def check_sampler_devices(source: ModelSource, resources: Resources, device_type
 
 
 @dataclass(frozen=True)
-class VllmPlan:
+class VllmLauncher:
     source: ModelSource
     encoder: Encoder
     hardware: Hardware
@@ -59,7 +59,7 @@ class VllmPlan:
     devices: Sequence[str]  # those that the stage holds besides its own
     scratch: Path
     reporter: Reporter
-    team: Team = field(default_factory=Team)
+    team: World = field(default_factory=World)
     tensor_parallel: int = 1  # above 1, a server splits the model over this process's device and `devices`
 
     def start(
@@ -77,7 +77,7 @@ class VllmPlan:
             return None
         check_heads(self.source, self.tensor_parallel)
         check_sampler_devices(self.source, self.resources, self.hardware.device.type)
-        together = self.team if follow else Team()
+        together = self.team if follow else World()
 
         def started() -> VllmSampler:
             sampler = self._start(self._launch(longest, follow is not None, answers, reserved))
@@ -109,16 +109,16 @@ class VllmPlan:
         # The logits in half precision, and twice in float32.
         return self.start(longest, reserved=10 * min(longest, MAX_PASS_TOKENS) * vocabulary)
 
-    def _start(self, launch: Launch) -> VllmSampler:
+    def _start(self, launch: VllmArgs) -> VllmSampler:
         if self.tensor_parallel == 1 and not self.resources.sampler_devices:
-            return LocalVllm(launch)
+            return ColocatedVllm(launch)
         self.scratch.mkdir(parents=True, exist_ok=True)
         log = self.scratch / ("vllm.log" if self.team.is_first else f"vllm-{self.team.rank}.log")
         own = [os.environ.get("CUDA_VISIBLE_DEVICES", "")] if self.tensor_parallel > 1 else []
         devices = [device for device in (*own, *self.devices) if device]
         return VllmServer(launch, devices, self.resources.sampler_timeout, log)
 
-    def _launch(self, longest: int, is_trained: bool, answers: int, reserved: int) -> Launch:
+    def _launch(self, longest: int, is_trained: bool, answers: int, reserved: int) -> VllmArgs:
         config, is_cuda = load_config(self.source), self.hardware.device.type == "cuda"
         source = self._with_room_for_new_tokens(config.get_text_config().vocab_size)
         longest = min(longest, context_length(config) or longest)
@@ -131,7 +131,7 @@ class VllmPlan:
             share = self._gpu_share(longest, min(answers, MAX_ANSWERS), reserved)
         else:
             share = (SHARE_BESIDE_A_TRAINER if is_beside_trainer else SHARE_ALONE) / self.tensor_parallel
-        return Launch(
+        return VllmArgs(
             source,
             self.hardware,
             self.encoder.stop_ids,

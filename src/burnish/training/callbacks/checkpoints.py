@@ -9,7 +9,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from burnish.system.storage import read_json, write_json
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 _SIZES = "complete.json"
 # Unless the recipe sets an interval, training runs this many times as long as a checkpoint takes between two of them.
@@ -18,8 +18,8 @@ _WORK_PER_SAVE, _LEAST_SECONDS = 20, 120
 _BYTES_PER_WEIGHT, _BYTES_PER_SECOND = 12, 200e6
 
 
-class Checkpoints(TrainerCallback):
-    def __init__(self, trainer: Adapter) -> None:
+class CheckpointCallback(TrainerCallback):
+    def __init__(self, trainer: BaseTrainer) -> None:
         self.trainer, self.job = trainer, trainer.job
         self.saved_step = 0
         self._saved_at = time.monotonic()

@@ -6,17 +6,17 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from burnish.core.world import Team
-from burnish.training.callbacks.checkpoints import Checkpoints
-from burnish.training.trainer import Adapter
+from burnish.core.world import World
+from burnish.training.callbacks.checkpoints import CheckpointCallback
+from burnish.training.trainer import BaseTrainer
 
 _VALIDATIONS = 10
 
 
-class Keeper(TrainerCallback):
+class ValidationCallback(TrainerCallback):
     """It has no state of its own: a resumed run finds the earlier figures in the trainer's log."""
 
-    def __init__(self, trainer: Adapter, checkpoints: Checkpoints) -> None:
+    def __init__(self, trainer: BaseTrainer, checkpoints: CheckpointCallback) -> None:
         self.trainer, self.checkpoints, self.job = trainer, checkpoints, trainer.job
         self.folder, self.name = trainer.job.checkpoints.with_name("kept"), f"validation/{trainer.headline}"
 
@@ -87,10 +87,10 @@ class Keeper(TrainerCallback):
         self.trainer._load_from_checkpoint(str(folder))
 
 
-class Agreement(TrainerCallback):
+class SyncStopCallback(TrainerCallback):
     """It comes after the others."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: World) -> None:
         self.team = team
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:

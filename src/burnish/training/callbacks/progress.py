@@ -12,7 +12,7 @@ from burnish.core.reporter import Reporter
 _UNREPEATABLE = ("step_time", "num_tokens", "num_input_tokens_seen")
 
 
-class Progress(TrainerCallback):
+class ProgressCallback(TrainerCallback):
     def __init__(self, reporter: Reporter, headline: str) -> None:
         self.reporter, self.headline = reporter, headline
 

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from burnish.core.world import Team
+from burnish.core.world import World
 
 
 class GradientReducer:
     """Sums the gradients of `weights`, given in the order of the forward pass. Every rank must create one."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], team: Team) -> None:
+    def __init__(self, weights: Sequence[torch.Tensor], team: World) -> None:
         self.weights = list(weights)
         # DDP ends a reduction in the backward pass that brings its last weight. Only `finish` brings this one,
         # so a pass that fails leaves the reduction open, whatever it had reached.

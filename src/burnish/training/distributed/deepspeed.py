@@ -10,16 +10,16 @@ import torch
 
 from burnish.errors import BurnishError
 from burnish.training.distributed import state_dict
-from burnish.training.distributed.strategy import Passage, Strategy, open_default_group
-from burnish.training.job import Job
+from burnish.training.distributed.strategy import CallWrapper, Strategy, open_default_group
+from burnish.training.job import TrainingJob
 
 T = TypeVar("T")
 
 
-class Zero(Strategy):
+class DeepSpeedStrategy(Strategy):
     in_lockstep = True
 
-    def __init__(self, job: Job, undo: ExitStack) -> None:
+    def __init__(self, job: TrainingJob, undo: ExitStack) -> None:
         super().__init__(job, undo)
         open_default_group(self.team, undo)
         self.undo = undo
@@ -52,7 +52,7 @@ class Zero(Strategy):
             "zero_allow_untested_optimizer": True,
             "zero_optimization": {"stage": 2, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket},
         }
-        return deepspeed.initialize(model=Passage([self.model]), optimizer=optimizer, config=config)[0]
+        return deepspeed.initialize(model=CallWrapper([self.model]), optimizer=optimizer, config=config)[0]
 
     def run(self, compute: Callable[[], T]) -> T:
         return self.engine(compute)

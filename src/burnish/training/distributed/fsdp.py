@@ -11,16 +11,16 @@ from torch.distributed.tensor import DTensor
 
 from burnish.errors import BurnishError
 from burnish.models.placement import place
-from burnish.training.distributed.strategy import Passage, Strategy, open_default_group
-from burnish.training.job import Job
+from burnish.training.distributed.strategy import CallWrapper, Strategy, open_default_group
+from burnish.training.job import TrainingJob
 
 T = TypeVar("T")
 
 
-class Fsdp(Strategy):
+class FsdpStrategy(Strategy):
     in_lockstep = True
 
-    def __init__(self, job: Job, undo: ExitStack) -> None:
+    def __init__(self, job: TrainingJob, undo: ExitStack) -> None:
         super().__init__(job, undo)
         open_default_group(self.team, undo)
         self.mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, job.hardware.device.type)  # type: ignore[arg-type]
@@ -33,7 +33,7 @@ class Fsdp(Strategy):
             place(other.requires_grad_(False), job.frozen_dtype, device, self._shard, job.hardware.dtype)
         self.blocks = [module for module in model.modules() if isinstance(module, FSDPModule)]
         # The embeddings and heads stay gathered through a pass, in which ranks project different numbers of chunks.
-        self.root: Any = self._shard(Passage([model, *companions]), reshard_after_forward=False)
+        self.root: Any = self._shard(CallWrapper([model, *companions]), reshard_after_forward=False)
         self._check_sharded()
         # FSDP takes the first module that is called for its root.
         with torch.no_grad():

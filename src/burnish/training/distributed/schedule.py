@@ -7,31 +7,31 @@ import numpy as np
 import torch
 
 from burnish.core.reporter import Reporter
-from burnish.core.world import Team
+from burnish.core.world import World
 from burnish.errors import BurnishError
-from burnish.training.batching import Splitter, Unit, deal, is_out_of_memory
+from burnish.training.batching import MicroBatcher, Example, partition, is_out_of_memory
 
-Part = list[int]
-Figures = dict[str, list[float]]
+MicroBatch = list[int]
+Metrics = dict[str, list[float]]
 
 
 @dataclass
-class Passes:
-    splitter: Splitter
-    team: Team
+class MicroBatchScheduler:
+    splitter: MicroBatcher
+    team: World
     ranks_a_part: int  # under context parallelism, this many neighbours compute each part together
     in_lockstep: bool
     reporter: Reporter
 
-    def own(self, units: Sequence[Unit], wanted: Sequence[int]) -> tuple[list[Part], list[Part]]:
+    def own(self, units: Sequence[Example], wanted: Sequence[int]) -> tuple[list[MicroBatch], list[MicroBatch]]:
         """This rank's parts of the units `wanted`, and fillers, which keep it in step with a rank that has more."""
         group, groups = self.team.rank // self.ranks_a_part, self.team.size // self.ranks_a_part
-        own = wanted if groups == 1 else [wanted[i] for i in deal([units[i] for i in wanted], groups)[group]]
+        own = wanted if groups == 1 else [wanted[i] for i in partition([units[i] for i in wanted], groups)[group]]
         parts = self._cut(units, own)
         most = max(self.team.gather(len(parts))) if self.in_lockstep else len(parts)
         return parts, [[min(wanted, key=lambda i: sum(map(len, units[i])))]] * (most - len(parts))
 
-    def rows(self, units: Sequence[Unit], compute: Callable[[Part], torch.Tensor]) -> torch.Tensor:
+    def rows(self, units: Sequence[Example], compute: Callable[[MicroBatch], torch.Tensor]) -> torch.Tensor:
         """`compute` gives a row for each unit of its part. Every rank gets all of them, in order."""
         (parts, fillers), rows, order = self.own(units, range(len(units))), [], []
         while parts or fillers:
@@ -71,12 +71,12 @@ class Passes:
             "and the same batch size."
         )
 
-    def _cut(self, units: Sequence[Unit], chosen: Sequence[int]) -> list[Part]:
+    def _cut(self, units: Sequence[Example], chosen: Sequence[int]) -> list[MicroBatch]:
         return [[chosen[i] for i in part] for part in self.splitter.cut([units[i] for i in chosen])]
 
 
 @dataclass
-class Done:
+class StepProgress:
     """The parts of a step that one rank has computed."""
 
     batch_digest: int
@@ -87,14 +87,14 @@ class Done:
         self.shares.append(share)
         self.losses.append(loss.detach())
 
-    def of_all(self, figures: Figures, team: Team, copies: int) -> tuple[torch.Tensor, Figures]:
+    def of_all(self, figures: Metrics, team: World, copies: int) -> tuple[torch.Tensor, Metrics]:
         """The batch's loss and figures. `copies` neighbours have computed the same parts."""
         own = replace(self, losses=[loss.cpu() for loss in self.losses]) if team.size > 1 else self
         ranks = team.gather((own, figures))
         if len({done.batch_digest for done, _ in ranks}) > 1:
             raise BurnishError("The ranks were given different batches, so their gradients would not add up.")
         shares = [share for done, _ in ranks[::copies] for share in done.shares]
-        merged: Figures = {}
+        merged: Metrics = {}
         for name, values in (item for _, theirs in ranks[::copies] for item in theirs.items()):
             merged.setdefault(name, []).extend(values)
         # Each rank's count of its own tokens, and of its fillers', is no count of the run's.

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from burnish.core.world import Team
+from burnish.core.world import World
 from burnish.errors import SettingError
 
 Tensors = dict[str, torch.Tensor]
@@ -26,7 +26,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def save_weights(tensors: Tensors, folder: Path, team: Team) -> None:
+def save_weights(tensors: Tensors, folder: Path, team: World) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if any(isinstance(tensor, DTensor) for tensor in tensors.values()):
         _save_shards(tensors, folder / _WEIGHT_SHARDS)
@@ -43,7 +43,7 @@ def load_weights(tensors: Tensors, folder: Path) -> None:
             tensor.copy_(_laid_out_as(tensor, saved.get_tensor(name)))
 
 
-def save_optimizer(optimizer: Any, folder: Path, team: Team) -> None:
+def save_optimizer(optimizer: Any, folder: Path, team: World) -> None:
     """In its own file, None stands for a sharded tensor."""
     saved, shards = optimizer.state_dict(), {}
     saved["state"] = {index: dict(state) for index, state in saved["state"].items()}

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from burnish.core.world import LONGEST_WAIT, Team
+from burnish.core.world import LONGEST_WAIT, World
 from burnish.models.placement import place
-from burnish.models.quantization import quantise
+from burnish.models.quantization import quantize_block
 from burnish.training.distributed import state_dict
 from burnish.training.distributed.ddp import GradientReducer
-from burnish.training.job import Job
+from burnish.training.job import TrainingJob
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 class Strategy:
     in_lockstep: ClassVar[bool] = False  # the ranks talk during a pass, so all must make as many
 
-    def __init__(self, job: Job, undo: ExitStack) -> None:
+    def __init__(self, job: TrainingJob, undo: ExitStack) -> None:
         self.job, self.team = job, job.team
         self._reducer: GradientReducer | None = None
 
@@ -37,7 +37,7 @@ class Strategy:
 
     def shrink(self, block: torch.nn.Module) -> None:
         if self.job.quantize:
-            quantise(block, self.job.quantize)
+            quantize_block(block, self.job.quantize)
 
     def run(self, compute: Callable[[], T]) -> T:
         """A forward pass that a backward one will follow."""
@@ -96,7 +96,7 @@ class Strategy:
         state_dict.load_optimizer(optimizer, folder)
 
 
-class Passage(torch.nn.Module):
+class CallWrapper(torch.nn.Module):
     """FSDP and DeepSpeed act on calls of one module, and a loss calls several models and their parts."""
 
     def __init__(self, models: Sequence[torch.nn.Module]) -> None:
@@ -107,7 +107,7 @@ class Passage(torch.nn.Module):
         return compute()
 
 
-def open_default_group(team: Team, undo: ExitStack) -> None:
+def open_default_group(team: World, undo: ExitStack) -> None:
     store = team.store_for("default")
     dist.init_process_group(team.backend, store=store, rank=team.rank, world_size=team.size, timeout=LONGEST_WAIT)
     undo.push(lambda failure, *_: None if failure else dist.destroy_process_group())

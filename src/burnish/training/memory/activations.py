@@ -7,14 +7,14 @@ from burnish.core.settings import Resources
 from burnish.engine.head import LOGITS_AT_ONCE
 from burnish.models.hardware import Hardware
 from burnish.sampling.sampler import MAX_ROWS
-from burnish.training.memory.model_dims import Anatomy
-from burnish.training.memory.workload import Answers, Training
+from burnish.training.memory.model_dims import ModelDims
+from burnish.training.memory.workload import RolloutSize, TrainingWorkload
 
 # Of the tiles on which TRL computes logits.
 _TILE_TOKENS, _TILE_WIDTH = 2**12, 2**15
 
 
-class Pass(NamedTuple):
+class MicroBatchSize(NamedTuple):
     """The largest micro-batch of a step."""
 
     rows: int
@@ -22,7 +22,7 @@ class Pass(NamedTuple):
     targets: float
 
 
-def largest_pass(training: Training, hardware: Hardware, resources: Resources) -> Pass:
+def largest_pass(training: TrainingWorkload, hardware: Hardware, resources: Resources) -> MicroBatchSize:
     """As `Splitter` and `Passes` cut and deal a batch."""
     rows, together = training.rows, resources.context_parallel
     own = ceil(training.batch / (resources.ranks // together))
@@ -34,10 +34,10 @@ def largest_pass(training: Training, hardware: Hardware, resources: Resources) -
     if resources.micro_batch is None:
         tokens = min(whole, max(together * hardware.batch_tokens, rows.longest))
     targets = min(tokens, rows.targets * (rows.longest + (count - 1) * rows.mean) * tokens / whole)
-    return Pass(max(1, int(count * tokens / whole)), tokens / together, targets / together)
+    return MicroBatchSize(max(1, int(count * tokens / whole)), tokens / together, targets / together)
 
 
-def of_block(model: Anatomy, hardware: Hardware, resources: Resources) -> int:
+def of_block(model: ModelDims, hardware: Hardware, resources: Resources) -> int:
     """What one block keeps of one token for the backward pass."""
     size = hardware.dtype.itemsize
     # Two projections add into the residual stream, and nothing keeps their outputs.
@@ -57,7 +57,7 @@ def is_checkpointed(hardware: Hardware, resources: Resources) -> bool:
     return hardware.checkpointing if resources.gradient_checkpointing is None else resources.gradient_checkpointing
 
 
-def logits(model: Anatomy, training: Training, largest: Pass, hardware: Hardware, resources: Resources) -> float:
+def logits(model: ModelDims, training: TrainingWorkload, largest: MicroBatchSize, hardware: Hardware, resources: Resources) -> float:
     targets = largest.targets
     every = targets * model.vocabulary
     if training.logits == "tiles":
@@ -75,7 +75,7 @@ def logits(model: Anatomy, training: Training, largest: Pass, hardware: Hardware
     return 4 * kept + working * at_once
 
 
-def reading(model: Anatomy, tokens: float, hardware: Hardware) -> float:
+def reading(model: ModelDims, tokens: float, hardware: Hardware) -> float:
     """A pass without gradients, which holds one block's tensors at a time."""
     # The gate, the other projection and their product, and the residual stream around them.
     return tokens * (hardware.dtype.itemsize * 3 * model.widest + 4 * 4 * model.width)
@@ -86,7 +86,7 @@ def cached_tokens(hardware: Hardware) -> int:
     return hardware.cached_tokens or hardware.batch_tokens
 
 
-def sampling(model: Anatomy, answers: Answers, ranks: int, hardware: Hardware) -> float:
+def sampling(model: ModelDims, answers: RolloutSize, ranks: int, hardware: Hardware) -> float:
     """The built-in sampler's cache, the pass that fills it with the prompts, and the logits from which it picks."""
     length = answers.prompt + answers.new_tokens
     rows = min(ceil(answers.total / ranks), MAX_ROWS, max(1, cached_tokens(hardware) // length))
@@ -95,9 +95,9 @@ def sampling(model: Anatomy, answers: Answers, ranks: int, hardware: Hardware) -
     return cache + reading(model, ceil(rows / answers.each) * answers.prompt, hardware) + 16 * rows * model.vocabulary
 
 
-def scoring(model: Anatomy, answers: Answers, hardware: Hardware) -> float:
+def scoring(model: ModelDims, answers: RolloutSize, hardware: Hardware) -> float:
     if model.vocabulary:  # a judge, which is shown two answers at a time
-        asked = Answers(answers.total, answers.prompt + 2 * answers.new_tokens, answers.new_tokens)
+        asked = RolloutSize(answers.total, answers.prompt + 2 * answers.new_tokens, answers.new_tokens)
         return sampling(model, asked, 1, hardware)
     tokens = answers.total * (answers.prompt + answers.new_tokens)
     return reading(model, min(tokens, 2 * hardware.batch_tokens), hardware)

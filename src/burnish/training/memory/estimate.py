@@ -8,11 +8,11 @@ from burnish.models.loading import ModelHead
 from burnish.models.source import ModelSource
 from burnish.sampling.vllm.memory import ASLEEP, OVERHEAD, ModelSize
 from burnish.sampling.vllm.start import SHARE_ALONE, SHARE_BESIDE_A_TRAINER
-from burnish.training.job import Job
+from burnish.training.job import TrainingJob
 from burnish.training.memory import activations
-from burnish.training.memory.model_dims import Anatomy, adapter_weights
-from burnish.training.memory.rank_memory import Holdings, moments, trained_weights
-from burnish.training.memory.workload import Answers, Rows, Training, Workload
+from burnish.training.memory.model_dims import ModelDims, adapter_weights
+from burnish.training.memory.rank_memory import RankMemory, moments, trained_weights
+from burnish.training.memory.workload import RolloutSize, RowLengths, TrainingWorkload, Workload
 
 # The interpreter with its libraries, and a GPU's context with its kernels and their workspaces.
 _PROCESS, _CONTEXT = 550 * 2**20, 800 * 2**20
@@ -37,7 +37,7 @@ def memory_for(work: Workload, hardware: Hardware, resources: Resources, capacit
         every = first = base + _answering(work, hardware, resources, capacity)
         on_host = 0.0
     else:
-        rank = Holdings(work, work.training, hardware, resources)
+        rank = RankMemory(work, work.training, hardware, resources)
         every, on_host = base + _training(rank, _vllm(work, hardware, resources, capacity)), rank.on_host()
         first = max(every, base + rank.saving())
     if not is_cpu:
@@ -53,7 +53,7 @@ def disk_for(work: Workload) -> int:
     return int(2 * work.saved_bytes() + 2 * (4 + moments(work.training.optimiser)) * trained)
 
 
-def _training(rank: Holdings, vllm: float) -> float:
+def _training(rank: RankMemory, vllm: float) -> float:
     """Return a trainer's peak beside a vLLM of that size, which on a GPU sleeps during the steps."""
     if rank.is_cpu or not vllm:
         return rank.training() + vllm
@@ -64,7 +64,7 @@ def _answering(work: Workload, hardware: Hardware, resources: Resources, capacit
     answers, with_vllm = work.answers, resources.samples_with_vllm(hardware.device.type)
     split = resources.sampler_devices or resources.tensor_parallel
 
-    def answering(model: Anatomy, hardware: Hardware, beside: int = 0) -> float:
+    def answering(model: ModelDims, hardware: Hardware, beside: int = 0) -> float:
         size = hardware.dtype.itemsize
         if with_vllm and model.vocabulary and (answers is not None or resources.tensor_parallel > 1):
             return beside + _vllm_for(model, work, hardware, resources, capacity, split)
@@ -72,7 +72,7 @@ def _answering(work: Workload, hardware: Hardware, resources: Resources, capacit
             return beside + model.weights * size + activations.reading(model, 2 * hardware.batch_tokens, hardware)
         return beside + model.weights * size + activations.sampling(model, answers, resources.ranks, hardware)
 
-    def measuring(model: Anatomy) -> Hardware:
+    def measuring(model: ModelDims) -> Hardware:
         return hardware.for_measuring(model.stored, resources.precision) if work.is_measured else hardware
 
     scorers = sum(one.weights * hardware.dtype.itemsize for one in work.held_as("scorer"))
@@ -89,7 +89,7 @@ def _vllm(work: Workload, hardware: Hardware, resources: Resources, capacity: in
 
 
 def _vllm_for(
-    model: Anatomy, work: Workload, hardware: Hardware, resources: Resources, capacity: int, split: int
+    model: ModelDims, work: Workload, hardware: Hardware, resources: Resources, capacity: int, split: int
 ) -> float:
     """Count the weights and one answer's cache. On a GPU the rest of the cache takes only memory that is free."""
     tokens = work.answers.prompt + work.answers.new_tokens if work.answers else 0
@@ -100,21 +100,21 @@ def _vllm_for(
     return max(least - OVERHEAD, share * capacity)
 
 
-def _size(model: Anatomy, hardware: Hardware) -> ModelSize:
+def _size(model: ModelDims, hardware: Hardware) -> ModelSize:
     size = hardware.dtype.itemsize
     return ModelSize(model.weights * size, model.blocks * model.cached * size, model.key_heads)
 
 
-def training_footprint(job: Job, head: ModelHead, step_tokens: int, longest: int) -> Footprint:
+def training_footprint(job: TrainingJob, head: ModelHead, step_tokens: int, longest: int) -> Footprint:
     """For a plugin's own training of one model, on steps of that many tokens."""
     adapter = None if job.lora is None else adapter_weights(job.source, head, job.lora)
-    rows = Rows(mean := step_tokens / job.batch_size, max(longest, int(mean), 1))
-    training = Training(job.batch_size, rows, adapter=adapter, is_quantised=bool(job.quantize))
-    work = Workload(Anatomy.of(job.source, head), training)
+    rows = RowLengths(mean := step_tokens / job.batch_size, max(longest, int(mean), 1))
+    training = TrainingWorkload(job.batch_size, rows, adapter=adapter, is_quantised=bool(job.quantize))
+    work = Workload(ModelDims.of(job.source, head), training)
     return Footprint(memory_for(work, job.hardware, job.resources).device, disk_for(work))
 
 
-def answering_memory(source: ModelSource, hardware: Hardware) -> int:
+def inference_memory(source: ModelSource, hardware: Hardware) -> int:
     """With the sampler's cache full."""
-    work = Workload(Anatomy.of(source, "language"), answers=Answers(1, 1, activations.cached_tokens(hardware)))
+    work = Workload(ModelDims.of(source, "language"), answers=RolloutSize(1, 1, activations.cached_tokens(hardware)))
     return memory_for(work, hardware, Resources(sampler="builtin")).device

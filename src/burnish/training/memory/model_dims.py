@@ -16,7 +16,7 @@ from burnish.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelDims:
     """Counts of numbers, not of bytes."""
 
     weights: int
@@ -51,7 +51,7 @@ class Anatomy:
         return self.weights if blocks is None else blocks * self.block
 
     @classmethod
-    def of(cls, source: ModelSource, head: ModelHead) -> "Anatomy":
+    def of(cls, source: ModelSource, head: ModelHead) -> "ModelDims":
         model = empty_model(source, head)
         config, table = model.config.get_text_config(), model.get_input_embeddings().weight
         blocks = blocks_of(model) or torch.nn.ModuleList([model])

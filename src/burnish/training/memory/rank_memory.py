@@ -6,13 +6,13 @@ from burnish.models.weight_files import SHARD_BYTES
 from burnish.sampling.packed_weights import MOST_REPACKED_BYTES
 from burnish.training.job import keeps_freed_memory
 from burnish.training.memory import activations
-from burnish.training.memory.model_dims import Anatomy
-from burnish.training.memory.workload import Training, Workload
+from burnish.training.memory.model_dims import ModelDims
+from burnish.training.memory.workload import TrainingWorkload, Workload
 
 _ZERO_BUCKET = 2**26
 
 
-def trained_weights(model: Anatomy, training: Training) -> int:
+def trained_weights(model: ModelDims, training: TrainingWorkload) -> int:
     return model.top(training.top_blocks) if training.adapter is None else training.adapter
 
 
@@ -23,8 +23,8 @@ def moments(optimiser: str) -> float:
     return count * (1 if "8bit" in optimiser else 0.5 if "4bit" in optimiser else 4)
 
 
-class Holdings:
-    def __init__(self, work: Workload, plan: Training, hardware: Hardware, resources: Resources) -> None:
+class RankMemory:
+    def __init__(self, work: Workload, plan: TrainingWorkload, hardware: Hardware, resources: Resources) -> None:
         self.work, self.model, self.plan, self.hardware, self.resources = work, work.model, plan, hardware, resources
         self.is_cpu, self.has_lora = hardware.device.type == "cpu", plan.adapter is not None
         self.is_fsdp, self.is_zero = resources.strategy == "fsdp", resources.strategy == "deepspeed"
@@ -124,7 +124,7 @@ class Holdings:
         is_sharded = self.is_zero or (self.is_fsdp and not self.has_lora)
         return of_trained / (self.resources.ranks if is_sharded else 1)
 
-    def _kept(self, model: Anatomy) -> float:
+    def _kept(self, model: ModelDims) -> float:
         """The activations, when the forward pass has ended."""
         tokens, block = self.largest.tokens, activations.of_block(model, self.hardware, self.resources)
         if not activations.is_checkpointed(self.hardware, self.resources):
@@ -133,7 +133,7 @@ class Holdings:
         # One block is computed again, and its gradients flow back through it.
         return inputs + tokens * block + activations.reading(model, tokens, self.hardware)
 
-    def _block_inputs(self, model: Anatomy) -> float:
+    def _block_inputs(self, model: ModelDims) -> float:
         return self.largest.tokens * (self.plan.top_blocks or model.blocks) * model.width * self.stream
 
     def _casts(self) -> float:

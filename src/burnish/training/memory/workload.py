@@ -7,19 +7,19 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from burnish.core.settings import Resources, SaveDtype
-from burnish.training.memory.model_dims import Anatomy
+from burnish.training.memory.model_dims import ModelDims
 
 # How a second model is held: frozen and whole on each rank; frozen, and sharded where the first is; trained beside
 # the first; loaded only once the first has gone; or beside the first for its KL, once the scorers have gone.
 Role = Literal["scorer", "companion", "critic", "afterwards", "origin"]
 
 
-class Second(NamedTuple):
-    model: Anatomy
+class AuxModel(NamedTuple):
+    model: ModelDims
     role: Role
 
 
-class Rows(NamedTuple):
+class RowLengths(NamedTuple):
     """A row is what a micro-batch cannot split: a sequence, or both sides of a pair."""
 
     mean: float  # tokens
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     common: int = 0  # the tokens with which every row starts, which a pass computes once
 
 
-class Answers(NamedTuple):
+class RolloutSize(NamedTuple):
     """What the sampler is asked for at once."""
 
     total: int
@@ -39,9 +39,9 @@ class Answers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingWorkload:
     batch: int  # rows
-    rows: Rows
+    rows: RowLengths
     optimiser: str = "adamw_torch_fused"
     adapter: int | None = None  # LoRA's weights
     is_quantised: bool = False
@@ -54,10 +54,10 @@ class Training:
 
 @dataclass(frozen=True)
 class Workload:
-    model: Anatomy
-    training: Training | None = None
-    answers: Answers | None = None
-    seconds: Sequence[Second] = ()
+    model: ModelDims
+    training: TrainingWorkload | None = None
+    answers: RolloutSize | None = None
+    seconds: Sequence[AuxModel] = ()
     is_measured: bool = False  # an evaluation holds its model in the type of its files
 
     def trained_with(self, **changes: Any) -> "Workload":
@@ -77,5 +77,5 @@ class Workload:
         can_follow = self.training is None or (resources.strategy != "deepspeed" and resources.context_parallel == 1)
         return self.answers is not None and can_follow and resources.samples_with_vllm(device_type)
 
-    def held_as(self, *roles: Role) -> list[Anatomy]:
+    def held_as(self, *roles: Role) -> list[ModelDims]:
         return [one.model for one in self.seconds if one.role in roles]

@@ -12,8 +12,8 @@ from trl.trainer.utils import hash_module
 from burnish.engine.positions import predictions
 from burnish.models.outputs import remove_dropout
 from burnish.training.batching import Batch
-from burnish.training.reference import WithReference
-from burnish.training.trainer import OwnTrainer
+from burnish.training.reference import PrecomputedReference
+from burnish.training.trainer import CustomTrainer
 
 
 @dataclass
@@ -28,7 +28,7 @@ class BCOConfig(TrainingArguments):
         super().__post_init__()
 
 
-class BcoTrainer(OwnTrainer, WithReference):
+class BcoTrainer(CustomTrainer, PrecomputedReference):
     config_class = BCOConfig
     reference_columns = ("ref_logps",)
 

@@ -10,13 +10,13 @@ from trl import DistillationConfig, DistillationTrainer
 
 from burnish.engine.positions import answer_positions
 from burnish.sampling.generation import Generation
-from burnish.training.batching import Batch, Unit, answer_units
-from burnish.training.job import Job
+from burnish.training.batching import Batch, Example, rollout_examples
+from burnish.training.job import TrainingJob
 from burnish.training.rl.rollouts import AskedByRow
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 
-class DistillTrainer(AskedByRow, DistillationTrainer, Adapter):
+class DistillTrainer(AskedByRow, DistillationTrainer, BaseTrainer):
     config_class = DistillationConfig
 
     def __init__(self, args: Any, generation: Generation, teacher: PreTrainedModel, **arguments: Any) -> None:
@@ -26,13 +26,13 @@ class DistillTrainer(AskedByRow, DistillationTrainer, Adapter):
     def companions(self) -> list[PreTrainedModel]:
         return list(self.teacher_models.values())
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
         for teacher in self.teacher_models.values():
             self.attach_engine(teacher.eval().requires_grad_(False), undo)
 
-    def units(self, batch: Batch) -> list[Unit]:
-        return answer_units(batch)
+    def units(self, batch: Batch) -> list[Example]:
+        return rollout_examples(batch)
 
     def unit_weights(self, batch: Batch) -> np.ndarray:
         return batch["completion_mask"].sum(dim=1).cpu().numpy()

@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from trl import DPOConfig, DPOTrainer
 
-from burnish.engine.head import Head
+from burnish.engine.head import HeadOutputs
 from burnish.errors import BurnishError
 from burnish.models.outputs import distance, evaluating, tolerance
-from burnish.training.job import Job
-from burnish.training.reference import LiveReference, WithReference
-from burnish.training.trainer import Adapter
+from burnish.training.job import TrainingJob
+from burnish.training.reference import LiveReference, PrecomputedReference
+from burnish.training.trainer import BaseTrainer
 
 
-class _Dpo(DPOTrainer, Adapter):
+class _Dpo(DPOTrainer, BaseTrainer):
     config_class = DPOConfig
     sides = 2
-    _prepare_dataset = Adapter._prepare_dataset
-    _precompute_ref_logps = WithReference._precompute_ref_logps
+    _prepare_dataset = BaseTrainer._prepare_dataset
+    _precompute_ref_logps = PrecomputedReference._precompute_ref_logps
 
-    def head(self) -> Head:
-        return Head(("entropy", "mean_logits", "top1", *(["log_sum_sq_probs"] if self.use_weighting else [])))
+    def head(self) -> HeadOutputs:
+        return HeadOutputs(("entropy", "mean_logits", "top1", *(["log_sum_sq_probs"] if self.use_weighting else [])))
 
     def why_whole(self) -> str | None:
         # The first two sort the batch, and the third is a mean over its tokens.
@@ -39,7 +39,7 @@ class LiveDpoTrainer(LiveReference, _Dpo):
         self.precompute_ref_logps = False
 
 
-class DpoTrainer(_Dpo, WithReference):
+class DpoTrainer(_Dpo, PrecomputedReference):
     reference_columns = ("ref_chosen_logps", "ref_rejected_logps")
 
     def __init__(self, rows_digest: str, **arguments: Any) -> None:
@@ -49,7 +49,7 @@ class DpoTrainer(_Dpo, WithReference):
     def reference_settings(self) -> list[Any]:
         return [self.ld_alpha]
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
         with evaluating(self.model):
             self._check_reference()

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
-from burnish.engine.head import Head
+from burnish.engine.head import HeadOutputs
 from burnish.sampling.generation import Generation
 from burnish.training.batching import Batch
-from burnish.training.job import Job
+from burnish.training.job import TrainingJob
 from burnish.training.rl.groups import Groups
 from burnish.training.rl.rollouts import PATIENCE, prompt_dataset
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 __all__ = ["PATIENCE", "GrpoTrainer", "prompt_dataset"]
 
@@ -22,13 +22,13 @@ __all__ = ["PATIENCE", "GrpoTrainer", "prompt_dataset"]
 _TOKEN_MEANS = ("bnpo", "dapo", "cispo", "vespo")
 
 
-class GrpoTrainer(Groups, GRPOTrainer, Adapter):
+class GrpoTrainer(Groups, GRPOTrainer, BaseTrainer):
     config_class = GRPOConfig
 
-    def head(self) -> Head:
-        return Head(("entropy",), ("entropy",) if self._entropy_bonus_enabled else (), self.temperature)
+    def head(self) -> HeadOutputs:
+        return HeadOutputs(("entropy",), ("entropy",) if self._entropy_bonus_enabled else (), self.temperature)
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
         if self.following and self.args.vllm_importance_sampling_correction:
             self._correct_for_vllm()

@@ -7,9 +7,9 @@ from typing import Any
 
 from burnish.data.records import Message, Record
 from burnish.models.loading import context_length
-from burnish.sampling.generation import Generation, Request
+from burnish.sampling.generation import Generation, SampleRequest
 from burnish.scoring.completions import Prompt
-from burnish.scoring.functions import Attempt
+from burnish.scoring.functions import Rollout
 from burnish.scoring.tool_calls import calls_in
 from burnish.scoring.tools import Toolbox, result_tokens
 from burnish.training.methods.grpo import GrpoTrainer
@@ -30,8 +30,8 @@ class _Episode:
         self.ids += ids
         self.is_own += [int(is_own)] * len(ids)
 
-    def attempt(self) -> Attempt:
-        return Attempt(self.row, self.turns[-1]["content"], self.ids, self.turns, self.environment)
+    def attempt(self) -> Rollout:
+        return Rollout(self.row, self.turns[-1]["content"], self.ids, self.turns, self.environment)
 
 
 class MultiTurnGrpoTrainer(GrpoTrainer):
@@ -40,10 +40,10 @@ class MultiTurnGrpoTrainer(GrpoTrainer):
         self.toolbox, self.max_turns, self.rollout_func = toolbox, max_turns, self._rollouts
         self._episodes: list[_Episode] = []
 
-    def attempts(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> list[Attempt]:
+    def attempts(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> list[Rollout]:
         return [episode.attempt() for episode in self._episodes]
 
-    def greedy_attempts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Attempt]:
+    def greedy_attempts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Rollout]:
         return [episode.attempt() for episode in self._play(prompts, greedy, lambda *_: (0,))]
 
     def _rollouts(self, *_: Any) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class MultiTurnGrpoTrainer(GrpoTrainer):
         for turn in range(1, self.max_turns + 1):
             if not going:
                 break
-            requests = [Request(one.prompt_ids + one.ids, seed(index, turn)) for index, one in going.items()]
+            requests = [SampleRequest(one.prompt_ids + one.ids, seed(index, turn)) for index, one in going.items()]
             most = max(one.room - len(one.ids) for one in going.values())
             answers = self.sample(requests, generation.model_copy(update={"max_new_tokens": most}))
             said = zip(going.items(), answers, strict=True)

@@ -6,16 +6,16 @@ import torch
 from datasets import Dataset
 from trl import KTOConfig, KTOTrainer
 
-from burnish.engine.head import Head
+from burnish.engine.head import HeadOutputs
 from burnish.models.loading import context_length
-from burnish.training.batching import Batch, select, units_of
-from burnish.training.reference import WithReference
+from burnish.training.batching import Batch, select, examples_of
+from burnish.training.reference import PrecomputedReference
 
 
-class KtoTrainer(KTOTrainer, WithReference):
+class KtoTrainer(KTOTrainer, PrecomputedReference):
     config_class = KTOConfig
     reference_columns = ("ref_logps", "ref_KL_logps")
-    _precompute_ref_logps = WithReference._precompute_ref_logps
+    _precompute_ref_logps = PrecomputedReference._precompute_ref_logps
 
     def __init__(self, rows_digest: str, **arguments: Any) -> None:
         self._order = arguments["args"].seed, arguments["args"].per_device_train_batch_size
@@ -27,8 +27,8 @@ class KtoTrainer(KTOTrainer, WithReference):
     def reference_settings(self) -> list[Any]:
         return [self._order, self.calculate_KL]
 
-    def head(self) -> Head:
-        return Head(("entropy", "mean_logits"))
+    def head(self) -> HeadOutputs:
+        return HeadOutputs(("entropy", "mean_logits"))
 
     def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
         """Shuffled once, as TRL's is: each row borrows the answer before it in its batch, for the baseline."""
@@ -46,7 +46,7 @@ class KtoTrainer(KTOTrainer, WithReference):
     def whole_batch(self, batch: Batch) -> Batch:
         if not self.calculate_KL:
             return batch
-        units = units_of(batch["KL_input_ids"], batch["KL_attention_mask"], self.sides)
+        units = examples_of(batch["KL_input_ids"], batch["KL_attention_mask"], self.sides)
         with self.accelerator.autocast():
             ours = self.in_parts(
                 units, lambda part: KTOTrainer._compute_kl_logps(self, self.model, select(batch, part, len(units)))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from burnish.scoring.completions import Prompt
-from burnish.scoring.judges import Referee
+from burnish.scoring.judges import PairwiseJudge
 from burnish.training.batching import Batch
 from burnish.training.methods.dpo import LiveDpoTrainer
 from burnish.training.rl.rollouts import Rewarded, Sampling
@@ -58,7 +58,7 @@ class OnlineDpoTrainer(Rewarded, _OnlineDpo):
 
 
 class JudgedDpoTrainer(_OnlineDpo):
-    def __init__(self, referee: Referee, **arguments: Any) -> None:
+    def __init__(self, referee: PairwiseJudge, **arguments: Any) -> None:
         self.referee = referee
         super().__init__(**arguments)
 

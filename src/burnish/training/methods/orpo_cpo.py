@@ -10,9 +10,9 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import add_fused_lm_head
 
 from burnish.data.tokenization.encoder import IGNORED
-from burnish.engine.head import Head
+from burnish.engine.head import HeadOutputs
 from burnish.training.batching import Batch
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 
@@ -21,7 +21,7 @@ from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 
-class _WithoutReference(Adapter):
+class _WithoutReference(BaseTrainer):
     sides = 2
 
     def __init__(self, train_dataset: Dataset, **arguments: Any) -> None:
@@ -39,8 +39,8 @@ class _WithoutReference(Adapter):
     def averages_over_tokens(self) -> bool:
         return True
 
-    def head(self) -> Head:
-        return Head(("mean_logits",))
+    def head(self) -> HeadOutputs:
+        return HeadOutputs(("mean_logits",))
 
     def whole_batch(self, batch: Batch) -> Batch:
         return batch | {"chosen_tokens": self.likelihood_mask(batch)[:, 1:].sum()}
@@ -64,7 +64,7 @@ class _WithoutReference(Adapter):
         self.record(**metrics)
 
 
-class OrpoTrainer(_WithoutReference, ORPOTrainer, Adapter):
+class OrpoTrainer(_WithoutReference, ORPOTrainer, BaseTrainer):
     config_class = ORPOConfig
 
     def likelihood_mask(self, batch: Batch) -> torch.Tensor:
@@ -72,7 +72,7 @@ class OrpoTrainer(_WithoutReference, ORPOTrainer, Adapter):
         return batch["attention_mask"].chunk(2)[0]
 
 
-class CpoTrainer(_WithoutReference, CPOTrainer, Adapter):
+class CpoTrainer(_WithoutReference, CPOTrainer, BaseTrainer):
     config_class = CPOConfig
 
     def likelihood_mask(self, batch: Batch) -> torch.Tensor:

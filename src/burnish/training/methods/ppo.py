@@ -12,14 +12,14 @@ from transformers import PreTrainedModel, TrainingArguments
 from trl.trainer.utils import pad
 
 from burnish.engine.positions import Predictions, predictions, token_scores
-from burnish.models.outputs import WITNESS_TOKENS, evaluating, outputs_on, remove_dropout, tolerance
+from burnish.models.outputs import PROBE_TOKENS, evaluating, outputs_on, remove_dropout, tolerance
 from burnish.models.precision import hold_in_bfloat16
 from burnish.scoring.completions import Prompt
 from burnish.training.batching import Batch, select
-from burnish.training.job import Job
-from burnish.training.methods.ppo_reference import AdapterOff, Branch, Copy, train_only_top
+from burnish.training.job import TrainingJob
+from burnish.training.methods.ppo_reference import DisabledAdapterReference, SharedTrunkReference, CopiedReference, train_only_top
 from burnish.training.rl.rollouts import Rewarded
-from burnish.training.trainer import OwnTrainer
+from burnish.training.trainer import CustomTrainer
 
 
 @dataclass
@@ -46,7 +46,7 @@ class PPOConfig(TrainingArguments):
         super().__post_init__()
 
 
-class PpoTrainer(Rewarded, OwnTrainer):
+class PpoTrainer(Rewarded, CustomTrainer):
     config_class = PPOConfig
 
     def __init__(self, value_model: PreTrainedModel | None, train_layers: int | None, **arguments: Any) -> None:
@@ -70,10 +70,10 @@ class PpoTrainer(Rewarded, OwnTrainer):
     def steps_on_answers(self) -> int:
         return self.args.num_iterations
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         self.reference = self._reference(job)
         super().set_up(job, undo)
-        if isinstance(self.reference, Copy):
+        if isinstance(self.reference, CopiedReference):
             self.attach_engine(self.reference.model, undo)
             if job.hardware.bfloat16:
                 hold_in_bfloat16(self.reference.model)
@@ -82,16 +82,16 @@ class PpoTrainer(Rewarded, OwnTrainer):
         if self.value_model and self.args.activation_checkpointing:
             self.value_model.train().activation_checkpointing_enable()
 
-    def _reference(self, job: Job) -> Copy | AdapterOff | Branch:
+    def _reference(self, job: TrainingJob) -> CopiedReference | DisabledAdapterReference | SharedTrunkReference:
         if job.lora is not None:
-            return AdapterOff(self.model)
+            return DisabledAdapterReference(self.model)
         if self.train_layers:
-            branch = Branch(self.model, self.train_layers)
-            run = partial(outputs_on, token_ids=self.prompts[0].token_ids[-WITNESS_TOKENS:])
+            branch = SharedTrunkReference(self.model, self.train_layers)
+            run = partial(outputs_on, token_ids=self.prompts[0].token_ids[-PROBE_TOKENS:])
             if not (reason := branch.why_wrong(run, tolerance(exact=True))):
                 return branch
             job.reporter.note(f"The reference is a whole copy of the model, since {reason}.")
-        return Copy(self.model)
+        return CopiedReference(self.model)
 
     def further_state(self) -> dict[str, torch.Tensor]:
         return {f"critic.{name}": x.data for name, x in self.critic.named_parameters() if x.requires_grad}

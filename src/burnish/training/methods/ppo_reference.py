@@ -31,7 +31,7 @@ def train_only_top(model: PreTrainedModel, count: int) -> None:
     blocks[-count:].requires_grad_(True)
 
 
-class Copy:
+class CopiedReference:
     def __init__(self, policy: PreTrainedModel) -> None:
         """Before the engine is attached to the policy."""
         self.policy, self.model = policy, copy.deepcopy(policy).eval().requires_grad_(False)
@@ -41,7 +41,7 @@ class Copy:
         return run(self.policy), run(self.model)
 
 
-class AdapterOff:
+class DisabledAdapterReference:
     def __init__(self, policy: Any) -> None:
         self.policy = policy
 
@@ -51,7 +51,7 @@ class AdapterOff:
             return ours, run(self.policy)
 
 
-class Branch:
+class SharedTrunkReference:
     """The top blocks' first weights, on the frozen trunk's output from the policy's pass."""
 
     def __init__(self, policy: PreTrainedModel, count: int) -> None:

@@ -14,8 +14,8 @@ from burnish.data.tokenization.encoder import IGNORED
 from burnish.engine.positions import token_scores
 from burnish.scoring.reward_model import SCORES_STEPS
 from burnish.training.batching import Batch
-from burnish.training.job import Job
-from burnish.training.trainer import OwnTrainer
+from burnish.training.job import TrainingJob
+from burnish.training.trainer import CustomTrainer
 
 
 @dataclass
@@ -23,11 +23,11 @@ class PRMConfig(TrainingArguments):
     learning_rate: float = 1e-5
 
 
-class PrmTrainer(OwnTrainer):
+class PrmTrainer(CustomTrainer):
     config_class = PRMConfig
     model_head = "new_score"
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
         setattr(self.bare_model.config, SCORES_STEPS, True)
         if self.engine:

@@ -9,17 +9,17 @@ from burnish.errors import BurnishError
 from burnish.models.outputs import distance, evaluating, tolerance
 from burnish.models.precision import in_float32
 from burnish.scoring.reward_model import SCORES_STEPS, score_batch
-from burnish.training.job import Job
-from burnish.training.trainer import Adapter
+from burnish.training.job import TrainingJob
+from burnish.training.trainer import BaseTrainer
 
 
-class RewardModelTrainer(RewardTrainer, Adapter):
+class RewardModelTrainer(RewardTrainer, BaseTrainer):
     config_class = RewardConfig
     model_head = "new_score"
     sides = 2
-    _prepare_dataset = Adapter._prepare_dataset
+    _prepare_dataset = BaseTrainer._prepare_dataset
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
         vars(self.bare_model.config).pop(SCORES_STEPS, None)
 

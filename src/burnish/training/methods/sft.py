@@ -9,9 +9,9 @@ from trl import SFTConfig, SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from burnish.data.tokenization.encoder import IGNORED
-from burnish.engine.head import Head
+from burnish.engine.head import HeadOutputs
 from burnish.training.batching import Batch
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 
 @dataclass
@@ -33,16 +33,16 @@ class _Unpacking:
         )
 
 
-class SftTrainer(SFTTrainer, Adapter):
+class SftTrainer(SFTTrainer, BaseTrainer):
     config_class = SFTConfig
-    _prepare_dataset = Adapter._prepare_dataset
+    _prepare_dataset = BaseTrainer._prepare_dataset
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.data_collator: Any = _Unpacking(self.data_collator)
 
-    def head(self) -> Head:
-        return Head(("entropy", "top1"))
+    def head(self) -> HeadOutputs:
+        return HeadOutputs(("entropy", "top1"))
 
     def unit_weights(self, batch: Batch) -> np.ndarray:
         return (batch["labels"][:, 1:] != IGNORED).sum(dim=1).cpu().numpy()

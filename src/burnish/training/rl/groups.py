@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from burnish.sampling.generation import Generation
-from burnish.sampling.vllm.start import VllmPlan
+from burnish.sampling.vllm.start import VllmLauncher
 from burnish.scoring.completions import Prompt
 from burnish.scoring.scorer import Scorer
-from burnish.training.batching import Batch, Unit, answer_units, units_of
+from burnish.training.batching import Batch, Example, rollout_examples, examples_of
 from burnish.training.config import checked_options
 from burnish.training.reference import LiveReference
 from burnish.training.rl.rollouts import AskedByRow, Rewarded
@@ -23,7 +23,7 @@ class Groups(AskedByRow, Rewarded, LiveReference):
         prompts: Sequence[Prompt],
         generation: Generation,
         scorer: Scorer,
-        vllm: VllmPlan | None = None,
+        vllm: VllmLauncher | None = None,
         **arguments: Any,
     ) -> None:
         args.temperature, args.max_completion_length = generation.temperature, generation.max_new_tokens
@@ -46,8 +46,8 @@ class Groups(AskedByRow, Rewarded, LiveReference):
     def steps_on_answers(self) -> int:
         return self.args.steps_per_generation * self.num_iterations
 
-    def units(self, batch: Batch) -> list[Unit]:
-        return answer_units(batch)
+    def units(self, batch: Batch) -> list[Example]:
+        return rollout_examples(batch)
 
     def unit_weights(self, batch: Batch) -> np.ndarray:
         return np.ones(len(batch["completion_ids"]))
@@ -69,7 +69,7 @@ class Groups(AskedByRow, Rewarded, LiveReference):
         if torch.is_grad_enabled():
             return whole(model, input_ids, attention_mask, kept, *size, **options)
         # The reference's and the old policy's passes, which TRL would make on the whole batch at once.
-        units = units_of(input_ids, attention_mask, self.sides)
+        units = examples_of(input_ids, attention_mask, self.sides)
         found = self.in_parts(units, lambda part: whole(model, input_ids[part], attention_mask[part], kept)[0])
         return found, None, None
 

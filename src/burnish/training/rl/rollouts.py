@@ -1,6 +1,6 @@
 """What trainers have in common whose model answers prompts as it learns.
 
-These classes stand before TRL's among a trainer's bases, and `Adapter` after it.
+These classes stand before TRL's among a trainer's bases, and `BaseTrainer` after it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,20 +15,20 @@ from torch.distributed.tensor import DTensor
 from trl.trainer.utils import RepeatSampler
 
 from burnish.errors import BurnishError, SettingError
-from burnish.models.outputs import WITNESS_TOKENS
-from burnish.sampling.generation import Generation, Request
-from burnish.sampling.packed_weights import repacked
+from burnish.models.outputs import PROBE_TOKENS
+from burnish.sampling.generation import Generation, SampleRequest
+from burnish.sampling.packed_weights import packed_weights
 from burnish.sampling.sampler import BuiltinSampler
 from burnish.sampling.vllm.base import VllmSampler
-from burnish.sampling.vllm.start import VllmPlan
-from burnish.scoring.completions import Prompt, answer_row
-from burnish.scoring.functions import Attempt
+from burnish.sampling.vllm.start import VllmLauncher
+from burnish.scoring.completions import Prompt, rollout_row
+from burnish.scoring.functions import Rollout
 from burnish.scoring.scorer import Score, Scorer
 from burnish.system.storage import write_lines
 from burnish.training.batching import Batch
-from burnish.training.job import Job
-from burnish.training.rl.weight_sync import Following
-from burnish.training.trainer import Adapter
+from burnish.training.job import TrainingJob
+from burnish.training.rl.weight_sync import VllmWeightSync
+from burnish.training.trainer import BaseTrainer
 
 # How many generations in a row may teach nothing.
 PATIENCE = 20
@@ -39,7 +39,7 @@ def prompt_dataset(prompts: Sequence[Prompt], first: int = 0) -> Dataset:
     return Dataset.from_dict({"prompt": [""] * len(prompts), "row": list(range(first, first + len(prompts)))})
 
 
-def _prompt_of(request: Request) -> tuple[int, ...]:
+def _prompt_of(request: SampleRequest) -> tuple[int, ...]:
     return tuple(request.prompt)
 
 
@@ -55,12 +55,12 @@ class SeededByEpoch(RepeatSampler):
         return super().__iter__()
 
 
-class Sampling(Adapter):
+class Sampling(BaseTrainer):
     def __init__(
-        self, prompts: Sequence[Prompt], generation: Generation, vllm: VllmPlan | None = None, **arguments: Any
+        self, prompts: Sequence[Prompt], generation: Generation, vllm: VllmLauncher | None = None, **arguments: Any
     ) -> None:
         self.prompts, self.generation, self.vllm = prompts, generation, vllm
-        self.following: Following | None = None
+        self.following: VllmWeightSync | None = None
         self._log_probs_of_sampler: list[Any] | None = None
         super().__init__(**arguments)
 
@@ -79,7 +79,7 @@ class Sampling(Adapter):
         """In the middle of a generation's steps, its answers would be lost."""
         return self.state.global_step % self.steps_on_answers() == 0
 
-    def set_up(self, job: Job, undo: ExitStack) -> None:
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         if len(self.prompts) < (needed := self.prompts_at_once()):
             raise SettingError(("batch_size",), f"needs {needed} prompts, and the data has {len(self.prompts)}.")
         super().set_up(job, undo)
@@ -102,8 +102,8 @@ class Sampling(Adapter):
         return 12 * sum((one.to_local() if isinstance(one, DTensor) else one).numel() for one in trained)
 
     def _lead(self, sampler: VllmSampler) -> None:
-        witness = self.prompts[0].token_ids[-WITNESS_TOKENS:]
-        self.following = Following(self, sampler, witness, self.job.checkpoints.parent)
+        witness = self.prompts[0].token_ids[-PROBE_TOKENS:]
+        self.following = VllmWeightSync(self, sampler, witness, self.job.checkpoints.parent)
 
     def _let_go(self, sampler: VllmSampler) -> None:
         self.following = None
@@ -116,7 +116,7 @@ class Sampling(Adapter):
     def answer(self, prompt_ids: Sequence[list[int]]) -> list[list[int]]:
         """One sampled answer to each, by the model as it is now."""
         step = self.state.global_step if self.model.training else 0
-        requests = [Request(ids, (self.args.seed, step, index)) for index, ids in enumerate(prompt_ids)]
+        requests = [SampleRequest(ids, (self.args.seed, step, index)) for index, ids in enumerate(prompt_ids)]
         if self.following is None:
             return self.sample(requests, self.generation, repacks=True)
         self.record(sampler_gap=self.following.update())
@@ -126,13 +126,13 @@ class Sampling(Adapter):
         self._log_probs_of_sampler = list(log_probs)
         return list(answers)
 
-    def sample(self, requests: Sequence[Request], generation: Generation, repacks: bool = False) -> list[list[int]]:
+    def sample(self, requests: Sequence[SampleRequest], generation: Generation, repacks: bool = False) -> list[list[int]]:
         """With the built-in sampler. Each rank answers some of the prompts."""
         # The copies of the weights take the room that the gradients have just left.
         with (
             self.strategy.alone(),
             self.accelerator.autocast(),
-            repacked(self.bare_model) if repacks else nullcontext(),
+            packed_weights(self.bare_model) if repacks else nullcontext(),
         ):
             return self.job.team.share(requests, lambda own: self.sampler(own, generation), _prompt_of)
 
@@ -164,8 +164,8 @@ class Sampling(Adapter):
                 "`generation.temperature`, or prompts that the model sometimes gets right and sometimes wrong."
             )
 
-    def attempts(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> list[Attempt]:
-        return [Attempt(one.row, self.job.encoder.answer(ids), ids) for one, ids in zip(prompts, answers, strict=True)]
+    def attempts(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> list[Rollout]:
+        return [Rollout(one.row, self.job.encoder.answer(ids), ids) for one, ids in zip(prompts, answers, strict=True)]
 
     def record_lengths(self, answers: Sequence[Sequence[int]]) -> None:
         """Under the names that TRL's online trainers use."""
@@ -206,7 +206,7 @@ class Rewarded(Sampling):
         scores = self.scorer(attempts)
         # A reward may have read one of the stage's `deps` just now.
         self.job.team.stop_together(self.job.watch.check_inputs)
-        self._last_answers = [answer_row(*scored) for scored in zip(attempts, scores, strict=True)]
+        self._last_answers = [rollout_row(*scored) for scored in zip(attempts, scores, strict=True)]
         unscored = sum(score.total is None for score in scores)
         self.record(unscored=unscored, verifier_timeouts=self.scorer.timeouts - timeouts)
         return scores
@@ -244,8 +244,8 @@ class Rewarded(Sampling):
             raise BurnishError(f"The rewards scored none of the {len(scores)} answers on validation.")
         return float(np.mean(totals))
 
-    def greedy_attempts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Attempt]:
-        requests = [Request(prompt.token_ids, (0,)) for prompt in prompts]
+    def greedy_attempts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Rollout]:
+        requests = [SampleRequest(prompt.token_ids, (0,)) for prompt in prompts]
         if self.following is None:
             return self.attempts(prompts, self.sample(requests, greedy))
         self.following.update()

@@ -19,23 +19,23 @@ from burnish.errors import BurnishError
 from burnish.models.outputs import outputs_on
 from burnish.models.rounding import round_stochastically
 from burnish.sampling.vllm.base import LOOPBACK, VllmFailure, VllmSampler, on_all_ranks
-from burnish.sampling.vllm.colocated import LocalVllm
+from burnish.sampling.vllm.colocated import ColocatedVllm
 from burnish.sampling.vllm.server import VllmServer
 from burnish.system.environment import environment_defaults
 from burnish.system.servers import free_port
-from burnish.training.trainer import Adapter
+from burnish.training.trainer import BaseTrainer
 
 # Mean gaps in a token's log-probability that rounding does not reach: at the start, and the least limit after it.
 _FLOAT32_GAPS, _HALF_GAPS = (1e-2, 1e-3), (0.5, 0.15)
 
 
-class Following:
+class VllmWeightSync:
     """Made while both hold the stage's input model, so that their first gap is rounding alone.
 
     Every rank makes each call, and a failure on one rank is raised on all.
     """
 
-    def __init__(self, trainer: Adapter, sampler: VllmSampler, witness: Sequence[int], scratch: Path) -> None:
+    def __init__(self, trainer: BaseTrainer, sampler: VllmSampler, witness: Sequence[int], scratch: Path) -> None:
         self.trainer, self.sampler, self.witness, self.scratch = trainer, sampler, witness, scratch
         if any("token_adapter" in name for name, _ in trainer.model.named_parameters()):
             raise VllmFailure("vLLM cannot take the embeddings that LoRA trains for a template's new tokens.")
@@ -56,7 +56,7 @@ class Following:
 
     def rest(self) -> None:
         """Give the device's memory back to the trainer until the next update."""
-        if isinstance(self.sampler, LocalVllm):
+        if isinstance(self.sampler, ColocatedVllm):
             self.sampler.sleep()
 
     def _measure_noise(self) -> None:
@@ -127,10 +127,10 @@ class Following:
             if isinstance(sampler, VllmServer):
                 sampler.watching((lambda: self._send_by_file(sampler)) if self._is_on_cpu else self._trl.sync_weights)
             else:
-                assert isinstance(sampler, LocalVllm)
+                assert isinstance(sampler, ColocatedVllm)
                 self._send_in_process(sampler)
 
-    def _send_in_process(self, sampler: LocalVllm) -> None:
+    def _send_in_process(self, sampler: ColocatedVllm) -> None:
         weights = self._weights()
         try:
             # Through a generator of its own, so that `weights` stays open if vLLM closes what it was given.
