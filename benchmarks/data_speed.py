@@ -56,7 +56,7 @@ def burnish_run(file: Path, scratch: Path, model: str, max_length: int) -> Run:
     def run():
         curation = PrepareSettings(sources=[file.name], validation=0, test=0)
         prepare(curation, lambda source: (file.parent, None), scratch, 0, encoder, Silent())
-        options = {"form": "demonstrations", "max_length": max_length, "packing": "bfd"}
+        options = {"token_format": "demonstrations", "max_length": max_length, "packing": "bfd"}
         encoded = encode_split(scratch / "data", "train", encoder, cache=scratch / "cache", **options)
         return lambda: {"packed_rows": encoded.rows, "tokens": encoded.tokens}
 

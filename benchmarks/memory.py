@@ -86,7 +86,7 @@ def write_rows(folder, words):
     (folder / "rewards.py").write_text(REWARD)
 
 
-def stage_in(folder, case, options, team):
+def stage_in(folder, case, options, world):
     from burnish.core.settings import Resources
     from burnish.data.tokenization.chat import ChatFormat
     from burnish.kinds.context import Context, Location
@@ -100,7 +100,7 @@ def stage_in(folder, case, options, team):
     stage = made.model_validate({"data": "data", **settings})
     is_folder = Path(options.model).is_dir()
     model = Location(path=str(Path(options.model).resolve())) if is_folder else Location(hub=options.model)
-    (out := folder / f"out-{team.rank}").mkdir(exist_ok=True)
+    (out := folder / f"out-{world.rank}").mkdir(exist_ok=True)
     context = Context(
         recipe="memory",
         root=folder,
@@ -110,13 +110,13 @@ def stage_in(folder, case, options, team):
         reporter=Silent(),
         inputs={
             "base": model.model_copy(update={"content": "base"}),
-            "data": Location(path="pairs" if getattr(made, "view", "") == "pairs" else "chats"),
+            "data": Location(path="pairs" if getattr(made, "dataset_type", "") == "pairs" else "chats"),
         },
         chat=ChatFormat(chat_template=options.template),
         resources=Resources(**resources, sampler="builtin", shared_prefix=not options.plain),
         device=options.device,
         is_smoke=True,  # a model that is its own teacher does not change
-        team=team,
+        world=world,
     )
     return next(iter(stage.parts().values()), stage), context
 
@@ -129,7 +129,7 @@ def estimate(folder, case, options):
     stage, context = stage_in(folder, case, options, World())
     # As `check --gpu-memory` does, which opens no context on the device.
     hardware = Hardware.planned() if options.device == "cuda" else Hardware.named("cpu")
-    return memory_for(stage.survey(replace(context, device="cpu")).workload, hardware, context.resources).device
+    return memory_for(stage.estimate_on_data(replace(context, device="cpu")).workload, hardware, context.resources).device
 
 
 def run(folder, case, options, rank, ranks):
@@ -143,8 +143,8 @@ def run(folder, case, options, rank, ranks):
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_devices()[rank]
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     store = torch.distributed.FileStore(str(folder / "meeting"), ranks)
-    team = World(rank, ranks, store, "nccl" if on_cuda else "gloo", leads_node=rank == 0)
-    stage, context = stage_in(folder, case, options, team)
+    world = World(rank, ranks, store, "nccl" if on_cuda else "gloo", is_local_main_process=rank == 0)
+    stage, context = stage_in(folder, case, options, world)
     stage.run(context)
     if not on_cuda:
         return {}

@@ -34,7 +34,7 @@ def schedule(runner: JobRunner) -> None:
     recipe = runner.graph.recipe
 
     @task(cache_policy=NO_CACHE, persist_result=False)
-    def run_step(name: str) -> None:
+    def run_job(name: str) -> None:
         runner.run(name)
 
     @flow(
@@ -51,7 +51,7 @@ def schedule(runner: JobRunner) -> None:
         try:
             for name in sorted(runner.todo, key=lambda name: name not in runner.early):
                 earlier = [futures[other] for other in runner.waits_for(name)]
-                futures[name] = run_step.with_options(name=name, task_run_name=name).submit(name, wait_for=earlier)
+                futures[name] = run_job.with_options(name=name, task_run_name=name).submit(name, wait_for=earlier)
             _wait_or_cancel(list(futures.values()), runner)
         except TerminationSignal:
             runner.stop(EVICTED)

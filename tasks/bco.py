@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 
 
 class Bco(OfflineStage):
-    view: ClassVar = "unpaired"
-    form: ClassVar = "unpaired"
+    dataset_type: ClassVar = "unpaired"
+    token_format: ClassVar = "unpaired"
 
     def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.bco import BcoTrainer

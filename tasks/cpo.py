@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Cpo(PairStage):
-    form: ClassVar = "pairs"
+    token_format: ClassVar = "pairs"
 
     def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.orpo_cpo import CpoTrainer

@@ -35,7 +35,7 @@ class Distill(OnlineStage):
         return super().workload(source, rows).trained_with(logits="tiles")
 
     def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
-        teacher = self.second_model(context, job, "teacher", "language")
+        teacher = self.load_aux_model(context, job, "teacher", "language")
         return super().trainer_arguments(context, job, prompts) | {"teacher": teacher}
 
     def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:

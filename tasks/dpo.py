@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Dpo(PairStage):
-    form: ClassVar = "pairs"
+    token_format: ClassVar = "pairs"
 
     @model_validator(mode="after")
     def _compares_steps_fairly(self) -> Self:

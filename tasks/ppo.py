@@ -49,7 +49,7 @@ class Ppo(RewardedStage):
         return super().workload(source, rows).trained_with(has_reference=True, top_blocks=self.train_layers)
 
     def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
-        value = self.second_model(context, job, "value_model", "score", is_trained=True) if self.value_model else None
+        value = self.load_aux_model(context, job, "value_model", "score", is_trained=True) if self.value_model else None
         own = {"value_model": value, "train_layers": self.train_layers}
         return super().trainer_arguments(context, job, prompts) | own
 

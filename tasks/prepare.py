@@ -12,7 +12,7 @@ from burnish.plugins import Use
 
 
 class Prepare(Stage, PrepareSettings):
-    is_rehearsed: ClassVar[bool] = True
+    runs_in_check: ClassVar[bool] = True
 
     def product(self) -> Product:
         return Product.dataset

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 
 
 class Prm(OfflineStage):
-    view: ClassVar = "steps"
-    form: ClassVar = "steps"
+    dataset_type: ClassVar = "steps"
+    token_format: ClassVar = "steps"
     starts_from: ClassVar = (Product.model, Product.reward_model)
 
     def product(self) -> Product:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class RewardModel(PairStage):
-    form: ClassVar = "scored_pairs"
+    token_format: ClassVar = "scored_pairs"
     starts_from: ClassVar = (Product.model, Product.reward_model)
 
     def product(self) -> Product:

@@ -56,9 +56,9 @@ class Sample(InferenceStage):
         scorer = self.scorer(context, prompts, encoder)
         answers, records = [], []
         dropped: Counter[str] = Counter()
-        for group in self.scored_answers(context, encoder, prompts, scorer, self.n):
+        for group in self.scored_rollouts(context, encoder, prompts, scorer, self.n):
             answers += [rollout_row(*scored) for scored in group]
-            scored = [(attempt, score.total) for attempt, score in group if score.total is not None]
+            scored = [(rollout, score.total) for rollout, score in group if score.total is not None]
             # Training would end a cut-off answer with a stop token, and teach the model to stop there.
             whole = [one for one in scored if one[0].token_ids[-1] in encoder.stop_ids and one[0].text.strip()]
             if context.is_smoke:

@@ -14,8 +14,8 @@ Packing = Literal["bfd", "wrapped"]
 
 
 class Sft(OfflineStage):
-    view: ClassVar = "demonstrations"
-    form: ClassVar = "demonstrations"
+    dataset_type: ClassVar = "demonstrations"
+    token_format: ClassVar = "demonstrations"
 
     supervise: Supervise = "assistant"
     packing: Packing | None = None

@@ -33,21 +33,21 @@ def install(set_item):
     return started
 
 
-def gaps_in_grpo(team, settings, folder, options, failing_rank=None):
+def gaps_in_grpo(world, settings, folder, options, failing_rank=None):
     """Run one rank of GRPO on the stand-in, and return the gap at each step or vLLM's failure."""
     install(operator.setitem)
-    if team.rank == failing_rank:
+    if world.rank == failing_rank:
         Engine.collective_rpc = None
     try:
-        return teams.run_stage(team, "grpo", settings, folder, options).curve("sampler_gap")
+        return teams.run_stage(world, "grpo", settings, folder, options).curve("sampler_gap")
     except VllmFailure as failure:
         return str(failure)
 
 
-def with_servers(team, kind, settings, folder, options):
+def with_servers(world, kind, settings, folder, options):
     """Run one rank of a stage that may load no model itself. Return it with the devices of each server it started."""
     install(operator.setitem)
-    os.environ["CUDA_VISIBLE_DEVICES"], servers, context = f"GPU-{team.rank}", [], teams.context
+    os.environ["CUDA_VISIBLE_DEVICES"], servers, context = f"GPU-{world.rank}", [], teams.context
 
     def server(launch, devices, *_):
         assert launch.tensor_parallel == len(devices)
@@ -55,9 +55,9 @@ def with_servers(team, kind, settings, folder, options):
         return ColocatedVllm(launch)
 
     start.VllmServer, evaluator.load_model = server, None
-    if team.size == 1:
+    if world.size == 1:
         teams.context = lambda *given, **named: replace(context(*given, **named), extra_devices=["GPU-held"])
-    return teams.run_stage(team, kind, settings, folder, options), servers
+    return teams.run_stage(world, kind, settings, folder, options), servers
 
 
 class Engine:

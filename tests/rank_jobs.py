@@ -14,7 +14,7 @@ from burnish.training.distributed.fsdp import FsdpStrategy
 from burnish.training.methods.sft import SftTrainer
 
 
-def largest_while_saving(team, folder, given):
+def largest_while_saving(world, folder, given):
     """The bytes of the model, and the most that the first rank holds in whole tensors while it saves and checks it."""
     weight_files.SHARD_BYTES, alive, most = 20_000, weakref.WeakSet(), [0]
 
@@ -28,11 +28,11 @@ def largest_while_saving(team, folder, given):
 
     export.whole = counted(export.whole)
     saving.round_stochastically = counted(saving.round_stochastically)
-    ran = run_stage(team, "sft", {"trainer": {"max_steps": 1, "learning_rate": 1e-3}}, folder, given)
+    ran = run_stage(world, "sft", {"trainer": {"max_steps": 1, "learning_rate": 1e-3}}, folder, given)
     return sum(file.stat().st_size for file in ran.out.glob("model/*.safetensors")), max(most)
 
 
-def held_while_loading(team, folder, given):
+def held_while_loading(world, folder, given):
     """How many numbers the rank keeps of each block as that arrives, and then of the whole model."""
     held, shard = [], FsdpStrategy._shard
 
@@ -42,23 +42,23 @@ def held_while_loading(team, folder, given):
         return sharded
 
     FsdpStrategy._shard = counting
-    run_stage(team, "sft", {"trainer": {"max_steps": 1}}, folder, given)
+    run_stage(world, "sft", {"trainer": {"max_steps": 1}}, folder, given)
     return held
 
 
-def collectives(team):
-    own = torch.full((3,), team.rank + 1.0, device="cuda")
-    gathered = all_gather(own, team).tolist()
-    team.tensors.allreduce([own]).wait()
+def collectives(world):
+    own = torch.full((3,), world.rank + 1.0, device="cuda")
+    gathered = all_gather(own, world).tolist()
+    world.tensors.allreduce([own]).wait()
     return gathered, own.tolist()
 
 
-def peak(team, *arguments):
-    loss = run_stage(team, *arguments).curve("loss")[-1]
+def peak(world, *arguments):
+    loss = run_stage(world, *arguments).curve("loss")[-1]
     return torch.cuda.max_memory_allocated(), loss
 
 
-def with_a_plugin(team, kind, settings, folder, options):
+def with_a_plugin(world, kind, settings, folder, options):
     """Its trainer learns a weight outside the model, and its callback stops the first rank at step 3."""
 
     class Stopping(TrainerCallback):
@@ -78,4 +78,4 @@ def with_a_plugin(team, kind, settings, folder, options):
             return super().compute_loss(model, inputs) * self.scale
 
     type(stage(kind, settings)).method = lambda _: Scaled
-    return run_stage(team, kind, settings, folder, options)
+    return run_stage(world, kind, settings, folder, options)

@@ -31,21 +31,21 @@ def gradients(weights):
     return [None if weight.grad is None else weight.grad.numpy().copy() for weight in weights]
 
 
-def summed_gradients(team, steps):
+def summed_gradients(world, steps):
     """Each step has the frozen layers, and each rank's passes. A pass is the list of the layers that it uses."""
-    weights, strategy, found = make_weights(), Strategy(SimpleNamespace(team=team), ExitStack()), []
+    weights, strategy, found = make_weights(), Strategy(SimpleNamespace(world=world), ExitStack()), []
     for frozen, passes in steps:
         for layer, weight in enumerate(weights):
             weight.requires_grad_(layer not in frozen).grad = None
         strategy.start_step(weights)
-        for count, layers in enumerate(passes[team.rank], 1):
-            strategy.backward(loss_through(weights, layers), is_last=count == len(passes[team.rank]))
+        for count, layers in enumerate(passes[world.rank], 1):
+            strategy.backward(loss_through(weights, layers), is_last=count == len(passes[world.rank]))
         strategy.sum_gradients(weights)
         found.append(gradients(weights))
     return found
 
 
-def watch_two_passes(team):
+def watch_two_passes(world):
     """Return the order of events in a step, and whether the first pass's gradients lay in the buckets."""
     events, buckets, sum_bucket = [], set(), ddp._sum_bucket
 
@@ -55,7 +55,7 @@ def watch_two_passes(team):
         return sum_bucket(group, bucket)
 
     ddp._sum_bucket = watched
-    weights, strategy = make_weights(), Strategy(SimpleNamespace(team=team), ExitStack())
+    weights, strategy = make_weights(), Strategy(SimpleNamespace(world=world), ExitStack())
     strategy.start_step(weights)
     events.clear()
     weights[0].register_hook(lambda _: events.append("first layer reached"))
@@ -66,7 +66,7 @@ def watch_two_passes(team):
     return events, are_in_buckets
 
 
-def short_of_memory(team, module_name, *arguments):
+def short_of_memory(world, module_name, *arguments):
     """Run a stage whose last rank runs out of memory once, in its second backward pass through such a module."""
     calls = []
 
@@ -79,20 +79,20 @@ def short_of_memory(team, module_name, *arguments):
         if type(module).__name__ == module_name and module.training and torch.is_grad_enabled():
             output.requires_grad_().register_hook(allocate)
 
-    if team.rank == team.size - 1:
+    if world.rank == world.size - 1:
         register_module_forward_hook(watch)
-    return run_stage(team, *arguments), len(calls)
+    return run_stage(world, *arguments), len(calls)
 
 
-def lose_a_peer(team):
+def lose_a_peer(world):
     """Return the first rank's error once the second has closed its connections, beside torch's default group."""
-    open_default_group(team, ExitStack())
-    team.wait()
-    if not team.is_first:
-        del vars(team)["_host"]
+    open_default_group(world, ExitStack())
+    world.wait()
+    if not world.is_main_process:
+        del vars(world)["_host"]
         return None
     try:
-        team.wait()
+        world.wait()
     except RuntimeError as error:
         return str(error)
     return "no error"

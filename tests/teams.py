@@ -57,22 +57,22 @@ def _rank(rank, ranks, backend, folder, line, function, arguments):
     # NCCL needs a GPU for each rank. Over gloo they can share one.
     if backend == "nccl":
         os.environ["CUDA_VISIBLE_DEVICES"] = find_devices("cuda")[rank].id
-    team = World(rank, ranks, torch.distributed.FileStore(f"{folder}/meeting", ranks), backend, leads_node=rank == 0)
+    world = World(rank, ranks, torch.distributed.FileStore(f"{folder}/meeting", ranks), backend, is_local_main_process=rank == 0)
     try:
-        line.send((function(team, *arguments), None))
+        line.send((function(world, *arguments), None))
     except Exception as error:  # noqa: BLE001 - raised by `on_ranks`
         error.add_note(traceback.format_exc())
         line.send((None, error))
     line.recv()
 
 
-def run_stage(team, kind, settings, folder, options, stop_after=None):
+def run_stage(world, kind, settings, folder, options, stop_after=None):
     watch = Watch()
     # The last rank alone, since the others must follow it.
-    stops = stop_after is not None and team.rank == team.size - 1
+    stops = stop_after is not None and world.rank == world.size - 1
     reporter = Recorder(on_step=lambda done: stops and done == stop_after and watch.stop("Stopped by SIGTERM."))
-    given = replace(context(folder, reporter=reporter, watch=watch, **options), team=team)
-    if not team.is_first:
+    given = replace(context(folder, reporter=reporter, watch=watch, **options), world=world)
+    if not world.is_main_process:
         given = replace(given, out=Path(tempfile.mkdtemp(dir=folder)))
     metrics = stage(kind, settings).run(given).metrics
     return Ran(given.out, metrics, replace(reporter, on_step=None))

@@ -68,11 +68,11 @@ def _warm_up(model) -> None:
 
 
 def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, hardware: Hardware):
-    units = task.batch_size * (ANSWERS_EACH if task.kind == "grpo" else 1)
+    examples = task.batch_size * (ANSWERS_EACH if task.kind == "grpo" else 1)
     common = OPTIMISER | {
         "output_dir": str(folder),
         "per_device_train_batch_size": options.micro_batch,
-        "gradient_accumulation_steps": units // options.micro_batch,
+        "gradient_accumulation_steps": examples // options.micro_batch,
         "use_cpu": task.device == "cpu",
         "bf16": hardware.bfloat16,
         "activation_checkpointing": False,
@@ -83,7 +83,7 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
     }
     tokenizer = AutoTokenizer.from_pretrained(task.model)
     if task.kind == "grpo":
-        paged = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _paged(units)}
+        paged = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _paged(examples)}
         config = trl.GRPOConfig(
             num_generations=ANSWERS_EACH,
             max_completion_length=MAX_NEW_TOKENS,

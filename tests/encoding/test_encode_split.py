@@ -34,7 +34,7 @@ def encoder():
 def encode(tmp_path, encoder):
     def run(records, *, encoder=encoder, **options):
         write_splits(tmp_path / "data", {"train": records})
-        options = {"form": "demonstrations", "max_length": 50, **options}
+        options = {"token_format": "demonstrations", "max_length": 50, **options}
         return encode_split(tmp_path / "data", "train", encoder, cache=tmp_path / "cache", **options)
 
     return run
@@ -55,8 +55,8 @@ def test_pairs_serve_each_form(encode, encoder):
     record = pair("one?", "good", "bad")
     whole = [encoder.conversation(record["prompt"] + record[side]) for side in ("chosen", "rejected")]
 
-    assert encode([record], form="pairs").dataset()[0] == encoder.pair(record)._asdict()
-    assert encode([record], form="scored_pairs").dataset()[0] == {
+    assert encode([record], token_format="pairs").dataset()[0] == encoder.pair(record)._asdict()
+    assert encode([record], token_format="scored_pairs").dataset()[0] == {
         "chosen_ids": whole[0],
         "rejected_ids": whole[1],
     }
@@ -70,9 +70,9 @@ def test_a_row_is_kept_up_to_max_length_exactly(encode, encoder):
     assert (encoded.rows, encoded.tokens, encoded.truncated) == (1, length, 0)
 
 
-@pytest.mark.parametrize("form", ["demonstrations", "pairs", "scored_pairs"])
-def test_overlong_rows_are_dropped_whole_and_counted(encode, form):
-    encoded = encode([pair("one?", LONG, "b"), pair("two?", "a", "b"), pair(LONG, "a", "b")], form=form)
+@pytest.mark.parametrize("token_format", ["demonstrations", "pairs", "scored_pairs"])
+def test_overlong_rows_are_dropped_whole_and_counted(encode, token_format):
+    encoded = encode([pair("one?", LONG, "b"), pair("two?", "a", "b"), pair(LONG, "a", "b")], token_format=token_format)
     assert (encoded.rows, encoded.dropped) == (1, {"it is longer than max_length (50)": 2})
 
 
@@ -91,10 +91,10 @@ def test_truncation_leaves_no_row_without_targets(encode, encoder):
     assert (encoded.truncated, encoded.dropped) == (1, {"its prompt alone fills max_length (50)": 1})
 
 
-@pytest.mark.parametrize("form", ["pairs", "scored_pairs"])
-def test_truncation_leaves_no_pair_with_equal_sides(encode, form):
+@pytest.mark.parametrize("token_format", ["pairs", "scored_pairs"])
+def test_truncation_leaves_no_pair_with_equal_sides(encode, token_format):
     records = [pair("one?", "a" + LONG, "b"), pair("two?", LONG + "a", LONG + "b"), pair(LONG, "a", "b")]
-    encoded = encode(records, form=form, overlong="truncate")
+    encoded = encode(records, token_format=token_format, overlong="truncate")
     (row,) = encoded.dataset()
 
     assert len(row.get("prompt_ids", [])) + len(row["chosen_ids"]) == 50
@@ -110,9 +110,9 @@ def test_nothing_left_is_an_error_with_the_reasons(encode, tmp_path):
 
 def test_the_wrong_shape_and_packed_pairs_are_refused(encode):
     with pytest.raises(UserError, match="cannot serve as pairs"):
-        encode([chat("one?", "a")], form="pairs")
+        encode([chat("one?", "a")], token_format="pairs")
     with pytest.raises(UserError, match="Only demonstrations can be packed"):
-        encode([pair("one?", "a", "b")], form="pairs", packing="bfd")
+        encode([pair("one?", "a", "b")], token_format="pairs", packing="bfd")
 
 
 def test_wrapping_keeps_text_longer_than_a_row(encode):
@@ -126,7 +126,7 @@ def test_the_same_content_elsewhere_is_not_encoded_again(encode, tmp_path, monke
     shutil.move(tmp_path / "data", tmp_path / "moved")
     monkeypatch.delattr(dataset, "map_on_all_cores")
 
-    options = {"form": "demonstrations", "cache": tmp_path / "cache", "max_length": 50}
+    options = {"token_format": "demonstrations", "cache": tmp_path / "cache", "max_length": 50}
     assert encode_split(tmp_path / "moved", "train", tiny_encoder(), **options) == first
 
 
@@ -135,7 +135,7 @@ def test_whatever_changes_the_tokens_changes_the_cache_entry(encode):
     toned = "{{ tone }}" + TURNS
     changes = [
         {},
-        {"form": "pairs"},
+        {"token_format": "pairs"},
         {"max_length": 60},
         {"overlong": "truncate"},
         {"supervise": "all"},

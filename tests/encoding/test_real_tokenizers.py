@@ -53,7 +53,7 @@ def test_best_fit_fills_98_percent_on_gsm8k(tmp_path):
     encoder = Encoder.load(SMOLLM2, ChatFormat())
 
     encoded = encode_split(
-        tmp_path, "train", encoder, form="demonstrations", cache=tmp_path, max_length=2048, packing="bfd"
+        tmp_path, "train", encoder, token_format="demonstrations", cache=tmp_path, max_length=2048, packing="bfd"
     )
 
     assert sum(map(len, encoded.dataset()["seq_lengths"])) == len(rows)

@@ -44,16 +44,16 @@ def team_of(name, layout):
 def cases(*layouts):
     is_plain = {("one on nccl", "ddp"), ("one on nccl", "context")}
     return pytest.mark.parametrize(
-        ("team", "layout"), [(team, layout) for team in TEAMS for layout in layouts if (team, layout) not in is_plain]
+        ("world", "layout"), [(world, layout) for world in TEAMS for layout in layouts if (world, layout) not in is_plain]
     )
 
 
 @cases(*LAYOUTS)
 @pytest.mark.parametrize("method", METHODS)
 def test_the_update_is_that_of_one_process_up_to_rounding(
-    tmp_path, tuned, requests_data, pairs_data, method, team, layout
+    tmp_path, tuned, requests_data, pairs_data, method, world, layout
 ):
-    (kind, settings), options = METHODS[method], team_of(team, layout)
+    (kind, settings), options = METHODS[method], team_of(world, layout)
     settings = settings | {"trainer": SGD, "save_dtype": "float32"}
     # The same weights for those that are merged into bfloat16 and those that are merged into the files'.
     base = rounded(tuned, tmp_path / "base")
@@ -76,10 +76,10 @@ def rounded(source, folder, **changes):
 
 
 @cases("fsdp", "deepspeed")
-def test_grpo_resumes_from_sharded_state(tmp_path, tuned, requests_data, team, layout):
+def test_grpo_resumes_from_sharded_state(tmp_path, tuned, requests_data, world, layout):
     trainer = {"max_steps": 4, "learning_rate": 1e-3, "beta": 0.1}
     arguments = "grpo", {"rewards": ["json_fields"], "generation": SHORT, "batch_size": 3, "trainer": trainer}, tmp_path
-    options = team_of(team, layout) | {"base": tuned, "data": requests_data}
+    options = team_of(world, layout) | {"base": tuned, "data": requests_data}
     with pytest.raises(Interrupted):
         run_ranks(*arguments, stop_after=2, **options)
     resumed = run_ranks(*arguments, **options)

@@ -130,7 +130,7 @@ def test_an_edit_during_a_try_fails_the_step_that_would_read_it(shell):
     shell.write("code.py", "first = 1\n")
     (shell.home / "hold-rows").touch()
     running = shell.start(*RUN, "--try")
-    wait_until(shell.ledger)
+    wait_until(shell.row_index)
     shell.write("code.py", "second = 2\n")
     shell.release("rows")
     assert "code.py has changed since this try began" in shell.finish(running, 1)

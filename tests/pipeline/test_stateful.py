@@ -382,27 +382,27 @@ def first(tmp_path_factory, empty_workspace, warm_env):
 
 def test_a_tour_of_every_action(first, tmp_path):
     """A short random sequence leaves most actions out."""
-    team = Team(first, tmp_path / "home")
-    team.start()
+    world = Team(first, tmp_path / "home")
+    world.start()
     try:
         for action, *arguments in [
-            (team.run_and_kill, 0.7, RECORDING, True, True),
-            (team.edit, {"script": "b"}, None),
-            (team.write_and_stash_files_of_ones_own, "out/toy/.tries/"),
-            (team.try_a_variant, 0.9),
-            (team.run_and_fail, 0.2),
-            (team.move, "cp -a"),
-            (team.run_plain_dvc, 0.2),
-            (team.clean, 1),
-            (team.restore, 2, True),
-            (team.roll_back, 0),
-            (team.go_on_in_a_clone,),
-            (team.run, None),
+            (world.run_and_kill, 0.7, RECORDING, True, True),
+            (world.edit, {"script": "b"}, None),
+            (world.write_and_stash_files_of_ones_own, "out/toy/.tries/"),
+            (world.try_a_variant, 0.9),
+            (world.run_and_fail, 0.2),
+            (world.move, "cp -a"),
+            (world.run_plain_dvc, 0.2),
+            (world.clean, 1),
+            (world.restore, 2, True),
+            (world.roll_back, 0),
+            (world.go_on_in_a_clone,),
+            (world.run, None),
         ]:
             action(*arguments)
-            team.everything_holds()
+            world.everything_holds()
     finally:
-        team.teardown()
+        world.teardown()
 
 
 @pytest.mark.parametrize("number", SEQUENCES)

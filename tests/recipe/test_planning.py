@@ -36,7 +36,7 @@ def planned(tmp_path, monkeypatch):
     def plan(kind, settings, resources, model=SMALL):
         made = stage(kind, settings)
         given = context(tmp_path, resources={"sampler": "builtin"} | resources, base=model, other=SMALL)
-        return made, given, made.sketch(given).workload
+        return made, given, made.estimate_from_config(given).workload
 
     return plan
 
@@ -173,7 +173,7 @@ def test_every_training_kind_has_an_estimate(memory, kind):
 @pytest.mark.parametrize("kind", ["dpo", "reward"])
 def test_a_pair_is_one_row_whose_prompt_is_computed_once(tmp_path, tiny, kind):
     given = context(tmp_path, base=tiny, data=store(tmp_path / "pairs", train=painting_pairs()))
-    rows = stage(kind, {}).survey(given).workload.training.rows
+    rows = stage(kind, {}).estimate_on_data(given).workload.training.rows
     assert 0 < rows.common < rows.mean * rows.shared < rows.mean / 2 < rows.longest
 
 

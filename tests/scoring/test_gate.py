@@ -8,22 +8,22 @@ from burnish.kinds.registry import load_kind
 from burnish.metrics.measurement import Measurement, pass_at, write_measurements
 
 
-def measurement(values, answers_each=1):
+def measurement(values, completions_each=1):
     """Return an evaluation in which the reward `right` gave these scores, None included."""
     found = Measurement()
     for index, value in enumerate(values):
-        row = index // answers_each
+        row = index // completions_each
         found.answers.append({"split": "test", "row": str(row), "scores": {"right": value}})
         if value is not None:
             found.series("test", "right").add(str(row), row, value)
-    for row, start in enumerate(range(0, len(values), answers_each)):
-        if failed := [value < 1 for value in values[start : start + answers_each] if value is not None]:
+    for row, start in enumerate(range(0, len(values), completions_each)):
+        if failed := [value < 1 for value in values[start : start + completions_each] if value is not None]:
             found.series("test", "pass@1").add(str(row), row, pass_at(1, failed))
     return found
 
 
-def measured(values, answers_each=1):
-    return measurement(values, answers_each).on("test")
+def measured(values, completions_each=1):
+    return measurement(values, completions_each).on("test")
 
 
 CHAMPION = measured([0] * 60 + [1] * 140)
@@ -70,7 +70,7 @@ def test_rows_that_the_candidate_did_not_answer_count_against_it():
 
 
 def test_one_scored_answer_does_not_stand_for_its_rows_others():
-    ours = measured([1, None, None, None] * 50, answers_each=4)
+    ours = measured([1, None, None, None] * 50, completions_each=4)
     checks = Gate(min={"right": 0.3, "pass@1": 0.3}).checks("right", ours, measured([0] * 200, 4), "v1")
     assert ["is 0.250, below" in check.says for check in checks[1:]] == [True, True]
 

@@ -160,7 +160,7 @@ def test_a_teacher_with_other_tokens_is_refused(tmp_path, tiny, requests_data):
     tokenizer.save_pretrained(tmp_path / "teacher")
     given = context(tmp_path, base=tiny, teacher=tmp_path / "teacher", data=requests_data)
     with pytest.raises(SettingError, match="whose tokens are not those of base"):
-        stage("distill", {"teacher": "teacher"}).survey(given)
+        stage("distill", {"teacher": "teacher"}).estimate_on_data(given)
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])

@@ -118,8 +118,8 @@ def scripted(tmp_path, tiny, asks, monkeypatch, tool, texts):
         self.sampler = lambda *_: [tokens(text) + job.encoder.stop_ids[:1] for text in next(turns)]
 
     def watching(self, batch):
-        seen.append((self, batch, AutoModelForCausalLM.from_config(self.bare_model.config)))
-        seen[-1][2].load_state_dict(self.bare_model.state_dict())
+        seen.append((self, batch, AutoModelForCausalLM.from_config(self.unwrapped_model.config)))
+        seen[-1][2].load_state_dict(self.unwrapped_model.state_dict())
         return batch
 
     monkeypatch.setattr(MultiTurnGrpoTrainer, "set_up", with_script)

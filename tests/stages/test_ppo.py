@@ -11,7 +11,7 @@ from own_model import MeanConfig
 from stage_runs import SHORT, edit_json, reward_file, run
 from torch.nn.functional import log_softmax
 
-from burnish.engine.positions import answer_positions, predictions
+from burnish.engine.positions import completion_positions, predictions
 from burnish.system.storage import read_json
 from burnish.training.methods import ppo
 from burnish.training.methods.ppo_reference import SharedTrunkReference, find_blocks
@@ -150,7 +150,7 @@ def test_a_batch_without_a_score_teaches_nothing_and_stops_nothing(tmp_path, tun
 
 def test_rows_padded_on_the_left_are_moved_to_the_start():
     ids = torch.tensor([[0, 0, 5, 6, 7, 0], [1, 2, 3, 4, 8, 9]])
-    moved, mask, cells = answer_positions(ids, (ids > 0).long(), 2)
+    moved, mask, cells = completion_positions(ids, (ids > 0).long(), 2)
     assert moved.tolist() == [[5, 6, 7, 0, 0, 0], [1, 2, 3, 4, 8, 9]]
     assert mask.equal((moved > 0).long())
     assert cells.tolist() == [[1, 2], [3, 4]]

@@ -65,13 +65,13 @@ def kept(base, exact):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_picks_a_neighbour_and_is_right_on_average(dtype):
     step = torch.finfo(dtype).eps
-    for value, neighbours in [(1 + step / 10, [1, 1 + step]), (-1 + step / 8, [-1, -1 + step / 2]), (3.0, [3])]:
+    for value, cp_group in [(1 + step / 10, [1, 1 + step]), (-1 + step / 8, [-1, -1 + step / 2]), (3.0, [3])]:
         exact = torch.full((100_000,), value)
         rounded = round_stochastically(exact, dtype, "a")
-        assert (rounded.dtype, rounded.unique().tolist()) == (dtype, neighbours)
+        assert (rounded.dtype, rounded.unique().tolist()) == (dtype, cp_group)
         assert float(rounded.double().mean()) == pytest.approx(value, abs=step / 200)
         assert torch.equal(rounded, round_stochastically(exact, dtype, "a"))
-        assert torch.equal(rounded, round_stochastically(exact, dtype, "b")) == (len(neighbours) == 1)
+        assert torch.equal(rounded, round_stochastically(exact, dtype, "b")) == (len(cp_group) == 1)
 
 
 def test_a_weight_that_float16_cannot_hold_is_an_error():
@@ -109,7 +109,7 @@ def test_the_next_stage_trains_on_the_update_and_saves_all_of_it(
     seen, set_up = {}, BaseTrainer.set_up
 
     def watched(trainer, *arguments):
-        for name, weight in trainer.bare_model.named_parameters():
+        for name, weight in trainer.unwrapped_model.named_parameters():
             seen[name.replace(".base_layer", "")] = weight.detach().bfloat16()
         set_up(trainer, *arguments)
 

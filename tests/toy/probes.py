@@ -38,9 +38,9 @@ class Probe(Stage):
         gpus()  # as an import of bitsandbytes does
 
     def run(self, context):
-        context.team.wait()
+        context.world.wait()
         if self.exit_status is not None:
-            if context.team.rank == context.team.size - 1:
+            if context.world.rank == context.world.size - 1:
                 os._exit(self.exit_status)
             time.sleep(600)  # as if in a collective of NCCL's, which does not notice a dead peer
         sockets = psutil.Process().net_connections()
@@ -51,7 +51,7 @@ class Probe(Stage):
             "variables": sorted({"RANK", "LOCAL_RANK", "WORLD_SIZE"} & os.environ.keys()),
             "listens_at": sorted({one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}),
         }
-        return Result({"ranks": context.team.gather(own)})
+        return Result({"ranks": context.world.gather(own)})
 
 
 @plugins.kind("lone-probe")

@@ -83,11 +83,11 @@ def history(
     """List past runs, with their headline figures."""
     from burnish.cli.printing import print_history
     from burnish.recipe.workspace import Workspace
-    from burnish.tracking.history import History, headline
+    from burnish.tracking.history import History, summarize_run
 
     workspace, file = Workspace.of_recipe(recipe) if recipe else (Workspace.around(Path.cwd()), None)
     runs = [run for run in History(workspace.stores).runs() if file is None or run.record.recipe == file.stem][-last:]
-    print(json.dumps(list(map(headline, runs)), indent=2)) if as_json else print_history(runs)
+    print(json.dumps(list(map(summarize_run, runs)), indent=2)) if as_json else print_history(runs)
 
 
 def compare(

@@ -78,12 +78,12 @@ def _from_recipe(file: Path, data: str) -> _Reading:
     reading.chat = graph.recipe.chat
     if template := reading.chat.template_file():
         reading.chat = reading.chat.model_copy(update={"chat_template": str(workspace.root / template)})
-    for step in reversed(graph.steps.values()):
-        reading.supervise = getattr(step.stage, "supervise", reading.supervise)
-        if base := step.spec.inputs.get(BASE):
+    for job in reversed(graph.jobs.values()):
+        reading.supervise = getattr(job.stage, "supervise", reading.supervise)
+        if base := job.spec.inputs.get(BASE):
             location = base.hub or str(workspace.root / str(base.path))
             reading.model = ModelSource(location, base.commit, graph.recipe.trust_remote_code)
-        sources: list[Source] = step.stage.sources if isinstance(step.stage, PrepareSettings) else []
+        sources: list[Source] = job.stage.sources if isinstance(job.stage, PrepareSettings) else []
         for source in sources:
             if (
                 source.path

@@ -20,7 +20,7 @@ from burnish.runner.display import Display, size
 from burnish.runner.dvc.status import Freshness, Status
 from burnish.system.secrets import redact
 from burnish.system.storage import read_json
-from burnish.tracking.history import Run, headline
+from burnish.tracking.history import Run, summarize_run
 from burnish.tracking.store import tracking_uri
 
 if TYPE_CHECKING:
@@ -41,19 +41,19 @@ def print_status(statuses: Mapping[str, Status], as_json: bool) -> None:
 def print_results(graph: Graph, display: Display) -> None:
     """The evaluations that are up to date, and where the model is."""
     root = graph.recipe.workspace.root
-    ready = [graph.steps[name] for name in Freshness(graph).current() if name in graph.recipe.entries]
+    ready = [graph.jobs[name] for name in Freshness(graph).current() if name in graph.recipe.entries]
     places = []
-    for step in ready:
-        product = step.stage.product()
-        path = f"{step.spec.folder}/{step.stage.main_output()}"
+    for job in ready:
+        product = job.stage.product()
+        path = f"{job.spec.folder}/{job.stage.main_output()}"
         if product is Product.evaluation:
             for split, models in read_json(root / path).items():
-                display.say(f"\n{step.name}, {split}{' split' * (split != BENCHMARKS)}: means with 95% intervals")
+                display.say(f"\n{job.name}, {split}{' split' * (split != BENCHMARKS)}: means with 95% intervals")
                 print_table(display.console, *comparison(models))
         elif product is Product.model:
             places = [f"The last model is in {path}."]
-    for step in (step for step in ready if step.stage.product() is Product.release):
-        receipt = read_json(root / step.spec.folder / Product.release.output)
+    for job in (job for job in ready if job.stage.product() is Product.release):
+        receipt = read_json(root / job.spec.folder / Product.release.output)
         places = [place for place in places if not place.startswith("The last")]
         if receipt.get("outcome") == "refused":
             places.append(receipt["summary"])
@@ -70,7 +70,7 @@ def print_results(graph: Graph, display: Display) -> None:
 
 def print_check_report(checkup: "CheckReport", display: Display) -> None:
     rows = []
-    for name, found in checkup.surveys.items():
+    for name, found in checkup.estimates.items():
         counts = ["" if count is None else f"{count:,}" for count in (found.rows, found.tokens, found.steps)]
         memory = " of ".join(size(count) for count in (found.memory, checkup.memory.get(name)) if count)
         rows.append([name, *counts, memory, checkup.remarks.get(name, "")])
@@ -107,7 +107,7 @@ _ANSWERS_SHOWN, _WIDTH = 3, 160
 
 def print_history(runs: list[Run]) -> None:
     rows = []
-    for one in map(headline, runs):
+    for one in map(summarize_run, runs):
         what = " ".join(["try"] * one["is_try"] + one["assignments"]) or one["command"]
         figures = [
             with_interval(one["figures"][split]) if split in one["figures"] else "" for split in ("validation", "test")

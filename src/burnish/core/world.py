@@ -36,11 +36,11 @@ class World:
     size: int = 1
     store: Any = None  # torch's, through which the ranks find each other
     backend: str = "gloo"  # for tensors on the device
-    leads_node: bool = True  # it is the first of the ranks that see its files
+    is_local_main_process: bool = True  # it is the first of the ranks that see its files
     mirror: SharedStorage | None = None
 
     @property
-    def is_first(self) -> bool:
+    def is_main_process(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -58,18 +58,18 @@ class World:
         """Block until every rank is here."""
         self.gather(None)
 
-    def from_first(self, compute: Callable[[], T]) -> T:
+    def broadcast(self, compute: Callable[[], T]) -> T:
         """Call `compute` on the first rank, and return its result on every rank."""
         # A broadcast would let the first rank run ahead of the others.
-        found: Any = compute() if self.is_first else None
+        found: Any = compute() if self.is_main_process else None
         return self.gather(found)[0]
 
-    def in_turn(self, compute: Callable[[], T]) -> T:
+    def main_process_first(self, compute: Callable[[], T]) -> T:
         """For work that is cached on disk: one rank of each node does it, and the others then find it."""
-        if not self.leads_node:
+        if not self.is_local_main_process:
             self.wait()
         found = compute()
-        if self.leads_node:
+        if self.is_local_main_process:
             self.wait()
         return found
 
@@ -105,13 +105,13 @@ class World:
 
     def remove(self, folder: Path) -> None:
         self.wait()
-        if self.leads_node:
+        if self.is_local_main_process:
             shutil.rmtree(folder, ignore_errors=True)
-        if self.mirror and self.is_first:
+        if self.mirror and self.is_main_process:
             self.mirror.remove(folder)
         self.wait()
 
-    def in_groups(self, size: int) -> "World":
+    def subgroup(self, size: int) -> "World":
         """This rank with its neighbours."""
         return World(self.rank % size, size, self.store_for(f"group-{self.rank // size}"), self.backend)
 
@@ -152,7 +152,7 @@ class World:
 
     def _on_each_node(self, transfer: Callable[[SharedStorage], None]) -> None:
         self.wait()
-        if self.mirror and self.leads_node:
+        if self.mirror and self.is_local_main_process:
             transfer(self.mirror)
         self.wait()
 

@@ -76,20 +76,20 @@ def extra_columns(record: Record) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in fields and name != "tools"}
 
 
-def can_convert(shape: Shape, view: DatasetType) -> bool:
-    return shape in _SERVED_BY[view]
+def can_convert(shape: Shape, dataset_type: DatasetType) -> bool:
+    return shape in _SERVED_BY[dataset_type]
 
 
-def convert_record(record: Record, view: DatasetType) -> list[Record]:
+def convert_record(record: Record, dataset_type: DatasetType) -> list[Record]:
     """The records that this one becomes for a method that reads `view`."""
     shape = shape_of(record)
-    if not can_convert(shape, view):
-        wanted = " or ".join(DESCRIPTIONS[other] for other in _SERVED_BY[view])
+    if not can_convert(shape, dataset_type):
+        wanted = " or ".join(DESCRIPTIONS[other] for other in _SERVED_BY[dataset_type])
         raise UserError(
-            f"The data holds {DESCRIPTIONS[shape]}, which cannot serve as {view}. Give this stage {wanted}."
+            f"The data holds {DESCRIPTIONS[shape]}, which cannot serve as {dataset_type}. Give this stage {wanted}."
         )
     rest = {name: value for name, value in record.items() if name not in FIELDS[shape]}
-    if view == "prompts" and shape is not Shape.prompt:
+    if dataset_type == "prompts" and shape is not Shape.prompt:
         answer = _last_answer(record)
         # The calls of a turn that also has text would otherwise be lost.
         calls = (
@@ -98,9 +98,9 @@ def convert_record(record: Record, view: DatasetType) -> list[Record]:
             else {}
         )
         return [{"prompt": prompt_of(record), "solution": answer_text(answer), **calls, **rest}]
-    if view == "demonstrations" and shape is Shape.pair:
+    if dataset_type == "demonstrations" and shape is Shape.pair:
         return [{"messages": as_context(record["prompt"]) + record["chosen"], **rest}]
-    if view == "unpaired" and shape is Shape.pair:
+    if dataset_type == "unpaired" and shape is Shape.pair:
         return [
             {**rest, "prompt": record["prompt"], "completion": record[side], "label": side == "chosen"}
             for side in ("chosen", "rejected")

@@ -18,40 +18,40 @@ class _AllToAll(torch.autograd.Function):
     """Rank i's j-th piece becomes rank j's i-th. The same trade takes the gradients back."""
 
     @staticmethod
-    def forward(ctx: Any, pieces: torch.Tensor, team: World) -> torch.Tensor:
-        ctx.team, pieces = team, pieces.contiguous()
-        team.tensors.alltoall_base(received := torch.empty_like(pieces), pieces, [], []).wait()
+    def forward(ctx: Any, pieces: torch.Tensor, world: World) -> torch.Tensor:
+        ctx.world, pieces = world, pieces.contiguous()
+        world.tensors.alltoall_base(received := torch.empty_like(pieces), pieces, [], []).wait()
         return received
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _AllToAll.apply(grad, ctx.team), None
+        return _AllToAll.apply(grad, ctx.world), None
 
 
-def all_gather(own: torch.Tensor, team: World) -> torch.Tensor:
+def all_gather(own: torch.Tensor, world: World) -> torch.Tensor:
     """[...] -> [ranks, ...]. A rank's gradient is the sum of what all the ranks' losses give it."""
-    return _AllToAll.apply(own.expand(team.size, *own.shape), team)
+    return _AllToAll.apply(own.expand(world.size, *own.shape), world)
 
 
 class ContextParallelLayout:
     """A layout of which this rank holds the tokens `own`."""
 
-    def __init__(self, layout: AttentionLayout, positions: np.ndarray, team: World, device: torch.device) -> None:
-        self.layout, self.team = layout, team
-        stretches = np.array_split(np.arange(len(positions)), team.size)
+    def __init__(self, layout: AttentionLayout, positions: np.ndarray, world: World, device: torch.device) -> None:
+        self.layout, self.world = layout, world
+        stretches = np.array_split(np.arange(len(positions)), world.size)
         # Some rotary embeddings scale by the largest position, so the token that fills a stretch up is that one.
         self.width = len(stretches[0]) + 1
         self.own = np.full(self.width, positions.argmax())
-        self.own[: len(stretches[team.rank])] = stretches[team.rank]
+        self.own[: len(stretches[world.rank])] = stretches[world.rank]
         slots = [rank * self.width + np.arange(len(stretch)) for rank, stretch in enumerate(stretches)]
         self.slots = to_device(np.concatenate(slots), device)  # of each token, in all the ranks' stretches
 
     def whole(self, own: torch.Tensor) -> torch.Tensor:
         """[own tokens, width] -> [tokens, width]"""
-        return all_gather(own, self.team).flatten(0, 1).index_select(0, self.slots)
+        return all_gather(own, self.world).flatten(0, 1).index_select(0, self.slots)
 
     def under(self, rule: Rule) -> Attend:
-        alone, ranks = self.layout.under(rule), self.team.size
+        alone, ranks = self.layout.under(rule), self.world.size
 
         def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             heads = query.shape[1]
@@ -59,13 +59,13 @@ class ContextParallelLayout:
                 key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
             output = alone(kernel, self._by_heads(query), self._by_heads(key), self._by_heads(value))[0]
             filled = output.new_zeros(ranks * self.width, *output.shape[1:]).index_copy(0, self.slots, output)
-            pieces = _AllToAll.apply(filled.unflatten(0, (ranks, -1)), self.team)  # [ranks, own tokens, heads, width]
+            pieces = _AllToAll.apply(filled.unflatten(0, (ranks, -1)), self.world)  # [ranks, own tokens, heads, width]
             return pieces.transpose(0, 1).flatten(1, 2)[None, :, :heads]
 
         return attend
 
     def _by_heads(self, x: torch.Tensor) -> torch.Tensor:
         """[1, heads, own tokens, width] -> [1, own heads, tokens, width]. Heads of zeros make the count divide."""
-        x = pad(x[0], (0, 0, 0, 0, 0, -x.shape[1] % self.team.size))
-        pieces = _AllToAll.apply(x.unflatten(0, (self.team.size, -1)), self.team)
+        x = pad(x[0], (0, 0, 0, 0, 0, -x.shape[1] % self.world.size))
+        pieces = _AllToAll.apply(x.unflatten(0, (self.world.size, -1)), self.world)
         return pieces.transpose(0, 1).flatten(1, 2).index_select(1, self.slots)[None]

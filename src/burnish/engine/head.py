@@ -80,8 +80,8 @@ def _shared_call(
     is_target = targets.numpy()[:, 1:] != IGNORED
     tree = engine.run_batch(ids, mask, positions, routed, np.pad(is_target, ((0, 0), (0, 1))))
     count = int(is_target.sum())
-    if team := engine.neighbours:
-        is_target &= tree.host_nodes[:, :-1] % team.size == team.rank
+    if world := engine.cp_group:
+        is_target &= tree.host_nodes[:, :-1] % world.size == world.rank
     nodes, node_of_target = np.unique(tree.host_nodes[:, :-1][is_target], return_inverse=True)
     order = node_of_target.argsort(kind="stable")
     config = engine.model.config.get_text_config()
@@ -100,8 +100,8 @@ def _shared_call(
     for name in chunks[0]:
         flat = torch.cat([chunk[name] for chunk in chunks])
         values[name] = flat.new_zeros(supervised.numel()).index_copy(0, cells, flat).view(supervised.shape)
-        if team:
-            values[name] = all_gather(values[name], team).sum(dim=0)
+        if world:
+            values[name] = all_gather(values[name], world).sum(dim=0)
     if "top1" in values:
         values["is_top1"] = (values.pop("top1") == labels[:, 1:]) & supervised
     loss = -values["log_probs"].sum() / max(1, count)

@@ -17,7 +17,7 @@ class Predictions(NamedTuple):
     hidden: torch.Tensor
 
 
-def answer_positions(
+def completion_positions(
     input_ids: torch.Tensor, attention_mask: torch.Tensor, kept: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The rows padded on the right alone, and where they predict what were their last `kept` columns.

@@ -58,7 +58,7 @@ class SharedPrefix:
         self.remarks: set[str] = set()  # for the user, on how the model runs
         self.note: Callable[[str], None] = lambda _: None
         self.reads_last_token = False  # as a reward model's head does
-        self.neighbours: World | None = None  # the ranks that run each batch together, for context parallelism
+        self.cp_group: World | None = None  # the ranks that run each batch together, for context parallelism
         self.undo = ExitStack()
         self.undo.callback(model.set_attn_implementation, model.config._attn_implementation)
         model.set_attn_implementation(IMPLEMENTATION)
@@ -124,8 +124,8 @@ class SharedPrefix:
         wanted = to_device(np.unique(node_of_cell[read]), device) if read is not None and read.any() else None
         options = {"output_router_logits": True} if output_router_logits else {}
         layout = TreeLayout(tree, device)
-        if self.neighbours:
-            output = self._run_spread(tree, ContextParallelLayout(layout, tree.positions, self.neighbours, device), **options)
+        if self.cp_group:
+            output = self._run_spread(tree, ContextParallelLayout(layout, tree.positions, self.cp_group, device), **options)
         else:
             output = self.run(tree.tokens, tree.positions, layout, wanted, **options)
         for remark in layout.remarks - self.remarks:

@@ -13,7 +13,7 @@ from burnish.models.hardware import Hardware, free_memory
 from burnish.models.loading import empty_model
 from burnish.sampling.generation import Generation, SampleRequest
 from burnish.sampling.sampler import tokens_that_fit
-from burnish.sampling.vllm.base import MAX_ANSWERS, VllmFailure, VllmSampler
+from burnish.sampling.vllm.base import MAX_COMPLETIONS, VllmFailure, VllmSampler
 from burnish.sampling.vllm.start import VllmLauncher
 
 # vLLM is first started for this many tokens, since a model's whole context may need more cache than the device has.
@@ -24,7 +24,7 @@ class TransformersModel(HFLM):
     """Sizes each batch from its requests' lengths. The harness's own `auto` tries the model's whole context."""
 
     def __init__(self, model: Any, tokenizer: Any, hardware: Hardware, note: Callable[[str], None]) -> None:
-        super().__init__(model, tokenizer=tokenizer, batch_size=MAX_ANSWERS)
+        super().__init__(model, tokenizer=tokenizer, batch_size=MAX_COMPLETIONS)
         self.hardware, self.note = hardware, note
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[Any]:
@@ -50,7 +50,7 @@ class TransformersModel(HFLM):
         results: dict[int, Any] = {}
         for indices in groups.values():
             longest = min(self.max_length, max(lengths[index] for index in indices))
-            rows = min(MAX_ANSWERS, max(1, tokens // longest))
+            rows = min(MAX_COMPLETIONS, max(1, tokens // longest))
             results.update(zip(indices, self._in_batches(run, [requests[i] for i in indices], rows), strict=True))
         return [results[index] for index in range(len(requests))]
 
@@ -70,7 +70,7 @@ class VllmModel(HFLM):
     """Tokenises as the harness does for Transformers, on a model without weights, and has vLLM compute."""
 
     def __init__(self, plan: VllmLauncher, sampler: VllmSampler, seed: int) -> None:
-        super().__init__(empty_model(plan.source, "language"), tokenizer=plan.encoder.tokenizer, batch_size=MAX_ANSWERS)
+        super().__init__(empty_model(plan.source, "language"), tokenizer=plan.encoder.tokenizer, batch_size=MAX_COMPLETIONS)
         self.plan, self.seed = plan, seed
         self.sampler: VllmSampler | None = sampler
         self.context_length = self.max_length

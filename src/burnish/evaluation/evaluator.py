@@ -55,7 +55,7 @@ class Evaluator:
             raise SettingError(
                 (), f"measures nothing of {stage.model}. Give it rewards, metrics, a judge or benchmarks."
             )
-        answered = self._answers() if stage.needs_answers() else []
+        answered = self._answers() if stage.needs_completions() else []
         if stage.judge:
             self._duels(answered)
         if "loss" in stage.metrics:
@@ -85,13 +85,13 @@ class Evaluator:
             (split, one) for split in self.splits for one in stage.prompts(context, stage.model, self.encoder, split)
         ]
         scorer = stage.scorer(context, prompts := [prompt for _, prompt in asked], self.encoder)
-        groups = stage.scored_answers(context, self.encoder, prompts, scorer, stage.n)
+        groups = stage.scored_rollouts(context, self.encoder, prompts, scorer, stage.n)
         for group, (split, prompt) in zip(groups, asked, strict=True):
-            for attempt, score in group:
-                answered.append((split, attempt))
-                line = {"model": stage.model, "split": split, "row": row_id(prompt.row), **rollout_row(attempt, score)}
+            for rollout, score in group:
+                answered.append((split, rollout))
+                line = {"model": stage.model, "split": split, "row": row_id(prompt.row), **rollout_row(rollout, score)}
                 self.found.answers.append(line)
-                own = {"length": len(attempt.token_ids), "stops": attempt.token_ids[-1] in self.encoder.stop_ids}
+                own = {"length": len(rollout.token_ids), "stops": rollout.token_ids[-1] in self.encoder.stop_ids}
                 for metric, value in (score.parts | {name: own[name] for name in own if name in stage.metrics}).items():
                     if value is not None:
                         self._add(split, metric, prompt.row, value)
@@ -107,13 +107,13 @@ class Evaluator:
         return answered
 
     def _duels(self, answered: Sequence[ScoredRollouts]) -> None:
-        results = pairwise_results(self.stage, self.context, [attempt for _, attempt in answered])
+        results = pairwise_results(self.stage, self.context, [rollout for _, rollout in answered])
         for index, share in results.items():
-            split, attempt = answered[index]
-            self._add(split, UNREADABLE, attempt.row, share is None, is_cost=True)
+            split, rollout = answered[index]
+            self._add(split, UNREADABLE, rollout.row, share is None, is_cost=True)
             self.found.answers[index]["scores"] = self.found.answers[index]["scores"] | {WIN_RATE: share}
             if share is not None:
-                self._add(split, WIN_RATE, attempt.row, share)
+                self._add(split, WIN_RATE, rollout.row, share)
 
     def _loss(self) -> None:
         limit, kept, left_out = context_length(load_config(self.source)), [], 0
@@ -159,21 +159,21 @@ class Evaluator:
                 self.context.reporter.progress(len(found), len(own), what)
             return found
 
-        return self.context.team.share(items, with_progress)
+        return self.context.world.share(items, with_progress)
 
     def _divergence(self, answered: Sequence[ScoredRollouts]) -> None:
         if ORIGIN not in self.context.inputs:
             self.note(f"{self.stage.model} has no kl, since no stage here trained it from another model.")
             return
         sequences = []
-        for _, attempt in answered:
-            prompt, answer = self.encoder.prompt(attempt.row), list(attempt.token_ids)
+        for _, rollout in answered:
+            prompt, answer = self.encoder.prompt(rollout.row), list(rollout.token_ids)
             sequences.append(encoder.TokenSequence(prompt + answer, [encoder.IGNORED] * len(prompt) + answer))
         totals = self._shared(
             "kl", sequences, partial(self._reader(self.stage.model).divergences, self._reader(ORIGIN))
         )
-        for (split, attempt), total in zip(answered, totals, strict=True):
-            self._add(split, "kl", attempt.row, total / len(attempt.token_ids), is_cost=True)
+        for (split, rollout), total in zip(answered, totals, strict=True):
+            self._add(split, "kl", rollout.row, total / len(rollout.token_ids), is_cost=True)
 
     def _pairs(self) -> None:
         if not self.splits or any(shape_of(record) is not Shape.pair for _, record in self._rows()):
@@ -199,7 +199,7 @@ class Evaluator:
         vllm, indices = stage.vllm_plan(context, stage.model, self.encoder), range(len(stage.benchmarks))
         with closing(Harness(partial(self._load, stage.model), vllm, context.root, context.seed)) as harness:
             # The harness takes a task whole, so the ranks share the tasks.
-            found = context.team.share(indices, lambda own: [self._benchmark(harness, index) for index in own])
+            found = context.world.share(indices, lambda own: [self._benchmark(harness, index) for index in own])
         for benchmark, series in zip(stage.benchmarks, found, strict=True):
             self.found.scores.setdefault(BENCHMARKS, {})[benchmark.name] = series
 

@@ -70,7 +70,7 @@ class EvaluationStage(ScoringStage):
         judged = [WIN_RATE, UNREADABLE] if self.judge else []
         return [*(one.metric for one in self.rewards), *judged, *self.metrics, *(one.name for one in self.benchmarks)]
 
-    def needs_answers(self) -> bool:
+    def needs_completions(self) -> bool:
         return bool(self.rewards or self.judge or set(self.metrics) - {"loss"})
 
     def product(self) -> Product:
@@ -81,8 +81,8 @@ class EvaluationStage(ScoringStage):
 
     def inputs(self) -> list[Input]:
         inputs = [one for one in super().inputs() if one.key != ("data",)]
-        view: DatasetType = "prompts" if self.needs_answers() else "demonstrations"
-        inputs += [Input(("data",), self.data, (Product.dataset,), view)] if self.data else []
+        dataset_type: DatasetType = "prompts" if self.needs_completions() else "demonstrations"
+        inputs += [Input(("data",), self.data, (Product.dataset,), dataset_type)] if self.data else []
         if self.judge and self.judge.model:
             inputs.append(Input(("judge", "model"), self.judge.model, MODELS))
         if self.judge and self.judge.against != SOLUTION:
@@ -157,17 +157,17 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
         if self.data in context.inputs:
             self.splits_read(context)
 
-    def survey(self, context: Context) -> Estimate:
+    def estimate_on_data(self, context: Context) -> Estimate:
         if self.data in context.inputs:
             self.check_columns(context)
         if self.judge and self.judge.endpoint:
             from burnish.scoring.judges import Endpoint
 
             Endpoint(self.judge, context.reporter.note)
-        return super().survey(context) if self.needs_answers() else self.sketch(context)
+        return super().estimate_on_data(context) if self.needs_completions() else self.estimate_from_config(context)
 
     def asked(self, prompts: int, longest: int) -> "RolloutSize | None":
-        return super().asked(prompts, longest) if self.needs_answers() else None
+        return super().asked(prompts, longest) if self.needs_completions() else None
 
     def check_columns(self, context: Context) -> None:
         from burnish.scoring.functions import columns_of

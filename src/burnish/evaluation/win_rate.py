@@ -54,8 +54,8 @@ def _rivals(stage: ModelEvaluation, judge: Judge, context: Context, ours: Sequen
     prompts = encode_prompts(rows, encoder, context_length(load_config(source)), context.reporter)
     texts = defaultdict(list)
     for chunk in stage.answers(context, judge.against, encoder, prompts, stage.n):
-        for attempt in chunk:
-            texts[row_id(attempt.row)].append(attempt.text)
+        for rollout in chunk:
+            texts[row_id(rollout.row)].append(rollout.text)
     return {index: left.pop(0) for index, one in enumerate(ours) if (left := texts[row_id(one.row)])}
 
 
@@ -83,9 +83,9 @@ def _referee(stage: ScoringStage, judge: Judge, context: Context, opened: OpenSa
         return wins([CompletionPair(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
 
     if judge.model:
-        return lambda pairs: context.team.share(pairs, verdicts)
+        return lambda pairs: context.world.share(pairs, verdicts)
     # From one rank, so that the endpoint gets no more requests at once than the recipe allows.
-    return lambda pairs: context.team.from_first(partial(verdicts, pairs))
+    return lambda pairs: context.world.broadcast(partial(verdicts, pairs))
 
 
 def win_share(ours: float, theirs: float) -> float:
@@ -105,13 +105,13 @@ def _asking(judge: Judge, context: Context, opened: OpenSampler) -> Ask:
     # The recipe's system prompt is for the model under test.
     encoder, limit = load_encoder(source, ChatFormat()), context_length(load_config(source))
 
-    def ask(questions: list[str], attempt: int) -> list[str]:
+    def ask(questions: list[str], rollout: int) -> list[str]:
         prompts = {one: encoder.prompt({"prompt": [{"role": "user", "content": one}]}) for one in questions}
         prompts = {one: ids for one, ids in prompts.items() if limit is None or len(ids) < limit}
-        requests = [SampleRequest(ids, (context.seed, attempt, int(digest(one)[:15], 16))) for one, ids in prompts.items()]
+        requests = [SampleRequest(ids, (context.seed, rollout, int(digest(one)[:15], 16))) for one, ids in prompts.items()]
         # Asked again, a greedy judge would say the same.
         generation = judge.generation.model_copy(
-            update={"temperature": judge.generation.temperature or min(attempt, 1)}
+            update={"temperature": judge.generation.temperature or min(rollout, 1)}
         )
         longest = max(map(len, prompts.values()), default=0) + generation.max_new_tokens
         with opened(model, encoder, longest) as sampler:

@@ -92,7 +92,7 @@ class Context:
     extra_devices: Sequence[str] = ()  # as CUDA_VISIBLE_DEVICES takes them
     stages: "Mapping[str, Stage]" = field(default_factory=dict)  # those of the inputs `with_settings`
     is_smoke: bool = False  # a trial of the wiring, with models that have hardly been trained
-    team: World = field(default_factory=World)  # of a kind that `shares_work`. Only the first rank's `out` is kept.
+    world: World = field(default_factory=World)  # of a kind that `shares_work`. Only the first rank's `out` is kept.
 
     def hardware(self) -> "Hardware":
         """Describe the stage's device and the precision in which it computes. This imports torch."""

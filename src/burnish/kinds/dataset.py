@@ -29,14 +29,14 @@ class DatasetStage(Stage):
         return read_split(context.path(self.data), split, limit=self.limit, skip=self.skip, seed=context.seed)
 
 
-def check_shapes(key: Key, name: str, shapes: Iterable[Shape], view: DatasetType) -> None:
+def check_shapes(key: Key, name: str, shapes: Iterable[Shape], dataset_type: DatasetType) -> None:
     for shape in sorted(shapes):
-        if not can_convert(shape, view):
-            wanted = " or ".join(DESCRIPTIONS[other] for other in Shape if can_convert(other, view))
+        if not can_convert(shape, dataset_type):
+            wanted = " or ".join(DESCRIPTIONS[other] for other in Shape if can_convert(other, dataset_type))
             raise SettingError(key, f"is {name}, which holds {DESCRIPTIONS[shape]}. This stage needs {wanted}.")
 
 
-def check_dataset(key: Key, name: str, folder: Path, view: DatasetType) -> None:
+def check_dataset(key: Key, name: str, folder: Path, dataset_type: DatasetType) -> None:
     from burnish.data.store import SPLITS, shapes_in
 
-    check_shapes(key, name, {shape for split in SPLITS for shape in shapes_in(folder, split)}, view)
+    check_shapes(key, name, {shape for split in SPLITS for shape in shapes_in(folder, split)}, dataset_type)

@@ -77,7 +77,7 @@ class GeneratingStage(DatasetStage):
         from burnish.sampling.vllm.start import VllmLauncher
 
         machine = self.hardware_for(context, model), context.resources, context.extra_devices
-        return VllmLauncher(context.model(model), encoder, *machine, context.scratch, context.reporter, context.team)
+        return VllmLauncher(context.model(model), encoder, *machine, context.scratch, context.reporter, context.world)
 
     def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
         from burnish.models.loading import context_length, load_config
@@ -133,7 +133,7 @@ class ScoringStage(GeneratingStage):
 
         release_unused_models()
         hardware, shared = self.hardware_for(context, name), context.resources.shared_prefix
-        return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter, context.team)
+        return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter, context.world)
 
     def scorer(
         self, context: Context, prompts: "Sequence[Prompt]", encoder: "Encoder", with_models: bool = True
@@ -144,7 +144,7 @@ class ScoringStage(GeneratingStage):
         rewards = [reward for reward in self.rewards if with_models or not reward.model]
         rows = [prompt.row for prompt in prompts]
         timeout, load = context.resources.reward_timeout, partial(self.reward_model, context)
-        scorer = Scorer(rewards, rows, context.root, timeout, load, context.team)
+        scorer = Scorer(rewards, rows, context.root, timeout, load, context.world)
         scorer.self_test(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False))
         return scorer
 
@@ -175,16 +175,16 @@ class InferenceStage(ScoringStage):
     def splits_read(self, context: Context) -> list[str]:
         return ["train"]
 
-    def sketch(self, context: Context) -> Estimate:
-        from burnish.scoring.completions import ANSWERS_AT_ONCE
+    def estimate_from_config(self, context: Context) -> Estimate:
+        from burnish.scoring.completions import COMPLETIONS_AT_ONCE
 
-        return self._sized(Estimate(), context, ANSWERS_AT_ONCE * context.resources.ranks, ASSUMED_PROMPT)
+        return self._sized(Estimate(), context, COMPLETIONS_AT_ONCE * context.resources.ranks, ASSUMED_PROMPT)
 
-    def survey(self, context: Context) -> Estimate:
+    def estimate_on_data(self, context: Context) -> Estimate:
         from burnish.models.loading import load_encoder
 
         if self.data not in context.inputs:
-            return self.sketch(context)
+            return self.estimate_from_config(context)
         encoder = load_encoder(context.model(self.model), context.chat)
         splits = self.splits_read(context)
         prompts = [prompt for split in splits for prompt in self.prompts(context, self.model, encoder, split)]
@@ -200,7 +200,7 @@ class InferenceStage(ScoringStage):
         each = getattr(self, "n", 1)
         return RolloutSize(prompts * each, longest, self.generation.max_new_tokens, each)
 
-    def _sized(self, survey: Estimate, context: Context, prompts: int, longest: int) -> Estimate:
+    def _sized(self, estimate_on_data: Estimate, context: Context, prompts: int, longest: int) -> Estimate:
         from burnish.kinds.workload import model_dims_of, with_aux_models
         from burnish.sampling.vllm.start import check_heads
         from burnish.training.memory.workload import Workload
@@ -208,7 +208,7 @@ class InferenceStage(ScoringStage):
         check_heads(source := context.model(self.model), context.resources.tensor_parallel)
         model = model_dims_of(source)
         work = Workload(model, answers=self.asked(prompts, longest), is_measured=self.product() is Product.evaluation)
-        return with_aux_models(replace(survey, workload=work), self, context)
+        return with_aux_models(replace(estimate_on_data, workload=work), self, context)
 
     def precision_key(self, context: Context, model: str) -> list[str]:
         """Return the model's precision as part of a cache's key. The device's default adds nothing."""
@@ -217,12 +217,12 @@ class InferenceStage(ScoringStage):
             return context.resources.chosen_precision()
         return [str(dtype).removeprefix("torch.")]
 
-    def scored_answers(
+    def scored_rollouts(
         self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int
     ) -> "Iterator[list[tuple[Rollout, Score]]]":
         """For each prompt in turn, its `n` answers."""
-        for attempts in self.answers(context, self.model, encoder, prompts, n):
-            scored = list(zip(attempts, scorer(attempts), strict=True))
+        for rollouts in self.answers(context, self.model, encoder, prompts, n):
+            scored = list(zip(rollouts, scorer(rollouts), strict=True))
             yield from (scored[start : start + n] for start in range(0, len(scored), n))
 
     def answers(
@@ -254,7 +254,7 @@ class InferenceStage(ScoringStage):
                 kept,
                 context.reporter,
                 context.watch,
-                context.team,
+                context.world,
             )
 
     @contextmanager

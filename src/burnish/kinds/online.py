@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class OnlineStage(GeneratingStage, TrainingStage):
-    view: ClassVar[DatasetType] = "prompts"
+    dataset_type: ClassVar[DatasetType] = "prompts"
 
     @model_validator(mode="before")
     @classmethod
@@ -93,20 +93,20 @@ class OnlineStage(GeneratingStage, TrainingStage):
         mean, longest = (rows.mean + new_tokens, rows.longest) if rows else (ASSUMED_PROMPT + new_tokens,) * 2
         return with_rollouts(super().workload(source, RowLengths(mean, longest)), self, new_tokens)
 
-    def survey(self, context: Context) -> Estimate:
+    def estimate_on_data(self, context: Context) -> Estimate:
         from burnish.kinds.workload import with_aux_models
 
         job = self.job(context)
         if self.data not in context.inputs:
-            return self.sketch(context)
+            return self.estimate_from_config(context)
         prompts = self.prompts(context, self.model, job.encoder)
         self.check_before_training(context, job, prompts)
         self.on_validation(context)
         lengths = [len(prompt.token_ids) for prompt in prompts]
         iterations = self.trainer.get("num_iterations", getattr(self.trainer_class().config_class, "num_iterations", 1))
         batches = len(prompts) // self.batch_size * int(str(iterations))
-        survey = self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)
-        return with_aux_models(survey, self, context)
+        estimate = self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)
+        return with_aux_models(estimate, self, context)
 
     def require_same_tokens(self, context: Context, job: "TrainingJob", setting: str) -> None:
         """Of a model that reads the token ids of the one that is trained."""
@@ -117,7 +117,7 @@ class OnlineStage(GeneratingStage, TrainingStage):
         if load_encoder(context.model(name), context.chat).tokenizer.get_vocab() != job.encoder.tokenizer.get_vocab():
             raise SettingError((setting,), f"is {name}, whose tokens are not those of {self.model}.")
 
-    def second_model(
+    def load_aux_model(
         self, context: Context, job: "TrainingJob", setting: str, head: "ModelHead", is_trained: bool = False
     ) -> "PreTrainedModel":
         import torch

@@ -97,10 +97,10 @@ def replica_context(context: Context) -> Context | None:
 
     The first of every `tensor_parallel` ranks on a node gets the others' devices. These ranks form the new team.
     """
-    size, team = context.resources.tensor_parallel, context.team
-    if size == 1 or team.size == 1:
+    size, world = context.resources.tensor_parallel, context.world
+    if size == 1 or world.size == 1:
         return context
-    hosts, devices = zip(*team.gather((socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))), strict=True)
+    hosts, devices = zip(*world.gather((socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))), strict=True)
     ranks_on = defaultdict(list)
     for rank, host in enumerate(hosts):
         ranks_on[host].append(rank)
@@ -111,7 +111,7 @@ def replica_context(context: Context) -> Context | None:
                 _KEY, f"is {size}, and {host} has {len(ranks)} of the ranks. Give each node a multiple of {size} GPUs."
             )
         lenders |= {ranks[start]: ranks[start + 1 : start + size] for start in range(0, len(ranks), size)}
-    if team.rank not in lenders:
+    if world.rank not in lenders:
         return None
-    replicas = replace(team, rank=sorted(lenders).index(team.rank), size=len(lenders), store=team.store_for("replicas"))
-    return replace(context, team=replicas, extra_devices=[devices[rank] for rank in lenders[team.rank]])
+    replicas = replace(world, rank=sorted(lenders).index(world.rank), size=len(lenders), store=world.store_for("replicas"))
+    return replace(context, world=replicas, extra_devices=[devices[rank] for rank in lenders[world.rank]])

@@ -1,7 +1,7 @@
 """The interface of a stage kind.
 
 A kind is a subclass of `Stage`: its fields are the recipe's settings, and `run` does the work. Everything else
-here is asked for `status` too, so a kind imports torch only inside `verify`, `warm_up`, `survey`, `sketch`
+here is asked for `status` too, so a kind imports torch only inside `verify`, `warm_up`, `estimate_on_data`, `estimate_from_config`
 and `run`.
 """
 
@@ -58,7 +58,7 @@ class Input:
     key: Key
     name: str
     accepts: tuple[Product, ...]
-    view: DatasetType | None = None  # how a dataset is read
+    dataset_type: DatasetType | None = None  # how a dataset is read
     with_training_data: bool = False  # also give the stage every dataset on which this model was trained
     passed_on: bool = False  # also give this input to stages that read this stage
     with_settings: bool = False  # also give the stage this stage's settings, files and other outputs
@@ -99,7 +99,7 @@ class Stage(Settings):
     uses_device: ClassVar[bool] = False
     shares_work: ClassVar[bool] = False  # whether `run` can be called by several ranks, with `context.team`
     uses_chat: ClassVar[bool] = True  # whether the recipe's seed and chat format are part of its identity
-    is_rehearsed: ClassVar[bool] = False  # whether `check` may run it in scratch space
+    runs_in_check: ClassVar[bool] = False  # whether `check` may run it in scratch space
     roles: ClassVar["Mapping[str, Role]"] = {}  # by setting, the second models that are not held as a reward model is
     part_class: ClassVar["type[Stage] | None"] = None
 
@@ -183,9 +183,9 @@ class Stage(Settings):
     def warm_up(self) -> None:
         """Import what `run` needs, while another stage may still hold the device."""
 
-    def survey(self, context: Context) -> Estimate:
+    def estimate_on_data(self, context: Context) -> Estimate:
         return Estimate()
 
-    def sketch(self, context: Context) -> Estimate:
+    def estimate_from_config(self, context: Context) -> Estimate:
         """What its settings and its models' configs tell, without rows or a tokenizer."""
         return Estimate()

@@ -18,7 +18,7 @@ from burnish.data.tokenization.chat import Supervise
 from burnish.data.tokenization.dataset import EncodedSplit, encode_split
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import SettingError, suggest
-from burnish.kinds import resources as demands
+from burnish.kinds import resources as resource_checks
 from burnish.kinds.context import Context, Location
 from burnish.kinds.dataset import SMOKE_ROWS, DatasetStage
 from burnish.kinds.registry import kind_names, load_kind
@@ -43,7 +43,7 @@ DEFAULT_LENGTH = 2048
 class TrainingStage(DatasetStage):
     uses_device: ClassVar[bool] = True
     shares_work: ClassVar[bool] = True
-    view: ClassVar[DatasetType]
+    dataset_type: ClassVar[DatasetType]
     starts_from: ClassVar[tuple[Product, ...]] = (Product.model,)
 
     model: str = Field(BASE, min_length=1)
@@ -97,7 +97,7 @@ class TrainingStage(DatasetStage):
 
     def inputs(self) -> list[Input]:
         other = self.validation and self.validation.data
-        held_out = [Input(("validation", "data"), other, (Product.dataset,), self.view)] if other else []
+        held_out = [Input(("validation", "data"), other, (Product.dataset,), self.dataset_type)] if other else []
         return [*super().inputs(), Input(("model",), self.model, self.starts_from), *held_out]
 
     def outputs(self) -> list[str]:
@@ -146,9 +146,9 @@ class TrainingStage(DatasetStage):
         verify(self.trainer_class(), self.batch_size, self.trainer, self.lora)
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
-        demands.check_training(resources, device_type, self.trainer.get("optim"), self.lora is not None)
+        resource_checks.check_training(resources, device_type, self.trainer.get("optim"), self.lora is not None)
         if self.quantize:
-            demands.check_quantising(self.lora or {})
+            resource_checks.check_quantising(self.lora or {})
         remarks = super().check_resources(resources, device_type)
         if (size := resources.context_parallel) > 1:
             remarks.append(f"The engine spreads each pass's tokens over {size} ranks, packed or not.")
@@ -186,7 +186,7 @@ class TrainingStage(DatasetStage):
             is_smoke=context.is_smoke,
             callbacks=[plugins.added("callback")[name] for name in self.callbacks],
             quantize=self.quantize,
-            team=context.team,
+            world=context.world,
             save_dtype=self.save_dtype,
         )
 
@@ -200,7 +200,7 @@ class TrainingStage(DatasetStage):
         """Of a sequence that is yet to be made, for a model that takes `most` tokens."""
         return min(most or DEFAULT_LENGTH, DEFAULT_LENGTH)
 
-    def sketch(self, context: Context) -> Estimate:
+    def estimate_from_config(self, context: Context) -> Estimate:
         from burnish.kinds.workload import with_aux_models
 
         return with_aux_models(Estimate(workload=self.workload(context.model(self.model), None)), self, context)
@@ -228,13 +228,13 @@ class TrainingStage(DatasetStage):
 class OfflineStage(TrainingStage):
     """Trains on answers that the dataset holds."""
 
-    form: ClassVar["TokenFormat"]
+    token_format: ClassVar["TokenFormat"]
 
     max_length: PositiveInt | None = None
     overlong: Literal["drop", "truncate"] = "drop"
 
     def inputs(self) -> list[Input]:
-        return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), self.view)]
+        return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), self.dataset_type)]
 
     def layout(self) -> "tuple[Supervise, Packing | None]":
         return "assistant", None
@@ -257,20 +257,20 @@ class OfflineStage(TrainingStage):
         from burnish.training.train import train
 
         job = self.job(context)
-        encoded, max_length = context.team.in_turn(partial(encode_rows, self, context, job.encoder))
+        encoded, max_length = context.world.main_process_first(partial(encode_rows, self, context, job.encoder))
         if reader := self.on_validation(context):
-            held_out, _ = context.team.in_turn(partial(encode_rows, reader, context, job.encoder, "validation"))
+            held_out, _ = context.world.main_process_first(partial(encode_rows, reader, context, job.encoder, "validation"))
             job = replace(job, held_out=held_out)
         dataset = encoded.dataset()
         first = dataset[0]
-        witness = [token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())]
+        probe_ids = [token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())]
         supervise, packing = self.layout()
         check = None
         if self.trainer_class().model_head == "language":
             cuts = self.overlong == "truncate" or packing == "wrapped"
             expected = first_kept(self.records(context), job.encoder, supervise, max_length, cuts)
             check = partial(check_labels, expected=expected) if expected else None
-        metrics = train(job, self.trainer_class(), dataset, witness, check, **self.trainer_arguments(encoded))
+        metrics = train(job, self.trainer_class(), dataset, probe_ids, check, **self.trainer_arguments(encoded))
         counts = {
             "rows": encoded.rows,
             "tokens": encoded.tokens,
@@ -279,21 +279,21 @@ class OfflineStage(TrainingStage):
         lost = {"rows_dropped": sum(encoded.dropped.values()), "rows_truncated": encoded.truncated}
         return self.result({**counts, **lost, **metrics}, context.out)
 
-    def survey(self, context: Context) -> Estimate:
+    def estimate_on_data(self, context: Context) -> Estimate:
         from burnish.kinds.workload import row_lengths_of, with_aux_models
 
         job = self.job(context)
         if self.data not in context.inputs:
-            return self.sketch(context)
+            return self.estimate_from_config(context)
         self.on_validation(context)
         encoded, _ = encode_rows(self, context, job.encoder)
         lengths, batches = row_lengths_of(encoded), ceil(encoded.rows / self.batch_size)
-        survey = self.estimate(job, encoded.rows, encoded.tokens, lengths.longest, batches, lengths)
-        return with_aux_models(survey, self, context)
+        estimate = self.estimate(job, encoded.rows, encoded.tokens, lengths.longest, batches, lengths)
+        return with_aux_models(estimate, self, context)
 
 
 class PairStage(OfflineStage):
-    view: ClassVar = "pairs"
+    dataset_type: ClassVar = "pairs"
 
     group_by_prompt: bool = False
 
@@ -320,7 +320,7 @@ def encode_rows(stage: "OfflineStage", context: Context, encoder: Encoder, split
         context.path(stage.data),
         split,
         encoder,
-        form=stage.form,
+        token_format=stage.token_format,
         cache=context.cache / "tokens",
         max_length=max_length,
         overlong=stage.overlong,
@@ -363,8 +363,8 @@ def training_result(stage: "TrainingStage", metrics: dict[str, float], out: Path
         f"Trained from {markdown.escape(stage.model)} on {markdown.escape(stage.data)} ({weights}). "
         f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
     )
-    headline = stage.trainer_class().headline
-    summary = f"{metrics['steps']} steps, {headline} {metrics[f'final/{headline}']:.3f}"
+    primary_metric = stage.trainer_class().primary_metric
+    summary = f"{metrics['steps']} steps, {primary_metric} {metrics[f'final/{headline}']:.3f}"
     if stage.validation:
         summary += f"; kept step {metrics['kept_step']}, at {metrics[f'validation/{headline}']:.3f} on validation"
     also = f" Also kept: {', '.join(kept)}." if kept else ""

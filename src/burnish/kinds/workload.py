@@ -92,17 +92,17 @@ def aux_models_of(stage: Stage, context: Context) -> Sequence[AuxModel]:
         )
         for wanted in stage.inputs()
         if wanted.key != ("model",) and wanted.name in context.inputs
-        if not wanted.view and {Product.model, Product.reward_model} & set(wanted.accepts)
+        if not wanted.dataset_type and {Product.model, Product.reward_model} & set(wanted.accepts)
     ]
     return found + ([AuxModel(model_dims_of(context.model(ORIGIN)), "origin")] if ORIGIN in context.inputs else [])
 
 
-def with_memory_estimate(survey: Estimate, work: Workload, hardware: Hardware, resources: Resources) -> Estimate:
-    return replace(survey, memory=memory_for(work, hardware, resources).device, disk=disk_for(work), workload=work)
+def with_memory_estimate(estimate: Estimate, work: Workload, hardware: Hardware, resources: Resources) -> Estimate:
+    return replace(estimate, memory=memory_for(work, hardware, resources).device, disk=disk_for(work), workload=work)
 
 
-def with_aux_models(survey: Estimate, stage: Stage, context: Context) -> Estimate:
-    if survey.workload is None:
-        return survey
-    work = replace(survey.workload, seconds=aux_models_of(stage, context))
-    return with_memory_estimate(survey, work, context.hardware(), context.resources)
+def with_aux_models(estimate: Estimate, stage: Stage, context: Context) -> Estimate:
+    if estimate.workload is None:
+        return estimate
+    work = replace(estimate.workload, aux_models=aux_models_of(stage, context))
+    return with_memory_estimate(estimate, work, context.hardware(), context.resources)

@@ -44,7 +44,7 @@ def dvc_stages(graph: Graph) -> dict[str, dict[str, Any]]:
 def dvc_text(graph: Graph) -> str:
     folder = os.path.relpath(graph.recipe.workspace.root, dvc_path(graph).parent)
     stages = {name: ({} if folder == "." else {"wdir": folder}) | stage for name, stage in dvc_stages(graph).items()}
-    curves = [path for step in graph.steps.values() for path in step.outs if path.endswith("/curves.json")]
+    curves = [path for job in graph.jobs.values() for path in job.outs if path.endswith("/curves.json")]
     plots = [{os.path.normpath(f"{folder}/{path}"): {"x": "step", "y": "loss"}} for path in curves]
     yaml, text = YAML(), StringIO()
     yaml.width = 4096
@@ -54,22 +54,22 @@ def dvc_text(graph: Graph) -> str:
 
 
 def _stages(graph: Graph) -> dict[str, dict[str, Any]]:
-    side_effects = graph.side_effect_steps()
-    return {name: _stage(step, name in side_effects) for name, step in graph.steps.items()}
+    side_effects = graph.side_effect_jobs()
+    return {name: _stage(job, name in side_effects) for name, job in graph.jobs.items()}
 
 
-def _stage(step: Job, has_side_effects: bool) -> dict[str, Any]:
-    metrics = f"{step.spec.folder}/metrics.json"
+def _stage(job: Job, has_side_effects: bool) -> dict[str, Any]:
+    metrics = f"{job.spec.folder}/metrics.json"
     # An output that persists keeps a stage out of DVC's run cache. A receipt must also outlast a failure.
-    kept = Product.release.output if step.stage.product() is Product.release else "manifest.json"
-    persisting = f"{step.spec.folder}/{kept}" if has_side_effects else None
+    kept = Product.release.output if job.stage.product() is Product.release else "manifest.json"
+    persisting = f"{job.spec.folder}/{kept}" if has_side_effects else None
     return {
-        "cmd": shlex.join(["burnish", "stage", step.spec_file]),
-        "deps": [step.spec_file, *step.spec.deps],
-        "outs": [{path: {"persist": True}} if path == persisting else path for path in step.outs if path != metrics],
+        "cmd": shlex.join(["burnish", "stage", job.spec_file]),
+        "deps": [job.spec_file, *job.spec.deps],
+        "outs": [{path: {"persist": True}} if path == persisting else path for path in job.outs if path != metrics],
         "metrics": [metrics],
-        **({"always_changed": True} if step.stage.always_runs() else {}),
-        **({"frozen": True} if step.is_frozen else {}),
+        **({"always_changed": True} if job.stage.always_runs() else {}),
+        **({"frozen": True} if job.is_frozen else {}),
     }
 
 

@@ -40,7 +40,7 @@ class Job:
 
     @property
     def spec_file(self) -> str:
-        return f"{self.spec.plan_folder}/{self.spec.step}.json"
+        return f"{self.spec.plan_folder}/{self.spec.job}.json"
 
     @property
     def outs(self) -> list[str]:
@@ -50,44 +50,44 @@ class Job:
 @dataclass(frozen=True)
 class Graph:
     recipe: Recipe
-    steps: dict[str, Job]  # each after those that it needs
+    jobs: dict[str, Job]  # each after those that it needs
     hub_references: list[HubReference]
 
     def upstream(self, names: Iterable[str]) -> list[str]:
         """These steps and all that they need, in order."""
         wanted = set(names)
-        for name in reversed(self.steps):
+        for name in reversed(self.jobs):
             if name in wanted:
-                wanted.update(self.steps[name].needs)
-        return [name for name in self.steps if name in wanted]
+                wanted.update(self.jobs[name].needs)
+        return [name for name in self.jobs if name in wanted]
 
     def frozen_models(self) -> list[Job]:
         """Return the frozen steps whose models hold the recipe's chat format as it was when they were trained."""
-        frozen = (step for step in self.steps.values() if step.is_frozen and step.stage.uses_chat)
-        return [step for step in frozen if step.stage.product() is Product.model]
+        frozen = (job for job in self.jobs.values() if job.is_frozen and job.stage.uses_chat)
+        return [job for job in frozen if job.stage.product() is Product.model]
 
-    def side_effect_steps(self) -> list[str]:
+    def side_effect_jobs(self) -> list[str]:
         """Return the releases, and the steps after them that run no model. No cache may stand in for those."""
         after: set[str] = set()
-        for name, step in self.steps.items():
-            if step.stage.product() is Product.release or after.intersection(step.needs) or self._reads_receipt(step):
+        for name, job in self.jobs.items():
+            if job.stage.product() is Product.release or after.intersection(job.needs) or self._reads_receipt(job):
                 after.add(name)
         return [
             name
-            for name, step in self.steps.items()
-            if name in after and (step.stage.product() is Product.release or not step.stage.uses_device)
+            for name, job in self.jobs.items()
+            if name in after and (job.stage.product() is Product.release or not job.stage.uses_device)
         ]
 
-    def _reads_receipt(self, step: Job) -> bool:
+    def _reads_receipt(self, job: Job) -> bool:
         """Return whether the step's deps hold a receipt or its folder, as when one recipe deploys another's release."""
         root, receipt = self.recipe.workspace.root, Product.release.output
-        paths = (root / path for path in step.spec.deps)
+        paths = (root / path for path in job.spec.deps)
         return any(
             one.match(f"out/*/*/{receipt}") or (one.match("out/*/*") and (one / receipt).exists()) for one in paths
         )
 
-    def steps_of(self, stage: str) -> list[str]:
-        return [name for name, step in self.steps.items() if step.spec.stage == stage]
+    def jobs_of(self, stage: str) -> list[str]:
+        return [name for name, job in self.jobs.items() if job.spec.stage == stage]
 
 
 def build_graph(recipe: Recipe, pins: Pins) -> Graph:
@@ -116,16 +116,16 @@ class _Builder:
             with self.recipe.placing(name):
                 self.inputs[name] = {wanted.name: self.locate(name, wanted) for wanted in stage.inputs()}
                 stage.check_wiring(self.stages)
-        steps: dict[str, Job] = {}
+        jobs: dict[str, Job] = {}
         for name in self._order():
             with self.recipe.placing(name):
-                steps |= {step.name: step for step in self._steps(name)}
-        return Graph(self.recipe, steps, self.references)
+                jobs |= {job.name: job for job in self._jobs(name)}
+        return Graph(self.recipe, jobs, self.references)
 
     def locate(self, stage: str, wanted: Input) -> Location:
         found = resolve(self.recipe, wanted)
-        if found.stage and wanted.view:
-            check_shapes(wanted.key, found.stage, self.stages[found.stage].shapes() or (), wanted.view)
+        if found.stage and wanted.dataset_type:
+            check_shapes(wanted.key, found.stage, self.stages[found.stage].shapes() or (), wanted.dataset_type)
         is_base = wanted.name == BASE
         key = ("model",) if is_base else ("stages", stage, *wanted.key)
         if found.path and found.path.startswith(f"{past_runs.FOLDER}/"):
@@ -168,27 +168,27 @@ class _Builder:
             self.lineages[stage] = list(dict.fromkeys([*behind, stage]))
         return self.lineages[stage]
 
-    def _steps(self, name: str) -> Iterator[Job]:
+    def _jobs(self, name: str) -> Iterator[Job]:
         stage, folder = self.stages[name], stage_folder(self.recipe, name)
         parts: dict[str, Job] = {}
         for label, part in stage.parts().items():
             slug = re.sub(r"[^\w-]+", "_", label).strip("_")
-            step = self._reading_step(name, f"{name}{PART_SEPARATOR}{slug}", f"{folder}/parts/{slug}", part)
-            for other in (other for other in parts if parts[other].name.lower() == step.name.lower()):
+            job = self._reading_job(name, f"{name}{PART_SEPARATOR}{slug}", f"{folder}/parts/{slug}", part)
+            for other in (other for other in parts if parts[other].name.lower() == job.name.lower()):
                 raise SettingError((), f"has {other} and {label}, whose names are too alike. Rename one.")
-            parts[label] = step
+            parts[label] = job
         yield from parts.values()
         if not parts:
-            yield self._reading_step(name, name, folder, stage)
+            yield self._reading_job(name, name, folder, stage)
             return
-        inputs = {label: Location(stage=step.name, path=step.spec.folder) for label, step in parts.items()}
-        deps = [path for step in parts.values() for path in step.outs if not path.endswith(COMMON_OUTPUTS[1:])]
+        inputs = {label: Location(stage=job.name, path=job.spec.folder) for label, job in parts.items()}
+        deps = [path for job in parts.values() for path in job.outs if not path.endswith(COMMON_OUTPUTS[1:])]
         origins = plugins.origins(self._plugin_uses(name, stage))
         deps += [file for file, version in origins.items() if version is None]
         deps += self._imports(plugins.source_files(self._plugin_uses(name, stage), self.recipe.workspace.root))
-        yield self._step(name, name, folder, stage, inputs=inputs, deps=deps, plugins=origins)
+        yield self._job(name, name, folder, stage, inputs=inputs, deps=deps, plugins=origins)
 
-    def _reading_step(self, name: str, step: str, folder: str, stage: Stage) -> Job:
+    def _reading_job(self, name: str, job: str, folder: str, stage: Stage) -> Job:
         inputs = {wanted.name: self.inputs[name][wanted.name] for wanted in stage.inputs()}
         training_data: dict[str, Location] = {}
         files, stages, outputs = dict(stage.files()), {}, []
@@ -224,9 +224,9 @@ class _Builder:
             self.references.append(HubReference("dataset", dataset.name, ("stages", name, *dataset.key), (name,)))
             commits[dataset.name] = self.pins["dataset"].get(dataset.name)
         deps = list(dict.fromkeys(paths))
-        return self._step(
+        return self._job(
             name,
-            step,
+            job,
             folder,
             stage,
             inputs=inputs,
@@ -258,7 +258,7 @@ class _Builder:
                 data[found.stage] = found
         return data
 
-    def _step(self, name: str, step: str, folder: str, stage: Stage, **reads: object) -> Job:
+    def _job(self, name: str, job: str, folder: str, stage: Stage, **reads: object) -> Job:
         recipe, entry = self.recipe, self.recipe.entries[name]
         shared = {"seed": recipe.seed, "chat": recipe.chat, "trust_remote_code": recipe.trust_remote_code}
         spec = Spec.model_validate(
@@ -266,7 +266,7 @@ class _Builder:
                 "format": 1,
                 "recipe": recipe.name,
                 "stage": name,
-                "step": step,
+                "step": job,
                 "folder": folder,
                 "kind": entry.kind,
                 "revision": entry.stage.revision,

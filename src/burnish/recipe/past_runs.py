@@ -31,34 +31,34 @@ def pin_past(workspace: Workspace, name: str) -> dict[str, Any]:
     stage, models = match["stage"], run.stages("model", "reward_model")
     if stage not in models:
         raise SettingError((), f"is {name}, and run {match['run']} made no model {stage}.{suggest(stage, models)}")
-    step, objects = run.record.steps[stage], {}
-    output = f"checkpoints{match['step']}" if match["step"] else "model" if "model" in step.outs else "adapter"
-    if output.partition("/")[0] not in step.outs:
+    job, objects = run.record.jobs[stage], {}
+    output = f"checkpoints{match['step']}" if match["step"] else "model" if "model" in job.outs else "adapter"
+    if output.partition("/")[0] not in job.outs:
         raise SettingError((), f"is {name}, and in that run {stage} kept no steps.")
 
     def path_of(folder: str, inside: str) -> str:
         name, slash, rest = inside.partition("/")
-        md5 = next(one for one in run.record.steps.values() if one.folder == folder).outs[name]
+        md5 = next(one for one in run.record.jobs.values() if one.folder == folder).outs[name]
         objects[md5] = f"{folder}/{name}"
         return f"{FOLDER}/{md5}{slash}{rest}"
 
     def moved(location: dict[str, Any]) -> dict[str, Any]:
         if "stage" not in location:
             return location
-        folder = next(one.folder for one in run.record.steps.values() if location["path"].startswith(f"{one.folder}/"))
+        folder = next(one.folder for one in run.record.jobs.values() if location["path"].startswith(f"{one.folder}/"))
         own = {"path": path_of(folder, location["path"].removeprefix(f"{folder}/"))}
         return own | ({"base": moved(location["base"])} if "base" in location else {})
 
     spec = run.read(stage, "manifest.json")["spec"]
     # It keeps the chat format with which it was made, if it was made with one.
-    location = {"path": path_of(step.folder, output), "has_own_format": spec["kind"] != "command"}
-    if output == "adapter" or (match["step"] and "adapter" in step.outs):
+    location = {"path": path_of(job.folder, output), "has_own_format": spec["kind"] != "command"}
+    if output == "adapter" or (match["step"] and "adapter" in job.outs):
         location["base"] = moved(spec["inputs"][spec["settings"].get("model", "base")])
-    data = {f"{one}@{match['run']}": path_of(run.record.steps[one].folder, "data") for one in _trained_on(run, stage)}
+    data = {f"{one}@{match['run']}": path_of(run.record.jobs[one].folder, "data") for one in _trained_on(run, stage)}
     for earlier in _pins_behind(run, stage):
         data |= earlier["training_data"]
         objects |= earlier["objects"]
-    return {"product": step.product, "location": location, "training_data": data, "objects": objects}
+    return {"product": job.product, "location": location, "training_data": data, "objects": objects}
 
 
 def pinned_location(pin: dict[str, Any], name: str, accepts: tuple[Product, ...]) -> Location:
@@ -69,9 +69,9 @@ def pinned_location(pin: dict[str, Any], name: str, accepts: tuple[Product, ...]
 
 def _upstream(run: Run, stage: str) -> list[str]:
     """Return the stage and every finished step behind it, each once."""
-    steps, found = run.record.steps, [stage]
+    jobs, found = run.record.jobs, [stage]
     for name in found:
-        found += [one for one in steps[name].after if steps[one].outs and one not in found]
+        found += [one for one in jobs[name].after if jobs[one].outs and one not in found]
     return found
 
 
@@ -85,8 +85,8 @@ def _pins_behind(run: Run, stage: str) -> list[dict[str, Any]]:
 
 
 def _trained_on(run: Run, stage: str) -> list[str]:
-    steps = run.record.steps
-    trained = (steps[name] for name in _upstream(run, stage) if steps[name].product in ("model", "reward_model"))
+    jobs = run.record.jobs
+    trained = (jobs[name] for name in _upstream(run, stage) if jobs[name].product in ("model", "reward_model"))
     return sorted(
-        {one for step in trained for one in step.after if steps[one].outs and steps[one].product == "dataset"}
+        {one for job in trained for one in job.after if jobs[one].outs and jobs[one].product == "dataset"}
     )

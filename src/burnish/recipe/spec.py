@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from burnish.core.settings import Settings
 from burnish.data.tokenization.chat import ChatFormat
@@ -20,10 +20,12 @@ from burnish.user_code.imports import refuse_untracked_imports
 class Spec(Settings):
     """Defaults are left out of its text, so that a new setting does not make old stages stale."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     format: Literal[1]
     recipe: str
     stage: str
-    step: str
+    job: str = Field(alias="step")  # the stored key, which is part of every job's identity
     folder: str
     kind: str
     revision: int
@@ -51,7 +53,7 @@ class Spec(Settings):
 
     @property
     def name(self) -> str:
-        return f"{self.step}~{self.variant}" if self.variant else self.step
+        return f"{self.job}~{self.variant}" if self.variant else self.job
 
     @property
     def plan_folder(self) -> str:
@@ -75,7 +77,7 @@ class Spec(Settings):
         kind = load_kind(self.kind)
         if kind.revision != self.revision:
             raise UserError("Another version of burnish planned this stage. Run `burnish plan`, then try again.")
-        is_part = self.step != self.stage
+        is_part = self.job != self.stage
         return (kind.part_class if is_part and kind.part_class else kind).model_validate(self.settings)
 
 

@@ -30,33 +30,33 @@ def beside(
 ) -> Graph:
     """`current` are the steps of `main` that are up to date. To share another would replace its outputs."""
     placed: dict[str, Job] = {}
-    for name, step in variant.steps.items():
-        is_release = step.stage.product() is Product.release
+    for name, job in variant.jobs.items():
+        is_release = job.stage.product() is Product.release
         # What follows a release acts on the world.
         follows_release = any(
-            need not in placed or placed[need].stage.product() is Product.release for need in step.needs
+            need not in placed or placed[need].stage.product() is Product.release for need in job.needs
         )
         if follows_release or (is_release and not variant.recipe.is_smoke):
             continue
-        spec = step.spec if step.is_frozen else _reading(step, variant, placed)
-        if any(placed[need].spec.is_smoke for need in step.needs):
+        spec = job.spec if job.is_frozen else _reading(job, variant, placed)
+        if any(placed[need].spec.is_smoke for need in job.needs):
             spec = spec.model_copy(update={"is_smoke": True})
-        if name in current and _is_same(replace(step, spec=spec), main.steps[name]):
-            placed[name] = replace(main.steps[name], needs=step.needs)
-        elif step.is_frozen:
+        if name in current and _is_same(replace(job, spec=spec), main.jobs[name]):
+            placed[name] = replace(main.jobs[name], needs=job.needs)
+        elif job.is_frozen:
             raise UserError(
-                f"{step.spec.stage} is frozen, so it cannot run or change. Add --set {step.spec.stage}.frozen=false."
+                f"{job.spec.stage} is frozen, so it cannot run or change. Add --set {job.spec.stage}.frozen=false."
             )
         else:
             prefix = f"out/{spec.recipe}/{FOLDER}/"
             hashes = {path: hash_of(path) for path in spec.deps if not path.startswith(prefix)}
-            tag = digest(spec.data(), [*hashes.values()], step.stage.always_runs() and nonce, spec.is_smoke and nonce)[
+            tag = digest(spec.data(), [*hashes.values()], job.stage.always_runs() and nonce, spec.is_smoke and nonce)[
                 :10
             ]
             spec = spec.model_copy(update={"variant": tag, "folder": f"{prefix}{name}~{tag}"})
-            needs = tuple(placed[need].name for need in step.needs)
-            placed[name] = replace(step, spec=spec, needs=needs, named_by=hashes)
-    return replace(variant, steps={step.name: step for step in placed.values()})
+            needs = tuple(placed[need].name for need in job.needs)
+            placed[name] = replace(job, spec=spec, needs=needs, named_by=hashes)
+    return replace(variant, jobs={job.name: job for job in placed.values()})
 
 
 def _is_same(ours: Job, theirs: Job) -> bool:
@@ -65,10 +65,10 @@ def _is_same(ours: Job, theirs: Job) -> bool:
     return ours.spec.data() == theirs.spec.data()
 
 
-def _reading(step: Job, variant: Graph, placed: dict[str, Job]) -> Spec:
+def _reading(job: Job, variant: Graph, placed: dict[str, Job]) -> Spec:
     """Its spec, with each input where it now is."""
     # A part's folder lies inside its stage's.
-    folders = sorted(((variant.steps[name].spec.folder, one.spec.folder) for name, one in placed.items()), reverse=True)
+    folders = sorted(((variant.jobs[name].spec.folder, one.spec.folder) for name, one in placed.items()), reverse=True)
 
     def path(old: str) -> str:
         return next((new + old.removeprefix(was) for was, new in folders if f"{old}/".startswith(f"{was}/")), old)
@@ -79,6 +79,6 @@ def _reading(step: Job, variant: Graph, placed: dict[str, Job]) -> Spec:
         moved = {"stage": placed[old.stage].name, "path": path(str(old.path))} if old.stage in placed else {}
         return old.model_copy(update={**moved, "base": old.base and location(old.base)})
 
-    spec = step.spec
+    spec = job.spec
     inputs, data = ({name: location(one) for name, one in group.items()} for group in (spec.inputs, spec.training_data))
     return spec.model_copy(update={"inputs": inputs, "training_data": data, "deps": list(map(path, spec.deps))})

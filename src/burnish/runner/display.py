@@ -64,19 +64,19 @@ class Display:
     def say(self, message: str) -> None:
         self.console.print(Text(redact(message)), soft_wrap=True)
 
-    def line(self, step: str, message: str, style: str = "") -> None:
-        self.console.print(Text.assemble((f"{step}: ", "bold"), (redact(message), style)), soft_wrap=True)
+    def line(self, job: str, message: str, style: str = "") -> None:
+        self.console.print(Text.assemble((f"{job}: ", "bold"), (redact(message), style)), soft_wrap=True)
 
-    def note(self, step: str, message: str) -> None:
-        self.line(step, message, "yellow")
+    def note(self, job: str, message: str) -> None:
+        self.line(job, message, "yellow")
 
-    def progress(self, step: str, done: int, total: int, detail: str) -> None:
+    def progress(self, job: str, done: int, total: int, detail: str) -> None:
         now = time.monotonic()
         with self._lock:
-            bar = self._bars.get(step)
+            bar = self._bars.get(job)
             if bar is None or bar.total != total or done < bar.first_done or not done:
-                task = bar.task if bar else self._progress.add_task(step, text="")
-                bar = self._bars[step] = _Bar(total, done, now, now, task)
+                task = bar.task if bar else self._progress.add_task(job, text="")
+                bar = self._bars[job] = _Bar(total, done, now, now, task)
         parts = [f"{done}/{total}", detail]
         if bar.first_done < done < total:
             parts.append(f"{duration((now - bar.started) * (total - done) / (done - bar.first_done))} left")
@@ -84,10 +84,10 @@ class Display:
         self._progress.update(bar.task, completed=done, total=total, text=text)
         if self._progress.disable and now > bar.last_line + _SECONDS_BETWEEN_LINES:
             bar.last_line = now
-            self.line(step, text)
+            self.line(job, text)
 
-    def ended(self, step: str, message: str, style: str) -> None:
+    def ended(self, job: str, message: str, style: str) -> None:
         with self._lock:
-            if bar := self._bars.pop(step, None):
+            if bar := self._bars.pop(job, None):
                 self._progress.remove_task(bar.task)
-        self.line(step, message, style)
+        self.line(job, message, style)

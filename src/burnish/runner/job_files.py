@@ -15,10 +15,10 @@ from burnish.system.storage import is_locked
 class JobFiles:
     workspace: Workspace
     recipe: str
-    step: str
+    job: str
 
     def _under(self, area: str, suffix: str = "") -> Path:
-        return self.workspace.state / area / self.recipe / f"{self.step}{suffix}"
+        return self.workspace.state / area / self.recipe / f"{self.job}{suffix}"
 
     @property
     def log(self) -> Path:

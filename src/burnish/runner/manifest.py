@@ -51,7 +51,7 @@ def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str,
     if product not in (Product.evaluation, Product.release):
         manifest["lineage"] = trace(Path.cwd(), manifest, result.metrics)
     if product in (Product.model, Product.reward_model):
-        card = model_card(f"{spec.recipe}: {spec.step}", manifest["lineage"], result.card)
+        card = model_card(f"{spec.recipe}: {spec.job}", manifest["lineage"], result.card)
     write_text(folder / "README.md", card)
     write_json(folder / "manifest.json", manifest)
 
@@ -65,7 +65,7 @@ def _card(spec: Spec, result: Result, hashes: Mapping[str, str | None]) -> str:
     pinned = [(found.hub, found.commit) for found in spec.inputs.values() if found.hub]
     inputs = [*pinned, *spec.dataset_commits.items(), *hashes.items()]
     blocks = [
-        f"# {markdown.escape(spec.recipe)}: {markdown.escape(spec.step)}",
+        f"# {markdown.escape(spec.recipe)}: {markdown.escape(spec.job)}",
         result.card,
         "## Settings",
         markdown.table(("setting", "value"), settings_of(spec).items()),

@@ -123,10 +123,10 @@ def _untold(workspace: Workspace, run_uid: str) -> Path:
 def pending_verdicts(graph: Graph) -> Iterator[HookEvent]:
     """From the receipts, so that one which a kill kept from the hooks reaches them with the next run."""
     workspace = graph.recipe.workspace
-    for step in (step for step in graph.steps.values() if step.stage.product() is Product.release):
-        if all((workspace.root / path).exists() for path in step.outs):
+    for job in (job for job in graph.jobs.values() if job.stage.product() is Product.release):
+        if all((workspace.root / path).exists() for path in job.outs):
             receipt, manifest = (
-                read_json(workspace.root / step.spec.folder / name)
+                read_json(workspace.root / job.spec.folder / name)
                 for name in (Product.release.output, "manifest.json")
             )
             untold = _untold(workspace, manifest["run_uid"])

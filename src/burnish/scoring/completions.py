@@ -19,7 +19,7 @@ from burnish.scoring.scorer import Score
 from burnish.system.storage import digest
 
 # Scored a chunk at a time, so that a faulty reward shows early.
-ANSWERS_AT_ONCE = 1024
+COMPLETIONS_AT_ONCE = 1024
 
 
 class Prompt(NamedTuple):
@@ -51,7 +51,7 @@ def encode_prompts(
 
 def generate_rollouts(
     prompts: Sequence[Prompt],
-    answers_each: int,
+    completions_each: int,
     sampler: Sampler,
     generation: Generation,
     encoder: Encoder,
@@ -59,10 +59,10 @@ def generate_rollouts(
     kept: Path,
     reporter: Reporter,
     watch: Watch,
-    team: World | None = None,
+    world: World | None = None,
 ) -> Iterator[list[Rollout]]:
     """The answers in order, a chunk of whole prompts at a time. `kept` is for this model and `generation` alone."""
-    asked = [prompt for prompt in prompts for _ in range(answers_each)]
+    asked = [prompt for prompt in prompts for _ in range(completions_each)]
     # Rows with one prompt get different answers, and a row's seed does not depend on the rows around it.
     repeats: Counter[int] = Counter()
     requests = []
@@ -85,25 +85,25 @@ def generate_rollouts(
         sampler([requests[index] for index in wanted], generation, partial(finished, wanted))
         return [answers[index] for index in own]
 
-    ranks, known = team or World(), len(answers)
-    size = max(1, ANSWERS_AT_ONCE // answers_each) * answers_each * ranks.size
+    ranks, known = world or World(), len(answers)
+    size = max(1, COMPLETIONS_AT_ONCE // completions_each) * completions_each * ranks.size
     for start in range(0, len(asked), size):
         chunk = range(start, min(len(asked), start + size))
-        found = ranks.share(chunk, answer, key=lambda index: index // answers_each)
+        found = ranks.share(chunk, answer, key=lambda index: index // completions_each)
         watch.check_inputs()
         yield [Rollout(asked[index].row, encoder.answer(ids), ids) for index, ids in zip(chunk, found, strict=True)]
 
 
-def rollout_row(attempt: Rollout, score: Score) -> dict[str, Any]:
+def rollout_row(rollout: Rollout, score: Score) -> dict[str, Any]:
     """A line of a stage's answers.jsonl."""
     return {
-        "prompt": attempt.row["prompt"],
-        "answer": attempt.text,
-        "tokens": len(attempt.token_ids),
+        "prompt": rollout.row["prompt"],
+        "answer": rollout.text,
+        "tokens": len(rollout.token_ids),
         "reward": score.total,
         "scores": score.parts,
-        "columns": extra_columns(attempt.row),
-        "token_ids": list(attempt.token_ids),
-        **({"turns": list(attempt.turns)} if attempt.turns else {}),
-        **({"tools": attempt.row["tools"]} if "tools" in attempt.row else {}),
+        "columns": extra_columns(rollout.row),
+        "token_ids": list(rollout.token_ids),
+        **({"turns": list(rollout.turns)} if rollout.turns else {}),
+        **({"tools": rollout.row["tools"]} if "tools" in rollout.row else {}),
     }

@@ -63,17 +63,17 @@ class FunctionReward:
         self._parameters = inspect.signature(self.function).parameters
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
 
-    def __call__(self, attempts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
+    def __call__(self, rollouts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
         try:
-            return self._call(attempts, extras)
+            return self._call(rollouts, extras)
         except AnswerTimeout:
-            return [self._alone(attempt, extras) for attempt in attempts]
+            return [self._alone(rollout, extras) for rollout in rollouts]
         except CodeFault as fault:
-            for attempt in attempts:
-                self._alone(attempt, extras)
+            for rollout in rollouts:
+                self._alone(rollout, extras)
             raise UserError(
-                f"The reward {self.reward.name} {fault}, on {len(attempts)} answers together, "
-                f"the first of them to {describe(attempts[0].row)}."
+                f"The reward {self.reward.name} {fault}, on {len(rollouts)} answers together, "
+                f"the first of them to {describe(rollouts[0].row)}."
             ) from fault
 
     def self_test(self, rows: Sequence[Record], tokens: Callable[[str], list[int]], extras: dict[str, Any]) -> None:
@@ -96,26 +96,26 @@ class FunctionReward:
                 "look unlike its solution, give the reward `self_test: false`."
             )
 
-    def _alone(self, attempt: Rollout, extras: dict[str, Any]) -> float | None:
+    def _alone(self, rollout: Rollout, extras: dict[str, Any]) -> float | None:
         try:
-            return self._call([attempt], extras)[0]
+            return self._call([rollout], extras)[0]
         except AnswerTimeout:
             self.timeouts += 1
             return 0.0
         except CodeFault as fault:
             raise UserError(
-                f"The reward {self.reward.name} {fault}, on the answer {attempt.text!r:.120} "
-                f"to {describe(attempt.row)}."
+                f"The reward {self.reward.name} {fault}, on the answer {rollout.text!r:.120} "
+                f"to {describe(rollout.row)}."
             ) from fault
 
-    def _call(self, attempts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
-        arguments: dict[str, Any] = {name: [attempt.row.get(name) for attempt in attempts] for name in self.columns}
+    def _call(self, rollouts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
+        arguments: dict[str, Any] = {name: [rollout.row.get(name) for rollout in rollouts] for name in self.columns}
         arguments |= extras | self.reward.args
-        arguments["prompts"] = [[dict(turn) for turn in attempt.row["prompt"]] for attempt in attempts]
-        arguments["completions"] = [attempt.completion for attempt in attempts]
-        arguments["completion_ids"] = [list(attempt.token_ids) for attempt in attempts]
-        if any(attempt.environment is not None for attempt in attempts):
-            arguments["environments"] = [attempt.environment for attempt in attempts]
+        arguments["prompts"] = [[dict(turn) for turn in rollout.row["prompt"]] for rollout in rollouts]
+        arguments["completions"] = [rollout.completion for rollout in rollouts]
+        arguments["completion_ids"] = [list(rollout.token_ids) for rollout in rollouts]
+        if any(rollout.environment is not None for rollout in rollouts):
+            arguments["environments"] = [rollout.environment for rollout in rollouts]
         for name in _named_parameters(self.function):
             if name not in arguments and self._parameters[name].default is inspect.Parameter.empty:
                 raise UserError(
@@ -124,7 +124,7 @@ class FunctionReward:
                 )
         if not self._takes_any:
             arguments = {name: value for name, value in arguments.items() if name in self._parameters}
-        return _numbers(guarded(lambda: self.function(**arguments), self.timeout, self.reward.file), len(attempts))
+        return _numbers(guarded(lambda: self.function(**arguments), self.timeout, self.reward.file), len(rollouts))
 
 
 def guarded(function: Callable[[], Any], timeout: float, file: str | None) -> Any:

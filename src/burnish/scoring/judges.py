@@ -52,9 +52,9 @@ def wins(duels: Sequence[CompletionPair], judge: Judge, ask: Ask, memo: Memo) ->
     orders = [
         (_question(judge, one, one.ours, one.theirs), _question(judge, one, one.theirs, one.ours)) for one in duels
     ]
-    for attempt in range(judge.retries + 1):
+    for rollout in range(judge.retries + 1):
         unanswered = list(dict.fromkeys(one for both in orders for one in both if digest(one) not in memo.known))
-        for question, reply in zip(unanswered, ask(unanswered, attempt) if unanswered else (), strict=True):
+        for question, reply in zip(unanswered, ask(unanswered, rollout) if unanswered else (), strict=True):
             if (verdict := read_verdict(reply)) is not None:
                 memo.add(digest(question), verdict)
     verdicts = ([memo.known.get(digest(one)) for one in both] for both in orders)

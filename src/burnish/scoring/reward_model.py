@@ -35,9 +35,9 @@ class ModelReward:
         hardware: Hardware,
         shared_prefix: bool,
         reporter: Reporter,
-        team: World | None = None,
+        world: World | None = None,
     ) -> None:
-        self.source, self.batch_tokens, self.team = source, 2 * hardware.batch_tokens, team or World()
+        self.source, self.batch_tokens, self.world = source, 2 * hardware.batch_tokens, world or World()
         self.encoder = load_encoder(source, ChatFormat(system=system))
         self.model = load_model(source, "score", hardware.dtype, hardware.device)
         fit_to_tokenizer(self.model, self.encoder)
@@ -45,11 +45,11 @@ class ModelReward:
         if shared_prefix and (engine := try_attach_engine(self.model, reporter)) and self.scores_steps:
             engine.reads_last_token = False
 
-    def __call__(self, attempts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
+    def __call__(self, rollouts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
         """An answer that the model cannot read whole is left unscored."""
-        encoded = [self._tokens(attempt) for attempt in attempts]
+        encoded = [self._tokens(rollout) for rollout in rollouts]
         distinct = sorted({one for one in encoded if one is not None})
-        scores = dict(zip(distinct, self.team.share(distinct, self._scores), strict=True))
+        scores = dict(zip(distinct, self.world.share(distinct, self._scores), strict=True))
         return [None if one is None else scores[one] for one in encoded]
 
     def _scores(self, distinct: Sequence[TokenizedConversation]) -> list[float]:
@@ -62,13 +62,13 @@ class ModelReward:
             scores += values.tolist()
         return scores
 
-    def _tokens(self, attempt: Rollout) -> TokenizedConversation | None:
-        row, ends = attempt.row, list[int]()
+    def _tokens(self, rollout: Rollout) -> TokenizedConversation | None:
+        row, ends = rollout.row, list[int]()
         try:
             if self.scores_steps:
-                ids, ends = self.encoder.steps(row, [line for line in attempt.text.split("\n") if line.strip()] or [""])
+                ids, ends = self.encoder.steps(row, [line for line in rollout.text.split("\n") if line.strip()] or [""])
             else:
-                ids = self.encoder.conversation(row["prompt"] + attempt.completion, row.get("tools"))
+                ids = self.encoder.conversation(row["prompt"] + rollout.completion, row.get("tools"))
         except Unencodable:
             return None
         return (tuple(ids), tuple(ends)) if len(ids) <= (context_length(self.model.config) or len(ids)) else None

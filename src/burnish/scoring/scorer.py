@@ -18,7 +18,7 @@ from burnish.scoring.settings import Reward
 class RewardFunction(Protocol):
     timeouts: int
 
-    def __call__(self, attempts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]: ...
+    def __call__(self, rollouts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]: ...
 
 
 class Score(NamedTuple):
@@ -36,9 +36,9 @@ class Scorer:
         root: Path,
         timeout: float,
         reward_model: Callable[[str], RewardFunction],
-        team: World | None = None,
+        world: World | None = None,
     ) -> None:
-        self._team = team or World()
+        self._world = world or World()
         self.rewards, self._rows, self._setting = rewards, rows, (root, timeout)
         columns = columns_of(rows)
         for reward in rewards:
@@ -65,22 +65,22 @@ class Scorer:
     def on_rows(self, rows: Sequence[Record]) -> "Scorer":
         """One with counts of its own, and the same reward models in memory."""
         models = {reward.model: judge for reward, judge in zip(self.rewards, self._judges, strict=True)}
-        return Scorer(self.rewards, [*self._rows, *rows], *self._setting, models.__getitem__, self._team)
+        return Scorer(self.rewards, [*self._rows, *rows], *self._setting, models.__getitem__, self._world)
 
     def self_test(self, tokens: Callable[[str], list[int]]) -> None:
         for reward, judge in zip(self.rewards, self._judges, strict=True):
-            if isinstance(judge, FunctionReward) and self._team.is_first:
+            if isinstance(judge, FunctionReward) and self._world.is_main_process:
                 judge.self_test([row for row in self._rows if applies(reward, row)], tokens, self.extras)
         self._logged.clear()
 
-    def __call__(self, attempts: Sequence[Rollout]) -> list[Score]:
-        parts: list[dict[str, float | None]] = [{} for _ in attempts]
+    def __call__(self, rollouts: Sequence[Rollout]) -> list[Score]:
+        parts: list[dict[str, float | None]] = [{} for _ in rollouts]
         for reward, judge in zip(self.rewards, self._judges, strict=True):
-            chosen = [index for index, attempt in enumerate(attempts) if applies(reward, attempt.row)]
+            chosen = [index for index, rollout in enumerate(rollouts) if applies(reward, rollout.row)]
             if chosen:
-                score_all = partial(judge, [attempts[index] for index in chosen], self.extras)
+                score_all = partial(judge, [rollouts[index] for index in chosen], self.extras)
                 # A function may compare the answers or have effects, so it gets them all, once, on any hardware.
-                scores = score_all() if reward.model else self._team.from_first(score_all)
+                scores = score_all() if reward.model else self._world.broadcast(score_all)
                 for index, score in zip(chosen, scores, strict=True):
                     parts[index][reward.metric] = score
                 self._unscored[f"{reward.metric} gave no score"] += scores.count(None)

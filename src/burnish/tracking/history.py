@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from burnish.errors import UserError
 from burnish.metrics.measurement import ANSWERS, SCORES, Measurement, read_measurements
@@ -23,6 +23,8 @@ class JobRecord(BaseModel):
 
 
 class RunRecord(BaseModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     format: Literal[1] = 1
     number: int = 0
     uid: str
@@ -39,7 +41,7 @@ class RunRecord(BaseModel):
     error: str | None = None
     code: dict[str, str] = Field(default_factory=dict)  # the hash of each of the user's files that is kept
     settings: dict[str, Any] = Field(default_factory=dict)  # those that are not defaults, flat
-    steps: dict[str, JobRecord] = Field(default_factory=dict)
+    jobs: dict[str, JobRecord] = Field(default_factory=dict, alias="steps")  # the stored key
 
 
 @dataclass(frozen=True)
@@ -91,17 +93,17 @@ class Run:
 
     def stages(self, *products: str) -> list[str]:
         """Those that have outputs, in order."""
-        steps = self.record.steps.items()
+        jobs = self.record.jobs.items()
         return [
-            name for name, one in steps if name == one.stage and one.outs and one.product in (products or [one.product])
+            name for name, one in jobs if name == one.stage and one.outs and one.product in (products or [one.product])
         ]
 
-    def read(self, step: str, output: str) -> Any:
-        md5 = self.record.steps[step].outs.get(output)
+    def read(self, job: str, output: str) -> Any:
+        md5 = self.record.jobs[job].outs.get(output)
         return None if md5 is None else read_json(self.history.kept(md5))
 
-    def measurements(self, step: str) -> dict[str, Measurement]:
-        outs = self.record.steps[step].outs
+    def measurements(self, job: str) -> dict[str, Measurement]:
+        outs = self.record.jobs[job].outs
         return (
             read_measurements(*(self.history.kept(outs[name]) for name in (SCORES, ANSWERS))) if SCORES in outs else {}
         )
@@ -114,7 +116,7 @@ class Run:
         }
 
 
-def headline(run: Run) -> dict[str, Any]:
+def summarize_run(run: Run) -> dict[str, Any]:
     """Its figures are the candidate's, or else those of the last model evaluated."""
     record = run.record
     receipt: dict[str, Any] = next((run.read(stage, "receipt.json") for stage in run.stages("release")), {})

@@ -19,27 +19,27 @@ Example = Sequence[np.ndarray]
 
 @dataclass
 class MicroBatcher:
-    max_units: int | None  # the recipe's `micro_batch`, which overrides `max_tokens`
+    max_examples: int | None  # the recipe's `micro_batch`, which overrides `max_tokens`
     max_tokens: int
     shares_prefixes: bool = True
 
-    def cut(self, units: Sequence[Example]) -> list[list[int]]:
-        order = [index for index, _ in in_tree_order([unit[0] for unit in units])]
-        if self.max_units is not None:
-            return [order[start : start + self.max_units] for start in range(0, len(order), self.max_units)]
-        return [order[start:stop] for start, stop in pairwise(self._bounds([units[index] for index in order]))]
+    def cut(self, examples: Sequence[Example]) -> list[list[int]]:
+        order = [index for index, _ in in_tree_order([example[0] for example in examples])]
+        if self.max_examples is not None:
+            return [order[start : start + self.max_examples] for start in range(0, len(order), self.max_examples)]
+        return [order[start:stop] for start, stop in pairwise(self._bounds([examples[index] for index in order]))]
 
-    def _bounds(self, units: Sequence[Example]) -> list[int]:
+    def _bounds(self, examples: Sequence[Example]) -> list[int]:
         """Where to cut so that the fewest tokens are computed again, by dynamic programming from the end."""
-        if not units:
+        if not examples:
             return []
-        sequences, sides = [sequence for unit in units for sequence in unit], len(units[0])
+        sequences, sides = [sequence for example in examples for sequence in example], len(examples[0])
         lengths = np.array([len(sequence) for sequence in sequences])
         # What the plain pass needs for the largest unit has to fit anyway, so other units may join it for as much.
         most = max(self.max_tokens, int(lengths.reshape(-1, sides).sum(axis=1).max()))
         overlaps, shared = _Overlaps(sequences), np.zeros_like(lengths)
-        least, stops = np.zeros(len(units) + 1), [0] * len(units)
-        for start in reversed(range(len(units))):
+        least, stops = np.zeros(len(examples) + 1), [0] * len(examples)
+        for start in reversed(range(len(examples))):
             for first in range(start * sides, (start + 1) * sides) if self.shares_prefixes else ():
                 shared[first + 1 :] = np.maximum(shared, overlaps.of(first))[first + 1 :]
             tokens = (lengths - shared)[start * sides :].cumsum()[sides - 1 :: sides]
@@ -48,20 +48,20 @@ class MicroBatcher:
             costs = tokens + most / 16 + tokens**2 / (64 * most) + least[start + 1 :][: len(tokens)]
             least[start], stops[start] = costs.min(), start + 1 + int(costs.argmin())
         bounds = [0]
-        while bounds[-1] < len(units):
+        while bounds[-1] < len(examples):
             bounds.append(stops[bounds[-1]])
         return bounds
 
 
-def partition(units: Sequence[Example], hands: int) -> list[list[int]]:
+def partition(examples: Sequence[Example], hands: int) -> list[list[int]]:
     """Stretches of the tree's order with about as many distinct tokens each. With few units, some are empty."""
-    sequences, sides = [sequence for unit in units for sequence in unit], len(units[0])
-    costs = np.zeros(len(units))
+    sequences, sides = [sequence for example in examples for sequence in example], len(examples[0])
+    costs = np.zeros(len(examples))
     for index, shared in in_tree_order(sequences):
         costs[index // sides] += len(sequences[index]) - shared
-    order = np.array([index for index, _ in in_tree_order([unit[0] for unit in units])])
+    order = np.array([index for index, _ in in_tree_order([example[0] for example in examples])])
     # Every rank computes what all units start with, so that weighs on none of them.
-    costs[order[0]] -= min(shared_length(units[order[0]][0], units[order[-1]][0]), costs[order[0]])
+    costs[order[0]] -= min(shared_length(examples[order[0]][0], examples[order[-1]][0]), costs[order[0]])
     costs = costs[order] + 1
     hand = ((costs.cumsum() - costs / 2) * hands / costs.sum()).astype(int)
     return [order[hand == one].tolist() for one in range(hands)]

@@ -41,7 +41,7 @@ class ModelExporter:
         self.trainer, self.job = trainer, trainer.job
         self.trained = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         # Trainers set the tokenizer's stop token in place of ours.
-        fit_to_tokenizer(trainer.bare_model, self.job.encoder)
+        fit_to_tokenizer(trainer.unwrapped_model, self.job.encoder)
         input_dtype = stored_dtype(self.job.source)
         self.dtype = input_dtype if self.job.save_dtype == "auto" else getattr(torch, self.job.save_dtype)
         self.started_rounded = self.job.hardware.dtype not in (torch.float32, input_dtype)
@@ -79,7 +79,7 @@ class ModelExporter:
             rounded_away = start[name].float() - round_on_load(start[name], self.job.hardware.dtype).float()
             return trained(name) + rounded_away
 
-        save_model(self.trainer.bare_model, self.job.encoder, folder, weights := Weights(exact, self.dtype, start))
+        save_model(self.trainer.unwrapped_model, self.job.encoder, folder, weights := Weights(exact, self.dtype, start))
         return weights
 
     def _finish_lora(self, expected: Expected, model: PeftModel) -> dict[str, float]:
@@ -110,27 +110,27 @@ class ModelExporter:
 
     def _on_first_rank(self, work: Callable[[WeightSource], T]) -> T | None:
         """Run `work` on the first rank. The others hand over their shards of each weight as it asks for them."""
-        team = self.job.team
+        world = self.job.world
         self.trainer.strategy.settle()
-        tensors = self.trainer.bare_model.state_dict()
-        if not team.is_first:
-            while (name := team.from_first(lambda: _NO_MORE_WEIGHTS)) != _NO_MORE_WEIGHTS:
+        tensors = self.trainer.unwrapped_model.state_dict()
+        if not world.is_main_process:
+            while (name := world.broadcast(lambda: _NO_MORE_WEIGHTS)) != _NO_MORE_WEIGHTS:
                 whole(tensors[name])
             return None
 
         @lru_cache(maxsize=1)
         def gather(name: str) -> torch.Tensor:
-            team.from_first(lambda: name)
+            world.broadcast(lambda: name)
             return whole(tensors[name]).cpu()
 
         result = work(gather)
-        team.from_first(lambda: _NO_MORE_WEIGHTS)
+        world.broadcast(lambda: _NO_MORE_WEIGHTS)
         return result
 
     def _adapted_input(self) -> PeftModel | None:
         """Return, for the first rank, the input model as its files hold it with the trained adapter on top."""
         changed = self.trainer.changing_in_model()
-        if not self.job.team.is_first:
+        if not self.job.world.is_main_process:
             return None
         model = with_adapter(self._input, self.trained.active_peft_config)
         targets: dict[str, Any] = dict(model.named_parameters()) | dict(model.named_buffers())
@@ -141,7 +141,7 @@ class ModelExporter:
     @cached_property
     def _input(self) -> PreTrainedModel:
         """Load the stage's input model again, with the settings of the trained one. Its blocks stay in their files."""
-        bare = self.trainer.bare_model
+        bare = self.trainer.unwrapped_model
         model = load_mapped(self.job.source, self.trainer.model_head, torch.float32)
         fit_to_tokenizer(model, self.job.encoder)
         model.config = copy.deepcopy(bare.config)

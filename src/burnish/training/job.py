@@ -39,7 +39,7 @@ class TrainingJob:
     is_smoke: bool = False
     callbacks: Sequence[Callable[[], Any]] = ()  # each makes one of the user's
     quantize: str | None = None
-    team: World = field(default_factory=World)
+    world: World = field(default_factory=World)
     save_dtype: SaveDtype = "auto"
 
     @property

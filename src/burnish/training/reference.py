@@ -30,10 +30,10 @@ class PrecomputedReference(BaseTrainer):
     rows_digest: str
 
     @classmethod
-    def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    def config_overrides(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
         if options.get("sync_ref_model"):
             raise SettingError(("sync_ref_model",), "is not for this kind, whose reference is held fixed.")
-        return super().own_fields(options, batch_size) | {"precompute_ref_log_probs": True}
+        return super().config_overrides(options, batch_size) | {"precompute_ref_log_probs": True}
 
     def reference_settings(self) -> list[Any]:
         """Those on which the log-probabilities depend."""
@@ -53,14 +53,14 @@ class PrecomputedReference(BaseTrainer):
     def _with_reference(self, dataset: Dataset, rows_digest: str) -> Dataset:
         job = self.job
         # The trainer has hashed the input model's weights.
-        key = [self._precompute_model_hash, self.bare_model.config.to_json_string(), rows_digest]
+        key = [self._precompute_model_hash, self.unwrapped_model.config.to_json_string(), rows_digest]
         key += [*self.reference_settings(), self.args.bf16, job.hardware.device.type, job.resources.shared_prefix]
         key += [job.resources.micro_batch, *filter(None, [job.quantize, self.args.tf32])]
         file = job.cache / "reference" / f"{digest(*key)}.json"
-        if (found := job.team.from_first(lambda: read_json(file) if file.exists() else None)) is None:
+        if (found := job.world.broadcast(lambda: read_json(file) if file.exists() else None)) is None:
             with evaluating(self.model):
                 found = self._reference(dataset)
-            job.team.from_first(lambda: write_json(file, found))
+            job.world.broadcast(lambda: write_json(file, found))
         for name, column in zip(self.reference_columns, np.array(found, dtype=np.float32).T, strict=False):
             dataset = dataset.add_column(name, column)
         return dataset
@@ -73,7 +73,7 @@ class PrecomputedReference(BaseTrainer):
         def columns(batch: Batch, part: list[int]) -> torch.Tensor:
             nonlocal done
             found = self.compute_ref_log_probs(self.model, select(batch, part, len(batch["input_ids"]) // self.sides))
-            done = min(len(order), done + len(part) * self.job.team.size // self.passes.ranks_a_part)
+            done = min(len(order), done + len(part) * self.job.world.size // self.micro_batch_scheduler.ranks_a_part)
             self.job.reporter.progress(done, len(order), "reference")
             return torch.stack([column for column in found if column is not None], dim=1)
 
@@ -81,7 +81,7 @@ class PrecomputedReference(BaseTrainer):
         for start in range(0, len(order), _ROWS_AT_ONCE):
             rows = dataset.select(order[start : start + _ROWS_AT_ONCE], keep_in_memory=True)
             batch = self._prepare_inputs(self.data_collator(list(rows)))
-            found.append(self.in_parts(self.units(batch), partial(columns, batch)))
+            found.append(self.in_micro_batches(self.examples(batch), partial(columns, batch)))
         return torch.cat(found)[order.argsort()].tolist()
 
 
@@ -102,7 +102,7 @@ class LiveReference(BaseTrainer):
         if is_synced:
             self.add_callback(SyncRefModelCallback(copied, self.accelerator))
 
-    def companions(self) -> list[Any]:
+    def aux_models(self) -> list[Any]:
         return [] if self.ref_model is None else [self.ref_model]
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:

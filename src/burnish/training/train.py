@@ -40,12 +40,12 @@ def train(
     job: TrainingJob,
     method: type[BaseTrainer],
     dataset: Dataset,
-    witness: Sequence[int],
+    probe_ids: Sequence[int],
     check_batches: Callable[[BaseTrainer], None] | None = None,
     **arguments: Any,
 ) -> dict[str, float]:
     """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
-    metrics = _train_and_save(job, method, dataset, witness[-PROBE_TOKENS:], check_batches, arguments)
+    metrics = _train_and_save(job, method, dataset, probe_ids[-PROBE_TOKENS:], check_batches, arguments)
     # A trainer and its callbacks refer to each other, and hold the model and the optimiser.
     gc.collect()
     return metrics
@@ -61,7 +61,7 @@ def verify(method: type[BaseTrainer], batch_size: int, trainer: dict[str, Any], 
 
 def config_for(method: type[BaseTrainer], options: dict[str, Any], batch_size: int, **ours: Any) -> TrainingArguments:
     with under("trainer"):
-        return build_config(method.config_class, options, **method.own_fields(options, batch_size), **ours)
+        return build_config(method.config_class, options, **method.config_overrides(options, batch_size), **ours)
 
 
 def build_trainer(
@@ -102,7 +102,7 @@ def _train_and_save(
     job: TrainingJob,
     method: type[BaseTrainer],
     dataset: Dataset,
-    witness: Sequence[int],
+    probe_ids: Sequence[int],
     check_batches: Callable[[BaseTrainer], None] | None,
     arguments: dict[str, Any],
 ) -> dict[str, float]:
@@ -117,7 +117,7 @@ def _train_and_save(
             "weights. Name its full-precision original."
         )
     with ExitStack() as whole_run:
-        trainer, before, tied = _ready_trainer(job, method, dataset, witness, arguments, whole_run)
+        trainer, before, tied = _ready_trainer(job, method, dataset, probe_ids, arguments, whole_run)
         if check_batches:
             check_batches(trainer)
         with ExitStack() as undo:
@@ -133,8 +133,8 @@ def _train_and_save(
         for step in keeper.kept_steps():
             results.save_step(step)
         metrics = {"steps": trainer.state.global_step, **_ending(history), **keeper.metrics(), **trainer.finish()}
-        _check_trained(job, before, after := outputs_on(results.trained, witness))
-        expected = Expected(witness, after, tolerance(exact=not job.hardware.bfloat16), tied)
+        _check_trained(job, before, after := outputs_on(results.trained, probe_ids))
+        expected = Expected(probe_ids, after, tolerance(exact=not job.hardware.bfloat16), tied)
         metrics |= results.save_final(expected)
     if metrics.get("rounding_gap", 0) > distance(after, before) and not job.is_smoke:
         job.reporter.note(
@@ -151,7 +151,7 @@ def _ready_trainer(
     job: TrainingJob,
     method: type[BaseTrainer],
     dataset: Dataset,
-    witness: Sequence[int],
+    probe_ids: Sequence[int],
     arguments: dict[str, Any],
     undo: ExitStack,
 ) -> tuple[BaseTrainer, torch.Tensor, bool]:
@@ -168,19 +168,19 @@ def _ready_trainer(
 
     def first_outputs() -> torch.Tensor:
         if job.resources.liger:
-            use_liger(model, witness)
-        return outputs_on(model, witness)
+            use_liger(model, probe_ids)
+        return outputs_on(model, probe_ids)
 
     before = None if job.is_placed_late else first_outputs()
     trainer = build_trainer(job, method, model, dataset, **arguments)
-    strategy.take(trainer.model, trainer.companions())
+    strategy.take(trainer.model, trainer.aux_models())
     trainer.strategy = strategy
     if before is None:
         with nullcontext() if job.lora is None else trainer.model.disable_adapter():
             before = first_outputs()
     if job.lora is not None:
         with under("lora"):
-            lora.check_starts_unchanged(trainer.model, witness, before, tolerance(exact=not job.hardware.bfloat16))
+            lora.check_starts_unchanged(trainer.model, probe_ids, before, tolerance(exact=not job.hardware.bfloat16))
     return trainer, before, tied
 
 
@@ -200,7 +200,7 @@ def _check_trained(job: TrainingJob, before: torch.Tensor, after: torch.Tensor) 
             "and that rewards differ between answers to one prompt."
         )
     last = after.flatten(0, -2)[-1].clone()
-    if not (gap := distance(last, job.team.gather(last)[0])) <= tolerance(exact=not job.hardware.bfloat16):
+    if not (gap := distance(last, job.world.gather(last)[0])) <= tolerance(exact=not job.hardware.bfloat16):
         raise BurnishError(f"The ranks' models have drifted apart, by {gap:.1e} of their outputs, so none was kept.")
 
 
@@ -208,17 +208,17 @@ def _run(trainer: BaseTrainer, job: TrainingJob) -> ValidationCallback:
     checkpoints = CheckpointCallback(trainer)
     trainer.add_callback(checkpoints)
     trainer.add_callback(keeper := ValidationCallback(trainer, checkpoints))
-    trainer.add_callback(ProgressCallback(job.reporter, trainer.headline))
+    trainer.add_callback(ProgressCallback(job.reporter, trainer.primary_metric))
     for make in job.callbacks:
         trainer.add_callback(make())
-    trainer.add_callback(SyncStopCallback(job.team))
+    trainer.add_callback(SyncStopCallback(job.world))
     job.watch.start_working()
     with job.watch.deferring():
         try:
             trainer.train(resume_from_checkpoint=checkpoints.newest())
         except (Interrupted, VllmFailure) as error:
             # Saving takes every rank, and only an interruption reaches them all.
-            if isinstance(error, Interrupted) or job.team.size == 1:
+            if isinstance(error, Interrupted) or job.world.size == 1:
                 checkpoints.save()
             raise
         job.watch.has_read_all = True

@@ -48,13 +48,13 @@ class StrategyTrainer(Trainer):
         """What training changes besides the model, and so a checkpoint must hold."""
         return {}
 
-    def companions(self) -> list[PreTrainedModel]:
+    def aux_models(self) -> list[PreTrainedModel]:
         """The frozen models that the loss reads, which FSDP shards too."""
         return []
 
     def share_random_state(self) -> None:
         """Before anything that the ranks must draw alike."""
-        torch.set_rng_state(self.job.team.from_first(torch.get_rng_state))
+        torch.set_rng_state(self.job.world.broadcast(torch.get_rng_state))
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -67,7 +67,7 @@ class StrategyTrainer(Trainer):
 
     def is_world_process_zero(self) -> bool:
         """By which callbacks know whether to write."""
-        return "job" not in vars(self) or self.job.team.is_first
+        return "job" not in vars(self) or self.job.world.is_main_process
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         self.strategy.settle()
@@ -82,12 +82,12 @@ class StrategyTrainer(Trainer):
 
     def _save(self, output_dir: str, state_dict: Any = None) -> None:
         """Transformers renames some weights when it saves, and then skips them with a warning when it resumes."""
-        state_files.save_weights(self._changing(), Path(output_dir), self.job.team)
+        state_files.save_weights(self._changing(), Path(output_dir), self.job.world)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._save(str(folder := self.job.checkpoints / f"checkpoint-{self.state.global_step}"))
         self.strategy.save_optimizer(self.optimizer, folder)
-        if self.job.team.is_first:
+        if self.job.world.is_main_process:
             torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
             self._save_rng_state(str(folder))
             self.state.save_to_json(folder / TRAINER_STATE_NAME)
@@ -114,13 +114,13 @@ class BaseTrainer(StrategyTrainer):
     config_class: ClassVar[type[TrainingArguments]]
     model_head: ClassVar[ModelHead] = "language"
     sides: ClassVar[int] = 1
-    headline: ClassVar[str] = "loss"  # the figure on the progress bar
+    primary_metric: ClassVar[str] = "loss"  # the figure on the progress bar
 
     engine: SharedPrefix | None
-    splitter: MicroBatcher
+    micro_batcher: MicroBatcher
 
     @classmethod
-    def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    def config_overrides(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
         """The fields of the config that hand TRL our batches and our tokens."""
         return {"per_device_train_batch_size": batch_size, "max_length": None}
 
@@ -128,24 +128,24 @@ class BaseTrainer(StrategyTrainer):
         """What the loss reads from the LM head."""
         return None
 
-    def units(self, batch: Batch) -> list[Example]:
+    def examples(self, batch: Batch) -> list[Example]:
         return examples_of(batch["input_ids"], batch["attention_mask"], self.sides)
 
-    def unit_weights(self, batch: Batch) -> np.ndarray:
+    def example_weights(self, batch: Batch) -> np.ndarray:
         """What the loss is a mean over: by default, every unit alike."""
         return np.ones(len(batch["input_ids"]) // self.sides)
 
-    def units_with_gradient(self, batch: Batch, count: int) -> Sequence[int]:
+    def examples_with_gradient(self, batch: Batch, count: int) -> Sequence[int]:
         return range(count)
 
-    def whole_batch(self, batch: Batch) -> Batch:
+    def prepare_full_batch(self, batch: Batch) -> Batch:
         """Add what the loss needs to know of the whole batch, before it is cut."""
         return batch
 
-    def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
+    def micro_batch_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
         return self.compute_loss(model, part) * share
 
-    def why_whole(self) -> str | None:
+    def full_batch_reason(self) -> str | None:
         """The reason, if the loss is not a mean over units and so cannot be computed in parts."""
         return None
 
@@ -162,13 +162,13 @@ class BaseTrainer(StrategyTrainer):
         """Runs while the model is still the stage's input, also when training will resume."""
         self.job, self.strategy = job, vars(self).get("strategy") or Strategy(job, undo)
         undo.callback(self.strategy.release_buckets)
-        self._neighbours = job.team.in_groups(size) if (size := job.resources.context_parallel) > 1 else None
-        self.engine = self.attach_engine(self.bare_model, undo)
+        self._cp_group = job.world.subgroup(size) if (size := job.resources.context_parallel) > 1 else None
+        self.engine = self.attach_engine(self.unwrapped_model, undo)
         together = job.resources.context_parallel
-        self.splitter = MicroBatcher(job.resources.micro_batch, together * job.hardware.batch_tokens, bool(self.engine))
-        self.passes = MicroBatchScheduler(self.splitter, job.team, together, self.strategy.in_lockstep, job.reporter)
-        if reason := self.why_whole():
-            where = " on every rank" * (job.team.size > together)
+        self.micro_batcher = MicroBatcher(job.resources.micro_batch, together * job.hardware.batch_tokens, bool(self.engine))
+        self.micro_batch_scheduler = MicroBatchScheduler(self.micro_batcher, job.world, together, self.strategy.in_lockstep, job.reporter)
+        if reason := self.full_batch_reason():
+            where = " on every rank" * (job.world.size > together)
             job.reporter.note(f"Each batch runs whole{where}, without micro-batches, since {reason}.")
 
     def prepare_validation(self, held_out: Any) -> None:
@@ -185,18 +185,18 @@ class BaseTrainer(StrategyTrainer):
         with evaluating(self.model), self.accelerator.autocast():
             for start in range(0, len(self.held_out), size):
                 rows = [self.held_out[row] for row in range(start, min(len(self.held_out), start + size))]
-                batch = self.whole_batch(self._prepare_inputs(self.data_collator(rows)))
-                weights = self.unit_weights(batch)
-                loss = partial(self._loss_by_unit, batch, weights)
-                losses = loss(list(range(len(weights)))) if self.why_whole() else self.in_parts(self.units(batch), loss)
+                batch = self.prepare_full_batch(self._prepare_inputs(self.data_collator(rows)))
+                weights = self.example_weights(batch)
+                loss = partial(self._loss_by_example, batch, weights)
+                losses = loss(list(range(len(weights)))) if self.full_batch_reason() else self.in_micro_batches(self.examples(batch), loss)
                 sums.append(losses.sum() * weights.sum())
                 total += weights.sum()
         self._metrics["eval"].clear()
         self._require_finite("validation loss", mean := torch.stack(sums).sum() / total)
         return float(mean)
 
-    def _loss_by_unit(self, batch: Batch, weights: np.ndarray, part: list[int]) -> torch.Tensor:
-        loss = self.part_loss(self.model, select(batch, part, len(weights)), float(weights[part].sum() / weights.sum()))
+    def _loss_by_example(self, batch: Batch, weights: np.ndarray, part: list[int]) -> torch.Tensor:
+        loss = self.micro_batch_loss(self.model, select(batch, part, len(weights)), float(weights[part].sum() / weights.sum()))
         return (loss / len(part)).expand(len(part))
 
     def finish(self) -> dict[str, float]:
@@ -204,15 +204,15 @@ class BaseTrainer(StrategyTrainer):
         return {}
 
     @property
-    def bare_model(self) -> PreTrainedModel:
+    def unwrapped_model(self) -> PreTrainedModel:
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
     def attach_engine(self, model: PreTrainedModel, undo: ExitStack) -> SharedPrefix | None:
         engine = try_attach_engine(model, self.job.reporter) if self.job.resources.shared_prefix else None
         if engine:
             undo.callback(engine.close)
-            engine.neighbours = self._neighbours
-        elif self._neighbours:
+            engine.cp_group = self._cp_group
+        elif self._cp_group:
             raise SettingError(("resources", "context_parallel"), "needs the engine, which cannot run this model.")
         if head := self.head():
             serve_shared(engine, head) if engine else serve_plain(model, undo)
@@ -226,9 +226,9 @@ class BaseTrainer(StrategyTrainer):
             return PromptGroupedSampler(map(tuple, self.train_dataset[PROMPT_KEY]), self.args.seed)
         return super()._get_train_sampler(*arguments)
 
-    def in_parts(self, units: Sequence[Example], compute: Callable[[list[int]], torch.Tensor]) -> torch.Tensor:
+    def in_micro_batches(self, examples: Sequence[Example], compute: Callable[[list[int]], torch.Tensor]) -> torch.Tensor:
         """A pass without gradients, in micro-batches. `compute` gives a row for each unit of its part."""
-        return self.passes.rows(units, compute).to(self.args.device)
+        return self.micro_batch_scheduler.rows(examples, compute).to(self.args.device)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         # Dropout and shuffles then depend on the step alone, and a resumed run repeats an unbroken one.
@@ -236,9 +236,9 @@ class BaseTrainer(StrategyTrainer):
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        batch = self.whole_batch(self._prepare_inputs(inputs))
-        if not self.job.team.is_first:
-            self._seed(self.job.team.rank)
+        batch = self.prepare_full_batch(self._prepare_inputs(inputs))
+        if not self.job.world.is_main_process:
+            self._seed(self.job.world.rank)
         logged = {name: len(values) for name, values in self._metrics["train"].items()}
         while (loss := self._accumulate(model, batch, logged)) is None:
             model.zero_grad()
@@ -265,22 +265,22 @@ class BaseTrainer(StrategyTrainer):
         for weight in set(stepped) - set(model.parameters()):
             weight.grad = None
         self.strategy.start_step(stepped)
-        units, weights = self.units(batch), self.unit_weights(batch)
-        parts, fillers, copies = [list(range(len(units)))], list[MicroBatch](), self.job.team.size
-        if not self.why_whole():
-            parts, fillers = self.passes.own(units, self.units_with_gradient(batch, len(units)))
-            copies = self.passes.ranks_a_part
-        done = StepProgress(zlib.crc32(b"".join(sequence.tobytes() for unit in units for sequence in unit)))
+        examples, weights = self.examples(batch), self.example_weights(batch)
+        parts, fillers, copies = [list(range(len(examples)))], list[MicroBatch](), self.job.world.size
+        if not self.full_batch_reason():
+            parts, fillers = self.micro_batch_scheduler.own(examples, self.examples_with_gradient(batch, len(examples)))
+            copies = self.micro_batch_scheduler.ranks_a_part
+        done = StepProgress(zlib.crc32(b"".join(sequence.tobytes() for example in examples for sequence in example)))
         is_out_of_memory = False
         for index, part in enumerate([*fillers, *parts]):
             is_filler, share = index < len(fillers), float(weights[part].sum() / max(weights.sum(), 1))
             try:
                 with self.compute_loss_context_manager():
-                    loss = self.strategy.run(partial(self.part_loss, model, select(batch, part, len(units)), share))
+                    loss = self.strategy.run(partial(self.micro_batch_loss, model, select(batch, part, len(examples)), share))
                 self.strategy.backward(loss * (0 if is_filler else 1 / copies), index + 1 == len(fillers) + len(parts))
             except (RuntimeError, MemoryError) as error:
-                is_whole = bool(self.why_whole())
-                self.passes.shrink(*((1, error, "a batch that cannot be split") if is_whole else (len(part), error)))
+                is_whole = bool(self.full_batch_reason())
+                self.micro_batch_scheduler.shrink(*((1, error, "a batch that cannot be split") if is_whole else (len(part), error)))
                 is_out_of_memory = True
                 break
             if is_filler:
@@ -289,9 +289,9 @@ class BaseTrainer(StrategyTrainer):
                 done.add(share, loss)
         self.strategy.sum_gradients(stepped)
         # The sum then includes an incomplete gradient, so every rank starts the step again.
-        if any(self.job.team.gather(is_out_of_memory)):
+        if any(self.job.world.gather(is_out_of_memory)):
             return None
-        loss, figures = done.of_all(self._take_figures(logged), self.job.team, copies)
+        loss, figures = done.of_all(self._take_figures(logged), self.job.world, copies)
         for name, values in figures.items():
             self._metrics["train"][name] += values
         return loss.to(self.args.device)
@@ -331,7 +331,7 @@ class CustomTrainer(BaseTrainer):
         self._metrics: dict[str, dict[str, list[float]]] = {"train": defaultdict(list), "eval": defaultdict(list)}
 
     @classmethod
-    def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    def config_overrides(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
         return {"per_device_train_batch_size": batch_size}
 
     @abstractmethod

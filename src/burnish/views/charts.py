@@ -10,11 +10,11 @@ from burnish.tracking.history import JobRecord
 _MOST_POINTS = 200
 
 
-def graph(steps: Mapping[str, JobRecord]) -> dict[str, Any]:
+def graph(jobs: Mapping[str, JobRecord]) -> dict[str, Any]:
     """Stages from left to right. An edge that a longer path implies is left out."""
-    stages = {name: step for name, step in steps.items() if name == step.stage}
+    stages = {name: job for name, job in jobs.items() if name == job.stage}
     after = {
-        name: {steps[other].stage for one in steps.values() if one.stage == name for other in one.after} - {name}
+        name: {jobs[other].stage for one in jobs.values() if one.stage == name for other in one.after} - {name}
         for name in stages
     }
     behind: dict[str, set[str]] = {}
@@ -30,7 +30,7 @@ def graph(steps: Mapping[str, JobRecord]) -> dict[str, Any]:
     return {
         "width": 140 * len(filled) - 20,
         "height": 60 * max(filled.values(), default=0) - 8,
-        "nodes": [(name, step.outcome, *at[name]) for name, step in stages.items()],
+        "nodes": [(name, job.outcome, *at[name]) for name, job in stages.items()],
         "edges": [
             (at[other][0] + 110, at[other][1] + 22, at[name][0], at[name][1] + 22)
             for name in stages

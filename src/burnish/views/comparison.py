@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.metrics.measurement import Measurement
 from burnish.tracking.history import History
-from burnish.views.report import answers_section, results_section
+from burnish.views.report import completions_section, results_section
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def compare(a: Side, b: Side, history: History) -> dict[str, Any]:
         ],
         "differences": {"tables": list(_tables(a, b)), "code": list(_code(a, b, history))},
         "results": [results_section(name, split, both) for name, both in sides.items() for split in splits[name]],
-        "answers": list(filter(None, (answers_section(name, both) for name, both in sides.items()))),
+        "answers": list(filter(None, (completions_section(name, both) for name, both in sides.items()))),
     }
 
 

@@ -27,7 +27,7 @@ def run_report(run: Run) -> str:
         facts=[record.started.replace("T", " "), record.command, commit, record.status],
         error=record.error,
         receipts=receipts,
-        graph=charts.graph(record.steps),
+        graph=charts.graph(record.jobs),
         results=list(_results(run)),
         curves=list(_curves(run)),
         answers=list(_answers(run, receipts)),
@@ -57,7 +57,7 @@ def results_section(title: str, split: str, models: dict[str, Measurement]) -> d
     return {"title": f"{title}: {split}", "charts": drawn, "tables": [table for table in tables if table[1]]}
 
 
-def answers_section(title: str, sides: dict[str, Measurement], metric: str | None = None) -> dict[str, Any] | None:
+def completions_section(title: str, sides: dict[str, Measurement], metric: str | None = None) -> dict[str, Any] | None:
     """Of the first model and the last, on the test split if they have it."""
     names = [name for name, found in sides.items() if found.answers]
     if len(names) < 2:
@@ -98,9 +98,9 @@ def _curves(run: Run) -> Iterator[dict[str, Any]]:
 
 def _answers(run: Run, receipts: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Against the champion where a gate has compared with it."""
-    judged = [answers_section(name, run.measurements(name), receipt["metric"]) for name, receipt in receipts.items()]
+    judged = [completions_section(name, run.measurements(name), receipt["metric"]) for name, receipt in receipts.items()]
     if not any(judged):
-        judged = [answers_section(name, run.measurements(name)) for name in run.stages("evaluation")]
+        judged = [completions_section(name, run.measurements(name)) for name in run.stages("evaluation")]
     return filter(None, judged)
 
 

@@ -32,7 +32,7 @@ class SourceCounts:
     commit: str | None
     shapes: list[str]
     other_columns: list[str]
-    fates: Counter[DropReason]
+    drop_reasons: Counter[DropReason]
     splits: dict[str, int]
 
 
@@ -61,17 +61,17 @@ class PrepareReport:
     warnings: list[str]
 
     @property
-    def fates(self) -> Counter[DropReason]:
-        return sum((source.fates for source in self.sources), Counter())
+    def drop_reasons(self) -> Counter[DropReason]:
+        return sum((source.drop_reasons for source in self.sources), Counter())
 
     @property
     def splits(self) -> dict[str, int]:
         return {split: sum(source.splits[split] for source in self.sources) for split in SPLITS}
 
     def metrics(self) -> dict[str, float]:
-        values: dict[str, float] = {"rows_in": self.fates.total(), "rows_kept": self.fates[DropReason.kept]}
+        values: dict[str, float] = {"rows_in": self.drop_reasons.total(), "rows_kept": self.drop_reasons[DropReason.kept]}
         values |= {f"rows_{split}": count for split, count in self.splits.items()}
-        values |= {f"dropped_{fate.name}": self.fates[fate] for fate in DROPS}
+        values |= {f"dropped_{drop_reason.name}": self.drop_reasons[drop_reason] for drop_reason in DROPS}
         if self.chosen_longer_share is not None:
             values["chosen_longer_share"] = self.chosen_longer_share
         if self.tokens is not None and self.tokens.tokens:
@@ -82,15 +82,15 @@ class PrepareReport:
 
     def summary(self) -> str:
         kept = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
-        dropped = ", ".join(f"{self.fates[fate]:,} {why}" for fate, why in DROPS.items() if self.fates[fate])
-        return f"Of {self.fates.total():,} rows, kept {kept}" + (f"; dropped {dropped}." if dropped else ".")
+        dropped = ", ".join(f"{self.drop_reasons[drop_reason]:,} {why}" for drop_reason, why in DROPS.items() if self.drop_reasons[drop_reason])
+        return f"Of {self.drop_reasons.total():,} rows, kept {kept}" + (f"; dropped {dropped}." if dropped else ".")
 
     def card(self) -> str:
         blocks = [*map(escape, self.warnings), "## Sources", self._sources(), "## Steps", self._steps()]
         if self.rejections:
             blocks += ["## Bad rows", "`rejected.jsonl` lists them all."]
             blocks.append(_table(("rows", "first of them"), self.rejections))
-        if self.fates[DropReason.contaminated]:
+        if self.drop_reasons[DropReason.contaminated]:
             blocks += ["## Overlap", _table(("prompts of", "rows dropped"), self.contaminated.items())]
         if self.chosen_longer_share is not None:
             blocks.append("## Pairs")
@@ -99,7 +99,7 @@ class PrepareReport:
                 "answers differ in length. Far from 50%, a model can learn length in place of quality."
             )
         if self.tokens is not None:
-            blocks += _token_blocks(self.tokens, self.fates[DropReason.kept])
+            blocks += _token_blocks(self.tokens, self.drop_reasons[DropReason.kept])
         return "\n\n".join(blocks) + "\n"
 
     def _sources(self) -> str:
@@ -108,8 +108,8 @@ class PrepareReport:
                 source.name + (f" at {source.commit}" if source.commit else ""),
                 ", ".join(source.shapes),
                 ", ".join(source.other_columns[:_COLUMNS_SHOWN]),
-                source.fates.total(),
-                source.fates.total() - source.fates[DropReason.kept],
+                source.drop_reasons.total(),
+                source.drop_reasons.total() - source.drop_reasons[DropReason.kept],
                 *source.splits.values(),
             )
             for source in self.sources
@@ -117,11 +117,11 @@ class PrepareReport:
         return _table(("source", "holds", "other columns", "rows", "dropped", *SPLITS), rows)
 
     def _steps(self) -> str:
-        left = self.fates.total()
+        left = self.drop_reasons.total()
         rows: list[tuple[str, int | str, int]] = [("read", "", left)]
-        for fate, why in DROPS.items():
-            left -= self.fates[fate]
-            rows.append((why, self.fates[fate], left))
+        for drop_reason, why in DROPS.items():
+            left -= self.drop_reasons[drop_reason]
+            rows.append((why, self.drop_reasons[drop_reason], left))
         return _table(("step", "dropped", "left"), rows)
 
 

@@ -32,32 +32,32 @@ class _Protected:
 
 
 def drop_contaminated(
-    ledger: RowIndex, spool: RecordSpool, curation: PrepareSettings, locate: Locate, rejections: Rejections
+    row_index: RowIndex, spool: RecordSpool, curation: PrepareSettings, locate: Locate, rejections: Rejections
 ) -> dict[str, int]:
     """Returns how many rows each protected set has cost."""
     size = curation.decontaminate.ngram
     dropped: dict[str, int] = {}
 
     def drop(name: str, protected: _Protected, among: Mask) -> None:
-        among = among & ledger.kept
-        found = among & ledger.asks(protected.keys)
+        among = among & row_index.kept
+        found = among & row_index.asks(protected.keys)
         if size is not None and len(protected.ngrams) and among.any():
             search = partial(_share_ngrams, protected.ngrams, size)
             found[among] |= np.concatenate(list(map_on_all_cores(search, spool.batches(among))))
-        ledger.drop(found, DropReason.contaminated)
+        row_index.drop(found, DropReason.contaminated)
         dropped[name] = dropped.get(name, 0) + int(found.sum())
 
     def prompts_in(split: int) -> _Protected:
-        rows = ledger.kept & (ledger["split"] == split)
+        rows = row_index.kept & (row_index["split"] == split)
         if size is not None and split == TEST:
             return _protect(spool.records(rows), size)
-        return _Protected(ledger["prompt_key"][rows], np.empty(0, np.uint64))
+        return _Protected(row_index["prompt_key"][rows], np.empty(0, np.uint64))
 
     for source in curation.decontaminate.sources:
         records = _listed_records(source, locate, rejections, curation.max_rejected)
-        drop(source.name, _protect(records, size), ~ledger["is_benchmark"])
-    drop("the test split", prompts_in(TEST), ledger["split"] != TEST)
-    drop("the validation split", prompts_in(VALIDATION), ledger["split"] == TRAIN)
+        drop(source.name, _protect(records, size), ~row_index["is_benchmark"])
+    drop("the test split", prompts_in(TEST), row_index["split"] != TEST)
+    drop("the validation split", prompts_in(VALIDATION), row_index["split"] == TRAIN)
     return dropped
 
 

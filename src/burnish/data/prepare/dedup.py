@@ -24,16 +24,16 @@ _ROWS_AT_ONCE = 1 << 16
 _SIGNATURE = np.dtype([("row", np.uint16, _ROW_HASHES), ("answers", np.uint16, _ANSWER_HASHES), ("verdict", np.int64)])
 
 
-def drop_exact_duplicates(ledger: RowIndex) -> None:
-    rows = np.flatnonzero(ledger.kept & ~ledger["is_benchmark"])
-    _, first = np.unique(ledger["content_key"][rows], return_index=True)
-    ledger.drop(np.delete(rows, first), DropReason.duplicate)
+def drop_exact_duplicates(row_index: RowIndex) -> None:
+    rows = np.flatnonzero(row_index.kept & ~row_index["is_benchmark"])
+    _, first = np.unique(row_index["content_key"][rows], return_index=True)
+    row_index.drop(np.delete(rows, first), DropReason.duplicate)
 
 
-def drop_near_duplicates(ledger: RowIndex, spool: RecordSpool, similarity: float) -> None:
+def drop_near_duplicates(row_index: RowIndex, spool: RecordSpool, similarity: float) -> None:
     """Benchmark rows come first and all stay, so it is their copies that go."""
-    benchmark = ledger.kept & ledger["is_benchmark"]
-    masks = (benchmark, ledger.kept & ~benchmark)
+    benchmark = row_index.kept & row_index["is_benchmark"]
+    masks = (benchmark, row_index.kept & ~benchmark)
     rows = np.concatenate([np.flatnonzero(mask) for mask in masks])
     signatures, start = np.empty(len(rows), _SIGNATURE), 0
     # Before the workers start, so that they share the import.
@@ -41,7 +41,7 @@ def drop_near_duplicates(ledger: RowIndex, spool: RecordSpool, similarity: float
     for part in map_on_all_cores(_signatures, (batch for mask in masks for batch in spool.batches(mask))):
         signatures[start : start + len(part)] = part
         start += len(part)
-    ledger.drop(rows[_resembles_earlier(signatures, similarity) & ~benchmark[rows]], DropReason.near_duplicate)
+    row_index.drop(rows[_resembles_earlier(signatures, similarity) & ~benchmark[rows]], DropReason.near_duplicate)
 
 
 def _resembles_earlier(signatures: NDArray[np.void], similarity: float) -> NDArray[np.bool_]:

@@ -71,9 +71,9 @@ def ingest(
     rejections.check(start + rejections.count, curation.max_rejected)
     if not facts:
         raise no_rows_error(curation.sources[0])
-    ledger = RowIndex(np.concatenate(facts), np.concatenate(earlier_keys), np.concatenate(earlier_rows))
+    row_index = RowIndex(np.concatenate(facts), np.concatenate(earlier_keys), np.concatenate(earlier_rows))
     for index, source in enumerate(curation.sources):
-        if index not in ledger["source"]:
+        if index not in row_index["source"]:
             if tallies[index].dropped[DropReason.rejected]:
                 raise rejections.error(f"No row of {source.name} can be used. Mend it, or remove the source.")
             if tallies[index].dropped[DropReason.filtered]:
@@ -81,7 +81,7 @@ def ingest(
             # Training rows may be yet to come. Without its held-out rows, a model would be judged on others.
             if source.into not in (None, "train"):
                 raise no_rows_error(source)
-    return ledger, tallies
+    return row_index, tallies
 
 
 def _chunks(curation: PrepareSettings, locate: Locate) -> Iterator[tuple[int, RawChunk]]:
@@ -126,7 +126,7 @@ class _ChunkIngester:
             facts["is_rejected_side_empty"] = (chosen > 0) & (rejected_side == 0)
         if records and self.encoder is not None and self.max_length is not None:
             facts[["longest", "tokens", "supervised"]] = [length_of(each, self.encoder) for each in records]
-            facts["fate"][facts["longest"] > self.max_length] = DropReason.too_long
+            facts["drop_reason"][facts["longest"] > self.max_length] = DropReason.too_long
         filtered = len(chunk.rows) - len(records) - len(rejected)
         columns = {name for record in records for name in extra_columns(record)}
         return _IngestedChunk(source, batch, facts, rejected, filtered, columns)

@@ -8,27 +8,27 @@ from burnish.data.prepare.settings import PrepareSettings
 from burnish.errors import UserError
 
 
-def assign_splits(ledger: RowIndex, curation: PrepareSettings, seed: int) -> None:
+def assign_splits(row_index: RowIndex, curation: PrepareSettings, seed: int) -> None:
     """Test takes the lowest draws and validation the highest, so resizing one leaves the other as it is."""
-    undecided = ledger["split"] == UNDECIDED
-    draws = uniform_by_key(ledger["split_key"][undecided], seed, "split")
-    ledger["split"][undecided] = np.select(
+    undecided = row_index["split"] == UNDECIDED
+    draws = uniform_by_key(row_index["split_key"][undecided], seed, "split")
+    row_index["split"][undecided] = np.select(
         [draws < curation.test, draws >= 1 - curation.validation], [TEST, VALIDATION], TRAIN
     )
 
 
-def apply_limits(ledger: RowIndex, curation: PrepareSettings, seed: int) -> None:
+def apply_limits(row_index: RowIndex, curation: PrepareSettings, seed: int) -> None:
     for index, source in enumerate(curation.sources):
         if source.limit is not None:
-            _keep(source.limit, ledger.kept & (ledger["source"] == index), ledger, seed, DropReason.limit)
+            _keep(source.limit, row_index.kept & (row_index["source"] == index), row_index, seed, DropReason.limit)
 
 
-def apply_weights(ledger: RowIndex, curation: PrepareSettings, seed: int) -> None:
+def apply_weights(row_index: RowIndex, curation: PrepareSettings, seed: int) -> None:
     """The largest train split with these shares that repeats no row."""
-    filled = ((index, source) for index, source in enumerate(curation.sources) if index in ledger["source"])
+    filled = ((index, source) for index, source in enumerate(curation.sources) if index in row_index["source"])
     weights = {index: source.weight for index, source in filled if source.weight}
-    training = ledger.kept & (ledger["split"] == TRAIN)
-    rows = {index: training & (ledger["source"] == index) for index in weights}
+    training = row_index.kept & (row_index["split"] == TRAIN)
+    rows = {index: training & (row_index["source"] == index) for index in weights}
     for index in weights:
         if not rows[index].any():
             raise UserError(
@@ -37,9 +37,9 @@ def apply_weights(ledger: RowIndex, curation: PrepareSettings, seed: int) -> Non
             )
     scale = min((rows[index].sum() / weight for index, weight in weights.items()), default=0)
     for index, weight in weights.items():
-        _keep(max(1, round(scale * weight)), rows[index], ledger, seed, DropReason.weight)
+        _keep(max(1, round(scale * weight)), rows[index], row_index, seed, DropReason.weight)
 
 
-def _keep(count: int, among: Mask, ledger: RowIndex, seed: int, others: DropReason) -> None:
+def _keep(count: int, among: Mask, row_index: RowIndex, seed: int, others: DropReason) -> None:
     rows = np.flatnonzero(among)
-    ledger.drop(rows[seeded_order(ledger["prompt_key"][rows], seed, "mixture")[count:]], others)
+    row_index.drop(rows[seeded_order(row_index["prompt_key"][rows], seed, "mixture")[count:]], others)

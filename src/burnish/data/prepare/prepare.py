@@ -37,37 +37,37 @@ def prepare(
     with TemporaryDirectory(prefix=".spool", dir=out) as scratch, (out / "rejected.jsonl").open("wb") as file:
         spool, rejections = RecordSpool(Path(scratch) / "records.arrow"), Rejections(file)
         reporter.progress(0, _STEPS, "reading")
-        ledger, tallies = ingest(curation, locate, encoder, spool, rejections)
-        assign_splits(ledger, curation, seed)
+        row_index, tallies = ingest(curation, locate, encoder, spool, rejections)
+        assign_splits(row_index, curation, seed)
 
         reporter.progress(1, _STEPS, "removing duplicates")
         if curation.dedup != "none":
-            drop_exact_duplicates(ledger)
+            drop_exact_duplicates(row_index)
         if curation.dedup == "near":
-            drop_near_duplicates(ledger, spool, curation.similarity)
+            drop_near_duplicates(row_index, spool, curation.similarity)
 
         reporter.progress(2, _STEPS, "decontaminating")
-        contaminated = drop_contaminated(ledger, spool, curation, locate, rejections)
-        apply_limits(ledger, curation, seed)
-        apply_weights(ledger, curation, seed)
+        contaminated = drop_contaminated(row_index, spool, curation, locate, rejections)
+        apply_limits(row_index, curation, seed)
+        apply_weights(row_index, curation, seed)
 
         reporter.progress(3, _STEPS, "writing")
-        spool.write_splits(out / "data", ledger)
-        warnings = _warnings(curation, ledger, rejections)
+        spool.write_splits(out / "data", row_index)
+        warnings = _warnings(curation, row_index, rejections)
         tokens = None
-        if encoder is not None and ledger.kept.any():
+        if encoder is not None and row_index.kept.any():
             from burnish.data.prepare.token_counts import count_tokens  # imports Transformers
 
             try:
-                tokens = count_tokens(ledger, spool, encoder, seed, is_measured=bool(curation.max_length))
+                tokens = count_tokens(row_index, spool, encoder, seed, is_measured=bool(curation.max_length))
             except UserError as error:
                 # The data is free of any model, and a later stage may train one that does have a template.
                 warnings.append(f"The card has no token counts. {error}")
 
-    sides = ledger["longer_side"][ledger.kept]
+    sides = row_index["longer_side"][row_index.kept]
     report = PrepareReport(
         sources=[
-            _source_counts(ledger, index, source.name, locate(source)[1], tallies[index])
+            _source_counts(row_index, index, source.name, locate(source)[1], tallies[index])
             for index, source in enumerate(curation.sources)
         ],
         rejections=rejections.commonest(),
@@ -76,7 +76,7 @@ def prepare(
         tokens=tokens,
         warnings=warnings,
     )
-    if not ledger.kept.any():
+    if not row_index.kept.any():
         raise UserError(f"No row is left. {report.summary()} Loosen the setting that drops them.")
     reporter.progress(_STEPS, _STEPS)
     for message in (report.summary(), *warnings):
@@ -84,39 +84,39 @@ def prepare(
     return report
 
 
-def _source_counts(ledger: RowIndex, index: int, name: str, commit: str | None, tally: SourceStats) -> SourceCounts:
-    rows = ledger["source"] == index
-    fates = np.bincount(ledger["fate"][rows], minlength=len(DropReason)).tolist()
-    splits = np.bincount(ledger["split"][rows & ledger.kept], minlength=len(SPLITS)).tolist()
+def _source_counts(row_index: RowIndex, index: int, name: str, commit: str | None, tally: SourceStats) -> SourceCounts:
+    rows = row_index["source"] == index
+    drop_reasons = np.bincount(row_index["drop_reason"][rows], minlength=len(DropReason)).tolist()
+    splits = np.bincount(row_index["split"][rows & row_index.kept], minlength=len(SPLITS)).tolist()
     return SourceCounts(
         name=name,
         commit=commit,
-        shapes=[DESCRIPTIONS[SHAPES[shape]] for shape in np.unique(ledger["shape"][rows])],
+        shapes=[DESCRIPTIONS[SHAPES[shape]] for shape in np.unique(row_index["shape"][rows])],
         other_columns=sorted(tally.other_columns),
-        fates=tally.dropped + Counter(dict(zip(DropReason, fates, strict=True))),
+        drop_reasons=tally.dropped + Counter(dict(zip(DropReason, drop_reasons, strict=True))),
         splits=dict(zip(SPLITS, splits, strict=True)),
     )
 
 
-def _warnings(curation: PrepareSettings, ledger: RowIndex, rejections: Rejections) -> list[str]:
+def _warnings(curation: PrepareSettings, row_index: RowIndex, rejections: Rejections) -> list[str]:
     warnings = [
         f"{source.name} holds no rows, so the dataset is made without it."
         for index, source in enumerate(curation.sources)
-        if index not in ledger["source"]
+        if index not in row_index["source"]
     ]
     if rejections.unprotected:
         warnings.append(
             f"{rejections.unprotected:,} rows of the sources under `decontaminate` cannot be read, so their "
             "prompts are not protected. rejected.jsonl lists them."
         )
-    if empty := ledger["is_rejected_side_empty"][ledger.kept].sum():
+    if empty := row_index["is_rejected_side_empty"][row_index.kept].sum():
         warnings.append(
             f"In {empty:,} pairs the rejected answer is empty, which teaches only not to stop at once. "
             "Check that those answers were not lost."
         )
     if any(source.into is None for source in curation.sources):
         shares = (1 - (curation.validation + curation.test), curation.validation, curation.test)
-        filled = np.unique(ledger["split"][ledger.kept])
+        filled = np.unique(row_index["split"][row_index.kept])
         warnings += [
             f"The {split} split is empty: no row that was drawn for it is left. Raise its share, or add rows."
             for index, split in enumerate(SPLITS)

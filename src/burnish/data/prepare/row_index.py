@@ -37,7 +37,7 @@ class DropReason(IntEnum):
 FACTS = np.dtype(
     [
         ("source", np.int32),
-        ("fate", np.int8),
+        ("drop_reason", np.int8),
         ("shape", np.int8),
         ("split", np.int8),
         # The user put the row into the validation or the test split.
@@ -68,11 +68,11 @@ class RowIndex:
 
     @property
     def kept(self) -> Mask:
-        return self["fate"] == DropReason.kept
+        return self["drop_reason"] == DropReason.kept
 
-    def drop(self, rows: Mask | NDArray[np.intp], fate: DropReason) -> None:
-        fates = self["fate"][rows]
-        self["fate"][rows] = np.where(fates == DropReason.kept, fate, fates)
+    def drop(self, rows: Mask | NDArray[np.intp], drop_reason: DropReason) -> None:
+        drop_reasons = self["drop_reason"][rows]
+        self["drop_reason"][rows] = np.where(drop_reasons == DropReason.kept, drop_reason, drop_reasons)
 
     def asks(self, prompt_keys: NDArray[np.int64]) -> Mask:
         """The rows that have one of these prompts, at their last turn or an earlier one."""
@@ -101,8 +101,8 @@ class RecordSpool:
         for batch in self.batches(wanted):
             yield from from_batch(batch)
 
-    def write_splits(self, folder: Path, ledger: RowIndex) -> None:
-        masks = [ledger.kept & (ledger["split"] == index) for index in range(len(SPLITS))]
+    def write_splits(self, folder: Path, row_index: RowIndex) -> None:
+        masks = [row_index.kept & (row_index["split"] == index) for index in range(len(SPLITS))]
         with ExitStack() as stack:
             files = [_EvenGroups(stack.enter_context(split_writer(folder, split))) for split in SPLITS]
             for rows, batch in self._all_batches():

@@ -40,29 +40,29 @@ _EXAMPLES = 3
 _RUN_CHARACTERS = 600
 
 
-def count_tokens(ledger: RowIndex, spool: RecordSpool, encoder: Encoder, seed: int, *, is_measured: bool) -> TokenCounts:
+def count_tokens(row_index: RowIndex, spool: RecordSpool, encoder: Encoder, seed: int, *, is_measured: bool) -> TokenCounts:
     """`is_measured` says that the ledger has every row's length. Otherwise a sample is measured."""
-    rows = ledger.kept if is_measured else _sample(ledger, ledger.kept, SAMPLE_ROWS, seed)
+    rows = row_index.kept if is_measured else _sample(row_index, row_index.kept, SAMPLE_ROWS, seed)
     if not is_measured:
         lengths = [length_of(record, encoder) for record in spool.records(rows)]
-        ledger.facts[["longest", "tokens", "supervised"]][rows] = lengths
-    rendered = rows & (ledger["tokens"] > 0)
+        row_index.facts[["longest", "tokens", "supervised"]][rows] = lengths
+    rendered = rows & (row_index["tokens"] > 0)
     # Held-out rows stay out of sight.
-    shown = _sample(ledger, rendered & (ledger["split"] == TRAIN), _EXAMPLES, seed)
+    shown = _sample(row_index, rendered & (row_index["split"] == TRAIN), _EXAMPLES, seed)
     examples = [_runs(each, encoder) for record in spool.records(shown) for each in encoder.sequences(record)[-2:]]
     return TokenCounts(
-        lengths=ledger["longest"][rendered],
-        tokens=int(ledger["tokens"][rendered].sum()),
-        supervised=int(ledger["supervised"][rendered].sum()),
+        lengths=row_index["longest"][rendered],
+        tokens=int(row_index["tokens"][rendered].sum()),
+        supervised=int(row_index["supervised"][rendered].sum()),
         refused=int(rows.sum() - rendered.sum()),
         examples=examples,
     )
 
 
-def _sample(ledger: RowIndex, among: Mask, count: int, seed: int) -> Mask:
+def _sample(row_index: RowIndex, among: Mask, count: int, seed: int) -> Mask:
     rows = np.flatnonzero(among)
     sample = np.zeros_like(among)
-    sample[rows[seeded_order(ledger["content_key"][rows], seed, "card")[:count]]] = True
+    sample[rows[seeded_order(row_index["content_key"][rows], seed, "card")[:count]]] = True
     return sample
 
 

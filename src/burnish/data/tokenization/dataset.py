@@ -54,7 +54,7 @@ def encode_split(
     split: str,
     encoder: Encoder,
     *,
-    form: TokenFormat,
+    token_format: TokenFormat,
     cache: Path,
     max_length: int,
     overlong: Overlong = "drop",
@@ -65,13 +65,13 @@ def encode_split(
     seed: int = 0,
     keyed: bool = False,
 ) -> EncodedSplit:
-    if packing is not None and form != "demonstrations":
+    if packing is not None and token_format != "demonstrations":
         raise UserError("Only demonstrations can be packed. Remove `packing` from this stage.")
     stored = count_rows(folder, split)
     with (folder / f"{split}.parquet").open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()
     sample = [limit, skip, seed] if limit is not None or skip else None
-    key = [_REVISION, content, sample, encoder.digest, form, max_length, overlong, supervise, packing]
+    key = [_REVISION, content, sample, encoder.digest, token_format, max_length, overlong, supervise, packing]
     key += ["keyed"] if keyed else []
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
@@ -80,7 +80,7 @@ def encode_split(
     # Stages and ranks that want the same tokens wait for the first, instead of repeating its work.
     with FileLock(entry.with_suffix(".lock")):
         if not ((entry / _COUNTS_FILE).is_file() and (entry / _ROWS_FILE).is_file()):
-            maker = RowEncoder(encoder, form, None if packing == "wrapped" else max_length, overlong, supervise, keyed)
+            maker = RowEncoder(encoder, token_format, None if packing == "wrapped" else max_length, overlong, supervise, keyed)
             records = read_split(folder, split, limit=limit, skip=skip, seed=seed)
             draft = entry.with_suffix(".draft")
             draft.mkdir(exist_ok=True)

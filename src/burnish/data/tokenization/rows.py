@@ -37,7 +37,7 @@ class EncodedChunk(NamedTuple):
 @dataclass(frozen=True)
 class RowEncoder:
     encoder: Encoder
-    form: TokenFormat
+    token_format: TokenFormat
     max_length: int | None
     overlong: Overlong
     supervise: Supervise
@@ -45,7 +45,7 @@ class RowEncoder:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (*COLUMNS[self.form], *([PROMPT_KEY] if self.keyed else []))
+        return (*COLUMNS[self.token_format], *([PROMPT_KEY] if self.keyed else []))
 
     def __call__(self, records: list[Record]) -> EncodedChunk:
         names = self.columns
@@ -72,14 +72,14 @@ class RowEncoder:
 
     def _rows(self, record: Record) -> tuple[list[Row], bool]:
         """The rows of one record, and whether any was cut."""
-        if self.form == "demonstrations":
+        if self.token_format == "demonstrations":
             return self._demonstration(*convert_record(record, "demonstrations"))
-        if self.form == "steps":
+        if self.token_format == "steps":
             return self._steps(*convert_record(record, "steps"))
-        if self.form == "unpaired":
+        if self.token_format == "unpaired":
             return self._unpaired(convert_record(record, "unpaired"))
         (record,) = convert_record(record, "pairs")
-        if self.form == "pairs":
+        if self.token_format == "pairs":
             prompt, *sides = self.encoder.pair(record)
             sides, was_cut = self._fitted_sides(sides, len(prompt))
             return [(prompt, *sides)], was_cut

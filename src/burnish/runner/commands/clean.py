@@ -56,8 +56,8 @@ def _old_tries(workspace: Workspace, keep: int) -> list[Path]:
     """A sweep counts as one."""
     tries = [run.record for run in History(workspace.stores).runs() if run.record.is_try]
     latest = list(dict.fromkeys(record.sweep or record.uid for record in tries))[-keep:]
-    used = {step.folder for record in tries if (record.sweep or record.uid) in latest for step in record.steps.values()}
-    planned = {step.folder for record in tries for step in record.steps.values()}
+    used = {job.folder for record in tries if (record.sweep or record.uid) in latest for job in record.jobs.values()}
+    planned = {job.folder for record in tries for job in record.jobs.values()}
     outputs = [
         one
         for one in workspace.root.glob(f"out/*/{variants.FOLDER}/*")
@@ -84,10 +84,10 @@ def _pinned(workspace: Workspace) -> set[str]:
 
 def _replaced_work(workspace: Workspace) -> Iterator[Path]:
     """A step's newest work is what its next run resumes, unless the step has succeeded since."""
-    by_step: dict[Path, list[WorkFolder]] = defaultdict(list)
+    by_job: dict[Path, list[WorkFolder]] = defaultdict(list)
     for files, work in all_work(workspace):
-        by_step[files.succeeded].append(work)
-    for succeeded, works in by_step.items():
+        by_job[files.succeeded].append(work)
+    for succeeded, works in by_job.items():
         *older, newest = sorted((work.folder for work in works), key=lambda folder: folder.stat().st_mtime)
         yield from older
         if (

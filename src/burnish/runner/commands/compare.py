@@ -39,8 +39,8 @@ def sides_of(
 def _of_run(run: Run) -> Side:
     record = run.record
     files: dict[str, str] = {}
-    for step in (name for name, one in record.steps.items() if one.outs):
-        manifest = run.read(step, "manifest.json")
+    for job in (name for name, one in record.jobs.items() if one.outs):
+        manifest = run.read(job, "manifest.json")
         files |= {path: md5 for path, md5 in manifest["inputs"].items() if not path.startswith("out/")}
         files |= manifest["spec"].get("dataset_commits", {})
         files |= {one["hub"]: one["commit"] for one in manifest["spec"].get("inputs", {}).values() if "hub" in one}

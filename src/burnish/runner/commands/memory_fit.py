@@ -17,8 +17,8 @@ _VLLM_SPLITS = "With the `vllm` extra and `sampler: vllm`, `tensor_parallel` can
 class MemoryFit:
     """`planned` is the memory of the GPUs that stand in for the real devices."""
 
-    def __init__(self, stage: Stage, context: Context, survey: Estimate, planned: int | None) -> None:
-        self.stage, self.context, self.work, self.planned = stage, context, survey.workload, planned
+    def __init__(self, stage: Stage, context: Context, estimate: Estimate, planned: int | None) -> None:
+        self.stage, self.context, self.work, self.planned = stage, context, estimate.workload, planned
         resources = context.resources
         is_here = not planned and not devices.is_on_cluster(resources)
         self.here = devices.find_devices(resources.device) if is_here else []
@@ -29,7 +29,7 @@ class MemoryFit:
         described = Hardware.planned(bfloat16=resources.precision != "float32")
         self.hardware = described if is_described else context.hardware()
         # A plugin's kind may give only a figure.
-        self.memory = Memory(survey.memory or 0, survey.memory or 0)
+        self.memory = Memory(estimate.memory or 0, estimate.memory or 0)
         if self.work:
             # A Ray that is started here has all of its nodes on this machine.
             local = resources.model_copy(update={"devices": resources.ranks, "nodes": 1}) if is_here else resources

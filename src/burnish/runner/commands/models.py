@@ -89,7 +89,7 @@ def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> F
     if past_runs.is_past(model) and int(number) in (history := History(recipe.workspace.stores)).numbers():
         if (
             stage in (run := history.run(int(number))).stages()
-            and pin["objects"].keys() & run.record.steps[stage].outs.values()
+            and pin["objects"].keys() & run.record.jobs[stage].outs.values()
         ):
             card = whole_card(run, stage, root)
     elif model in recipe.entries:

@@ -37,10 +37,10 @@ def restore(
     with exclusive_workspace(workspace, note):
         root, run, objects = workspace.root, History(workspace.stores).run(number), DvcCache(workspace.root)
         # A release is a fact about the registry, which only `promote` and `rollback` change.
-        steps = {
-            name: one for name, one in run.record.steps.items() if one.outs and one.product != Product.release.name
+        jobs = {
+            name: one for name, one in run.record.jobs.items() if one.outs and one.product != Product.release.name
         }
-        _require_outputs(run, steps, objects, remote := Remote(workspace, note))
+        _require_outputs(run, jobs, objects, remote := Remote(workspace, note))
         files = _changed_files(run, root, note)
         readers = other_readers(workspace, files, run.record.file)
         if not reverts_shared:
@@ -65,9 +65,9 @@ def restore(
         write_plan_files(graph, note)
         check_champions(graph, (), remote, note)
         entries = {
-            name: _put_back(graph, graph.steps[name], one, objects)
-            for name, one in steps.items()
-            if name in graph.steps and name not in graph.side_effect_steps()
+            name: _put_back(graph, graph.jobs[name], one, objects)
+            for name, one in jobs.items()
+            if name in graph.jobs and name not in graph.side_effect_jobs()
         }
         YAML().dump({"schema": "2.0", "stages": read_lock(dvc_path(graph)) | entries}, text := StringIO())
         write_text(dvc_path(graph).with_suffix(".lock"), text.getvalue())
@@ -114,8 +114,8 @@ def _overwrite(file: Path, content: bytes, undo: ExitStack) -> None:
         undo.callback(file.unlink)
 
 
-def _require_outputs(run: Run, steps: dict[str, JobRecord], objects: DvcCache, remote: Remote) -> None:
-    outputs = [(md5, f"{step.folder}/{name}") for step in steps.values() for name, md5 in step.outs.items()]
+def _require_outputs(run: Run, jobs: dict[str, JobRecord], objects: DvcCache, remote: Remote) -> None:
+    outputs = [(md5, f"{job.folder}/{name}") for job in jobs.values() for name, md5 in job.outs.items()]
     remote.fetch(md5 for md5, path in outputs if not objects.has(md5, path))
     if gone := [path for md5, path in outputs if not objects.has(md5, path)]:
         raise UserError(
@@ -144,32 +144,32 @@ def _is_uncommitted(root: Path, path: str) -> bool:
 def _edited_outputs(workspace: Workspace, run: Run, objects: DvcCache) -> list[str]:
     """Those that DVC's cache could not give back."""
     lock = read_lock(workspace.dvc_file(workspace.root / run.record.file))
-    outs = [out for name in run.record.steps if name in lock for out in lock[name]["outs"]]
+    outs = [out for name in run.record.jobs if name in lock for out in lock[name]["outs"]]
     found = {out["path"]: md5 for out in outs if (md5 := objects.hash_of(out["path"])) not in (None, out.get("md5"))}
     return [path for path, md5 in found.items() if not objects.is_cached(md5)]
 
 
-def _put_back(graph: Graph, step: Job, record: JobRecord, objects: DvcCache) -> dict[str, Any]:
+def _put_back(graph: Graph, job: Job, record: JobRecord, objects: DvcCache) -> dict[str, Any]:
     """Its entry for dvc.lock. That holds the inputs as they were then, so that DVC sees what has changed since."""
     workspace = graph.recipe.workspace
-    folder, is_moved = workspace.root / step.spec.folder, record.folder != step.spec.folder
+    folder, is_moved = workspace.root / job.spec.folder, record.folder != job.spec.folder
     for name, md5 in record.outs.items():
         if objects.hash_of(folder / name) != md5:
             objects.fetch(md5, f"{record.folder}/{name}", folder / name)
     manifest = read_json(folder / "manifest.json")
     if is_moved:
-        inputs = dict(zip(step.spec.deps, manifest["inputs"].values(), strict=False))
-        manifest |= {"spec": step.spec.data() | {"revision": manifest["spec"]["revision"]}, "inputs": inputs}
+        inputs = dict(zip(job.spec.deps, manifest["inputs"].values(), strict=False))
+        manifest |= {"spec": job.spec.data() | {"revision": manifest["spec"]["revision"]}, "inputs": inputs}
         write_json(folder / "manifest.json", manifest)
-        step.stage.moved(folder, step.spec.inputs)
-    JobFiles(workspace, step.spec.recipe, step.name).unfinished.unlink(missing_ok=True)
+        job.stage.moved(folder, job.spec.inputs)
+    JobFiles(workspace, job.spec.recipe, job.name).unfinished.unlink(missing_ok=True)
     spec = hashlib.md5(Spec.model_validate(manifest["spec"]).text().encode(), usedforsecurity=False).hexdigest()
     hashes = {
-        "deps": {step.spec_file: spec, **manifest["inputs"]},
-        "outs": {path: objects.add(path) for path in step.outs if (workspace.root / path).exists()},
+        "deps": {job.spec_file: spec, **manifest["inputs"]},
+        "outs": {path: objects.add(path) for path in job.outs if (workspace.root / path).exists()},
     }
     listed = {
         part: [{"path": path, "hash": "md5", "md5": md5} for path, md5 in sorted(found.items())]
         for part, found in hashes.items()
     }
-    return {"cmd": dvc_stages(graph)[step.name]["cmd"].replace(r"\${", "${"), **listed}
+    return {"cmd": dvc_stages(graph)[job.name]["cmd"].replace(r"\${", "${"), **listed}

@@ -35,7 +35,7 @@ def rescore(graph: Graph, name: str, args: dict[str, Any], stage: str, reporter:
         raise UserError(f"{stage} has no answers.")
     if "token_ids" not in lines[0]:
         reporter.note("These answers were stored without their tokens, so `completion_ids` has only the right lengths.")
-    attempts = [
+    rollouts = [
         Rollout(
             {"prompt": line["prompt"], **line["columns"], **({"tools": line["tools"]} if "tools" in line else {})},
             line["answer"],
@@ -46,20 +46,20 @@ def rescore(graph: Graph, name: str, args: dict[str, Any], stage: str, reporter:
     ]
     try:
         reward = validated(Reward, {"name": name, "args": args}, "reward")
-        rows, timeout = [one.row for one in attempts], graph.recipe.resources.reward_timeout
+        rows, timeout = [one.row for one in rollouts], graph.recipe.resources.reward_timeout
         scorer = Scorer([reward], rows, graph.recipe.workspace.root, timeout, _no_model)
     except SettingError as error:
         raise UserError(f"The reward {name}{':' * bool(error.key)} {error}") from error
-    scores = [score.total for score in scorer(attempts)]
+    scores = [score.total for score in scorer(rollouts)]
     scorer.report(reporter)
     series: dict[str, Series] = defaultdict(Series)
-    for line, attempt, score in zip(lines, attempts, scores, strict=True):
+    for line, rollout, score in zip(lines, rollouts, scores, strict=True):
         if score is not None:
             group = ", ".join(line[key] for key in ("model", "split") if key in line) or stage
-            series[group].add("", prompt_key(attempt.row), score)
+            series[group].add("", prompt_key(rollout.row), score)
     if not series:
         raise UserError(f"The reward {name} scored none of the {len(lines)} answers.")
-    scored = [(score, attempt) for score, attempt in zip(scores, attempts, strict=True) if score is not None]
+    scored = [(score, rollout) for score, rollout in zip(scores, rollouts, strict=True) if score is not None]
     return Rescored(reward.metric, series, sorted(scored, key=lambda one: one[0]))
 
 
@@ -70,19 +70,19 @@ def _no_model(name: str) -> Any:
 def _stored_answers(graph: Graph, stage: str, note: Callable[[str], None]) -> Path:
     workspace, (name, _, number) = graph.recipe.workspace, stage.partition("@")
     if past_runs.is_past(stage):
-        steps = {
+        jobs = {
             name: one
-            for name, one in History(workspace.stores).run(int(number)).record.steps.items()
+            for name, one in History(workspace.stores).run(int(number)).record.jobs.items()
             if ANSWERS in one.outs
         }
-        if name not in steps:
-            raise UserError(f"In run {number}, {name} stored no answers.{suggest(name, steps)}")
-        md5 = steps[name].outs[ANSWERS]
-        fetch_past_outputs(workspace.root, stage, {md5: f"{steps[name].folder}/{ANSWERS}"}, Remote(workspace, note))
+        if name not in jobs:
+            raise UserError(f"In run {number}, {name} stored no answers.{suggest(name, jobs)}")
+        md5 = jobs[name].outs[ANSWERS]
+        fetch_past_outputs(workspace.root, stage, {md5: f"{jobs[name].folder}/{ANSWERS}"}, Remote(workspace, note))
         return workspace.root / past_runs.FOLDER / md5
     known = [name for name, entry in graph.recipe.entries.items() if ANSWERS in entry.stage.outputs()]
     if stage not in known:
         raise UserError(f"--on {stage}: that is no stage with answers.{suggest(stage, known)}")
-    if not (file := workspace.root / graph.steps[stage].spec.folder / ANSWERS).exists():
+    if not (file := workspace.root / graph.jobs[stage].spec.folder / ANSWERS).exists():
         raise UserError(f"{stage} has no answers yet. `burnish run --stage {stage}` makes them.")
     return file

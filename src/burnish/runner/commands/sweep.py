@@ -84,16 +84,16 @@ def _scored(trials: list[Trial], asked: str | None) -> list[tuple[Trial, str, Se
         assert trial.graph is not None and trial.run is not None
         name, metric = _ranked_by(trial.graph, asked)
         found = {model: one.scores.get(_SPLIT, {}).get(metric) for model, one in trial.run.measurements(name).items()}
-        parts = next(step for step in trial.graph.steps.values() if step.spec.step == name).spec.inputs
+        parts = next(job for job in trial.graph.jobs.values() if job.spec.job == name).spec.inputs
         measured.append((trial, {model: (series, parts[model].stage) for model, series in found.items() if series}))
     shared = (
-        set.intersection(*({step for _, step in models.values()} for _, models in measured))
+        set.intersection(*({job for _, job in models.values()} for _, models in measured))
         if len(measured) > 1
         else set()
     )
     scored = []
     for trial, models in (one for one in measured if one[1]):
-        own = {model: series for model, (series, step) in models.items() if step not in shared}
+        own = {model: series for model, (series, job) in models.items() if job not in shared}
         own = own or {model: series for model, (series, _) in models.items()}
         best = max(reversed(own), key=lambda model: own[model].figure()["mean"] * (-1 if own[model].is_cost else 1))
         scored.append((trial, best, own[best]))

@@ -52,7 +52,7 @@ def old_results(workspace: Workspace, keep: int, pinned: set[str], note: Callabl
 
 def _made_here(workspace: Workspace) -> set[str]:
     """Return the hashes of all outputs in the history, and in the notes that each step makes as it ends."""
-    outs = [step.outs for run in History(workspace.stores).runs() for step in run.record.steps.values()]
+    outs = [job.outs for run in History(workspace.stores).runs() for job in run.record.jobs.values()]
     outs += [read_json(file)["outs"] for file in (workspace.stores / "results").glob("*.json")]
     return {md5 for one in outs for md5 in one.values()}
 

@@ -66,13 +66,13 @@ def write_dvc_file(graph: Graph) -> None:
 def check_frozen_formats(graph: Graph) -> None:
     """Refuse a new chat format while a model is frozen. It would be measured in one and released with the other."""
     root, templates = graph.recipe.workspace.root, template_deps(graph.recipe)
-    for step in graph.frozen_models():
-        if not (file := root / step.spec.folder / "manifest.json").exists():
+    for job in graph.frozen_models():
+        if not (file := root / job.spec.folder / "manifest.json").exists():
             continue
         manifest = read_json(file)
         is_edited = any(manifest["inputs"].get(path) != Hasher(root)(path) for path in templates)
-        if is_edited or manifest["spec"].get("chat") != step.spec.data().get("chat"):
-            with graph.recipe.placing(step.spec.stage):
+        if is_edited or manifest["spec"].get("chat") != job.spec.data().get("chat"):
+            with graph.recipe.placing(job.spec.stage):
                 raise SettingError(
                     ("frozen",),
                     "holds a model that was trained with another `system`, `chat_template` or `template_args`. "
@@ -83,37 +83,37 @@ def check_frozen_formats(graph: Graph) -> None:
 def write_specs(graph: Graph) -> None:
     root = graph.recipe.workspace.root
     folder = root / "out" / graph.recipe.name / PLAN
-    for step in graph.steps.values():
-        write_text(root / step.spec_file, step.spec.text())
+    for job in graph.jobs.values():
+        write_text(root / job.spec_file, job.spec.text())
     resources = {name: entry.resources.model_dump(exclude_unset=True) for name, entry in graph.recipe.entries.items()}
     circumstances: dict[str, object] = {"recipe": graph.recipe.document.name, "resources": resources}
-    if side_effects := graph.side_effect_steps():
+    if side_effects := graph.side_effect_jobs():
         circumstances["side_effects"] = side_effects
     write_json(folder / _CIRCUMSTANCES, circumstances)
     for file in set(folder.iterdir()) - {
         folder / _CIRCUMSTANCES,
-        *(root / step.spec_file for step in graph.steps.values()),
+        *(root / job.spec_file for job in graph.jobs.values()),
     }:
         file.unlink()
 
 
-def write_variant_spec(graph: Graph, step: Job, command: str) -> None:
-    root, resources = graph.recipe.workspace.root, {step.spec.stage: step.resources.model_dump(exclude_unset=True)}
-    write_text(root / step.spec_file, step.spec.text())
+def write_variant_spec(graph: Graph, job: Job, command: str) -> None:
+    root, resources = graph.recipe.workspace.root, {job.spec.stage: job.resources.model_dump(exclude_unset=True)}
+    write_text(root / job.spec_file, job.spec.text())
     circumstances: dict[str, object] = {
         "recipe": graph.recipe.document.name,
         "resources": resources,
         "command": command,
     }
-    circumstances["named_by"] = step.named_by
-    write_json(root / step.spec.plan_folder / _CIRCUMSTANCES, circumstances)
+    circumstances["named_by"] = job.named_by
+    write_json(root / job.spec.plan_folder / _CIRCUMSTANCES, circumstances)
 
 
 def drop_undeclared_outputs(graph: Graph) -> None:
     """Such as the adapter of a stage that no longer uses LoRA. DVC would leave it beside the new model."""
     root = graph.recipe.workspace.root
-    declared = {path for step in graph.steps.values() for path in step.outs}
-    folders = tuple(f"{step.spec.folder}/" for step in graph.steps.values() if not step.is_frozen)
+    declared = {path for job in graph.jobs.values() for path in job.outs}
+    folders = tuple(f"{job.spec.folder}/" for job in graph.jobs.values() if not job.is_frozen)
     for entry in read_lock(dvc_path(graph)).values():
         for path in {out["path"] for out in entry["outs"]} - declared:
             if path.startswith(folders) and ".." not in Path(path).parts:
@@ -127,7 +127,7 @@ def read_job_resources(workspace: Workspace, spec: Spec) -> tuple[str, Resources
 
 
 def has_side_effects(workspace: Workspace, spec: Spec) -> bool:
-    return spec.step in read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES).get("side_effects", ())
+    return spec.job in read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES).get("side_effects", ())
 
 
 def require_as_planned(workspace: Workspace, spec: Spec, hashes: Mapping[Path, str | None]) -> None:

@@ -35,7 +35,7 @@ def _read_by(workspace: Workspace, file: Path, paths: Collection[str]) -> list[s
         return _read_by_broken(workspace, file, paths)
     recipe = graph.recipe
     read = [str(lock_file(recipe)), *(document.name for document in recipe.document.chain()), *recipe.plugins]
-    read += [path for step in graph.steps.values() for path in step.spec.deps]
+    read += [path for job in graph.jobs.values() for path in job.spec.deps]
     places = {os.path.realpath(workspace.root / one) for one in read}
     return [path for path in paths if any(map((workspace.root / path).resolve().is_relative_to, places))]
 

@@ -70,17 +70,17 @@ def set_aside_damaged_lock(graph: Graph, note: Callable[[str], None]) -> None:
         note(f"dvc.lock was damaged, and is now {workspace.relative(aside)}. Results come back from DVC's run cache.")
 
 
-def restore_outputs(graph: Graph, steps: Iterable[Job], note: Callable[[str], None]) -> None:
+def restore_outputs(graph: Graph, jobs: Iterable[Job], note: Callable[[str], None]) -> None:
     """DVC deletes a stage's outputs before it runs the stage. Bring back those of the last good run."""
     freshness, workspace = Freshness(graph), graph.recipe.workspace
     drop_torn_files(workspace.root)
     if _reports_damage(workspace, note):
         return
-    marks = {step.name: JobFiles(workspace, graph.recipe.name, step.name).unfinished for step in steps}
+    marks = {job.name: JobFiles(workspace, graph.recipe.name, job.name).unfinished for job in jobs}
     lost = [
         name
         for name, mark in marks.items()
-        if name in freshness.lock and (mark.exists() or freshness.missing_outputs(graph.steps[name]))
+        if name in freshness.lock and (mark.exists() or freshness.missing_outputs(graph.jobs[name]))
     ]
 
     def check_out(*names: str) -> bool:
@@ -123,7 +123,7 @@ def recover_if_idle(graph: Graph, note: Callable[[str], None]) -> None:
     if _reports_damage(workspace, note):
         return
     hit = [
-        step for step in graph.steps.values() if JobFiles(workspace, graph.recipe.name, step.name).unfinished.exists()
+        job for job in graph.jobs.values() if JobFiles(workspace, graph.recipe.name, job.name).unfinished.exists()
     ]
     if hit and dvc_path(graph).exists():
         with unless_busy(workspace) as is_idle:

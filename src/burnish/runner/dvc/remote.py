@@ -49,7 +49,7 @@ class Remote:
                     if wanted := [one for one in _with_files(repo, hashes) if not _path(repo, one).exists()]:
                         repo.cloud.pull(_infos(wanted))
 
-    def fetch_result(self, dvc_file: Path, step: str) -> None:
+    def fetch_result(self, dvc_file: Path, job: str) -> None:
         """If any clone has run this step on these very inputs, DVC's run cache will then have the result."""
         from dvc.stage.cache import RunCacheNotSupported, _can_hash
 
@@ -59,7 +59,7 @@ class Remote:
                 if not self._has_runs:
                     repo.stage_cache.transfer(_runs_store(repo), repo.cache.legacy, force=False)
                     self._has_runs = True
-                stage = repo.stage.load_one(str(dvc_file), step)
+                stage = repo.stage.load_one(str(dvc_file), job)
                 stage.save_deps(allow_missing=True)
                 found = repo.stage_cache._load(stage) if _can_hash(stage) else None
         self.fetch(out["md5"] for out in (found or {}).get("outs", ()))

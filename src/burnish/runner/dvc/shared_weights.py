@@ -187,8 +187,8 @@ def _outputs(root: Path) -> list[Path]:
 def _recorded_outputs(root: Path) -> Iterator[Path]:
     for lock in lock_files(root):
         with suppress(DamagedLock):  # the recipe's next run makes it again
-            steps = [entry for entry in read_lock(lock).values() if str(entry.get("cmd")).startswith("burnish stage")]
-            yield from (root / out["path"] for step in steps for out in step["outs"])
+            jobs = [entry for entry in read_lock(lock).values() if str(entry.get("cmd")).startswith("burnish stage")]
+            yield from (root / out["path"] for job in jobs for out in job["outs"])
 
 
 def _weights_in(path: Path) -> list[Path]:

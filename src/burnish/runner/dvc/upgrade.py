@@ -20,16 +20,16 @@ from burnish.runner.manifest import TRACKS_ALL_READS
 from burnish.system.storage import read_json, write_json, write_text
 
 
-def newly_tracked(graph: Graph, step: Job, entry: dict[str, Any]) -> list[str]:
+def newly_tracked(graph: Graph, job: Job, entry: dict[str, Any]) -> list[str]:
     """Return the deps that the step's entry in dvc.lock lacks, if nothing else differs and none has changed."""
     root = graph.recipe.workspace.root
     recorded = {item["path"]: item.get("md5") for item in (*entry.get("deps", ()), *entry["outs"])}
-    added = [path for path in step.spec.deps if path not in recorded]
-    file = root / (name := f"{step.spec.folder}/manifest.json")
+    added = [path for path in job.spec.deps if path not in recorded]
+    file = root / (name := f"{job.spec.folder}/manifest.json")
     # `prepare` used to skip linked folders. It is cheap, and if its rows come out the same, nothing else runs.
-    if not added or step.stage.is_rehearsed or not file.exists() or _md5(file.read_bytes()) != recorded.get(name):
+    if not added or job.stage.runs_in_check or not file.exists() or _md5(file.read_bytes()) != recorded.get(name):
         return []
-    manifest, spec = read_json(file), step.spec.data()
+    manifest, spec = read_json(file), job.spec.data()
     old_deps = manifest["spec"].get("deps", [])
     is_same = {**manifest["spec"], "deps": sorted(old_deps + added)} == {**spec, "deps": sorted(spec["deps"])}
     if manifest.get(TRACKS_ALL_READS) or not is_same:
@@ -48,16 +48,16 @@ def newly_tracked(graph: Graph, step: Job, entry: dict[str, Any]) -> list[str]:
 def record_newly_tracked(graph: Graph) -> None:
     """Add those deps to the manifests and to dvc.lock, as if the steps had always had them."""
     root, lock = graph.recipe.workspace.root, read_lock(dvc_path(graph))
-    objects, steps = DvcCache(root), (step for step in graph.steps.values() if step.name in lock and not step.is_frozen)
-    for step in steps:
-        if not (added := newly_tracked(graph, step, entry := lock[step.name])):
+    objects, jobs = DvcCache(root), (job for job in graph.jobs.values() if job.name in lock and not job.is_frozen)
+    for job in jobs:
+        if not (added := newly_tracked(graph, job, entry := lock[job.name])):
             continue
         hashes = {item["path"]: item.get("md5") for item in entry["deps"]}
         hashes |= {path: objects.hash_of(path) for path in added}
-        hashes[step.spec_file] = _md5(step.spec.text().encode())
-        manifest = read_json(root / (name := f"{step.spec.folder}/manifest.json"))
-        inputs = {path: hashes[path] for path in step.spec.deps}
-        write_json(root / name, manifest | {"spec": step.spec.data(), "inputs": inputs, TRACKS_ALL_READS: True})
+        hashes[job.spec_file] = _md5(job.spec.text().encode())
+        manifest = read_json(root / (name := f"{job.spec.folder}/manifest.json"))
+        inputs = {path: hashes[path] for path in job.spec.deps}
+        write_json(root / name, manifest | {"spec": job.spec.data(), "inputs": inputs, TRACKS_ALL_READS: True})
         entry["deps"] = [_item(path, md5) for path, md5 in sorted(hashes.items())]
         entry["outs"] = [_item(name, objects.add(name)) if out["path"] == name else out for out in entry["outs"]]
         YAML().dump({"schema": "2.0", "stages": lock}, text := StringIO())

@@ -40,17 +40,17 @@ from burnish.tracking.registry import MlflowRegistry
 
 @dataclass(frozen=True)
 class JobReporter:
-    step: str
+    job: str
     listener: Listener
     journal: Journal | None = None
 
     def note(self, message: str) -> None:
         if self.journal:
             print(message)  # a running stage's output is its log
-        self.listener.note(self.step, message)
+        self.listener.note(self.job, message)
 
     def progress(self, done: int, total: int, detail: str = "") -> None:
-        self.listener.progress(self.step, done, total, detail)
+        self.listener.progress(self.job, done, total, detail)
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:
         if self.journal:
@@ -77,8 +77,8 @@ def context_for(workspace: Workspace, spec: Spec, resources: Resources, **rest: 
 
 def check_datasets(stage: Stage, context: Context) -> None:
     for wanted in stage.inputs():
-        if wanted.view and wanted.name in context.inputs and not stage.parts():
-            check_dataset(wanted.key, wanted.name, context.path(wanted.name), wanted.view)
+        if wanted.dataset_type and wanted.name in context.inputs and not stage.parts():
+            check_dataset(wanted.key, wanted.name, context.path(wanted.name), wanted.dataset_type)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def run_stage(workspace: Workspace, spec_file: Path) -> int:
     files = JobFiles(workspace, spec.recipe, spec.name)
     with try_lock(files.lock) as is_ours:
         if not is_ours:
-            raise BurnishError(f"{spec.step} is running already. Wait for it, then run again.")
+            raise BurnishError(f"{spec.job} is running already. Wait for it, then run again.")
         with lifecycle.logging_to(files.log) as stdout:
             if PARENT_RUN in os.environ:
                 return _under_flow(files, spec, spec_file, stdout)
@@ -73,16 +73,16 @@ def _under_plain_dvc(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[st
             stack.enter_context(display.live())
             summary, watch = _execute(files, spec, spec_file, display, uid)
             if graph and run:
-                earlier = {name: "ran" for name, step in run.record.steps.items() if step.outcome == "ran"}
-                record_run_outputs(run, graph, earlier | {spec.step: "ran"})
+                earlier = {name: "ran" for name, job in run.record.jobs.items() if job.outcome == "ran"}
+                record_run_outputs(run, graph, earlier | {spec.job: "ran"})
                 publish(run, graph, journal)
         # Waiting for MLflow can take a while, and DVC has yet to hash the inputs.
         watch.check_inputs()
         files.mark_succeeded()
     except BurnishError as error:
-        display.ended(spec.step, str(error), "red")
+        display.ended(spec.job, str(error), "red")
         return error.exit_status
-    display.ended(spec.step, f"done in {duration(time.monotonic() - started)}. {summary}".strip(), "green")
+    display.ended(spec.job, f"done in {duration(time.monotonic() - started)}. {summary}".strip(), "green")
     return 0
 
 
@@ -91,7 +91,7 @@ def _pipeline_of(workspace: Workspace, spec: Spec, uid: str, display: Display) -
     try:
         graph = read_graph(workspace, workspace.root / read_job_resources(workspace, spec)[0])
     except (UserError, OSError) as error:
-        display.note(spec.step, f"This run gets no report, since its recipe cannot be read now: {error}")
+        display.note(spec.job, f"This run gets no report, since its recipe cannot be read now: {error}")
         return None, None
     history = History(workspace.stores)
     for run in map(history.run, history.numbers()[-10:]):

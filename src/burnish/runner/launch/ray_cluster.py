@@ -193,11 +193,11 @@ class _Task:
         address = None if rank else undo.enter_context(_serving_store(host))
         ray.get(self.relay.arrive.remote(rank, node))
         meeting = Rendezvous(address=broadcast_from_rank_zero(address))
-        order = replace(self.order, rank=rank, meeting=meeting, leads_node=rank == 0)
+        order = replace(self.order, rank=rank, meeting=meeting, is_local_main_process=rank == 0)
         nodes = ray.get(self.relay.start.remote(rank))
         is_blind = not (self.mirror.has_inputs() if self.mirror else (order.context.scratch / self.token).exists())
         if self.mirror and not is_blind:
-            order = replace(order, leads_node=nodes.index(node) == rank)
+            order = replace(order, is_local_main_process=nodes.index(node) == rank)
             folder = Path(tempfile.gettempdir(), f"burnish-{self.token[:12]}-{node[:12]}")
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             order = on_node(order, self.mirror, folder)

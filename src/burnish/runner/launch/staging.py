@@ -87,7 +87,7 @@ def on_node(order: WorkerArgs, sent: StagingArea, folder: Path) -> WorkerArgs:
     watch.hashes = {root / path: old.watch.hashes[old.root / path] for path in order.spec.deps}
     paths = {"out": folder / old.out.name, "scratch": folder / old.scratch.name}
     context = replace(old, root=root, cache=folder / "cache", watch=watch, out=paths["out"], scratch=paths["scratch"])
-    if order.leads_node:
+    if order.is_local_main_process:
         shutil.rmtree(folder, ignore_errors=True)
         for path in (root, *paths.values()):
             path.mkdir(parents=True)

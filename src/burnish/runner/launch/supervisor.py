@@ -47,7 +47,7 @@ def local_ranks(order: WorkerArgs, device_ids: Sequence[str]) -> Iterator[Exchan
 
     with tempfile.TemporaryDirectory() as folder:
         meeting, count = Rendezvous(Path(folder, "meeting")), len(device_ids)
-        orders = [replace(order, rank=rank, meeting=meeting, leads_node=rank == 0) for rank in range(count)]
+        orders = [replace(order, rank=rank, meeting=meeting, is_local_main_process=rank == 0) for rank in range(count)]
         environments = [rank_environment(HOST, device, usable_cores() // count) for device in device_ids]
         with running_ranks(orders, environments) as exchange:
             yield exchange

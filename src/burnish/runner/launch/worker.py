@@ -66,7 +66,7 @@ class WorkerArgs:
     context: Context  # without what belongs to the starter's process
     worker: int = 0
     meeting: Rendezvous = Rendezvous()
-    leads_node: bool = True
+    is_local_main_process: bool = True
     mirror: SharedStorage | None = None
 
 
@@ -95,18 +95,18 @@ class _EventReporter:
 
 
 def _run(order: WorkerArgs, send: Callable[[Event], None]) -> None:
-    context, is_first = order.context, order.rank == 0
+    context, is_main_process = order.context, order.rank == 0
     order.spec.activate_plugins(context.root)
     (stage := order.spec.load_stage()).warm_up()
     _require_device(context.device)
     ranks, backend = context.resources.ranks, "nccl" if context.device == "cuda" else "gloo"
-    team = World(order.rank, ranks, order.meeting.store(ranks), backend, order.leads_node, order.mirror)
-    tell = send if is_first else lambda _: None
+    world = World(order.rank, ranks, order.meeting.store(ranks), backend, order.is_local_main_process, order.mirror)
+    tell = send if is_main_process else lambda _: None
     context.watch.on_working = lambda: tell(("working", None))
     with tempfile.TemporaryDirectory(dir=context.scratch) as unkept:
-        out = context.out if is_first else Path(unkept)
-        result = stage.run(replace(context, team=team, reporter=_EventReporter(tell), out=out))
-    if order.mirror and is_first:
+        out = context.out if is_main_process else Path(unkept)
+        result = stage.run(replace(context, world=world, reporter=_EventReporter(tell), out=out))
+    if order.mirror and is_main_process:
         order.mirror.upload(out)
     send(("done", (order.rank, result, context.watch.has_read_all)))
 

@@ -53,15 +53,15 @@ def _require_one(trials: Sequence[Trial]) -> None:
 class VariantRunner(JobRunner):
     """Without DVC: a variant's folder is named by all that it reads, so a step is done once its manifest is there."""
 
-    def _is_due(self, step: Job) -> bool:
+    def _is_due(self, job: Job) -> bool:
         return True
 
-    def _command(self, step: Job) -> tuple[list[str], Path]:
-        return [sys.executable, "-P", "-m", "burnish", "stage", step.spec_file], self.graph.recipe.workspace.root
+    def _command(self, job: Job) -> tuple[list[str], Path]:
+        return [sys.executable, "-P", "-m", "burnish", "stage", job.spec_file], self.graph.recipe.workspace.root
 
-    def _clear_up(self, step: Job, has_succeeded: bool) -> None:
+    def _clear_up(self, job: Job, has_succeeded: bool) -> None:
         if has_succeeded:
-            remove(self._files(step).work("").folder)
+            remove(self._files(job).work("").folder)
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,9 @@ class Experiments:
                     if error := self._run(runner) or next(iter(runner.failures.values()), None):
                         raise error
             finally:
-                for step in (step for step in runner.graph.steps.values() if step.spec.is_smoke):
-                    remove(self.workspace.root / step.spec.folder)
-                    remove(runner._files(step).work("").folder)
+                for job in (job for job in runner.graph.jobs.values() if job.spec.is_smoke):
+                    remove(self.workspace.root / job.spec.folder)
+                    remove(runner._files(job).work("").folder)
 
     @contextmanager
     def many(
@@ -138,14 +138,14 @@ class Experiments:
             _require_one(trials)
             main = read_graph(workspace, self.file)
             set_aside_damaged_lock(main, say)
-            remote.fetch(Freshness(main).missing_hashes(main.steps))
-            restore_outputs(main, main.steps.values(), say)
+            remote.fetch(Freshness(main).missing_hashes(main.jobs))
+            restore_outputs(main, main.jobs.values(), say)
             freshness, nonce = Freshness(main), new_uid()
             current = freshness.current()
             for trial in trials:
                 if graph := trial.graph:
-                    wanted = graph.upstream(targets_of(graph, self.stage)) if self.stage else list(graph.steps)
-                    graph = replace(graph, steps={name: graph.steps[name] for name in wanted})
+                    wanted = graph.upstream(targets_of(graph, self.stage)) if self.stage else list(graph.jobs)
+                    graph = replace(graph, jobs={name: graph.jobs[name] for name in wanted})
                     try:
                         trial.graph = beside(graph, main, current, freshness.hash_of, nonce)
                     except UserError as error:
@@ -189,25 +189,25 @@ class Experiments:
             yield journal
 
     def _runner(self, trials: list[Trial], uid: str) -> VariantRunner:
-        graphs, steps, todo = [trial.graph for trial in trials if trial.graph], {}, []
+        graphs, jobs, todo = [trial.graph for trial in trials if trial.graph], {}, []
         for trial, graph in zip(trials, graphs, strict=True):
-            for name, step in graph.steps.items():
-                is_done = not step.spec.variant or all((self.workspace.root / path).exists() for path in step.outs)
-                if name not in steps and not is_done:
-                    write_variant_spec(graph, step, self._command(trial))
+            for name, job in graph.jobs.items():
+                is_done = not job.spec.variant or all((self.workspace.root / path).exists() for path in job.outs)
+                if name not in jobs and not is_done:
+                    write_variant_spec(graph, job, self._command(trial))
                     todo.append(name)
-                steps[name] = step
+                jobs[name] = job
         self.display.say(
-            f"{self.file.stem}: {len(todo)} steps to run, and {len(steps) - len(todo)} that have run already"
+            f"{self.file.stem}: {len(todo)} steps to run, and {len(jobs) - len(todo)} that have run already"
         )
-        return VariantRunner(replace(graphs[0], steps=steps), todo, (), self.display, uid)
+        return VariantRunner(replace(graphs[0], jobs=jobs), todo, (), self.display, uid)
 
     def _run(self, runner: VariantRunner) -> BurnishError | None:
         return runner.run_all(self.schedule) if runner.todo else None
 
     def _finish(self, trial: Trial, runner: JobRunner, ending: BurnishError | None, journal: Journal) -> None:
         assert trial.graph is not None and trial.run is not None
-        error = ending or next((runner.failures[name] for name in trial.graph.steps if name in runner.failures), None)
+        error = ending or next((runner.failures[name] for name in trial.graph.jobs if name in runner.failures), None)
         record_run_outputs(trial.run, trial.graph, runner.outcomes, error)
         publish(trial.run, trial.graph, journal)
         if error:

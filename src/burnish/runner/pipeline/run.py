@@ -87,14 +87,14 @@ def _run(
         check_registry(graph, wanted)
     _write_plan(graph, wanted, remote, display)
     check_champions(graph, wanted, remote, display.say)
-    forced = {name for name in targets if request.force and (request.stage or not graph.steps[name].is_frozen)}
+    forced = {name for name in targets if request.force and (request.stage or not graph.jobs[name].is_frozen)}
     runner = JobRunner(graph, _announce(graph, wanted, forced, display), forced, display, new_uid(), remote)
     runner.outcomes = {
-        name: "up to date" for name in wanted if name not in runner.todo and not graph.steps[name].is_frozen
+        name: "up to date" for name in wanted if name not in runner.todo and not graph.jobs[name].is_frozen
     }
     try:
         if runner.todo:
-            _run_steps(runner, request, schedule)
+            _run_jobs(runner, request, schedule)
         else:
             ship_leftovers(Outbox(workspace.stores), display.say)
     finally:
@@ -136,7 +136,7 @@ def targets_of(graph: Graph, stage: str | None) -> list[str]:
     if stage is not None and stage not in graph.recipe.entries:
         hint = suggest(stage, graph.recipe.entries)
         raise UserError(f"--stage {stage}: {graph.recipe.document.name} has no such stage.{hint}")
-    return list(graph.steps) if stage is None else graph.steps_of(stage)
+    return list(graph.jobs) if stage is None else graph.jobs_of(stage)
 
 
 def write_plan_files(graph: Graph, note: Callable[[str], None]) -> None:
@@ -157,7 +157,7 @@ def _write_plan(graph: Graph, wanted: list[str], remote: Remote, display: Displa
     write_plan_files(graph, display.say)
     remote.fetch(Freshness(graph).missing_hashes(wanted))
     _mark_superseded(graph, wanted, remote)
-    restore_outputs(graph, graph.steps.values(), display.say)
+    restore_outputs(graph, graph.jobs.values(), display.say)
     check_frozen_formats(graph)  # again, since a clone had no manifests until now
     drop_recorded_work(graph.recipe.workspace)
     record_plan(graph)
@@ -170,15 +170,15 @@ def _mark_superseded(graph: Graph, wanted: list[str], remote: Remote) -> None:
     """
     workspace, lock = graph.recipe.workspace, repo.read_lock(dvc_path(graph))
     objects = DvcCache(workspace.root)
-    for step in (graph.steps[name] for name in wanted if name in lock):
-        recorded = {out["path"]: out["md5"] for out in lock[step.name]["outs"] if "md5" in out}
-        if objects.hash_of(manifest := f"{step.spec.folder}/manifest.json") in (None, recorded.get(manifest)):
+    for job in (graph.jobs[name] for name in wanted if name in lock):
+        recorded = {out["path"]: out["md5"] for out in lock[job.name]["outs"] if "md5" in out}
+        if objects.hash_of(manifest := f"{job.spec.folder}/manifest.json") in (None, recorded.get(manifest)):
             continue
         # What DVC's cache lacks is an edit, or work that a kill kept DVC from recording.
         if all(objects.is_cached(md5) for md5 in map(objects.hash_of, recorded) if md5):
             remote.fetch(recorded.values())
             if all(map(objects.is_cached, recorded.values())):
-                JobFiles(workspace, graph.recipe.name, step.name).mark_unfinished()
+                JobFiles(workspace, graph.recipe.name, job.name).mark_unfinished()
 
 
 def record_plan(graph: Graph) -> None:
@@ -189,11 +189,11 @@ def record_plan(graph: Graph) -> None:
 
 
 def _announce(graph: Graph, wanted: list[str], forced: set[str], display: Display) -> list[str]:
-    statuses = Freshness(graph).by_step()
+    statuses = Freshness(graph).by_job()
     todo = [name for name in wanted if name in forced or statuses[name].state != "fresh"]
-    for name in (name for name in todo if graph.steps[name].is_frozen):
+    for name in (name for name in todo if graph.jobs[name].is_frozen):
         why = "; ".join(statuses[name].why) or "--force names it"
-        with graph.recipe.placing(graph.steps[name].spec.stage):
+        with graph.recipe.placing(graph.jobs[name].spec.stage):
             raise SettingError(("frozen",), f"holds a stage that would have to run: {why}. Remove it, and run.")
     if not todo:
         display.say(f"{graph.recipe.name}: everything is up to date.")
@@ -205,7 +205,7 @@ def _announce(graph: Graph, wanted: list[str], forced: set[str], display: Displa
     return todo
 
 
-def _run_steps(runner: JobRunner, request: RunRequest, schedule: Callable[[JobRunner], None]) -> None:
+def _run_jobs(runner: JobRunner, request: RunRequest, schedule: Callable[[JobRunner], None]) -> None:
     graph, display, uid = runner.graph, runner.display, runner.parent_run
     recipe, run = graph.recipe, describe_run(graph, uid, request.command, request.assignments)
     run.history.save(run.record)

@@ -51,13 +51,13 @@ class JobRunner:
         self._lock = threading.Lock()
         self._checked: set[tuple[str, ...]] = set()  # steps, each with the datasets against which it has passed
         counts = [1]
-        for step in (graph.steps[name] for name in todo if graph.steps[name].stage.uses_device):
-            with graph.recipe.placing(step.spec.stage):
-                counts.append(len(devices_for(step.stage, step.resources)[0]))
+        for job in (graph.jobs[name] for name in todo if graph.jobs[name].stage.uses_device):
+            with graph.recipe.placing(job.spec.stage):
+                counts.append(len(devices_for(job.stage, job.resources)[0]))
         # One more than the devices, so that the next stage has done its imports when a device comes free.
         self._device_slots = threading.Semaphore(max(counts) + 1)
         # What needs no model to have run goes first, so that bad data is found before any training.
-        late = {name for name in todo if any(graph.steps[one].stage.uses_device for one in graph.upstream([name]))}
+        late = {name for name in todo if any(graph.jobs[one].stage.uses_device for one in graph.upstream([name]))}
         self.early = [name for name in todo if name not in late]
 
     def run_all(self, schedule: "Callable[[JobRunner], None]") -> BurnishError | None:
@@ -76,19 +76,19 @@ class JobRunner:
         return None
 
     def waits_for(self, name: str) -> list[str]:
-        step = self.graph.steps[name]
+        job = self.graph.jobs[name]
         first = () if name in self.early or self.keeps_going else self.early
-        return [other for other in self.todo if other in step.needs or other in first]
+        return [other for other in self.todo if other in job.needs or other in first]
 
     def run(self, name: str) -> None:
-        step = self.graph.steps[name]
-        with self._device_slots if step.stage.uses_device else nullcontext():
+        job = self.graph.jobs[name]
+        with self._device_slots if job.stage.uses_device else nullcontext():
             if (self.failures and not self.keeps_going) or self.stop_reason:
                 raise Interrupted(f"{name} did not start, since the run is ending.")
             try:
                 if name not in self.early and not self.keeps_going:
                     self._check_datasets()
-                self._run_if_stale(step)
+                self._run_if_stale(job)
             except BurnishError as error:
                 self.failures[name] = error
                 self.outcomes[name] = "stopped" if self.stop_reason else "failed"
@@ -96,10 +96,10 @@ class JobRunner:
 
     def stop(self, reason: str) -> None:
         """Each stage saves its work first. A second call, or the grace period's end, kills them."""
-        is_first, self.stop_reason = self.stop_reason is None, self.stop_reason or reason
+        is_main_process, self.stop_reason = self.stop_reason is None, self.stop_reason or reason
         for process in list(self._running.values()):
-            _signal_group(process, signal.SIGTERM if is_first else signal.SIGKILL)
-        if is_first:
+            _signal_group(process, signal.SIGTERM if is_main_process else signal.SIGKILL)
+        if is_main_process:
             timer = threading.Timer(GRACE_SECONDS, self.stop, [reason])
             timer.daemon = True
             timer.start()
@@ -112,83 +112,83 @@ class JobRunner:
             waiting = set(self.todo) - self.outcomes.keys()
             return {name: one for name, one in locations.items() if one.stage not in waiting}
 
-        for step in (self.graph.steps[name] for name in self.todo if name not in self.outcomes):
-            inputs, training_data = ready(step.spec.inputs), ready(step.spec.training_data)
-            datasets = (step.name, *(one.name for one in step.stage.inputs() if one.view and one.name in inputs))
+        for job in (self.graph.jobs[name] for name in self.todo if name not in self.outcomes):
+            inputs, training_data = ready(job.spec.inputs), ready(job.spec.training_data)
+            datasets = (job.name, *(one.name for one in job.stage.inputs() if one.dataset_type and one.name in inputs))
             if (key := (*datasets, *training_data)) in self._checked:
                 continue
-            unused = self._files(step).work("").folder
+            unused = self._files(job).work("").folder
             context = context_for(
                 workspace,
-                step.spec,
-                step.resources,
+                job.spec,
+                job.resources,
                 inputs=inputs,
                 training_data=training_data,
                 out=unused,
                 scratch=unused,
-                reporter=JobReporter(step.name, self.display),
+                reporter=JobReporter(job.name, self.display),
             )
-            with self.graph.recipe.placing(step.spec.stage):
-                check_datasets(step.stage, context)
-                step.stage.check_data(context)
+            with self.graph.recipe.placing(job.spec.stage):
+                check_datasets(job.stage, context)
+                job.stage.check_data(context)
             self._checked.add(key)
 
-    def _run_if_stale(self, step: Job) -> None:
-        if not self._is_due(step):
-            self.outcomes[step.name] = "up to date"
-            self.display.line(step.name, "up to date, since its inputs came out the same", "dim")
+    def _run_if_stale(self, job: Job) -> None:
+        if not self._is_due(job):
+            self.outcomes[job.name] = "up to date"
+            self.display.line(job.name, "up to date, since its inputs came out the same", "dim")
             return
         workspace, started = self.graph.recipe.workspace, time.monotonic()
         require_intact_cache(workspace.root)
-        self._files(step).mark_unfinished()
-        status, events, said = self._repro(step)
+        self._files(job).mark_unfinished()
+        status, events, said = self._repro(job)
         if status:
-            error = self._failure(step, events, said)
-            self.display.ended(step.name, "stopped" if self.stop_reason else "failed", "red")
-            self._clear_up(step, has_succeeded=False)
+            error = self._failure(job, events, said)
+            self.display.ended(job.name, "stopped" if self.stop_reason else "failed", "red")
+            self._clear_up(job, has_succeeded=False)
             raise error
-        self._files(step).unfinished.unlink(missing_ok=True)
-        share_weights(workspace, self.display.say, step.outs)
-        manifest = read_json(workspace.root / step.spec.folder / "manifest.json")
-        self.outcomes[step.name] = (
+        self._files(job).unfinished.unlink(missing_ok=True)
+        share_weights(workspace, self.display.say, job.outs)
+        manifest = read_json(workspace.root / job.spec.folder / "manifest.json")
+        self.outcomes[job.name] = (
             "restored" if "finished" not in events else "reused" if "made_in" in manifest else "ran"
         )
         if "finished" in events:
-            self._clear_up(step, has_succeeded=True)
+            self._clear_up(job, has_succeeded=True)
             waited = manifest["waited"]
             message = (
                 f"done in {duration(max(0, time.monotonic() - started - waited))}. {events['finished']['summary']}"
             )
-            self.display.ended(step.name, message.strip(), "green")
+            self.display.ended(job.name, message.strip(), "green")
         else:
-            record_restored(workspace, step.spec, self.parent_run)
-            self.display.ended(step.name, "restored from DVC's cache", "green")
+            record_restored(workspace, job.spec, self.parent_run)
+            self.display.ended(job.name, "restored from DVC's cache", "green")
 
-    def _files(self, step: Job) -> JobFiles:
-        return JobFiles(self.graph.recipe.workspace, step.spec.recipe, step.name)
+    def _files(self, job: Job) -> JobFiles:
+        return JobFiles(self.graph.recipe.workspace, job.spec.recipe, job.name)
 
-    def _is_due(self, step: Job) -> bool:
-        if step.name in self.forced:
+    def _is_due(self, job: Job) -> bool:
+        if job.name in self.forced:
             return True
-        if (is_stale := bool(Freshness(self.graph).reasons(step))) and self.remote:
-            self.remote.fetch_result(dvc_path(self.graph), step.name)
+        if (is_stale := bool(Freshness(self.graph).reasons(job))) and self.remote:
+            self.remote.fetch_result(dvc_path(self.graph), job.name)
         return is_stale
 
-    def _command(self, step: Job) -> tuple[list[str], Path]:
+    def _command(self, job: Job) -> tuple[list[str], Path]:
         """With the folder in which it runs."""
-        force = ["--force"] if step.name in self.forced else []
-        return dvc_command("repro", "--single-item", *force, f"dvc.yaml:{step.name}"), dvc_path(self.graph).parent
+        force = ["--force"] if job.name in self.forced else []
+        return dvc_command("repro", "--single-item", *force, f"dvc.yaml:{job.name}"), dvc_path(self.graph).parent
 
-    def _clear_up(self, step: Job, has_succeeded: bool) -> None:
+    def _clear_up(self, job: Job, has_succeeded: bool) -> None:
         if has_succeeded:
             with self._lock:
                 drop_recorded_work(self.graph.recipe.workspace)
         else:
-            restore_outputs(self.graph, [step], self.display.say)
+            restore_outputs(self.graph, [job], self.display.say)
 
-    def _repro(self, step: Job) -> tuple[int, dict[str, Any], str]:
+    def _repro(self, job: Job) -> tuple[int, dict[str, Any], str]:
         """DVC's exit status, the stage's last event of each kind, and the end of what DVC said."""
-        (command, folder), forced = self._command(step), {FORCED: "1"} if step.name in self.forced else {}
+        (command, folder), forced = self._command(job), {FORCED: "1"} if job.name in self.forced else {}
         offline = {} if self.remote and self.remote.name else {NO_REMOTE: "1"}
         process = subprocess.Popen(
             command,
@@ -201,7 +201,7 @@ class JobRunner:
             errors="replace",
             start_new_session=True,
         )
-        self._running[step.name] = process
+        self._running[job.name] = process
         events: dict[str, Any] = {}
         said: deque[str] = deque(maxlen=12)
         try:
@@ -213,37 +213,37 @@ class JobRunner:
                     said.append(line)
                     continue
                 events[event["event"]] = event
-                self._show(step.name, event)
+                self._show(job.name, event)
             return process.wait(), events, "".join(said).strip()
         finally:
             if process.poll() != 0:
                 _signal_group(process, signal.SIGKILL)
-            del self._running[step.name]
+            del self._running[job.name]
 
-    def _show(self, step: str, event: dict[str, Any]) -> None:
+    def _show(self, job: str, event: dict[str, Any]) -> None:
         match event["event"]:
             case "started":
-                self.display.line(step, "started", "dim")
+                self.display.line(job, "started", "dim")
             case "note":
-                self.display.note(step, event["message"])
+                self.display.note(job, event["message"])
             case "progress":
-                self.display.progress(step, event["done"], event["total"], event["detail"])
+                self.display.progress(job, event["done"], event["total"], event["detail"])
 
-    def _failure(self, step: Job, events: dict[str, Any], said: str) -> BurnishError:
+    def _failure(self, job: Job, events: dict[str, Any], said: str) -> BurnishError:
         if self.stop_reason:
             return Interrupted(self.stop_reason)
         if failed := events.get("failed"):
             return (UserError if failed["status"] == UserError.exit_status else BurnishError)(
-                f"{step.name}: {failed['message']}"
+                f"{job.name}: {failed['message']}"
             )
         if "started" in events and "finished" not in events:
             workspace = self.graph.recipe.workspace
-            log = workspace.relative(self._files(step).log)
+            log = workspace.relative(self._files(job).log)
             return BurnishError(
-                f"{step.name} was killed, perhaps for want of memory; its log is {log}. Run again to go on from its "
+                f"{job.name} was killed, perhaps for want of memory; its log is {log}. Run again to go on from its "
                 "last checkpoint, with a smaller `resources.micro_batch` if memory was the cause."
             )
-        return BurnishError(f"{step.name}: DVC failed. It said:\n{said}")
+        return BurnishError(f"{job.name}: DVC failed. It said:\n{said}")
 
 
 def _signal_group(process: subprocess.Popen[str], number: int) -> None:

@@ -13,9 +13,9 @@ _PREFIX = "@burnish "
 
 
 class Listener(Protocol):
-    def note(self, step: str, message: str) -> None: ...
+    def note(self, job: str, message: str) -> None: ...
 
-    def progress(self, step: str, done: int, total: int, detail: str) -> None: ...
+    def progress(self, job: str, done: int, total: int, detail: str) -> None: ...
 
 
 class EventWriter:
@@ -23,10 +23,10 @@ class EventWriter:
         self._stream = stream
         self._last_progress = 0.0
 
-    def note(self, step: str, message: str) -> None:
+    def note(self, job: str, message: str) -> None:
         self.send("note", message=message)
 
-    def progress(self, step: str, done: int, total: int, detail: str) -> None:
+    def progress(self, job: str, done: int, total: int, detail: str) -> None:
         if done in (0, total) or time.monotonic() > self._last_progress + 0.25:
             self._last_progress = time.monotonic()
             self.send("progress", done=done, total=total, detail=detail)

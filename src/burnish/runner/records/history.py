@@ -16,7 +16,7 @@ from burnish.runner.manifest import settings_of
 from burnish.runner.records.mlflow_runs import restored_uid
 from burnish.system.secrets import redact
 from burnish.system.storage import read_json, write_text
-from burnish.tracking.history import History, Run, RunRecord, JobRecord, headline
+from burnish.tracking.history import History, Run, RunRecord, JobRecord, summarize_run
 from burnish.tracking.journal import Journal, Outbox, amending
 from burnish.tracking.outputs import record_card
 from burnish.views.cards import model_card
@@ -31,15 +31,15 @@ _KEPT = ("metrics.json", "manifest.json", "curves.json", Product.release.output)
 def describe_run(graph: Graph, uid: str, command: str, assignments: Sequence[str] = (), is_try: bool = False) -> Run:
     """As it starts, before anyone can edit its code."""
     recipe, workspace = graph.recipe, graph.recipe.workspace
-    history, steps = History(workspace.stores), {}
-    for step in graph.steps.values():
-        after = [graph.steps[one.stage].spec.step for one in step.spec.inputs.values() if one.stage in graph.steps]
-        product = step.stage.product().name
-        steps[step.spec.step] = JobRecord(stage=step.spec.stage, product=product, folder=step.spec.folder, after=after)
+    history, jobs = History(workspace.stores), {}
+    for job in graph.jobs.values():
+        after = [graph.jobs[one.stage].spec.job for one in job.spec.inputs.values() if one.stage in graph.jobs]
+        product = job.stage.product().name
+        jobs[job.spec.job] = JobRecord(stage=job.spec.stage, product=product, folder=job.spec.folder, after=after)
     settings: dict[str, Any] = {"model": recipe.model}
     # Of the whole recipe, since a try has no steps for its release.
-    for spec in (step.spec for step in build_graph(recipe, read_pins(recipe)).steps.values()):
-        if spec.step == spec.stage:
+    for spec in (job.spec for job in build_graph(recipe, read_pins(recipe)).jobs.values()):
+        if spec.job == spec.stage:
             settings |= {f"{spec.stage}.{key}": value for key, value in settings_of(spec).items()}
     record = RunRecord(
         uid=uid,
@@ -53,7 +53,7 @@ def describe_run(graph: Graph, uid: str, command: str, assignments: Sequence[str
         assignments=list(assignments),
         code={workspace.relative(file): history.keep(file) for file in _code_of(graph)},
         settings=settings,
-        steps=steps,
+        jobs=jobs,
     )
     return Run(record, history)
 
@@ -67,18 +67,18 @@ def record_run_outputs(run: Run, graph: Graph, outcomes: Mapping[str, str], erro
     """From the manifests and not from dvc.lock, which under `dvc repro` does not yet have the last step."""
     root, record = graph.recipe.workspace.root, run.record
     hash_of = Hasher(root)
-    for step in graph.steps.values():
-        noted, folder = record.steps[step.spec.step], root / step.spec.folder
+    for job in graph.jobs.values():
+        noted, folder = record.jobs[job.spec.job], root / job.spec.folder
         noted.outs = {}
         # An input that was edited after its step had read it takes nothing from this run.
-        is_ours = outcomes.get(step.name) in _DONE
-        may_follow = all(record.steps[graph.steps[name].spec.step].outs for name in step.needs)
-        if all((root / one).exists() for one in step.outs) and (is_ours or (may_follow and _is_current(step, hash_of))):
-            noted.outs = {name: str(hash_of(folder / name)) for name in outputs_of(step.stage)}
+        is_ours = outcomes.get(job.name) in _DONE
+        may_follow = all(record.jobs[graph.jobs[name].spec.job].outs for name in job.needs)
+        if all((root / one).exists() for one in job.outs) and (is_ours or (may_follow and _is_current(job, hash_of))):
+            noted.outs = {name: str(hash_of(folder / name)) for name in outputs_of(job.stage)}
         noted.outcome = outcomes.get(
-            step.name, "not run" if not noted.outs else "frozen" if step.is_frozen else "up to date"
+            job.name, "not run" if not noted.outs else "frozen" if job.is_frozen else "up to date"
         )
-        is_measured = noted.product in ("evaluation", "release") and step.spec.step == noted.stage
+        is_measured = noted.product in ("evaluation", "release") and job.spec.job == noted.stage
         for name in noted.outs.keys() & {*_KEPT, *((SCORES, ANSWERS) if is_measured else ())}:
             if not run.history.kept(noted.outs[name]).exists():
                 run.history.keep(folder / name)
@@ -91,12 +91,12 @@ def publish(run: Run, graph: Graph, journal: Journal) -> None:
     record, workspace = run.record, graph.recipe.workspace
     run.history.save(record)
     # First, in time and in the alphabet, since MLflow's compare view opens on the first.
-    top = headline(run)
+    top = summarize_run(run)
     journal.metrics({"candidate": {split: {top["metric"]: one.get("mean")} for split, one in top["figures"].items()}})
     for stage in run.stages():
         journal.metrics({stage: run.read(stage, "metrics.json")})
     for stage, card in write_views(run, graph, journal.text).items():
-        if record.is_try and stage in graph.steps:  # the recipe's own
+        if record.is_try and stage in graph.jobs:  # the recipe's own
             continue
         for uid in (run.read(stage, "manifest.json")["run_uid"], restored_uid(record.uid, stage)):
             with amending(Outbox(workspace.stores), uid, record.recipe) as amended:
@@ -126,18 +126,18 @@ def views_folder(run: Run, root: Path) -> Path:
 def whole_card(run: Run, stage: str, root: Path) -> str:
     """A stage's own README.md cannot hold what is measured after it, nor times, which differ from run to run."""
     manifest = run.read(stage, "manifest.json")
-    location = {"stage": stage, "path": f"{run.record.steps[stage].folder}/model"}
+    location = {"stage": stage, "path": f"{run.record.jobs[stage].folder}/model"}
     lineage = manifest.get("lineage") or lineage_of(root, stage, location)
     return model_card(
         f"{run.record.recipe}: {stage}", lineage, manifest.get("card", ""), run.results_of(stage), is_timed=True
     )
 
 
-def _is_current(step: Job, hash_of: Hasher) -> bool:
-    manifest = read_json(hash_of.root / step.spec.folder / "manifest.json")
+def _is_current(job: Job, hash_of: Hasher) -> bool:
+    manifest = read_json(hash_of.root / job.spec.folder / "manifest.json")
     inputs = manifest["inputs"].items()
-    return step.is_frozen or (
-        manifest["spec"] == step.spec.data() and all(hash_of(path) == md5 for path, md5 in inputs)
+    return job.is_frozen or (
+        manifest["spec"] == job.spec.data() and all(hash_of(path) == md5 for path, md5 in inputs)
     )
 
 
@@ -145,7 +145,7 @@ def _code_of(graph: Graph) -> list[Path]:
     root = graph.recipe.workspace.root
     found = [lock_file(graph.recipe), *(root / document.name for document in graph.recipe.document.chain()[1:])]
     found += [root / file for file in graph.recipe.plugins]
-    for path in {path for step in graph.steps.values() for path in step.spec.deps if not path.startswith("out/")}:
+    for path in {path for job in graph.jobs.values() for path in job.spec.deps if not path.startswith("out/")}:
         inside = [Path(folder, name) for folder, _, names in os.walk(root / path) for name in names]
         found += [file for file in (root / path, *inside) if file.suffix in _CODE or file.name.endswith("schema.json")]
     return sorted({file for file in found if file.is_file()})

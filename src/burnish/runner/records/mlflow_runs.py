@@ -28,8 +28,8 @@ def _with_defaults(stage: Stage) -> dict[str, Any]:
     return {name: value for name, value in every.items() if isinstance(value, str | int | float) and value != ""}
 
 
-def restored_uid(parent: str, step: str) -> str:
-    return digest(parent, step)[:32]
+def restored_uid(parent: str, job: str) -> str:
+    return digest(parent, job)[:32]
 
 
 def open_pipeline_run(
@@ -57,7 +57,7 @@ def open_job_run(
         Outbox(workspace.stores),
         uid,
         spec.recipe + " smoke" * spec.is_smoke,
-        spec.step,
+        spec.job,
         parent,
         params,
         tags | git_tags(workspace.root),
@@ -76,7 +76,7 @@ def record_restored(workspace: Workspace, spec: Spec, parent: str) -> None:
     """A hit in DVC's run cache runs nothing, and the store may never have seen the run that did."""
     folder = workspace.root / spec.folder
     manifest = read_json(folder / "manifest.json")
-    with open_job_run(workspace, spec, restored_uid(parent, spec.step), parent, manifest["inputs"]) as journal:
+    with open_job_run(workspace, spec, restored_uid(parent, spec.job), parent, manifest["inputs"]) as journal:
         journal.write("tags", tags={"burnish.restored_from": manifest["mlflow_run_id"] or manifest["run_uid"]})
         record_curves(journal, folder)
         record_outputs(journal, folder)

@@ -27,26 +27,26 @@ from burnish.tracking.versions import ALIAS, Version
 Registry = ProjectRegistry | MlflowRegistry
 
 
-def check_registry(graph: Graph, steps: Iterable[str]) -> None:
+def check_registry(graph: Graph, jobs: Iterable[str]) -> None:
     """Refuse an unsupported registry before any training, if one of `steps` would release a model to it."""
-    if any(graph.steps[name].stage.product() is Product.release for name in steps):
+    if any(graph.jobs[name].stage.product() is Product.release for name in jobs):
         require_supported_registry()
 
 
-def check_champions(graph: Graph, steps: Collection[str], remote: Remote, note: Callable[[str], None]) -> None:
+def check_champions(graph: Graph, jobs: Collection[str], remote: Remote, note: Callable[[str], None]) -> None:
     """Reconcile the gates among `steps` before any training, and refresh the receipts of the others.
 
     MLflow being down holds nothing up: a gate reconciles again when it runs.
     """
     workspace = graph.recipe.workspace
     registry = ProjectRegistry(workspace, graph.recipe.name, note, remote)
-    for step in (step for step in graph.steps.values() if step.stage.product() is Product.release):
-        if step.name in steps:
+    for job in (job for job in graph.jobs.values() if job.stage.product() is Product.release):
+        if job.name in jobs:
             try:
-                reconcile_stage(registry, step.spec, step.stage)
+                reconcile_stage(registry, job.spec, job.stage)
             except MlflowUnavailable as error:
                 note(str(error))
-        elif (receipt := read_receipt(workspace.root / step.spec.folder / RECEIPT)) and receipt["version"]:
+        elif (receipt := read_receipt(workspace.root / job.spec.folder / RECEIPT)) and receipt["version"]:
             refresh_receipts(registry, receipt["name"])
 
 

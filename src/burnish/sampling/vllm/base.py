@@ -18,23 +18,23 @@ T = TypeVar("T")
 # Left alone, vLLM and its collectives listen on the machine's outward address.
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # The most answers and tokens in one of its passes. Its own limits grow with the card, and its overhead with them.
-MAX_ANSWERS, MAX_PASS_TOKENS = 256, 4096
+MAX_COMPLETIONS, MAX_PASS_TOKENS = 256, 4096
 # How many sequences it is given to score at once. Their scores are held as Python objects until all are done.
-_SCORED_AT_ONCE = 4 * MAX_ANSWERS
+_SCORED_AT_ONCE = 4 * MAX_COMPLETIONS
 
 
 class VllmFailure(BurnishError):
     """vLLM does not start, answer or follow the trainer."""
 
 
-def on_all_ranks(team: World, call: Callable[[], T]) -> T:
+def on_all_ranks(world: World, call: Callable[[], T]) -> T:
     """Make the call, and raise on every rank if vLLM fails on any. Otherwise the others would wait for that rank."""
     try:
         result = call()
     except VllmFailure as failure:
-        team.gather(str(failure))
+        world.gather(str(failure))
         raise
-    for message in team.gather(""):
+    for message in world.gather(""):
         if message:
             raise VllmFailure(message)
     return result
@@ -79,8 +79,8 @@ class VllmArgs:
             "dtype": str(self.hardware.dtype).removeprefix("torch."),
             "max_model_len": self.max_length,
             "gpu_memory_utilization": self.memory_share,
-            "max_num_seqs": MAX_ANSWERS,
-            "max_num_batched_tokens": min(MAX_PASS_TOKENS, MAX_ANSWERS * self.max_length),
+            "max_num_seqs": MAX_COMPLETIONS,
+            "max_num_batched_tokens": min(MAX_PASS_TOKENS, MAX_COMPLETIONS * self.max_length),
             "enable_sleep_mode": self.sleeps and not is_cpu,
             "enforce_eager": is_cpu,
             "worker_extension_cls": "burnish.sampling.vllm.loader.WorkerExtension",
@@ -104,9 +104,9 @@ class VllmSampler(ABC):
     def __call__(
         self, requests: Sequence[SampleRequest], generation: Generation, finished: Finished = lambda *_: None
     ) -> list[list[int]]:
-        return [reply.tokens for reply in self.rollouts(requests, generation, finished)]
+        return [reply.tokens for reply in self.sample_with_log_probs(requests, generation, finished)]
 
-    def rollouts(
+    def sample_with_log_probs(
         self,
         requests: Sequence[SampleRequest],
         generation: Generation,

@@ -18,7 +18,7 @@ from burnish.models.hardware import Hardware, release_unused_models
 from burnish.models.loading import context_length, fit_to_tokenizer, load_config, load_model
 from burnish.models.saving import save_model
 from burnish.models.source import ModelSource
-from burnish.sampling.vllm.base import MAX_ANSWERS, MAX_PASS_TOKENS, VllmArgs, VllmFailure, VllmSampler, on_all_ranks
+from burnish.sampling.vllm.base import MAX_COMPLETIONS, MAX_PASS_TOKENS, VllmArgs, VllmFailure, VllmSampler, on_all_ranks
 from burnish.sampling.vllm.colocated import ColocatedVllm
 from burnish.sampling.vllm.memory import ModelSize, can_split
 from burnish.sampling.vllm.server import VllmServer
@@ -59,14 +59,14 @@ class VllmLauncher:
     devices: Sequence[str]  # those that the stage holds besides its own
     scratch: Path
     reporter: Reporter
-    team: World = field(default_factory=World)
+    world: World = field(default_factory=World)
     tensor_parallel: int = 1  # above 1, a server splits the model over this process's device and `devices`
 
     def start(
         self,
         longest: int,
         follow: Callable[[VllmSampler], None] | None = None,
-        answers: int = MAX_ANSWERS,
+        answers: int = MAX_COMPLETIONS,
         reserved: int = 0,
     ) -> VllmSampler | None:
         """Start vLLM for that many answers at once, or return None if the built-in sampler is to be used.
@@ -77,7 +77,7 @@ class VllmLauncher:
             return None
         check_heads(self.source, self.tensor_parallel)
         check_sampler_devices(self.source, self.resources, self.hardware.device.type)
-        together = self.team if follow else World()
+        together = self.world if follow else World()
 
         def started() -> VllmSampler:
             sampler = self._start(self._launch(longest, follow is not None, answers, reserved))
@@ -113,7 +113,7 @@ class VllmLauncher:
         if self.tensor_parallel == 1 and not self.resources.sampler_devices:
             return ColocatedVllm(launch)
         self.scratch.mkdir(parents=True, exist_ok=True)
-        log = self.scratch / ("vllm.log" if self.team.is_first else f"vllm-{self.team.rank}.log")
+        log = self.scratch / ("vllm.log" if self.world.is_main_process else f"vllm-{self.world.rank}.log")
         own = [os.environ.get("CUDA_VISIBLE_DEVICES", "")] if self.tensor_parallel > 1 else []
         devices = [device for device in (*own, *self.devices) if device]
         return VllmServer(launch, devices, self.resources.sampler_timeout, log)
@@ -128,7 +128,7 @@ class VllmLauncher:
         if self.resources.sampler_memory:
             share = self.resources.sampler_memory
         elif is_cuda:
-            share = self._gpu_share(longest, min(answers, MAX_ANSWERS), reserved)
+            share = self._gpu_share(longest, min(answers, MAX_COMPLETIONS), reserved)
         else:
             share = (SHARE_BESIDE_A_TRAINER if is_beside_trainer else SHARE_ALONE) / self.tensor_parallel
         return VllmArgs(
@@ -139,7 +139,7 @@ class VllmLauncher:
             share,
             self.tensor_parallel,
             sleeps=is_beside_trainer and is_cuda,
-            has_other_ranks=self.team.size > 1,
+            has_other_ranks=self.world.size > 1,
         )
 
     def _gpu_share(self, longest: int, answers: int, reserved: int) -> float:

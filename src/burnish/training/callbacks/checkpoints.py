@@ -27,20 +27,20 @@ class CheckpointCallback(TrainerCallback):
         self._save_seconds = trained * _BYTES_PER_WEIGHT / _BYTES_PER_SECOND
 
     def newest(self) -> str | None:
-        team, folder = self.job.team, self.job.checkpoints
-        for name, is_whole in team.from_first(lambda: [(one.name, _is_whole(one)) for one in _newest_first(folder)]):
+        world, folder = self.job.world, self.job.checkpoints
+        for name, is_whole in world.broadcast(lambda: [(one.name, _is_whole(one)) for one in _newest_first(folder)]):
             if is_whole:
                 self.saved_step = _step(folder / name)
                 self.job.reporter.note(f"Resuming from step {self.saved_step}.")
                 return str(folder / name)
             self.job.reporter.note(f"Skipping the checkpoint of step {_step(folder / name)}, which is not whole.")
-            team.remove(folder / name)
+            world.remove(folder / name)
         return None
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if self.trainer.can_resume_here():
-            self.job.team.stop_together(self.job.watch.check)
-            if self.job.team.from_first(self._is_due):
+            self.job.world.stop_together(self.job.watch.check)
+            if self.job.world.broadcast(self._is_due):
                 self.save()
 
     def _is_due(self) -> bool:
@@ -55,28 +55,28 @@ class CheckpointCallback(TrainerCallback):
         return max(_LEAST_SECONDS, _WORK_PER_SAVE * self._save_seconds)
 
     def save(self) -> None:
-        step, team = self.trainer.state.global_step, self.job.team
+        step, world = self.trainer.state.global_step, self.job.world
         if step <= self.saved_step:
             return
         folder, started = self.job.checkpoints / f"checkpoint-{step}", time.monotonic()
         try:
             self.trainer._save_checkpoint(self.trainer.model, None)
-            team.wait()
+            world.wait()
             for file in _files(folder):
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
-            team.publish(folder)
-            sizes = {name: size for own in team.gather(_sizes(folder)) for name, size in own.items()}
-            team.from_first(lambda: write_json(folder / _SIZES, sizes))
+            world.publish(folder)
+            sizes = {name: size for own in world.gather(_sizes(folder)) for name, size in own.items()}
+            world.broadcast(lambda: write_json(folder / _SIZES, sizes))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        team.publish(folder / _SIZES)
+        world.publish(folder / _SIZES)
         self.saved_step, self._saved_at = step, time.monotonic()
         self._save_seconds = self._saved_at - started
-        names = team.from_first(lambda: [one.name for one in _newest_first(self.job.checkpoints)])
+        names = world.broadcast(lambda: [one.name for one in _newest_first(self.job.checkpoints)])
         for old in names[max(1, self.job.resources.keep_checkpoints) :]:
-            team.remove(self.job.checkpoints / old)
+            world.remove(self.job.checkpoints / old)
 
 
 def _is_whole(checkpoint: Path) -> bool:

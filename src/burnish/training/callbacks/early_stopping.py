@@ -18,7 +18,7 @@ class ValidationCallback(TrainerCallback):
 
     def __init__(self, trainer: BaseTrainer, checkpoints: CheckpointCallback) -> None:
         self.trainer, self.checkpoints, self.job = trainer, checkpoints, trainer.job
-        self.folder, self.name = trainer.job.checkpoints.with_name("kept"), f"validation/{trainer.headline}"
+        self.folder, self.name = trainer.job.checkpoints.with_name("kept"), f"validation/{trainer.primary_metric}"
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         step, validation = state.global_step, self.job.validation
@@ -29,7 +29,7 @@ class ValidationCallback(TrainerCallback):
         ):
             return
         # The first rank's figure, so that rounding cannot make the ranks decide differently.
-        figures = self._figures() | {step: self.job.team.gather(self.trainer.validate())[0]}
+        figures = self._figures() | {step: self.job.world.gather(self.trainer.validate())[0]}
         self.trainer._metrics["train"][self.name].append(figures[step])
         if (best := self._best(figures)) == step and validation.keep == "best":
             self._save(step)
@@ -37,7 +37,7 @@ class ValidationCallback(TrainerCallback):
             earlier = {one: figure for one, figure in figures.items() if one <= self.checkpoints.saved_step}
             needed = {step, *self._spaced_steps(), self._best(earlier) if earlier else step}
             for one in sorted(figures.keys() - needed):
-                self.job.team.remove(self.folder / str(one))
+                self.job.world.remove(self.folder / str(one))
         if validation.patience and sum(one > best for one in figures) >= validation.patience and step < state.max_steps:
             self.job.reporter.note(f"Stopping at step {step}, since {self.name} has not improved since step {best}.")
             control.should_training_stop = True
@@ -74,27 +74,27 @@ class ValidationCallback(TrainerCallback):
 
     def _best(self, figures: dict[int, float]) -> int:
         """Of equals, the earliest."""
-        return (min if self.trainer.headline == "loss" else max)(figures, key=figures.__getitem__)
+        return (min if self.trainer.primary_metric == "loss" else max)(figures, key=figures.__getitem__)
 
     def _save(self, step: int) -> None:
         # What an interrupted run left of this step may be in another layout.
-        self.job.team.remove(folder := self.folder / str(step))
+        self.job.world.remove(folder := self.folder / str(step))
         self.trainer._save(str(folder))
-        self.job.team.publish(folder)
+        self.job.world.publish(folder)
 
     def _load(self, step: int) -> None:
-        self.job.team.fetch(folder := self.folder / str(step))
+        self.job.world.fetch(folder := self.folder / str(step))
         self.trainer._load_from_checkpoint(str(folder))
 
 
 class SyncStopCallback(TrainerCallback):
     """It comes after the others."""
 
-    def __init__(self, team: World) -> None:
-        self.team = team
+    def __init__(self, world: World) -> None:
+        self.world = world
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
-        wishes = self.team.gather((control.should_training_stop, control.should_epoch_stop))
+        wishes = self.world.gather((control.should_training_stop, control.should_epoch_stop))
         control.should_training_stop, control.should_epoch_stop = map(any, zip(*wishes, strict=True))
 
     on_log = on_epoch_end = on_step_end

@@ -13,8 +13,8 @@ _UNREPEATABLE = ("step_time", "num_tokens", "num_input_tokens_seen")
 
 
 class ProgressCallback(TrainerCallback):
-    def __init__(self, reporter: Reporter, headline: str) -> None:
-        self.reporter, self.headline = reporter, headline
+    def __init__(self, reporter: Reporter, primary_metric: str) -> None:
+        self.reporter, self.primary_metric = reporter, primary_metric
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self.reporter.progress(state.global_step, state.max_steps)
@@ -23,7 +23,7 @@ class ProgressCallback(TrainerCallback):
         if "loss" in logs:
             figures = _finite(logs)
             self.reporter.metrics(figures, state.global_step)
-            detail = f"{self.headline} {figures[self.headline]:.3f}" if self.headline in figures else ""
+            detail = f"{self.primary_metric} {figures[self.primary_metric]:.3f}" if self.primary_metric in figures else ""
             self.reporter.progress(state.global_step, state.max_steps, detail)
 
 

@@ -20,7 +20,7 @@ from burnish.core.world import World
 class GradientReducer:
     """Sums the gradients of `weights`, given in the order of the forward pass. Every rank must create one."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], team: World) -> None:
+    def __init__(self, weights: Sequence[torch.Tensor], world: World) -> None:
         self.weights = list(weights)
         # DDP ends a reduction in the backward pass that brings its last weight. Only `finish` brings this one,
         # so a pass that fails leaves the reduction open, whatever it had reached.
@@ -29,12 +29,12 @@ class GradientReducer:
         self._pending: set[torch.Tensor] = set()
         self._ddp = DistributedDataParallel(
             _Weights(self._all),
-            process_group=team.tensors,
+            process_group=world.tensors,
             init_sync=False,  # the ranks load the same files, with the same seed
             find_unused_parameters=True,  # a weight that no rank used keeps no gradient, and the optimiser skips it
             gradient_as_bucket_view=True,
         )
-        self._ddp.register_comm_hook(team.tensors, _sum_bucket)
+        self._ddp.register_comm_hook(world.tensors, _sum_bucket)
         self._hooks = [
             get_gradient_edge(weight).node.register_hook(partial(self._after_accumulating, weight, view))
             for weight, view in zip(self._all, self._find_bucket_views(), strict=True)

@@ -21,11 +21,11 @@ class DeepSpeedStrategy(Strategy):
 
     def __init__(self, job: TrainingJob, undo: ExitStack) -> None:
         super().__init__(job, undo)
-        open_default_group(self.team, undo)
+        open_default_group(self.world, undo)
         self.undo = undo
 
-    def take(self, model: torch.nn.Module, companions: Sequence[torch.nn.Module]) -> None:
-        super().take(model, companions)
+    def take(self, model: torch.nn.Module, aux_models: Sequence[torch.nn.Module]) -> None:
+        super().take(model, aux_models)
         self.model = model
 
     def stepping(self, optimizer: Any, max_grad_norm: float) -> "_Stepping":
@@ -36,7 +36,7 @@ class DeepSpeedStrategy(Strategy):
         finally:
             del os.environ["LOCAL_RANK"]
         self.undo.callback(self.engine.destroy)
-        if self.engine.zero_optimization_stage() != 2 or self.engine.dp_world_size != self.team.size:
+        if self.engine.zero_optimization_stage() != 2 or self.engine.dp_world_size != self.world.size:
             raise BurnishError("`strategy: deepspeed` cannot be honoured: DeepSpeed did not shard over the ranks.")
         return _Stepping(self.engine, optimizer.optimizer)
 
@@ -59,7 +59,7 @@ class DeepSpeedStrategy(Strategy):
 
     def backward(self, loss: torch.Tensor, is_last: bool) -> None:
         self.engine.set_gradient_accumulation_boundary(is_last)
-        self.engine.backward(loss * self.team.size)  # it takes the ranks' mean
+        self.engine.backward(loss * self.world.size)  # it takes the ranks' mean
 
     def start_step(self, weights: Iterable[torch.Tensor]) -> None:
         """Do nothing: DeepSpeed sums the gradients itself, in the backward pass."""
@@ -70,14 +70,14 @@ class DeepSpeedStrategy(Strategy):
         return norm.where(norm >= 0, torch.nan)
 
     def save_optimizer(self, optimizer: Any, folder: Path) -> None:
-        torch.save(self.engine.optimizer.state_dict(), folder / state_dict.zero_file(self.team.rank, self.team.size))
+        torch.save(self.engine.optimizer.state_dict(), folder / state_dict.zero_file(self.world.rank, self.world.size))
 
     def load_optimizer(self, optimizer: Any, folder: Path) -> None:
-        if not (file := folder / state_dict.zero_file(self.team.rank, self.team.size)).exists():
+        if not (file := folder / state_dict.zero_file(self.world.rank, self.world.size)).exists():
             raise state_dict.other_layout(folder)
         # DeepSpeed's state holds objects of its own classes.
         own = torch.load(file, map_location="cpu", weights_only=False)
-        self.engine.optimizer.load_state_dict([own] * self.team.size, load_from_fp32_weights=True)
+        self.engine.optimizer.load_state_dict([own] * self.world.size, load_from_fp32_weights=True)
 
 
 class _Stepping:

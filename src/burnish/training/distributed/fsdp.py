@@ -22,23 +22,23 @@ class FsdpStrategy(Strategy):
 
     def __init__(self, job: TrainingJob, undo: ExitStack) -> None:
         super().__init__(job, undo)
-        open_default_group(self.team, undo)
+        open_default_group(self.world, undo)
         self.mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, job.hardware.device.type)  # type: ignore[arg-type]
 
-    def take(self, model: Any, companions: Sequence[Any]) -> None:
+    def take(self, model: Any, aux_models: Sequence[Any]) -> None:
         job, dtype, device = self.job, self.job.weights_dtype, self.job.hardware.device
         self.adapter = {weight for weight in model.parameters() if weight.requires_grad and job.lora is not None}
         place(model, dtype, device, self.shrink, job.hardware.dtype)
-        for other in companions:
+        for other in aux_models:
             place(other.requires_grad_(False), job.frozen_dtype, device, self._shard, job.hardware.dtype)
         self.blocks = [module for module in model.modules() if isinstance(module, FSDPModule)]
         # The embeddings and heads stay gathered through a pass, in which ranks project different numbers of chunks.
-        self.root: Any = self._shard(CallWrapper([model, *companions]), reshard_after_forward=False)
+        self.root: Any = self._shard(CallWrapper([model, *aux_models]), reshard_after_forward=False)
         self._check_sharded()
         # FSDP takes the first module that is called for its root.
         with torch.no_grad():
             self.root(lambda: None)
-        for one in (model, *companions):
+        for one in (model, *aux_models):
             one.get_input_embeddings().register_forward_pre_hook(lambda *_: self.root.unshard())
 
     def shrink(self, block: torch.nn.Module) -> None:
@@ -66,7 +66,7 @@ class FsdpStrategy(Strategy):
                 raise BurnishError(f"`strategy: fsdp` cannot be honoured: PyTorch left the weight {name} whole.")
             held += weight.to_local().numel() if isinstance(weight, DTensor) else weight.numel()
             total += weight.numel()
-        self.job.reporter.note(f"The first of {self.team.size} ranks holds {held / total:.0%} of the weights.")
+        self.job.reporter.note(f"The first of {self.world.size} ranks holds {held / total:.0%} of the weights.")
 
     def run(self, compute: Callable[[], T]) -> T:
         return self.root(compute)

@@ -26,11 +26,11 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def save_weights(tensors: Tensors, folder: Path, team: World) -> None:
+def save_weights(tensors: Tensors, folder: Path, world: World) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if any(isinstance(tensor, DTensor) for tensor in tensors.values()):
         _save_shards(tensors, folder / _WEIGHT_SHARDS)
-    elif team.is_first:
+    elif world.is_main_process:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / _WEIGHTS)
 
 
@@ -43,7 +43,7 @@ def load_weights(tensors: Tensors, folder: Path) -> None:
             tensor.copy_(_laid_out_as(tensor, saved.get_tensor(name)))
 
 
-def save_optimizer(optimizer: Any, folder: Path, team: World) -> None:
+def save_optimizer(optimizer: Any, folder: Path, world: World) -> None:
     """In its own file, None stands for a sharded tensor."""
     saved, shards = optimizer.state_dict(), {}
     saved["state"] = {index: dict(state) for index, state in saved["state"].items()}
@@ -52,7 +52,7 @@ def save_optimizer(optimizer: Any, folder: Path, team: World) -> None:
             shards[f"{index}.{name}"], state[name] = state[name], None
     if shards:
         _save_shards(shards, folder / _OPTIMIZER_SHARDS)
-    if team.is_first:
+    if world.is_main_process:
         torch.save(saved, folder / _OPTIMIZER)
 
 

@@ -27,10 +27,10 @@ class Strategy:
     in_lockstep: ClassVar[bool] = False  # the ranks talk during a pass, so all must make as many
 
     def __init__(self, job: TrainingJob, undo: ExitStack) -> None:
-        self.job, self.team = job, job.team
+        self.job, self.world = job, job.world
         self._reducer: GradientReducer | None = None
 
-    def take(self, model: torch.nn.Module, companions: Sequence[torch.nn.Module]) -> None:
+    def take(self, model: torch.nn.Module, aux_models: Sequence[torch.nn.Module]) -> None:
         """The trainer's model, with the frozen ones that its loss reads."""
         if self.job.is_placed_late:
             place(model, self.job.weights_dtype, self.job.hardware.device, self.shrink)
@@ -45,7 +45,7 @@ class Strategy:
 
     def start_step(self, weights: Iterable[torch.Tensor]) -> None:
         """Prepare to sum the gradients of `weights`, given in the order of the forward pass."""
-        if self.team.size == 1:
+        if self.world.size == 1:
             return
         # FSDP sums the gradients of its own shards.
         whole = [weight for weight in weights if weight.requires_grad and not isinstance(weight, DTensor)]
@@ -53,7 +53,7 @@ class Strategy:
         if self._reducer and set(self._reducer.weights) != set(whole):
             self.release_buckets()
         if whole and not self._reducer:
-            self._reducer = GradientReducer(whole, self.team)
+            self._reducer = GradientReducer(whole, self.world)
 
     def backward(self, loss: torch.Tensor, is_last: bool) -> None:
         """Add the loss's gradient. The step's last pass overlaps with the sum over the ranks."""
@@ -90,7 +90,7 @@ class Strategy:
         return optimizer
 
     def save_optimizer(self, optimizer: Any, folder: Path) -> None:
-        state_dict.save_optimizer(optimizer, folder, self.team)
+        state_dict.save_optimizer(optimizer, folder, self.world)
 
     def load_optimizer(self, optimizer: Any, folder: Path) -> None:
         state_dict.load_optimizer(optimizer, folder)
@@ -107,7 +107,7 @@ class CallWrapper(torch.nn.Module):
         return compute()
 
 
-def open_default_group(team: World, undo: ExitStack) -> None:
-    store = team.store_for("default")
-    dist.init_process_group(team.backend, store=store, rank=team.rank, world_size=team.size, timeout=LONGEST_WAIT)
+def open_default_group(world: World, undo: ExitStack) -> None:
+    store = world.store_for("default")
+    dist.init_process_group(world.backend, store=store, rank=world.rank, world_size=world.size, timeout=LONGEST_WAIT)
     undo.push(lambda failure, *_: None if failure else dist.destroy_process_group())

@@ -36,7 +36,7 @@ class RankMemory:
         self.size = hardware.dtype.itemsize
         self.stored = self.size if self.has_lora else 4
         self.stream = self.size if self.is_fsdp else self.stored
-        self.critics, self.companions = work.held_as("critic"), work.held_as("companion")
+        self.critics, self.aux_models = work.held_as("critic"), work.held_as("companion")
         self.trained = trained_weights(work.model, plan) + sum(one.top(plan.top_blocks) for one in self.critics)
         self.trains_embeddings = not self.has_lora and plan.top_blocks is None
         self.largest = activations.largest_pass(plan, hardware, resources)
@@ -45,7 +45,7 @@ class RankMemory:
         return self.between_steps() + max(self.step(), self.sampling())
 
     def between_steps(self) -> float:
-        return self.weights() + self.second_models() + self.optimiser()
+        return self.weights() + self.aux_models_in() + self.optimiser()
 
     def saving(self) -> float:
         """Return the first rank's bytes while it saves, which on a CPU come on top of the model."""
@@ -69,12 +69,12 @@ class RankMemory:
         whole = self.model.linear / 64 * self.plan.is_quantised + 4 * (self.plan.adapter or 0)
         return (self._blocks(self.stored) + self.model.rest * self.stored) / self.shards + whole
 
-    def second_models(self) -> float:
+    def aux_models_in(self) -> float:
         is_float32 = self.plan.syncs_reference or self.plan.top_blocks
         reference = (4 if is_float32 else self.size) * self.model.top(self.plan.top_blocks) * self.copies_model
-        companions = sum(one.weights for one in self.companions) * self.size
+        aux_models = sum(one.weights for one in self.aux_models) * self.size
         scorers = sum(one.weights for one in self.work.held_as("scorer")) * self.size
-        return (reference + companions) / self.shards + scorers + 4 * sum(one.weights for one in self.critics)
+        return (reference + aux_models) / self.shards + scorers + 4 * sum(one.weights for one in self.critics)
 
     def optimiser(self) -> float:
         state = moments(self.plan.optimiser) * self.trained
@@ -144,7 +144,7 @@ class RankMemory:
         """Under FSDP, the embeddings and heads for the whole pass, and the block that runs with the next one."""
         if not self.is_fsdp:
             return 0
-        blocks = [self._blocks(self.size) / self.model.blocks, *(self.size * one.block for one in self.companions)]
+        blocks = [self._blocks(self.size) / self.model.blocks, *(self.size * one.block for one in self.aux_models)]
         return self._rests() + 3 * max(blocks)
 
     def _buffers(self) -> float:
@@ -153,4 +153,4 @@ class RankMemory:
         return max(self._rests(), gradients) * self.is_fsdp
 
     def _rests(self) -> float:
-        return self.size * (self.model.rest * (1 + self.copies_model) + sum(one.rest for one in self.companions))
+        return self.size * (self.model.rest * (1 + self.copies_model) + sum(one.rest for one in self.aux_models))

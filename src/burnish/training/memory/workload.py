@@ -57,7 +57,7 @@ class Workload:
     model: ModelDims
     training: TrainingWorkload | None = None
     answers: RolloutSize | None = None
-    seconds: Sequence[AuxModel] = ()
+    aux_models: Sequence[AuxModel] = ()
     is_measured: bool = False  # an evaluation holds its model in the type of its files
 
     def trained_with(self, **changes: Any) -> "Workload":
@@ -78,4 +78,4 @@ class Workload:
         return self.answers is not None and can_follow and resources.samples_with_vllm(device_type)
 
     def held_as(self, *roles: Role) -> list[ModelDims]:
-        return [one.model for one in self.seconds if one.role in roles]
+        return [one.model for one in self.aux_models if one.role in roles]

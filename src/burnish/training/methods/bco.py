@@ -55,7 +55,7 @@ class BcoTrainer(CustomTrainer, PrecomputedReference):
         with self.accelerator.autocast():
             return (_log_probs(model, batch),)
 
-    def whole_batch(self, batch: Batch) -> Batch:
+    def prepare_full_batch(self, batch: Batch) -> Batch:
         return batch | {"row": torch.arange(len(batch["label"]))}
 
     def compute_loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
@@ -69,7 +69,7 @@ class BcoTrainer(CustomTrainer, PrecomputedReference):
         """The baseline moves between steps, so that it does not depend on how a batch is cut."""
         self._rewards.clear()
         if (loss := super()._accumulate(model, batch, logged)) is not None:
-            by_row = {row: value for own in self.job.team.gather(self._rewards) for row, value in own.items()}
+            by_row = {row: value for own in self.job.world.gather(self._rewards) for row, value in own.items()}
             rewards, labels = self.mean_rewards.new_tensor(list(by_row.values())), batch["label"][list(by_row)]
             for label, name in enumerate(("rewards/rejected", "rewards/chosen")):
                 if len(found := rewards[labels == label]):

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 from trl import DistillationConfig, DistillationTrainer
 
-from burnish.engine.positions import answer_positions
+from burnish.engine.positions import completion_positions
 from burnish.sampling.generation import Generation
 from burnish.training.batching import Batch, Example, rollout_examples
 from burnish.training.job import TrainingJob
@@ -23,7 +23,7 @@ class DistillTrainer(AskedByRow, DistillationTrainer, BaseTrainer):
         args.temperature, args.max_completion_length = generation.temperature, generation.max_new_tokens
         super().__init__(args=args, generation=generation, teacher_model=teacher, **arguments)
 
-    def companions(self) -> list[PreTrainedModel]:
+    def aux_models(self) -> list[PreTrainedModel]:
         return list(self.teacher_models.values())
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
@@ -31,14 +31,14 @@ class DistillTrainer(AskedByRow, DistillationTrainer, BaseTrainer):
         for teacher in self.teacher_models.values():
             self.attach_engine(teacher.eval().requires_grad_(False), undo)
 
-    def units(self, batch: Batch) -> list[Example]:
+    def examples(self, batch: Batch) -> list[Example]:
         return rollout_examples(batch)
 
-    def unit_weights(self, batch: Batch) -> np.ndarray:
+    def example_weights(self, batch: Batch) -> np.ndarray:
         return batch["completion_mask"].sum(dim=1).cpu().numpy()
 
-    def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
-        return super().part_loss(model, part | {"num_items_in_batch": part["completion_mask"].sum()}, share)
+    def micro_batch_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
+        return super().micro_batch_loss(model, part | {"num_items_in_batch": part["completion_mask"].sum()}, share)
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> list[list[int]]:
         return self.answer(prompt_ids)
@@ -46,7 +46,7 @@ class DistillTrainer(AskedByRow, DistillationTrainer, BaseTrainer):
     def _get_last_hidden_state(
         self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, kept: int
     ) -> torch.Tensor:
-        ids, mask, cells = answer_positions(input_ids, attention_mask, kept)
+        ids, mask, cells = completion_positions(input_ids, attention_mask, kept)
         # TRL leaves out the last position, so a column of padding makes it give them all.
         ids, mask = (torch.nn.functional.pad(x, (0, 1)) for x in (ids, mask))
         hidden = super()._get_last_hidden_state(model, ids, mask, ids.shape[1] - 1)

@@ -23,7 +23,7 @@ class _Dpo(DPOTrainer, BaseTrainer):
     def head(self) -> HeadOutputs:
         return HeadOutputs(("entropy", "mean_logits", "top1", *(["log_sum_sq_probs"] if self.use_weighting else [])))
 
-    def why_whole(self) -> str | None:
+    def full_batch_reason(self) -> str | None:
         # The first two sort the batch, and the third is a mean over its tokens.
         coupled = sorted({"aot", "aot_unpaired", "sft"} & set(self.loss_types))
         return f"the {coupled[0]} loss ties a batch's pairs together" if coupled else None

@@ -30,7 +30,7 @@ class GrpoTrainer(Groups, GRPOTrainer, BaseTrainer):
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
-        if self.following and self.args.vllm_importance_sampling_correction:
+        if self.weight_sync and self.args.vllm_importance_sampling_correction:
             self._correct_for_vllm()
 
     def _correct_for_vllm(self) -> None:
@@ -45,18 +45,18 @@ class GrpoTrainer(Groups, GRPOTrainer, BaseTrainer):
         if self.loss_type == "vespo":  # it takes only weights for each token
             self.vllm_importance_sampling_mode = self.args.vllm_importance_sampling_mode.replace("sequence", "token")
 
-    def unit_weights(self, batch: Batch) -> np.ndarray:
+    def example_weights(self, batch: Batch) -> np.ndarray:
         tokens = (batch["completion_mask"] * batch.get("tool_mask", 1)).sum(dim=1).cpu().numpy()
         return tokens if self.loss_type in _TOKEN_MEANS else np.ones(len(tokens))
 
-    def units_with_gradient(self, batch: Batch, count: int) -> Sequence[int]:
-        return range(count) if self.beta else super().units_with_gradient(batch, count)
+    def examples_with_gradient(self, batch: Batch, count: int) -> Sequence[int]:
+        return range(count) if self.beta else super().examples_with_gradient(batch, count)
 
-    def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
+    def micro_batch_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
         # Some losses divide by the whole batch's tokens. This makes them means over the part, like the rest.
-        return super().part_loss(model, part | {"num_items_in_batch": part["num_items_in_batch"] * share}, share)
+        return super().micro_batch_loss(model, part | {"num_items_in_batch": part["num_items_in_batch"] * share}, share)
 
-    def why_whole(self) -> str | None:
+    def full_batch_reason(self) -> str | None:
         if self.top_entropy_quantile < 1 or self._entropy_bonus_enabled:
             return "its entropy settings read the whole batch"
         return None

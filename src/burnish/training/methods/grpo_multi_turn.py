@@ -30,7 +30,7 @@ class _Episode:
         self.ids += ids
         self.is_own += [int(is_own)] * len(ids)
 
-    def attempt(self) -> Rollout:
+    def rollout(self) -> Rollout:
         return Rollout(self.row, self.turns[-1]["content"], self.ids, self.turns, self.environment)
 
 
@@ -41,10 +41,10 @@ class MultiTurnGrpoTrainer(GrpoTrainer):
         self._episodes: list[_Episode] = []
 
     def attempts(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> list[Rollout]:
-        return [episode.attempt() for episode in self._episodes]
+        return [episode.rollout() for episode in self._episodes]
 
     def greedy_attempts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Rollout]:
-        return [episode.attempt() for episode in self._play(prompts, greedy, lambda *_: (0,))]
+        return [episode.rollout() for episode in self._play(prompts, greedy, lambda *_: (0,))]
 
     def _rollouts(self, *_: Any) -> dict[str, Any]:
         start = self.args.seed, self.state.global_step
@@ -76,12 +76,12 @@ class MultiTurnGrpoTrainer(GrpoTrainer):
     def _begin(self, prompt: Prompt) -> _Episode:
         row, ids = prompt.row, prompt.token_ids
         # Environments live in the first rank, where the reward functions read them.
-        environment, opening = self.toolbox.open(row) if self.job.team.is_first else (None, None)
-        if opening := self.job.team.gather(opening)[0]:
+        environment, opening = self.toolbox.open(row) if self.job.world.is_main_process else (None, None)
+        if opening := self.job.world.gather(opening)[0]:
             *earlier, last = row["prompt"]
             row = row | {"prompt": [*earlier, last | {"content": last["content"] + opening}]}
             ids = self.job.encoder.prompt(row)
-        most, limit = self.generation.max_new_tokens, context_length(self.bare_model.config)
+        most, limit = self.generation.max_new_tokens, context_length(self.unwrapped_model.config)
         return _Episode(row, ids, environment, min(most, limit - len(ids)) if limit else most)
 
     def _goes_on(self, episode: _Episode, ids: list[int], is_last_turn: bool) -> bool:
@@ -92,7 +92,7 @@ class MultiTurnGrpoTrainer(GrpoTrainer):
         results = []
         for name, arguments in calls:
             call = partial(self.toolbox.call, episode.row, episode.environment, name, arguments)
-            content, has_failed = self.job.team.from_first(call)
+            content, has_failed = self.job.world.broadcast(call)
             results.append({"role": "tool", "name": name, "content": content})
             episode.failures.append(has_failed)
         told = result_tokens(self.job.encoder, results)

@@ -22,7 +22,7 @@ class KtoTrainer(KTOTrainer, PrecomputedReference):
         super().__init__(**arguments)
         self.rows_digest = rows_digest
         # Our rows fit, but a prompt with another row's answer may not.
-        self.data_collator.max_length = context_length(self.bare_model.config)
+        self.data_collator.max_length = context_length(self.unwrapped_model.config)
 
     def reference_settings(self) -> list[Any]:
         return [self._order, self.calculate_KL]
@@ -43,16 +43,16 @@ class KtoTrainer(KTOTrainer, PrecomputedReference):
         shuffled = dataset.shuffle(seed=seed, **uncached)
         return shuffled.map(complete, batched=True, batch_size=size, new_fingerprint="kto", **uncached)
 
-    def whole_batch(self, batch: Batch) -> Batch:
+    def prepare_full_batch(self, batch: Batch) -> Batch:
         if not self.calculate_KL:
             return batch
-        units = examples_of(batch["KL_input_ids"], batch["KL_attention_mask"], self.sides)
+        examples = examples_of(batch["KL_input_ids"], batch["KL_attention_mask"], self.sides)
         with self.accelerator.autocast():
-            ours = self.in_parts(
-                units, lambda part: KTOTrainer._compute_kl_logps(self, self.model, select(batch, part, len(units)))
+            ours = self.in_micro_batches(
+                examples, lambda part: KTOTrainer._compute_kl_logps(self, self.model, select(batch, part, len(examples)))
             )
         # TRL takes the mean of the policy's figures less these. With zeros for the policy, every part gets the whole's.
-        return batch | {"ref_KL_logps": (batch["ref_KL_logps"] - ours).mean().expand(len(units))}
+        return batch | {"ref_KL_logps": (batch["ref_KL_logps"] - ours).mean().expand(len(examples))}
 
     def _compute_kl_logps(self, model: Any, batch: Batch) -> torch.Tensor | None:
         return torch.zeros_like(batch["ref_KL_logps"]) if self.calculate_KL else None

@@ -25,8 +25,8 @@ class _OnlineDpo(Sampling, LiveDpoTrainer):
         self.collate_pairs, self.data_collator = self.data_collator, list
 
     @classmethod
-    def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
-        return LiveDpoTrainer.own_fields(options, batch_size)
+    def config_overrides(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
+        return LiveDpoTrainer.config_overrides(options, batch_size)
 
     @abstractmethod
     def margins(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> np.ndarray:
@@ -47,7 +47,7 @@ class _OnlineDpo(Sampling, LiveDpoTrainer):
         weights = torch.full((len(pairs),), float(margins.any()))
         return super()._prepare_inputs(self.collate_pairs(pairs)) | {"weights": weights}
 
-    def unit_weights(self, batch: Batch) -> np.ndarray:
+    def example_weights(self, batch: Batch) -> np.ndarray:
         return batch["weights"].numpy()
 
 

@@ -30,7 +30,7 @@ class _WithoutReference(BaseTrainer):
         collator = DataCollatorForPreference(arguments["processing_class"].pad_token_id)
         super().__init__(train_dataset=stand_in, data_collator=collator, **arguments)
         self.train_dataset, self._metrics = train_dataset, self._stored_metrics
-        add_fused_lm_head(self.bare_model, outputs=("log_probs", "mean_logits"))
+        add_fused_lm_head(self.unwrapped_model, outputs=("log_probs", "mean_logits"))
 
     @abstractmethod
     def likelihood_mask(self, batch: Batch) -> torch.Tensor:
@@ -42,12 +42,12 @@ class _WithoutReference(BaseTrainer):
     def head(self) -> HeadOutputs:
         return HeadOutputs(("mean_logits",))
 
-    def whole_batch(self, batch: Batch) -> Batch:
+    def prepare_full_batch(self, batch: Batch) -> Batch:
         return batch | {"chosen_tokens": self.likelihood_mask(batch)[:, 1:].sum()}
 
-    def part_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
+    def micro_batch_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
         # The likelihood term is a mean over the whole batch's tokens, and the other over its pairs.
-        return super().part_loss(model, part | {"chosen_tokens": part["chosen_tokens"] * share}, share)
+        return super().micro_batch_loss(model, part | {"chosen_tokens": part["chosen_tokens"] * share}, share)
 
     def concatenated_forward(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, ...]:
         input_ids, mask, is_answer = batch["input_ids"], batch["attention_mask"], batch["completion_mask"]

@@ -54,7 +54,7 @@ class PpoTrainer(Rewarded, CustomTrainer):
         self.value_model, self.train_layers = value_model, train_layers
         self._batch: Batch = {}
         # Without a model of its own, the value is read from the policy's last hidden state.
-        self.critic = value_model or torch.nn.Linear(self.bare_model.get_output_embeddings().weight.shape[1], 1)
+        self.critic = value_model or torch.nn.Linear(self.unwrapped_model.get_output_embeddings().weight.shape[1], 1)
         for weight in () if value_model else self.critic.to(self.args.device).parameters():
             torch.nn.init.zeros_(weight)
         if train_layers:
@@ -67,7 +67,7 @@ class PpoTrainer(Rewarded, CustomTrainer):
     def collate(self, rows: list[dict[str, Any]]) -> list[Prompt]:
         return [self.prompts[row["row"]] for row in rows]
 
-    def steps_on_answers(self) -> int:
+    def steps_per_rollout(self) -> int:
         return self.args.num_iterations
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
@@ -114,7 +114,7 @@ class PpoTrainer(Rewarded, CustomTrainer):
         return super()._accumulate(*arguments)
 
     def _prepare_inputs(self, prompts: list[Prompt]) -> Batch:
-        if self.state.global_step % self.steps_on_answers() == 0 or not self._batch:
+        if self.state.global_step % self.steps_per_rollout() == 0 or not self._batch:
             self.check_learning()
             self._batch = self._with_advantages(self._scored_answers(prompts))
         return self._batch
@@ -151,7 +151,7 @@ class PpoTrainer(Rewarded, CustomTrainer):
             return found.new_zeros(*rows["is_answer"].shape, 3).index_put((rows["is_answer"],), found)
 
         with evaluating(self.model), self.accelerator.autocast():
-            log_probs, reference, values = self.in_parts(self.units(batch), read).unbind(dim=2)
+            log_probs, reference, values = self.in_micro_batches(self.examples(batch), read).unbind(dim=2)
         self.record(kl=(log_probs - reference).sum(dim=1).mean())
         rewards = token_rewards(batch["scores"], log_probs - reference, is_answer, args.kl_coef)
         if args.whiten_rewards:
@@ -175,7 +175,7 @@ class PpoTrainer(Rewarded, CustomTrainer):
         scores = token_scores(self.value_model, batch["input_ids"], batch["attention_mask"])
         return scores[:, :-1][batch["is_answer"][:, 1:]]
 
-    def unit_weights(self, batch: Batch) -> np.ndarray:
+    def example_weights(self, batch: Batch) -> np.ndarray:
         return (batch["is_answer"].sum(dim=1) * batch["is_scored"]).cpu().numpy()
 
     def compute_loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:

@@ -29,7 +29,7 @@ class PrmTrainer(CustomTrainer):
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
-        setattr(self.bare_model.config, SCORES_STEPS, True)
+        setattr(self.unwrapped_model.config, SCORES_STEPS, True)
         if self.engine:
             self.engine.reads_last_token = False
 
@@ -41,7 +41,7 @@ class PrmTrainer(CustomTrainer):
             "labels": pad(labels, IGNORED),
         }
 
-    def unit_weights(self, batch: Batch) -> np.ndarray:
+    def example_weights(self, batch: Batch) -> np.ndarray:
         return (batch["labels"] != IGNORED).sum(dim=1).cpu().numpy()
 
     def compute_loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:

@@ -21,7 +21,7 @@ class RewardModelTrainer(RewardTrainer, BaseTrainer):
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
-        vars(self.bare_model.config).pop(SCORES_STEPS, None)
+        vars(self.unwrapped_model.config).pop(SCORES_STEPS, None)
 
     def finish(self) -> dict[str, float]:
         """A model that reads its score from a padded position would train well and score nonsense."""

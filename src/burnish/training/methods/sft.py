@@ -44,5 +44,5 @@ class SftTrainer(SFTTrainer, BaseTrainer):
     def head(self) -> HeadOutputs:
         return HeadOutputs(("entropy", "top1"))
 
-    def unit_weights(self, batch: Batch) -> np.ndarray:
+    def example_weights(self, batch: Batch) -> np.ndarray:
         return (batch["labels"][:, 1:] != IGNORED).sum(dim=1).cpu().numpy()

@@ -36,23 +36,23 @@ class Groups(AskedByRow, Rewarded, LiveReference):
         self.reward_func_names = [reward.metric for reward in scorer.rewards]
 
     @classmethod
-    def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    def config_overrides(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
         answers = checked_options(options, cls.config_class).get("num_generations", cls.config_class.num_generations)
         return {"per_device_train_batch_size": batch_size * max(1, answers)}
 
     def prompts_at_once(self) -> int:
         return self.args.generation_batch_size // self.num_generations
 
-    def steps_on_answers(self) -> int:
+    def steps_per_rollout(self) -> int:
         return self.args.steps_per_generation * self.num_iterations
 
-    def units(self, batch: Batch) -> list[Example]:
+    def examples(self, batch: Batch) -> list[Example]:
         return rollout_examples(batch)
 
-    def unit_weights(self, batch: Batch) -> np.ndarray:
+    def example_weights(self, batch: Batch) -> np.ndarray:
         return np.ones(len(batch["completion_ids"]))
 
-    def units_with_gradient(self, batch: Batch, count: int) -> Sequence[int]:
+    def examples_with_gradient(self, batch: Batch, count: int) -> Sequence[int]:
         if self.aux_loss_enabled:
             return range(count)
         # One answer at least, so that the optimiser gets zeros and its momentum moves as under TRL.
@@ -69,8 +69,8 @@ class Groups(AskedByRow, Rewarded, LiveReference):
         if torch.is_grad_enabled():
             return whole(model, input_ids, attention_mask, kept, *size, **options)
         # The reference's and the old policy's passes, which TRL would make on the whole batch at once.
-        units = examples_of(input_ids, attention_mask, self.sides)
-        found = self.in_parts(units, lambda part: whole(model, input_ids[part], attention_mask[part], kept)[0])
+        examples = examples_of(input_ids, attention_mask, self.sides)
+        found = self.in_micro_batches(examples, lambda part: whole(model, input_ids[part], attention_mask[part], kept)[0])
         return found, None, None
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, texts: Any, answers: list[list[int]]) -> torch.Tensor:

@@ -60,33 +60,33 @@ class Sampling(BaseTrainer):
         self, prompts: Sequence[Prompt], generation: Generation, vllm: VllmLauncher | None = None, **arguments: Any
     ) -> None:
         self.prompts, self.generation, self.vllm = prompts, generation, vllm
-        self.following: VllmWeightSync | None = None
+        self.weight_sync: VllmWeightSync | None = None
         self._log_probs_of_sampler: list[Any] | None = None
         super().__init__(**arguments)
 
     @classmethod
-    def own_fields(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    def config_overrides(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
         return {"per_device_train_batch_size": batch_size}
 
     def prompts_at_once(self) -> int:
         return self.args.per_device_train_batch_size
 
-    def steps_on_answers(self) -> int:
+    def steps_per_rollout(self) -> int:
         """How many optimiser steps follow each generation."""
         return 1
 
     def can_resume_here(self) -> bool:
         """In the middle of a generation's steps, its answers would be lost."""
-        return self.state.global_step % self.steps_on_answers() == 0
+        return self.state.global_step % self.steps_per_rollout() == 0
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         if len(self.prompts) < (needed := self.prompts_at_once()):
             raise SettingError(("batch_size",), f"needs {needed} prompts, and the data has {len(self.prompts)}.")
         super().set_up(job, undo)
         self.eos_token_ids = list(job.encoder.stop_ids)
-        self.sampler = BuiltinSampler(self.bare_model, self.engine, self.eos_token_ids, job.hardware.cached_tokens)
+        self.sampler = BuiltinSampler(self.unwrapped_model, self.engine, self.eos_token_ids, job.hardware.cached_tokens)
         longest = max(len(prompt.token_ids) for prompt in self.prompts) + self.generation.max_new_tokens
-        answers = ceil(needed / job.team.size) * self.sides * getattr(self.args, "num_generations", 1)
+        answers = ceil(needed / job.world.size) * self.sides * getattr(self.args, "num_generations", 1)
         if self.vllm and (sampler := self.vllm.start(longest, self._lead, answers, self._memory_to_come())):
             undo.callback(self._let_go, sampler)
         if spare := len(self.prompts) % needed:
@@ -102,11 +102,11 @@ class Sampling(BaseTrainer):
         return 12 * sum((one.to_local() if isinstance(one, DTensor) else one).numel() for one in trained)
 
     def _lead(self, sampler: VllmSampler) -> None:
-        witness = self.prompts[0].token_ids[-PROBE_TOKENS:]
-        self.following = VllmWeightSync(self, sampler, witness, self.job.checkpoints.parent)
+        probe_ids = self.prompts[0].token_ids[-PROBE_TOKENS:]
+        self.weight_sync = VllmWeightSync(self, sampler, probe_ids, self.job.checkpoints.parent)
 
     def _let_go(self, sampler: VllmSampler) -> None:
-        self.following = None
+        self.weight_sync = None
         sampler.close()
 
     def prepare_validation(self, held_out: Any) -> None:
@@ -117,12 +117,12 @@ class Sampling(BaseTrainer):
         """One sampled answer to each, by the model as it is now."""
         step = self.state.global_step if self.model.training else 0
         requests = [SampleRequest(ids, (self.args.seed, step, index)) for index, ids in enumerate(prompt_ids)]
-        if self.following is None:
+        if self.weight_sync is None:
             return self.sample(requests, self.generation, repacks=True)
-        self.record(sampler_gap=self.following.update())
-        rollouts = partial(self.following.sampler.rollouts, generation=self.generation)
-        answers, log_probs = zip(*self.job.team.share(requests, rollouts, _prompt_of), strict=True)
-        self.following.rest()
+        self.record(sampler_gap=self.weight_sync.update())
+        rollouts = partial(self.weight_sync.sampler.rollouts, generation=self.generation)
+        answers, log_probs = zip(*self.job.world.share(requests, rollouts, _prompt_of), strict=True)
+        self.weight_sync.rest()
         self._log_probs_of_sampler = list(log_probs)
         return list(answers)
 
@@ -132,16 +132,16 @@ class Sampling(BaseTrainer):
         with (
             self.strategy.alone(),
             self.accelerator.autocast(),
-            packed_weights(self.bare_model) if repacks else nullcontext(),
+            packed_weights(self.unwrapped_model) if repacks else nullcontext(),
         ):
-            return self.job.team.share(requests, lambda own: self.sampler(own, generation), _prompt_of)
+            return self.job.world.share(requests, lambda own: self.sampler(own, generation), _prompt_of)
 
     def _get_train_sampler(self, dataset: Dataset | None = None) -> RepeatSampler:
         sampler = SeededByEpoch(
             self.train_dataset,
             getattr(self.args, "num_generations", 1),
             self.prompts_at_once(),
-            self.steps_on_answers(),
+            self.steps_per_rollout(),
             getattr(self.args, "shuffle_dataset", True),
             self.args.seed,
         )
@@ -192,7 +192,7 @@ class AskedByRow(Sampling):
 
 
 class Rewarded(Sampling):
-    headline = "reward"
+    primary_metric = "reward"
 
     def __init__(self, scorer: Scorer, **arguments: Any) -> None:
         self.scorer = scorer
@@ -205,7 +205,7 @@ class Rewarded(Sampling):
         timeouts = self.scorer.timeouts
         scores = self.scorer(attempts)
         # A reward may have read one of the stage's `deps` just now.
-        self.job.team.stop_together(self.job.watch.check_inputs)
+        self.job.world.stop_together(self.job.watch.check_inputs)
         self._last_answers = [rollout_row(*scored) for scored in zip(attempts, scores, strict=True)]
         unscored = sum(score.total is None for score in scores)
         self.record(unscored=unscored, verifier_timeouts=self.scorer.timeouts - timeouts)
@@ -246,9 +246,9 @@ class Rewarded(Sampling):
 
     def greedy_attempts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Rollout]:
         requests = [SampleRequest(prompt.token_ids, (0,)) for prompt in prompts]
-        if self.following is None:
+        if self.weight_sync is None:
             return self.attempts(prompts, self.sample(requests, greedy))
-        self.following.update()
-        answers = self.job.team.share(requests, partial(self.following.sampler, generation=greedy))
-        self.following.rest()
+        self.weight_sync.update()
+        answers = self.job.world.share(requests, partial(self.weight_sync.sampler, generation=greedy))
+        self.weight_sync.rest()
         return self.attempts(prompts, answers)

@@ -35,24 +35,24 @@ class VllmWeightSync:
     Every rank makes each call, and a failure on one rank is raised on all.
     """
 
-    def __init__(self, trainer: BaseTrainer, sampler: VllmSampler, witness: Sequence[int], scratch: Path) -> None:
-        self.trainer, self.sampler, self.witness, self.scratch = trainer, sampler, witness, scratch
+    def __init__(self, trainer: BaseTrainer, sampler: VllmSampler, probe_ids: Sequence[int], scratch: Path) -> None:
+        self.trainer, self.sampler, self.probe_ids, self.scratch = trainer, sampler, probe_ids, scratch
         if any("token_adapter" in name for name, _ in trainer.model.named_parameters()):
             raise VllmFailure("vLLM cannot take the embeddings that LoRA trains for a template's new tokens.")
         with _as_vllm_failure():
             self._trl = self._link()
-        team = trainer.job.team
+        world = trainer.job.world
         if trainer.job.quantize:
             # vLLM has loaded the model's files, and the trainer computes with their 4-bit version.
-            on_all_ranks(team, self._send)
-        on_all_ranks(team, self._measure_noise)
+            on_all_ranks(world, self._send)
+        on_all_ranks(world, self._measure_noise)
         self.update()
         self.rest()
 
     def update(self) -> float:
         """Send the weights, which wakes vLLM, and return the gap that is left."""
-        on_all_ranks(self.trainer.job.team, self._send)
-        return on_all_ranks(self.trainer.job.team, self._checked_gap)
+        on_all_ranks(self.trainer.job.world, self._send)
+        return on_all_ranks(self.trainer.job.world, self._checked_gap)
 
     def rest(self) -> None:
         """Give the device's memory back to the trainer until the next update."""
@@ -84,9 +84,9 @@ class VllmWeightSync:
 
     def _log_probs(self) -> tuple[np.ndarray, np.ndarray]:
         with self.trainer.accelerator.autocast():
-            log_probs = outputs_on(self.trainer.model, self.witness)[0, :-1].log_softmax(dim=1)
-        ours = log_probs.gather(1, torch.tensor(self.witness[1:])[:, None]).flatten().numpy()
-        return ours, np.array(self.sampler.log_probs(self.witness))
+            log_probs = outputs_on(self.trainer.model, self.probe_ids)[0, :-1].log_softmax(dim=1)
+        ours = log_probs.gather(1, torch.tensor(self.probe_ids[1:])[:, None]).flatten().numpy()
+        return ours, np.array(self.sampler.log_probs(self.probe_ids))
 
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         # Between passes FSDP may hold gathered copies of the weights, which it has rounded to the nearest.
