@@ -52,7 +52,7 @@ test-slow: install .venv/.deepspeed
 	! command -v micromamba || micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 
 test-cluster: install .venv/.cluster .venv/seaweedfs
-	$(BIN)/python tests/postgres.py
+	$(BIN)/python tests/support/postgres.py
 	PATH="$$PATH:$(CURDIR)/.venv/seaweedfs/bin" $(BIN)/pytest -m cluster -rs tests/cluster
 
 test-gpu: install .venv/.deepspeed

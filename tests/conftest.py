@@ -6,6 +6,8 @@ import pytest
 
 from burnish.system.environment import turn_off_usage_reports
 
+pytest_plugins = ["cli_fixtures", "shell_fixtures"]
+
 # Two workers share the cores, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

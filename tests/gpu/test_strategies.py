@@ -7,7 +7,7 @@ import pytest
 import torch
 from rank_jobs import collectives, peak
 from stage_runs import SHORT, context, run
-from teams import SGD, gap, on_ranks, run_ranks
+from worlds import SGD, gap, on_ranks, run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from burnish.errors import Interrupted
