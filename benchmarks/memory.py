@@ -129,7 +129,9 @@ def estimate(folder, case, options):
     stage, context = stage_in(folder, case, options, World())
     # As `check --gpu-memory` does, which opens no context on the device.
     hardware = Hardware.planned() if options.device == "cuda" else Hardware.named("cpu")
-    return memory_for(stage.estimate_on_data(replace(context, device="cpu")).workload, hardware, context.resources).device
+    return memory_for(
+        stage.estimate_on_data(replace(context, device="cpu")).workload, hardware, context.resources
+    ).device
 
 
 def run(folder, case, options, rank, ranks):

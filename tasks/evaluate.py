@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from burnish.errors import SettingError
-from burnish.evaluation.stages import MODELS, ModelEvaluation, EvaluationStage
+from burnish.evaluation.stages import MODELS, EvaluationStage, ModelEvaluation
 from burnish.kinds.context import Context
 from burnish.kinds.resources import replica_context
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage

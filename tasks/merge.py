@@ -54,7 +54,9 @@ class Merge(Stage):
             "slerp": lambda tensors: merge.slerp(tensors[0], tensors[1], shares[1]),
             "ties": lambda tensors: merge.ties(tensors[:-1], tensors[-1], shares, self.density, self.scale),
         }
-        count = merge.merge_models(folders, formulas[self.method], context.out / "model", context.reporter, self.save_dtype)
+        count = merge.merge_models(
+            folders, formulas[self.method], context.out / "model", context.reporter, self.save_dtype
+        )
         table = markdown.table(("model", "share"), ((one.model, f"{one.weight / total:.3g}") for one in self.models))
         summary = f"{self.method} merge of {', '.join(one.model for one in self.models)}"
         return Result({"tensors": count}, f"A {markdown.escape(summary)}.\n\n{table}", summary)

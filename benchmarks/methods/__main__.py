@@ -37,7 +37,9 @@ def loaded(location, head):
 def mean_log_probs(location, rows):
     model, encoder = loaded(location, "language")
     sequences = [one for row in rows for one in encoder.sequences(row)]
-    return -np.array([*LikelihoodScorer(model, attach(model), 768).losses(sequences)]) / [*map(count_targets, sequences)]
+    return -np.array([*LikelihoodScorer(model, attach(model), 768).losses(sequences)]) / [
+        *map(count_targets, sequences)
+    ]
 
 
 def auc(scores, labels):

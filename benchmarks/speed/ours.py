@@ -20,7 +20,7 @@ from burnish.models.source import ModelSource
 from burnish.sampling.generation import Generation, SampleRequest
 from burnish.sampling.sampler import load_sampler
 from burnish.scoring.completions import encode_prompts
-from burnish.training.methods.grpo import prompt_dataset
+from burnish.training.rl.rollouts import prompt_dataset
 from burnish.training.train import build_trainer
 
 

@@ -83,7 +83,10 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
     }
     tokenizer = AutoTokenizer.from_pretrained(task.model)
     if task.kind == "grpo":
-        paged = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _paged(examples)}
+        paged = {
+            "use_transformers_continuous_batching": True,
+            "transformers_continuous_batching_config": _paged(examples),
+        }
         config = trl.GRPOConfig(
             num_generations=ANSWERS_EACH,
             max_completion_length=MAX_NEW_TOKENS,

@@ -15,8 +15,8 @@ import pytest
 from object_store import running_s3
 from rank_runs import furnish, held, release_once_stopping, steps
 from stage_runs import ROOT
-from worlds import gap
 from workspaces import Shell
+from worlds import gap
 
 from burnish.runner.dvc import repo
 from burnish.system.servers import HOST, free_port
@@ -40,7 +40,13 @@ def ray_cluster(shell, nodes, hides_workspace=False):
         Path(folder, "ray").mkdir()  # where the head notes its address
         shell.env |= {"RAY_ADDRESS": f"{HOST}:{(port := free_port())}", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         shell.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-        command = [*hiding * hides_workspace, sys.executable, ROOT / "tests" / "support" / "ray_nodes.py", folder, str(port)]
+        command = [
+            *hiding * hides_workspace,
+            sys.executable,
+            ROOT / "tests" / "support" / "ray_nodes.py",
+            folder,
+            str(port),
+        ]
         environment = os.environ | shell.env | {"HOME": folder, "RAY_TMPDIR": folder, "TOY_HOME": str(shell.home)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=environment, cwd=folder, **pipes) as cluster:

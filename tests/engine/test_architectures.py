@@ -200,7 +200,9 @@ def test_greedy_answers_equal_those_of_generate(name, has_trunk):
     ]
     # Room for three answers at a time, so that finished ones must make way.
     sampler = BuiltinSampler(model, try_attach_engine(model, Recorder()), stops, cached_tokens=150)
-    assert sampler([SampleRequest(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0)) == expected
+    assert (
+        sampler([SampleRequest(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0)) == expected
+    )
 
 
 def test_sampled_tokens_follow_the_models_distribution_whatever_the_batch():
@@ -258,7 +260,10 @@ def test_a_model_that_the_lean_modules_would_change_keeps_its_own_and_says_so(mo
 def test_repacked_weights_give_the_same_answers_and_do_not_outlast_the_sampling(name, monkeypatch):
     monkeypatch.setattr(packed_weights, "LEAST_WEIGHTS", 1)
     model, requests = random_model(name), [SampleRequest(ids, [0]) for ids in branching_sequences()]
-    sampler, generation = BuiltinSampler(model, try_attach_engine(model, Recorder()), [2], 1000), Generation(temperature=0)
+    sampler, generation = (
+        BuiltinSampler(model, try_attach_engine(model, Recorder()), [2], 1000),
+        Generation(temperature=0),
+    )
     generation = generation.model_copy(update={"max_new_tokens": 8})
     with packed_weights.packed_weights(model):
         assert "forward" in vars(model.lm_head)

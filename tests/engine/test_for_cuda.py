@@ -163,7 +163,10 @@ def test_the_kernel_can_first_be_tried_inside_a_checkpointed_layer():
 
 def test_under_autocast_decoding_follows_the_plain_pass(tuned):
     model = AutoModelForCausalLM.from_pretrained(tuned, use_kernels=False)
-    requests, greedy = [SampleRequest([5, 6, 7, token], [0]) for token in (8, 9)], Generation(max_new_tokens=3, temperature=0)
+    requests, greedy = (
+        [SampleRequest([5, 6, 7, token], [0]) for token in (8, 9)],
+        Generation(max_new_tokens=3, temperature=0),
+    )
     with torch.autocast("cpu", torch.bfloat16):
         plain = BuiltinSampler(model, None, [2], 1000)(requests, greedy)
         assert BuiltinSampler(model, try_attach_engine(model, Recorder()), [2], 1000)(requests, greedy) == plain

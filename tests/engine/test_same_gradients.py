@@ -14,8 +14,8 @@ from burnish.data.tokenization.dataset import encode_split
 from burnish.engine.log_probs import summarise
 from burnish.models.loading import fit_to_tokenizer, load_model
 from burnish.scoring.builtin import json_fields
-from burnish.training.methods.grpo import prompt_dataset
 from burnish.training.methods.orpo_cpo import CPOConfig, CPOTrainer, ORPOConfig, ORPOTrainer
+from burnish.training.rl.rollouts import prompt_dataset
 from burnish.training.train import build_trainer
 
 # The second step starts from changed weights, so LoRA's A matrices and the log-ratios are in play too.
@@ -285,7 +285,7 @@ def online(name, tmp_path, model, variant, settings, answers, **inputs):
         return [next(left[tuple(ids)]) for ids in prompt_ids]
 
     def fix_rollouts(trainer):
-        trainer.sampler = lambda requests, _: sample([request[0] for request in requests])
+        trainer.rollouts.sampler = lambda requests, _: sample([request[0] for request in requests])
 
     ours = our_steps(kind, job, prompt_dataset(prompts), fix_rollouts, **kind.trainer_arguments(given, job, prompts))
     rows = [

@@ -7,14 +7,14 @@ import pytest
 import torch
 from rank_jobs import collectives, peak
 from stage_runs import SHORT, context, run
-from worlds import SGD, gap, on_ranks, run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM
+from worlds import SGD, gap, on_ranks, run_ranks
 
 from burnish.errors import Interrupted
 from burnish.kinds.registry import load_kind
 from burnish.recipe.spec import Spec
 from burnish.runner.launch.devices import find_devices
-from burnish.runner.launch.supervisor import local_ranks, worker_args_for, supervise
+from burnish.runner.launch.supervisor import local_ranks, supervise, worker_args_for
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +44,8 @@ def team_of(name, layout):
 def cases(*layouts):
     is_plain = {("one on nccl", "ddp"), ("one on nccl", "context")}
     return pytest.mark.parametrize(
-        ("world", "layout"), [(world, layout) for world in TEAMS for layout in layouts if (world, layout) not in is_plain]
+        ("world", "layout"),
+        [(world, layout) for world in TEAMS for layout in layouts if (world, layout) not in is_plain],
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from burnish.kinds import generating
 from burnish.recipe.workspace import Workspace
-from burnish.runner.dvc.plan import read_job_resources, read_graph, write_specs
+from burnish.runner.dvc.plan import read_graph, read_job_resources, write_specs
 
 RECIPE = """\
 model: tiny

@@ -11,9 +11,9 @@ import torch
 from harness_tasks import every_kind_of_request, row_scores
 from openai import OpenAI
 from stage_runs import CHAT, SHORT, Recorder, reward_file, run, turn
-from worlds import run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from workspaces import Shell, wait_until
+from worlds import run_ranks
 
 from burnish.models.hardware import Hardware
 from burnish.models.loading import load_encoder

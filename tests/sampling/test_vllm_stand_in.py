@@ -9,8 +9,8 @@ import torch
 from harness_tasks import row_scores
 from peft import LoraConfig, get_peft_model
 from stage_runs import CHAT, ROOT, Recorder, reward_file, run
-from worlds import on_ranks
 from transformers import AutoModelForCausalLM
+from worlds import on_ranks
 
 from burnish.core.settings import Resources
 from burnish.models.hardware import Hardware
@@ -69,7 +69,9 @@ def arguments_on_gpu(tmp_path, tiny, monkeypatch):
 
     def start(free, total, reserved=0, **resources):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * GB, total * GB))
-        plan = VllmLauncher(SMALL, encoder, Hardware.planned(), Resources(**VLLM, **resources), (), tmp_path, Recorder())
+        plan = VllmLauncher(
+            SMALL, encoder, Hardware.planned(), Resources(**VLLM, **resources), (), tmp_path, Recorder()
+        )
         return plan.start(1024, lambda _: None, 64, reserved * GB).launch.engine_arguments()
 
     return start

@@ -7,9 +7,9 @@ from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
-import worlds
 import torch
 import torch.distributed as dist
+import worlds
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from burnish.evaluation import evaluator

@@ -4,8 +4,8 @@ import weakref
 
 import torch
 from stage_runs import stage
-from worlds import run_stage
 from transformers import TrainerCallback
+from worlds import run_stage
 
 from burnish.engine.context_parallel import all_gather
 from burnish.models import saving, weight_files

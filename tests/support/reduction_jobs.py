@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import torch
-from worlds import run_stage
 from torch.nn.modules.module import register_module_forward_hook
+from worlds import run_stage
 
 from burnish.training.distributed import ddp
 from burnish.training.distributed.strategy import Strategy, open_default_group

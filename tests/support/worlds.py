@@ -57,7 +57,9 @@ def _rank(rank, ranks, backend, folder, line, function, arguments):
     # NCCL needs a GPU for each rank. Over gloo they can share one.
     if backend == "nccl":
         os.environ["CUDA_VISIBLE_DEVICES"] = find_devices("cuda")[rank].id
-    world = World(rank, ranks, torch.distributed.FileStore(f"{folder}/meeting", ranks), backend, is_local_main_process=rank == 0)
+    world = World(
+        rank, ranks, torch.distributed.FileStore(f"{folder}/meeting", ranks), backend, is_local_main_process=rank == 0
+    )
     try:
         line.send((function(world, *arguments), None))
     except Exception as error:  # noqa: BLE001 - raised by `on_ranks`

@@ -15,8 +15,8 @@ from burnish.cli.app import (
     RegisteredName,
     UsesRemote,
     enter_workspace,
-    load_graph,
     in_prefect,
+    load_graph,
     to_stderr,
 )
 from burnish.errors import UserError

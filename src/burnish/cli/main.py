@@ -20,8 +20,8 @@ from burnish.cli.app import (
     RecipeArgument,
     UsesRemote,
     enter_workspace,
-    load_graph,
     in_prefect,
+    load_graph,
     to_stderr,
 )
 from burnish.cli.pipes import surviving_closed_pipes

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import pad
 
 from burnish.core.world import World
-from burnish.engine.attention import Attend, Kernel, AttentionLayout, Rule, to_device
+from burnish.engine.attention import Attend, AttentionLayout, Kernel, Rule, to_device
 
 
 class _AllToAll(torch.autograd.Function):

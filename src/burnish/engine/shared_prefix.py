@@ -125,7 +125,9 @@ class SharedPrefix:
         options = {"output_router_logits": True} if output_router_logits else {}
         layout = TreeLayout(tree, device)
         if self.cp_group:
-            output = self._run_spread(tree, ContextParallelLayout(layout, tree.positions, self.cp_group, device), **options)
+            output = self._run_spread(
+                tree, ContextParallelLayout(layout, tree.positions, self.cp_group, device), **options
+            )
         else:
             output = self.run(tree.tokens, tree.positions, layout, wanted, **options)
         for remark in layout.remarks - self.remarks:

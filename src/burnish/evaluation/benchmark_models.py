@@ -70,7 +70,9 @@ class VllmModel(HFLM):
     """Tokenises as the harness does for Transformers, on a model without weights, and has vLLM compute."""
 
     def __init__(self, plan: VllmLauncher, sampler: VllmSampler, seed: int) -> None:
-        super().__init__(empty_model(plan.source, "language"), tokenizer=plan.encoder.tokenizer, batch_size=MAX_COMPLETIONS)
+        super().__init__(
+            empty_model(plan.source, "language"), tokenizer=plan.encoder.tokenizer, batch_size=MAX_COMPLETIONS
+        )
         self.plan, self.seed = plan, seed
         self.sampler: VllmSampler | None = sampler
         self.context_length = self.max_length

@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from burnish.data.records import Record, Shape, answer_text, convert_record, prompt_key, can_convert, shape_of
+from burnish.data.records import Record, Shape, answer_text, can_convert, convert_record, prompt_key, shape_of
 from burnish.data.tokenization import encoder
 from burnish.engine.likelihood import LikelihoodScorer, count_targets
 from burnish.engine.probe import try_attach_engine

@@ -11,8 +11,8 @@ from burnish.core.settings import Resources
 from burnish.data.records import DatasetType, prompt_key, questions
 from burnish.errors import Key, SettingError, UserError, suggest, under
 from burnish.kinds.context import Context
-from burnish.kinds.generating import ScoringStage, InferenceStage
-from burnish.kinds.stage import ORIGIN, Input, Product, Estimate
+from burnish.kinds.generating import InferenceStage, ScoringStage
+from burnish.kinds.stage import ORIGIN, Estimate, Input, Product
 from burnish.metrics.measurement import ANSWERS, SCORES, Measurement
 from burnish.scoring.settings import SOLUTION, Benchmark, Judge, Reward
 

@@ -13,7 +13,7 @@ from burnish.kinds.context import Context
 from burnish.kinds.generating import ScoringStage
 from burnish.metrics.measurement import row_id
 from burnish.models.loading import context_length, is_reward_model, load_config, load_encoder
-from burnish.sampling.generation import SampleRequest, Sampler
+from burnish.sampling.generation import Sampler, SampleRequest
 from burnish.sampling.sampler import load_sampler
 from burnish.scoring.completions import encode_prompts
 from burnish.scoring.functions import Rollout
@@ -108,7 +108,9 @@ def _asking(judge: Judge, context: Context, opened: OpenSampler) -> Ask:
     def ask(questions: list[str], rollout: int) -> list[str]:
         prompts = {one: encoder.prompt({"prompt": [{"role": "user", "content": one}]}) for one in questions}
         prompts = {one: ids for one, ids in prompts.items() if limit is None or len(ids) < limit}
-        requests = [SampleRequest(ids, (context.seed, rollout, int(digest(one)[:15], 16))) for one, ids in prompts.items()]
+        requests = [
+            SampleRequest(ids, (context.seed, rollout, int(digest(one)[:15], 16))) for one, ids in prompts.items()
+        ]
         # Asked again, a greedy judge would say the same.
         generation = judge.generation.model_copy(
             update={"temperature": judge.generation.temperature or min(rollout, 1)}

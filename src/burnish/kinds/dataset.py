@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from burnish.data.records import DESCRIPTIONS, Record, Shape, DatasetType, can_convert
+from burnish.data.records import DESCRIPTIONS, DatasetType, Record, Shape, can_convert
 from burnish.errors import Key, SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Stage

@@ -17,9 +17,9 @@ from burnish.errors import Key, SettingError, under
 from burnish.kinds.context import Context
 from burnish.kinds.dataset import DatasetStage
 from burnish.kinds.resources import check_tensor_parallel
-from burnish.kinds.stage import BASE, Input, Product, Estimate
+from burnish.kinds.stage import BASE, Estimate, Input, Product
 from burnish.plugins import Use
-from burnish.sampling.generation import Finished, Generation, SampleRequest, Sampler
+from burnish.sampling.generation import Finished, Generation, Sampler, SampleRequest
 from burnish.scoring.settings import Reward
 from burnish.system.storage import digest
 

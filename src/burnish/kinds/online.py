@@ -10,8 +10,8 @@ from burnish.core.settings import Resources
 from burnish.data.records import DatasetType
 from burnish.errors import SettingError
 from burnish.kinds.context import Context
-from burnish.kinds.generating import ASSUMED_PROMPT, ScoringStage, GeneratingStage
-from burnish.kinds.stage import Result, Estimate
+from burnish.kinds.generating import ASSUMED_PROMPT, GeneratingStage, ScoringStage
+from burnish.kinds.stage import Estimate, Result
 from burnish.kinds.training import TrainingStage
 from burnish.sampling.generation import Generation
 
@@ -105,7 +105,9 @@ class OnlineStage(GeneratingStage, TrainingStage):
         lengths = [len(prompt.token_ids) for prompt in prompts]
         iterations = self.trainer.get("num_iterations", getattr(self.trainer_class().config_class, "num_iterations", 1))
         batches = len(prompts) // self.batch_size * int(str(iterations))
-        estimate = self.estimate(job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches)
+        estimate = self.estimate(
+            job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches
+        )
         return with_aux_models(estimate, self, context)
 
     def require_same_tokens(self, context: Context, job: "TrainingJob", setting: str) -> None:

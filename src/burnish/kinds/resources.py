@@ -113,5 +113,7 @@ def replica_context(context: Context) -> Context | None:
         lenders |= {ranks[start]: ranks[start + 1 : start + size] for start in range(0, len(ranks), size)}
     if world.rank not in lenders:
         return None
-    replicas = replace(world, rank=sorted(lenders).index(world.rank), size=len(lenders), store=world.store_for("replicas"))
+    replicas = replace(
+        world, rank=sorted(lenders).index(world.rank), size=len(lenders), store=world.store_for("replicas")
+    )
     return replace(context, world=replicas, extra_devices=[devices[rank] for rank in lenders[world.rank]])

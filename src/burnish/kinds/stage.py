@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from pydantic import Field
 
 from burnish.core.settings import Resources, Settings
-from burnish.data.records import Shape, DatasetType
+from burnish.data.records import DatasetType, Shape
 from burnish.errors import Key
 from burnish.kinds.context import Context, Location
 from burnish.plugins import Use

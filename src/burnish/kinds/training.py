@@ -22,7 +22,7 @@ from burnish.kinds import resources as resource_checks
 from burnish.kinds.context import Context, Location
 from burnish.kinds.dataset import SMOKE_ROWS, DatasetStage
 from burnish.kinds.registry import kind_names, load_kind
-from burnish.kinds.stage import BASE, Input, Product, Result, Estimate
+from burnish.kinds.stage import BASE, Estimate, Input, Product, Result
 from burnish.models.loading import context_length, load_config
 from burnish.system import markdown
 from burnish.system.storage import read_json, write_json
@@ -211,9 +211,15 @@ class TrainingStage(DatasetStage):
         return with_memory_estimate(Estimate(), self.workload(job.source, None), job.hardware, job.resources)
 
     def estimate(
-        self, job: "TrainingJob", rows: int, tokens: int, longest: int, batches: int, lengths: "RowLengths | None" = None
+        self,
+        job: "TrainingJob",
+        rows: int,
+        tokens: int,
+        longest: int,
+        batches: int,
+        lengths: "RowLengths | None" = None,
     ) -> Estimate:
-        from burnish.kinds.workload import with_memory_estimate, trainer_config
+        from burnish.kinds.workload import trainer_config, with_memory_estimate
         from burnish.training.memory.workload import RowLengths
 
         config = trainer_config(self)
@@ -259,7 +265,9 @@ class OfflineStage(TrainingStage):
         job = self.job(context)
         encoded, max_length = context.world.main_process_first(partial(encode_rows, self, context, job.encoder))
         if reader := self.on_validation(context):
-            held_out, _ = context.world.main_process_first(partial(encode_rows, reader, context, job.encoder, "validation"))
+            held_out, _ = context.world.main_process_first(
+                partial(encode_rows, reader, context, job.encoder, "validation")
+            )
             job = replace(job, held_out=held_out)
         dataset = encoded.dataset()
         first = dataset[0]
@@ -310,7 +318,9 @@ class PairStage(OfflineStage):
 MOST_REFUSED = 0.05
 
 
-def encode_rows(stage: "OfflineStage", context: Context, encoder: Encoder, split: str = "train") -> tuple[EncodedSplit, int]:
+def encode_rows(
+    stage: "OfflineStage", context: Context, encoder: Encoder, split: str = "train"
+) -> tuple[EncodedSplit, int]:
     supervise, packing = stage.layout()
     most = context_length(load_config(context.model(stage.model)))
     if most and stage.max_length and stage.max_length > most:

@@ -11,13 +11,13 @@ from burnish.core.settings import Resources
 from burnish.data.tokenization.dataset import EncodedSplit
 from burnish.engine.prefix_tree import shared_length
 from burnish.kinds.context import Context
-from burnish.kinds.stage import ORIGIN, Product, Stage, Estimate
+from burnish.kinds.stage import ORIGIN, Estimate, Product, Stage
 from burnish.models.hardware import Hardware
 from burnish.models.loading import is_reward_model, load_config
 from burnish.models.source import ModelSource
 from burnish.training.memory.estimate import disk_for, memory_for
 from burnish.training.memory.model_dims import ModelDims, adapter_weights
-from burnish.training.memory.workload import RolloutSize, RowLengths, AuxModel, TrainingWorkload, Workload
+from burnish.training.memory.workload import AuxModel, RolloutSize, RowLengths, TrainingWorkload, Workload
 from burnish.training.reference import LiveReference
 from burnish.training.train import config_for
 from burnish.training.trainer import BaseTrainer

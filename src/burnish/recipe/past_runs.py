@@ -87,6 +87,4 @@ def _pins_behind(run: Run, stage: str) -> list[dict[str, Any]]:
 def _trained_on(run: Run, stage: str) -> list[str]:
     jobs = run.record.jobs
     trained = (jobs[name] for name in _upstream(run, stage) if jobs[name].product in ("model", "reward_model"))
-    return sorted(
-        {one for job in trained for one in job.after if jobs[one].outs and jobs[one].product == "dataset"}
-    )
+    return sorted({one for job in trained for one in job.after if jobs[one].outs and jobs[one].product == "dataset"})

@@ -126,16 +126,19 @@ def pending_verdicts(graph: Graph) -> Iterator[HookEvent]:
     for job in (job for job in graph.jobs.values() if job.stage.product() is Product.release):
         if all((workspace.root / path).exists() for path in job.outs):
             receipt, manifest = (
-                read_json(workspace.root / job.spec.folder / name)
-                for name in (Product.release.output, "manifest.json")
+                read_json(workspace.root / job.spec.folder / name) for name in (Product.release.output, "manifest.json")
             )
             untold = _untold(workspace, manifest["run_uid"])
             if receipt.get("outcome") in _EVENTS and untold.exists():
                 facts = {name: receipt[name] for name in ("name", "version", "candidate")}
-                yield HookEvent(_EVENTS[receipt["outcome"]], f"{graph.recipe.name}: {receipt['summary']}", facts, untold)
+                yield HookEvent(
+                    _EVENTS[receipt["outcome"]], f"{graph.recipe.name}: {receipt['summary']}", facts, untold
+                )
 
 
-def dispatch(news: list[HookEvent], hooks: Hooks, workspace: Workspace, recipe: str, say: Callable[[str], None]) -> bool:
+def dispatch(
+    news: list[HookEvent], hooks: Hooks, workspace: Workspace, recipe: str, say: Callable[[str], None]
+) -> bool:
     """Whether a hook failed. That is news too."""
     has_failed = False
     for one in news:

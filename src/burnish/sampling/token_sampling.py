@@ -21,7 +21,9 @@ class ActiveRequest:
         self.done = False
 
 
-def sample_next_tokens(answers: Sequence[ActiveRequest], logits: torch.Tensor, generation: Generation, stop_ids: Collection[int]) -> None:
+def sample_next_tokens(
+    answers: Sequence[ActiveRequest], logits: torch.Tensor, generation: Generation, stop_ids: Collection[int]
+) -> None:
     """Add a token to each answer from its row of `logits`."""
     for answer, token in zip(answers, _pick(answers, logits.float(), generation), strict=True):
         answer.tokens.append(token)

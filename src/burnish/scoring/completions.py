@@ -12,7 +12,7 @@ from burnish.core.world import World
 from burnish.data.records import Record, convert_record, extra_columns, prompt_key
 from burnish.data.tokenization.encoder import Encoder, Unencodable
 from burnish.errors import UserError
-from burnish.sampling.generation import Generation, SampleRequest, Sampler
+from burnish.sampling.generation import Generation, Sampler, SampleRequest
 from burnish.scoring.functions import Rollout
 from burnish.scoring.memo import Memo
 from burnish.scoring.scorer import Score

@@ -11,7 +11,7 @@ from burnish.core.reporter import Reporter
 from burnish.core.world import World
 from burnish.data.records import Record
 from burnish.errors import UserError, suggest
-from burnish.scoring.functions import Rollout, FunctionReward, columns_of
+from burnish.scoring.functions import FunctionReward, Rollout, columns_of
 from burnish.scoring.settings import Reward
 
 

@@ -98,7 +98,9 @@ def _curves(run: Run) -> Iterator[dict[str, Any]]:
 
 def _answers(run: Run, receipts: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Against the champion where a gate has compared with it."""
-    judged = [completions_section(name, run.measurements(name), receipt["metric"]) for name, receipt in receipts.items()]
+    judged = [
+        completions_section(name, run.measurements(name), receipt["metric"]) for name, receipt in receipts.items()
+    ]
     if not any(judged):
         judged = [completions_section(name, run.measurements(name)) for name in run.stages("evaluation")]
     return filter(None, judged)

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 from rank_runs import furnish, held, release_once_stopping, steps
-from worlds import gap
 from workspaces import wait_until
+from worlds import gap
 
 FSDP = "{devices: 2, strategy: fsdp, checkpoint_steps: 1}"
 

@@ -8,7 +8,7 @@ from transformers import MixtralConfig, MixtralForCausalLM
 from burnish.core.watch import Watch
 from burnish.errors import Interrupted
 from burnish.training.callbacks import checkpoints
-from burnish.training.trainer import StrategyTrainer
+from burnish.training.trainer import BaseTrainer
 
 EPOCHS = {"learning_rate": 1e-3, "num_train_epochs": 3}
 GRPO = {"rewards": ["json_fields"], "generation": SHORT, "limit": 12, "batch_size": 4}
@@ -158,7 +158,7 @@ def test_the_interval_follows_the_cost_of_a_checkpoint_unless_it_is_set(
     tmp_path, tiny, requests_data, monkeypatch, resources, save_seconds, steps
 ):
     """On a clock of the test's own, by which a step takes a minute."""
-    now, saved, save = [0], [], StrategyTrainer._save_checkpoint
+    now, saved, save = [0], [], BaseTrainer._save_checkpoint
 
     def slow_save(trainer, *arguments):
         saved.append(trainer.state.global_step)
@@ -166,7 +166,7 @@ def test_the_interval_follows_the_cost_of_a_checkpoint_unless_it_is_set(
         save(trainer, *arguments)
 
     monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: now[-1]))
-    monkeypatch.setattr(StrategyTrainer, "_save_checkpoint", slow_save)
+    monkeypatch.setattr(BaseTrainer, "_save_checkpoint", slow_save)
     reporter = Recorder(on_step=lambda _: now.append(now[-1] + 60))
     settings = {"batch_size": 1, "trainer": {"max_steps": 7}}
     run("sft", settings, tmp_path, resources=resources, reporter=reporter, base=tiny, data=requests_data)

@@ -5,8 +5,8 @@ import torch
 from rank_jobs import held_while_loading
 from safetensors.torch import load_file
 from stage_runs import SHORT, run
-from worlds import gap, on_ranks, run_ranks
 from transformers import AutoModelForCausalLM
+from worlds import gap, on_ranks, run_ranks
 
 from burnish.errors import Interrupted, SettingError
 from burnish.models.loading import load_model

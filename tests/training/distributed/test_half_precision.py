@@ -6,8 +6,8 @@ import pytest
 import torch
 from rank_jobs import largest_while_saving
 from safetensors.torch import load_file
-from worlds import on_ranks, run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM
+from worlds import on_ranks, run_ranks
 
 from burnish.models.outputs import HALF_TOLERANCE, distance
 

@@ -9,8 +9,8 @@ import torch
 from rank_jobs import with_a_plugin
 from safetensors.torch import load_file, save_file
 from stage_runs import SHORT, edit_json, reward_file, run
-from worlds import SGD, gap, on_ranks, run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM
+from worlds import SGD, gap, on_ranks, run_ranks
 
 from burnish.errors import BurnishError, SettingError
 from burnish.training.batching import partition

@@ -5,8 +5,8 @@ import pytest
 import torch
 import trl
 from stage_runs import CHAT, context, reward_file, run, stage, store, turn
-from worlds import SGD, gap, run_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from worlds import SGD, gap, run_ranks
 
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
@@ -115,7 +115,7 @@ def scripted(tmp_path, tiny, asks, monkeypatch, tool, texts):
     def with_script(self, job, undo):
         set_up(self, job, undo)
         turns, tokens = iter(texts), job.encoder.tokenizer.encode
-        self.sampler = lambda *_: [tokens(text) + job.encoder.stop_ids[:1] for text in next(turns)]
+        self.rollouts.sampler = lambda *_: [tokens(text) + job.encoder.stop_ids[:1] for text in next(turns)]
 
     def watching(self, batch):
         seen.append((self, batch, AutoModelForCausalLM.from_config(self.unwrapped_model.config)))
@@ -123,7 +123,7 @@ def scripted(tmp_path, tiny, asks, monkeypatch, tool, texts):
         return batch
 
     monkeypatch.setattr(MultiTurnGrpoTrainer, "set_up", with_script)
-    monkeypatch.setattr(MultiTurnGrpoTrainer, "whole_batch", watching)
+    monkeypatch.setattr(MultiTurnGrpoTrainer, "prepare_full_batch", watching)
     options = {"learning_rate": 1e-2, "max_steps": 1, "num_generations": 2, "max_grad_norm": 0}
     settings = {"tools": [f"game.py:{tool}"], "rewards": ["game.py:length"], "batch_size": 1, "trainer": options}
     given = {"chat": CHATML, "base": tiny, "data": asks, "resources": {"micro_batch": 1, "shared_prefix": False}}

@@ -69,7 +69,10 @@ class PrepareReport:
         return {split: sum(source.splits[split] for source in self.sources) for split in SPLITS}
 
     def metrics(self) -> dict[str, float]:
-        values: dict[str, float] = {"rows_in": self.drop_reasons.total(), "rows_kept": self.drop_reasons[DropReason.kept]}
+        values: dict[str, float] = {
+            "rows_in": self.drop_reasons.total(),
+            "rows_kept": self.drop_reasons[DropReason.kept],
+        }
         values |= {f"rows_{split}": count for split, count in self.splits.items()}
         values |= {f"dropped_{drop_reason.name}": self.drop_reasons[drop_reason] for drop_reason in DROPS}
         if self.chosen_longer_share is not None:
@@ -82,7 +85,11 @@ class PrepareReport:
 
     def summary(self) -> str:
         kept = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
-        dropped = ", ".join(f"{self.drop_reasons[drop_reason]:,} {why}" for drop_reason, why in DROPS.items() if self.drop_reasons[drop_reason])
+        dropped = ", ".join(
+            f"{self.drop_reasons[drop_reason]:,} {why}"
+            for drop_reason, why in DROPS.items()
+            if self.drop_reasons[drop_reason]
+        )
         return f"Of {self.drop_reasons.total():,} rows, kept {kept}" + (f"; dropped {dropped}." if dropped else ".")
 
     def card(self) -> str:

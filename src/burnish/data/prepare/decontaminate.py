@@ -12,7 +12,7 @@ from burnish.data.parallel import map_on_all_cores
 from burnish.data.prepare.ingest import Locate
 from burnish.data.prepare.ngrams import ngrams_of, texts_of, words_of
 from burnish.data.prepare.rejections import Rejections
-from burnish.data.prepare.row_index import TEST, TRAIN, VALIDATION, DropReason, RowIndex, Mask, RecordSpool
+from burnish.data.prepare.row_index import TEST, TRAIN, VALIDATION, DropReason, Mask, RecordSpool, RowIndex
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.readers.read import read_source
 from burnish.data.records import Record, prompt_key, questions

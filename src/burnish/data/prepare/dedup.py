@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from burnish.data.hashing import stable_hash
 from burnish.data.parallel import map_on_all_cores
 from burnish.data.prepare.ngrams import ngrams_of, texts_of, words_of
-from burnish.data.prepare.row_index import DropReason, RowIndex, RecordSpool
+from burnish.data.prepare.row_index import DropReason, RecordSpool, RowIndex
 from burnish.data.records import Record, Shape, shape_of
 from burnish.data.store import from_batch
 

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from burnish.data.hashing import stable_hash
 from burnish.data.parallel import map_on_all_cores
 from burnish.data.prepare.rejections import Rejections
-from burnish.data.prepare.row_index import FACTS, TRAIN, UNDECIDED, DropReason, RowIndex, RecordSpool
+from burnish.data.prepare.row_index import FACTS, TRAIN, UNDECIDED, DropReason, RecordSpool, RowIndex
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.prepare.token_counts import length_of
 from burnish.data.readers.cells import BadRow, as_text
 from burnish.data.readers.columns import find_column
-from burnish.data.readers.read import RawChunk, ParsedRow, read_chunks, no_rows_error, parse_chunk
+from burnish.data.readers.read import ParsedRow, RawChunk, no_rows_error, parse_chunk, read_chunks
 from burnish.data.records import FIELDS, Record, Shape, answer_text, extra_columns, shape_of
 from burnish.data.sources import Source
 from burnish.data.store import SPLITS, to_batch
@@ -62,7 +62,9 @@ def ingest(
             writer.write_batch(taken.batch)
             rejections.add(taken.rejected)
             tallies[taken.source].other_columns |= taken.columns
-            tallies[taken.source].dropped.update({DropReason.rejected: len(taken.rejected), DropReason.filtered: taken.filtered})
+            tallies[taken.source].dropped.update(
+                {DropReason.rejected: len(taken.rejected), DropReason.filtered: taken.filtered}
+            )
             facts.append(taken.facts)
             # Copies, since a view would keep the whole batch alive.
             earlier_keys.append(np.array(taken.batch["earlier_keys"].flatten()))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from burnish.data.hashing import uniform_by_key, seeded_order
-from burnish.data.prepare.row_index import TEST, TRAIN, UNDECIDED, VALIDATION, DropReason, RowIndex, Mask
+from burnish.data.hashing import seeded_order, uniform_by_key
+from burnish.data.prepare.row_index import TEST, TRAIN, UNDECIDED, VALIDATION, DropReason, Mask, RowIndex
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.errors import UserError
 

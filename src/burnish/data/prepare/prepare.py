@@ -14,7 +14,7 @@ from burnish.data.prepare.dedup import drop_exact_duplicates, drop_near_duplicat
 from burnish.data.prepare.ingest import SHAPES, Locate, SourceStats, ingest
 from burnish.data.prepare.mixing import apply_limits, apply_weights, assign_splits
 from burnish.data.prepare.rejections import Rejections
-from burnish.data.prepare.row_index import DropReason, RowIndex, RecordSpool
+from burnish.data.prepare.row_index import DropReason, RecordSpool, RowIndex
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.records import DESCRIPTIONS
 from burnish.data.store import SPLITS

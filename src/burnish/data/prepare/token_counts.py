@@ -7,7 +7,7 @@ import numpy as np
 
 from burnish.data.hashing import seeded_order
 from burnish.data.prepare.card import TokenCounts
-from burnish.data.prepare.row_index import TRAIN, RowIndex, Mask, RecordSpool
+from burnish.data.prepare.row_index import TRAIN, Mask, RecordSpool, RowIndex
 from burnish.data.records import Record
 from burnish.data.tokenization.encoder import IGNORED, Encoder, TokenSequence
 
@@ -40,7 +40,9 @@ _EXAMPLES = 3
 _RUN_CHARACTERS = 600
 
 
-def count_tokens(row_index: RowIndex, spool: RecordSpool, encoder: Encoder, seed: int, *, is_measured: bool) -> TokenCounts:
+def count_tokens(
+    row_index: RowIndex, spool: RecordSpool, encoder: Encoder, seed: int, *, is_measured: bool
+) -> TokenCounts:
     """`is_measured` says that the ledger has every row's length. Otherwise a sample is measured."""
     rows = row_index.kept if is_measured else _sample(row_index, row_index.kept, SAMPLE_ROWS, seed)
     if not is_measured:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from burnish.data.readers.cells import BadRow, as_text, fold_name, parse_cell, parse_json, quote_value, parse_bool
+from burnish.data.readers.cells import BadRow, as_text, fold_name, parse_bool, parse_cell, parse_json, quote_value
 from burnish.data.records import Message
 
 ROLES = {

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from burnish.data.readers.cells import BadRow, fold_name, parse_cell, quote_value, parse_bool
+from burnish.data.readers.cells import BadRow, fold_name, parse_bool, parse_cell, quote_value
 from burnish.data.readers.columns import ColumnMapping, map_columns, unknown_columns
 from burnish.data.readers.messages import (
     ROLES,
     holds_messages,
     is_transcript,
     read_content,
-    read_tools,
     read_messages,
+    read_tools,
     text_message,
 )
 from burnish.data.records import DESCRIPTIONS, Message, Record, Shape, as_context, is_answer, shape_of
@@ -197,7 +197,11 @@ class _Row:
             return read_messages(history, self._roles)
         if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
             raise BadRow("`history` is not a list of [prompt, answer]. Mend it, or set `columns: {history: null}`.")
-        return [turn for asked, answer in history for turn in (text_message("user", asked), text_message("assistant", answer))]
+        return [
+            turn
+            for asked, answer in history
+            for turn in (text_message("user", asked), text_message("assistant", answer))
+        ]
 
 
 def _checked_prompt(prompt: list[Message]) -> list[Message]:

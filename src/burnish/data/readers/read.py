@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish import plugins
-from burnish.data.readers.cells import BadRow, RawRow, as_text, parse_json, quote_value, parse_bool
+from burnish.data.readers.cells import BadRow, RawRow, as_text, parse_bool, parse_json, quote_value
 from burnish.data.readers.columns import find_column, unknown_columns
 from burnish.data.readers.files import SourceFile, source_files
 from burnish.data.readers.normalize import RowNormalizer

@@ -19,7 +19,7 @@ from burnish.data.store import count_rows, read_split
 from burnish.data.tokenization.chat import Supervise
 from burnish.data.tokenization.encoder import IGNORED, Encoder
 from burnish.data.tokenization.packing import Packing, bounds_of, flat, pack, row_lengths
-from burnish.data.tokenization.rows import EncodedChunk, TokenFormat, Overlong, RowEncoder
+from burnish.data.tokenization.rows import EncodedChunk, Overlong, RowEncoder, TokenFormat
 from burnish.errors import UserError
 
 if TYPE_CHECKING:
@@ -80,7 +80,9 @@ def encode_split(
     # Stages and ranks that want the same tokens wait for the first, instead of repeating its work.
     with FileLock(entry.with_suffix(".lock")):
         if not ((entry / _COUNTS_FILE).is_file() and (entry / _ROWS_FILE).is_file()):
-            maker = RowEncoder(encoder, token_format, None if packing == "wrapped" else max_length, overlong, supervise, keyed)
+            maker = RowEncoder(
+                encoder, token_format, None if packing == "wrapped" else max_length, overlong, supervise, keyed
+            )
             records = read_split(folder, split, limit=limit, skip=skip, seed=seed)
             draft = entry.with_suffix(".draft")
             draft.mkdir(exist_ok=True)

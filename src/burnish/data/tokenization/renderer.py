@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 from burnish.data.records import Message
 from burnish.data.tokenization.template import ChatTemplate, Tools, Unencodable
-from burnish.data.tokenization.template_probes import MessageOutline, TurnMarkers, outline_of, probe_tools, probe_conversation, tag
+from burnish.data.tokenization.template_probes import (
+    MessageOutline,
+    TurnMarkers,
+    outline_of,
+    probe_conversation,
+    probe_tools,
+    tag,
+)
 from burnish.data.tokenization.text_tokenizer import any_of
 from burnish.errors import UserError
 

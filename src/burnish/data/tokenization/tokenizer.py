@@ -11,9 +11,9 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
-from burnish.data.tokenization.chat import ChatFormat, ChatDefaults, split_defaults, with_defaults
+from burnish.data.tokenization.chat import ChatDefaults, ChatFormat, split_defaults, with_defaults
 from burnish.data.tokenization.template import ChatTemplate, Unencodable
-from burnish.data.tokenization.template_probes import USER, sample_renderings, probe_conversation
+from burnish.data.tokenization.template_probes import USER, probe_conversation, sample_renderings
 from burnish.errors import SettingError, UserError
 
 # How control tokens are spelled: <|im_end|>, <start_of_turn>, [INST], and the same with full-width bars.
@@ -47,7 +47,9 @@ def configured_stop_ids(model: str | Path, revision: str | None) -> list[int]:
 
 
 def template_of(tokenizer: PreTrainedTokenizerBase) -> ChatTemplate:
-    return ChatTemplate(tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[]), tokenizer.special_tokens_map)
+    return ChatTemplate(
+        tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[]), tokenizer.special_tokens_map
+    )
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:

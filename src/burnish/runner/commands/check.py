@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from burnish.errors import UserError
 from burnish.kinds.context import Context, Location
-from burnish.kinds.stage import Product, Estimate
+from burnish.kinds.stage import Estimate, Product
 from burnish.recipe.graph import Graph, Job
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display

@@ -3,9 +3,9 @@
 from functools import partial
 
 from burnish.kinds.context import Context
-from burnish.kinds.stage import Stage, Estimate
+from burnish.kinds.stage import Estimate, Stage
 from burnish.models.hardware import Hardware
-from burnish.runner.commands.memory_advice import MemoryAdviser, Change
+from burnish.runner.commands.memory_advice import Change, MemoryAdviser
 from burnish.runner.display import size
 from burnish.runner.launch import devices
 from burnish.training.memory.estimate import Memory, memory_for

@@ -27,7 +27,7 @@ from burnish.runner.job_files import JobFiles
 from burnish.runner.pipeline.run import record_plan, write_plan_files
 from burnish.runner.release.versions import check_champions
 from burnish.system.storage import read_json, write_bytes, write_json, write_text
-from burnish.tracking.history import History, Run, JobRecord
+from burnish.tracking.history import History, JobRecord, Run
 
 
 def restore(
@@ -37,9 +37,7 @@ def restore(
     with exclusive_workspace(workspace, note):
         root, run, objects = workspace.root, History(workspace.stores).run(number), DvcCache(workspace.root)
         # A release is a fact about the registry, which only `promote` and `rollback` change.
-        jobs = {
-            name: one for name, one in run.record.jobs.items() if one.outs and one.product != Product.release.name
-        }
+        jobs = {name: one for name, one in run.record.jobs.items() if one.outs and one.product != Product.release.name}
         _require_outputs(run, jobs, objects, remote := Remote(workspace, note))
         files = _changed_files(run, root, note)
         readers = other_readers(workspace, files, run.record.file)

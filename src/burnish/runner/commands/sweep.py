@@ -9,7 +9,7 @@ from burnish.evaluation.stages import EvaluationStage
 from burnish.metrics.measurement import Series
 from burnish.metrics.tables import as_change, with_interval
 from burnish.recipe.graph import Graph
-from burnish.runner.pipeline.experiments import Trial, Experiments
+from burnish.runner.pipeline.experiments import Experiments, Trial
 from burnish.system.markdown import table
 from burnish.tracking.outputs import record_card
 

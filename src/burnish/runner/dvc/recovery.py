@@ -122,9 +122,7 @@ def recover_if_idle(graph: Graph, note: Callable[[str], None]) -> None:
         drop_torn_files(workspace.root)
     if _reports_damage(workspace, note):
         return
-    hit = [
-        job for job in graph.jobs.values() if JobFiles(workspace, graph.recipe.name, job.name).unfinished.exists()
-    ]
+    hit = [job for job in graph.jobs.values() if JobFiles(workspace, graph.recipe.name, job.name).unfinished.exists()]
     if hit and dvc_path(graph).exists():
         with unless_busy(workspace) as is_idle:
             if is_idle:

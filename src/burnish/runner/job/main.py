@@ -15,7 +15,7 @@ from burnish.recipe.loading import read_document
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display, duration
-from burnish.runner.dvc.plan import command_behind, read_job_resources, read_graph, require_as_planned
+from burnish.runner.dvc.plan import command_behind, read_graph, read_job_resources, require_as_planned
 from burnish.runner.dvc.repo import Hasher
 from burnish.runner.dvc.shared_weights import require_intact_cache, share_weights
 from burnish.runner.job.execute import Execution
@@ -23,7 +23,7 @@ from burnish.runner.job_files import JobFiles
 from burnish.runner.processes import lifecycle
 from burnish.runner.processes.events import FORCED, PARENT_RUN, EventWriter, Listener
 from burnish.runner.processes.reaper import reaping
-from burnish.runner.records.history import describe_run, record_run_outputs, publish, title_of
+from burnish.runner.records.history import describe_run, publish, record_run_outputs, title_of
 from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
 from burnish.system.secrets import redact
 from burnish.system.storage import digest, try_lock

@@ -19,7 +19,7 @@ import psutil
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, SubprocessContext
 
 from burnish.errors import BurnishError
-from burnish.runner.launch.worker import Event, Exchange, Failure, WorkerArgs, RankFiles
+from burnish.runner.launch.worker import Event, Exchange, Failure, RankFiles, WorkerArgs
 
 _LAST_OUTPUT = 4000
 

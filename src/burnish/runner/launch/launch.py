@@ -14,7 +14,7 @@ from burnish.kinds.stage import Result, Stage
 from burnish.recipe.spec import Spec
 from burnish.runner.launch import devices, ray_cluster
 from burnish.runner.launch.ray_local import local_ray
-from burnish.runner.launch.supervisor import local_ranks, worker_args_for, supervise, usable_cores
+from burnish.runner.launch.supervisor import local_ranks, supervise, usable_cores, worker_args_for
 
 
 class LaunchedStage(NamedTuple):
@@ -37,7 +37,9 @@ def launch(stage: Stage, spec: Spec, context: Context, stores: Path) -> Iterator
                 note("The cluster has no GPU now, so the stage takes CPUs. `resources.device: cuda` waits for one.")
             found = "cuda" if cluster.has_gpus else "cpu"
             context = _announced(stage, replace(context, device=found if own.device == "auto" else own.device))
-            yield LaunchedStage(context, partial(ray_cluster.run, cluster, worker_args_for(spec, context), context), 0.0)
+            yield LaunchedStage(
+                context, partial(ray_cluster.run, cluster, worker_args_for(spec, context), context), 0.0
+            )
         return
     is_alone = own.ranks == 1 and own.launcher == "local"
     # An import can start CUDA, so imports wait for the choice of a device. With one candidate, that is already made.

@@ -24,7 +24,7 @@ from burnish.runner.dvc.verify import faults_of
 from burnish.runner.job_files import remove
 from burnish.runner.pipeline.run import targets_of
 from burnish.runner.pipeline.scheduler import JobRunner
-from burnish.runner.records.history import describe_run, record_run_outputs, publish, title_of
+from burnish.runner.records.history import describe_run, publish, record_run_outputs, title_of
 from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
 from burnish.tracking.history import Run
 from burnish.tracking.journal import Journal, Outbox, new_uid

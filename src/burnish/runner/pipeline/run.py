@@ -27,9 +27,9 @@ from burnish.runner.dvc.reuse import offer_locked_results
 from burnish.runner.dvc.status import Freshness
 from burnish.runner.dvc.upgrade import record_newly_tracked
 from burnish.runner.job_files import JobFiles, drop_recorded_work
-from burnish.runner.notifications import Hooks, HookEvent, dispatch, pending_verdicts
+from burnish.runner.notifications import HookEvent, Hooks, dispatch, pending_verdicts
 from burnish.runner.pipeline.scheduler import JobRunner
-from burnish.runner.records.history import describe_run, record_run_outputs, publish, title_of
+from burnish.runner.records.history import describe_run, publish, record_run_outputs, title_of
 from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
 from burnish.runner.release.versions import check_champions, check_registry
 from burnish.tracking.journal import Outbox, new_uid

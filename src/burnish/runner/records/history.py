@@ -16,7 +16,7 @@ from burnish.runner.manifest import settings_of
 from burnish.runner.records.mlflow_runs import restored_uid
 from burnish.system.secrets import redact
 from burnish.system.storage import read_json, write_text
-from burnish.tracking.history import History, Run, RunRecord, JobRecord, summarize_run
+from burnish.tracking.history import History, JobRecord, Run, RunRecord, summarize_run
 from burnish.tracking.journal import Journal, Outbox, amending
 from burnish.tracking.outputs import record_card
 from burnish.views.cards import model_card
@@ -136,9 +136,7 @@ def whole_card(run: Run, stage: str, root: Path) -> str:
 def _is_current(job: Job, hash_of: Hasher) -> bool:
     manifest = read_json(hash_of.root / job.spec.folder / "manifest.json")
     inputs = manifest["inputs"].items()
-    return job.is_frozen or (
-        manifest["spec"] == job.spec.data() and all(hash_of(path) == md5 for path, md5 in inputs)
-    )
+    return job.is_frozen or (manifest["spec"] == job.spec.data() and all(hash_of(path) == md5 for path, md5 in inputs))
 
 
 def _code_of(graph: Graph) -> list[Path]:

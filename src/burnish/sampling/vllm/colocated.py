@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from burnish.errors import BurnishError
-from burnish.sampling.vllm.base import LOOPBACK, VllmArgs, VllmRequest, VllmOutput, VllmFailure, VllmSampler
+from burnish.sampling.vllm.base import LOOPBACK, VllmArgs, VllmFailure, VllmOutput, VllmRequest, VllmSampler
 from burnish.system.environment import environment_defaults
 
 

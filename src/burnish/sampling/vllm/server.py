@@ -16,7 +16,7 @@ from typing import Any
 
 import httpx
 
-from burnish.sampling.vllm.base import LOOPBACK, VllmArgs, VllmRequest, VllmOutput, VllmFailure, VllmSampler
+from burnish.sampling.vllm.base import LOOPBACK, VllmArgs, VllmFailure, VllmOutput, VllmRequest, VllmSampler
 from burnish.system.servers import free_port
 
 _REQUESTS_AT_ONCE = 256

@@ -18,7 +18,14 @@ from burnish.models.hardware import Hardware, release_unused_models
 from burnish.models.loading import context_length, fit_to_tokenizer, load_config, load_model
 from burnish.models.saving import save_model
 from burnish.models.source import ModelSource
-from burnish.sampling.vllm.base import MAX_COMPLETIONS, MAX_PASS_TOKENS, VllmArgs, VllmFailure, VllmSampler, on_all_ranks
+from burnish.sampling.vllm.base import (
+    MAX_COMPLETIONS,
+    MAX_PASS_TOKENS,
+    VllmArgs,
+    VllmFailure,
+    VllmSampler,
+    on_all_ranks,
+)
 from burnish.sampling.vllm.colocated import ColocatedVllm
 from burnish.sampling.vllm.memory import ModelSize, can_split
 from burnish.sampling.vllm.server import VllmServer

@@ -23,7 +23,9 @@ class ProgressCallback(TrainerCallback):
         if "loss" in logs:
             figures = _finite(logs)
             self.reporter.metrics(figures, state.global_step)
-            detail = f"{self.primary_metric} {figures[self.primary_metric]:.3f}" if self.primary_metric in figures else ""
+            detail = (
+                f"{self.primary_metric} {figures[self.primary_metric]:.3f}" if self.primary_metric in figures else ""
+            )
             self.reporter.progress(state.global_step, state.max_steps, detail)
 
 

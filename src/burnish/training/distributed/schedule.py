@@ -9,7 +9,7 @@ import torch
 from burnish.core.reporter import Reporter
 from burnish.core.world import World
 from burnish.errors import BurnishError
-from burnish.training.batching import MicroBatcher, Example, partition, is_out_of_memory
+from burnish.training.batching import Example, MicroBatcher, is_out_of_memory, partition
 
 MicroBatch = list[int]
 Metrics = dict[str, list[float]]

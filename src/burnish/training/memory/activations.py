@@ -57,7 +57,9 @@ def is_checkpointed(hardware: Hardware, resources: Resources) -> bool:
     return hardware.checkpointing if resources.gradient_checkpointing is None else resources.gradient_checkpointing
 
 
-def logits(model: ModelDims, training: TrainingWorkload, largest: MicroBatchSize, hardware: Hardware, resources: Resources) -> float:
+def logits(
+    model: ModelDims, training: TrainingWorkload, largest: MicroBatchSize, hardware: Hardware, resources: Resources
+) -> float:
     targets = largest.targets
     every = targets * model.vocabulary
     if training.logits == "tiles":

@@ -12,11 +12,11 @@ from burnish.engine.positions import completion_positions
 from burnish.sampling.generation import Generation
 from burnish.training.batching import Batch, Example, rollout_examples
 from burnish.training.job import TrainingJob
-from burnish.training.rl.rollouts import AskedByRow
+from burnish.training.rl.trainer import OnlineTrainer
 from burnish.training.trainer import BaseTrainer
 
 
-class DistillTrainer(AskedByRow, DistillationTrainer, BaseTrainer):
+class DistillTrainer(OnlineTrainer, DistillationTrainer, BaseTrainer):
     config_class = DistillationConfig
 
     def __init__(self, args: Any, generation: Generation, teacher: PreTrainedModel, **arguments: Any) -> None:
@@ -39,9 +39,6 @@ class DistillTrainer(AskedByRow, DistillationTrainer, BaseTrainer):
 
     def micro_batch_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
         return super().micro_batch_loss(model, part | {"num_items_in_batch": part["completion_mask"].sum()}, share)
-
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> list[list[int]]:
-        return self.answer(prompt_ids)
 
     def _get_last_hidden_state(
         self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, kept: int

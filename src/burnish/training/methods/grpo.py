@@ -12,17 +12,14 @@ from burnish.engine.head import HeadOutputs
 from burnish.sampling.generation import Generation
 from burnish.training.batching import Batch
 from burnish.training.job import TrainingJob
-from burnish.training.rl.groups import Groups
-from burnish.training.rl.rollouts import PATIENCE, prompt_dataset
+from burnish.training.rl.trainer import GroupTrainer
 from burnish.training.trainer import BaseTrainer
-
-__all__ = ["PATIENCE", "GrpoTrainer", "prompt_dataset"]
 
 # The losses that are a mean over the batch's tokens. The others are a mean over its answers.
 _TOKEN_MEANS = ("bnpo", "dapo", "cispo", "vespo")
 
 
-class GrpoTrainer(Groups, GRPOTrainer, BaseTrainer):
+class GrpoTrainer(GroupTrainer, GRPOTrainer, BaseTrainer):
     config_class = GRPOConfig
 
     def head(self) -> HeadOutputs:
@@ -30,12 +27,13 @@ class GrpoTrainer(Groups, GRPOTrainer, BaseTrainer):
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
-        if self.weight_sync and self.args.vllm_importance_sampling_correction:
+        if self.rollouts.weight_sync and self.args.vllm_importance_sampling_correction:
             self._correct_for_vllm()
 
     def _correct_for_vllm(self) -> None:
         """Switch on TRL's importance weights, which make up for the gap between the sampler and the trainer."""
-        if self.generation != Generation(**self.generation.model_dump(include={"max_new_tokens", "temperature"})):
+        generation = self.rollouts.generation
+        if generation != Generation(**generation.model_dump(include={"max_new_tokens", "temperature"})):
             self.job.reporter.note(
                 "Answers get no importance weights, since with `top_p`, `top_k`, `min_p` or `repetition_penalty` "
                 "vLLM's log-probabilities are not the model's."
@@ -62,4 +60,5 @@ class GrpoTrainer(Groups, GRPOTrainer, BaseTrainer):
         return None
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[list[list[int]], Any, None]:
-        return self.answer(prompt_ids), self._log_probs_of_sampler if self.use_vllm else None, None
+        completions, log_probs = self.rollouts.generate(prompt_ids)
+        return completions, log_probs if self.use_vllm else None, None

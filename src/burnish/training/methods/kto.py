@@ -8,7 +8,7 @@ from trl import KTOConfig, KTOTrainer
 
 from burnish.engine.head import HeadOutputs
 from burnish.models.loading import context_length
-from burnish.training.batching import Batch, select, examples_of
+from burnish.training.batching import Batch, examples_of, select
 from burnish.training.reference import PrecomputedReference
 
 
@@ -49,7 +49,8 @@ class KtoTrainer(KTOTrainer, PrecomputedReference):
         examples = examples_of(batch["KL_input_ids"], batch["KL_attention_mask"], self.sides)
         with self.accelerator.autocast():
             ours = self.in_micro_batches(
-                examples, lambda part: KTOTrainer._compute_kl_logps(self, self.model, select(batch, part, len(examples)))
+                examples,
+                lambda part: KTOTrainer._compute_kl_logps(self, self.model, select(batch, part, len(examples))),
             )
         # TRL takes the mean of the policy's figures less these. With zeros for the policy, every part gets the whole's.
         return batch | {"ref_KL_logps": (batch["ref_KL_logps"] - ours).mean().expand(len(examples))}

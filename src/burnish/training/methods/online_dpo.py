@@ -14,10 +14,10 @@ from burnish.scoring.completions import Prompt
 from burnish.scoring.judges import PairwiseJudge
 from burnish.training.batching import Batch
 from burnish.training.methods.dpo import LiveDpoTrainer
-from burnish.training.rl.rollouts import Rewarded, Sampling
+from burnish.training.rl.trainer import OnlineTrainer
 
 
-class _OnlineDpo(Sampling, LiveDpoTrainer):
+class _OnlineDpo(OnlineTrainer, LiveDpoTrainer):
     data_collator: Any
 
     def __init__(self, **arguments: Any) -> None:
@@ -29,20 +29,20 @@ class _OnlineDpo(Sampling, LiveDpoTrainer):
         return LiveDpoTrainer.config_overrides(options, batch_size)
 
     @abstractmethod
-    def margins(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> np.ndarray:
+    def margins(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> np.ndarray:
         """By how much each even answer beats the one after it. NaN if that is not known."""
 
     def _prepare_inputs(self, rows: list[dict[str, Any]]) -> Batch:
-        self.check_learning()
-        prompts = [self.prompts[row["row"]] for row in rows for _ in range(2)]
-        answers = self.answer([prompt.token_ids for prompt in prompts])
-        margins = np.nan_to_num(self.margins(prompts, answers))
-        self.record_lengths(answers)
+        self.rollouts.check_learning()
+        prompts = [self.rollouts.prompts[row["row"]] for row in rows for _ in range(2)]
+        completions = self.rollouts.generate([prompt.token_ids for prompt in prompts]).completions
+        margins = np.nan_to_num(self.margins(prompts, completions))
+        self.rollouts.record_lengths(completions)
         self.record(frac_reward_zero_std=np.mean(margins == 0))
         pairs = []
         # A tie says nothing. If all are ties, one stays without weight, so that the step still has a loss.
         for index in np.flatnonzero(margins).tolist() or [0]:
-            chosen, rejected = answers[2 * index : 2 * index + 2][:: -1 if margins[index] < 0 else 1]
+            chosen, rejected = completions[2 * index : 2 * index + 2][:: -1 if margins[index] < 0 else 1]
             pairs.append({"prompt_ids": prompts[2 * index].token_ids, "chosen_ids": chosen, "rejected_ids": rejected})
         weights = torch.full((len(pairs),), float(margins.any()))
         return super()._prepare_inputs(self.collate_pairs(pairs)) | {"weights": weights}
@@ -51,9 +51,11 @@ class _OnlineDpo(Sampling, LiveDpoTrainer):
         return batch["weights"].numpy()
 
 
-class OnlineDpoTrainer(Rewarded, _OnlineDpo):
-    def margins(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> np.ndarray:
-        totals = self.totals(prompts, answers)
+class OnlineDpoTrainer(_OnlineDpo):
+    primary_metric = "reward"
+
+    def margins(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> np.ndarray:
+        totals = self.rollouts.total_rewards(prompts, completions)
         return totals[::2] - totals[1::2]
 
 
@@ -62,9 +64,9 @@ class JudgedDpoTrainer(_OnlineDpo):
         self.referee = referee
         super().__init__(**arguments)
 
-    def margins(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> np.ndarray:
-        attempts = self.attempts(prompts, answers)
-        shares = np.array(self.referee(list(zip(attempts[::2], attempts[1::2], strict=True))), dtype=float)
+    def margins(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> np.ndarray:
+        rollouts = self.rollouts.decode(prompts, completions)
+        shares = np.array(self.referee(list(zip(rollouts[::2], rollouts[1::2], strict=True))), dtype=float)
         self.record(unreadable_verdicts=np.isnan(shares).sum())
         return shares - 0.5
 

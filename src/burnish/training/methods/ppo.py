@@ -17,8 +17,13 @@ from burnish.models.precision import hold_in_bfloat16
 from burnish.scoring.completions import Prompt
 from burnish.training.batching import Batch, select
 from burnish.training.job import TrainingJob
-from burnish.training.methods.ppo_reference import DisabledAdapterReference, SharedTrunkReference, CopiedReference, train_only_top
-from burnish.training.rl.rollouts import Rewarded
+from burnish.training.methods.ppo_reference import (
+    CopiedReference,
+    DisabledAdapterReference,
+    SharedTrunkReference,
+    train_only_top,
+)
+from burnish.training.rl.trainer import OnlineTrainer
 from burnish.training.trainer import CustomTrainer
 
 
@@ -46,8 +51,9 @@ class PPOConfig(TrainingArguments):
         super().__post_init__()
 
 
-class PpoTrainer(Rewarded, CustomTrainer):
+class PpoTrainer(OnlineTrainer, CustomTrainer):
     config_class = PPOConfig
+    primary_metric = "reward"
 
     def __init__(self, value_model: PreTrainedModel | None, train_layers: int | None, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -65,7 +71,7 @@ class PpoTrainer(Rewarded, CustomTrainer):
             remove_dropout(model)
 
     def collate(self, rows: list[dict[str, Any]]) -> list[Prompt]:
-        return [self.prompts[row["row"]] for row in rows]
+        return [self.rollouts.prompts[row["row"]] for row in rows]
 
     def steps_per_rollout(self) -> int:
         return self.args.num_iterations
@@ -87,7 +93,7 @@ class PpoTrainer(Rewarded, CustomTrainer):
             return DisabledAdapterReference(self.model)
         if self.train_layers:
             branch = SharedTrunkReference(self.model, self.train_layers)
-            run = partial(outputs_on, token_ids=self.prompts[0].token_ids[-PROBE_TOKENS:])
+            run = partial(outputs_on, token_ids=self.rollouts.prompts[0].token_ids[-PROBE_TOKENS:])
             if not (reason := branch.why_wrong(run, tolerance(exact=True))):
                 return branch
             job.reporter.note(f"The reference is a whole copy of the model, since {reason}.")
@@ -115,15 +121,15 @@ class PpoTrainer(Rewarded, CustomTrainer):
 
     def _prepare_inputs(self, prompts: list[Prompt]) -> Batch:
         if self.state.global_step % self.steps_per_rollout() == 0 or not self._batch:
-            self.check_learning()
+            self.rollouts.check_learning()
             self._batch = self._with_advantages(self._scored_answers(prompts))
         return self._batch
 
     def _scored_answers(self, prompts: Sequence[Prompt]) -> Batch:
-        answers = self.answer([prompt.token_ids for prompt in prompts])
-        scores = self.totals(prompts, answers)
+        answers = self.rollouts.generate([prompt.token_ids for prompt in prompts]).completions
+        scores = self.rollouts.total_rewards(prompts, answers)
         scores -= [self.args.missing_eos_penalty * (ids[-1] not in self.eos_token_ids) for ids in answers]
-        self.record_lengths(answers)
+        self.rollouts.record_lengths(answers)
         is_scored = ~np.isnan(scores)
         self.record(frac_reward_zero_std=not is_scored.any())
         # If none is scored, one stays without weight, so that the step still has a loss.
@@ -166,7 +172,7 @@ class PpoTrainer(Rewarded, CustomTrainer):
 
     def _predictions(self, batch: Batch, model: torch.nn.Module) -> Predictions:
         ids, mask = batch["input_ids"], batch["attention_mask"]
-        return predictions(model, ids, mask, batch["is_answer"], self.generation.temperature or 1)
+        return predictions(model, ids, mask, batch["is_answer"], self.rollouts.generation.temperature or 1)
 
     def _values(self, batch: Batch, policy: Predictions) -> torch.Tensor:
         """Of the state before each token of the answers."""

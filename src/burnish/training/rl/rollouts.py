@@ -1,20 +1,15 @@
-"""What trainers have in common whose model answers prompts as it learns.
+"""Rollouts for online training: generate completions with the model as it is now, and score them."""
 
-These classes stand before TRL's among a trainer's bases, and `BaseTrainer` after it.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset
 from torch.distributed.tensor import DTensor
-from trl.trainer.utils import RepeatSampler
 
-from burnish.errors import BurnishError, SettingError
+from burnish.errors import BurnishError
 from burnish.models.outputs import PROBE_TOKENS
 from burnish.sampling.generation import Generation, SampleRequest
 from burnish.sampling.packed_weights import packed_weights
@@ -25,230 +20,207 @@ from burnish.scoring.completions import Prompt, rollout_row
 from burnish.scoring.functions import Rollout
 from burnish.scoring.scorer import Score, Scorer
 from burnish.system.storage import write_lines
-from burnish.training.batching import Batch
-from burnish.training.job import TrainingJob
 from burnish.training.rl.weight_sync import VllmWeightSync
 from burnish.training.trainer import BaseTrainer
 
-# How many generations in a row may teach nothing.
+# Training stops after this many batches of rollouts in a row that teach nothing.
 PATIENCE = 20
+# A float32 gradient and Adam's two moments.
+_BYTES_PER_TRAINED_WEIGHT = 12
 
 
 def prompt_dataset(prompts: Sequence[Prompt], first: int = 0) -> Dataset:
-    """TRL gets row numbers only. In Arrow, users' columns would gain each other's keys."""
-    return Dataset.from_dict({"prompt": [""] * len(prompts), "row": list(range(first, first + len(prompts)))})
+    """Return a dataset of row numbers that stands in for the prompts, counting from `first`.
+
+    The rows themselves stay out of Arrow, where users' columns would gain each other's keys. TRL passes some of our
+    overrides only the `prompt` column, so that holds the number too, as text.
+    """
+    rows = list(range(first, first + len(prompts)))
+    return Dataset.from_dict({"prompt": [str(row) for row in rows], "row": rows})
 
 
-def _prompt_of(request: SampleRequest) -> tuple[int, ...]:
-    return tuple(request.prompt)
+class Generated(NamedTuple):
+    """One completion for each prompt."""
+
+    completions: list[list[int]]
+    log_probs: list[Any] | None  # vLLM's, for each token. The built-in sampler gives none.
 
 
-class SeededByEpoch(RepeatSampler):
-    """TRL's generator runs on through the epochs, so a resumed run would get the first one's order."""
+class RolloutManager:
+    """Generate and score an online trainer's rollouts, and keep vLLM's weights in sync with the trainer's.
 
-    step: Callable[[], int]
+    Every rank makes each call, and gets the results of the whole batch.
+    """
 
-    def __iter__(self) -> Iterator[int]:
-        if self.shuffle:
-            steps_in_epoch = len(self) // (self.batch_size * self.mini_repeat_count)
-            self.generator.manual_seed(self.seed + self.step() // steps_in_epoch)
-        return super().__iter__()
-
-
-class Sampling(BaseTrainer):
     def __init__(
-        self, prompts: Sequence[Prompt], generation: Generation, vllm: VllmLauncher | None = None, **arguments: Any
+        self,
+        trainer: BaseTrainer,
+        prompts: Sequence[Prompt],
+        generation: Generation,
+        vllm: VllmLauncher | None,
+        scorer: Scorer | None,
     ) -> None:
-        self.prompts, self.generation, self.vllm = prompts, generation, vllm
-        self.weight_sync: VllmWeightSync | None = None
-        self._log_probs_of_sampler: list[Any] | None = None
-        super().__init__(**arguments)
+        self.trainer = trainer
+        self.prompts = prompts
+        self.generation = generation
+        self.vllm = vllm
+        self.scorer = scorer
+        self.weight_sync: VllmWeightSync | None = None  # None while the built-in sampler generates
+        self._last_scored: list[dict[str, Any]] = []
 
-    @classmethod
-    def config_overrides(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
-        return {"per_device_train_batch_size": batch_size}
-
-    def prompts_at_once(self) -> int:
-        return self.args.per_device_train_batch_size
-
-    def steps_per_rollout(self) -> int:
-        """How many optimiser steps follow each generation."""
-        return 1
-
-    def can_resume_here(self) -> bool:
-        """In the middle of a generation's steps, its answers would be lost."""
-        return self.state.global_step % self.steps_per_rollout() == 0
-
-    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
-        if len(self.prompts) < (needed := self.prompts_at_once()):
-            raise SettingError(("batch_size",), f"needs {needed} prompts, and the data has {len(self.prompts)}.")
-        super().set_up(job, undo)
-        self.eos_token_ids = list(job.encoder.stop_ids)
-        self.sampler = BuiltinSampler(self.unwrapped_model, self.engine, self.eos_token_ids, job.hardware.cached_tokens)
-        longest = max(len(prompt.token_ids) for prompt in self.prompts) + self.generation.max_new_tokens
-        answers = ceil(needed / job.world.size) * self.sides * getattr(self.args, "num_generations", 1)
-        if self.vllm and (sampler := self.vllm.start(longest, self._lead, answers, self._memory_to_come())):
-            undo.callback(self._let_go, sampler)
-        if spare := len(self.prompts) % needed:
-            job.reporter.note(f"{spare} prompts sit out each epoch, since they do not fill a batch.")
-
-    def _memory_to_come(self) -> int:
-        """Return the bytes that the first step will add to vLLM's device: a gradient and Adam's two moments."""
-        if self.job.resources.sampler_devices:
-            return 0
-        self.strategy.settle()
-        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        trained += self.further_state().values()
-        return 12 * sum((one.to_local() if isinstance(one, DTensor) else one).numel() for one in trained)
-
-    def _lead(self, sampler: VllmSampler) -> None:
-        probe_ids = self.prompts[0].token_ids[-PROBE_TOKENS:]
-        self.weight_sync = VllmWeightSync(self, sampler, probe_ids, self.job.checkpoints.parent)
-
-    def _let_go(self, sampler: VllmSampler) -> None:
-        self.weight_sync = None
-        sampler.close()
-
-    def prepare_validation(self, held_out: Any) -> None:
-        self.held_out = prompt_dataset(held_out, len(self.prompts))
-        self.prompts = [*self.prompts, *held_out]
-
-    def answer(self, prompt_ids: Sequence[list[int]]) -> list[list[int]]:
-        """One sampled answer to each, by the model as it is now."""
-        step = self.state.global_step if self.model.training else 0
-        requests = [SampleRequest(ids, (self.args.seed, step, index)) for index, ids in enumerate(prompt_ids)]
-        if self.weight_sync is None:
-            return self.sample(requests, self.generation, repacks=True)
-        self.record(sampler_gap=self.weight_sync.update())
-        rollouts = partial(self.weight_sync.sampler.rollouts, generation=self.generation)
-        answers, log_probs = zip(*self.job.world.share(requests, rollouts, _prompt_of), strict=True)
-        self.weight_sync.rest()
-        self._log_probs_of_sampler = list(log_probs)
-        return list(answers)
-
-    def sample(self, requests: Sequence[SampleRequest], generation: Generation, repacks: bool = False) -> list[list[int]]:
-        """With the built-in sampler. Each rank answers some of the prompts."""
-        # The copies of the weights take the room that the gradients have just left.
-        with (
-            self.strategy.alone(),
-            self.accelerator.autocast(),
-            packed_weights(self.unwrapped_model) if repacks else nullcontext(),
-        ):
-            return self.job.world.share(requests, lambda own: self.sampler(own, generation), _prompt_of)
-
-    def _get_train_sampler(self, dataset: Dataset | None = None) -> RepeatSampler:
-        sampler = SeededByEpoch(
-            self.train_dataset,
-            getattr(self.args, "num_generations", 1),
-            self.prompts_at_once(),
-            self.steps_per_rollout(),
-            getattr(self.args, "shuffle_dataset", True),
-            self.args.seed,
+    def start(self, completions_per_rank: int, undo: ExitStack) -> None:
+        """Build the built-in sampler, and start vLLM if the stage uses it. `undo` stops vLLM again."""
+        trainer, job = self.trainer, self.trainer.job
+        self.stop_ids = list(job.encoder.stop_ids)
+        self.sampler = BuiltinSampler(
+            trainer.unwrapped_model, trainer.engine, self.stop_ids, job.hardware.cached_tokens
         )
-        sampler.step = lambda: self.state.global_step
-        return sampler
+        if not self.vllm:
+            return
+        longest = max(len(prompt.token_ids) for prompt in self.prompts) + self.generation.max_new_tokens
+        vllm = self.vllm.start(longest, self._start_weight_sync, completions_per_rank, self._bytes_of_first_step())
+        if vllm:
+            undo.callback(self._stop_vllm, vllm)
+
+    def _bytes_of_first_step(self) -> int:
+        """Return how much memory the first optimiser step will add on vLLM's device."""
+        trainer = self.trainer
+        if trainer.job.resources.sampler_devices:
+            return 0
+        trainer.strategy.settle()
+        trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+        trained += trainer.further_state().values()
+        shards = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in trained]
+        return _BYTES_PER_TRAINED_WEIGHT * sum(shard.numel() for shard in shards)
+
+    def _start_weight_sync(self, vllm: VllmSampler) -> None:
+        probe_ids = self.prompts[0].token_ids[-PROBE_TOKENS:]
+        self.weight_sync = VllmWeightSync(self.trainer, vllm, probe_ids, self.trainer.job.checkpoints.parent)
+
+    def _stop_vllm(self, vllm: VllmSampler) -> None:
+        self.weight_sync = None
+        vllm.close()
+
+    def generate(self, prompt_ids: Sequence[list[int]]) -> Generated:
+        """Sample one completion for each prompt. The seed depends only on the step and the prompt's place."""
+        trainer = self.trainer
+        step = trainer.state.global_step if trainer.model.training else 0
+        requests = [SampleRequest(ids, (trainer.args.seed, step, index)) for index, ids in enumerate(prompt_ids)]
+        if self.weight_sync is None:
+            return Generated(self.sample(requests, self.generation, repacks=True), None)
+        trainer.record(sampler_gap=self.weight_sync.update())
+        sample = partial(self.weight_sync.sampler.sample_with_log_probs, generation=self.generation)
+        completions, log_probs = zip(*trainer.job.world.share(requests, sample, _prompt_key), strict=True)
+        self.weight_sync.rest()
+        return Generated(list(completions), list(log_probs))
+
+    def sample(
+        self, requests: Sequence[SampleRequest], generation: Generation, repacks: bool = False
+    ) -> list[list[int]]:
+        """Run the built-in sampler, with the prompts divided among the ranks.
+
+        `repacks` lets it decode from packed copies of the weights, which fit where the last step's gradients were.
+        """
+        trainer = self.trainer
+        packing = packed_weights(trainer.unwrapped_model) if repacks else nullcontext()
+        with trainer.strategy.alone(), trainer.accelerator.autocast(), packing:
+            return trainer.job.world.share(requests, lambda own: self.sampler(own, generation), _prompt_key)
+
+    def greedy_rollouts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Rollout]:
+        """Return one rollout for each prompt, decoded with `greedy`."""
+        requests = [SampleRequest(prompt.token_ids, (0,)) for prompt in prompts]
+        if self.weight_sync is None:
+            return self.decode(prompts, self.sample(requests, greedy))
+        self.weight_sync.update()
+        completions = self.trainer.job.world.share(requests, partial(self.weight_sync.sampler, generation=greedy))
+        self.weight_sync.rest()
+        return self.decode(prompts, completions)
+
+    def decode(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> list[Rollout]:
+        """Pair each completion's text and tokens with its prompt's row, which is what rewards and judges read."""
+        encoder = self.trainer.job.encoder
+        return [Rollout(prompt.row, encoder.answer(ids), ids) for prompt, ids in zip(prompts, completions, strict=True)]
+
+    def score(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> list[Score]:
+        """Run the stage's rewards on the completions."""
+        trainer, scorer = self.trainer, self._scorer()
+        rollouts = self.decode(prompts, completions)
+        scorer.extras |= {"trainer_state": trainer.state, "log_metric": self._log_metric}
+        timeouts_before = scorer.timeouts
+        scores = scorer(rollouts)
+        # A reward may have read one of the stage's `deps` just now.
+        trainer.job.world.stop_together(trainer.job.watch.check_inputs)
+        self._last_scored = [rollout_row(rollout, score) for rollout, score in zip(rollouts, scores, strict=True)]
+        unscored = sum(score.total is None for score in scores)
+        trainer.record(unscored=unscored, verifier_timeouts=scorer.timeouts - timeouts_before)
+        return scores
+
+    def total_rewards(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> np.ndarray:
+        """Return each completion's total reward, or NaN if it is unscored, and log the rewards' means.
+
+        TRL's GRPO and RLOO log those themselves, so they call `score`.
+        """
+        scores = self.score(prompts, completions)
+        totals = np.array([score.total for score in scores], dtype=float)
+        if not np.isnan(totals).all():
+            self.trainer.record(reward=np.nanmean(totals), reward_std=np.nanstd(totals))
+        for reward in self._scorer().rewards:
+            values = [score.parts.get(reward.metric) for score in scores]
+            scored = [value for value in values if value is not None]
+            if scored:
+                self._log_metric(f"rewards/{reward.metric}/mean", float(np.mean(scored)))
+        return totals
+
+    def mean_greedy_reward(self, prompts: Sequence[Prompt], scorer: Scorer) -> float:
+        """Return the mean reward of one greedy completion for each prompt."""
+        scorer.extras["trainer_state"] = self.trainer.state
+        scores = scorer(self.greedy_rollouts(prompts, self.generation.model_copy(update={"temperature": 0})))
+        totals = [score.total for score in scores if score.total is not None]
+        if not totals:
+            raise BurnishError(f"The rewards scored none of the {len(scores)} completions on validation.")
+        return float(np.mean(totals))
+
+    def record_lengths(self, completions: Sequence[Sequence[int]]) -> None:
+        """Log the completions' mean length and the share that was cut off, under TRL's names."""
+        was_cut_off = [ids[-1] not in self.stop_ids for ids in completions]
+        self._log_metric("completions/mean_length", float(np.mean([len(ids) for ids in completions])))
+        self._log_metric("completions/clipped_ratio", float(np.mean(was_cut_off)))
 
     def check_learning(self) -> None:
-        recent = [step for step in self.state.log_history if "completions/clipped_ratio" in step][-PATIENCE:]
+        """Stop the run if the last `PATIENCE` batches of rollouts gave nothing to learn from."""
+        recent = [step for step in self.trainer.state.log_history if "completions/clipped_ratio" in step][-PATIENCE:]
         if len(recent) < PATIENCE:
             return
         if all(step["completions/clipped_ratio"] == 1 for step in recent):
             raise BurnishError(
-                f"For {PATIENCE} generations every answer was cut off at {self.generation.max_new_tokens} tokens. "
+                f"For {PATIENCE} generations every completion was cut off at {self.generation.max_new_tokens} tokens. "
                 "Raise `generation.max_new_tokens`, or teach the model to stop with an `sft` stage first."
             )
         if all(step.get("frac_reward_zero_std") == 1 or step.get("reward", 0) is None for step in recent):
             raise BurnishError(
-                f"For {PATIENCE} generations no prompt had answers with different rewards, so there is nothing to "
+                f"For {PATIENCE} generations no prompt had completions with different rewards, so there is nothing to "
                 "learn from. Use a reward with partial credit, more `trainer.num_generations`, a higher "
                 "`generation.temperature`, or prompts that the model sometimes gets right and sometimes wrong."
             )
 
-    def attempts(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> list[Rollout]:
-        return [Rollout(one.row, self.job.encoder.answer(ids), ids) for one, ids in zip(prompts, answers, strict=True)]
+    def finish(self) -> dict[str, float]:
+        """Write the last batch of scored rollouts, and return how many rollouts the whole run failed to score."""
+        if self.scorer is None:
+            return {}
+        write_lines(self.trainer.job.out / "answers.jsonl", self._last_scored)
+        self.scorer.report(self.trainer.job.reporter)
+        # The history also has the steps from before a resume.
+        history = self.trainer.state.log_history
+        return {name: round(sum(step.get(name, 0) for step in history)) for name in ("unscored", "verifier_timeouts")}
 
-    def record_lengths(self, answers: Sequence[Sequence[int]]) -> None:
-        """Under the names that TRL's online trainers use."""
-        cut_off = np.mean([ids[-1] not in self.eos_token_ids for ids in answers])
-        self.record(
-            **{"completions/mean_length": np.mean(list(map(len, answers))), "completions/clipped_ratio": cut_off}
-        )
-
-
-class AskedByRow(Sampling):
-    """For TRL's trainers that run the generation themselves: their row numbers become our prompts' tokens."""
-
-    _asked: list[Prompt]
-
-    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
-        self._asked = [self.prompts[row["row"]] for row in inputs]
-        batch = super()._generate_and_score_completions(inputs)
-        # TRL shuffles it next, and a sampler or a reward may have drawn other numbers on each rank.
-        self.share_random_state()
-        return batch
-
-    def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return [prompt.token_ids for prompt in self._asked], None, {}
-
-
-class Rewarded(Sampling):
-    primary_metric = "reward"
-
-    def __init__(self, scorer: Scorer, **arguments: Any) -> None:
-        self.scorer = scorer
-        self._last_answers: list[dict[str, Any]] = []
-        super().__init__(**arguments)
-
-    def score(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> list[Score]:
-        attempts = self.attempts(prompts, answers)
-        self.scorer.extras |= {"trainer_state": self.state, "log_metric": self._log_metric}
-        timeouts = self.scorer.timeouts
-        scores = self.scorer(attempts)
-        # A reward may have read one of the stage's `deps` just now.
-        self.job.world.stop_together(self.job.watch.check_inputs)
-        self._last_answers = [rollout_row(*scored) for scored in zip(attempts, scores, strict=True)]
-        unscored = sum(score.total is None for score in scores)
-        self.record(unscored=unscored, verifier_timeouts=self.scorer.timeouts - timeouts)
-        return scores
-
-    def totals(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> np.ndarray:
-        """NaN for an unscored answer. For trainers that do not leave the rewards' figures to TRL."""
-        scores = self.score(prompts, answers)
-        totals = np.array([score.total for score in scores], dtype=float)
-        if not np.isnan(totals).all():
-            self.record(reward=np.nanmean(totals), reward_std=np.nanstd(totals))
-        for name in (reward.metric for reward in self.scorer.rewards):
-            if found := [value for score in scores if (value := score.parts.get(name)) is not None]:
-                self.record(**{f"rewards/{name}/mean": np.mean(found)})
-        return totals
+    def _scorer(self) -> Scorer:
+        assert self.scorer is not None, "this trainer was given no rewards"
+        return self.scorer
 
     def _log_metric(self, name: str, value: float) -> None:
-        self.record(**{name: value})
+        self.trainer.record(**{name: value})
 
-    def finish(self) -> dict[str, float]:
-        write_lines(self.job.out / "answers.jsonl", self._last_answers)
-        self.scorer.report(self.job.reporter)
-        # From the history, which also has the steps before a resume.
-        counts = ("unscored", "verifier_timeouts")
-        return {name: round(sum(step.get(name, 0) for step in self.state.log_history)) for name in counts}
 
-    def prepare_validation(self, held_out: Sequence[Prompt]) -> None:
-        self.held_out = held_out, self.scorer.on_rows([prompt.row for prompt in held_out])
-
-    def validate(self) -> float:
-        """The mean reward of one greedy answer to each prompt."""
-        prompts, scorer = self.held_out
-        scorer.extras["trainer_state"] = self.state
-        scores = scorer(self.greedy_attempts(prompts, self.generation.model_copy(update={"temperature": 0})))
-        if not (totals := [score.total for score in scores if score.total is not None]):
-            raise BurnishError(f"The rewards scored none of the {len(scores)} answers on validation.")
-        return float(np.mean(totals))
-
-    def greedy_attempts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Rollout]:
-        requests = [SampleRequest(prompt.token_ids, (0,)) for prompt in prompts]
-        if self.weight_sync is None:
-            return self.attempts(prompts, self.sample(requests, greedy))
-        self.weight_sync.update()
-        answers = self.job.world.share(requests, partial(self.weight_sync.sampler, generation=greedy))
-        self.weight_sync.rest()
-        return self.attempts(prompts, answers)
+def _prompt_key(request: SampleRequest) -> tuple[int, ...]:
+    """Return the key that keeps a prompt's completions on one rank, where they share its cache."""
+    return tuple(request.prompt)
