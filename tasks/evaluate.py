@@ -19,6 +19,11 @@ from burnish.system.storage import write_json
 
 
 class EvaluateModel(ModelEvaluation):
+    def measure(self, context: Context) -> Measurement:
+        from burnish.evaluation.evaluator import Evaluator
+
+        return Evaluator(self, context).take()
+
     def run(self, context: Context) -> Result:
         if (replica := replica_context(context)) is None:
             return Result()

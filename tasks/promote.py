@@ -15,7 +15,7 @@ from burnish.evaluation.gate import Check, Gate
 from burnish.kinds.context import Context
 from burnish.kinds.generating import check_sampler
 from burnish.kinds.resources import check_tensor_parallel
-from burnish.kinds.stage import BASE, Input, Product, Result, Stage
+from burnish.kinds.stage import BASE, RECEIPT, Input, Product, Result, Stage
 from burnish.metrics.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements, write_measurements
 from burnish.metrics.tables import changes, comparison, with_interval
 from burnish.system import markdown
@@ -105,7 +105,7 @@ class Promote(Stage, Gate):
         if verdict.outcome == "promoted" and context.registry:
             standing = self._release(verdict, context, name, measured, card)
         write_measurements(context.out, verdict.sides)
-        write_json(context.out / Product.release.output, receipt := self._receipt(verdict, context, name, standing))
+        write_json(context.out / RECEIPT, receipt := self._receipt(verdict, context, name, standing))
         figures = {one: {metric: found[metric]} for one, found in measured.items() if metric in found}
         metrics = ({"version": standing.number} if standing else {}) | {"promoted": int(verdict.outcome == "promoted")}
         return Result(

@@ -36,14 +36,14 @@ def sweep(
     """Try many settings, and rank them on validation."""
     from burnish.cli.printing import print_table
     from burnish.recipe.sweeps import trials_of
-    from burnish.runner.commands import sweep as sweeping
+    from burnish.runner.commands.sweep import sweep as run_sweep
     from burnish.runner.display import Display
     from burnish.runner.pipeline.experiments import Experiments
 
     recipe, axes = (None, arguments) if "=" in arguments[0] else (Path(arguments[0]), arguments[1:])
     variants, display = trials_of(axes, random, seed), Display()
     trying = Experiments(*enter_workspace(recipe), display, in_prefect, uses_remote=remote)
-    ranking = sweeping.sweep(trying, variants, metric, shlex.join(["burnish", "sweep", *arguments]))
+    ranking = run_sweep(trying, variants, metric, shlex.join(["burnish", "sweep", *arguments]))
     display.say("\nMeans, and paired differences, with 95% intervals:")
     print_table(display.console, ranking.header, ranking.rows)
     display.say(f"\nThis adopts the first, and trains nothing again:\n  {ranking.adoption}")
@@ -128,11 +128,11 @@ def restore(
     """Bring back a run's recipe, code and outputs, without training."""
     from burnish.cli.printing import print_status
     from burnish.recipe.workspace import Workspace
-    from burnish.runner.commands import restore as restoring
+    from burnish.runner.commands.restore import restore as restore_run
     from burnish.runner.dvc.status import Freshness
 
     os.chdir((workspace := Workspace.around(Path.cwd())).root)
-    graph = restoring.restore(workspace, run, set_aside, to_stderr, shared)
+    graph = restore_run(workspace, run, set_aside, to_stderr, shared)
     print(f"{graph.recipe.document.name} and its outputs are as in run {run}. Data and registry are untouched.")
     print_status(Freshness(graph).by_stage(), False)
 

@@ -42,6 +42,7 @@ def print_results(graph: Graph, display: Display) -> None:
     """The evaluations that are up to date, and where the model is."""
     root = graph.recipe.workspace.root
     ready = [graph.jobs[name] for name in Freshness(graph).current() if name in graph.recipe.entries]
+    gates = [job for job in ready if job.stage.needs_registry()]
     places = []
     for job in ready:
         product = job.stage.product()
@@ -50,11 +51,10 @@ def print_results(graph: Graph, display: Display) -> None:
             for split, models in read_json(root / path).items():
                 display.say(f"\n{job.name}, {split}{' split' * (split != BENCHMARKS)}: means with 95% intervals")
                 print_table(display.console, *comparison(models))
-        elif product is Product.model:
+        elif product is Product.model and not gates:
             places = [f"The last model is in {path}."]
-    for job in (job for job in ready if job.stage.product() is Product.release):
-        receipt = read_json(root / job.spec.folder / Product.release.output)
-        places = [place for place in places if not place.startswith("The last")]
+    for job in gates:
+        receipt = read_json(root / job.receipt)
         if receipt.get("outcome") == "refused":
             places.append(receipt["summary"])
         else:

@@ -1,4 +1,4 @@
-"""The processes that run one stage together. All run the same code, so all make each call of a `World`, in one order."""
+"""The processes that run one stage together. All run the same code, so all call a `World` in the same order."""
 
 import shutil
 from collections.abc import Callable, Hashable, Iterator, Sequence

@@ -137,7 +137,7 @@ class VllmModel(HFLM):
             )
         asked = [SampleRequest(self.tok_encode(text)[-room:], (self.seed, index)) for index, text in contexts.items()]
         sampler = self._sampler_for(max(len(one.prompt) for one in asked) + generation.max_new_tokens)
-        replies = sampler.rollouts(asked, generation, stop_texts=stops)
+        replies = sampler.sample_with_log_probs(asked, generation, stop_texts=stops)
         return [postprocess_generated_text(self.tok_decode(reply.tokens), stops, None) for reply in replies]
 
 

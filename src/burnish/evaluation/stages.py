@@ -1,6 +1,7 @@
 """The settings of an evaluation. `promote` reads them too, to measure the champion in the same way."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
@@ -122,10 +123,9 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
         model = Input(("model",), self.model, MODELS, with_training_data=True, with_origin="kl" in self.metrics)
         return [model if one.key == ("model",) else one for one in super().inputs()]
 
+    @abstractmethod
     def measure(self, context: Context) -> Measurement:
-        from burnish.evaluation.evaluator import Evaluator
-
-        return Evaluator(self, context).take()
+        """Score the model on every split."""
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
         if resources.tensor_parallel > 1 and "kl" in self.metrics:

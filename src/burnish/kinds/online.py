@@ -86,12 +86,19 @@ class OnlineStage(GeneratingStage, TrainingStage):
         """What `check` can try without the models' weights."""
 
     def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
-        from burnish.kinds.workload import with_rollouts
-        from burnish.training.memory.workload import RowLengths
+        """Describe what the stage holds in memory. `rows` are the prompts', and each completion is at its longest."""
+        from burnish.training.memory.workload import RolloutSize, RowLengths
 
         new_tokens = self.generation.max_new_tokens
-        mean, longest = (rows.mean + new_tokens, rows.longest) if rows else (ASSUMED_PROMPT + new_tokens,) * 2
-        return with_rollouts(super().workload(source, RowLengths(mean, longest)), self, new_tokens)
+        mean = (rows.mean if rows else ASSUMED_PROMPT) + new_tokens
+        longest = rows.longest if rows else ASSUMED_PROMPT + new_tokens
+        sides, config = self.trainer_class().sides, self.trainer_config()
+        per_prompt = sides * getattr(config, "num_generations", 1)
+        count = per_prompt * self.batch_size * (getattr(config, "steps_per_generation", None) or 1)
+        targets = new_tokens / mean
+        shared = (1 - targets) * (1 - 1 / per_prompt)
+        work = super().workload(source, RowLengths(sides * mean, sides * longest, targets, shared))
+        return replace(work, answers=RolloutSize(count, longest - new_tokens, new_tokens, per_prompt))
 
     def estimate_on_data(self, context: Context) -> Estimate:
         from burnish.kinds.workload import with_aux_models

@@ -1,8 +1,8 @@
 """The interface of a stage kind.
 
 A kind is a subclass of `Stage`: its fields are the recipe's settings, and `run` does the work. Everything else
-here is asked for `status` too, so a kind imports torch only inside `verify`, `warm_up`, `estimate_on_data`, `estimate_from_config`
-and `run`.
+here is asked for `status` too, so a kind imports torch only inside `verify`, `warm_up`, `run` and the two
+`estimate_` methods.
 """
 
 from abc import abstractmethod
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from burnish.training.memory.workload import Role, Workload
 
 BASE = "base"
+RECEIPT = "receipt.json"
 ORIGIN = ".origin"  # among a stage's inputs, the model from which its model was trained
 
 
@@ -47,7 +48,7 @@ _OUTPUTS = {
     Product.model: "model",
     Product.reward_model: "model",
     Product.evaluation: "metrics.json",
-    Product.release: "receipt.json",
+    Product.release: RECEIPT,
 }
 
 
@@ -156,6 +157,14 @@ class Stage(Settings):
     def parts(self) -> "dict[str, Stage]":
         """Pieces of `part_class` that DVC runs and caches one by one. `run` then only gathers their outputs."""
         return {}
+
+    def needs_registry(self) -> bool:
+        """Return whether it is a gate: it registers models, and writes a receipt that names the champion."""
+        return self.product() is Product.release
+
+    def registered_name(self) -> str | None:
+        """Return the name under which a gate registers models. None means the recipe's name."""
+        return getattr(self, "name", None)
 
     def always_runs(self) -> bool:
         return False

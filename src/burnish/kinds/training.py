@@ -18,10 +18,10 @@ from burnish.data.tokenization.chat import Supervise
 from burnish.data.tokenization.dataset import EncodedSplit, encode_split
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import SettingError, suggest
-from burnish.kinds import resources as resource_checks
 from burnish.kinds.context import Context, Location
 from burnish.kinds.dataset import SMOKE_ROWS, DatasetStage
 from burnish.kinds.registry import kind_names, load_kind
+from burnish.kinds.resources import check_quantising, check_training
 from burnish.kinds.stage import BASE, Estimate, Input, Product, Result
 from burnish.models.loading import context_length, load_config
 from burnish.system import markdown
@@ -146,9 +146,9 @@ class TrainingStage(DatasetStage):
         verify(self.trainer_class(), self.batch_size, self.trainer, self.lora)
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
-        resource_checks.check_training(resources, device_type, self.trainer.get("optim"), self.lora is not None)
+        check_training(resources, device_type, self.trainer.get("optim"), self.lora is not None)
         if self.quantize:
-            resource_checks.check_quantising(self.lora or {})
+            check_quantising(self.lora or {})
         remarks = super().check_resources(resources, device_type)
         if (size := resources.context_parallel) > 1:
             remarks.append(f"The engine spreads each pass's tokens over {size} ranks, packed or not.")
@@ -183,7 +183,8 @@ class TrainingStage(DatasetStage):
             keep_checkpoints=self.keep_checkpoints,
             saves_adapter_alone=self.save == "adapter",
             base=(name, context.content_id(self.model) if is_merged_later else ""),
-            is_smoke=context.is_smoke,
+            # In a smoke run's two steps, a warm-up or tied rewards may leave the model as it was.
+            must_learn=not context.is_smoke,
             callbacks=[plugins.added("callback")[name] for name in self.callbacks],
             quantize=self.quantize,
             world=context.world,
@@ -192,9 +193,33 @@ class TrainingStage(DatasetStage):
 
     def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
         """What it holds besides second models. Rows that are not known have the `assumed_length`."""
-        from burnish.kinds.workload import training_workload
+        from burnish.training.memory.model_dims import ModelDims, adapter_weights
+        from burnish.training.memory.workload import RowLengths, TrainingWorkload, Workload
+        from burnish.training.reference import LiveReference
+        from burnish.training.trainer import BaseTrainer
 
-        return training_workload(self, source, rows)
+        trainer, config = self.trainer_class(), self.trainer_config()
+        model = ModelDims.of(source, trainer.model_head)
+        assumed = trainer.sides * self.assumed_length(model.context)
+        training = TrainingWorkload(
+            batch=config.per_device_train_batch_size,
+            rows=rows or RowLengths(assumed, assumed),
+            optimiser=config.optim.value,
+            adapter=None if self.lora is None else adapter_weights(source, trainer.model_head, self.lora),
+            is_quantised=self.quantize is not None,
+            has_reference=issubclass(trainer, LiveReference) and bool(getattr(config, "beta", True)),
+            # A trainer that asks the engine's head for nothing calls the model's own.
+            logits="whole" if trainer.head is BaseTrainer.head else "chunks",
+            syncs_reference=getattr(config, "sync_ref_model", False),
+            save_dtype=self.save_dtype,
+        )
+        return Workload(model, training)
+
+    def trainer_config(self) -> Any:
+        """Return the trainer's config with its defaults filled in, built without a device."""
+        from burnish.training.train import config_for
+
+        return config_for(self.trainer_class(), self.trainer, self.batch_size, use_cpu=True, bf16=False)
 
     def assumed_length(self, most: int | None) -> int:
         """Of a sequence that is yet to be made, for a model that takes `most` tokens."""
@@ -219,10 +244,10 @@ class TrainingStage(DatasetStage):
         batches: int,
         lengths: "RowLengths | None" = None,
     ) -> Estimate:
-        from burnish.kinds.workload import trainer_config, with_memory_estimate
+        from burnish.kinds.workload import with_memory_estimate
         from burnish.training.memory.workload import RowLengths
 
-        config = trainer_config(self)
+        config = self.trainer_config()
         steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
         work = self.workload(job.source, lengths or RowLengths(tokens / rows, longest))
         return with_memory_estimate(Estimate(rows, tokens, steps), work, job.hardware, job.resources)
@@ -341,7 +366,7 @@ def encode_rows(
         seed=context.seed,
         keyed=stage.keeps_prompts_together(),
     )
-    _check_refusals(stage, context, encoded.dropped, split)
+    _check_refusals(stage, context, encoded.faults, split)
     rows = "rows" if split == "train" else f"{split} rows"
     for reason, count in encoded.dropped.items():
         context.reporter.note(f"Dropped {count} {rows}, each because {reason}.")
@@ -350,16 +375,15 @@ def encode_rows(
     return encoded, max_length
 
 
-def _check_refusals(stage: "OfflineStage", context: Context, dropped: dict[str, int], split: str) -> None:
+def _check_refusals(stage: "OfflineStage", context: Context, faults: dict[str, int], split: str) -> None:
     """Dropping long rows is a choice. Many rows that cannot be encoded at all are a fault."""
     rows = count_rows(context.path(stage.data), split) - stage.skip
     rows = min(rows, stage.limit or rows)
-    refused = {reason: count for reason, count in dropped.items() if "max_length" not in reason}
-    if (count := sum(refused.values())) > max(1, MOST_REFUSED * rows):
+    if (count := sum(faults.values())) > max(1, MOST_REFUSED * rows):
         raise SettingError(
             ("data",),
             f"is {stage.data}, and {count} of its {rows} rows cannot be encoded for {stage.model}, most because "
-            f"{next(iter(refused))}. `burnish inspect FILE --model MODEL` shows which.",
+            f"{next(iter(faults))}. `burnish inspect FILE --model MODEL` shows which.",
         )
 
 
@@ -374,8 +398,8 @@ def training_result(stage: "TrainingStage", metrics: dict[str, float], out: Path
         f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
     )
     primary_metric = stage.trainer_class().primary_metric
-    summary = f"{metrics['steps']} steps, {primary_metric} {metrics[f'final/{headline}']:.3f}"
+    summary = f"{metrics['steps']} steps, {primary_metric} {metrics[f'final/{primary_metric}']:.3f}"
     if stage.validation:
-        summary += f"; kept step {metrics['kept_step']}, at {metrics[f'validation/{headline}']:.3f} on validation"
+        summary += f"; kept step {metrics['kept_step']}, at {metrics[f'validation/{primary_metric}']:.3f} on validation"
     also = f" Also kept: {', '.join(kept)}." if kept else ""
     return Result(metrics, f"{card}\n\n{also}".rstrip(), summary + (f".{also}" if kept else ""))

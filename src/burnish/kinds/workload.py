@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -16,51 +15,10 @@ from burnish.models.hardware import Hardware
 from burnish.models.loading import is_reward_model, load_config
 from burnish.models.source import ModelSource
 from burnish.training.memory.estimate import disk_for, memory_for
-from burnish.training.memory.model_dims import ModelDims, adapter_weights
-from burnish.training.memory.workload import AuxModel, RolloutSize, RowLengths, TrainingWorkload, Workload
-from burnish.training.reference import LiveReference
-from burnish.training.train import config_for
-from burnish.training.trainer import BaseTrainer
-
-if TYPE_CHECKING:
-    from burnish.kinds.training import TrainingStage
+from burnish.training.memory.model_dims import ModelDims
+from burnish.training.memory.workload import AuxModel, RowLengths, Workload
 
 _ROWS_READ = 64
-
-
-def trainer_config(stage: "TrainingStage") -> Any:
-    return config_for(stage.trainer_class(), stage.trainer, stage.batch_size, use_cpu=True, bf16=False)
-
-
-def training_workload(stage: "TrainingStage", source: ModelSource, rows: RowLengths | None) -> Workload:
-    trainer, config = stage.trainer_class(), trainer_config(stage)
-    model = ModelDims.of(source, trainer.model_head)
-    assumed = trainer.sides * stage.assumed_length(model.context)
-    training = TrainingWorkload(
-        batch=config.per_device_train_batch_size,
-        rows=rows or RowLengths(assumed, assumed),
-        optimiser=config.optim.value,
-        adapter=None if stage.lora is None else adapter_weights(source, trainer.model_head, stage.lora),
-        is_quantised=stage.quantize is not None,
-        has_reference=issubclass(trainer, LiveReference) and bool(getattr(config, "beta", True)),
-        # A trainer that asks the engine's head for nothing calls the model's own.
-        logits="whole" if trainer.head is BaseTrainer.head else "chunks",
-        syncs_reference=getattr(config, "sync_ref_model", False),
-        save_dtype=stage.save_dtype,
-    )
-    return Workload(model, training)
-
-
-def with_rollouts(work: Workload, stage: "TrainingStage", new_tokens: int) -> Workload:
-    """An online stage's, whose `rows` are so far those of one prompt with its longest answer."""
-    assert work.training is not None
-    sides, config, rows = stage.trainer_class().sides, trainer_config(stage), work.training.rows
-    each = sides * getattr(config, "num_generations", 1)
-    count = each * stage.batch_size * (getattr(config, "steps_per_generation", None) or 1)
-    targets = new_tokens / rows.mean
-    rows = RowLengths(sides * rows.mean, sides * rows.longest, targets, (1 - targets) * (1 - 1 / each))
-    answers = RolloutSize(count, work.training.rows.longest - new_tokens, new_tokens, each)
-    return replace(work.trained_with(rows=rows), answers=answers)
 
 
 def row_lengths_of(encoded: EncodedSplit) -> RowLengths:

@@ -8,7 +8,6 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from burnish.kinds.stage import Product
 from burnish.recipe.graph import Graph, Job
 from burnish.recipe.loading import PLAN
 from burnish.recipe.pins import lock_file
@@ -61,8 +60,8 @@ def _stages(graph: Graph) -> dict[str, dict[str, Any]]:
 def _stage(job: Job, has_side_effects: bool) -> dict[str, Any]:
     metrics = f"{job.spec.folder}/metrics.json"
     # An output that persists keeps a stage out of DVC's run cache. A receipt must also outlast a failure.
-    kept = Product.release.output if job.stage.product() is Product.release else "manifest.json"
-    persisting = f"{job.spec.folder}/{kept}" if has_side_effects else None
+    kept = job.receipt if job.stage.needs_registry() else f"{job.spec.folder}/manifest.json"
+    persisting = kept if has_side_effects else None
     return {
         "cmd": shlex.join(["burnish", "stage", job.spec_file]),
         "deps": [job.spec_file, *job.spec.deps],

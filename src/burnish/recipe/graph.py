@@ -10,7 +10,7 @@ from burnish.core.settings import Resources
 from burnish.errors import SettingError
 from burnish.kinds.context import Location
 from burnish.kinds.dataset import check_shapes
-from burnish.kinds.stage import BASE, ORIGIN, Input, Product, Stage
+from burnish.kinds.stage import BASE, ORIGIN, RECEIPT, Input, Product, Stage
 from burnish.recipe import past_runs
 from burnish.recipe.loading import PART_SEPARATOR, Recipe
 from burnish.recipe.pins import HubReference, Pins
@@ -43,6 +43,11 @@ class Job:
         return f"{self.spec.plan_folder}/{self.spec.job}.json"
 
     @property
+    def receipt(self) -> str:
+        """The path of a gate's receipt."""
+        return f"{self.spec.folder}/{RECEIPT}"
+
+    @property
     def outs(self) -> list[str]:
         return [f"{self.spec.folder}/{name}" for name in outputs_of(self.stage)]
 
@@ -66,24 +71,27 @@ class Graph:
         frozen = (job for job in self.jobs.values() if job.is_frozen and job.stage.uses_chat)
         return [job for job in frozen if job.stage.product() is Product.model]
 
+    def gates(self) -> list[Job]:
+        """Return the jobs that judge a model and may register it as the champion."""
+        return [job for job in self.jobs.values() if job.stage.needs_registry()]
+
     def side_effect_jobs(self) -> list[str]:
         """Return the releases, and the steps after them that run no model. No cache may stand in for those."""
         after: set[str] = set()
         for name, job in self.jobs.items():
-            if job.stage.product() is Product.release or after.intersection(job.needs) or self._reads_receipt(job):
+            if job.stage.needs_registry() or after.intersection(job.needs) or self._reads_receipt(job):
                 after.add(name)
         return [
             name
             for name, job in self.jobs.items()
-            if name in after and (job.stage.product() is Product.release or not job.stage.uses_device)
+            if name in after and (job.stage.needs_registry() or not job.stage.uses_device)
         ]
 
     def _reads_receipt(self, job: Job) -> bool:
         """Return whether the step's deps hold a receipt or its folder, as when one recipe deploys another's release."""
-        root, receipt = self.recipe.workspace.root, Product.release.output
-        paths = (root / path for path in job.spec.deps)
+        paths = (self.recipe.workspace.root / path for path in job.spec.deps)
         return any(
-            one.match(f"out/*/*/{receipt}") or (one.match("out/*/*") and (one / receipt).exists()) for one in paths
+            one.match(f"out/*/*/{RECEIPT}") or (one.match("out/*/*") and (one / RECEIPT).exists()) for one in paths
         )
 
     def jobs_of(self, stage: str) -> list[str]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from burnish.errors import UserError
 from burnish.kinds.context import Location
-from burnish.kinds.stage import Product
 from burnish.recipe.graph import Graph, Job
 from burnish.recipe.loading import Recipe
 from burnish.recipe.spec import Spec
@@ -31,12 +30,9 @@ def beside(
     """`current` are the steps of `main` that are up to date. To share another would replace its outputs."""
     placed: dict[str, Job] = {}
     for name, job in variant.jobs.items():
-        is_release = job.stage.product() is Product.release
         # What follows a release acts on the world.
-        follows_release = any(
-            need not in placed or placed[need].stage.product() is Product.release for need in job.needs
-        )
-        if follows_release or (is_release and not variant.recipe.is_smoke):
+        follows_release = any(need not in placed or placed[need].stage.needs_registry() for need in job.needs)
+        if follows_release or (job.stage.needs_registry() and not variant.recipe.is_smoke):
             continue
         spec = job.spec if job.is_frozen else _reading(job, variant, placed)
         if any(placed[need].spec.is_smoke for need in job.needs):

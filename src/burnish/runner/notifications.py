@@ -11,7 +11,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from burnish.errors import BurnishError, UserError
-from burnish.kinds.stage import Product
 from burnish.recipe.graph import Graph
 from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc.repo import dvc_environment
@@ -123,11 +122,10 @@ def _untold(workspace: Workspace, run_uid: str) -> Path:
 def pending_verdicts(graph: Graph) -> Iterator[HookEvent]:
     """From the receipts, so that one which a kill kept from the hooks reaches them with the next run."""
     workspace = graph.recipe.workspace
-    for job in (job for job in graph.jobs.values() if job.stage.product() is Product.release):
+    for job in graph.gates():
         if all((workspace.root / path).exists() for path in job.outs):
-            receipt, manifest = (
-                read_json(workspace.root / job.spec.folder / name) for name in (Product.release.output, "manifest.json")
-            )
+            receipt = read_json(workspace.root / job.receipt)
+            manifest = read_json(workspace.root / job.spec.folder / "manifest.json")
             untold = _untold(workspace, manifest["run_uid"])
             if receipt.get("outcome") in _EVENTS and untold.exists():
                 facts = {name: receipt[name] for name in ("name", "version", "candidate")}

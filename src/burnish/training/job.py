@@ -36,7 +36,7 @@ class TrainingJob:
     keep_checkpoints: int = 0
     saves_adapter_alone: bool = False
     base: tuple[str, str] = ("", "")  # the input model's name and content, for adapters that others merge
-    is_smoke: bool = False
+    must_learn: bool = True  # whether a model that training left unchanged is an error
     callbacks: Sequence[Callable[[], Any]] = ()  # each makes one of the user's
     quantize: str | None = None
     world: World = field(default_factory=World)

@@ -136,7 +136,7 @@ def _train_and_save(
         _check_trained(job, before, after := outputs_on(results.trained, probe_ids))
         expected = Expected(probe_ids, after, tolerance(exact=not job.hardware.bfloat16), tied)
         metrics |= results.save_final(expected)
-    if metrics.get("rounding_gap", 0) > distance(after, before) and not job.is_smoke:
+    if metrics.get("rounding_gap", 0) > distance(after, before) and job.must_learn:
         job.reporter.note(
             "Rounding the weights to save them moved the model's outputs more than training did. "
             "Train more, or set `save_dtype: float32`."
@@ -193,8 +193,7 @@ def _move_to_device(model: PreTrainedModel, job: TrainingJob) -> None:
 
 
 def _check_trained(job: TrainingJob, before: torch.Tensor, after: torch.Tensor) -> None:
-    # In two steps a warm-up or tied rewards may leave it as it was.
-    if torch.equal(after, before) and not job.is_smoke:
+    if torch.equal(after, before) and job.must_learn:
         raise BurnishError(
             "Training did not change the model. Check `trainer.learning_rate` and `trainer.warmup_steps`, "
             "and that rewards differ between answers to one prompt."

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 # Raise this when a change of code alters the rows or the files.
-_REVISION = 1
+_REVISION = 2
 CHUNK_RECORDS = 500
 _ROWS_FILE, _COUNTS_FILE = "rows.arrow", "counts.json"
 
@@ -41,7 +41,8 @@ class EncodedSplit:
     tokens: int
     supervised_tokens: int
     truncated: int
-    dropped: dict[str, int]
+    dropped: dict[str, int]  # by reason
+    faults: dict[str, int]  # those of `dropped` that `max_length` does not explain
 
     def dataset(self) -> "Dataset":
         from datasets import Dataset  # slow to import, and `check` needs only the counts
@@ -105,11 +106,13 @@ def _write_rows(
 ) -> dict[str, Any]:
     counts = Counter(rows=0, tokens=0, supervised_tokens=0, truncated=0)
     dropped: Counter[str] = Counter()
+    faults: Counter[str] = Counter()
 
     def tables() -> Iterator[pa.Table]:
         for chunk in chunks:
             counts["truncated"] += chunk.truncated
             dropped.update(chunk.dropped)
+            faults.update(chunk.faults)
             yield chunk.table
 
     names = [*columns, *(["seq_lengths"] if packing else [])]
@@ -119,7 +122,7 @@ def _write_rows(
                 writer.write_table(table)
                 tokens, supervised = _count_tokens(table)
                 counts.update(rows=len(table), tokens=tokens, supervised_tokens=supervised)
-    return {**counts, "dropped": dict(dropped.most_common())}
+    return {**counts, "dropped": dict(dropped.most_common()), "faults": dict(faults.most_common())}
 
 
 def _count_tokens(table: pa.Table) -> tuple[int, int]:

@@ -25,8 +25,6 @@ from burnish.data.tokenization.tokenizer import (
 )
 from burnish.errors import UserError
 
-__all__ = ["IGNORED", "Encoder", "Pair", "Sequence", "Unencodable"]
-
 IGNORED = -100
 # Raise this when a change of code alters tokens or masks: it is part of every cache key.
 _REVISION = 1

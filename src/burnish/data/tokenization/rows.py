@@ -28,10 +28,15 @@ COLUMNS: dict[TokenFormat, tuple[str, ...]] = {
 PROMPT_KEY = "prompt_key"
 
 
+class TooLong(Unencodable):
+    """A record is dropped because of `max_length`, which is the user's choice and no fault of the data."""
+
+
 class EncodedChunk(NamedTuple):
     table: pa.Table
     truncated: int
-    dropped: Counter[str]
+    dropped: Counter[str]  # records, by reason
+    faults: Counter[str]  # those of them that `max_length` does not explain
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,14 @@ class RowEncoder:
         lengths: list[list[int]] = [[] for _ in names]
         truncated = 0
         dropped: Counter[str] = Counter()
+        faults: Counter[str] = Counter()
         for record in records:
             try:
                 rows, was_cut = self._rows(record)
             except Unencodable as reason:
                 dropped[str(reason)] += 1
+                if not isinstance(reason, TooLong):
+                    faults[str(reason)] += 1
                 continue
             truncated += was_cut
             key = [array("i", prompt_key(record).to_bytes(8)).tolist()] if self.keyed else []
@@ -68,7 +76,7 @@ class RowEncoder:
         columns = [
             list_column(np.asarray(tokens), bounds_of(sizes)) for tokens, sizes in zip(values, lengths, strict=True)
         ]
-        return EncodedChunk(pa.table(columns, names=names), truncated, dropped)
+        return EncodedChunk(pa.table(columns, names=names), truncated, dropped, faults)
 
     def _rows(self, record: Record) -> tuple[list[Row], bool]:
         """The rows of one record, and whether any was cut."""
@@ -125,8 +133,8 @@ class RowEncoder:
                 raise self._nothing_left()
             sides = [side[: room - prompt_length] for side in sides]
         if sides[0] == sides[1]:
-            where = "" if room is None else f" within max_length ({room})"
-            raise Unencodable(f"its chosen and rejected answers have the same tokens{where}")
+            reason = "its chosen and rejected answers have the same tokens"
+            raise Unencodable(reason) if room is None else TooLong(f"{reason} within max_length ({room})")
         return sides, room is not None
 
     def _room(self, length: int) -> int | None:
@@ -134,8 +142,8 @@ class RowEncoder:
         if self.max_length is None or length <= self.max_length:
             return None
         if self.overlong == "drop":
-            raise Unencodable(f"it is longer than max_length ({self.max_length})")
+            raise TooLong(f"it is longer than max_length ({self.max_length})")
         return self.max_length
 
-    def _nothing_left(self) -> Unencodable:
-        return Unencodable(f"its prompt alone fills max_length ({self.max_length})")
+    def _nothing_left(self) -> TooLong:
+        return TooLong(f"its prompt alone fills max_length ({self.max_length})")

@@ -7,13 +7,11 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from burnish.kinds.stage import Product
+from burnish.kinds.stage import RECEIPT
 from burnish.runner.dvc.cache import DvcCache
 from burnish.runner.dvc.repo import lock_files, read_lock
 from burnish.system.storage import read_json, write_json, write_text
 from burnish.tracking.champions import ChampionRecord, read_record, read_records
-
-RECEIPT = Product.release.output
 
 
 def receipts(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:

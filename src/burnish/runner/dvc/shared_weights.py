@@ -16,8 +16,7 @@ from datetime import date
 from pathlib import Path
 
 from burnish.errors import BurnishError
-from burnish.recipe import past_runs as past
-from burnish.recipe import variants
+from burnish.recipe import past_runs, variants
 from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc.repo import DamagedLock, Hasher, has_dvc, lock_files, read_lock
 from burnish.system.storage import read_json, try_lock, write_json
@@ -180,8 +179,8 @@ def _is_damaged(file: Path, md5: str, hasher: Hasher) -> bool:
 
 def _outputs(root: Path) -> list[Path]:
     """Return the outputs of steps, tries, past runs and versions. Any other folder in out/ is the user's."""
-    tries, past_runs = root.glob(f"out/*/{variants.FOLDER}/*/*"), (root / past.FOLDER).glob("*")
-    return list(dict.fromkeys([*_recorded_outputs(root), *tries, *past_runs, *(root / CHECKOUTS).glob("*/*")]))
+    tries, restored = root.glob(f"out/*/{variants.FOLDER}/*/*"), (root / past_runs.FOLDER).glob("*")
+    return list(dict.fromkeys([*_recorded_outputs(root), *tries, *restored, *(root / CHECKOUTS).glob("*/*")]))
 
 
 def _recorded_outputs(root: Path) -> Iterator[Path]:

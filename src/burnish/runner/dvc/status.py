@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from burnish.kinds.stage import Product
 from burnish.recipe.dvc_file import dvc_path, dvc_stages
 from burnish.recipe.graph import Graph, Job
 from burnish.recipe.loading import PLAN
 from burnish.recipe.spec import Spec
-from burnish.runner.dvc.receipts import RECEIPT, names_the_champion
+from burnish.runner.dvc.receipts import names_the_champion
 from burnish.runner.dvc.repo import Hasher, has_dvc, read_lock
 from burnish.runner.dvc.upgrade import newly_tracked
 from burnish.runner.job_files import JobFiles
@@ -90,8 +89,8 @@ class Freshness:
         return is_same and all(self.hash_of(path) == recorded for path, recorded in hashes.items())
 
     def _reasons(self, job: Job, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
-        receipt = self.root / job.spec.folder / RECEIPT
-        if job.stage.product() is Product.release and not ("deps" in entry and names_the_champion(self.root, receipt)):
+        receipt = self.root / job.receipt
+        if job.stage.needs_registry() and not ("deps" in entry and names_the_champion(self.root, receipt)):
             yield "the champion has changed"
             return
         if not job.is_frozen:

@@ -13,13 +13,13 @@ from burnish.core.watch import Watch
 from burnish.errors import BurnishError, UserError
 from burnish.kinds.context import Context
 from burnish.kinds.dataset import check_dataset
-from burnish.kinds.stage import Product, Result, Stage
+from burnish.kinds.stage import RECEIPT, Result, Stage
 from burnish.recipe.graph import outputs_of
-from burnish.recipe.references import refuse_ignored_outputs
 from burnish.recipe.spec import Spec
 from burnish.recipe.workspace import Workspace
+from burnish.runner.dvc.ignore import refuse_ignored_outputs
 from burnish.runner.dvc.plan import has_side_effects
-from burnish.runner.dvc.receipts import RECEIPT, names_the_champion
+from burnish.runner.dvc.receipts import names_the_champion
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.repo import git_state
 from burnish.runner.dvc.reuse import SharedResult
@@ -129,7 +129,7 @@ class Execution:
                 self._drop_scratch(work)
             self.watch.check()
             refuse_ignored_outputs(root, work.draft, self.spec.folder)
-            if stage.product() is Product.release:
+            if stage.needs_registry():
                 mark_pending(self.workspace, uid)
             work.publish(outputs_of(stage), root / self.spec.folder)
             shared.offer()
@@ -138,7 +138,7 @@ class Execution:
 
     def _still_holds(self, stage: Stage, work: WorkFolder, has_side_effects: bool) -> bool:
         """Return whether work that an earlier run finished can be used. A rollback may have come in between."""
-        if stage.product() is Product.release:
+        if stage.needs_registry():
             return names_the_champion(self.workspace.stores.parent, work.draft / RECEIPT)
         return not (stage.always_runs() or has_side_effects)
 
@@ -146,7 +146,7 @@ class Execution:
         remote = Remote(Workspace(self.workspace.stores.parent), reporter.note, NO_REMOTE not in os.environ)
         mlflow = MlflowRegistry(self.workspace.stores, journal, self.watch.check_inputs)
         registry = ProjectRegistry(self.workspace, self.spec.recipe, reporter.note, remote, mlflow)
-        if stage.product() is Product.release:
+        if stage.needs_registry():
             reconcile_stage(registry, self.spec, stage)
         return registry
 

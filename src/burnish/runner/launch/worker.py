@@ -64,7 +64,7 @@ class Rendezvous:
 class WorkerArgs:
     spec: Spec
     context: Context  # without what belongs to the starter's process
-    worker: int = 0
+    rank: int = 0
     meeting: Rendezvous = Rendezvous()
     is_local_main_process: bool = True
     mirror: SharedStorage | None = None
@@ -72,7 +72,7 @@ class WorkerArgs:
 
 @dataclass(frozen=True)
 class Failure:
-    worker: int
+    rank: int
     error: BurnishError
     details: str = ""  # for the log
     is_death: bool = False  # it could not say why
@@ -120,14 +120,14 @@ def _require_device(device: str) -> None:
         devices.require_one_gpu()
 
 
-def _failure(worker: int, error: BaseException) -> Failure:
+def _failure(rank: int, error: BaseException) -> Failure:
     text = f"{type(error).__name__}: {error}"
     words = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
     is_echo = type(error).__name__.startswith("Dist") or (
         isinstance(error, RuntimeError) and any(word in text for word in words)
     )
     ours = error if isinstance(error, BurnishError) else BurnishError(text)
-    return Failure(worker, ours, traceback.format_exc(), False, is_echo, None if is_echo else passing_cause(error))
+    return Failure(rank, ours, traceback.format_exc(), False, is_echo, None if is_echo else passing_cause(error))
 
 
 def _end_with(starter: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import Interrupted
-from burnish.kinds.stage import Product
+from burnish.kinds.stage import RECEIPT
 from burnish.metrics.measurement import ANSWERS, SCORES
 from burnish.recipe.graph import Graph, Job, build_graph, outputs_of
 from burnish.recipe.pins import lock_file, read_pins
@@ -25,7 +25,7 @@ from burnish.views.lineage import lineage_of
 REPORT = "report.html"
 _CODE = (".py", ".sh", ".sql", ".js", ".R", ".jinja", ".yaml", ".yml")
 _DONE = ("ran", "restored", "reused", "up to date")
-_KEPT = ("metrics.json", "manifest.json", "curves.json", Product.release.output)
+_KEPT = ("metrics.json", "manifest.json", "curves.json", RECEIPT)
 
 
 def describe_run(graph: Graph, uid: str, command: str, assignments: Sequence[str] = (), is_try: bool = False) -> Run:

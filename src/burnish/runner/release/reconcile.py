@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from burnish.errors import BurnishError, UserError
+from burnish.kinds.stage import RECEIPT
 from burnish.metrics.measurement import Measurement
 from burnish.recipe.workspace import Workspace
-from burnish.runner.dvc.receipts import RECEIPT, point_receipts, receipts
+from burnish.runner.dvc.receipts import point_receipts, receipts
 from burnish.runner.dvc.recipe_files import known_recipes
 from burnish.runner.dvc.repo import git, lock_files, read_lock
 from burnish.runner.release.registry import WHICH_TO_KEEP, ProjectRegistry

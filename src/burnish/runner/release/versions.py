@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Iterable
 
 from burnish.errors import UserError
-from burnish.kinds.stage import Product, Stage
+from burnish.kinds.stage import Stage
 from burnish.recipe.graph import Graph
 from burnish.recipe.spec import Spec
 from burnish.runner.dvc import repo
-from burnish.runner.dvc.receipts import RECEIPT, lock_receipts, point_receipts, read_receipt
+from burnish.runner.dvc.receipts import lock_receipts, point_receipts, read_receipt
 from burnish.runner.dvc.recovery import exclusive_workspace
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.release.reconcile import (
@@ -29,7 +29,7 @@ Registry = ProjectRegistry | MlflowRegistry
 
 def check_registry(graph: Graph, jobs: Iterable[str]) -> None:
     """Refuse an unsupported registry before any training, if one of `steps` would release a model to it."""
-    if any(graph.jobs[name].stage.product() is Product.release for name in jobs):
+    if any(graph.jobs[name].stage.needs_registry() for name in jobs):
         require_supported_registry()
 
 
@@ -40,24 +40,23 @@ def check_champions(graph: Graph, jobs: Collection[str], remote: Remote, note: C
     """
     workspace = graph.recipe.workspace
     registry = ProjectRegistry(workspace, graph.recipe.name, note, remote)
-    for job in (job for job in graph.jobs.values() if job.stage.product() is Product.release):
+    for job in graph.gates():
         if job.name in jobs:
             try:
                 reconcile_stage(registry, job.spec, job.stage)
             except MlflowUnavailable as error:
                 note(str(error))
-        elif (receipt := read_receipt(workspace.root / job.spec.folder / RECEIPT)) and receipt["version"]:
+        elif (receipt := read_receipt(workspace.root / job.receipt)) and receipt["version"]:
             refresh_receipts(registry, receipt["name"])
 
 
 def reconcile_stage(registry: ProjectRegistry, spec: Spec, stage: Stage) -> None:
-    name = getattr(stage, "name", None)
+    name = stage.registered_name()
     reconcile(registry, name or spec.recipe, for_gate=True, is_named=name is not None)
 
 
 def registered_name(graph: Graph, asked: str | None = None) -> str:
-    stages = (entry.stage for entry in graph.recipe.entries.values() if entry.stage.product() is Product.release)
-    names = sorted({getattr(stage, "name", None) or graph.recipe.name for stage in stages}) or [graph.recipe.name]
+    names = sorted({job.stage.registered_name() or graph.recipe.name for job in graph.gates()}) or [graph.recipe.name]
     if asked is None and len(names) > 1:
         raise UserError(f"{graph.recipe.document.name} releases {' and '.join(names)}. Say which with --name.")
     return asked or names[0]
