@@ -6,12 +6,10 @@ import shutil
 import subprocess
 
 import pytest
-from stage_runs import ROOT
 from workspaces import Shell
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "05a0a1c"
 RUN = ("burnish", "run")
 RECIPE = """\
 model: base-model
@@ -43,17 +41,6 @@ FILES = {
     "mine.py": PLUGIN,
     "helper.py": "",
 }
-
-
-@pytest.fixture(scope="module")
-def released_code(tmp_path_factory):
-    """Return a folder for PYTHONPATH that holds the released package."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "x"], cwd=folder, input=archive, check=True)
-    for name in ("flows", "tasks", "params"):
-        (folder / name).rename(folder / "src" / "burnish" / name)
-    return folder / "src"
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,118 @@
+"""Every public name of the first release still leads somewhere. Its source comes from git's history."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+from stage_runs import context
+
+from burnish.compat.moved import ARGUMENTS, REMOVED
+from burnish.core.world import World
+
+# These run a program when imported, or import vLLM.
+NOT_IMPORTABLE = {"burnish.__main__", "burnish.engine.vllm_loader"}
+# The classes that the released manual names, and those whose instances they hand to a plugin.
+OFFERED = {
+    "api": ["Pipeline", "Output"],
+    "data.encoder": ["Encoder"],
+    "errors": ["BurnishError", "UserError", "SettingError"],
+    "kinds.context": ["Context", "Location"],
+    "kinds.online": ["OnlineStage", "RewardedStage"],
+    "kinds.stage": ["Stage", "Input", "Result", "Survey"],
+    "kinds.training": ["TrainingStage", "OfflineStage", "PairStage"],
+    "reporting": ["Reporter"],
+    "scoring.scorer": ["Scorer"],
+    "team": ["Team"],
+    "training.adapter": ["Adapter"],
+    "training.job": ["Job"],
+    "training.own": ["OwnTrainer"],
+    "training.placed": ["Placed"],
+    "training.reference": ["WithReference", "LiveReference"],
+    "training.sampling": ["Sampling", "Rewarded"],
+}
+
+
+def released_modules(released_code):
+    for file in sorted(released_code.glob("burnish/**/*.py")):
+        name = ".".join(file.relative_to(released_code).with_suffix("").parts).removesuffix(".__init__")
+        if name not in NOT_IMPORTABLE:
+            yield name, ast.parse(file.read_text())
+
+
+def public_names(body):
+    names = []
+    for node in body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.append(node.name)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            names += [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
+    return [name for name in names if not name.startswith("_")]
+
+
+def test_every_module_and_public_name_can_be_imported(released_code):
+    missing, count = [], 0
+    for name, tree in released_modules(released_code):
+        module = importlib.import_module(name)
+        for public in public_names(tree.body):
+            count += 1
+            if f"{name.removeprefix('burnish.')}:{public}" in REMOVED:
+                with pytest.raises(ImportError, match=r"is gone\. Use "):
+                    getattr(module, public)
+            elif not hasattr(module, public):
+                missing.append(f"{name}.{public}")
+    assert missing == []
+    assert count > 700
+
+
+def test_the_offered_classes_keep_their_members_and_arguments(released_code):
+    trees, missing = dict(released_modules(released_code)), []
+    for module, class_names in OFFERED.items():
+        for class_name in class_names:
+            (old,) = (node for node in trees[f"burnish.{module}"].body if getattr(node, "name", "") == class_name)
+            new = getattr(importlib.import_module(f"burnish.{module}"), class_name)
+            declared = {name for base in new.__mro__ for name in [*vars(base), *inspect.get_annotations(base)]}
+            missing += [f"{class_name}.{name}" for name in public_names(old.body) if name not in declared]
+            for method in old.body:
+                if isinstance(method, ast.FunctionDef) and method.name in public_names(old.body):
+                    missing += lost_arguments(new, method)
+    assert missing == []
+
+
+def lost_arguments(cls, old_method):
+    method = getattr(cls, old_method.name, None)
+    if not callable(method):
+        return []
+    parameters = inspect.signature(method).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return []
+    renamed = ARGUMENTS.get(f"{method.__module__.removeprefix('burnish.')}:{method.__qualname__}", {})
+    names = [argument.arg for argument in [*old_method.args.args[1:], *old_method.args.kwonlyargs]]
+    return [f"{cls.__name__}.{old_method.name}({name})" for name in names if renamed.get(name, name) not in parameters]
+
+
+def test_an_old_name_is_the_same_object_however_it_is_imported():
+    program = (
+        "from burnish.training.sampling import Rewarded, Sampling\n"
+        "from burnish.training.adapter import *\n"
+        "from burnish import team\n"
+        "import burnish.training.own, burnish.training.trainer as new\n"
+        "assert Adapter is new.BaseTrainer and burnish.training.own.OwnTrainer is new.CustomTrainer\n"
+        "assert issubclass(Rewarded, Sampling) and Rewarded.headline == 'reward' and team.Team().is_first\n"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_renamed_field_can_be_read_and_replaced(tmp_path):
+    given, other = context(tmp_path), World()
+    assert given.team is given.world
+    assert dataclasses.replace(given, team=other).world is other
+
+
+def test_a_name_that_never_existed_is_still_an_error():
+    with pytest.raises(ImportError, match="Adaptor"):
+        from burnish.training.adapter import Adaptor  # noqa: F401
