@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -21,3 +22,9 @@ def released_tree(tmp_path_factory):
 def released_code(released_tree):
     """Return a folder for PYTHONPATH that holds the released package."""
     return released_tree / "src"
+
+
+@pytest.fixture(scope="session")
+def released_examples(released_tree):
+    """Return the Python examples of the released manual's page on plugins."""
+    return re.findall(r"```python\n(.*?)```", (released_tree / "docs" / "extending.md").read_text(), re.DOTALL)

@@ -1,7 +1,5 @@
 """Plugins written against the first release run unedited."""
 
-import re
-
 import pytest
 from stage_runs import painting_pairs, run, store
 
@@ -92,11 +90,6 @@ def activate(tmp_path):
 
     yield call
     plugins.activate(tmp_path, [])
-
-
-@pytest.fixture(scope="module")
-def released_examples(released_tree):
-    return re.findall(r"```python\n(.*?)```", (released_tree / "docs" / "extending.md").read_text(), re.DOTALL)
 
 
 def test_the_released_manuals_method_learns_with_its_own_weights(

@@ -12,8 +12,8 @@ from burnish.system.storage import write_text
 
 
 def log(line):
-    with (Path(os.environ["TOY_HOME"]) / "ledger").open("a") as row_index:
-        row_index.write(f"{line}\n")
+    with (Path(os.environ["TOY_HOME"]) / "ledger").open("a") as ledger:
+        ledger.write(f"{line}\n")
 
 
 def flag(name):
