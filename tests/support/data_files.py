@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from burnish.data.prepare.prepare import Report, prepare
+from burnish.data.prepare.prepare import PrepareReport, prepare
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.readers.read import ParsedRow, read_source
 from burnish.data.sources import Source
@@ -18,7 +18,7 @@ needs_public_data = pytest.mark.skipif(not PUBLIC_DATA.is_dir(), reason="../shar
 
 
 def turns(*contents: str) -> list[dict[str, Any]]:
-    """The user's and the assistant's, by turns."""
+    """Return messages that alternate between the user and the assistant."""
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
 
 
@@ -45,11 +45,13 @@ def read_rows(path: Path, **settings: Any) -> list[ParsedRow]:
 
 
 def read_records(path: Path, **settings: Any) -> list[Any]:
-    """Each row's record, or the reason why it has none."""
+    """Return each row's record, or the reason why it has none."""
     return [row.record or row.rejected for row in read_rows(path, **settings)]
 
 
 class Workspace:
+    """A folder in which to run `prepare`. It is also the reporter, and keeps the notes."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.out = root / "out"
@@ -59,10 +61,10 @@ class Workspace:
         write_lines(self.root / name, rows)
         return name
 
-    def prepare(self, *sources: Any, seed: int = 0, encoder: Any = None, **settings: Any) -> Report:
-        """Every call also checks that each row is accounted for."""
-        curation = PrepareSettings(sources=list(sources), **{"validation": 0, "test": 0, **settings})
-        report = prepare(curation, self._locate, self.out, seed, encoder, self)
+    def prepare(self, *sources: Any, seed: int = 0, encoder: Any = None, **settings: Any) -> PrepareReport:
+        """Prepare the sources, and check that each row is accounted for."""
+        prepare_settings = PrepareSettings(sources=list(sources), **{"validation": 0, "test": 0, **settings})
+        report = prepare(prepare_settings, self._locate, self.out, seed, encoder, self)
         metrics = report.metrics()
         stored = [len(self.split(split)) for split in SPLITS]
         assert stored == [metrics[f"rows_{split}"] for split in SPLITS]
@@ -74,7 +76,7 @@ class Workspace:
         return list(read_split(self.out / "data", name))
 
     def places(self) -> dict[str, str]:
-        """The split of each conversation, by its first words."""
+        """Return the split of each conversation, keyed by its first turn."""
         return {row["messages"][0]["content"]: split for split in SPLITS for row in self.split(split)}
 
     def stored_bytes(self) -> list[bytes]:

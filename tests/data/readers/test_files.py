@@ -94,7 +94,7 @@ def test_workbook_cells_read_as_they_are_shown(tmp_path):
     book.save(tmp_path / "a.xlsx")
     *good, bad = read_rows(tmp_path / "a.xlsx")
     assert [row.record for row in good] == [chat("a", "007"), chat("b", "15%"), chat("c", "2024-03-01")]
-    assert (bad.number, bad.rejected) == (7, "a cell holds the error #DIV/0!. Mend its formula.")
+    assert (bad.number, bad.rejected) == (7, "a cell holds the error #DIV/0!. Fix its formula.")
 
     other = book.create_sheet("April")
     other.append(["prompt", "completion"])

@@ -1,4 +1,4 @@
-"""The rows of Parquet files, of folders that `datasets` saved, and of datasets on the Hub."""
+"""Read the rows of Parquet files, of folders that `datasets` saved, and of datasets on the Hub."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,15 +15,19 @@ _MAX_EXPANSION = 100  # text compresses 3 to 10 times
 
 
 def parquet_rows(path: Path) -> Iterator[RawRow]:
+    """Yield the rows of a Parquet file, numbered by position."""
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(seekable(path), buffer_size=1 << 20, pre_buffer=False) as file:
-        sizes = [_batch_size(file.metadata.row_group(group)) for group in range(file.num_row_groups)]
-        batches = (
-            batch for group, size in enumerate(sizes) for batch in file.iter_batches(size, [group], use_threads=False)
-        )
-        rows = (row for batch in batches for row in batch.to_pylist())
-        yield from _raw_rows(rows, file.schema_arrow)
+        yield from _raw_rows(_decode_parquet(file), file.schema_arrow)
+
+
+def _decode_parquet(file: Any) -> Iterator[dict[str, Any]]:
+    # Every group is checked before any is decoded, so that a refusal comes at once.
+    batch_sizes = [_batch_size(file.metadata.row_group(group)) for group in range(file.num_row_groups)]
+    for group, batch_size in enumerate(batch_sizes):
+        for batch in file.iter_batches(batch_size, [group], use_threads=False):
+            yield from batch.to_pylist()
 
 
 def _batch_size(group: Any) -> int:
@@ -34,21 +38,24 @@ def _batch_size(group: Any) -> int:
     columns = [group.column(index) for index in range(group.num_columns)]
     stored = sum(column.total_compressed_size for column in columns)
     size = max(1, sum(column.total_uncompressed_size + 8 * column.num_values for column in columns))
-    is_dense = size > _MAX_EXPANSION * stored
-    if is_dense and size > _MAX_GROUP_BYTES:
+    is_highly_compressed = size > _MAX_EXPANSION * stored
+    if is_highly_compressed and size > _MAX_GROUP_BYTES:
         raise BadFile(
             f"a row group of {stored:,} bytes expands to {size:,}. One that expands more than {_MAX_EXPANSION} times "
             f"is limited to {_MAX_GROUP_BYTES:,} bytes. Save the file with a smaller `row_group_size`."
         )
-    return min(1024, max(1 if is_dense else 64, _MAX_GROUP_BYTES // size))
+    fewest_rows = 1 if is_highly_compressed else 64
+    return min(1024, max(fewest_rows, _MAX_GROUP_BYTES // size))
 
 
 def is_saved_dataset(folder: Path) -> bool:
+    """Return whether a folder was written by `save_to_disk` of the `datasets` library."""
     is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     return is_one_split or (folder / "dataset_dict.json").is_file()
 
 
 def saved_dataset_rows(folder: Path, source: Source) -> Iterator[RawRow]:
+    """Yield the rows of one split of a folder that `datasets` saved."""
     import datasets
 
     dataset = datasets.load_from_disk(str(folder))
@@ -56,10 +63,11 @@ def saved_dataset_rows(folder: Path, source: Source) -> Iterator[RawRow]:
         dataset = dataset[_chosen_split(list(dataset), source)]
     elif source.split is not None:
         raise BadFile(f"the folder holds one split, so `split: {source.split}` picks nothing. Remove it.")
-    yield from _dataset_rows(dataset)
+    yield from _raw_rows(_decode_dataset(dataset), dataset.data.schema)
 
 
 def hub_rows(source: Source, commit: str | None) -> Iterator[RawRow]:
+    """Yield the rows of one split of a Hub dataset, at `commit` or else at the source's `revision`."""
     import datasets
     from datasets.exceptions import DatasetsError
 
@@ -70,11 +78,12 @@ def hub_rows(source: Source, commit: str | None) -> Iterator[RawRow]:
             f"the dataset cannot be loaded ({error}). Check its id, `config` and `revision`, the network "
             "and, for a private or gated one, `hf auth login`."
         ) from error
-    yield from _dataset_rows(splits[_chosen_split(list(splits), source)])
+    dataset = splits[_chosen_split(list(splits), source)]
+    yield from _raw_rows(_decode_dataset(dataset), dataset.data.schema)
 
 
 def _chosen_split(names: list[str], source: Source) -> str:
-    """The split that the source names, or else the one that it feeds."""
+    """Return the split to read: the one that `split` names, else the one that `into` names, else train."""
     wanted = source.split or source.into or "train"
     if wanted in names:
         return wanted
@@ -85,29 +94,29 @@ def _chosen_split(names: list[str], source: Source) -> str:
     raise BadFile(f"there is no split `{wanted}`. Pick one of {', '.join(names)} with `split:`.")
 
 
-def _dataset_rows(dataset: Any) -> Iterator[RawRow]:
-    rows = (
-        dict(zip(batch, values, strict=True))
-        for batch in dataset.with_format(None).iter(batch_size=1024)
-        for values in zip(*batch.values(), strict=True)
-    )
-    return _raw_rows(rows, dataset.data.schema)
+def _decode_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
+    for batch in dataset.with_format(None).iter(batch_size=1024):
+        for values in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, values, strict=True))
 
 
 def _raw_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[RawRow]:
     types = " ".join(f"{field.name} {field.type}" for field in schema)
-    needs_mending = any(word in types for word in _TOOL_KEYS)
+    has_tools = any(word in types for word in _TOOL_KEYS)
     for number, row in enumerate(rows, start=1):
-        yield as_raw_row(number, _mended(row, in_tool=False) if needs_mending else row)
+        yield as_raw_row(number, _drop_tool_nulls(row, in_tool=False) if has_tools else row)
 
 
-def _mended(value: Any, *, in_tool: bool) -> Any:
-    """Arrow gives each tool's arguments the keys of all the others, as nulls. This takes them out again."""
+def _drop_tool_nulls(value: Any, *, in_tool: bool) -> Any:
+    """Remove the nulls inside tools and tool calls.
+
+    Arrow gives a column one schema, so each tool's arguments get the keys of all the other tools, as nulls.
+    """
     if isinstance(value, list):
-        return [_mended(item, in_tool=in_tool) for item in value]
+        return [_drop_tool_nulls(item, in_tool=in_tool) for item in value]
     if isinstance(value, dict):
         return {
-            key: _mended(item, in_tool=in_tool or key in _TOOL_KEYS)
+            key: _drop_tool_nulls(item, in_tool=in_tool or key in _TOOL_KEYS)
             for key, item in value.items()
             if item is not None or not in_tool
         }

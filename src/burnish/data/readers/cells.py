@@ -1,4 +1,4 @@
-"""Single values as users write them: JSON text, truth values and names, and the limits on a row."""
+"""Parse single values as users write them (JSON, booleans, names), and enforce the limits on a row."""
 
 import ast
 import datetime
@@ -14,7 +14,10 @@ MAX_DEPTH = 100
 
 TOO_LARGE = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters. Cut it into smaller rows."
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
-NOT_UNICODE = "the row holds bytes that are not valid text. Mend them, and save the file as UTF-8."
+NOT_UNICODE = (
+    "the row holds bytes that are not valid text. If the file is in another encoding, set `encoding:`. "
+    "Otherwise fix those bytes, and save the file as UTF-8."
+)
 
 _PYTHON_LIST = re.compile(r"\s*\[[\s\[{]*(?:'|True|False)")
 _TRUE = {"true", "t", "yes", "y", "1", "1.0", "+", "+1", "good", "correct", "desirable"}
@@ -22,20 +25,22 @@ _FALSE = {"false", "f", "no", "n", "0", "0.0", "-", "-1", "bad", "incorrect", "u
 
 
 class BadRow(Exception):
-    """One row cannot be used. The message follows `FILE row N: ` and gives the cause and the mend."""
+    """One row cannot be used. The message follows `FILE row N: ` and gives the cause and the fix."""
 
 
-# A row on its way from a file to a record: its number, and its JSON text or what is wrong with it.
+# A row as a reader yields it: its number, and either its JSON text or the reason why it is rejected.
 RawRow = tuple[int, str | bytes | BadRow]
 
 
 def parse_json(text: str | bytes, what: str) -> Any:
+    """Parse JSON text, or raise `BadRow`. `what` names the text in the message, as in "the row"."""
     if len(text) > MAX_ROW_CHARACTERS:
         raise BadRow(TOO_LARGE)
     try:
         value = orjson.loads(text)
     except orjson.JSONDecodeError as error:
         value = _parse_python_json(text if isinstance(text, str) else text.decode(), what, error)
+    # Text with few brackets cannot be deep, which spares most rows the walk.
     brackets = text.count("[") + text.count("{") if isinstance(text, str) else len(text)
     if brackets > MAX_DEPTH and _is_too_deep(value):
         raise BadRow(TOO_DEEP)
@@ -43,7 +48,7 @@ def parse_json(text: str | bytes, what: str) -> Any:
 
 
 def parse_cell(text: str, what: str) -> Any:
-    """A list that was saved in a table's cell: as JSON, or as pandas writes it, in Python's spelling."""
+    """Parse a list that was saved in a table's cell, either as JSON or as the Python literal that pandas writes."""
     if _PYTHON_LIST.match(text):
         try:
             text = orjson.dumps(ast.literal_eval(text.strip())).decode()
@@ -53,7 +58,7 @@ def parse_cell(text: str, what: str) -> Any:
 
 
 def _parse_python_json(text: str, what: str, error: orjson.JSONDecodeError) -> Any:
-    """Python and pandas write a missing number as NaN, which is not JSON. It becomes null."""
+    """Parse JSON in which Python or pandas wrote a missing number as NaN. It becomes null."""
     try:
         return orjson.loads(orjson.dumps(json.loads(text)))
     except RecursionError:
@@ -61,10 +66,11 @@ def _parse_python_json(text: str, what: str, error: orjson.JSONDecodeError) -> A
     except orjson.JSONEncodeError as failure:
         raise BadRow(_why_not_json(failure)) from None
     except ValueError:
-        raise BadRow(f"{what} is not valid JSON ({error.msg}, at character {error.pos + 1}). Mend it.") from None
+        raise BadRow(f"{what} is not valid JSON ({error.msg}, at character {error.pos + 1}). Fix it.") from None
 
 
 def as_raw_row(number: int, fields: Any) -> RawRow:
+    """Return a row's columns as JSON text, or a `BadRow` in its place if they cannot be written as JSON."""
     try:
         return number, orjson.dumps(fields, default=_as_json_text)
     except orjson.JSONEncodeError as error:
@@ -72,7 +78,7 @@ def as_raw_row(number: int, fields: Any) -> RawRow:
 
 
 def _as_json_text(value: Any) -> str:
-    """Arrow's values that orjson does not know, such as the timestamps that pandas wrote."""
+    """Convert the Arrow values that orjson does not know, such as the timestamps that pandas writes."""
     if isinstance(value, datetime.date):
         return value.isoformat()
     if isinstance(value, Decimal | datetime.timedelta):
@@ -85,36 +91,42 @@ def _why_not_json(error: orjson.JSONEncodeError) -> str:
         return NOT_UNICODE
     if "Recursion" in str(error):
         return TOO_DEEP
-    return f"the row holds a value that JSON cannot ({error}). Remove that column, or make it text."
+    return f"the row holds a value that cannot be written as JSON ({error}). Remove that column, or make it text."
 
 
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
             return False
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
     return True
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON writes it."""
+    """Return a string unchanged, and any other value as JSON text."""
     return value if isinstance(value, str) else orjson.dumps(value).decode()
 
 
 def parse_bool(value: Any) -> bool | None:
-    """What a label such as `yes`, `TRUE` or `0` says; None if it says neither."""
+    """Return the truth value of a label such as `yes`, `TRUE` or `0`, or None if it has none."""
     word = as_text(value).strip().casefold()
-    return True if word in _TRUE else False if word in _FALSE else None
+    if word in _TRUE:
+        return True
+    if word in _FALSE:
+        return False
+    return None
 
 
 def fold_name(name: str) -> str:
-    """A column's or a role's name, whatever its case and spacing."""
+    """Normalise the name of a column or a role, so that `System Prompt` and `system-prompt` give `system_prompt`."""
     return "_".join(re.findall(r"[^\s_\-\ufeff\u200b]+", name.casefold()))
 
 
 def quote_value(value: Any) -> str:
-    """The start of a user's value, on one line, for a message."""
+    """Return the start of a user's value, quoted and on one line, for use in a message."""
     text = as_text(value)
     return json.dumps(text if len(text) <= 40 else text[:40] + "...", ensure_ascii=False)

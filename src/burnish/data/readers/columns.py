@@ -1,11 +1,12 @@
-"""Which of a user's columns plays which part in a record."""
+"""Work out which of a user's columns holds which part of a record: the prompt, the completion and so on."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from burnish.data.readers.cells import BadRow, fold_name
 
-# The names of each part, in groups of falling rank. Two columns from the best group are ambiguous.
+# For each part, the column names that can hold it, in groups from most to least preferred.
+# The first group with a match wins. Two matches in that group are ambiguous.
 PARTS: dict[str, tuple[tuple[str, ...], ...]] = {
     "messages": (("messages",), ("conversations", "conversation"), ("dialog", "dialogue", "chat")),
     "prompt": (
@@ -25,7 +26,7 @@ PARTS: dict[str, tuple[tuple[str, ...], ...]] = {
     "tools": (("tools",), ("functions",)),
     "solution": (("solution",),),
 }
-# Alpaca and Dolly keep what an instruction works on in a column of its own.
+# Alpaca and Dolly keep the text that an instruction refers to in a column of its own.
 _INPUT_NAMES = (("input",), ("context",))
 
 KNOWN_NAMES = frozenset(name for groups in PARTS.values() for group in groups for name in group)
@@ -33,14 +34,14 @@ KNOWN_NAMES = frozenset(name for groups in PARTS.values() for group in groups fo
 
 @dataclass(frozen=True)
 class ColumnMapping:
-    # Our name: their column.
-    parts: dict[str, str]
-    # The columns that `columns:` passes on under another name.
-    renamed: dict[str, str]
+    """What the columns of a row stand for. Both fields map burnish's name to the file's column."""
+
+    parts: dict[str, str]  # the parts of the record
+    renamed: dict[str, str]  # other columns, which the `columns` setting passes on under a new name
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:
-    """The column of that name, or failing that, the one that differs only in case and spacing."""
+    """Return the column with that name, else one that differs only in case and spacing, else None."""
     if name in columns:
         return name
     wanted = fold_name(name)
@@ -48,45 +49,51 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
 
 
 def map_columns(columns: tuple[str, ...], mapping: Mapping[str, str | None]) -> ColumnMapping:
-    mapped = {
-        ours: column
-        for ours, theirs in mapping.items()
-        if theirs is not None and (column := find_column(theirs, columns)) is not None
-    }
-    # The mapped names come first, so that `columns: {question: q}` works as well as `{prompt: q}`.
-    names = [*mapped.items(), *((fold_name(name), name) for name in columns if name not in mapped.values())]
+    """Match a row's columns to the parts of a record. `mapping`, the `columns` setting, overrides the usual names."""
+    mapped: dict[str, str] = {}
+    for name, wanted in mapping.items():
+        if wanted is not None and (column := find_column(wanted, columns)) is not None:
+            mapped[name] = column
+    # A mapped column goes by its new name, so that `columns: {question: q}` works as well as `{prompt: q}`.
+    named_columns = list(mapped.items())
+    named_columns += [(fold_name(column), column) for column in columns if column not in mapped.values()]
+
     parts: dict[str, str] = {}
     for part, groups in PARTS.items():
-        if column := mapped.get(part) if part in mapping else _best_column(part, groups, names):
+        column = mapped.get(part) if part in mapping else _best_column(part, groups, named_columns)
+        if column:
             parts[part] = column
+
     if "input" in mapping:
-        column = mapped.get("input")
-    elif ("instruction", parts.get("prompt")) in names:
-        column = _best_column("input", _INPUT_NAMES, names)
+        input_column = mapped.get("input")
+    elif ("instruction", parts.get("prompt")) in named_columns:
+        input_column = _best_column("input", _INPUT_NAMES, named_columns)
     else:
-        column = None
-    if column is not None and column != parts.get("prompt"):
-        parts["input"] = column
-    renamed = {ours: column for ours, column in mapped.items() if ours not in KNOWN_NAMES}
+        input_column = None
+    if input_column is not None and input_column != parts.get("prompt"):
+        parts["input"] = input_column
+
+    renamed = {name: column for name, column in mapped.items() if name not in KNOWN_NAMES}
     return ColumnMapping(parts, renamed)
 
 
-def _best_column(part: str, groups: tuple[tuple[str, ...], ...], names: list[tuple[str, str]]) -> str | None:
+def _best_column(part: str, groups: tuple[tuple[str, ...], ...], named_columns: list[tuple[str, str]]) -> str | None:
     for group in groups:
-        found = [column for name, column in names if name in group]
-        if len(found) > 1:
+        matches = [column for name, column in named_columns if name in group]
+        if len(matches) > 1:
             raise BadRow(
-                f"both `{found[0]}` and `{found[1]}` could be the {part}. "
-                f"Choose one with `columns: {{{part}: {found[0]}}}`."
+                f"both `{matches[0]}` and `{matches[1]}` could be the {part}. "
+                f"Choose one with `columns: {{{part}: {matches[0]}}}`."
             )
-        if found:
-            return found[0]
+        if matches:
+            return matches[0]
     return None
 
 
 def unknown_columns(columns: Iterable[str]) -> str:
+    """Return the message for columns of which none has a known name."""
     listed = ", ".join(f"`{name[:40]}`" for name in list(columns)[:12]) or "none"
     return (
-        f"no column is known as a conversation, a prompt or text (found: {listed}). "
-        "Say which is which, as in `columns: {prompt: THEIRS, completion: THEIRS}`."
+        f"no column is recognised as a conversation, a prompt or text (found: {listed}). "
+        "Say which is which, as in `columns: {prompt: YOUR_COLUMN, completion: YOUR_COLUMN}`."
     )

@@ -1,4 +1,4 @@
-"""From the fields of one row to a record."""
+"""Turn the columns of one row into a record."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,29 +17,31 @@ from burnish.data.readers.messages import (
 from burnish.data.records import DESCRIPTIONS, Message, Record, Shape, as_context, is_answer, shape_of
 from burnish.data.sources import Source
 
-# An unused column of one of these names would change the record's shape.
+# A leftover column with one of these names would change the record's shape, so it gets the prefix `original_`.
 _RESERVED = ("messages", "prompt", "chosen", "rejected", "completion", "completions", "tools")
-_MAX_LAYOUTS = 1000
+_MAX_CACHED_LAYOUTS = 1000
 
 
 class RowNormalizer:
-    """Makes the records of one file. With `shape`, a row of any other shape is a bad row."""
+    """The converter from one file's rows to records. Given a `shape`, it rejects rows of any other shape."""
 
     def __init__(self, source: Source, shape: Shape | None = None) -> None:
         self._mapping = source.columns
-        self._roles = ROLES | {fold_name(theirs): ours for theirs, ours in source.roles.items()}
+        self._roles = ROLES | {fold_name(speaker): role for speaker, role in source.roles.items()}
         self._shape = shape
         self._layouts: dict[tuple[str, ...], ColumnMapping] = {}
 
     def layout(self, fields: dict[str, Any]) -> ColumnMapping:
+        """Return what a row's columns stand for. It is cached, since most rows of a file have the same columns."""
         columns = tuple(fields)
         if columns not in self._layouts:
-            if len(self._layouts) > _MAX_LAYOUTS:
+            if len(self._layouts) > _MAX_CACHED_LAYOUTS:
                 self._layouts.clear()
             self._layouts[columns] = map_columns(columns, self._mapping)
         return self._layouts[columns]
 
     def record(self, fields: dict[str, Any]) -> Record:
+        """Return a row's record, or raise `BadRow`. Columns that are no part of the record are passed on with it."""
         layout = self.layout(fields)
         row = _Row(fields, layout, self._roles)
         record = row.record(raw_text=self._shape is Shape.text)
@@ -48,8 +50,10 @@ class RowNormalizer:
                 f"the file holds {DESCRIPTIONS[self._shape]}, and this row reads as "
                 f"{DESCRIPTIONS[shape_of(record)]}. Complete it, or move it to a file of its own."
             )
-        if row.has("tools") and "text" not in record and (tools := read_tools(row.take("tools"))):
-            record["tools"] = tools
+        if row.has("tools") and "text" not in record:
+            tools = read_tools(row.take("tools"))
+            if tools:
+                record["tools"] = tools
         if row.has("solution"):
             record["solution"] = row.take("solution")
         for name, column in layout.renamed.items():
@@ -57,14 +61,17 @@ class RowNormalizer:
             row.used.add(column)
         if len(row.used) < len(fields):
             for name, value in fields.items():
-                is_taken = name in _RESERVED or name in record
-                if name not in row.used and not (is_taken and value is None):
-                    record[f"original_{name}" if is_taken else name] = value
+                if name in row.used:
+                    continue
+                if name not in _RESERVED and name not in record:
+                    record[name] = value
+                elif value is not None:
+                    record[f"original_{name}"] = value
         return record
 
 
 class _Row:
-    """The parts of one row. It notes which columns it has used, since the rest are passed on."""
+    """One row, addressed by part. It tracks which columns have been used, since the rest are passed on."""
 
     def __init__(self, fields: dict[str, Any], layout: ColumnMapping, roles: Mapping[str, str]) -> None:
         self._fields = fields
@@ -73,30 +80,33 @@ class _Row:
         self.used: set[str] = set()
 
     def has(self, part: str) -> bool:
+        """Return whether the row has a value for this part."""
         return part in self._columns and self._fields[self._columns[part]] is not None
 
     def take(self, part: str) -> Any:
+        """Return a part's value, or None if it has no column, and mark that column as used."""
         if part not in self._columns:
             return None
         self.used.add(self._columns[part])
         return self._fields[self._columns[part]]
 
     def record(self, *, raw_text: bool) -> Record:
+        """Return the record that the row's parts make. With `raw_text`, a transcript under `text` stays text."""
         if self.has("chosen") or self.has("rejected"):
             return self._pair()
         if self.has("completions"):
-            return self._steps()
+            return self._reasoning_steps()
         if self.has("messages"):
             turns = self._with_preamble(read_messages(self.take("messages"), self._roles))
             if self.has("completion") and turns and turns[-1]["role"] != "assistant":
-                return self._answered(turns, self._answer("completion"))
+                return self._with_completion(turns, self._completion("completion"))
             return self._conversation(turns)
         if self.has("prompt"):
             if self.has("completion"):
-                return self._answered(self._prompt(), self._answer("completion"))
+                return self._with_completion(self._prompt(), self._completion("completion"))
             return {"prompt": _checked_prompt(self._prompt())}
         if self.has("completion"):
-            raise BadRow("the row has an answer but no prompt. Add one, or name its column with `columns:`.")
+            raise BadRow("the row has a completion but no prompt. Add one, or name its column with `columns:`.")
         if self.has("text"):
             text = read_content(self.take("text"))
             if is_transcript(text) and not raw_text:
@@ -112,47 +122,59 @@ class _Row:
             return {"prompt": _checked_prompt(turns)}
         if self.has("label"):
             if turns[-1]["role"] != "assistant":
-                raise BadRow("the labelled conversation does not end in an answer. Remove its last turn.")
-            return self._answered(turns[:-1], turns[-1:])
+                raise BadRow("the labelled conversation does not end in an assistant turn. Remove its last turn.")
+            return self._with_completion(turns[:-1], turns[-1:])
         if not any(map(is_answer, turns)):
-            raise BadRow("every answer has `weight: 0`, so nothing is learned. Remove the row.")
+            raise BadRow("every assistant turn has `weight: 0`, so nothing is learned. Remove the row.")
         if not any(map(is_answer, turns[1:])):
-            raise BadRow("the answer has no prompt before it. Add the user's turn.")
+            raise BadRow("the assistant's turn has no prompt before it. Add the user's turn.")
         return {"messages": turns}
 
-    def _answered(self, prompt: list[Message], answer: list[Message]) -> Record:
-        prompt, answer = _checked_prompt(prompt), _checked_answer(answer)
+    def _with_completion(self, prompt: list[Message], completion: list[Message]) -> Record:
+        """Return a labelled completion if the row has a label, and otherwise a demonstration."""
+        prompt = _checked_prompt(prompt)
+        completion = _checked_completion(completion)
         if self.has("label"):
-            return {"prompt": prompt, "completion": answer, "label": _label(self.take("label"))}
-        # Alpaca's `history` is there to be learned. Answers inside a prompt are not.
-        return {"messages": (prompt if self.has("history") else as_context(prompt)) + answer}
+            return {"prompt": prompt, "completion": completion, "label": _label(self.take("label"))}
+        # Assistant turns inside a prompt are only context, but those of Alpaca's `history` are trained on.
+        if not self.has("history"):
+            prompt = as_context(prompt)
+        return {"messages": prompt + completion}
 
     def _pair(self) -> Record:
         for side in ("chosen", "rejected"):
             if not self.has(side):
-                raise BadRow(f"the pair has no `{side}` answer. Add it, or name its column with `columns:`.")
-        chosen = self._answer("chosen")
-        # Saying nothing is an answer that raters do see and reject.
-        is_silent = isinstance(said := self.take("rejected"), str) and not said.strip()
-        rejected = [{"role": "assistant", "content": ""}] if is_silent else self._answer("rejected")
+                raise BadRow(f"the pair has no `{side}` completion. Add it, or name its column with `columns:`.")
+        chosen = self._completion("chosen")
+        # The rejected side may be empty: raters do see empty completions, and reject them.
+        rejected_value = self.take("rejected")
+        is_empty = isinstance(rejected_value, str) and not rejected_value.strip()
+        rejected = [{"role": "assistant", "content": ""}] if is_empty else self._completion("rejected")
         if _trimmed(chosen) == _trimmed(rejected):
-            raise BadRow("the chosen and the rejected answer are the same. Remove the row.")
+            raise BadRow("the chosen and the rejected completion are the same. Remove the row.")
         if chosen and chosen[0]["role"] != "assistant":
+            # Each side is a whole conversation, and the turns that they share are the prompt.
             shared = _shared_prompt_length(chosen, rejected)
-            prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-            if holds_messages(stated := self.take("prompt")) and prompt[0]["role"] != "system":
-                prompt = [turn for turn in read_messages(stated, self._roles) if turn["role"] == "system"] + prompt
+            prompt = chosen[:shared]
+            chosen = chosen[shared:]
+            rejected = rejected[shared:]
+            # A `prompt` column then adds only a system turn that the sides lack.
+            prompt_column = self.take("prompt")
+            if holds_messages(prompt_column) and prompt[0]["role"] != "system":
+                system_turns = [turn for turn in read_messages(prompt_column, self._roles) if turn["role"] == "system"]
+                prompt = system_turns + prompt
             prompt = self._with_preamble(prompt)
         else:
             prompt = self._prompt()
         return {
             "prompt": _checked_prompt(prompt),
-            "chosen": _checked_answer(chosen),
-            "rejected": _checked_answer(rejected),
+            "chosen": _checked_completion(chosen),
+            "rejected": _checked_completion(rejected),
         }
 
-    def _steps(self) -> Record:
-        steps, labels = _list(self.take("completions"), "completions"), _list(self.take("labels"), "labels")
+    def _reasoning_steps(self) -> Record:
+        steps = _list(self.take("completions"), "completions")
+        labels = _list(self.take("labels"), "labels")
         if len(steps) != len(labels):
             raise BadRow(f"the row has {len(steps)} steps and {len(labels)} labels. Give each step one label.")
         return {
@@ -173,15 +195,16 @@ class _Row:
             value = "\n\n".join(piece for piece in pieces if piece.strip())
         return self._with_preamble([text_message("user", value)])
 
-    def _answer(self, part: str) -> list[Message]:
+    def _completion(self, part: str) -> list[Message]:
         value = self.take(part)
         if holds_messages(value) or (part != "completion" and is_transcript(value)):
             return read_messages(value, self._roles)
         return [text_message("assistant", value)]
 
     def _with_preamble(self, turns: list[Message]) -> list[Message]:
-        """The turns, after those that the `system` and `history` columns hold."""
-        if (history := self.take("history")) not in (None, "", [], "[]"):
+        """Return the turns, preceded by those of the `system` and `history` columns."""
+        history = self.take("history")
+        if history not in (None, "", [], "[]"):
             turns = self._history(_list(history, "history")) + turns
         system = read_content(self.take("system"))
         if not system.strip():
@@ -196,12 +219,11 @@ class _Row:
         if holds_messages(history):
             return read_messages(history, self._roles)
         if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
-            raise BadRow("`history` is not a list of [prompt, answer]. Mend it, or set `columns: {history: null}`.")
-        return [
-            turn
-            for asked, answer in history
-            for turn in (text_message("user", asked), text_message("assistant", answer))
-        ]
+            raise BadRow("`history` is not a list of [prompt, completion]. Fix it, or set `columns: {history: null}`.")
+        turns = []
+        for prompt, completion in history:
+            turns += [text_message("user", prompt), text_message("assistant", completion)]
+        return turns
 
 
 def _checked_prompt(prompt: list[Message]) -> list[Message]:
@@ -212,20 +234,20 @@ def _checked_prompt(prompt: list[Message]) -> list[Message]:
     return prompt
 
 
-def _checked_answer(answer: list[Message]) -> list[Message]:
-    if not answer or answer[0]["role"] != "assistant" or not any(map(is_answer, answer)):
-        raise BadRow("an answer does not start with an assistant's turn to learn from. Mend its role or weight.")
-    return answer
+def _checked_completion(completion: list[Message]) -> list[Message]:
+    if not completion or completion[0]["role"] != "assistant" or not any(map(is_answer, completion)):
+        raise BadRow("a completion does not start with an assistant's turn to learn from. Fix its role or weight.")
+    return completion
 
 
 def _shared_prompt_length(chosen: list[Message], rejected: list[Message]) -> int:
-    """Where two whole conversations part, which must be at an answer."""
-    for index, (ours, theirs) in enumerate(zip(chosen, rejected, strict=False)):
-        if ours != theirs:
-            if ours["role"] == theirs["role"] == "assistant":
+    """Return how many turns two conversations share. They must first differ at an assistant turn."""
+    for index, (chosen_turn, rejected_turn) in enumerate(zip(chosen, rejected, strict=False)):
+        if chosen_turn != rejected_turn:
+            if chosen_turn["role"] == rejected_turn["role"] == "assistant":
                 return index
             break
-    raise BadRow("the two sides are not two answers to one prompt. Make them the same up to an answer.")
+    raise BadRow("the two sides are not completions of one prompt. Make them the same up to an assistant turn.")
 
 
 def _trimmed(turns: list[Message]) -> list[Message]:
@@ -233,10 +255,11 @@ def _trimmed(turns: list[Message]) -> list[Message]:
 
 
 def _label(value: Any) -> bool:
-    if (label := parse_bool(value)) is None:
+    label = parse_bool(value)
+    if label is None:
         raise BadRow(
-            f"the label {quote_value(value)} is neither true nor false. Mend it or, if that column does not "
-            "judge the answer, set `columns: {label: null}`."
+            f"the label {quote_value(value)} is neither true nor false. Fix it or, if that column does not "
+            "judge the completion, set `columns: {label: null}`."
         )
     return label
 

@@ -1,7 +1,7 @@
-"""From a source to records.
+"""Read a source into records.
 
-Reading has two halves, so that the second can run on many cores: `chunks_of` cuts a source's files into
-chunks of raw rows, and `rows_of` makes a chunk's records.
+Reading has two phases, so that the second can run on many cores: `read_chunks` cuts a source's files into chunks of
+raw rows, and `parse_chunk` turns a chunk's rows into records. `read_source` does both in one process.
 """
 
 from collections import Counter
@@ -27,28 +27,30 @@ _CHUNK_CHARACTERS = 4_000_000
 
 @dataclass(frozen=True, slots=True)
 class ParsedRow:
-    """A row's record, or the reason why it has none."""
+    """A row's record or, in `rejected`, the reason why it has none."""
 
     file: str
     number: int
     record: Record | None = None
     rejected: str | None = None
-    # The columns as the file has them.
+    # The row's columns before normalising, from which `split_by` may take its value.
     fields: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
 class RawChunk:
+    """Consecutive raw rows of one file, with all that a worker process needs to parse them."""
+
     source: Source
     file: str
     is_prepared: bool
     into: str | None
-    shape: Shape | None
+    shape: Shape | None  # that every row must have; None if it is not known
     rows: list[RawRow]
 
 
 def read_source(source: Source, root: Path, commit: str | None = None) -> Iterator[ParsedRow]:
-    """The rows that pass `where`, in file order. `limit` and `weight` are for `prepare` to apply."""
+    """Yield the rows that pass `where`, in file order. `limit` and `weight` are left for `prepare` to apply."""
     chunk = None
     for chunk in read_chunks(source, root, commit):
         yield from parse_chunk(chunk)
@@ -57,60 +59,69 @@ def read_source(source: Source, root: Path, commit: str | None = None) -> Iterat
 
 
 def no_rows_error(source: Source) -> UserError:
+    """Return the error for a source without any rows."""
     return UserError(f"{source.name} holds no rows. Add some, or remove the source.")
 
 
 def read_chunks(source: Source, root: Path, commit: str | None) -> Iterator[RawChunk]:
+    """Yield a source's raw rows in chunks. The first chunk of each file decides that file's shape."""
     for file in source_files(source, root, commit):
         if file.is_prepared and (source.columns or source.roles):
-            raise UserError(f"{file.name} holds records already. Remove the source's `columns` and `roles`.")
+            raise UserError(
+                f"{file.name} was written by a prepare stage, so it needs no mapping. Remove the source's `columns` and `roles`."
+            )
         shape = None
-        for rows in _cut(file.rows):
+        for rows in _batched(file.rows):
             if shape is None and not file.is_prepared:
                 shape = _detect_shape(file, rows, source)
             yield RawChunk(source, file.name, file.is_prepared, file.into, shape, rows)
 
 
 def parse_chunk(chunk: RawChunk) -> Iterator[ParsedRow]:
-    shaper = RowNormalizer(chunk.source, chunk.shape)
+    """Yield a record or a rejection for each row of a chunk, leaving out the rows that `where` filters."""
+    normalizer = RowNormalizer(chunk.source, chunk.shape)
     where = chunk.source.where
     for number, raw in chunk.rows:
         try:
-            fields = _fields(raw, chunk.source)
-            if not where or _passes(fields, where):
-                record = fields if chunk.is_prepared else shaper.record(fields)
+            fields = _row_fields(raw, chunk.source)
+            if not where or _passes_where(fields, where):
+                record = fields if chunk.is_prepared else normalizer.record(fields)
                 yield ParsedRow(chunk.file, number, record, None, fields)
         except BadRow as error:
             yield ParsedRow(chunk.file, number, None, str(error))
 
 
-def _cut(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
+def _batched(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
     chunk: list[RawRow] = []
     size = 0
     for row in rows:
         chunk.append(row)
-        size += 0 if isinstance(row[1], BadRow) else len(row[1])
+        _, raw = row
+        if not isinstance(raw, BadRow):
+            size += len(raw)
         if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     if chunk:
         yield chunk
 
 
-def _fields(raw: str | bytes | BadRow, source: Source) -> dict[str, Any]:
-    fields = _parsed(raw)
+def _row_fields(raw: str | bytes | BadRow, source: Source) -> dict[str, Any]:
+    """Return a row's columns, after the source's `shape` plugin, if any, has rewritten them."""
+    fields = _parse_row(raw)
     if source.shape is None:
         return fields
     try:
-        shaped = plugins.added("shape")[source.shape](fields)
+        reshaped = plugins.added("shape")[source.shape](fields)
     except Exception as error:
-        raise BadRow(f"the shape {source.shape} raised {located(error, None)}. Mend the row or the plugin.") from error
-    if not isinstance(shaped, dict):
-        raise BadRow(f"the shape {source.shape} gave {shaped!r:.40} instead of a mapping of columns.")
-    return shaped
+        raise BadRow(f"the shape {source.shape} raised {located(error, None)}. Fix the row or the plugin.") from error
+    if not isinstance(reshaped, dict):
+        raise BadRow(f"the shape {source.shape} gave {reshaped!r:.40} instead of a mapping of columns.")
+    return reshaped
 
 
-def _parsed(raw: str | bytes | BadRow) -> dict[str, Any]:
+def _parse_row(raw: str | bytes | BadRow) -> dict[str, Any]:
     if isinstance(raw, BadRow):
         raise raw
     value = parse_json(raw, "the row")
@@ -122,19 +133,19 @@ def _parsed(raw: str | bytes | BadRow) -> dict[str, Any]:
 
 
 def _detect_shape(file: SourceFile, rows: list[RawRow], source: Source) -> Shape | None:
-    """The commonest shape of the first rows.
+    """Return the commonest shape among a file's first rows, and check their columns.
 
-    Were each row to decide for itself, one that had lost its answer or its label would pass as another shape.
+    If each row had a shape of its own, a row that has lost its completion or its label would pass as another shape.
     """
-    shaper = RowNormalizer(source)
+    normalizer = RowNormalizer(source)
     shapes: Counter[Shape] = Counter()
-    columns: dict[str, None] = {}
+    columns: dict[str, None] = {}  # an ordered set
     for _, raw in rows:
         with suppress(BadRow):
-            fields = _fields(raw, source)
+            fields = _row_fields(raw, source)
             columns.update(dict.fromkeys(fields))
-            if _passes(fields, source.where):
-                shapes[shape_of(shaper.record(fields))] += 1
+            if _passes_where(fields, source.where):
+                shapes[shape_of(normalizer.record(fields))] += 1
     if columns:
         _check_columns(file.name, columns, source, has_records=bool(shapes))
     # A tie goes to the shape that has more parts.
@@ -143,7 +154,9 @@ def _detect_shape(file: SourceFile, rows: list[RawRow], source: Source) -> Shape
 
 
 def _check_columns(file: str, columns: dict[str, None], source: Source, *, has_records: bool) -> None:
-    for setting, names in (("columns", source.columns.values()), ("where", source.where)):
+    """Refuse a file that lacks a column that the source names, or whose columns cannot make any record."""
+    named_by_setting = {"columns": list(source.columns.values()), "where": list(source.where)}
+    for setting, names in named_by_setting.items():
         for name in names:
             if name is not None and find_column(name, columns) is None:
                 raise UserError(
@@ -158,17 +171,18 @@ def _check_columns(file: str, columns: dict[str, None], source: Source, *, has_r
             raise UserError(f"{file}: {unknown_columns(columns)}")
 
 
-def _passes(fields: dict[str, Any], where: dict[str, Scalar | list[Scalar]]) -> bool:
+def _passes_where(fields: dict[str, Any], where: dict[str, Scalar | list[Scalar]]) -> bool:
     for name, wanted in where.items():
         column = find_column(name, fields)
         value = None if column is None else fields[column]
-        if not any(_equal(value, one) for one in (wanted if isinstance(wanted, list) else [wanted])):
+        choices = wanted if isinstance(wanted, list) else [wanted]
+        if not any(_matches(value, choice) for choice in choices):
             return False
     return True
 
 
-def _equal(value: Any, wanted: Scalar) -> bool:
-    """Every cell of a table is text, so `where: {stars: 5}` also matches "5"."""
+def _matches(value: Any, wanted: Scalar) -> bool:
+    """Return whether a value matches one of `where`. Every cell of a table is text, so 5 also matches "5"."""
     if wanted is None or value is None:
         return wanted is None and value in (None, "")
     if isinstance(wanted, bool):

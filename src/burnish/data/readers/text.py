@@ -1,4 +1,4 @@
-"""Files as bytes and as text, and the rows of plain text."""
+"""Open files as bytes or as text, and read the rows of plain text files."""
 
 import codecs
 import io
@@ -12,52 +12,61 @@ import pyarrow as pa
 
 from burnish.data.readers.cells import MAX_ROW_CHARACTERS, RawRow, as_raw_row
 
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-_SAMPLE_BYTES = 1 << 23
+UTF8 = "utf-8"
 HEAD_CHARACTERS = 1 << 20
-MAX_WHOLE_BYTES = 1_000_000_000  # of a file that cannot be streamed, once it is decompressed
+MAX_WHOLE_BYTES = 1_000_000_000  # the decompressed size of a file that cannot be streamed
+
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+# Offered other code pages too, the detector misreads much ordinary Windows-1252. Those need the `encoding` setting.
+_GUESSABLE_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_SAMPLE_BYTES = 1 << 23
 
 
 class BadFile(Exception):
-    """A whole file cannot be read. The message follows `FILE: ` and gives the cause and the mend."""
+    """A whole file cannot be read. The message follows `FILE: ` and gives the cause and the fix."""
 
 
 def format_suffix(path: Path) -> str:
-    """The ending that says what a file holds, behind any that says how it is compressed."""
-    return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
+    """Return the suffix that names a file's format, such as `.csv` for `rows.CSV.gz`."""
+    uncompressed = Path(path.stem) if is_compressed(path) else path
+    return uncompressed.suffix.lower()
 
 
 def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in _CODECS
+    """Return whether a file's name says that it is compressed."""
+    return path.suffix.lower() in _COMPRESSIONS
 
 
 def open_bytes(path: Path) -> IO[bytes]:
+    """Open a file as a stream of decompressed bytes."""
     if not is_compressed(path):
         return path.open("rb")
-    # Arrow's streams read joined archives, and notice one that was cut short.
-    return io.BufferedReader(pa.input_stream(str(path), compression=_CODECS[path.suffix.lower()]))
+    # Arrow's streams read concatenated archives, and notice a truncated one.
+    return io.BufferedReader(pa.input_stream(str(path), compression=_COMPRESSIONS[path.suffix.lower()]))
 
 
 def require_fits_in_memory(path: Path, mend: str) -> None:
-    """Refuse a file that is too large to be read whole. Its size is counted without holding its content."""
-    size = 0 if is_compressed(path) else path.stat().st_size
+    """Refuse a file that is too large to be read whole, without loading it. `mend` tells the user what to do."""
     if is_compressed(path):
+        size = 0
         with open_bytes(path) as file:
             while size <= MAX_WHOLE_BYTES and (block := file.read(HEAD_CHARACTERS)):
                 size += len(block)
+    else:
+        size = path.stat().st_size
     if size > MAX_WHOLE_BYTES:
         raise too_large_error(mend)
 
 
 def too_large_error(mend: str) -> BadFile:
+    """Return the error for a file that is too large to be read whole. `mend` tells the user what to do."""
     return BadFile(
         f"the file must be read whole, and its content is over the limit of {MAX_WHOLE_BYTES:,} bytes. {mend}"
     )
 
 
 def seekable(path: Path) -> Path | IO[bytes]:
-    """What to hand to a library that jumps about in a file."""
+    """Return a file in a form that allows random access: its path or, if it is compressed, its content."""
     if not is_compressed(path):
         return path
     require_fits_in_memory(path, "Decompress it.")
@@ -65,60 +74,79 @@ def seekable(path: Path) -> Path | IO[bytes]:
         return io.BytesIO(file.read())
 
 
-def open_text(path: Path) -> IO[str]:
-    """Bytes that do not decode become surrogates, so that their row is rejected and the others are read."""
-    encoding = _encoding_of(path)
-    errors = "surrogatepass" if encoding.startswith("utf_16") else "surrogateescape"
-    return io.TextIOWrapper(open_bytes(path), encoding=encoding, errors=errors)
+def open_text(path: Path, encoding: str | None = None) -> IO[str]:
+    """Open a file as text, past its byte order mark. Without `encoding`, guess it.
+
+    Bytes that do not decode become surrogates, so that their row is rejected and the other rows are still read.
+    """
+    encoding = encoding or guess_encoding(path)
+    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    with io.TextIOWrapper(open_bytes(path), encoding, errors) as file:
+        has_byte_order_mark = file.read(1) == "\ufeff"
+    # A compressed stream cannot be rewound, so the file is opened again.
+    file = io.TextIOWrapper(open_bytes(path), encoding, errors)
+    if has_byte_order_mark:
+        file.read(1)
+    return file
 
 
-def _encoding_of(path: Path) -> str:
+def guess_encoding(path: Path) -> str:
+    """Return the likeliest encoding of a file's first 8 MB.
+
+    If none fits, it is UTF-8, so that the rows with other bytes are rejected and not garbled.
+    """
     with open_bytes(path) as file:
-        sample = file.read(_SAMPLE_BYTES)
-    if len(sample) == _SAMPLE_BYTES and (end := sample.rfind(b"\n")) > 0:
-        # Whole lines, so that no character is cut. In UTF-16 that takes an even length.
-        sample = sample[: (end + 1) // 2 * 2 if b"\0" in sample else end]
-    # Almost any bytes decode as UTF-16, so it needs a sign: a BOM, or the zero byte of a line's end.
-    may_be_wide = b"\0" in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    candidates = [name for name in _ENCODINGS if may_be_wide or not name.startswith("utf_16")]
-    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=1.0).best()
-    if match is None or match.encoding == "utf_8" or (match.encoding == "cp1252" and _is_damaged_utf8(sample)):
-        return "utf_8_sig"
-    return match.encoding
+        # Up to the end of a line, which takes two bytes in UTF-16, so that no character is cut in half.
+        sample = file.read(_SAMPLE_BYTES) + file.readline(_SAMPLE_BYTES)
+        sample += file.read(len(sample) % 2)
+    if _is_mostly_utf8(sample):
+        return UTF8
+    match = charset_normalizer.from_bytes(sample, cp_isolation=_GUESSABLE_ENCODINGS, threshold=1.0).best()
+    return codecs.lookup(match.encoding).name if match else UTF8
 
 
-def _is_damaged_utf8(sample: bytes) -> bool:
-    """One bad byte must not turn every é of a file into Ã©. Real Windows-1252 seldom decodes as UTF-8."""
+def _is_mostly_utf8(sample: bytes) -> bool:
+    """Return whether the bytes are UTF-8, perhaps with some damage.
+
+    Detectors rule UTF-8 out at the first invalid byte, which would turn every é of the file into Ã©. Text in another
+    encoding seldom holds valid multi-byte sequences, and UTF-16 holds zero bytes.
+    """
     text = sample.decode(errors="ignore")
-    decoded, undecoded = len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
-    return 4 * decoded >= undecoded
+    multi_byte_characters = len(text) - len(text.encode("ascii", "ignore"))
+    invalid_bytes = len(sample) - len(text.encode())
+    return b"\0" not in sample and invalid_bytes <= 4 * multi_byte_characters
 
 
-def read_head(path: Path) -> str:
-    with open_text(path) as file:
+def read_head(path: Path, encoding: str | None = None) -> str:
+    """Return the first million characters of a file."""
+    with open_text(path, encoding) as file:
         return file.read(HEAD_CHARACTERS)
 
 
 def bounded_lines(file: IO[str]) -> Iterator[str]:
-    """The lines of a file. Of one that is too long for a row, only enough to tell so."""
+    """Yield a file's lines. A line that is too long for a row is cut just past the limit, so that it is rejected."""
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         yield line
         while line and not line.endswith("\n"):
             line = file.readline(HEAD_CHARACTERS)
 
 
-def text_rows(path: Path) -> Iterator[RawRow]:
-    """A row is a paragraph or, in a file without blank lines, a line."""
-    has_paragraphs = any(not line.strip() for line in read_head(path).strip().split("\n"))
-    with open_text(path) as file:
-        lines = enumerate(bounded_lines(file), start=1)
-        for is_blank, run in groupby(lines, key=lambda line: line[1].isspace()):
-            if not is_blank:
-                for number, text in [_paragraph(run)] if has_paragraphs else run:
-                    yield as_raw_row(number, {"text": text.removesuffix("\n")})
+def text_rows(path: Path, encoding: str | None = None) -> Iterator[RawRow]:
+    """Yield a row for each paragraph or, if the file's head has no blank line, for each line."""
+    head_lines = read_head(path, encoding).strip().split("\n")
+    has_paragraphs = any(not line.strip() for line in head_lines)
+    with open_text(path, encoding) as file:
+        numbered_lines = enumerate(bounded_lines(file), start=1)
+        for is_blank, lines in groupby(numbered_lines, key=lambda numbered: numbered[1].isspace()):
+            if is_blank:
+                continue
+            texts = [_join_paragraph(lines)] if has_paragraphs else lines
+            for number, text in texts:
+                yield as_raw_row(number, {"text": text.removesuffix("\n")})
 
 
-def _paragraph(lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
+def _join_paragraph(lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
+    """Return a paragraph's first line number and its text, which stops growing once it is too long for a row."""
     number, text = next(lines)
     for _, line in lines:
         if len(text) <= MAX_ROW_CHARACTERS:
