@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-# Each only where the user has not chosen otherwise.
-_DEFAULTS = {
+_NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",  # Prefect's client
     "DVC_NO_ANALYTICS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -19,13 +18,14 @@ _DEFAULTS = {
 
 
 def turn_off_usage_reports() -> None:
-    for name, value in _DEFAULTS.items():
+    """Turn off the telemetry of Prefect, DVC, MLflow and the other tools, unless the user has set it."""
+    for name, value in _NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
 
 
 @contextmanager
 def environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
-    """Set the variables that are not set, for the length of the block."""
+    """Set each variable that is not already set, and unset it again when the block ends."""
     added = {name: value for name, value in defaults.items() if name not in os.environ}
     os.environ.update(added)
     try:

@@ -1,8 +1,9 @@
 """Keep bitsandbytes from fetching compiled kernels from the Hub, which no recipe pins or agrees to run.
 
-It asks for one as it is imported on a CPU with AVX512-BF16, and when it first quantises on a Mac, and has no setting
-against that. Without the package `kernels` it uses its own code, so that package is hidden from those two modules.
-PEFT, TRL and Transformers each import bitsandbytes when they choose, which is why this takes an import hook.
+bitsandbytes fetches a kernel when it is imported on a CPU with AVX512-BF16, and when it first quantises on a Mac. It
+has no setting to prevent that, but it uses its own code if the package `kernels` is missing. So we hide that package
+from the two modules concerned. It takes an import hook, because PEFT, TRL and Transformers each import bitsandbytes
+at a time of their own choosing.
 """
 
 import builtins
@@ -24,6 +25,8 @@ def keep_bitsandbytes_off_the_hub() -> None:
 
 
 class _Finder:
+    """An import finder that gives the two fetching modules our loader."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _FETCHING_MODULES:
             return None
@@ -34,10 +37,12 @@ class _Finder:
 
 
 class _LoaderWithoutKernels(SourceFileLoader):
+    """A loader for a module in which `import kernels` must fail."""
+
     def exec_module(self, module: ModuleType) -> None:
         # The module's `import` statements, those in its functions too, call the `__import__` that they find here.
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import_except_kernels}
-        # It would advise the user to install the package.
+        # Hide the module's warning, which would advise the user to install `kernels`.
         logging.getLogger(module.__name__).addFilter(lambda record: _REFUSAL not in record.getMessage())
         super().exec_module(module)
 

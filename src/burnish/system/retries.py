@@ -1,33 +1,50 @@
-"""Try a call to the Hub again while its failure may pass."""
+"""Retry calls over the network after transient errors."""
 
-import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_chain, wait_fixed
 
 from burnish.errors import BurnishError, CodeFault, Interrupted
 
 T = TypeVar("T")
 
+# Seconds to wait before each retry.
 PAUSES = (1, 2, 4, 8, 16)
 
 
 def with_retries(call: Callable[[], T], what: str, note: Callable[[str], None]) -> T:
-    pauses = iter(PAUSES)
-    while True:
-        try:
-            return call()
-        except Exception as error:
-            if (cause := passing_cause(error)) is None:
-                raise
-            if (pause := next(pauses, None)) is None:
-                ours = error if isinstance(error, BurnishError) else ""
-                raise BurnishError(f"Could not {what}, in {len(PAUSES) + 1} tries: {cause}. {ours}".strip()) from error
-            note(f"Could not {what}: {cause}. Trying again in {pause} s.")
-            time.sleep(pause)
+    """Return `call()`, retrying after a transient network error. Any other error is raised at once.
+
+    `what` completes "Could not ...", both in the `note` before each retry and in the final error.
+    """
+
+    def announce(state: RetryCallState) -> None:
+        note(f"Could not {what}: {passing_cause(_error_of(state))}. Trying again in {state.upcoming_sleep:g} s.")
+
+    def give_up(state: RetryCallState) -> NoReturn:
+        error = _error_of(state)
+        message = f"Could not {what}, in {state.attempt_number} tries: {passing_cause(error)}."
+        if isinstance(error, BurnishError):
+            message = f"{message} {error}".strip()
+        raise BurnishError(message) from error
+
+    retrying = Retrying(
+        retry=retry_if_exception(lambda error: isinstance(error, Exception) and passing_cause(error) is not None),
+        stop=stop_after_attempt(len(PAUSES) + 1),
+        wait=wait_chain(*map(wait_fixed, PAUSES)),
+        before_sleep=announce,
+        retry_error_callback=give_up,
+    )
+    return retrying(call)
+
+
+def _error_of(state: RetryCallState) -> BaseException | None:
+    return state.outcome.exception() if state.outcome else None
 
 
 def refusal_cause(error: Exception) -> str:
-    """Words for a failure that another try would not mend."""
+    """Describe a permanent failure of a call to the Hub, in a few words."""
     status = _status(error)
     return f"the Hub answered {status}" if status else str(error).splitlines()[0].rstrip(".")
 
@@ -37,10 +54,14 @@ def _status(error: BaseException) -> int | None:
 
 
 def passing_cause(error: BaseException | None) -> str | None:
-    """Clients wrap the network's errors in their own, so look through the chain. It leaves out URLs."""
+    """Describe the transient network fault behind `error`, or return None if a retry would not help.
+
+    Clients wrap the network's errors in their own, so this follows the chain of causes. The description holds no URL.
+    """
     while error is not None and not isinstance(error, Interrupted | CodeFault):
         if (status := _status(error)) is not None:
             return f"the server answered {status}" if status in (408, 429) or status >= 500 else None
+        # By name, since each HTTP client has classes of its own, and importing them all would be slow.
         names = {base.__name__ for base in type(error).__mro__}
         if "OfflineModeIsEnabled" in names:
             return None

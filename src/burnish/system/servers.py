@@ -1,4 +1,4 @@
-"""Servers that burnish starts: on loopback, and for no longer than the command that wants them."""
+"""Start local servers, which listen on loopback and stop when the command that needs them ends."""
 
 import os
 import signal
@@ -14,13 +14,14 @@ from pathlib import Path
 from burnish.errors import BurnishError, UserError
 
 HOST = "127.0.0.1"
-_START_SECONDS, _STOP_SECONDS = 300, 15
-# Never through a proxy.
+_START_SECONDS = 300
+_STOP_SECONDS = 15
+# Requests to loopback must not go through the user's proxy.
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port(preferred: int = 0) -> int:
-    """`preferred`, unless it is taken."""
+    """Return `preferred` if that port is free, and otherwise any free port."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -31,6 +32,7 @@ def free_port(preferred: int = 0) -> int:
 
 
 def choose_port(asked: int | None, usual: int) -> int:
+    """Return the port that the user asked for, which must be free. By default, `usual` or any free port."""
     port = free_port(asked or usual)
     if asked and port != asked:
         raise UserError(f"Port {asked} is taken. Name another.")
@@ -39,19 +41,23 @@ def choose_port(asked: int | None, usual: int) -> int:
 
 @dataclass(frozen=True)
 class Server:
+    """A server process that `started` has launched."""
+
     name: str
     url: str
     process: subprocess.Popen[bytes]
     log: Path
 
     def wait_until_up(self, route: str, is_stopping: Callable[[], object]) -> None:
+        """Wait until a request for `route` succeeds or `is_stopping()` is true. Raise if the server dies or hangs."""
         deadline = time.monotonic() + _START_SECONDS
-        while not (_answers(self.url + route) or is_stopping()):
+        while not (_responds(self.url + route) or is_stopping()):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise BurnishError(f"{self.name}'s server did not start. Its log is {self.log}.")
             time.sleep(0.2)
 
     def check_alive(self) -> None:
+        """Raise an error if the server's process has ended."""
         if self.process.poll() is not None:
             raise BurnishError(f"{self.name}'s server has died. Its log is {self.log}.")
 
@@ -60,7 +66,10 @@ class Server:
 def started(
     name: str, port: int, command: Sequence[str], environment: Mapping[str, str], log: Path, cwd: Path | None = None
 ) -> Iterator[Server]:
-    """In a session of its own, so that Ctrl-C does not end it before its clients."""
+    """Run a server for the length of the block, with its output in `log`.
+
+    It gets a session of its own, so that Ctrl-C does not end it before its clients.
+    """
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as file:
         process = subprocess.Popen(
@@ -78,13 +87,13 @@ def started(
         with suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, signal.SIGTERM)
             process.wait(_STOP_SECONDS)
-        # Its workers too.
+        # Kill whatever is left in its process group, such as its workers.
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
-def _answers(url: str) -> bool:
+def _responds(url: str) -> bool:
     try:
         with _DIRECT.open(url, timeout=5):
             return True

@@ -11,7 +11,7 @@ def storable(text: str) -> str:
 
 
 def shortened(text: str, limit: int) -> str:
-    """Cut the middle out of a long text. An error's start says what failed, and its end says why."""
+    """Cut the middle out of a text longer than `limit`. An error's start says what failed, and its end says why."""
     gap = " [...] "
     half = (limit - len(gap)) // 2
     return text if len(text) <= limit else text[:half] + gap + text[-half:]
