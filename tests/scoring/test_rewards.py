@@ -73,7 +73,7 @@ def test_a_reward_gets_trls_arguments_its_own_and_the_rows_columns(tmp_path):
         ),
         ("[float('nan') if ids == [1] else 0 for ids in completion_ids]", r"returned nan.*What is 1 \+ 1"),
         ("['1' for ids in completion_ids]", "neither a finite number nor None"),
-        ("[0]", r"returned 1 scores for 3 answers.*What is 0 \+ 0"),
+        ("[0]", r"returned 1 scores for 3 completions.*What is 0 \+ 0"),
         ("0", "instead of a list"),
         ("[time.sleep(60 * (ids == [1])) for ids in completion_ids]", r"no result within.*What is 1 \+ 1"),
     ],
@@ -118,7 +118,7 @@ def test_a_verifiers_own_time_limit_scores_zero_and_is_counted(tmp_path):
     slow = scorer(tmp_path, body)
     assert [score.total for score in scored(slow)] == [1, 0, 1]
     assert slow.report(reporter := Recorder())["verifier_timeouts"] == 1
-    assert reporter.said("1 answers scored 0")
+    assert reporter.said("1 completions scored 0")
 
 
 @pytest.mark.parametrize("signature", ["completions, solution", "completions, **columns"])

@@ -1,4 +1,4 @@
-"""The built-in rewards. They have TRL's signature, as a user's own do."""
+"""The built-in rewards. They have TRL's signature for reward functions, as a user's own do."""
 
 import json
 import re
@@ -17,56 +17,57 @@ Field = tuple[tuple[str, ...], str]
 
 
 def exact_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
-    """1 if the answer is the solution, apart from space at either end."""
-    return [
-        float(_text(answer) == _solution_text(wanted)) for answer, wanted in zip(completions, solution, strict=True)
-    ]
+    """Score 1 if the completion equals the solution, apart from space at either end."""
+    return [float(text == expected) for text, expected in _text_pairs(completions, solution)]
 
 
 def normalised_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
-    """1 if the answer is the solution, apart from case, spacing, punctuation and English articles."""
-    pairs = zip(completions, solution, strict=True)
-    return [float(_bare_words(_text(answer)) == _bare_words(_solution_text(wanted))) for answer, wanted in pairs]
+    """Score 1 if the completion equals the solution, apart from case, spacing, punctuation and English articles."""
+    return [float(_bare_words(text) == _bare_words(expected)) for text, expected in _text_pairs(completions, solution)]
 
 
 def regex(completions: list[CompletionMessages], *, pattern: str, **_: Any) -> list[float]:
-    """1 if the pattern is found in the answer."""
+    """Score 1 if the pattern is found anywhere in the completion."""
     compiled = re.compile(pattern)
-    return [float(bool(compiled.search(_text(answer)))) for answer in completions]
+    return [float(bool(compiled.search(_text(completion)))) for completion in completions]
 
 
 def json_valid(completions: list[CompletionMessages], **_: Any) -> list[float]:
-    """1 if the answer is JSON alone."""
+    """Score 1 if the completion is only JSON."""
     return _compare_json(completions, [{}] * len(completions), lambda *_: 1)
 
 
 def json_schema(completions: list[CompletionMessages], *, schema: Any, **_: Any) -> list[float]:
-    """1 if the answer is JSON alone and meets the schema, which may be given as a file."""
+    """Score 1 if the completion is only JSON and meets the schema, which may be given as a file's path."""
     from jsonschema import Draft202012Validator, SchemaError, validators
     from referencing import Registry
 
     schema = json.loads(Path(schema).read_bytes()) if isinstance(schema, str) else schema
-    draft = validators.validator_for(schema, Draft202012Validator)
+    validator_class = validators.validator_for(schema, Draft202012Validator)
     try:
-        draft.check_schema(schema)
+        validator_class.check_schema(schema)
     except SchemaError as error:
         raise ValueError(f"this is not a JSON Schema: {error.message}") from error
     # With an empty registry, a `$ref` to an address is an error and not a download.
-    validator = draft(schema, registry=Registry())
-    return _compare_json(completions, [{}] * len(completions), lambda ours, _: validator.is_valid(ours))
+    validator = validator_class(schema, registry=Registry())
+    return _compare_json(completions, [{}] * len(completions), lambda parsed, _: validator.is_valid(parsed))
 
 
 def json_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
-    """1 if the answer is JSON alone and equals the solution, in any order of keys."""
-    return _compare_json(completions, solution, lambda ours, wanted: _canonical(ours) == _canonical(wanted))
+    """Score 1 if the completion is only JSON and equals the solution, in any order of keys."""
+    return _compare_json(completions, solution, lambda parsed, expected: _canonical(parsed) == _canonical(expected))
 
 
 def json_fields(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
-    """F1 over fields. A field is a path of keys with its value, and each item of a list counts as one."""
+    """Score the F1 over the fields of the completion's and the solution's JSON.
 
-    def f1(ours: Any, wanted: Any) -> float:
-        given, expected = Counter(_fields(ours)), Counter(_fields(wanted))
-        return 2 * (given & expected).total() / (given.total() + expected.total())
+    A field is a path of keys with its value. Each item of a list counts as one.
+    """
+
+    def f1(parsed: Any, expected: Any) -> float:
+        fields = Counter(_fields(parsed))
+        expected_fields = Counter(_fields(expected))
+        return 2 * (fields & expected_fields).total() / (fields.total() + expected_fields.total())
 
     return _compare_json(completions, solution, f1)
 
@@ -74,23 +75,25 @@ def json_fields(completions: list[CompletionMessages], solution: list[Any], **_:
 def tool_call_match(
     completions: list[CompletionMessages], solution: list[Any], solution_calls: list[Any] | None = None, **_: Any
 ) -> list[float]:
-    """1 if the answer makes the solution's tool calls and no others, in any order."""
+    """Score 1 if the completion makes the solution's tool calls and no others, in any order."""
 
     def calls(text: str) -> list[str]:
+        # The round trip through JSON makes 1.0 equal to 1.
         return sorted(_canonical(json.loads(json.dumps(call), parse_float=_number)) for call in calls_in(text))
 
-    rows = zip(completions, solution, solution_calls or [None] * len(solution), strict=True)
-    return [float(calls(_text(answer)) == calls(_solution_text(made or wanted))) for answer, wanted, made in rows]
+    # A turn with both text and calls has its calls in `solution_calls`.
+    rows = zip(solution_calls or [None] * len(solution), solution, strict=True)
+    solutions = [row_calls or row_solution for row_calls, row_solution in rows]
+    return [float(calls(text) == calls(expected)) for text, expected in _text_pairs(completions, solutions)]
 
 
 def math_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
-    """1 if the final results are equal. Either side may mark its own as `#### n` or `\\boxed{n}`."""
-    pairs = zip(completions, solution, strict=True)
-    return [float(same_result(_text(answer), _solution_text(wanted))) for answer, wanted in pairs]
+    """Score 1 if the final results are equal. Either side may mark its result as `#### n` or `\\boxed{n}`."""
+    return [float(same_result(text, expected)) for text, expected in _text_pairs(completions, solution)]
 
 
 def think_format(completions: list[CompletionMessages], **_: Any) -> list[float]:
-    """1 if the answer opens with one `<think>` block."""
+    """Score 1 if the completion opens with one `<think>` block."""
     from trl.rewards import think_format_reward
 
     return think_format_reward(completions)
@@ -99,17 +102,31 @@ def think_format(completions: list[CompletionMessages], **_: Any) -> list[float]
 def length_penalty(
     completion_ids: list[list[int]], *, max_tokens: int, ramp: int | None = None, **_: Any
 ) -> list[float]:
-    """DAPO's soft penalty: 0, then falling to -1 over the last `ramp` tokens (a fifth) up to `max_tokens`."""
+    """Apply DAPO's soft penalty for long completions.
+
+    The score is 0, and falls to -1 over the last `ramp` tokens before `max_tokens`. By default `ramp` is a fifth.
+    """
     from trl.rewards import get_soft_overlong_punishment
 
-    if not 0 <= (ramp := max_tokens // 5 if ramp is None else ramp) <= max_tokens:
+    if ramp is None:
+        ramp = max_tokens // 5
+    if not 0 <= ramp <= max_tokens:
         raise ValueError("`ramp` must lie between 0 and `max_tokens`")
     return get_soft_overlong_punishment(max_tokens, ramp)(completion_ids)
 
 
 _ALL: tuple[Callable[..., list[float]], ...] = (
-    *(exact_match, normalised_match, regex, json_valid, json_schema, json_match, json_fields),
-    *(tool_call_match, math_match, think_format, length_penalty),
+    exact_match,
+    normalised_match,
+    regex,
+    json_valid,
+    json_schema,
+    json_match,
+    json_fields,
+    tool_call_match,
+    math_match,
+    think_format,
+    length_penalty,
 )
 BUILTINS = {reward.__name__: reward for reward in _ALL}
 
@@ -118,12 +135,25 @@ def _text(completion: CompletionMessages) -> str:
     return completion[-1]["content"].strip()
 
 
+def _text_pairs(completions: list[CompletionMessages], solutions: list[Any]) -> Iterator[tuple[str, str]]:
+    for completion, solution in zip(completions, solutions, strict=True):
+        yield _text(completion), _solution_text(solution)
+
+
 def _bare_words(text: str) -> list[str]:
-    """Signs and points inside numbers stay. So does a lone "A", which is a choice and not an article."""
+    """Return the words without case, punctuation and articles.
+
+    A number keeps its minus sign and decimal point. A lone "A" stays too, since it is a choice and not an article.
+    """
+    # The split puts the signs and points to keep at the odd indices.
     pieces = re.split(r"((?<!\w)-(?=\d)|\.(?=\d))", normalise(text))
-    pieces[::2] = ["".join(one for one in piece if unicodedata.category(one)[0] != "P") for piece in pieces[::2]]
+    pieces[::2] = map(_without_punctuation, pieces[::2])
     words = "".join(pieces).split()
     return [word for word in words if word not in ("a", "an", "the")] or words or [text]
+
+
+def _without_punctuation(text: str) -> str:
+    return "".join(character for character in text if not unicodedata.category(character).startswith("P"))
 
 
 def _solution_text(solution: Any) -> str:
@@ -135,31 +165,40 @@ def _solution_text(solution: Any) -> str:
 def _compare_json(
     completions: list[CompletionMessages], solutions: list[Any], compare: Callable[[Any, Any], float]
 ) -> list[float]:
+    """Return `compare(completion, solution)` for each pair, both parsed as JSON.
+
+    A completion that is not JSON scores 0. A solution that is not JSON is an error.
+    """
     scores = []
     for completion, solution in zip(completions, solutions, strict=True):
         text = _solution_text(solution)
         try:
-            wanted = _parse(text)
+            expected = _parse(text)
         except ValueError as error:
             raise ValueError(f"the row's solution is not JSON: {text[:80]!r}") from error
         try:
-            scores.append(float(compare(_parse(_text(completion)), wanted)))
+            scores.append(float(compare(_parse(_text(completion)), expected)))
         except (ValueError, RecursionError):
             scores.append(0.0)
     return scores
 
 
 def _number(digits: str) -> float:
-    return int(value) if (value := float(digits)).is_integer() else value
+    """Parse a float, as an int if it is whole, so that 1.0 and 1 have the same JSON."""
+    value = float(digits)
+    return int(value) if value.is_integer() else value
 
 
 def _parse(text: str) -> Any:
+    """Parse JSON strictly: NaN, infinity and repeated keys are errors."""
+
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is not JSON")
 
     def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        # Otherwise an answer could guess twice at a field and keep full marks.
-        if len(value := dict(pairs)) < len(pairs):
+        value = dict(pairs)
+        # Otherwise a completion could guess twice at a field and keep full marks.
+        if len(value) < len(pairs):
             raise ValueError("a key is repeated")
         return value
 
@@ -167,11 +206,12 @@ def _parse(text: str) -> Any:
 
 
 def _canonical(value: Any) -> str:
-    """Text, since Python holds true equal to 1."""
+    """Return JSON with sorted keys. Values are compared as text, since in Python `True == 1`."""
     return json.dumps(value, sort_keys=True)
 
 
 def _fields(value: Any, path: tuple[str, ...] = ()) -> Iterator[Field]:
+    """Yield (path of keys, value as JSON) for each leaf."""
     if isinstance(value, dict) and value:
         for key, inner in value.items():
             yield from _fields(inner, (*path, key))

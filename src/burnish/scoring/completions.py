@@ -1,4 +1,7 @@
-"""Have a model answer prompts, keeping finished answers so that neither a restart nor a new scorer makes them again."""
+"""Generate completions for a list of prompts, and cache each as it finishes.
+
+Neither a restart nor a change of the rewards then generates a completion again.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,11 +21,13 @@ from burnish.scoring.memo import Memo
 from burnish.scoring.scorer import Score
 from burnish.system.storage import digest
 
-# Scored a chunk at a time, so that a faulty reward shows early.
+# For each rank. Completions are scored a chunk at a time, so that a faulty reward shows early.
 COMPLETIONS_AT_ONCE = 1024
 
 
 class Prompt(NamedTuple):
+    """A row in the `prompts` form, with the tokens that the model is given."""
+
     row: Record
     token_ids: list[int]
 
@@ -30,6 +35,7 @@ class Prompt(NamedTuple):
 def encode_prompts(
     records: Iterable[Record], encoder: Encoder, context_length: int | None, reporter: Reporter
 ) -> list[Prompt]:
+    """Tokenise the records' prompts. One that cannot be encoded, or fills the context, is dropped with a note."""
     prompts = []
     dropped: Counter[str] = Counter()
     for record in records:
@@ -37,7 +43,7 @@ def encode_prompts(
         try:
             token_ids = encoder.prompt(row)
             if context_length is not None and len(token_ids) >= context_length:
-                raise Unencodable(f"it leaves no room for an answer in the model's {context_length} tokens")
+                raise Unencodable(f"it leaves no room for a completion in the model's {context_length} tokens")
             prompts.append(Prompt(row, token_ids))
         except Unencodable as error:
             dropped[str(error)] += 1
@@ -61,42 +67,60 @@ def generate_rollouts(
     watch: Watch,
     world: World | None = None,
 ) -> Iterator[list[Rollout]]:
-    """The answers in order, a chunk of whole prompts at a time. `kept` is for this model and `generation` alone."""
-    asked = [prompt for prompt in prompts for _ in range(completions_each)]
-    # Rows with one prompt get different answers, and a row's seed does not depend on the rows around it.
-    repeats: Counter[int] = Counter()
-    requests = []
-    for row, token_ids in asked:
-        repeats[key := prompt_key(row)] += 1
-        requests.append(SampleRequest(token_ids, (seed, key, repeats[key])))
-    memo, keys = Memo(kept / "answers.jsonl"), [digest(*request)[:32] for request in requests]
-    answers = {index: memo.known[key] for index, key in enumerate(keys) if key in memo.known}
-    if answers:
-        reporter.note(f"Going on after the {len(answers)} answers that an earlier run finished.")
+    """Yield `completions_each` rollouts for each prompt, in order, a chunk of whole prompts at a time.
 
-    def finished(wanted: list[int], index: int, token_ids: list[int]) -> None:
-        answers[wanted[index]] = token_ids
-        memo.add(keys[wanted[index]], token_ids)
-        # Of the other ranks' answers nothing is known yet, and they come about as fast.
-        reporter.progress(min(len(asked), known + (len(answers) - known) * ranks.size), len(asked), "answers")
+    `kept` is the cache's folder, and must be used for this model and `generation` alone. The ranks divide each chunk's
+    prompts among them, and each gets the whole chunk.
+    """
+    world = world or World()
+    repeated = [prompt for prompt in prompts for _ in range(completions_each)]
+    requests = _sample_requests(repeated, seed)
+    keys = [digest(*request)[:32] for request in requests]
+    memo = Memo(kept / "answers.jsonl")
+    completions = {index: memo.known[key] for index, key in enumerate(keys) if key in memo.known}
+    cached = len(completions)
+    if cached:
+        reporter.note(f"Reusing {cached} completions that an earlier run finished.")
 
-    def answer(own: Sequence[int]) -> list[list[int]]:
-        wanted = [index for index in own if index not in answers]
-        sampler([requests[index] for index in wanted], generation, partial(finished, wanted))
-        return [answers[index] for index in own]
+    def on_finished(indices: list[int], position: int, token_ids: list[int]) -> None:
+        completions[indices[position]] = token_ids
+        memo.add(keys[indices[position]], token_ids)
+        # The other ranks' progress is unknown here, so assume that they are as fast as this one.
+        done = cached + (len(completions) - cached) * world.size
+        reporter.progress(min(len(requests), done), len(requests), "completions")
 
-    ranks, known = world or World(), len(answers)
-    size = max(1, COMPLETIONS_AT_ONCE // completions_each) * completions_each * ranks.size
-    for start in range(0, len(asked), size):
-        chunk = range(start, min(len(asked), start + size))
-        found = ranks.share(chunk, answer, key=lambda index: index // completions_each)
+    def complete(indices: Sequence[int]) -> list[list[int]]:
+        missing = [index for index in indices if index not in completions]
+        sampler([requests[index] for index in missing], generation, partial(on_finished, missing))
+        return [completions[index] for index in indices]
+
+    chunk_size = max(1, COMPLETIONS_AT_ONCE // completions_each) * completions_each * world.size
+    for start in range(0, len(requests), chunk_size):
+        chunk = range(start, min(len(requests), start + chunk_size))
+        chunk_ids = world.share(chunk, complete, key=lambda index: index // completions_each)
         watch.check_inputs()
-        yield [Rollout(asked[index].row, encoder.answer(ids), ids) for index, ids in zip(chunk, found, strict=True)]
+        yield [
+            Rollout(repeated[index].row, encoder.answer(ids), ids) for index, ids in zip(chunk, chunk_ids, strict=True)
+        ]
+
+
+def _sample_requests(prompts: Sequence[Prompt], seed: int) -> list[SampleRequest]:
+    """Return a request for each prompt, seeded by its text and by how often that has occurred so far.
+
+    Equal prompts therefore get different completions, and a row's seed does not depend on unrelated rows.
+    """
+    occurrences: Counter[int] = Counter()
+    requests = []
+    for prompt in prompts:
+        key = prompt_key(prompt.row)
+        occurrences[key] += 1
+        requests.append(SampleRequest(prompt.token_ids, (seed, key, occurrences[key])))
+    return requests
 
 
 def rollout_row(rollout: Rollout, score: Score) -> dict[str, Any]:
-    """A line of a stage's answers.jsonl."""
-    return {
+    """Return a scored rollout as a line of a stage's answers.jsonl."""
+    line = {
         "prompt": rollout.row["prompt"],
         "answer": rollout.text,
         "tokens": len(rollout.token_ids),
@@ -104,6 +128,9 @@ def rollout_row(rollout: Rollout, score: Score) -> dict[str, Any]:
         "scores": score.parts,
         "columns": extra_columns(rollout.row),
         "token_ids": list(rollout.token_ids),
-        **({"turns": list(rollout.turns)} if rollout.turns else {}),
-        **({"tools": rollout.row["tools"]} if "tools" in rollout.row else {}),
     }
+    if rollout.turns:
+        line["turns"] = list(rollout.turns)
+    if "tools" in rollout.row:
+        line["tools"] = rollout.row["tools"]
+    return line

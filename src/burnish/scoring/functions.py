@@ -1,4 +1,4 @@
-"""Load a reward function, and call it so that no fault of its can pass for a score."""
+"""Load a reward function and call it, so that a crash, a hang or a bad result is an error and never a score."""
 
 import asyncio
 import inspect
@@ -23,31 +23,34 @@ _SELF_TEST_ROWS = 16
 
 
 class _Hung(BaseException):
-    """Not an `Exception`, which a reward's own handlers might swallow."""
+    """Raised in user code that has run out of time. It is no `Exception`, which that code might catch."""
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """One answer to one prompt."""
+    """One completion of one prompt."""
 
     row: Record
     text: str
     token_ids: Sequence[int]
-    turns: Sequence[Message] = ()  # with tools: the model's and theirs. `text` is the last.
+    turns: Sequence[Message] = ()  # with tools: the model's turns and the tools' results. `text` is the last.
     environment: Any = None
 
     @property
     def completion(self) -> list[Message]:
+        """The completion as chat messages, which is how reward functions receive it."""
         return [dict(turn) for turn in self.turns] or [{"role": "assistant", "content": self.text}]
 
 
 def load_function(reward: Reward, root: Path) -> Callable[..., Any]:
+    """Return a reward's function, and check that the recipe's `args` suit it."""
     function = load_callable(root, str(reward.name)) if reward.file else named_rewards()[reward.function]
     named = _named_parameters(function)
     for name in reward.args:
         if name not in named:
             raise SettingError(("args", name), f"is not an argument of {reward.name}.{suggest(name, named)}")
     if reward.name in BUILTINS and reward.args:
+        # A call with no completions makes a built-in check its arguments.
         try:
             function(completions=[], completion_ids=[], solution=[], **reward.args)
         except (ValueError, TypeError, OSError, re.error) as error:
@@ -56,47 +59,66 @@ def load_function(reward: Reward, root: Path) -> Callable[..., Any]:
 
 
 class FunctionReward:
+    """A reward that is a Python function: a built-in, a plugin's or the user's."""
+
     def __init__(self, reward: Reward, root: Path, columns: Sequence[str], timeout: float) -> None:
-        self.reward, self.columns, self.timeout = reward, columns, timeout
+        self.reward = reward
+        self.columns = columns
+        self.timeout = timeout
         self.function = load_function(reward, root)
         self.timeouts = 0
         self._parameters = inspect.signature(self.function).parameters
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
+        self._takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
 
     def __call__(self, rollouts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
+        """Score the rollouts in one call. If that fails, score each alone to find the one at fault."""
         try:
             return self._call(rollouts, extras)
         except AnswerTimeout:
-            return [self._alone(rollout, extras) for rollout in rollouts]
+            return [self._score_alone(rollout, extras) for rollout in rollouts]
         except CodeFault as fault:
             for rollout in rollouts:
-                self._alone(rollout, extras)
+                self._score_alone(rollout, extras)
+            # No rollout fails alone.
             raise UserError(
-                f"The reward {self.reward.name} {fault}, on {len(rollouts)} answers together, "
-                f"the first of them to {describe(rollouts[0].row)}."
+                f"The reward {self.reward.name} {fault}, on {len(rollouts)} completions together, "
+                f"the first of them for {describe(rollouts[0].row)}."
             ) from fault
 
     def self_test(self, rows: Sequence[Record], tokens: Callable[[str], list[int]], extras: dict[str, Any]) -> None:
-        """A reward that reads `solution` must score it above junk."""
-        constants = getattr(getattr(self.function, "__code__", None), "co_consts", ())
-        if not self.reward.self_test or not ("solution" in self._parameters or "solution" in constants):
+        """Check that a reward that reads `solution` scores it above junk, on at least one of the first rows."""
+        if not self.reward.self_test or not self._reads_solution():
             return
         rows = [row for row in rows if isinstance(row.get("solution"), str | int | float)][:_SELF_TEST_ROWS]
         if not rows or "environments" in self._parameters:
             return
-        reads_calls = "solution_calls" in self._parameters
-        texts = [str((reads_calls and row.get("solution_calls")) or row["solution"]) for row in rows]
-        right = self([Rollout(row, text, tokens(text)) for row, text in zip(rows, texts, strict=True)], extras)
-        junk = self([Rollout(row, _JUNK, tokens(_JUNK)) for row in rows], extras)
-        if not any(a is not None and (b is None or a > b) for a, b in zip(right, junk, strict=True)):
-            raise UserError(
-                f"The reward {self.reward.name} does not score a row's own solution above junk, in any of "
-                f"{len(rows)} rows. For {describe(rows[0])} the solution {rows[0]['solution']!r:.80} scores "
-                f"{right[0]} and junk {junk[0]}. Mend the reward or the solutions' format. If an answer must "
-                "look unlike its solution, give the reward `self_test: false`."
-            )
+        texts = [self._solution_text(row) for row in rows]
+        solution_scores = self(
+            [Rollout(row, text, tokens(text)) for row, text in zip(rows, texts, strict=True)], extras
+        )
+        junk_scores = self([Rollout(row, _JUNK, tokens(_JUNK)) for row in rows], extras)
+        for solution_score, junk_score in zip(solution_scores, junk_scores, strict=True):
+            if solution_score is not None and (junk_score is None or solution_score > junk_score):
+                return
+        raise UserError(
+            f"The reward {self.reward.name} does not score a row's own solution above junk, in any of "
+            f"{len(rows)} rows. For {describe(rows[0])} the solution {rows[0]['solution']!r:.80} scores "
+            f"{solution_scores[0]} and junk {junk_scores[0]}. Fix the reward or the solutions' format. If a good "
+            "completion must look unlike its solution, give the reward `self_test: false`."
+        )
 
-    def _alone(self, rollout: Rollout, extras: dict[str, Any]) -> float | None:
+    def _reads_solution(self) -> bool:
+        # The constants of its code reveal `kwargs["solution"]`.
+        constants = getattr(getattr(self.function, "__code__", None), "co_consts", ())
+        return "solution" in self._parameters or "solution" in constants
+
+    def _solution_text(self, row: Record) -> str:
+        if "solution_calls" in self._parameters and row.get("solution_calls"):
+            return str(row["solution_calls"])
+        return str(row["solution"])
+
+    def _score_alone(self, rollout: Rollout, extras: dict[str, Any]) -> float | None:
+        """Score a single rollout. A verifier's timeout scores 0, and any other fault is an error that names the row."""
         try:
             return self._call([rollout], extras)[0]
         except AnswerTimeout:
@@ -104,11 +126,12 @@ class FunctionReward:
             return 0.0
         except CodeFault as fault:
             raise UserError(
-                f"The reward {self.reward.name} {fault}, on the answer {rollout.text!r:.120} "
-                f"to {describe(rollout.row)}."
+                f"The reward {self.reward.name} {fault}, on the completion {rollout.text!r:.120} "
+                f"for {describe(rollout.row)}."
             ) from fault
 
     def _call(self, rollouts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
+        """Call the function once, with TRL's keyword arguments, and check what it returns."""
         arguments: dict[str, Any] = {name: [rollout.row.get(name) for rollout in rollouts] for name in self.columns}
         arguments |= extras | self.reward.args
         arguments["prompts"] = [[dict(turn) for turn in rollout.row["prompt"]] for rollout in rollouts]
@@ -122,13 +145,14 @@ class FunctionReward:
                     f"The reward {self.reward.name} needs the column `{name}`, which the data lacks. "
                     f"Its other columns are: {', '.join(self.columns) or 'none'}."
                 )
-        if not self._takes_any:
+        if not self._takes_kwargs:
             arguments = {name: value for name, value in arguments.items() if name in self._parameters}
-        return _numbers(guarded(lambda: self.function(**arguments), self.timeout, self.reward.file), len(rollouts))
+        scores = guarded(lambda: self.function(**arguments), self.timeout, self.reward.file)
+        return _checked_scores(scores, len(rollouts))
 
 
 def guarded(function: Callable[[], Any], timeout: float, file: str | None) -> Any:
-    """What the user's code gives. If it fails or hangs, a `CodeFault`."""
+    """Run user code, awaiting it if it is async, and return its result. Raise `CodeFault` if it fails or hangs."""
     try:
         with _time_limit(timeout):
             result = function()
@@ -142,20 +166,27 @@ def guarded(function: Callable[[], Any], timeout: float, file: str | None) -> An
 
 
 def describe(row: Record) -> str:
-    """A row in a message. Splitting and sampling have lost its number, so give the words to search for."""
+    """Name a row in a message by its prompt, which the user can search for. Its row number is lost by now."""
     return f"the prompt {questions(row)[-1]!r:.120}"
 
 
 def columns_of(rows: Sequence[Record]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in [*extra_columns(row), *row.keys() & {"tools"}]))
+    """Return the names of the columns that rewards receive, in order of first appearance."""
+    names: list[str] = []
+    for row in rows:
+        names += extra_columns(row)
+        if "tools" in row:
+            names.append("tools")
+    return list(dict.fromkeys(names))
 
 
-def _numbers(scores: Any, count: int) -> list[float | None]:
+def _checked_scores(scores: Any, count: int) -> list[float | None]:
+    """Return what a reward gave as `count` floats or Nones, or raise `CodeFault`."""
     scores = scores.tolist() if hasattr(scores, "tolist") else scores
     if not isinstance(scores, list | tuple):
         raise CodeFault(f"returned {scores!r:.40} instead of a list of scores")
     if len(scores) != count:
-        raise CodeFault(f"returned {len(scores)} scores for {count} answers")
+        raise CodeFault(f"returned {len(scores)} scores for {count} completions")
     for score in scores:
         if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
             raise CodeFault(f"returned {score!r:.40}, which is neither a finite number nor None")
@@ -164,12 +195,20 @@ def _numbers(scores: Any, count: int) -> list[float | None]:
 
 def _named_parameters(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    return [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    ]
 
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """Verifiers use SIGALRM for their own limits, and need the main thread for it. So leave them both."""
+    """Raise `_Hung` in the block after `seconds`.
+
+    Verifiers set their own limits with SIGALRM, which needs the main thread. So the block stays on this thread, and a
+    timer interrupts it with SIGUSR1.
+    """
 
     def expire(*_: object) -> None:
         raise _Hung

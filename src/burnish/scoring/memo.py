@@ -1,24 +1,50 @@
-"""Results that were dear to get, by key, in a file that grows a line at a time."""
+"""Keep results that are costly to compute on disk: completions, a judge's verdicts and benchmark scores."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from diskcache import Cache, JSONDisk
+
+# Other processes wait for a transaction, so a long file is imported in several.
+_LINES_PER_TRANSACTION = 1000
+
 
 class Memo:
+    """JSON values by key, which survive a kill and can be shared between processes. Read them from `known`.
+
+    They are stored in a folder beside `file`, with the suffix `.cache`. `file` itself is where the first release kept
+    them, as JSON Lines. If it exists it is imported, and left as it is.
+    """
+
     def __init__(self, file: Path) -> None:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        self.file = file
-        self.known: dict[str, Any] = {}
-        for line in file.read_bytes().splitlines() if file.exists() else ():
-            # A kill can leave a line unfinished.
-            with suppress(ValueError):
-                key, value = json.loads(line)
-                self.known.setdefault(key, value)
+        # SQLite's write-ahead log and memory mapping do not work on a volume that several machines share.
+        self.known = Cache(
+            file.with_suffix(".cache"),
+            disk=JSONDisk,
+            eviction_policy="none",
+            sqlite_journal_mode="truncate",
+            sqlite_mmap_size=0,
+        )
+        if file.exists():
+            self._import_json_lines(file)
 
     def add(self, key: str, value: Any) -> None:
-        """One write that starts a new line, so that neither another process nor a torn line spoils it."""
-        self.known[key] = value
-        with self.file.open("ab", buffering=0) as file:
-            file.write(b"\n" + json.dumps([key, value]).encode())
+        """Store `value`, unless `key` has one already."""
+        self.known.add(key, value, retry=True)
+
+    def _import_json_lines(self, file: Path) -> None:
+        # The file only ever grows, so its size tells whether there is anything new.
+        marker = f"imported {file.stat().st_size} bytes"
+        if marker in self.known:
+            return
+        lines = file.read_bytes().splitlines()
+        for start in range(0, len(lines), _LINES_PER_TRANSACTION):
+            with self.known.transact(retry=True):
+                for line in lines[start : start + _LINES_PER_TRANSACTION]:
+                    # The first line is empty, and a kill can have left any line unfinished.
+                    with suppress(ValueError):
+                        key, value = json.loads(line)
+                        self.add(key, value)
+        self.add(marker, True)

@@ -1,4 +1,4 @@
-"""Score conversations with a reward model, in its own template and tokens."""
+"""Score conversations with a reward model, using its own chat template and tokenizer."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,13 +19,19 @@ from burnish.models.loading import context_length, fit_to_tokenizer, load_encode
 from burnish.models.source import ModelSource
 from burnish.scoring.functions import Rollout
 
-# In the config of a process reward model.
+# The key in a model's config that marks it as a process reward model.
 SCORES_STEPS = "scores_steps"
-# Tokens, and for such a model where its steps end.
+# Token ids and, for a process reward model, the index of each reasoning step's last token.
 TokenizedConversation = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class ModelReward:
+    """A reward that is a model.
+
+    An outcome reward model scores the whole conversation. A process reward model scores each line of the completion as
+    a reasoning step.
+    """
+
     timeouts = 0
 
     def __init__(
@@ -37,56 +43,72 @@ class ModelReward:
         reporter: Reporter,
         world: World | None = None,
     ) -> None:
-        self.source, self.batch_tokens, self.world = source, 2 * hardware.batch_tokens, world or World()
+        self.source = source
+        self.batch_tokens = 2 * hardware.batch_tokens
+        self.world = world or World()
         self.encoder = load_encoder(source, ChatFormat(system=system))
         self.model = load_model(source, "score", hardware.dtype, hardware.device)
         fit_to_tokenizer(self.model, self.encoder)
         self.scores_steps = getattr(self.model.config, SCORES_STEPS, False)
-        if shared_prefix and (engine := try_attach_engine(self.model, reporter)) and self.scores_steps:
+        engine = try_attach_engine(self.model, reporter) if shared_prefix else None
+        if engine and self.scores_steps:
             engine.reads_last_token = False
 
     def __call__(self, rollouts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]:
-        """An answer that the model cannot read whole is left unscored."""
-        encoded = [self._tokens(rollout) for rollout in rollouts]
-        distinct = sorted({one for one in encoded if one is not None})
+        """Return each rollout's score, or None for one that the model cannot read whole."""
+        conversations = [self._tokens(rollout) for rollout in rollouts]
+        distinct = sorted({conversation for conversation in conversations if conversation is not None})
         scores = dict(zip(distinct, self.world.share(distinct, self._scores), strict=True))
-        return [None if one is None else scores[one] for one in encoded]
+        return [None if conversation is None else scores[conversation] for conversation in conversations]
 
-    def _scores(self, distinct: Sequence[TokenizedConversation]) -> list[float]:
-        rows, scores = max(1, self.batch_tokens // max(len(ids) for ids, _ in distinct)), []
-        for start in range(0, len(distinct), rows):
-            batch = distinct[start : start + rows]
-            values = self._worst_steps(batch) if self.scores_steps else score_batch(self.model, [x for x, _ in batch])
+    def _scores(self, conversations: Sequence[TokenizedConversation]) -> list[float]:
+        longest = max(len(ids) for ids, _ in conversations)
+        batch_size = max(1, self.batch_tokens // longest)
+        scores = []
+        for start in range(0, len(conversations), batch_size):
+            batch = conversations[start : start + batch_size]
+            if self.scores_steps:
+                values = self._worst_steps(batch)
+            else:
+                values = score_batch(self.model, [ids for ids, _ in batch])
             if not values.isfinite().all():
                 raise BurnishError(f"The reward model {self.source.location} gave a score that is not finite.")
             scores += values.tolist()
         return scores
 
     def _tokens(self, rollout: Rollout) -> TokenizedConversation | None:
-        row, ends = rollout.row, list[int]()
+        """Tokenise a rollout. Return None if the template refuses it, or it is longer than the model's context."""
+        row = rollout.row
+        step_ends: list[int] = []
         try:
             if self.scores_steps:
-                ids, ends = self.encoder.steps(row, [line for line in rollout.text.split("\n") if line.strip()] or [""])
+                lines = [line for line in rollout.text.split("\n") if line.strip()]
+                ids, step_ends = self.encoder.steps(row, lines or [""])
             else:
                 ids = self.encoder.conversation(row["prompt"] + rollout.completion, row.get("tools"))
         except Unencodable:
             return None
-        return (tuple(ids), tuple(ends)) if len(ids) <= (context_length(self.model.config) or len(ids)) else None
+        limit = context_length(self.model.config)
+        if limit and len(ids) > limit:
+            return None
+        return tuple(ids), tuple(step_ends)
 
     @torch.no_grad()
     def _worst_steps(self, batch: Sequence[TokenizedConversation]) -> torch.Tensor:
-        """The least of the steps' probabilities of being right."""
+        """Return, for each conversation, the lowest of its reasoning steps' probabilities of being right."""
         scores = token_scores(self.model, *_padded(self.model, [ids for ids, _ in batch]))
         return torch.stack([row[list(ends)].min() for row, (_, ends) in zip(scores, batch, strict=True)]).sigmoid()
 
 
 @torch.no_grad()
 def score_batch(model: PreTrainedModel, conversations: Sequence[Sequence[int]]) -> torch.Tensor:
+    """Return an outcome reward model's score for each tokenised conversation."""
     input_ids, attention_mask = _padded(model, conversations)
     return model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits[:, 0].float()
 
 
 def _padded(model: PreTrainedModel, conversations: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return input ids and an attention mask, padded on the right."""
     rows = [torch.tensor(ids, device=model.device) for ids in conversations]
-    input_ids = pad_sequence(rows, True, model.config.get_text_config().pad_token_id)
-    return input_ids, pad_sequence([torch.ones_like(row) for row in rows], True)
+    input_ids = pad_sequence(rows, batch_first=True, padding_value=model.config.get_text_config().pad_token_id)
+    return input_ids, pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)

@@ -1,4 +1,4 @@
-"""All of a stage's rewards, applied to answers."""
+"""Apply all of a stage's rewards to rollouts, and sum them by weight."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -16,19 +16,27 @@ from burnish.scoring.settings import Reward
 
 
 class RewardFunction(Protocol):
+    """A loaded reward, either a function or a model. It returns a score or None for each rollout."""
+
     timeouts: int
 
     def __call__(self, rollouts: Sequence[Rollout], extras: dict[str, Any]) -> list[float | None]: ...
 
 
 class Score(NamedTuple):
-    """`parts` has each reward that applies to the row. `total` is None if one gave None, or none applies."""
+    """One rollout's scores.
+
+    `parts` has the score of each reward that applies to the row. `total` is their weighted sum, or None if one of them
+    gave None or none applies.
+    """
 
     total: float | None
     parts: dict[str, float | None]
 
 
 class Scorer:
+    """A stage's rewards, loaded and checked against the rows that they will score."""
+
     def __init__(
         self,
         rewards: Sequence[Reward],
@@ -39,23 +47,27 @@ class Scorer:
         world: World | None = None,
     ) -> None:
         self._world = world or World()
-        self.rewards, self._rows, self._setting = rewards, rows, (root, timeout)
+        self.rewards = rewards
+        self._rows = rows
+        self._root = root
+        self._timeout = timeout
         columns = columns_of(rows)
         for reward in rewards:
-            for column in reward.when.keys() - set(columns):
+            unknown = [column for column in reward.when if column not in columns]
+            if unknown:
                 raise UserError(
-                    f"The reward {reward.metric} has `when` on the column `{column}`, which the data lacks."
-                    f"{suggest(column, columns)}"
+                    f"The reward {reward.metric} has `when` on the column `{unknown[0]}`, which the data lacks."
+                    f"{suggest(unknown[0], columns)}"
                 )
             if not any(applies(reward, row) for row in rows):
                 raise UserError(f"The reward {reward.metric} applies to no row: none has {reward.when}.")
-        self._judges: list[RewardFunction] = [
+        self._functions: list[RewardFunction] = [
             reward_model(reward.model) if reward.model else FunctionReward(reward, root, columns, timeout)
             for reward in rewards
         ]
         self._unscored: Counter[str] = Counter()
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
-        # What TRL gives a reward besides the data. A trainer puts its own in.
+        # The arguments that TRL gives a reward besides the data. A trainer replaces them with its own.
         self.extras: dict[str, Any] = {
             "trainer_state": None,
             "log_metric": lambda name, value: self._logged[name].append(value),
@@ -63,25 +75,28 @@ class Scorer:
         }
 
     def on_rows(self, rows: Sequence[Record]) -> "Scorer":
-        """One with counts of its own, and the same reward models in memory."""
-        models = {reward.model: judge for reward, judge in zip(self.rewards, self._judges, strict=True)}
-        return Scorer(self.rewards, [*self._rows, *rows], *self._setting, models.__getitem__, self._world)
+        """Return a scorer that also covers `rows`. It has counts of its own, and shares the loaded reward models."""
+        models = {reward.model: function for reward, function in zip(self.rewards, self._functions, strict=True)}
+        return Scorer(self.rewards, [*self._rows, *rows], self._root, self._timeout, models.__getitem__, self._world)
 
     def self_test(self, tokens: Callable[[str], list[int]]) -> None:
-        for reward, judge in zip(self.rewards, self._judges, strict=True):
-            if isinstance(judge, FunctionReward) and self._world.is_main_process:
-                judge.self_test([row for row in self._rows if applies(reward, row)], tokens, self.extras)
+        """Check that each reward function scores the rows' solutions above junk. `tokens` tokenises a text."""
+        for reward, function in zip(self.rewards, self._functions, strict=True):
+            if isinstance(function, FunctionReward) and self._world.is_main_process:
+                function.self_test([row for row in self._rows if applies(reward, row)], tokens, self.extras)
         self._logged.clear()
 
     def __call__(self, rollouts: Sequence[Rollout]) -> list[Score]:
+        """Return each rollout's score. Every rank makes this call with the same rollouts."""
         parts: list[dict[str, float | None]] = [{} for _ in rollouts]
-        for reward, judge in zip(self.rewards, self._judges, strict=True):
-            chosen = [index for index, rollout in enumerate(rollouts) if applies(reward, rollout.row)]
-            if chosen:
-                score_all = partial(judge, [rollouts[index] for index in chosen], self.extras)
-                # A function may compare the answers or have effects, so it gets them all, once, on any hardware.
+        for reward, function in zip(self.rewards, self._functions, strict=True):
+            indices = [index for index, rollout in enumerate(rollouts) if applies(reward, rollout.row)]
+            if indices:
+                score_all = partial(function, [rollouts[index] for index in indices], self.extras)
+                # A model divides the work among the ranks itself. A function may compare the completions or have
+                # side effects, so only the main process calls it, once, with all of them.
                 scores = score_all() if reward.model else self._world.broadcast(score_all)
-                for index, score in zip(chosen, scores, strict=True):
+                for index, score in zip(indices, scores, strict=True):
                     parts[index][reward.metric] = score
                 self._unscored[f"{reward.metric} gave no score"] += scores.count(None)
         self._unscored["no reward applies to their row"] += parts.count({})
@@ -89,14 +104,16 @@ class Scorer:
 
     @property
     def timeouts(self) -> int:
-        return sum(judge.timeouts for judge in self._judges)
+        """How many completions have scored 0 because a verifier ran out of time."""
+        return sum(function.timeouts for function in self._functions)
 
     def report(self, reporter: Reporter) -> dict[str, float]:
-        """Say what went unscored or timed out, and give the counts with what the rewards logged."""
-        for reason, count in (+self._unscored).items():
-            reporter.note(f"{count} answers are unscored, since {reason}.")
+        """Note what went unscored or timed out. Return those counts, and the means of what the rewards logged."""
+        for reason, count in self._unscored.items():
+            if count:
+                reporter.note(f"{count} completions are unscored, since {reason}.")
         if timeouts := self.timeouts:
-            reporter.note(f"{timeouts} answers scored 0, since a verifier reached its time limit on them.")
+            reporter.note(f"{timeouts} completions scored 0, since a verifier reached its time limit on them.")
         logged = {name: fmean(values) for name, values in self._logged.items()}
         return {**logged, "unscored": self._unscored.total(), "verifier_timeouts": timeouts}
 
@@ -107,8 +124,9 @@ class Scorer:
 
 
 def applies(reward: Reward, row: Record) -> bool:
-    # As text, since every cell of a CSV file is text.
-    return all(
-        str(row.get(column)) in map(str, wanted if isinstance(wanted, list) else [wanted])
-        for column, wanted in reward.when.items()
-    )
+    """Return whether the row meets the reward's `when`. Values are compared as text, since CSV cells are text."""
+    for column, wanted in reward.when.items():
+        allowed = wanted if isinstance(wanted, list) else [wanted]
+        if str(row.get(column)) not in map(str, allowed):
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""Rewards, judges and benchmarks, as a recipe says them."""
+"""The recipe's settings for rewards, judges and benchmarks."""
 
 import inspect
 import re
@@ -14,26 +14,52 @@ from burnish.errors import suggest
 from burnish.sampling.generation import Generation
 from burnish.scoring.builtin import BUILTINS
 
+# The value of `Judge.against` that compares with the rows' own solutions.
 SOLUTION = "solution"
 
 
 def named_rewards() -> dict[str, Callable[..., Any]]:
+    """Return the rewards that a recipe can give by name: the built-ins and those of plugins."""
     return plugins.with_built_in("reward", BUILTINS)
 
 
 class Reward(Shorthand):
+    """One reward: a function or a reward model. A bare string is its `name`."""
+
     bare_field: ClassVar[str] = "name"
 
-    name: str | None = None  # a built-in's, a plugin's, or file.py:function
-    model: str | None = Field(None, min_length=1)
-    args: dict[str, JsonValue] = Field(default_factory=dict)
-    weight: float = 1.0
-    when: dict[str, JsonValue] = Field(default_factory=dict)
-    label: str | None = Field(None, min_length=1)
-    self_test: bool = True
+    name: str | None = Field(
+        default=None,
+        description="The reward function: the name of a built-in or of a plugin's, or `file.py:function`. Give either "
+        "this or `model`.",
+    )
+    model: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A reward model: a stage, a folder or a Hub id. Give either this or `name`.",
+    )
+    args: dict[str, JsonValue] = Field(
+        default_factory=dict, description="Further keyword arguments for the function. A reward model takes none."
+    )
+    weight: float = Field(default=1.0, description="The factor of this reward's score in the total.")
+    when: dict[str, JsonValue] = Field(
+        default_factory=dict,
+        description="Apply the reward only to rows that match every `{column: value}` or `{column: [values]}` here, "
+        "compared as text. By default it applies to every row.",
+    )
+    label: str | None = Field(
+        default=None,
+        min_length=1,
+        description="The reward's name in metrics. None uses the name of the function or the model.",
+    )
+    self_test: bool = Field(
+        default=True,
+        description="Whether to check at the start that a function which reads `solution` scores the rows' own "
+        "solutions above junk. Turn it off if a good completion must look unlike its solution.",
+    )
 
     @model_validator(mode="after")
-    def _one_origin(self) -> Self:
+    def _consistent(self) -> Self:
         if (self.name is None) == (self.model is None):
             raise ValueError("give one of `name` and `model`")
         if self.model is not None and self.args:
@@ -41,47 +67,85 @@ class Reward(Shorthand):
         if self.name is not None and self.file is None and self.name not in named_rewards():
             hint = suggest(self.name, named_rewards())
             raise ValueError(f"{self.name} is neither a built-in reward nor file.py:function.{hint}")
-        for one in inspect.signature(BUILTINS[self.name]).parameters.values() if self.name in BUILTINS else ():
-            if one.kind is one.KEYWORD_ONLY and one.default is one.empty and one.name not in self.args:
-                raise ValueError(f"{self.name} needs `args.{one.name}`")
+        if self.name in BUILTINS:
+            for name, parameter in inspect.signature(BUILTINS[self.name]).parameters.items():
+                is_required = parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty
+                if is_required and name not in self.args:
+                    raise ValueError(f"{self.name} needs `args.{name}`")
         return self
 
     @property
     def file(self) -> str | None:
+        """The Python file in a `file.py:function` name, or None for any other reward."""
         file = (self.name or "").rpartition(":")[0]
         return file if file.endswith(".py") else None
 
     @property
     def file_read(self) -> str | None:
-        """The user's file on which its scores depend."""
+        """The user's file on which the scores depend: the reward's code, or the schema of `json_schema`."""
         schema = self.args.get("schema") if self.name == "json_schema" else None
         return schema if isinstance(schema, str) else self.file
 
     @property
     def function(self) -> str:
+        """The function's name without its file. It is empty for a reward model."""
         return (self.name or "").rpartition(":")[2]
 
     @property
     def metric(self) -> str:
-        """What its scores are called."""
+        """The name under which the scores are reported."""
         return self.label or self.function or PurePath(str(self.model)).name
 
 
 class Judge(Shorthand):
+    """A model or an endpoint that decides which of two completions is the better. A bare string is its `model`."""
+
     bare_field: ClassVar[str] = "model"
 
-    model: str | None = Field(None, min_length=1)  # a reward model or a language model
-    generation: Generation = Generation()
-    endpoint: str | None = Field(None, pattern=r"^https?://")  # what stands before /chat/completions
-    name: str | None = None  # of the model there
-    key_variable: str | None = None  # the environment variable that holds its key
-    args: dict[str, JsonValue] = Field(default_factory=dict)  # further fields of each request
-    against: str = Field("base", min_length=1)  # a model, or the rows' `solution`
-    criteria: str = "Prefer the one that is more correct, more helpful and closer to what was asked."
-    retries: NonNegativeInt = 2  # after an unreadable verdict
+    model: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A reward model or a language model to run locally: a stage, a folder or a Hub id. Give either "
+        "this or `endpoint`.",
+    )
+    generation: Generation = Field(
+        default=Generation(), description="How a local language model decodes its replies. For an endpoint, use `args`."
+    )
+    endpoint: str | None = Field(
+        default=None,
+        pattern=r"^https?://",
+        description="The base URL of an OpenAI-compatible server, without `/chat/completions`. Give either this or "
+        "`model`.",
+    )
+    name: str | None = Field(
+        default=None,
+        description="The name of the endpoint's model, which an endpoint requires. Verdicts are cached by it, so name "
+        "a fixed version.",
+    )
+    key_variable: str | None = Field(
+        default=None, description="The environment variable that holds the endpoint's API key. None sends no key."
+    )
+    args: dict[str, JsonValue] = Field(
+        default_factory=dict, description="Further fields for each request to the endpoint, such as `temperature`."
+    )
+    against: str = Field(
+        default="base",
+        min_length=1,
+        description="What an evaluated model is compared with: another model, or `solution` for the rows' own "
+        "solutions.",
+    )
+    criteria: str = Field(
+        default="Prefer the one that is more correct, more helpful and closer to what was asked.",
+        description="A sentence that tells a language model what makes a completion better.",
+    )
+    retries: NonNegativeInt = Field(
+        default=2,
+        description="How many more times to ask after a reply without a readable verdict. Network errors are retried "
+        "separately.",
+    )
 
     @model_validator(mode="after")
-    def _one_origin(self) -> Self:
+    def _consistent(self) -> Self:
         if (self.model is None) == (self.endpoint is None):
             raise ValueError("give one of `model` and `endpoint`")
         if self.endpoint and (not self.name or self.generation != Generation()):
@@ -92,29 +156,62 @@ class Judge(Shorthand):
 
 
 class Benchmark(Shorthand):
+    """One task of lm-evaluation-harness. A bare string is its `task`."""
+
     bare_field: ClassVar[str] = "task"
 
-    task: str = Field(min_length=1)  # one of the harness's, or a task's YAML file
-    shots: NonNegativeInt | None = None
-    limit: PositiveInt | None = None
-    chat: bool = False  # whether its prompts go through the chat template
-    metric: str | None = None  # by default, the task's first
-    allow_code_execution: bool = False  # consent to a task that runs the model's code, without a sandbox
-    label: str | None = Field(None, min_length=1)
+    task: str = Field(
+        min_length=1, description="The name of a task of lm-evaluation-harness, or the path of a task's YAML file."
+    )
+    shots: NonNegativeInt | None = Field(
+        default=None, description="How many few-shot examples go into each prompt. None uses the task's own number."
+    )
+    limit: PositiveInt | None = Field(
+        default=None, description="The most rows to evaluate. None evaluates all of them."
+    )
+    chat: bool = Field(default=False, description="Whether the prompts go through the model's chat template.")
+    metric: str | None = Field(
+        default=None,
+        description="Which of the task's metrics to report, with its filter if it has one, as in "
+        "`exact_match,strict-match`. None uses the task's first.",
+    )
+    allow_code_execution: bool = Field(
+        default=False,
+        description="Whether to allow a task that runs code written by the model. That code runs on the stage's "
+        "machine, without a sandbox.",
+    )
+    label: str | None = Field(
+        default=None,
+        min_length=1,
+        description="The benchmark's name in metrics and in a gate's rules. None uses the task's name.",
+    )
 
     @property
     def is_file(self) -> bool:
+        """Whether `task` is a YAML file, and not the name of one of the harness's tasks."""
         return self.task.endswith((".yaml", ".yml"))
 
     @property
     def name(self) -> str:
+        """The name under which the score is reported."""
         return self.label or (PurePath(self.task).stem if self.is_file else self.task)
 
     def files(self) -> list[str]:
-        """A task's file, and the files that it names: data from the workspace, includes and code from beside it."""
-        if not self.is_file or not (file := Path(self.task)).is_file():
-            return [self.task] * self.is_file
-        text = file.read_text(encoding="utf-8", errors="replace")
-        named = re.findall(r"[\w./-]+\.\w+", text) + [f"{name}.py" for name in re.findall(r"!function +(\w+)\.", text)]
-        paths = (path for name in named if len(name) < 200 for path in (Path(name), file.parent / name))
-        return list(dict.fromkeys([self.task, *(path.as_posix() for path in paths if path.is_file())]))
+        """Return the task's YAML file and the existing files that it mentions, or nothing for a task of the harness.
+
+        Data is looked for from the workspace, and includes and code from the task's own folder.
+        """
+        if not self.is_file:
+            return []
+        task_file = Path(self.task)
+        if not task_file.is_file():
+            return [self.task]
+        text = task_file.read_text(encoding="utf-8", errors="replace")
+        names = re.findall(r"[\w./-]+\.\w+", text)
+        names += [f"{module}.py" for module in re.findall(r"!function +(\w+)\.", text)]
+        files = [self.task]
+        for name in names:
+            # The system refuses even to look for a very long name.
+            if len(name) < 200:
+                files += [path.as_posix() for path in (Path(name), task_file.parent / name) if path.is_file()]
+        return list(dict.fromkeys(files))

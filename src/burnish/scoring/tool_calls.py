@@ -1,4 +1,4 @@
-"""Find the tool calls in an answer, in the forms that chat templates write them."""
+"""Find the tool calls in a completion, in the forms in which chat templates write them."""
 
 import json
 import re
@@ -13,29 +13,36 @@ _PARAMETER = re.compile(r"<parameter=([^>]+)>(.*?)</parameter>", re.DOTALL)
 
 
 def calls_in(text: str) -> list[Call]:
-    """JSON objects with `name` and `arguments` (or `parameters`), and `<function=NAME>` tags. Thinking is skipped."""
+    """Return the tool calls in `text`, ignoring any in its reasoning.
+
+    A call is a `<function=NAME>` tag or, if there is no such tag, a JSON object with `name` and `arguments` (or
+    `parameters`).
+    """
     text = text.rpartition("</think>")[2]
     tagged = [(name, _tagged_arguments(body)) for name, body in _TAGGED.findall(text)]
     return tagged or list(_json_calls(text))
 
 
 def _json_calls(text: str) -> Iterator[Call]:
-    start, decoder = 0, json.JSONDecoder()
+    """Yield each JSON object in `text` that is a call, also one that is nested in another object."""
+    decoder = json.JSONDecoder()
+    start = 0
     while (start := text.find("{", start)) >= 0:
         with suppress(ValueError, RecursionError):
-            found, end = decoder.raw_decode(text, start)
-            if isinstance(found.get("name"), str) and found.keys() & {"arguments", "parameters"}:
-                arguments = found.get("arguments", found.get("parameters"))
-                yield found["name"], _value(arguments) if isinstance(arguments, str) else arguments
+            candidate, end = decoder.raw_decode(text, start)
+            if isinstance(candidate.get("name"), str) and candidate.keys() & {"arguments", "parameters"}:
+                arguments = candidate.get("arguments", candidate.get("parameters"))
+                yield candidate["name"], _json_or_text(arguments) if isinstance(arguments, str) else arguments
                 start = end - 1
         start += 1
 
 
 def _tagged_arguments(body: str) -> Any:
-    return {name: _value(text) for name, text in _PARAMETER.findall(body)} or _value(body.strip() or "{}")
+    return {name: _json_or_text(text) for name, text in _PARAMETER.findall(body)} or _json_or_text(body.strip() or "{}")
 
 
-def _value(text: str) -> Any:
+def _json_or_text(text: str) -> Any:
+    """Return `text` parsed as JSON, or as plain text if it is not JSON."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

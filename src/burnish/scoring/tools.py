@@ -1,4 +1,4 @@
-"""The user's tools and environment, as a model calls them in the course of an answer."""
+"""Run the user's tools and environment when a model calls them during a rollout."""
 
 import asyncio
 import inspect
@@ -23,45 +23,48 @@ class ToolError(Exception):
 
 
 class Toolbox:
+    """The tools that a model may call: the recipe's functions, and the public methods of its environment class."""
+
     def __init__(self, root: Path, tools: Sequence[str], environment: str | None, timeout: float) -> None:
-        self.timeout, self.functions = timeout, {}
+        self.timeout = timeout
+        self.functions = {}
         for index, reference in enumerate(tools):
             with under("tools", index):
                 self.functions[reference.rpartition(":")[2]] = load_callable(root, reference)
         with under("environment"):
             self.environment = load_callable(root, environment) if environment else None
         members = inspect.getmembers(self.environment, inspect.isfunction) if self.environment else []
-        self.methods = {name: one for name, one in members if name != "reset" and not name.startswith("_")}
+        self.methods = {name: method for name, method in members if name != "reset" and not name.startswith("_")}
         self.schemas = [_schema(name, function) for name, function in (self.functions | self.methods).items()]
 
     def open(self, row: Record) -> tuple[Any, str | None]:
-        """A fresh environment for one answer, and what its `reset` adds to the prompt."""
+        """Return a new environment for one rollout, and the text that its `reset` adds to the prompt."""
         if self.environment is None:
             return None, None
-        made = self._guarded(row, "__init__", self.environment)
-        if not hasattr(made, "reset"):
-            return made, None
-        return made, self._guarded(row, "reset", lambda: made.reset(prompt=row["prompt"], **extra_columns(row)))
+        instance = self._guarded(row, "__init__", self.environment)
+        if not hasattr(instance, "reset"):
+            return instance, None
+        return instance, self._guarded(row, "reset", lambda: instance.reset(prompt=row["prompt"], **extra_columns(row)))
 
     def call(self, row: Record, environment: Any, name: str, arguments: Any) -> tuple[str, bool]:
-        """What the model is told, and whether its call failed."""
-        known = self.functions | {one: getattr(environment, one) for one in self.methods}
-        if name not in known:
-            return f"Error: there is no tool {name}.{suggest(name, known)}", True
+        """Call a tool. Return the text that the model is given, and whether the call failed."""
+        tools = self.functions | {method: getattr(environment, method) for method in self.methods}
+        if name not in tools:
+            return f"Error: there is no tool {name}.{suggest(name, tools)}", True
         try:
-            arguments = _converted(known[name], arguments)
+            arguments = _converted(tools[name], arguments)
         except TypeError as error:
             return f"Error: the arguments do not suit {name}: {error}", True
 
-        def called() -> tuple[str, bool]:
+        def run_tool() -> tuple[str, bool]:
             try:
-                result = known[name](**arguments)
+                result = tools[name](**arguments)
                 result = asyncio.run(result) if inspect.iscoroutine(result) else result
             except (ToolError, AnswerTimeout) as error:
                 return f"Error: {error}", True
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False), False
 
-        return self._guarded(row, f"{name}({arguments!r:.120})", called)
+        return self._guarded(row, f"{name}({arguments!r:.120})", run_tool)
 
     def _guarded(self, row: Record, what: str, function: Callable[[], Any]) -> Any:
         try:
@@ -74,31 +77,35 @@ class Toolbox:
 
 
 def result_tokens(encoder: "Encoder", results: list[Message]) -> list[int]:
-    """What the chat template writes from a call's stop token up to the next answer.
+    """Return the tokens that the chat template writes from a tool call's stop token up to the next completion.
 
-    The model's own tokens stay as sampled: rendered again, they would not be those that it chose.
+    They are cut out of a made-up conversation. Rendering the real one again could change the tokens that the model
+    sampled.
     """
     from burnish.data.tokenization.encoder import Unencodable
 
     question = [{"role": "user", "content": "?"}]
-    calls = [{"type": "function", "function": {"name": one["name"], "arguments": {}}} for one in results]
+    calls = [{"type": "function", "function": {"name": result["name"], "arguments": {}}} for result in results]
     call = [{"role": "assistant", "content": "", "tool_calls": calls}]
     try:
         prompt_ids, call_ids = encoder.completion({"prompt": question}, call)
         whole = encoder.prompt({"prompt": question + call + results})
-        # Some write a call differently once its result follows, so count the stop tokens.
-        stops = [index for index, token in enumerate(whole) if token == call_ids[-1]]
-        if len(stops) < (count := (prompt_ids + call_ids).count(call_ids[-1])):
+        # Some templates write a call differently once its result follows, so find its end by counting stop tokens.
+        stop_id = call_ids[-1]
+        stops_until_result = (prompt_ids + call_ids).count(stop_id)
+        stop_indices = [index for index, token in enumerate(whole) if token == stop_id]
+        if len(stop_indices) < stops_until_result:
             raise Unencodable("it leaves out a call's stop token once its result follows")
     except Unencodable as error:
         raise UserError(f"The chat template cannot give the model a tool's result: {error}.") from error
-    return whole[stops[count - 1] + 1 :]
+    return whole[stop_indices[stops_until_result - 1] + 1 :]
 
 
 def _converted(function: Callable[..., Any], arguments: Any) -> dict[str, Any]:
-    """To the types of its hints, or a `TypeError`."""
+    """Convert the arguments to the types of the function's hints, or raise `TypeError`."""
     inspect.signature(function).bind(**arguments)
-    hints, converted = get_type_hints(function), {}
+    hints = get_type_hints(function)
+    converted = {}
     for name, value in arguments.items():
         try:
             converted[name] = TypeAdapter(hints.get(name, Any)).validate_python(value)
