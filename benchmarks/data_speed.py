@@ -37,12 +37,15 @@ Run = Callable[[], Callable[[], dict[str, int]]]
 
 
 class Silent:
+    """A reporter that says nothing."""
+
     def note(self, message: str) -> None: ...
 
     def progress(self, done: int, total: int, detail: str = "") -> None: ...
 
 
 def burnish_run(file: Path, scratch: Path, model: str, max_length: int) -> Run:
+    """Return a run that prepares, encodes and packs `file` with burnish."""
     import pandas  # noqa: F401  (Arrow would import it on first use, with the clock running)
 
     from burnish.data.prepare.prepare import prepare
@@ -54,8 +57,8 @@ def burnish_run(file: Path, scratch: Path, model: str, max_length: int) -> Run:
     encoder = Encoder.load(model, ChatFormat())
 
     def run():
-        curation = PrepareSettings(sources=[file.name], validation=0, test=0)
-        prepare(curation, lambda source: (file.parent, None), scratch, 0, encoder, Silent())
+        settings = PrepareSettings(sources=[file.name], validation=0, test=0)
+        prepare(settings, lambda source: (file.parent, None), scratch, 0, encoder, Silent())
         options = {"token_format": "demonstrations", "max_length": max_length, "packing": "bfd"}
         encoded = encode_split(scratch / "data", "train", encoder, cache=scratch / "cache", **options)
         return lambda: {"packed_rows": encoded.rows, "tokens": encoded.tokens}
@@ -64,6 +67,7 @@ def burnish_run(file: Path, scratch: Path, model: str, max_length: int) -> Run:
 
 
 def trl_run(file: Path, scratch: Path, model: str, max_length: int, *, masks: bool) -> Run:
+    """Return a run that tokenises and packs `file` with TRL. With `masks` it also finds the assistant's tokens."""
     from datasets import load_dataset
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
     from trl import SFTConfig, SFTTrainer
@@ -100,21 +104,26 @@ RUNS = {
 
 
 def cpu_seconds() -> float:
+    """Return the CPU time of this process and of its finished children."""
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
 def time_run(name: str, file: Path, model: str, max_length: int) -> dict[str, float]:
+    """Do one of `RUNS` in this process, and return its times and counts."""
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         run = RUNS[name](file, Path(scratch), model, max_length)
-        wall, cpu = time.perf_counter(), cpu_seconds()
+        wall_start, cpu_start = time.perf_counter(), cpu_seconds()
         count = run()
-        wall, cpu = time.perf_counter() - wall, cpu_seconds() - cpu
+        wall, cpu = time.perf_counter() - wall_start, cpu_seconds() - cpu_start
         return {"seconds": round(wall, 2), "cpu_seconds": round(cpu, 2), **count()}
 
 
 def tree_memory(process: psutil.Process) -> int:
-    """A page that forked workers share counts once where the system can tell (PSS), and else for each."""
+    """Return the bytes that a process and its children hold.
+
+    A page that forked workers share counts once on Linux (PSS), and elsewhere once for each worker.
+    """
     total = 0
     with suppress(psutil.Error):
         for member in (process, *process.children(recursive=True)):
@@ -124,6 +133,7 @@ def tree_memory(process: psutil.Process) -> int:
 
 
 def measure(name: str, file: Path, arguments: argparse.Namespace) -> dict[str, float]:
+    """Do one of `RUNS` in a fresh process, and return its times, counts and peak memory."""
     command = [sys.executable, __file__, "--child", name, "--data", str(file)]
     command += ["--model", arguments.model, "--max-length", str(arguments.max_length)]
     quiet = {
@@ -131,7 +141,8 @@ def measure(name: str, file: Path, arguments: argparse.Namespace) -> dict[str, f
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         "HF_HUB_OFFLINE": "1",
     }
-    child, peak = psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | quiet), 0
+    child = psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | quiet)
+    peak = 0
     while child.poll() is None:
         peak = max(peak, tree_memory(child))
         time.sleep(0.25)
@@ -141,6 +152,7 @@ def measure(name: str, file: Path, arguments: argparse.Namespace) -> dict[str, f
 
 
 def write_rows(data: Path, count: int, folder: Path) -> Path:
+    """Write `count` distinct conversations to a JSONL file in `folder`, and return its path."""
     from burnish.data.readers.read import read_source
     from burnish.data.sources import Source
 
@@ -155,6 +167,7 @@ def write_rows(data: Path, count: int, folder: Path) -> Path:
 
 
 def compare(arguments: argparse.Namespace) -> dict[str, object]:
+    """Time burnish against TRL, and then burnish alone on the large file."""
     from transformers import AutoTokenizer
 
     # Fetched here, so that the runs can stay offline.
@@ -185,6 +198,7 @@ def compare(arguments: argparse.Namespace) -> dict[str, object]:
 
 
 def main() -> None:
+    """Parse the command line, and print the results as JSON."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help=f"holds {' and '.join(SEED_FILES)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,1 +1,1 @@
-"""From users' files to records, and from records to tokens."""
+"""Read users' files into records, prepare datasets from them, and tokenise those."""

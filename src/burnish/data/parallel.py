@@ -1,4 +1,8 @@
-"""Apply a function to a stream on every core, in order, with little of the stream in memory at a time."""
+"""Apply a function to a stream on every core, in order, with little of the stream in memory at a time.
+
+The pool is the standard library's. `Executor.map` and joblib do not suit: both read the stream ahead without
+limit, and joblib's workers would each import Transformers again.
+"""
 
 import multiprocessing
 import os
@@ -13,14 +17,17 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Up to this many items are done sooner than workers start.
+# Up to this many items are quicker to do in this process than to start workers for.
 ITEMS_WITHOUT_WORKERS = 8
 
 _worker_function: Callable[[Any], Any]
 
 
 def map_on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
-    """`function` reaches each worker once, so it may carry large state."""
+    """Yield `function(item)` for each item, in order, computed in worker processes unless there are few items.
+
+    `function` is sent to each worker only once, so it may carry large state such as a tokenizer.
+    """
     items = iter(items)
     first = list(islice(items, ITEMS_WITHOUT_WORKERS + 1))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -29,7 +36,7 @@ def map_on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) 
         return
     # A forked worker shares the parent's imports; a spawned one spends seconds and 100s of MB on its own.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    with ProcessPoolExecutor(cores, context, _start_worker, (function,)) as pool:
+    with ProcessPoolExecutor(cores, context, initializer=_start_worker, initargs=(function,)) as pool:
         pending: deque[Future[Result]] = deque()
         for item in chain(first, items):
             pending.append(pool.submit(_apply, item))
@@ -48,7 +55,7 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
 
 
 def _end_with_parent() -> None:
-    """A worker whose parent was killed would wait for work forever, holding its parent's locks."""
+    """Exit when the parent dies. A worker whose parent was killed would otherwise wait for work forever."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

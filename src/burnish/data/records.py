@@ -1,4 +1,4 @@
-"""What a row looks like once it is read, and how one shape of row stands in for another.
+"""Records: what a row looks like once it is read, and how one shape of record converts to another.
 
 A record uses TRL's conversational names. Any other key is a column of the user's, kept as it came.
 """
@@ -14,10 +14,13 @@ from burnish.errors import UserError
 
 Record = dict[str, Any]
 Message = dict[str, Any]
+# What a training method reads. `convert_record` turns other shapes into it.
 DatasetType = Literal["demonstrations", "pairs", "prompts", "steps", "unpaired"]
 
 
 class Shape(StrEnum):
+    """Which fields a record has. `FIELDS` lists them for each shape."""
+
     demonstration = "demonstration"
     pair = "pair"
     unpaired = "unpaired"
@@ -35,6 +38,7 @@ FIELDS: dict[Shape, tuple[str, ...]] = {
     Shape.text: ("text",),
 }
 
+# These words also appear in rejected.jsonl.
 DESCRIPTIONS: dict[Shape, str] = {
     Shape.demonstration: "demonstrations",
     Shape.pair: "preference pairs",
@@ -44,7 +48,7 @@ DESCRIPTIONS: dict[Shape, str] = {
     Shape.text: "raw text",
 }
 
-_SERVED_BY: dict[DatasetType, tuple[Shape, ...]] = {
+_CONVERTIBLE_SHAPES: dict[DatasetType, tuple[Shape, ...]] = {
     "demonstrations": (Shape.demonstration, Shape.pair, Shape.text),
     "pairs": (Shape.pair,),
     "prompts": (Shape.prompt, Shape.demonstration, Shape.pair),
@@ -54,7 +58,8 @@ _SERVED_BY: dict[DatasetType, tuple[Shape, ...]] = {
 
 
 def shape_of(record: Record) -> Shape:
-    # `text`, `label` and `labels` decide nothing before the others, since users have columns of those names.
+    """Return a record's shape, judged by its keys."""
+    # Users have columns called `text`, `label` and `labels`, so `text` is tried last and the others not at all.
     if "messages" in record:
         return Shape.demonstration
     if "chosen" in record:
@@ -71,76 +76,78 @@ def shape_of(record: Record) -> Shape:
 
 
 def extra_columns(record: Record) -> dict[str, Any]:
-    """The user's own columns, which reward functions receive."""
+    """Return the user's own columns, which reward functions receive."""
     fields = FIELDS[shape_of(record)]
     return {name: value for name, value in record.items() if name not in fields and name != "tools"}
 
 
 def can_convert(shape: Shape, dataset_type: DatasetType) -> bool:
-    return shape in _SERVED_BY[dataset_type]
+    """Return whether records of this shape can be converted to `dataset_type`."""
+    return shape in _CONVERTIBLE_SHAPES[dataset_type]
 
 
 def convert_record(record: Record, dataset_type: DatasetType) -> list[Record]:
-    """The records that this one becomes for a method that reads `view`."""
+    """Convert a record for a method that trains on `dataset_type`.
+
+    The result is one record, except that a pair becomes two unpaired ones.
+    """
     shape = shape_of(record)
     if not can_convert(shape, dataset_type):
-        wanted = " or ".join(DESCRIPTIONS[other] for other in _SERVED_BY[dataset_type])
+        wanted = " or ".join(DESCRIPTIONS[other] for other in _CONVERTIBLE_SHAPES[dataset_type])
         raise UserError(
             f"The data holds {DESCRIPTIONS[shape]}, which cannot serve as {dataset_type}. Give this stage {wanted}."
         )
-    rest = {name: value for name, value in record.items() if name not in FIELDS[shape]}
+    other_columns = {name: value for name, value in record.items() if name not in FIELDS[shape]}
     if dataset_type == "prompts" and shape is not Shape.prompt:
-        answer = _last_answer(record)
-        # The calls of a turn that also has text would otherwise be lost.
-        calls = (
-            {"solution_calls": answer_text({**answer, "content": ""})}
-            if answer["content"] and answer.get("tool_calls")
-            else {}
-        )
-        return [{"prompt": prompt_of(record), "solution": answer_text(answer), **calls, **rest}]
+        completion = _last_completion(record)
+        converted = {"prompt": prompt_of(record), "solution": answer_text(completion)}
+        # `solution` holds only the text of a turn that has both text and tool calls.
+        if completion["content"] and completion.get("tool_calls"):
+            converted["solution_calls"] = answer_text({**completion, "content": ""})
+        return [converted | other_columns]
     if dataset_type == "demonstrations" and shape is Shape.pair:
-        return [{"messages": as_context(record["prompt"]) + record["chosen"], **rest}]
+        return [{"messages": as_context(record["prompt"]) + record["chosen"], **other_columns}]
     if dataset_type == "unpaired" and shape is Shape.pair:
         return [
-            {**rest, "prompt": record["prompt"], "completion": record[side], "label": side == "chosen"}
+            {**other_columns, "prompt": record["prompt"], "completion": record[side], "label": side == "chosen"}
             for side in ("chosen", "rejected")
         ]
     return [record]
 
 
 def as_context(messages: list[Message]) -> list[Message]:
-    """The same turns, with the assistant's marked as not to be learned."""
+    """Return the same turns with `weight: 0` on the assistant's, so that they are not trained on."""
     return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
 
 
 def is_answer(message: Message) -> bool:
-    """Whether this is an assistant's turn to learn from."""
+    """Return whether this is an assistant's turn to train on."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def answer_text(message: Message) -> str:
-    """What a turn says. For a turn that only calls tools, the calls as JSON."""
+    """Return a turn's text. For a turn that only calls tools, return the calls as JSON."""
     if message["content"] or not message.get("tool_calls"):
         return message["content"]
     return orjson.dumps([call["function"] for call in message["tool_calls"]]).decode()
 
 
 def prompt_of(record: Record) -> list[Message]:
-    """The turns before the last answer. Raw text counts as one turn of the user's."""
+    """Return the turns before the last completion. Raw text counts as one turn of the user's."""
     shape = shape_of(record)
     if shape is Shape.demonstration:
-        return record["messages"][: _last_answer_index(record["messages"])]
+        return record["messages"][: _last_completion_index(record["messages"])]
     if shape is Shape.text:
         return [{"role": "user", "content": record["text"]}]
     return record["prompt"]
 
 
-def _last_answer(record: Record) -> Message:
+def _last_completion(record: Record) -> Message:
     turns = record["messages"] if "messages" in record else record["chosen"]
-    return turns[_last_answer_index(turns)]
+    return turns[_last_completion_index(turns)]
 
 
-def _last_answer_index(messages: list[Message]) -> int:
+def _last_completion_index(messages: list[Message]) -> int:
     for index in range(len(messages) - 1, -1, -1):
         if is_answer(messages[index]):
             return index
@@ -148,23 +155,24 @@ def _last_answer_index(messages: list[Message]) -> int:
 
 
 def normalise(text: str) -> str:
-    """Text without the differences that do not change what it asks: case, spacing and Unicode form."""
+    """Return `text` with its case, spacing and Unicode form made uniform, for comparing prompts."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def questions(record: Record) -> list[str]:
-    """What the user says in the prompt; the prompt's other turns if the user says nothing.
+    """Return the text of each of the user's turns in the prompt. If there is none, return the other turns, joined.
 
-    The system prompt is left out, since a test question under another one is still that question.
+    The system prompt is left out, since a test question under another system prompt is still that question.
     """
     prompt = prompt_of(record)
-    return [turn["content"] for turn in prompt if turn["role"] == "user"] or [
-        " ".join(turn["content"] for turn in prompt)
-    ]
+    user_texts = [turn["content"] for turn in prompt if turn["role"] == "user"]
+    if user_texts:
+        return user_texts
+    return [" ".join(turn["content"] for turn in prompt)]
 
 
 def turn_keys(record: Record) -> list[int]:
-    """The key of the conversation up to each of the user's turns. The last one is the `prompt_key`."""
+    """Return a hash of the prompt up to each of the user's turns. The last one is the `prompt_key`."""
     digest = hashlib.blake2b(digest_size=8)
     keys = []
     for question in questions(record):
@@ -174,5 +182,5 @@ def turn_keys(record: Record) -> list[int]:
 
 
 def prompt_key(record: Record) -> int:
-    """A 63-bit hash of what a record asks, whatever its shape. Stored datasets and splits depend on it."""
+    """Return a 63-bit hash of a record's prompt, whatever its shape. Stored datasets and splits depend on it."""
     return turn_keys(record)[-1]

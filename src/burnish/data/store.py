@@ -1,6 +1,6 @@
-"""A prepared dataset on disk: one Parquet file a split.
+"""Write and read a prepared dataset, which is one Parquet file for each split.
 
-Whatever has no fixed type (tools, tool arguments, the user's columns) is JSON text. As Arrow structs, one
+Whatever has no fixed type (tools, tool arguments, the user's columns) is stored as JSON text. As Arrow structs, one
 tool's arguments would gain every other tool's keys as nulls.
 """
 
@@ -43,7 +43,7 @@ SCHEMA = pa.schema(
 
 
 def write_splits(folder: Path, splits: Mapping[str, Iterable[Record]]) -> None:
-    """Write all three files. A split that is not given is empty."""
+    """Write the train, validation and test files. A split that is not given is written empty."""
     if unknown := set(splits) - set(SPLITS):
         raise ValueError(f"{sorted(unknown)} are not among the splits {SPLITS}")
     for split in SPLITS:
@@ -54,12 +54,13 @@ def write_splits(folder: Path, splits: Mapping[str, Iterable[Record]]) -> None:
 
 
 def split_writer(folder: Path, split: str) -> pq.ParquetWriter:
+    """Open a split's Parquet file for writing."""
     folder.mkdir(parents=True, exist_ok=True)
     return pq.ParquetWriter(folder / f"{split}.parquet", SCHEMA, use_dictionary=False, write_statistics=False)
 
 
 def read_split(folder: Path, split: str, *, limit: int | None = None, skip: int = 0, seed: int = 0) -> Iterator[Record]:
-    """The records of a split, in stored order.
+    """Yield the records of a split, in stored order.
 
     With `limit` or `skip`, rows are ranked by a seeded hash of their prompt, and only the ranks from `skip`
     to `skip + limit` are read: a random sample that changes little when rows are appended.
@@ -77,17 +78,19 @@ def read_split(folder: Path, split: str, *, limit: int | None = None, skip: int 
 
 
 def count_rows(folder: Path, split: str) -> int:
+    """Return how many rows a split has, without reading them."""
     with _open(folder, split) as file:
         return file.metadata.num_rows
 
 
 def shapes_in(folder: Path, split: str) -> set[Shape]:
+    """Return the shapes of a split's records."""
     with _open(folder, split) as file:
         return {Shape(name) for name in file.read(["shape"])["shape"].unique().to_pylist()}
 
 
 def prompt_keys(folder: Path, split: str, *, earlier_turns: bool = False) -> set[int]:
-    """The `prompt_key` of each row. `earlier_turns` adds those of a conversation's earlier turns."""
+    """Return the `prompt_key` of each row. `earlier_turns` adds the keys of a conversation's earlier turns."""
     with _open(folder, split) as file:
         keys = set(file.read(["prompt_key"])["prompt_key"].to_numpy().tolist())
         if earlier_turns:
@@ -96,17 +99,19 @@ def prompt_keys(folder: Path, split: str, *, earlier_turns: bool = False) -> set
 
 
 def is_stored_split(path: Path) -> bool:
-    """Whether burnish wrote this Parquet file."""
+    """Return whether burnish wrote this Parquet file."""
     return _VERSION_KEY in (pq.read_schema(path).metadata or {})
 
 
 def read_stored_file(path: Path) -> Iterator[Record]:
+    """Yield the records of a Parquet file that burnish wrote."""
     with _open_file(path) as file:
         for batch in _batches(file):
             yield from from_batch(batch)
 
 
 def to_batch(records: list[Record]) -> pa.RecordBatch:
+    """Convert records to an Arrow batch of `SCHEMA`."""
     columns: dict[str, list[Any]] = {name: [None] * len(records) for name in SCHEMA.names}
     for row, record in enumerate(records):
         shape = shape_of(record)
@@ -117,11 +122,14 @@ def to_batch(records: list[Record]) -> pa.RecordBatch:
             columns["tools"][row] = _as_json(record.get("tools"))
             columns["extra"][row] = _as_json(extra_columns(record))
         columns["shape"][row] = shape.value
-        *columns["earlier_keys"][row], columns["prompt_key"][row] = turn_keys(record)
+        keys = turn_keys(record)
+        columns["earlier_keys"][row] = keys[:-1]
+        columns["prompt_key"][row] = keys[-1]
     return pa.RecordBatch.from_pydict(columns, schema=SCHEMA)
 
 
 def from_batch(batch: pa.RecordBatch) -> list[Record]:
+    """Convert an Arrow batch of `SCHEMA` back to records."""
     columns = {
         name: column.to_pylist()
         for name, column in zip(batch.schema.names, batch.columns, strict=True)
@@ -142,14 +150,15 @@ def from_batch(batch: pa.RecordBatch) -> list[Record]:
 
 
 def _stored_turn(turn: Message) -> Message:
-    if len(turn) == 2:
+    if len(turn) == 2:  # only `role` and `content`
         return turn
     extra = {name: value for name, value in turn.items() if name not in ("role", "content", "tool_calls")}
     return {**turn, "tool_calls": _as_json(turn.get("tool_calls")), "extra": _as_json(extra)}
 
 
 def _loaded_turn(stored: Message) -> Message:
-    calls, extra = stored.pop("tool_calls"), stored.pop("extra")
+    calls = stored.pop("tool_calls")
+    extra = stored.pop("extra")
     if calls:
         stored["tool_calls"] = orjson.loads(calls)
     if extra:

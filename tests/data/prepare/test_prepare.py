@@ -172,3 +172,8 @@ def test_a_source_with_only_its_header_is_left_out_with_a_warning(workspace, wei
     for sources in (["weekly.csv"], [tickets, {"path": "weekly.csv", "into": "test"}]):
         with pytest.raises(UserError, match=r"weekly\.csv holds no rows\. Add some"):
             workspace.prepare(*sources)
+
+
+def test_the_code_that_prepares_does_not_import_transformers():
+    program = "import sys, burnish.data.prepare.prepare; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

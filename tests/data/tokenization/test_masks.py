@@ -164,7 +164,7 @@ def test_a_dropped_message_is_an_error_at_inference_and_in_scoring_too():
 
 def test_a_template_that_cuts_an_answer_is_refused():
     encoder = tiny_encoder(TURNS.replace("m.content", "m.content.split('</think>')[-1]"))
-    with pytest.raises(Unencodable, match="leaves out part of an answer"):
+    with pytest.raises(Unencodable, match="leaves out part of a completion"):
         encoder.demonstration({"messages": [user("one?"), assistant("<think>pondering</think>first")]})
 
 

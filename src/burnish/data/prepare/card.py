@@ -1,5 +1,6 @@
-"""What preparing did to the rows, as metrics and as a data card."""
+"""Report what preparing did to the rows, as metrics and as a data card."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from burnish.data.prepare.row_index import DropReason
 from burnish.data.store import SPLITS
 from burnish.system.markdown import escape, table
 
+# What the card and the summary call each drop reason.
 DROPS = {
     DropReason.rejected: "bad rows",
     DropReason.filtered: "left out by where",
@@ -28,6 +30,8 @@ _COLUMNS_SHOWN = 20
 
 @dataclass(frozen=True)
 class SourceCounts:
+    """What one source held, how many of its rows were dropped, and how many went to each split."""
+
     name: str
     commit: str | None
     shapes: list[str]
@@ -38,37 +42,44 @@ class SourceCounts:
 
 @dataclass(frozen=True)
 class TokenCounts:
-    """Of the kept rows, or of a sample of them."""
+    """Token statistics of the kept rows, or of a sample of them."""
 
-    # Each row's longest sequence.
+    # The length of each row's longest sequence.
     lengths: NDArray[np.int32]
     tokens: int
     supervised: int
     # Rows that the model's template refuses.
     refused: int
-    # Each example's text, in runs that are or are not trained on.
+    # Each example as a list of (is it trained on, text).
     examples: list[list[tuple[bool, str]]]
 
 
 @dataclass(frozen=True)
 class PrepareReport:
+    """The counts and warnings of one run of `prepare`."""
+
     sources: list[SourceCounts]
+    # For each of the commonest faults, how many rows have it and the first of them.
     rejections: list[tuple[int, str]]
+    # How many rows each protected set of prompts has removed.
     contaminated: dict[str, int]
-    # Of the pairs whose answers differ in length.
+    # Among pairs whose completions differ in length, the share in which the chosen one is longer.
     chosen_longer_share: float | None
     tokens: TokenCounts | None
     warnings: list[str]
 
     @property
     def drop_reasons(self) -> Counter[DropReason]:
+        """The number of rows for each drop reason, over all sources. Kept rows count too."""
         return sum((source.drop_reasons for source in self.sources), Counter())
 
     @property
     def splits(self) -> dict[str, int]:
+        """The number of rows in each split."""
         return {split: sum(source.splits[split] for source in self.sources) for split in SPLITS}
 
     def metrics(self) -> dict[str, float]:
+        """Return the counts as the stage's metrics."""
         values: dict[str, float] = {
             "rows_in": self.drop_reasons.total(),
             "rows_kept": self.drop_reasons[DropReason.kept],
@@ -84,16 +95,16 @@ class PrepareReport:
         return values
 
     def summary(self) -> str:
+        """Return one sentence that says how many rows were kept, and why the others were dropped."""
+        counts = self.drop_reasons
         kept = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
-        dropped = ", ".join(
-            f"{self.drop_reasons[drop_reason]:,} {why}"
-            for drop_reason, why in DROPS.items()
-            if self.drop_reasons[drop_reason]
-        )
-        return f"Of {self.drop_reasons.total():,} rows, kept {kept}" + (f"; dropped {dropped}." if dropped else ".")
+        dropped = ", ".join(f"{counts[reason]:,} {label}" for reason, label in DROPS.items() if counts[reason])
+        sentence = f"Of {counts.total():,} rows, kept {kept}"
+        return f"{sentence}; dropped {dropped}." if dropped else f"{sentence}."
 
     def card(self) -> str:
-        blocks = [*map(escape, self.warnings), "## Sources", self._sources(), "## Steps", self._steps()]
+        """Return the data card, as Markdown."""
+        blocks = [*map(escape, self.warnings), "## Sources", self._source_table(), "## Steps", self._drop_table()]
         if self.rejections:
             blocks += ["## Bad rows", "`rejected.jsonl` lists them all."]
             blocks.append(_table(("rows", "first of them"), self.rejections))
@@ -102,14 +113,14 @@ class PrepareReport:
         if self.chosen_longer_share is not None:
             blocks.append("## Pairs")
             blocks.append(
-                f"The longer answer is the chosen one in {self.chosen_longer_share:.1%} of the pairs whose "
-                "answers differ in length. Far from 50%, a model can learn length in place of quality."
+                f"The longer completion is the chosen one in {self.chosen_longer_share:.1%} of the pairs whose "
+                "completions differ in length. Far from 50%, a model can learn length in place of quality."
             )
         if self.tokens is not None:
             blocks += _token_blocks(self.tokens, self.drop_reasons[DropReason.kept])
         return "\n\n".join(blocks) + "\n"
 
-    def _sources(self) -> str:
+    def _source_table(self) -> str:
         rows: list[Sequence[int | str]] = [
             (
                 source.name + (f" at {source.commit}" if source.commit else ""),
@@ -123,12 +134,12 @@ class PrepareReport:
         ]
         return _table(("source", "holds", "other columns", "rows", "dropped", *SPLITS), rows)
 
-    def _steps(self) -> str:
+    def _drop_table(self) -> str:
         left = self.drop_reasons.total()
         rows: list[tuple[str, int | str, int]] = [("read", "", left)]
-        for drop_reason, why in DROPS.items():
+        for drop_reason, label in DROPS.items():
             left -= self.drop_reasons[drop_reason]
-            rows.append((why, self.drop_reasons[drop_reason], left))
+            rows.append((label, self.drop_reasons[drop_reason], left))
         return _table(("step", "dropped", "left"), rows)
 
 
@@ -144,18 +155,19 @@ def _token_blocks(counts: TokenCounts, kept: int) -> list[str]:
     if counts.examples:
         blocks += ["## Examples", "As the base model sees them. Supervised text stands between ⟦ and ⟧."]
     for runs in counts.examples:
-        blocks.append(_fenced("".join(f"⟦{text}⟧" if is_learned else text for is_learned, text in runs)))
+        blocks.append(_fenced("".join(f"⟦{text}⟧" if is_supervised else text for is_supervised, text in runs)))
     return blocks
 
 
 def _histogram(lengths: NDArray[np.int32]) -> str:
+    """Return a table of lengths in buckets that double in size, with a bar for each."""
     powers = np.ceil(np.log2(lengths)).astype(int)
     counts = np.bincount(powers)
-    rows = [
-        (f"{2**power // 2 + 1:,} to {2**power:,}", count, "█" * -(-_BAR_WIDTH * count // counts.max()))
-        for power, count in enumerate(counts.tolist())
-        if power >= powers.min()
-    ]
+    rows = []
+    for power in range(powers.min(), len(counts)):
+        count = int(counts[power])
+        bar = "█" * math.ceil(_BAR_WIDTH * count / counts.max())
+        rows.append((f"{2**power // 2 + 1:,} to {2**power:,}", count, bar))
     return _table(("tokens", "rows", ""), rows)
 
 
@@ -164,5 +176,6 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[int | str]]) -> str:
 
 
 def _fenced(text: str) -> str:
+    """Return `text` as a code block, with a fence longer than any run of backticks in it."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"

@@ -1,4 +1,4 @@
-"""The one pass over the sources: records go to the spool, their facts to the ledger, bad rows aside."""
+"""Read the sources in one pass: records go to the spool, their facts to the row index, bad rows to rejected.jsonl."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -29,12 +29,16 @@ from burnish.errors import UserError
 if TYPE_CHECKING:
     from burnish.data.tokenization.encoder import Encoder
 
+# Returns the folder from which a source is read, and the commit to which a Hub source is pinned.
 Locate = Callable[[Source], tuple[Path, str | None]]
 
+# The row index stores a shape as its position here.
 SHAPES = list(Shape)
 
 
 class _IngestedChunk(NamedTuple):
+    """What a worker makes of one chunk of a source."""
+
     source: int
     batch: pa.RecordBatch
     facts: NDArray[np.void]
@@ -45,7 +49,7 @@ class _IngestedChunk(NamedTuple):
 
 @dataclass
 class SourceStats:
-    """What is known of a source besides its rows in the ledger."""
+    """What is known of a source besides its rows in the row index."""
 
     dropped: Counter[DropReason] = field(default_factory=Counter)
     other_columns: set[str] = field(default_factory=set)
@@ -54,36 +58,45 @@ class SourceStats:
 def ingest(
     curation: PrepareSettings, locate: Locate, encoder: "Encoder | None", spool: RecordSpool, rejections: Rejections
 ) -> tuple[RowIndex, list[SourceStats]]:
-    tallies = [SourceStats() for _ in curation.sources]
-    facts, earlier_keys, earlier_rows, start = [], [], [], 0
-    taker = _ChunkIngester(curation.split_by, curation.max_length, encoder)
-    with spool.writer() as writer, closing(map_on_all_cores(taker, _chunks(curation, locate))) as results:
-        for taken in results:
-            writer.write_batch(taken.batch)
-            rejections.add(taken.rejected)
-            tallies[taken.source].other_columns |= taken.columns
-            tallies[taken.source].dropped.update(
-                {DropReason.rejected: len(taken.rejected), DropReason.filtered: taken.filtered}
+    """Parse every source into `spool`, on all cores. Return the row index and each source's statistics."""
+    stats = [SourceStats() for _ in curation.sources]
+    facts = []
+    earlier_keys = []
+    earlier_rows = []
+    rows_read = 0
+    ingester = _ChunkIngester(curation.split_by, curation.max_length, encoder)
+    with spool.writer() as writer, closing(map_on_all_cores(ingester, _chunks(curation, locate))) as chunks:
+        for chunk in chunks:
+            writer.write_batch(chunk.batch)
+            rejections.add(chunk.rejected)
+            stats[chunk.source].other_columns |= chunk.columns
+            stats[chunk.source].dropped.update(
+                {DropReason.rejected: len(chunk.rejected), DropReason.filtered: chunk.filtered}
             )
-            facts.append(taken.facts)
+            facts.append(chunk.facts)
             # Copies, since a view would keep the whole batch alive.
-            earlier_keys.append(np.array(taken.batch["earlier_keys"].flatten()))
-            earlier_rows.append(np.array(taken.batch["earlier_keys"].value_parent_indices()) + start)
-            start += len(taken.batch)
-    rejections.check(start + rejections.count, curation.max_rejected)
+            earlier_keys.append(np.array(chunk.batch["earlier_keys"].flatten()))
+            earlier_rows.append(np.array(chunk.batch["earlier_keys"].value_parent_indices()) + rows_read)
+            rows_read += len(chunk.batch)
+    rejections.check(rows_read + rejections.count, curation.max_rejected)
     if not facts:
         raise no_rows_error(curation.sources[0])
     row_index = RowIndex(np.concatenate(facts), np.concatenate(earlier_keys), np.concatenate(earlier_rows))
     for index, source in enumerate(curation.sources):
         if index not in row_index["source"]:
-            if tallies[index].dropped[DropReason.rejected]:
-                raise rejections.error(f"No row of {source.name} can be used. Mend it, or remove the source.")
-            if tallies[index].dropped[DropReason.filtered]:
-                raise UserError(f"No row of {source.name} passes `where: {source.where}`. Check its values.")
-            # Training rows may be yet to come. Without its held-out rows, a model would be judged on others.
-            if source.into not in (None, "train"):
-                raise no_rows_error(source)
-    return row_index, tallies
+            _check_empty_source(source, stats[index], rejections)
+    return row_index, stats
+
+
+def _check_empty_source(source: Source, stats: SourceStats, rejections: Rejections) -> None:
+    """Raise an error for a source that gave no record, unless it is a training source with no rows at all."""
+    if stats.dropped[DropReason.rejected]:
+        raise rejections.error(f"No row of {source.name} can be used. Fix it, or remove the source.")
+    if stats.dropped[DropReason.filtered]:
+        raise UserError(f"No row of {source.name} passes `where: {source.where}`. Check its values.")
+    # Training rows may be yet to come. But without its held-out rows, a model would be judged on the wrong data.
+    if source.into not in (None, "train"):
+        raise no_rows_error(source)
 
 
 def _chunks(curation: PrepareSettings, locate: Locate) -> Iterator[tuple[int, RawChunk]]:
@@ -94,6 +107,8 @@ def _chunks(curation: PrepareSettings, locate: Locate) -> Iterator[tuple[int, Ra
 
 @dataclass(frozen=True)
 class _ChunkIngester:
+    """The work done on each chunk in a worker process: parse its rows and compute their facts."""
+
     split_by: str | None
     max_length: int | None
     encoder: "Encoder | None"
@@ -101,13 +116,15 @@ class _ChunkIngester:
     def __call__(self, item: tuple[int, RawChunk]) -> _IngestedChunk:
         source, chunk = item
         split_by = self.split_by if chunk.into is None else None
-        records, groups, rejected = [], [], []
+        records = []
+        group_keys = []
+        rejected = []
         for row in parse_chunk(chunk):
             try:
                 if row.record is None:
                     raise BadRow(row.rejected)
                 if split_by is not None:
-                    groups.append(_group_key(split_by, row.fields | row.record))
+                    group_keys.append(_group_key(split_by, row.fields | row.record))
                 records.append(row.record)
             except BadRow as error:
                 rejected.append(ParsedRow(row.file, row.number, rejected=str(error)))
@@ -120,14 +137,14 @@ class _ChunkIngester:
         facts["split"] = UNDECIDED if chunk.into is None else SPLITS.index(chunk.into)
         facts["is_benchmark"] = facts["split"] > TRAIN
         facts["prompt_key"] = batch["prompt_key"].to_numpy()
-        facts["split_key"] = facts["prompt_key"] if split_by is None else groups
+        facts["split_key"] = facts["prompt_key"] if split_by is None else group_keys
         facts["content_key"] = list(map(_content_key, records, shapes))
         if Shape.pair in shapes:
-            chosen, rejected_side = np.array(list(map(_side_lengths, records, shapes))).T
-            facts["longer_side"] = np.sign(chosen - rejected_side)
-            facts["is_rejected_side_empty"] = (chosen > 0) & (rejected_side == 0)
+            chosen_lengths, rejected_lengths = np.array(list(map(_side_lengths, records, shapes))).T
+            facts["longer_side"] = np.sign(chosen_lengths - rejected_lengths)
+            facts["is_rejected_side_empty"] = (chosen_lengths > 0) & (rejected_lengths == 0)
         if records and self.encoder is not None and self.max_length is not None:
-            facts[["longest", "tokens", "supervised"]] = [length_of(each, self.encoder) for each in records]
+            facts[["longest", "tokens", "supervised"]] = [length_of(record, self.encoder) for record in records]
             facts["drop_reason"][facts["longest"] > self.max_length] = DropReason.too_long
         filtered = len(chunk.rows) - len(records) - len(rejected)
         columns = {name for record in records for name in extra_columns(record)}
@@ -135,19 +152,27 @@ class _ChunkIngester:
 
 
 def _group_key(name: str, columns: Record) -> int:
+    """Return a hash of the row's value in the `split_by` column."""
     column = find_column(name, columns)
-    if column is None or columns[column] is None or not (group := as_text(columns[column]).strip()):
+    value = None if column is None else columns[column]
+    group = "" if value is None else as_text(value).strip()
+    if not group:
         raise BadRow(f"the row has no `{name}`, which `split_by` names. Fill it in, or correct the name.")
     return stable_hash(group.encode())
 
 
 def _content_key(record: Record, shape: Shape) -> int:
-    """An id or a date does not make a row new. A prompt's columns may: they tell rewards what is right."""
+    """Return the hash by which exact duplicates are found.
+
+    The user's columns are left out, since an id or a date does not make a row new. For a prompt alone they do count,
+    since they tell the rewards what is right.
+    """
     names = record if shape is Shape.prompt else (*FIELDS[shape], "tools", "solution")
     return stable_hash(orjson.dumps({name: record.get(name) for name in names}, option=orjson.OPT_SORT_KEYS))
 
 
 def _side_lengths(record: Record, shape: Shape) -> list[int]:
+    """Return the characters in a pair's chosen and rejected completions, or zeros for any other shape."""
     if shape is not Shape.pair:
         return [0, 0]
     return [sum(len(answer_text(turn)) for turn in record[side]) for side in ("chosen", "rejected")]

@@ -1,4 +1,4 @@
-"""Which split a row belongs to, and how many rows each source gives."""
+"""Assign rows to splits, and decide how many rows each source contributes."""
 
 import numpy as np
 
@@ -9,7 +9,10 @@ from burnish.errors import UserError
 
 
 def assign_splits(row_index: RowIndex, curation: PrepareSettings, seed: int) -> None:
-    """Test takes the lowest draws and validation the highest, so resizing one leaves the other as it is."""
+    """Draw a split for each row that its source has not placed.
+
+    Test takes the lowest draws and validation the highest, so resizing one leaves the other as it is.
+    """
     undecided = row_index["split"] == UNDECIDED
     draws = uniform_by_key(row_index["split_key"][undecided], seed, "split")
     row_index["split"][undecided] = np.select(
@@ -18,15 +21,24 @@ def assign_splits(row_index: RowIndex, curation: PrepareSettings, seed: int) -> 
 
 
 def apply_limits(row_index: RowIndex, curation: PrepareSettings, seed: int) -> None:
+    """Keep a seeded sample of `limit` rows from each source that has a limit."""
     for index, source in enumerate(curation.sources):
         if source.limit is not None:
-            _keep(source.limit, row_index.kept & (row_index["source"] == index), row_index, seed, DropReason.limit)
+            _keep_sample(
+                source.limit, row_index.kept & (row_index["source"] == index), row_index, seed, DropReason.limit
+            )
 
 
 def apply_weights(row_index: RowIndex, curation: PrepareSettings, seed: int) -> None:
-    """The largest train split with these shares that repeats no row."""
-    filled = ((index, source) for index, source in enumerate(curation.sources) if index in row_index["source"])
-    weights = {index: source.weight for index, source in filled if source.weight}
+    """Drop training rows until the sources have the shares that their weights give.
+
+    The result is the largest train split with those shares that repeats no row.
+    """
+    weights = {
+        index: source.weight
+        for index, source in enumerate(curation.sources)
+        if source.weight and index in row_index["source"]
+    }
     training = row_index.kept & (row_index["split"] == TRAIN)
     rows = {index: training & (row_index["source"] == index) for index in weights}
     for index in weights:
@@ -37,9 +49,10 @@ def apply_weights(row_index: RowIndex, curation: PrepareSettings, seed: int) -> 
             )
     scale = min((rows[index].sum() / weight for index, weight in weights.items()), default=0)
     for index, weight in weights.items():
-        _keep(max(1, round(scale * weight)), rows[index], row_index, seed, DropReason.weight)
+        _keep_sample(max(1, round(scale * weight)), rows[index], row_index, seed, DropReason.weight)
 
 
-def _keep(count: int, among: Mask, row_index: RowIndex, seed: int, others: DropReason) -> None:
+def _keep_sample(count: int, among: Mask, row_index: RowIndex, seed: int, drop_reason: DropReason) -> None:
+    """Keep a seeded sample of `count` rows from `among`, and drop the rest."""
     rows = np.flatnonzero(among)
-    row_index.drop(rows[seeded_order(row_index["prompt_key"][rows], seed, "mixture")[count:]], others)
+    row_index.drop(rows[seeded_order(row_index["prompt_key"][rows], seed, "mixture")[count:]], drop_reason)

@@ -1,4 +1,4 @@
-"""Records as hashed runs of words, for finding the text that two rows share."""
+"""Hash the words and n-grams of records, for finding the text that two rows share."""
 
 import re
 import zlib
@@ -15,12 +15,12 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def words_of(text: str) -> NDArray[np.uint64]:
-    """A hash of each word, whatever its case and the punctuation around it."""
+    """Return a hash of each word, ignoring case and punctuation."""
     return np.array([zlib.crc32(word.encode()) for word in _WORD.findall(normalise(text))], np.uint64)
 
 
 def ngrams_of(words: NDArray[np.uint64], size: int) -> NDArray[np.uint64]:
-    """A hash of each run of `size` words."""
+    """Return a hash of each run of `size` words."""
     count = max(len(words) - size + 1, 0)
     hashes = np.zeros(count, np.uint64)
     for offset in range(size):
@@ -29,7 +29,7 @@ def ngrams_of(words: NDArray[np.uint64], size: int) -> NDArray[np.uint64]:
 
 
 def texts_of(record: Record) -> list[tuple[str, str]]:
-    """All that a record says, each piece with its speaker."""
+    """Return all the text of a record, as (role, text) for each turn."""
     texts = []
     for name in FIELDS[shape_of(record)]:
         if name == "text":

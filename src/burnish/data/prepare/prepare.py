@@ -1,4 +1,4 @@
-"""From sources to a dataset: read, split, remove duplicates and overlap, mix, write."""
+"""Turn sources into a dataset: read, split, remove duplicates and overlap, mix, write."""
 
 from collections import Counter
 from pathlib import Path
@@ -16,6 +16,7 @@ from burnish.data.prepare.mixing import apply_limits, apply_weights, assign_spli
 from burnish.data.prepare.rejections import Rejections
 from burnish.data.prepare.row_index import DropReason, RecordSpool, RowIndex
 from burnish.data.prepare.settings import PrepareSettings
+from burnish.data.prepare.token_counts import count_tokens
 from burnish.data.records import DESCRIPTIONS
 from burnish.data.store import SPLITS
 from burnish.errors import UserError
@@ -25,66 +26,68 @@ if TYPE_CHECKING:
 
 __all__ = ["PrepareReport", "prepare"]
 
-_STEPS = 4
+_PHASES = 4
 
 
 def prepare(
     curation: PrepareSettings, locate: Locate, out: Path, seed: int, encoder: "Encoder | None", reporter: Reporter
 ) -> PrepareReport:
-    """Writes `out/data/` and `out/rejected.jsonl`. The encoder serves only `max_length` and the card."""
+    """Write `out/data/` and `out/rejected.jsonl`, and return a report of what was kept and dropped.
+
+    The dataset holds no tokens. `encoder` is used only for `max_length` and for the card's token counts.
+    """
     out.mkdir(parents=True, exist_ok=True)
-    # Beside the output, since the system's temporary folder is often small or held in memory.
+    # The spool goes beside the output, since the system's temporary folder is often small or held in memory.
     with TemporaryDirectory(prefix=".spool", dir=out) as scratch, (out / "rejected.jsonl").open("wb") as file:
-        spool, rejections = RecordSpool(Path(scratch) / "records.arrow"), Rejections(file)
-        reporter.progress(0, _STEPS, "reading")
-        row_index, tallies = ingest(curation, locate, encoder, spool, rejections)
+        spool = RecordSpool(Path(scratch) / "records.arrow")
+        rejections = Rejections(file)
+        reporter.progress(0, _PHASES, "reading")
+        row_index, source_stats = ingest(curation, locate, encoder, spool, rejections)
         assign_splits(row_index, curation, seed)
 
-        reporter.progress(1, _STEPS, "removing duplicates")
+        reporter.progress(1, _PHASES, "removing duplicates")
         if curation.dedup != "none":
             drop_exact_duplicates(row_index)
         if curation.dedup == "near":
             drop_near_duplicates(row_index, spool, curation.similarity)
 
-        reporter.progress(2, _STEPS, "decontaminating")
+        reporter.progress(2, _PHASES, "decontaminating")
         contaminated = drop_contaminated(row_index, spool, curation, locate, rejections)
         apply_limits(row_index, curation, seed)
         apply_weights(row_index, curation, seed)
 
-        reporter.progress(3, _STEPS, "writing")
+        reporter.progress(3, _PHASES, "writing")
         spool.write_splits(out / "data", row_index)
         warnings = _warnings(curation, row_index, rejections)
         tokens = None
         if encoder is not None and row_index.kept.any():
-            from burnish.data.prepare.token_counts import count_tokens  # imports Transformers
-
             try:
                 tokens = count_tokens(row_index, spool, encoder, seed, is_measured=bool(curation.max_length))
             except UserError as error:
-                # The data is free of any model, and a later stage may train one that does have a template.
+                # Not fatal: the dataset suits any model, and a later stage may train one that has a template.
                 warnings.append(f"The card has no token counts. {error}")
 
-    sides = row_index["longer_side"][row_index.kept]
+    longer_side = row_index["longer_side"][row_index.kept]
     report = PrepareReport(
         sources=[
-            _source_counts(row_index, index, source.name, locate(source)[1], tallies[index])
+            _source_counts(row_index, index, source.name, locate(source)[1], source_stats[index])
             for index, source in enumerate(curation.sources)
         ],
         rejections=rejections.commonest(),
         contaminated=contaminated,
-        chosen_longer_share=float((sides[sides != 0] > 0).mean()) if sides.any() else None,
+        chosen_longer_share=float((longer_side[longer_side != 0] > 0).mean()) if longer_side.any() else None,
         tokens=tokens,
         warnings=warnings,
     )
     if not row_index.kept.any():
         raise UserError(f"No row is left. {report.summary()} Loosen the setting that drops them.")
-    reporter.progress(_STEPS, _STEPS)
+    reporter.progress(_PHASES, _PHASES)
     for message in (report.summary(), *warnings):
         reporter.note(message)
     return report
 
 
-def _source_counts(row_index: RowIndex, index: int, name: str, commit: str | None, tally: SourceStats) -> SourceCounts:
+def _source_counts(row_index: RowIndex, index: int, name: str, commit: str | None, stats: SourceStats) -> SourceCounts:
     rows = row_index["source"] == index
     drop_reasons = np.bincount(row_index["drop_reason"][rows], minlength=len(DropReason)).tolist()
     splits = np.bincount(row_index["split"][rows & row_index.kept], minlength=len(SPLITS)).tolist()
@@ -92,8 +95,8 @@ def _source_counts(row_index: RowIndex, index: int, name: str, commit: str | Non
         name=name,
         commit=commit,
         shapes=[DESCRIPTIONS[SHAPES[shape]] for shape in np.unique(row_index["shape"][rows])],
-        other_columns=sorted(tally.other_columns),
-        drop_reasons=tally.dropped + Counter(dict(zip(DropReason, drop_reasons, strict=True))),
+        other_columns=sorted(stats.other_columns),
+        drop_reasons=stats.dropped + Counter(dict(zip(DropReason, drop_reasons, strict=True))),
         splits=dict(zip(SPLITS, splits, strict=True)),
     )
 
@@ -109,17 +112,17 @@ def _warnings(curation: PrepareSettings, row_index: RowIndex, rejections: Reject
             f"{rejections.unprotected:,} rows of the sources under `decontaminate` cannot be read, so their "
             "prompts are not protected. rejected.jsonl lists them."
         )
-    if empty := row_index["is_rejected_side_empty"][row_index.kept].sum():
+    if empty_pairs := row_index["is_rejected_side_empty"][row_index.kept].sum():
         warnings.append(
-            f"In {empty:,} pairs the rejected answer is empty, which teaches only not to stop at once. "
-            "Check that those answers were not lost."
+            f"In {empty_pairs:,} pairs the rejected completion is empty, which teaches only not to stop at once. "
+            "Check that those completions were not lost."
         )
     if any(source.into is None for source in curation.sources):
         shares = (1 - (curation.validation + curation.test), curation.validation, curation.test)
-        filled = np.unique(row_index["split"][row_index.kept])
+        filled_splits = np.unique(row_index["split"][row_index.kept])
         warnings += [
             f"The {split} split is empty: no row that was drawn for it is left. Raise its share, or add rows."
             for index, split in enumerate(SPLITS)
-            if shares[index] > 0 and index not in filled
+            if shares[index] > 0 and index not in filled_splits
         ]
     return warnings

@@ -1,4 +1,4 @@
-"""A few numbers for each row, which is all that curating holds in memory. The records wait on disk."""
+"""The state of a dataset while it is prepared: a few numbers for each row in memory, and the records on disk."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -16,12 +16,13 @@ from burnish.data.store import SCHEMA, SPLITS, from_batch, split_writer
 
 Mask = NDArray[np.bool_]
 
+# Positions in `SPLITS`.
 TRAIN, VALIDATION, TEST = range(3)
 UNDECIDED = -1
 
 
 class DropReason(IntEnum):
-    """What becomes of a row, in the order of the steps. A row counts under the first step that drops it."""
+    """Why a row was dropped, in the order in which the checks run. A row counts under the first that drops it."""
 
     kept = 0
     rejected = 1
@@ -43,9 +44,11 @@ FACTS = np.dtype(
         # The user put the row into the validation or the test split.
         ("is_benchmark", np.bool_),
         ("prompt_key", np.int64),
+        # The split is drawn from this: the prompt's key, or a hash of the `split_by` value.
         ("split_key", np.int64),
+        # Equal for exact duplicates.
         ("content_key", np.int64),
-        # For a pair, the sign of the chosen answer's length less the rejected one's.
+        # For a pair, 1 if the chosen completion is the longer, -1 if the rejected one is, and 0 if neither.
         ("longer_side", np.int8),
         ("is_rejected_side_empty", np.bool_),
         # In tokens, and zero for a row that was not measured.
@@ -58,6 +61,8 @@ FACTS = np.dtype(
 
 @dataclass(frozen=True)
 class RowIndex:
+    """The `FACTS` of every row, in the order of the spool. `row_index["split"]` is one column of them."""
+
     facts: NDArray[np.void]
     # The keys of each conversation up to its earlier turns, and the row that each belongs to.
     earlier_keys: NDArray[np.int64]
@@ -68,14 +73,16 @@ class RowIndex:
 
     @property
     def kept(self) -> Mask:
+        """The mask of the rows that have not been dropped."""
         return self["drop_reason"] == DropReason.kept
 
     def drop(self, rows: Mask | NDArray[np.intp], drop_reason: DropReason) -> None:
+        """Mark rows as dropped. A row that was dropped earlier keeps its first reason."""
         drop_reasons = self["drop_reason"][rows]
         self["drop_reason"][rows] = np.where(drop_reasons == DropReason.kept, drop_reason, drop_reasons)
 
     def asks(self, prompt_keys: NDArray[np.int64]) -> Mask:
-        """The rows that have one of these prompts, at their last turn or an earlier one."""
+        """Return the mask of the rows that have one of these prompts, at their last turn or an earlier one."""
         rows = np.isin(self["prompt_key"], prompt_keys)
         rows[self.earlier_rows[np.isin(self.earlier_keys, prompt_keys)]] = True
         return rows
@@ -86,22 +93,28 @@ _GROUP_BYTES = 1 << 26
 
 
 class RecordSpool:
+    """A temporary Arrow file that holds every record, so that a dataset need not fit in memory."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def writer(self) -> pa.RecordBatchStreamWriter:
+        """Open the file for writing batches of records."""
         return pa.ipc.new_stream(str(self._path), SCHEMA)
 
     def batches(self, wanted: Mask) -> Iterator[pa.RecordBatch]:
+        """Yield the rows that the mask selects, as Arrow batches."""
         for rows, batch in self._all_batches():
             if wanted[rows].any():
                 yield batch.filter(wanted[rows])
 
     def records(self, wanted: Mask) -> Iterator[Record]:
+        """Yield the rows that the mask selects, as records."""
         for batch in self.batches(wanted):
             yield from from_batch(batch)
 
     def write_splits(self, folder: Path, row_index: RowIndex) -> None:
+        """Write the kept rows to the Parquet files of their splits."""
         masks = [row_index.kept & (row_index["split"] == index) for index in range(len(SPLITS))]
         with ExitStack() as stack:
             files = [_EvenGroups(stack.enter_context(split_writer(folder, split))) for split in SPLITS]
@@ -113,6 +126,7 @@ class RecordSpool:
                 file.flush()
 
     def _all_batches(self) -> Iterator[tuple[slice, pa.RecordBatch]]:
+        """Yield each batch with the slice of the row index that it covers."""
         start = 0
         with pa.OSFile(str(self._path)) as file:
             for batch in pa.ipc.open_stream(file):
@@ -121,7 +135,7 @@ class RecordSpool:
 
 
 class _EvenGroups:
-    """Row groups of one size, so that the same records give the same bytes however they were read."""
+    """A Parquet writer with row groups of one size, so that the bytes do not depend on how records were read."""
 
     def __init__(self, writer: pq.ParquetWriter) -> None:
         self._writer = writer

@@ -1,4 +1,4 @@
-"""The settings that turn sources into a dataset."""
+"""The settings of a `prepare` stage, which turn sources into a dataset."""
 
 from typing import Literal, Self
 
@@ -9,12 +9,19 @@ from burnish.data.sources import Source
 
 
 class Decontamination(Settings):
-    """Which rows are dropped because they would give away held-out prompts."""
+    """Which rows are dropped because they would leak held-out prompts."""
 
-    # Benchmarks to protect besides the test split. Their rows never enter the dataset.
-    sources: list[Source] = Field(default_factory=list)
-    # Also drop rows that share this many words in a row with a protected prompt.
-    ngram: int | None = Field(None, ge=3)
+    sources: list[Source] = Field(
+        default_factory=list,
+        description="Benchmarks whose prompts must not be in the dataset, in addition to those of the held-out "
+        "splits. Their rows never enter the dataset.",
+    )
+    ngram: int | None = Field(
+        default=None,
+        ge=3,
+        description="Also drop rows that share this many consecutive words with a prompt of `sources` or of the test "
+        "split; 13 is a common choice. None matches whole prompts only.",
+    )
 
     @model_validator(mode="after")
     def _sources_are_whole(self) -> Self:
@@ -27,16 +34,57 @@ class Decontamination(Settings):
 
 
 class PrepareSettings(Settings):
-    sources: list[Source] = Field(min_length=1)
-    validation: float = Field(0.05, ge=0, le=1)
-    test: float = Field(0.05, ge=0, le=1)
-    split_by: str | None = None
-    max_rejected: float = Field(0.05, ge=0, le=1)
-    max_length: PositiveInt | None = None
-    dedup: Literal["none", "exact", "near"] = "exact"
-    # The share of word triples in common from which `dedup: near` counts two rows as one.
-    similarity: float = Field(0.8, ge=0.5, le=1)
-    decontaminate: Decontamination = Decontamination()
+    """Which sources to read, and how to split, clean and mix their rows."""
+
+    sources: list[Source] = Field(
+        min_length=1, description="The files, Hub datasets or outputs of other stages to read. A bare string is a path."
+    )
+    validation: float = Field(
+        default=0.05,
+        ge=0,
+        le=1,
+        description="The expected share of rows, from 0 to 1, for the validation split. Rows that `into` places "
+        "do not count.",
+    )
+    test: float = Field(
+        default=0.05,
+        ge=0,
+        le=1,
+        description="The expected share of rows, from 0 to 1, for the test split. Rows that `into` places do not "
+        "count.",
+    )
+    split_by: str | None = Field(
+        default=None,
+        description="A column, such as a customer's id, whose equal values keep rows in the same split; a row without "
+        "a value is rejected. None keeps rows with the same prompt together.",
+    )
+    max_rejected: float = Field(
+        default=0.05,
+        ge=0,
+        le=1,
+        description="The share of bad rows, from 0 to 1, to tolerate. Above it the stage fails.",
+    )
+    max_length: PositiveInt | None = Field(
+        default=None,
+        description="Drop rows that have a sequence of more tokens than this, counted with the base model's "
+        "tokenizer. None keeps rows of any length.",
+    )
+    dedup: Literal["none", "exact", "near"] = Field(
+        default="exact",
+        description="Which repeats of an earlier row to drop: `none`, `exact` copies, or `near` copies as well.",
+    )
+    similarity: float = Field(
+        default=0.8,
+        ge=0.5,
+        le=1,
+        description="With `dedup: near`, two rows are duplicates if they have at least this share of their word "
+        "triples in common (Jaccard similarity, from 0.5 to 1).",
+    )
+    decontaminate: Decontamination = Field(
+        default=Decontamination(),
+        description="Further benchmarks to keep out of the dataset, and how to match their prompts. The prompts of "
+        "the validation and test splits are always kept out of the train split.",
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -60,8 +108,10 @@ class PrepareSettings(Settings):
         return self
 
     def all_sources(self) -> list[tuple[tuple[str | int, ...], Source]]:
-        """Every source that is read, each with its key in these settings."""
-        return [
-            *((("sources", index), source) for index, source in enumerate(self.sources)),
-            *((("decontaminate", "sources", index), source) for index, source in enumerate(self.decontaminate.sources)),
-        ]
+        """Return every source that is read, each with the path of its key in these settings."""
+        sources: list[tuple[tuple[str | int, ...], Source]] = []
+        for index, source in enumerate(self.sources):
+            sources.append((("sources", index), source))
+        for index, source in enumerate(self.decontaminate.sources):
+            sources.append((("decontaminate", "sources", index), source))
+        return sources

@@ -1,4 +1,4 @@
-"""How conversations are written for a model: the recipe's `system`, `chat_template` and `template_args`."""
+"""The chat format of a recipe (`system`, `chat_template`, `template_args`), and how it is saved in a template."""
 
 import importlib.util
 import json
@@ -13,25 +13,38 @@ from pydantic import Field, JsonValue
 from burnish.core.settings import Settings
 from burnish.errors import SettingError, suggest
 
+# What the loss covers: every assistant turn, only the last, or the prompt's tokens too.
 Supervise = Literal["assistant", "last", "all"]
 
 _SET_FOR_EACH_CONVERSATION = ("messages", "tools", "documents", "add_generation_prompt")
 
 
 class ChatFormat(Settings):
-    system: str | None = None
-    chat_template: str | None = None
-    template_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """How conversations are written out for a model. All of it is saved in the trained model's chat template."""
+
+    system: str | None = Field(
+        default=None,
+        description="The system prompt for rows that have none of their own. None leaves the model's default, if it "
+        "has one.",
+    )
+    chat_template: str | None = Field(
+        default=None,
+        description="A template to use in place of the model's: `chatml`, the name of one that TRL ships, or the path "
+        "of a `.jinja` file. None uses the model's own.",
+    )
+    template_args: dict[str, JsonValue] = Field(
+        default_factory=dict, description="Variables for the chat template, such as `{enable_thinking: false}`."
+    )
 
     def template_file(self) -> Path | None:
-        """The user's own template, if `chat_template` is a path and not a name."""
+        """Return the path of the user's own template, or None if `chat_template` is a name or is not set."""
         if self.chat_template is None:
             return None
         path = Path(self.chat_template)
         return path if path.suffix == ".jinja" or len(path.parts) > 1 else None
 
     def template_text(self) -> str | None:
-        """The template that replaces the model's own, if there is one."""
+        """Return the text of the template that replaces the model's own, or None if there is none."""
         if self.chat_template is None:
             return None
         path = self.template_file()
@@ -54,7 +67,7 @@ class ChatFormat(Settings):
             raise SettingError(("chat_template",), f"names {path}, which must be saved as UTF-8.") from error
 
     def verify(self) -> None:
-        """Refuse what can be seen to be wrong without loading a tokenizer."""
+        """Raise a `SettingError` for any mistake that can be found without loading a tokenizer."""
         self.template_text()
         for name in self.template_args:
             if not name.isidentifier() or keyword.iskeyword(name):
@@ -64,10 +77,12 @@ class ChatFormat(Settings):
 
 
 def named_templates() -> dict[str, Path]:
-    """Ours and the installed TRL's, found without importing TRL."""
+    """Return the template files that burnish and TRL ship, by name, without importing TRL."""
     trl = importlib.util.find_spec("trl")
-    trl_folders = trl.submodule_search_locations if trl else None
-    folders = [*(Path(folder) / "chat_templates" for folder in trl_folders or ()), Path(__file__).parent]
+    folders = []
+    if trl and trl.submodule_search_locations:
+        folders += [Path(folder) / "chat_templates" for folder in trl.submodule_search_locations]
+    folders.append(Path(__file__).parent)
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.jinja"))}
 
 
@@ -78,12 +93,15 @@ _PREAMBLE = re.compile(re.escape(_OPENING) + r"(.*) #}\n(?:.*\n)*?" + re.escape(
 
 @dataclass(frozen=True)
 class ChatDefaults:
+    """What is written into a saved template, so that a plain `apply_chat_template` gives the tokens of training."""
+
     system: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     write_bos: bool = False
 
 
 def with_defaults(template: str, defaults: ChatDefaults) -> str:
+    """Return `template` with a preamble that applies `defaults`. A caller's own system turn or argument still wins."""
     if defaults == ChatDefaults():
         return template
     # The comment is what `split_defaults` reads back. A "#" inside it could end it early.
@@ -101,7 +119,7 @@ def with_defaults(template: str, defaults: ChatDefaults) -> str:
 
 
 def split_defaults(template: str) -> tuple[str, ChatDefaults]:
-    """Undo `with_defaults`."""
+    """Undo `with_defaults`: return the original template and its defaults."""
     preamble = _PREAMBLE.match(template)
     if preamble is None:
         return template, ChatDefaults()

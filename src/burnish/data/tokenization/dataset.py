@@ -1,4 +1,4 @@
-"""Encode a split of a prepared dataset for one model, cached by content."""
+"""Tokenise a split of a prepared dataset for one model, and cache the result by its content."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from burnish.data.parallel import map_on_all_cores
+from burnish.data.records import Record
 from burnish.data.store import count_rows, read_split
 from burnish.data.tokenization.chat import Supervise
 from burnish.data.tokenization.encoder import IGNORED, Encoder
@@ -28,12 +29,16 @@ if TYPE_CHECKING:
 # Raise this when a change of code alters the rows or the files.
 _REVISION = 2
 CHUNK_RECORDS = 500
-_ROWS_FILE, _COUNTS_FILE = "rows.arrow", "counts.json"
+_ROWS_FILE = "rows.arrow"
+_COUNTS_FILE = "counts.json"
 
 
 @dataclass(frozen=True)
 class EncodedSplit:
-    """`rows` are the dataset's, after packing. `truncated` and `dropped` count the split's records."""
+    """A tokenised split in the cache, with its counts.
+
+    `rows` counts the rows after packing. `truncated` and `dropped` count the split's records.
+    """
 
     folder: Path
     digest: str
@@ -45,6 +50,7 @@ class EncodedSplit:
     faults: dict[str, int]  # those of `dropped` that `max_length` does not explain
 
     def dataset(self) -> "Dataset":
+        """Open the rows as a memory-mapped `Dataset`."""
         from datasets import Dataset  # slow to import, and `check` needs only the counts
 
         return Dataset.from_file(str(self.folder / _ROWS_FILE))
@@ -66,6 +72,10 @@ def encode_split(
     seed: int = 0,
     keyed: bool = False,
 ) -> EncodedSplit:
+    """Tokenise a split on all cores, or find it in `cache`. It is an error if no row is left.
+
+    `limit`, `skip` and `seed` choose rows as in `read_split`. `keyed` adds a column that identifies each row's prompt.
+    """
     if packing is not None and token_format != "demonstrations":
         raise UserError("Only demonstrations can be packed. Remove `packing` from this stage.")
     stored = count_rows(folder, split)
@@ -73,7 +83,8 @@ def encode_split(
         content = hashlib.file_digest(file, "sha256").hexdigest()
     sample = [limit, skip, seed] if limit is not None or skip else None
     key = [_REVISION, content, sample, encoder.digest, token_format, max_length, overlong, supervise, packing]
-    key += ["keyed"] if keyed else []
+    if keyed:
+        key.append("keyed")
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
     entry = cache / digest
@@ -81,16 +92,16 @@ def encode_split(
     # Stages and ranks that want the same tokens wait for the first, instead of repeating its work.
     with FileLock(entry.with_suffix(".lock")):
         if not ((entry / _COUNTS_FILE).is_file() and (entry / _ROWS_FILE).is_file()):
-            maker = RowEncoder(
-                encoder, token_format, None if packing == "wrapped" else max_length, overlong, supervise, keyed
-            )
+            # Wrapped packing splits long examples across rows, so none is too long for it.
+            example_limit = None if packing == "wrapped" else max_length
+            row_encoder = RowEncoder(encoder, token_format, example_limit, overlong, supervise, keyed)
             records = read_split(folder, split, limit=limit, skip=skip, seed=seed)
             draft = entry.with_suffix(".draft")
             draft.mkdir(exist_ok=True)
             try:
-                batches = iter(lambda: list(islice(records, CHUNK_RECORDS)), [])
-                with closing(map_on_all_cores(maker, batches)) as chunks:
-                    counts = _write_rows(draft / _ROWS_FILE, chunks, maker.columns, packing, max_length)
+                batches = _in_chunks(records)
+                with closing(map_on_all_cores(row_encoder, batches)) as chunks:
+                    counts = _write_rows(draft / _ROWS_FILE, chunks, row_encoder.columns, packing, max_length)
                 if not counts["rows"]:
                     raise UserError(_why_nothing_is_left(folder, split, stored, counts["dropped"]))
                 (draft / _COUNTS_FILE).write_text(json.dumps(counts))
@@ -101,9 +112,15 @@ def encode_split(
     return EncodedSplit(entry, digest, **json.loads((entry / _COUNTS_FILE).read_text()))
 
 
+def _in_chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
+    while chunk := list(islice(records, CHUNK_RECORDS)):
+        yield chunk
+
+
 def _write_rows(
     path: Path, chunks: Iterable[EncodedChunk], columns: Iterable[str], packing: Packing | None, max_length: int
 ) -> dict[str, Any]:
+    """Pack the chunks if asked, write them to an Arrow file, and return the counts of an `EncodedSplit`."""
     counts = Counter(rows=0, tokens=0, supervised_tokens=0, truncated=0)
     dropped: Counter[str] = Counter()
     faults: Counter[str] = Counter()
@@ -115,9 +132,13 @@ def _write_rows(
             faults.update(chunk.faults)
             yield chunk.table
 
-    names = [*columns, *(["seq_lengths"] if packing else [])]
+    names = list(columns)
+    final_tables = tables()
+    if packing:
+        names.append("seq_lengths")
+        final_tables = pack(final_tables, packing, max_length)
     with pa.ipc.new_stream(path, pa.schema((name, pa.list_(pa.int32())) for name in names)) as writer:
-        for table in pack(tables(), packing, max_length) if packing else tables():
+        for table in final_tables:
             if len(table):
                 writer.write_table(table)
                 tokens, supervised = _count_tokens(table)
@@ -126,16 +147,16 @@ def _write_rows(
 
 
 def _count_tokens(table: pa.Table) -> tuple[int, int]:
-    """All tokens, with a pair's prompt once for each side, and those that the loss reads."""
+    """Return how many tokens the table has, and how many are supervised. A pair's prompt counts once for each side."""
     if "labels" in table.column_names:
         is_labelled = flat(table, "labels") != IGNORED
         # Nothing predicts a row's first token.
         is_labelled[bounds_of(row_lengths(table))[:-1]] = False
         return len(is_labelled), int(is_labelled.sum())
     sides = [name for name in ("chosen_ids", "rejected_ids", "completion_ids") if name in table.column_names]
-    answers = sum(len(flat(table, name)) for name in sides)
-    prompts = len(flat(table, "prompt_ids")) if "prompt_ids" in table.column_names else 0
-    return len(sides) * prompts + answers, answers
+    completion_tokens = sum(len(flat(table, name)) for name in sides)
+    prompt_tokens = len(flat(table, "prompt_ids")) if "prompt_ids" in table.column_names else 0
+    return len(sides) * prompt_tokens + completion_tokens, completion_tokens
 
 
 def _why_nothing_is_left(folder: Path, split: str, stored: int, dropped: dict[str, int]) -> str:

@@ -1,4 +1,4 @@
-"""The one way from a record to tokens, for training, sampling, scoring and evaluation."""
+"""Turn records into token ids and labels. Training, sampling, scoring and evaluation all go through `Encoder`."""
 
 import hashlib
 import json
@@ -25,27 +25,38 @@ from burnish.data.tokenization.tokenizer import (
 )
 from burnish.errors import UserError
 
+# The label of a token that the loss skips.
 IGNORED = -100
 # Raise this when a change of code alters tokens or masks: it is part of every cache key.
 _REVISION = 1
 
 
 class TokenSequence(NamedTuple):
+    """Token ids with a label for each: the same id where it is supervised, and `IGNORED` elsewhere."""
+
     input_ids: list[int]
     labels: list[int]
 
     def has_targets(self) -> bool:
-        """Nothing predicts the first token, so its label does not count."""
+        """Return whether any token is supervised. The first does not count, since nothing predicts it."""
         return max(self.labels[1:], default=IGNORED) != IGNORED
 
 
 class TokenPair(NamedTuple):
+    """The tokens of a preference pair's prompt and of its two completions."""
+
     prompt_ids: list[int]
     chosen_ids: list[int]
     rejected_ids: list[int]
 
 
 class Encoder:
+    """A model's tokenizer and chat template, as functions from records to tokens.
+
+    A control token that a user typed stays plain text. Methods raise `Unencodable` for a record that cannot be given
+    the right tokens.
+    """
+
     @classmethod
     def load(
         cls,
@@ -55,6 +66,7 @@ class Encoder:
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
+        """Load the tokenizer of a Hub id or a folder, and give it the chat format."""
         tokenizer = load_tokenizer(model, revision, trust_remote_code)
         return cls(tokenizer, chat, name=str(model), configured_stops=configured_stop_ids(model, revision))
 
@@ -66,22 +78,22 @@ class Encoder:
         name: str = "The model",
         configured_stops: Iterable[int] = (),
     ) -> None:
-        """Takes `tokenizer` over: it gains the template, a pad token and the template's markers."""
+        """Wrap `tokenizer`, changing it in place: it gains the template, a pad token and the template's markers."""
         self.tokenizer = tokenizer
         self._name = name
         self.added_token_ids = install_format(tokenizer, chat)
         self._leading_ids = leading_ids(tokenizer)
-        declared = [stop for stop in (tokenizer.eos_token_id, *configured_stops) if stop is not None]
-        self._renderer = self._probe_template(declared) if tokenizer.chat_template else None
+        declared_stops = [stop for stop in (tokenizer.eos_token_id, *configured_stops) if stop is not None]
+        self._renderer = self._probe_template(declared_stops) if tokenizer.chat_template else None
 
         turn_ends = tokenizer.convert_tokens_to_ids(list(self._renderer.marks.stops)) if self._renderer else []
-        self.stop_ids: list[int] = list(dict.fromkeys([*turn_ends, *declared]))
+        self.stop_ids: list[int] = list(dict.fromkeys([*turn_ends, *declared_stops]))
         if not self.stop_ids:
             raise UserError(f"{name} has no token that ends a text. Set eos_token in its tokenizer_config.json.")
         if tokenizer.pad_token_id is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(self.stop_ids[0])
         self.pad_id: int = tokenizer.pad_token_id
-        self._end_of_text = declared[0] if declared else self.stop_ids[0]
+        self._end_of_text = declared_stops[0] if declared_stops else self.stop_ids[0]
 
         # A copy, since every call of a Transformers tokenizer sets truncation and padding on its backend.
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -89,93 +101,106 @@ class Encoder:
         self._backend.no_padding()
         self._sample = "".join(sample_renderings(self._renderer.template)) if self._renderer else ""
         separators = self._renderer.marks.separators if self._renderer else ()
-        self._tokeniser = TextTokenizer(self._backend, separators, self._sample)
+        self._text_tokenizer = TextTokenizer(self._backend, separators, self._sample)
         self._system = split_defaults(self._renderer.template.source)[1].system if self._renderer else None
 
     @cached_property
     def digest(self) -> str:
+        """A hash of everything that decides the tokens, for cache keys."""
         # The sample catches what the template's text does not show, such as today's date.
         parts = [_REVISION, self._backend.to_str(), self.tokenizer.chat_template, self._sample]
         parts += [self.tokenizer.special_tokens_map, self.stop_ids, self._leading_ids]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def prompt(self, record: Record) -> list[int]:
-        """The tokens that the model is given at inference."""
-        return self._tokeniser.encode(self._chat.prompt(*self._defused(record["prompt"], record.get("tools"))))
+        """Return the tokens of the record's prompt, as the model is given them at inference."""
+        return self._text_tokenizer.encode(self._chat.prompt(*self._defused(record["prompt"], record.get("tools"))))
 
     def conversation(self, messages: list[Message], tools: Tools = None) -> list[int]:
-        """The whole rendering, as a reward model reads it."""
-        return self._tokeniser.encode(self._chat.whole(*self._defused(messages, tools)))
+        """Return the tokens of a whole conversation, as a reward model reads it."""
+        return self._text_tokenizer.encode(self._chat.whole(*self._defused(messages, tools)))
 
     def demonstration(self, record: Record, supervise: Supervise = "assistant") -> list[TokenSequence]:
-        """One sequence, and another for each turn whose prompt does not continue the tokens before it."""
+        """Return the training sequences of a conversation or of raw text.
+
+        Usually there is one. Some templates rewrite earlier turns, for example to remove their reasoning. A turn whose
+        prompt does not continue the tokens so far starts a new sequence, so that each completion follows the prompt
+        that it would have at inference.
+        """
         if "messages" not in record:
             return [self._raw_text(record["text"])]
         messages, tools = self._defused(record["messages"], record.get("tools"))
-        # A greeting that opens the conversation answers no prompt.
-        answers = [index for index in range(1, len(messages)) if is_answer(messages[index])]
-        if not answers:
-            raise Unencodable("it has no assistant turn to learn from")
-        if supervise == "last":
-            answers = answers[-1:]
-        if supervise == "all":
-            answers = [index for index in range(1, answers[-1] + 1) if messages[index]["role"] == "assistant"]
+        turn_indices = _turns_to_encode(messages, supervise)
 
         sequences = [TokenSequence([], [])]
-        for index in answers:
-            prompt_ids, answer_ids = self._turn(messages[: index + 1], tools)
-            known = _shared_length(sequences[-1].input_ids, prompt_ids)
-            is_rewritten = known < len(sequences[-1].input_ids)
+        for index in turn_indices:
+            prompt_ids, completion_ids = self._turn(messages[: index + 1], tools)
+            shared = _shared_length(sequences[-1].input_ids, prompt_ids)
+            is_rewritten = shared < len(sequences[-1].input_ids)
             if is_rewritten:
-                sequences.append(TokenSequence(prompt_ids[:known], [IGNORED] * known))
-            # Here the new part of the prompt holds earlier answers, and nothing shows where they lie.
-            if supervise == "all" and (is_rewritten or index == answers[0]) and _has_muted(messages[:index]):
+                sequences.append(TokenSequence(prompt_ids[:shared], [IGNORED] * shared))
+            # In these cases the prompt's new tokens can hold earlier completions, and nothing shows where they lie.
+            if (
+                supervise == "all"
+                and (is_rewritten or index == turn_indices[0])
+                and _has_zero_weight_turn(messages[:index])
+            ):
                 raise Unencodable("`supervise: all` would train on an assistant turn that has `weight: 0`")
+            new_prompt_ids = prompt_ids[shared:]
             ids, labels = sequences[-1]
-            ids += prompt_ids[known:] + answer_ids
-            labels += prompt_ids[known:] if supervise == "all" else [IGNORED] * (len(prompt_ids) - known)
-            labels += answer_ids if is_answer(messages[index]) else [IGNORED] * len(answer_ids)
+            ids.extend(new_prompt_ids + completion_ids)
+            labels.extend(new_prompt_ids if supervise == "all" else [IGNORED] * len(new_prompt_ids))
+            labels.extend(completion_ids if is_answer(messages[index]) else [IGNORED] * len(completion_ids))
         if not all(sequence.has_targets() for sequence in sequences):
             raise Unencodable("the chat template leaves it no token to learn from")
         return sequences
 
     def pair(self, record: Record) -> TokenPair:
+        """Return the tokens of a preference pair."""
         prompt_ids, chosen_ids = self.completion(record, record["chosen"])
         _, rejected_ids = self.completion(record, record["rejected"])
         if chosen_ids == rejected_ids:
-            raise Unencodable("its chosen and rejected answers have the same tokens")
+            raise Unencodable("its chosen and rejected completions have the same tokens")
         return TokenPair(prompt_ids, chosen_ids, rejected_ids)
 
     def steps(self, record: Record, steps: list[str]) -> tuple[list[int], list[int]]:
-        """The prompt with a line for each step, and the index of each step's last token."""
-        ids, ends = self.prompt(record), []
+        """Return the tokens of the prompt followed by a line for each reasoning step, and where each step ends.
+
+        The ends are the indices of the steps' last tokens.
+        """
+        ids = self.prompt(record)
+        ends = []
         for step in steps:
-            # Each alone, so that no token lies in two steps.
-            ids = ids + self._tokeniser.encode(self._tokeniser.defuse(f"{step.strip()}\n"))
+            # Each is tokenised alone, so that no token spans two reasoning steps.
+            ids = ids + self._text_tokenizer.encode(self._text_tokenizer.defuse(f"{step.strip()}\n"))
             ends.append(len(ids) - 1)
         return ids, ends
 
     def sequences(self, record: Record, supervise: Supervise = "assistant") -> list[TokenSequence]:
-        """A record of any shape as training sees it."""
+        """Return a record of any shape as training sees it."""
         match shape_of(record):
             case Shape.demonstration | Shape.text:
                 return self.demonstration(record, supervise)
             case Shape.pair:
-                prompt_ids, *answers = self.pair(record)
-                return [_answered(prompt_ids, answer_ids) for answer_ids in answers]
+                prompt_ids, chosen_ids, rejected_ids = self.pair(record)
+                return [
+                    _prompt_and_completion(prompt_ids, chosen_ids),
+                    _prompt_and_completion(prompt_ids, rejected_ids),
+                ]
             case Shape.unpaired:
-                return [_answered(*self.completion(record, record["completion"]))]
+                return [_prompt_and_completion(*self.completion(record, record["completion"]))]
             case Shape.steps:
-                answer = {"role": "assistant", "content": "\n".join(record["completions"])}
-                return [_answered(*self.completion(record, [answer]))]
+                completion = {"role": "assistant", "content": "\n".join(record["completions"])}
+                return [_prompt_and_completion(*self.completion(record, [completion]))]
             case Shape.prompt:
-                return [_answered(self.prompt(record), [])]
+                return [_prompt_and_completion(self.prompt(record), [])]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """Return the text of these tokens."""
         return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
     def answer(self, ids: Iterable[int]) -> str:
-        """A sampled completion as a message's text: without its stop token, or what the template adds."""
+        """Return a sampled completion as a message's text, without its stop token or what the template adds."""
         ids = list(ids)
         end = next((index for index, token in enumerate(ids) if token in self.stop_ids), len(ids))
         text = self.decode(ids[:end])
@@ -184,6 +209,7 @@ class Encoder:
         return text.removeprefix(self._renderer.marks.opening).removesuffix(self._renderer.marks.ending)
 
     def save(self, folder: str | Path) -> None:
+        """Save the tokenizer, with the chat format written into its template."""
         self.tokenizer.backend_tokenizer.no_truncation()
         self.tokenizer.backend_tokenizer.no_padding()
         self.tokenizer.save_pretrained(folder)
@@ -198,59 +224,81 @@ class Encoder:
         return self._renderer
 
     def _probe_template(self, declared_ids: list[int]) -> Renderer:
+        """Find out how the template opens and ends turns, and return a renderer that knows it."""
         template = template_of(self.tokenizer)
         added = any_of(token for token in self.tokenizer.get_added_vocab() if not token.isspace())
-        # Only added tokens: the text of any other can stand in the middle of an answer.
+        # Only added tokens: the text of any other can stand in the middle of a completion.
         tokens = self.tokenizer.convert_ids_to_tokens(declared_ids)
-        declared = [token for token in tokens if token and added.fullmatch(token)]
+        declared_stops = [token for token in tokens if token and added.fullmatch(token)]
         try:
-            marks = find_turn_markers(template, added, declared)
+            marks = find_turn_markers(template, added, declared_stops)
         except Unencodable as error:
             raise UserError(
                 f"{self._name} cannot render a question and its answer: {error}. "
                 "Check `system`, `template_args` and `chat_template` in the recipe."
             ) from error
-        return Renderer(template, marks, [*marks.stops, *declared])
+        return Renderer(template, marks, [*marks.stops, *declared_stops])
 
     def _defused(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """Add the recipe's system prompt, and mark typed control tokens so that they stay plain text."""
         if not messages:
             raise Unencodable("it has no messages")
-        # The template would add it too, but unguarded and unchecked.
+        # The template would add it too, but then it would be neither defused nor checked for being left out.
         if self._system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
-        return self._tokeniser.defuse(messages), self._tokeniser.defuse(tools)
+        return self._text_tokenizer.defuse(messages), self._text_tokenizer.defuse(tools)
 
     def _turn(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[int]]:
-        prompt, answer = self._chat.turn(messages, tools)
-        prompt_ids = self._tokeniser.encode(prompt)
-        answer_ids = self._tokeniser.encode_after(prompt, prompt_ids, answer)
-        if not answer_ids or answer_ids[-1] not in self.stop_ids:
-            raise Unencodable("the tokenizer does not read the end of its answer as a stop token")
-        return prompt_ids, answer_ids
+        """Return the tokens of the prompt, and those of the last message up to its stop token."""
+        prompt, completion = self._chat.turn(messages, tools)
+        prompt_ids = self._text_tokenizer.encode(prompt)
+        completion_ids = self._text_tokenizer.encode_after(prompt, prompt_ids, completion)
+        if not completion_ids or completion_ids[-1] not in self.stop_ids:
+            raise Unencodable("the tokenizer does not read the end of its completion as a stop token")
+        return prompt_ids, completion_ids
 
     def completion(self, record: Record, answer: list[Message]) -> tuple[list[int], list[int]]:
-        """The tokens of the record's prompt, and of this answer to it."""
+        """Return the tokens of the record's prompt, and those of `answer`, which must be one assistant turn."""
         if [message["role"] for message in answer] != ["assistant"]:
-            raise Unencodable("its answer is not one assistant turn, so others' words would be trained on")
+            raise Unencodable("its completion is not one assistant turn, so other speakers' words would be trained on")
         return self._turn(*self._defused(record["prompt"] + answer, record.get("tools")))
 
     def _raw_text(self, text: str) -> TokenSequence:
-        body = self._tokeniser.encode(self._tokeniser.defuse(text))
+        body = self._text_tokenizer.encode(self._text_tokenizer.defuse(text))
         if not body:
             raise Unencodable("its text is empty")
         ids = [*self._leading_ids, *body, self._end_of_text]
         return TokenSequence(ids, list(ids))
 
 
-def _answered(prompt_ids: list[int], answer_ids: list[int]) -> TokenSequence:
-    return TokenSequence(prompt_ids + answer_ids, [IGNORED] * len(prompt_ids) + answer_ids)
+def _turns_to_encode(messages: list[Message], supervise: Supervise) -> list[int]:
+    """Return the indices of the assistant turns that are each rendered after their own prompt."""
+    # From 1, since a greeting that opens the conversation has no prompt.
+    supervised = [index for index in range(1, len(messages)) if is_answer(messages[index])]
+    if not supervised:
+        raise Unencodable("it has no assistant turn to learn from")
+    if supervise == "last":
+        return supervised[-1:]
+    if supervise == "all":
+        # Turns with `weight: 0` too, since they have to be found to be masked.
+        return [index for index in range(1, supervised[-1] + 1) if messages[index]["role"] == "assistant"]
+    return supervised
 
 
-def _has_muted(messages: list[Message]) -> bool:
+def _prompt_and_completion(prompt_ids: list[int], completion_ids: list[int]) -> TokenSequence:
+    return TokenSequence(prompt_ids + completion_ids, [IGNORED] * len(prompt_ids) + completion_ids)
+
+
+def _has_zero_weight_turn(messages: list[Message]) -> bool:
+    """Return whether any assistant turn has `weight: 0`."""
     return any(message["role"] == "assistant" and not is_answer(message) for message in messages)
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
+    """Return the length of the two lists' common prefix."""
     if second[: len(first)] == first:
         return len(first)
-    return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return len(second)

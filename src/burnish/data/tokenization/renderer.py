@@ -1,7 +1,7 @@
-"""From a conversation to the text of a turn: the prompt as at inference, and the answer up to its stop token.
+"""Render a conversation's turn as text: the prompt as at inference, and the completion up to its stop token.
 
-Nothing here needs generation markers. The answer is what the template adds to the prompt's text when the
-conversation gains that one message.
+The template needs no `{% generation %}` markers. The completion is whatever the template adds to the prompt's text when
+the conversation gains that one message.
 """
 
 import re
@@ -25,11 +25,15 @@ _TAG_OR_WORD = re.compile(r"<[^<>\s]*>|(\w+)")
 
 
 class Turn(NamedTuple):
+    """The text of a prompt, and of the completion that follows it."""
+
     prompt: str
     answer: str
 
 
 class Renderer:
+    """A chat template that raises an error where it would silently leave out a part of the conversation."""
+
     def __init__(self, template: ChatTemplate, marks: TurnMarkers, stops: list[str]) -> None:
         self.template = template
         self.marks = marks
@@ -37,60 +41,66 @@ class Renderer:
         self._checked: set[tuple[str, bool, tuple[MessageOutline, ...]]] = set()
 
     def prompt(self, messages: list[Message], tools: Tools) -> str:
+        """Return the messages as a prompt, which ends by opening the assistant's turn."""
         text = self.template.render(messages, tools, as_prompt=True)
         self._refuse_losses("prompt", messages, tools)
         return text
 
     def whole(self, messages: list[Message], tools: Tools) -> str:
+        """Return the messages as a finished conversation."""
         text = self.template.render(messages, tools)
         self._refuse_losses("whole", messages, tools)
         return text
 
     def turn(self, messages: list[Message], tools: Tools) -> Turn:
-        """The last message, an assistant's, and the prompt that it answers."""
+        """Return the text of the last message, which is the assistant's, and of the prompt before it."""
         prompt = self.template.render(messages[:-1], tools, as_prompt=True)
-        answered = self.template.render(messages, tools)
+        full_text = self.template.render(messages, tools)
         self._refuse_losses("turn", messages, tools)
-        if not answered.startswith(prompt):
+        if not full_text.startswith(prompt):
             raise Unencodable(
-                "the chat template writes the prompt differently once the answer follows it, so training "
+                "the chat template writes the prompt differently once the completion follows it, so training "
                 "would not match inference (if it opens a reasoning block, add `reasoning_content` or "
                 "turn thinking off in `template_args`; otherwise set another `chat_template`)"
             )
-        answer = self._until_stop(answered[len(prompt) :], messages[-1])
-        if not _has_every_word(answer, messages[-1].get("content") or ""):
-            raise Unencodable("the chat template leaves out part of an answer's text, such as its reasoning")
-        return Turn(prompt, answer)
+        completion = self._until_stop(full_text[len(prompt) :], messages[-1])
+        if not _has_every_word(completion, messages[-1].get("content") or ""):
+            raise Unencodable("the chat template leaves out part of a completion's text, such as its reasoning")
+        return Turn(prompt, completion)
 
-    def _until_stop(self, text: str, answer: Message) -> str:
+    def _until_stop(self, text: str, message: Message) -> str:
+        """Cut `text` after its first stop token. If it has none, append the one that the template implies."""
         if stop := self._stop.search(text):
             return text[: stop.end()]
-        implied = self.marks.implied_call_stop if answer.get("tool_calls") else self.marks.implied_stop
+        implied = self.marks.implied_call_stop if message.get("tool_calls") else self.marks.implied_stop
         if implied is None:
-            raise Unencodable("the chat template ends the answer without a stop token")
+            raise Unencodable("the chat template ends the completion without a stop token")
         return text + implied
 
     def _refuse_losses(self, use: str, messages: list[Message], tools: Tools) -> None:
-        """Render stand-ins, once for each outline of a conversation, and look for every part of them.
+        """Raise a `UserError` if the template leaves out a part of conversations with this outline.
 
-        Looking for the real words would not do: short ones occur anyway, and templates trim or quote them.
+        It renders a stand-in with a unique tag for each part, once for each outline. Looking for the real words would
+        not do: short ones occur anyway, and templates trim or quote them. `use` is "prompt", "whole" or "turn".
         """
         outlines = tuple(map(outline_of, messages))
         key = (use, bool(tools), outlines)
         if key in self._checked:
             return
-        chat, listed = probe_conversation(*outlines), probe_tools() if tools else None
+        chat = probe_conversation(*outlines)
+        tool_list = probe_tools() if tools else None
+        lost = None
         if use == "turn":
-            context = self.template.render(chat[:-1], listed, as_prompt=True)
-            answer = self.template.render(chat, listed)
-            if answer.startswith(context):
-                answer = self._until_stop(answer[len(context) :], chat[-1])
-            lost = _lost_part(outlines[-1], len(outlines) - 1, answer, is_answer=True)
+            context = self.template.render(chat[:-1], tool_list, as_prompt=True)
+            completion = self.template.render(chat, tool_list)
+            if completion.startswith(context):
+                completion = self._until_stop(completion[len(context) :], chat[-1])
+            lost = _lost_part(outlines[-1], len(outlines) - 1, completion, is_completion=True)
             outlines = outlines[:-1]
         else:
-            context, lost = self.template.render(chat, listed, as_prompt=use == "prompt"), None
+            context = self.template.render(chat, tool_list, as_prompt=use == "prompt")
         for index, outline in enumerate(outlines):
-            lost = lost or _lost_part(outline, index, context, is_answer=False)
+            lost = lost or _lost_part(outline, index, context, is_completion=False)
         if tools and tag("tool", 0) not in context:
             lost = lost or "the list of tools"
         if lost:
@@ -103,18 +113,22 @@ class Renderer:
             self._checked.add(key)
 
 
-def _lost_part(outline: MessageOutline, index: int, text: str, *, is_answer: bool) -> str | None:
+def _lost_part(outline: MessageOutline, index: int, text: str, *, is_completion: bool) -> str | None:
+    """Describe a part of message `index` whose tag is missing from `text`, or return None."""
     message = f"message {index + 1} ({outline.role})"
-    # In earlier turns, reasoning models leave out on purpose what was thought, or said beside a tool call.
-    if outline.has_content and (is_answer or not outline.tool_calls) and tag("text", index) not in text:
+    # Reasoning models' templates deliberately leave out an earlier turn's reasoning, and its text beside a tool call.
+    if outline.has_content and (is_completion or not outline.tool_calls) and tag("text", index) not in text:
         return f"the text of {message}"
-    if outline.has_reasoning and is_answer and tag("reasoning", index) not in text:
+    if outline.has_reasoning and is_completion and tag("reasoning", index) not in text:
         return f"the reasoning of {message}"
     if any(tag(f"call{number}x", index) not in text for number in range(outline.tool_calls)):
         return f"a tool call of {message}"
     return None
 
 
-def _has_every_word(answer: str, content: str) -> bool:
-    """Templates trim an answer and lay out its tags anew. Some also cut it at a tag, which this notices."""
-    return content.strip() in answer or all(word in answer for word in _TAG_OR_WORD.findall(content))
+def _has_every_word(completion: str, content: str) -> bool:
+    """Return whether the rendered completion still has every word of `content`.
+
+    Templates may trim a completion and lay out its tags anew, which is fine. Some also cut it at a tag, which is not.
+    """
+    return content.strip() in completion or all(word in completion for word in _TAG_OR_WORD.findall(content))

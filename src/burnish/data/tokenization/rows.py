@@ -1,4 +1,4 @@
-"""Records as the rows of tokens that TRL's collators take, fitted to a length."""
+"""Turn records into the rows of tokens that TRL's collators take, dropping or truncating those that are too long."""
 
 from array import array
 from collections import Counter
@@ -24,7 +24,7 @@ COLUMNS: dict[TokenFormat, tuple[str, ...]] = {
     "steps": ("input_ids", "labels"),
     "unpaired": ("prompt_ids", "completion_ids", "is_good"),
 }
-# A further column, of two numbers that rows with one prompt have in common.
+# The column that `keyed` adds: the prompt's 64-bit key as two 32-bit numbers, since every column is a list of those.
 PROMPT_KEY = "prompt_key"
 
 
@@ -33,6 +33,8 @@ class TooLong(Unencodable):
 
 
 class EncodedChunk(NamedTuple):
+    """The rows made from a chunk of records, and how many records were truncated or dropped."""
+
     table: pa.Table
     truncated: int
     dropped: Counter[str]  # records, by reason
@@ -41,6 +43,11 @@ class EncodedChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class RowEncoder:
+    """A function from a chunk of records to rows in `token_format`. It is sent to worker processes.
+
+    Each method for a format returns the rows of one record, and whether any of them was truncated.
+    """
+
     encoder: Encoder
     token_format: TokenFormat
     max_length: int | None
@@ -50,9 +57,12 @@ class RowEncoder:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (*COLUMNS[self.token_format], *([PROMPT_KEY] if self.keyed else []))
+        """The names of the table's columns."""
+        names = COLUMNS[self.token_format]
+        return (*names, PROMPT_KEY) if self.keyed else names
 
     def __call__(self, records: list[Record]) -> EncodedChunk:
+        """Encode the records. One that cannot be encoded is dropped, and counted by its reason."""
         names = self.columns
         values = [array("i") for _ in names]
         lengths: list[list[int]] = [[] for _ in names]
@@ -61,16 +71,19 @@ class RowEncoder:
         faults: Counter[str] = Counter()
         for record in records:
             try:
-                rows, was_cut = self._rows(record)
+                rows, was_truncated = self._rows(record)
             except Unencodable as reason:
                 dropped[str(reason)] += 1
                 if not isinstance(reason, TooLong):
                     faults[str(reason)] += 1
                 continue
-            truncated += was_cut
-            key = [array("i", prompt_key(record).to_bytes(8)).tolist()] if self.keyed else []
+            if was_truncated:
+                truncated += 1
+            if self.keyed:
+                key = array("i", prompt_key(record).to_bytes(8)).tolist()
+                rows = [(*row, key) for row in rows]
             for row in rows:
-                for column, tokens in enumerate([*row, *key]):
+                for column, tokens in enumerate(row):
                     values[column].fromlist(tokens)
                     lengths[column].append(len(tokens))
         columns = [
@@ -79,7 +92,7 @@ class RowEncoder:
         return EncodedChunk(pa.table(columns, names=names), truncated, dropped, faults)
 
     def _rows(self, record: Record) -> tuple[list[Row], bool]:
-        """The rows of one record, and whether any was cut."""
+        """Return the rows of one record, and whether any was truncated."""
         if self.token_format == "demonstrations":
             return self._demonstration(*convert_record(record, "demonstrations"))
         if self.token_format == "steps":
@@ -89,56 +102,68 @@ class RowEncoder:
         (record,) = convert_record(record, "pairs")
         if self.token_format == "pairs":
             prompt, *sides = self.encoder.pair(record)
-            sides, was_cut = self._fitted_sides(sides, len(prompt))
-            return [(prompt, *sides)], was_cut
+            sides, was_truncated = self._fitted_sides(sides, len(prompt))
+            return [(prompt, *sides)], was_truncated
+        # A reward model reads each side as a whole conversation.
         tools = record.get("tools")
         sides = [self.encoder.conversation(record["prompt"] + record[side], tools) for side in ("chosen", "rejected")]
-        sides, was_cut = self._fitted_sides(sides, 0)
-        return [tuple(sides)], was_cut
+        sides, was_truncated = self._fitted_sides(sides, 0)
+        return [tuple(sides)], was_truncated
 
     def _demonstration(self, record: Record) -> tuple[list[Row], bool]:
         sequences = self.encoder.demonstration(record, self.supervise)
-        room = self._room(max(len(sequence.input_ids) for sequence in sequences))
-        if room is None:
+        cut_at = self._truncation_length(max(len(sequence.input_ids) for sequence in sequences))
+        if cut_at is None:
             return list(sequences), False
-        cut = [TokenSequence(ids[:room], labels[:room]) for ids, labels in sequences]
+        cut = [TokenSequence(ids[:cut_at], labels[:cut_at]) for ids, labels in sequences]
         kept: list[Row] = [sequence for sequence in cut if sequence.has_targets()]
         if not kept:
             raise self._nothing_left()
         return kept, True
 
     def _steps(self, record: Record) -> tuple[list[Row], bool]:
-        ids, ends = self.encoder.steps(record, record["completions"])
-        label_at = dict(zip(ends, map(int, record["labels"]), strict=True))
-        room = self._room(len(ids))
-        if room is not None and room <= ends[0]:
+        ids, step_ends = self.encoder.steps(record, record["completions"])
+        # Only the last token of each reasoning step has a label.
+        labels = [IGNORED] * len(ids)
+        for end, label in zip(step_ends, record["labels"], strict=True):
+            labels[end] = int(label)
+        cut_at = self._truncation_length(len(ids))
+        if cut_at is None:
+            return [(ids, labels)], False
+        if cut_at <= step_ends[0]:
             raise self._nothing_left()
-        return [(ids[:room], [label_at.get(index, IGNORED) for index in range(room or len(ids))])], bool(room)
+        return [(ids[:cut_at], labels[:cut_at])], True
 
     def _unpaired(self, records: list[Record]) -> tuple[list[Row], bool]:
+        """Encode one labelled completion, or the two that a pair has become. They have the same prompt."""
         encoded = [self.encoder.completion(record, record["completion"]) for record in records]
         prompt = encoded[0][0]
-        room = self._room(len(prompt) + max(len(answer) for _, answer in encoded))
-        if room is not None and room <= len(prompt):
-            raise self._nothing_left()
-        rows = zip(encoded, records, strict=True)
-        return [
-            (prompt, answer[: room and room - len(prompt)], [int(one["label"])]) for (_, answer), one in rows
-        ], bool(room)
+        completions = [completion for _, completion in encoded]
+        cut_at = self._truncation_length(len(prompt) + max(map(len, completions)))
+        if cut_at is not None:
+            if cut_at <= len(prompt):
+                raise self._nothing_left()
+            completions = [completion[: cut_at - len(prompt)] for completion in completions]
+        rows: list[Row] = [
+            (prompt, completion, [int(record["label"])])
+            for completion, record in zip(completions, records, strict=True)
+        ]
+        return rows, cut_at is not None
 
     def _fitted_sides(self, sides: list[list[int]], prompt_length: int) -> tuple[list[list[int]], bool]:
-        room = self._room(prompt_length + max(map(len, sides)))
-        if room is not None:
-            if room <= prompt_length:
+        """Truncate a pair's two sides to fit after the prompt, and check that they still differ."""
+        cut_at = self._truncation_length(prompt_length + max(map(len, sides)))
+        if cut_at is not None:
+            if cut_at <= prompt_length:
                 raise self._nothing_left()
-            sides = [side[: room - prompt_length] for side in sides]
+            sides = [side[: cut_at - prompt_length] for side in sides]
         if sides[0] == sides[1]:
-            reason = "its chosen and rejected answers have the same tokens"
-            raise Unencodable(reason) if room is None else TooLong(f"{reason} within max_length ({room})")
-        return sides, room is not None
+            reason = "its chosen and rejected completions have the same tokens"
+            raise Unencodable(reason) if cut_at is None else TooLong(f"{reason} within max_length ({cut_at})")
+        return sides, cut_at is not None
 
-    def _room(self, length: int) -> int | None:
-        """The length to cut to, if a cut is needed and allowed."""
+    def _truncation_length(self, length: int) -> int | None:
+        """Return the length to truncate to, or None if `length` fits. Raise `TooLong` if truncating is not allowed."""
         if self.max_length is None or length <= self.max_length:
             return None
         if self.overlong == "drop":

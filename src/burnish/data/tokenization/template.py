@@ -1,4 +1,4 @@
-"""A chat template as a function from messages to text."""
+"""Render messages to text with a Jinja chat template."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -21,23 +21,29 @@ class Unencodable(UserError):
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A model's chat template, with the variant for conversations that have tools, and its special tokens."""
+
     source: str
     source_with_tools: str
     special_tokens: dict[str, str]
 
     def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
-        """What `apply_chat_template` gives, without its work on the tokenizer at every call."""
+        """Return what `apply_chat_template` would, without its work on the tokenizer at every call.
+
+        `as_prompt` adds the generation prompt, which opens the assistant's next turn.
+        """
         try:
-            if tools or not all(turn.keys() <= _PLAIN_KEYS and type(turn.get("content")) is str for turn in messages):
+            if tools or not all(map(_is_plain, messages)):
                 return self._render_any(messages, tools, as_prompt)
             return self._render_plain(messages, as_prompt)
-        # A template is a program: on a row that it does not expect, it fails as Python does.
+        # A template is a program, so a row that it does not expect can raise Python's own errors too.
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise Unencodable(f"the chat template refuses it: {error}") from error
 
     def _render_any(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
+        conversation = [_without_nulls(turn) for turn in messages]
         texts, _ = render_jinja_template(
-            [[{key: value for key, value in turn.items() if value is not None} for turn in messages]],
+            [conversation],
             tools=tools or None,
             chat_template=self.source_with_tools if tools else self.source,
             add_generation_prompt=as_prompt,
@@ -46,7 +52,7 @@ class ChatTemplate:
         return texts[0]
 
     def _render_plain(self, messages: list[Message], as_prompt: bool) -> str:
-        """Messages of plain text need none of the copying that takes Transformers longer than rendering."""
+        """Render messages of plain text directly. Transformers' copying of them takes longer than the rendering."""
         compiled = _compiled(self.source)
         return compiled.render(
             self.special_tokens,
@@ -57,9 +63,17 @@ class ChatTemplate:
         )
 
 
+def _is_plain(turn: Message) -> bool:
+    return turn.keys() <= _PLAIN_KEYS and type(turn.get("content")) is str
+
+
+def _without_nulls(turn: Message) -> Message:
+    return {key: value for key, value in turn.items() if value is not None}
+
+
 @cache
 def _compiled(source: str) -> jinja2.Template:
-    """A template of our own, in Transformers' sandbox."""
+    """Compile a private copy of the template, in Transformers' sandbox."""
     template = _compile_jinja_template(source).environment.from_string(source)
     # Jinja copies its chain of globals at every render, and a flat dict copies many times faster.
     template.globals = dict(template.globals)

@@ -1,4 +1,4 @@
-"""What a template does, learned by rendering made-up conversations whose every part can be found again."""
+"""Find out what a chat template does, by rendering made-up conversations with a unique tag in each part."""
 
 import re
 from contextlib import suppress
@@ -10,7 +10,7 @@ from burnish.data.tokenization.text_tokenizer import any_of
 
 
 class MessageOutline(NamedTuple):
-    """A message without its words."""
+    """Which parts a message has, without their text."""
 
     role: str
     has_content: bool = True
@@ -22,21 +22,24 @@ class TurnMarkers(NamedTuple):
     """How a template opens and ends an assistant's turn."""
 
     stops: tuple[str, ...]
-    # For templates that end a turn only by starting the next one, or with no token at all.
+    # The stop to append after text or a tool call, if the template ends a turn only by starting another, or never.
     implied_stop: str | None
     implied_call_stop: str | None
     # Added tokens that separate turns, whether or not the tokenizer calls them special.
     separators: frozenset[str]
-    # What stands between the generation prompt and an answer's first word, and between its last and the stop.
+    # What stands between the generation prompt and a completion's first word, and between its last and the stop.
     opening: str
     ending: str
 
 
-USER, ANSWER = MessageOutline("user"), MessageOutline("assistant")
-CALL, RESULT = MessageOutline("assistant", has_content=False, tool_calls=1), MessageOutline("tool")
+USER = MessageOutline("user")
+ANSWER = MessageOutline("assistant")
+CALL = MessageOutline("assistant", has_content=False, tool_calls=1)
+RESULT = MessageOutline("tool")
 
 
 def outline_of(message: Message) -> MessageOutline:
+    """Return a message's outline."""
     return MessageOutline(
         message["role"],
         bool(message.get("content")),
@@ -46,11 +49,12 @@ def outline_of(message: Message) -> MessageOutline:
 
 
 def tag(part: str, index: int) -> str:
+    """Return a nonsense word that stands for one part of message `index`, and that no template writes itself."""
     return f"zq{part}{index}qz"
 
 
 def probe_conversation(*outlines: MessageOutline) -> list[Message]:
-    """A conversation with a tag in place of each part."""
+    """Return a conversation with these outlines, and a tag in place of each part."""
     messages: list[Message] = []
     unanswered: list[Message] = []
     for index, outline in enumerate(outlines):
@@ -77,6 +81,7 @@ def _stand_in_call(index: int, number: int) -> Message:
 
 
 def probe_tools() -> Tools:
+    """Return a list of one made-up tool, whose description is a tag."""
     properties = {"query": {"type": "string", "description": "What to find"}}
     parameters = {"type": "object", "properties": properties, "required": ["query"]}
     function = {"name": "lookup", "description": tag("tool", 0), "parameters": parameters}
@@ -84,7 +89,7 @@ def probe_tools() -> Tools:
 
 
 def sample_renderings(template: ChatTemplate) -> list[str]:
-    """Texts that hold every marker that the template ordinarily writes."""
+    """Return a few rendered conversations, which hold every marker that the template ordinarily writes."""
     texts = []
     for outlines, tools in [
         ((USER,), None),
@@ -101,56 +106,85 @@ def sample_renderings(template: ChatTemplate) -> list[str]:
 
 
 def find_turn_markers(template: ChatTemplate, added: re.Pattern[str], declared_stops: list[str]) -> TurnMarkers:
-    """`added` matches the tokenizer's added tokens. `declared_stops` has its EOS first."""
+    """Return how the template opens and ends an assistant's turn.
+
+    `added` matches the tokenizer's added tokens. `declared_stops` are the model's stop tokens, with its EOS first.
+    """
     chat = probe_conversation(USER, ANSWER, USER)
-    prompt, answered = template.render(chat[:1], as_prompt=True), template.render(chat[:2])
-    closing = answered.partition(tag("text", 1))[2]
-    between = closing
+    question_tag, completion_tag, next_question_tag = (tag("text", index) for index in range(3))
+    prompt = template.render(chat[:1], as_prompt=True)
+    exchange = template.render(chat[:2])
+
+    # What the template writes after the question, after a last completion, and between a completion and the next turn.
+    after_question = prompt.partition(question_tag)[2]
+    after_completion = exchange.partition(completion_tag)[2]
+    between = after_completion
     # Some templates take one exchange only.
     with suppress(Unencodable):
-        between = _between(template.render(chat, as_prompt=True), tag("text", 1), tag("text", 2))
-
-    after_question = prompt.partition(tag("text", 0))[2]
+        between = _between(template.render(chat, as_prompt=True), completion_tag, next_question_tag)
+    closing = after_completion
     if closing == after_question:
-        # Asked or not, this template goes on to open another turn.
+        # This template opens another turn even without a generation prompt. Only its first token closes this one.
         closing = "".join(added.findall(closing)[:1])
 
-    written = _closing_token(closing, between, added, declared_stops)
-    implied = None if written else next(iter(added.findall(between) or declared_stops), None)
-    call_stop, before_result = _probe_tool_call(template, added, [*filter(None, [written]), *declared_stops])
-    implied_call_stop = None if written else next(iter(before_result), implied)
+    written_stop = _closing_token(closing, between, added, declared_stops)
+    known_stops = [written_stop, *declared_stops] if written_stop else declared_stops
+    call_stop, before_result = _probe_tool_call(template, added, known_stops)
+    implied_stop = implied_call_stop = None
+    if written_stop:
+        candidates = [written_stop, call_stop]
+    else:
+        # The token that opens the next turn has to serve, or failing that the model's EOS.
+        implied_stop = next(iter(added.findall(between) or declared_stops), None)
+        implied_call_stop = before_result[0] if before_result else implied_stop
+        candidates = [implied_stop, implied_call_stop]
+    stops = tuple(dict.fromkeys(stop for stop in candidates if stop))
 
-    stops = tuple(dict.fromkeys(filter(None, [written or implied, call_stop if written else implied_call_stop])))
-    ends = [*stops, *declared_stops]
-    separators = frozenset([*ends, *added.findall(between), *added.findall(after_question)[:1], *before_result])
-    opening = answered[len(prompt) :].partition(tag("text", 1))[0] if answered.startswith(prompt) else ""
-    ending = any_of(ends).split(answered.partition(tag("text", 1))[2])[0]
-    return TurnMarkers(stops, implied, implied_call_stop, separators, opening, ending)
+    all_stops = [*stops, *declared_stops]
+    separators = frozenset([*all_stops, *added.findall(between), *added.findall(after_question)[:1], *before_result])
+    opening = exchange[len(prompt) :].partition(completion_tag)[0] if exchange.startswith(prompt) else ""
+    ending = any_of(all_stops).split(after_completion)[0]
+    return TurnMarkers(stops, implied_stop, implied_call_stop, separators, opening, ending)
 
 
 def _closing_token(closing: str, between: str, added: re.Pattern[str], declared: list[str]) -> str | None:
-    """The token that ends a last turn. What a template writes only after a whole conversation is not it."""
-    tokens, shared = added.findall(closing), []
+    """Return the token that ends an assistant's turn, or None if the template writes none.
+
+    `closing` follows a last turn, and `between` one in the middle. Tokens that both start with are preferred, since
+    some templates add a further token at the end of a whole conversation.
+    """
+    tokens = added.findall(closing)
+    shared = []
     for token, other in zip(tokens, added.findall(between), strict=False):
         if token != other:
             break
         shared.append(token)
-    candidates = shared or tokens
-    return next((token for token in candidates if token in declared), candidates[-1] if candidates else None)
+    return _pick_stop(shared or tokens, declared)
+
+
+def _pick_stop(tokens: list[str], known_stops: list[str]) -> str | None:
+    """Return the first of `tokens` that is known to be a stop token, or else the last of them."""
+    for token in tokens:
+        if token in known_stops:
+            return token
+    return tokens[-1] if tokens else None
 
 
 def _probe_tool_call(template: ChatTemplate, added: re.Pattern[str], stops: list[str]) -> tuple[str | None, list[str]]:
-    """The token that ends a tool call, and those that come after the call's turn and before its result."""
-    chat, tools, argument = probe_conversation(USER, CALL, RESULT), probe_tools(), tag("call0x", 1)
+    """Return the token that ends a tool call, and the tokens between the call's turn and its result."""
+    chat = probe_conversation(USER, CALL, RESULT)
+    tools = probe_tools()
+    argument = tag("call0x", 1)
     try:
-        called, answered = template.render(chat[:2], tools), template.render(chat, tools, as_prompt=True)
+        with_call = template.render(chat[:2], tools)
+        with_result = template.render(chat, tools, as_prompt=True)
     except Unencodable:
         return None, []
-    closing = added.findall(called.partition(argument)[2])
-    between = added.findall(_between(answered, argument, tag("text", 2)))
-    stop = next((token for token in closing if token in stops), closing[-1] if closing else None)
-    return stop, between[len(closing) :]
+    closing = added.findall(with_call.partition(argument)[2])
+    between = added.findall(_between(with_result, argument, tag("text", 2)))
+    return _pick_stop(closing, stops), between[len(closing) :]
 
 
 def _between(text: str, first: str, second: str) -> str:
+    """Return the part of `text` between two tags."""
     return text.partition(first)[2].partition(second)[0]

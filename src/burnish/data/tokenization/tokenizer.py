@@ -3,7 +3,6 @@
 import difflib
 import re
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
@@ -21,6 +20,7 @@ _MARKER = re.compile(r"<[^<>\s=]*[|\uff5c_][^<>\s=]*>|\[/?[A-Z_]{3,}\]")
 
 
 def load_tokenizer(model: str | Path, revision: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    """Load a model's tokenizer, which must be backed by the `tokenizers` library."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
@@ -40,39 +40,44 @@ def load_tokenizer(model: str | Path, revision: str | None, trust_remote_code: b
 
 
 def configured_stop_ids(model: str | Path, revision: str | None) -> list[int]:
-    """Where the model's generation config says to stop."""
+    """Return the stop tokens of the model's generation config, if it has one."""
     path = cached_file(model, GENERATION_CONFIG_NAME, revision=revision, _raise_exceptions_for_missing_entries=False)
     stops = GenerationConfig.from_pretrained(Path(path).parent).eos_token_id if path else None
     return [stops] if isinstance(stops, int) else list(stops or ())
 
 
 def template_of(tokenizer: PreTrainedTokenizerBase) -> ChatTemplate:
+    """Return the tokenizer's chat template."""
     return ChatTemplate(
         tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[]), tokenizer.special_tokens_map
     )
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the tokenizer puts in front of raw text: its BOS, or nothing."""
+    """Return what the tokenizer puts in front of raw text: its BOS, or nothing."""
     starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
     return [tokenizer.bos_token_id] if starts_with_bos else []
 
 
 def install_format(tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> list[int]:
-    """Set the template and its defaults. Returns the ids of the markers that are new to the model."""
+    """Give the tokenizer the recipe's template and defaults. Return the ids of markers that are new to the model."""
     chat.verify()
-    own = tokenizer.chat_template or {}
+    # A tokenizer has one template, or several by name.
+    own_templates = tokenizer.chat_template or {}
+    if isinstance(own_templates, str):
+        own_templates = {"default": own_templates}
     sources: dict[str, str] = {}
     defaults = ChatDefaults()
-    for name, source in ({"default": own} if isinstance(own, str) else own).items():
+    for name, source in own_templates.items():
         sources[name], defaults = split_defaults(source)
 
     added: list[int] = []
-    if (given := chat.template_text()) is not None:
-        template = ChatTemplate(given, given, tokenizer.special_tokens_map)
+    replacement = chat.template_text()
+    if replacement is not None:
+        template = ChatTemplate(replacement, replacement, tokenizer.special_tokens_map)
         defaults = replace(defaults, write_bos=_lacks_bos(tokenizer, template))
         added = _add_markers(tokenizer, template, own_sources=list(sources.values()))
-        sources = {"default": given}
+        sources = {"default": replacement}
     _refuse_misspelt_args(chat, " ".join(sources.values()))
     defaults = replace(
         defaults,
@@ -85,7 +90,7 @@ def install_format(tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> list
 
 
 def _lacks_bos(tokenizer: PreTrainedTokenizerBase, template: ChatTemplate) -> bool:
-    """Whether a template from elsewhere would lose the BOS that this model has seen before every text."""
+    """Return whether the template leaves out a BOS that this model has seen before every text."""
     try:
         text = template.render(probe_conversation(USER), as_prompt=True)
     except Unencodable as error:
@@ -96,7 +101,7 @@ def _lacks_bos(tokenizer: PreTrainedTokenizerBase, template: ChatTemplate) -> bo
 
 
 def _add_markers(tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, own_sources: list[str]) -> list[int]:
-    """Make tokens of the template's markers. Returns those whose embeddings have yet to be learned."""
+    """Add the template's markers to the tokenizer. Return the ids of those whose embeddings are still untrained."""
     markers = [
         marker
         for marker in dict.fromkeys(_MARKER.findall("".join(sample_renderings(template))))
@@ -108,15 +113,19 @@ def _add_markers(tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, own
     tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in missing], True)
 
     # Many base models reserve chat markers that their pretraining never showed them.
-    own = [ChatTemplate(source, source, template.special_tokens) for source in own_sources]
-    seen = "".join([*template.special_tokens.values(), *chain.from_iterable(map(sample_renderings, own))])
+    seen = "".join(template.special_tokens.values())
+    for source in own_sources:
+        seen += "".join(sample_renderings(ChatTemplate(source, source, template.special_tokens)))
     return sorted(
         tokenizer.convert_tokens_to_ids(marker) for marker in markers if marker in missing or marker not in seen
     )
 
 
 def _refuse_misspelt_args(chat: ChatFormat, source: str) -> None:
-    """A name that this template does not read may be meant for another model's. A near miss is a typo."""
+    """Raise an error for a name in `template_args` that nearly matches a word of the template.
+
+    Any other name that the template does not read is allowed, since it may be meant for another model's.
+    """
     words = set(re.findall(r"\w+", source))
     for name in chat.template_args.keys() - words:
         if nearest := difflib.get_close_matches(name, words, n=1, cutoff=0.85):
