@@ -1,12 +1,14 @@
-"""How running code tells the outside what it does, without knowing who listens."""
+"""The interface through which running code reports messages, progress and metrics."""
 
 from collections.abc import Mapping
 from typing import Protocol
 
 
 class Reporter(Protocol):
+    """Where a running stage sends its messages, progress and metrics, without knowing who listens."""
+
     def note(self, message: str) -> None:
-        """Say something that the user should read, such as a fallback or a count of dropped rows."""
+        """Log a message that the user should read, such as a fallback or a count of dropped rows."""
 
     def progress(self, done: int, total: int, detail: str = "") -> None:
         """Move the stage's progress bar."""

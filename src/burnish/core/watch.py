@@ -1,4 +1,4 @@
-"""Notice the two reasons for which a healthy stage must stop: a signal, and an edit of what it reads."""
+"""Stop a running stage when it gets a signal, or when one of its inputs is edited."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -9,13 +9,16 @@ from burnish.errors import Interrupted
 
 
 class Watch:
-    """DVC hashes a stage's inputs after it has run, so it would record an edit made meanwhile as used."""
+    """Watch a stage for a request to stop and for edits of its inputs.
+
+    DVC hashes a stage's inputs after it has run. It would record an input that was edited meanwhile as the one used.
+    """
 
     def __init__(self, paths: Iterable[Path] = (), hash_of: Callable[[Path], str | None] = str) -> None:
         self._hash_of = hash_of
         self._stamps = {path: _stamp(path) for path in paths}
         self.hashes = {path: hash_of(path) for path in self._stamps}
-        # A stage sets this once no edit can alter its result, which is then worth keeping whatever happens.
+        # A stage sets this once it has read everything. No edit can alter its result then, so it is left to finish.
         self.has_read_all = False
         self._stop_reason: str | None = None
         self._deferring = False
@@ -23,14 +26,14 @@ class Watch:
         self.on_working: Callable[[], None] | None = None
 
     def start_working(self) -> None:
-        """Say that the inputs are loaded. Call it before keeping any work."""
+        """Mark the inputs as loaded. Call this before saving any work."""
         self.check()
         self._is_loaded = True
         if self.on_working:
             self.on_working()
 
     def stop(self, reason: str) -> None:
-        """Raise at once, or at the next `check` if the stage has work to save first."""
+        """Raise `Interrupted`: at once, or at the next `check` if the stage has work to save first."""
         if self._stop_reason is None:
             self._stop_reason = reason
             if not (self._deferring or self.has_read_all):
@@ -38,7 +41,7 @@ class Watch:
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """For a loop that calls `check` wherever it could resume."""
+        """Make `stop` wait for the next `check`. Use this around a loop that calls `check` wherever it could resume."""
         self._deferring = True
         try:
             yield
@@ -46,13 +49,16 @@ class Watch:
             self._deferring = False
 
     def check(self) -> None:
+        """Raise `Interrupted` if the stage was asked to stop, or if an input was edited."""
         if self._stop_reason is not None:
             raise Interrupted(self._stop_reason)
         self.check_inputs()
 
     def check_inputs(self) -> None:
+        """Raise `Interrupted` if an input was edited. Only files whose size or time has changed are hashed again."""
         for path, stamp in self._stamps.items():
-            if (current := _stamp(path)) == stamp:
+            current = _stamp(path)
+            if current == stamp:
                 continue
             # While inputs are being read, even an edit that has been undone may have got in.
             if not self._is_loaded or self._hash_of(path) != self.hashes[path]:
@@ -64,6 +70,7 @@ class Watch:
 
 
 def _stamp(path: Path) -> list[tuple[str, int, int]]:
+    """Return the name, size and modification time of each file at or under `path`."""
     files = [str(path)]
     if path.is_dir():
         files = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names]

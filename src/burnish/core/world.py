@@ -1,4 +1,7 @@
-"""The processes that run one stage together. All run the same code, so all call a `World` in the same order."""
+"""The processes (ranks) that run one stage together, and the collective operations between them.
+
+All ranks run the same code, and must call the methods of their `World` in the same order.
+"""
 
 import shutil
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -6,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
+from math import ceil
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -14,33 +18,37 @@ from burnish.errors import Interrupted
 T = TypeVar("T")
 R = TypeVar("R")
 
-# A rank waits while another encodes a dataset or saves a model. A dead one is noticed by whoever started it.
+# It is long, since a rank may wait while another encodes a dataset or saves a model. The launcher notices dead ranks.
 LONGEST_WAIT = timedelta(hours=6)
 
 
 class SharedStorage(Protocol):
     """A copy of the nodes' files, in a place that all of them reach."""
 
-    def upload(self, path: Path) -> None: ...
+    def upload(self, path: Path) -> None:
+        """Copy this node's file or folder to the storage."""
 
-    def download(self, path: Path) -> None: ...
+    def download(self, path: Path) -> None:
+        """Copy the storage's file or folder to this node."""
 
-    def remove(self, path: Path) -> None: ...
+    def remove(self, path: Path) -> None:
+        """Delete the storage's copy."""
 
 
 @dataclass(frozen=True)
 class World:
-    """By default, one process, which needs no torch."""
+    """One rank's view of the process group. The default is a single process, which does not need torch."""
 
     rank: int = 0
     size: int = 1
-    store: Any = None  # torch's, through which the ranks find each other
+    store: Any = None  # the `torch.distributed` store through which the ranks find each other
     backend: str = "gloo"  # for tensors on the device
-    is_local_main_process: bool = True  # it is the first of the ranks that see its files
-    mirror: SharedStorage | None = None
+    is_local_main_process: bool = True  # whether this is the first of the ranks that share a file system
+    mirror: SharedStorage | None = None  # set if the nodes do not share one
 
     @property
     def is_main_process(self) -> bool:
+        """Whether this is rank 0."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -59,19 +67,19 @@ class World:
         self.gather(None)
 
     def broadcast(self, compute: Callable[[], T]) -> T:
-        """Call `compute` on the first rank, and return its result on every rank."""
-        # A broadcast would let the first rank run ahead of the others.
-        found: Any = compute() if self.is_main_process else None
-        return self.gather(found)[0]
+        """Call `compute` in the main process, and return its result on every rank."""
+        result: Any = compute() if self.is_main_process else None
+        # A gather, since a real broadcast would let the main process run ahead of the others.
+        return self.gather(result)[0]
 
     def main_process_first(self, compute: Callable[[], T]) -> T:
-        """For work that is cached on disk: one rank of each node does it, and the others then find it."""
+        """Call `compute` on one rank of each node first, and then on the others, which find its work cached on disk."""
         if not self.is_local_main_process:
             self.wait()
-        found = compute()
+        result = compute()
         if self.is_local_main_process:
             self.wait()
-        return found
+        return result
 
     def share(
         self,
@@ -79,31 +87,40 @@ class World:
         compute: Callable[[Sequence[T]], Sequence[R]],
         key: Callable[[T], Hashable] | None = None,
     ) -> list[R]:
-        """A result for each item, of which each rank computes a stretch. Neighbours with one `key` stay together."""
-        starts = [i for i in range(len(items)) if not (i and key and key(items[i]) == key(items[i - 1]))]
-        start, stop = ([*starts, len(items)][-(-len(starts) * one // self.size)] for one in (self.rank, self.rank + 1))
-        found = list(compute(items[start:stop])) if stop > start else []
-        return [one for stretch in self.gather(found) for one in stretch]
+        """Divide `items` among the ranks, `compute` each rank's slice, and return all results on every rank.
+
+        Consecutive items with the same `key` go to the same rank.
+        """
+        # Where a slice may start, followed by the end.
+        cuts = [i for i in range(len(items)) if i == 0 or key is None or key(items[i]) != key(items[i - 1])]
+        group_count = len(cuts)
+        cuts.append(len(items))
+        start = cuts[ceil(group_count * self.rank / self.size)]
+        stop = cuts[ceil(group_count * (self.rank + 1) / self.size)]
+        results = list(compute(items[start:stop])) if stop > start else []
+        return [result for of_rank in self.gather(results) for result in of_rank]
 
     def stop_together(self, check: Callable[[], None]) -> None:
-        """If `check` interrupts one rank it interrupts all, so that they can still save a checkpoint."""
+        """Call `check`, and raise `Interrupted` on every rank if it does on any, so that all can save a checkpoint."""
         reason = None
         try:
             check()
         except Interrupted as interruption:
             reason = str(interruption)
-        for given in filter(None, self.gather(reason)):
-            raise Interrupted(given)
+        reasons = [of_rank for of_rank in self.gather(reason) if of_rank]
+        if reasons:
+            raise Interrupted(reasons[0])
 
     def publish(self, path: Path) -> None:
-        """Make what the ranks have written there outlive their nodes."""
+        """Upload what the ranks have written at `path` to the shared storage, if any, so it outlives their nodes."""
         self._on_each_node(lambda mirror: mirror.upload(path))
 
     def fetch(self, path: Path) -> None:
-        """Give every rank what any has published there."""
+        """Download to every node what any rank has published at `path`."""
         self._on_each_node(lambda mirror: mirror.download(path))
 
     def remove(self, folder: Path) -> None:
+        """Delete a folder on every node and in the shared storage."""
         self.wait()
         if self.is_local_main_process:
             shutil.rmtree(folder, ignore_errors=True)
@@ -112,10 +129,11 @@ class World:
         self.wait()
 
     def subgroup(self, size: int) -> "World":
-        """This rank with its neighbours."""
+        """Return the world of the `size` consecutive ranks that this one belongs to."""
         return World(self.rank % size, size, self.store_for(f"group-{self.rank // size}"), self.backend)
 
     def store_for(self, purpose: str) -> Any:
+        """Return a part of the store with keys of its own, for one process group."""
         from torch.distributed import HashStore, PrefixStore
 
         return PrefixStore(purpose, self.store or HashStore())
@@ -159,7 +177,10 @@ class World:
 
 @contextmanager
 def _original_errors() -> Iterator[None]:
-    """Raise a collective's own error. To log it torch looks the group up under the default one, and that fails."""
+    """Re-raise a collective's own error.
+
+    To log an error, torch looks our group up under the default group. That fails, and hides the first error.
+    """
     try:
         yield
     except ValueError as error:

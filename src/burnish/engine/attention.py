@@ -1,8 +1,9 @@
-"""Attention over tokens laid out flat, plugged into Transformers by registration.
+"""Attention over a flat row of tokens, registered with Transformers as an attention implementation.
 
-A model builds its masks through our mask function and hands each to our attention function. So what we
-return as the "mask" is an `Attend`, which carries the layout and the model's own rule for which positions
-see which (causal, windowed, chunked). It also survives the recomputation of activation checkpointing.
+A model builds its masks with our mask function, and passes each to our attention function. What we return as the "mask"
+is really an `Attend` function. It carries the layout of the tokens and the model's own rule for which positions see
+which (causal, windowed or chunked). Being an argument, it is still there when activation checkpointing runs a layer
+again.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,7 +33,7 @@ Rule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.
 
 @dataclass(frozen=True)
 class Window:
-    """A causal rule that hides nothing more in a sequence of up to `size` tokens: a sliding window, or chunks."""
+    """A sliding-window or chunked rule, which equals the plain causal rule in a sequence of up to `size` tokens."""
 
     rule: Rule
     size: int
@@ -56,7 +57,7 @@ class Kernel:
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: torch.Tensor | None
     ) -> torch.Tensor:
-        """Tensors are [batch, heads, tokens, width]. `sees=None` means plain causal attention."""
+        """Attend. Tensors are [batch, heads, tokens, width]. `sees` is the mask, or None for plain causal attention."""
         groups = query.shape[1] // key.shape[1]
         # Only the CPU's fused kernel takes grouped heads together with a mask.
         if groups > 1 and (self.softcap or (sees is not None and query.device.type != "cpu")):
@@ -69,10 +70,11 @@ class Kernel:
                 )
         if sees is None:
             sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
-        return dropout(self.weights(query @ key.mT, query.shape[-1], sees).to(value.dtype), self.dropout) @ value
+        weights = self.weights(query @ key.mT, query.shape[-1], sees).to(value.dtype)
+        return dropout(weights, self.dropout) @ value
 
     def weights(self, products: torch.Tensor, width: int, sees: torch.Tensor) -> torch.Tensor:
-        """How much each query takes of each value, from the products of queries and keys."""
+        """Return the attention weights, given the dot products of queries and keys and the mask `sees`."""
         scores = products * (self.scale or width**-0.5)
         if self.softcap:
             scores = torch.tanh(scores / self.softcap) * self.softcap
@@ -84,17 +86,22 @@ Attend = Callable[[Kernel, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tens
 
 
 class AttentionLayout(Protocol):
-    """What the flat tokens of one forward pass are to each other."""
+    """How the flat tokens of one forward pass relate to each other, and so which may attend to which."""
 
-    def under(self, rule: Rule) -> Attend: ...
+    def under(self, rule: Rule) -> Attend:
+        """Return the attention function for the layers whose mask follows `rule`."""
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy an array to the device without making the host wait."""
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 class TreeLayout:
-    """The tokens are a prefix tree's nodes. `observe` sees each layer's keys and values, in order."""
+    """The layout in which the tokens are a prefix tree's nodes, and each attends to its ancestors and itself.
+
+    `observe` is called with each layer's keys and values, in order.
+    """
 
     def __init__(
         self,
@@ -107,16 +114,20 @@ class TreeLayout:
         keys = [block.keys for block in self.blocks]
         self.key_counts = [len(block_keys) for block_keys in keys]
         self.keys = to_device(np.concatenate(keys), device)
+        # A chain is a block that is one sequence from its start, so plain causal attention serves it without a mask.
         self.chains = [
-            not len(b.ancestors) and bool((tree.ends[b.start : b.stop] >= b.stop).all()) for b in self.blocks
+            not len(block.ancestors) and bool((tree.ends[block.start : block.stop] >= block.stop).all())
+            for block in self.blocks
         ]
-        self.positions, self.ends = to_device(tree.positions, device), to_device(tree.ends, device)
+        self.positions = to_device(tree.positions, device)
+        self.ends = to_device(tree.ends, device)
         self.branches = Branches(tree, device) if device.type == "cuda" else None
         self.longest = int(tree.positions.max()) + 1
         self.observe = observe
-        self.remarks: set[str] = set()  # for the user, on how attention ran
+        self.remarks: set[str] = set()  # messages for the user on how attention ran
 
     def under(self, rule: Rule) -> Attend:
+        """Return a function that attends in one call of the variable-length kernel, or else block by block."""
         if isinstance(rule, Window) and self.longest <= rule.size:
             rule = causal_mask_function
         masks = cache(lambda: list(self._masks(rule)))
@@ -125,9 +136,11 @@ class TreeLayout:
         def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             if self.observe:
                 self.observe(key, value)
-            # The kernel takes only half precision. A model in float32 is probed without autocast, and trained with it.
+            # That kernel takes only half precision. The type is checked at each call, since a float32 model is probed
+            # without autocast and trained with it.
             if self.branches and value.dtype.itemsize == 2:
-                if (reason := _why_not_varlen(self.branches, rule, kernel, query, key, value)) is None:
+                reason = _why_not_varlen(self.branches, rule, kernel, query, key, value)
+                if reason is None:
                     return self.branches(query, key, value, kernel.scale)
                 self.remarks.add(f"The variable-length attention kernel is not used, since {reason}.")
             # One gather and a split, since each slice's backward would fill a tensor of the full size.
@@ -164,8 +177,9 @@ def _why_not_varlen(
 
 
 def allowed(rule: Rule, query_positions: torch.Tensor, key_positions: torch.Tensor) -> torch.Tensor:
-    first = query_positions.new_zeros(())
-    return rule(first, first, query_positions, key_positions)
+    """Return the mask that a model's `rule` gives for queries and keys at these positions."""
+    zero = query_positions.new_zeros(())
+    return rule(zero, zero, query_positions, key_positions)
 
 
 _layout: ContextVar[AttentionLayout] = ContextVar("layout")
@@ -173,6 +187,7 @@ _layout: ContextVar[AttentionLayout] = ContextVar("layout")
 
 @contextmanager
 def laid_out(layout: AttentionLayout) -> Iterator[None]:
+    """Make `layout` the layout of the forward passes within this context."""
     token = _layout.set(layout)
     try:
         yield
@@ -188,9 +203,10 @@ def _mask(
     allow_is_causal_skip: bool = False,
     **_: Any,
 ) -> Attend:
+    """Stand in for Transformers' mask function, and return an `Attend` in place of a mask."""
     if use_vmap:
         raise Unsupported("its attention mask depends on more than positions")
-    # By these two, Transformers' own attention knows when a window is as good as none.
+    # Transformers' own attention reads the same two arguments to tell when a window has no effect.
     if local_size and allow_is_causal_skip:
         mask_function = Window(mask_function, local_size)
     return _layout.get().under(mask_function)
@@ -207,6 +223,7 @@ def _attention(
     softcap: float | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    """Stand in for Transformers' attention function, and call the `Attend` that `_mask` made."""
     if not callable(attention_mask):
         raise Unsupported("it builds its own attention mask")
     if options.get("s_aux") is not None or options.get("position_bias") is not None:

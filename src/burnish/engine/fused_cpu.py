@@ -1,6 +1,6 @@
-"""RMS norms and gated MLPs that keep less for the backward pass and read it fewer times, for float32 on a CPU.
+"""Fused RMS norms and gated MLPs for float32 on a CPU, which save less for the backward pass and read it less often.
 
-A module is taken over only if it has been seen to compute the same thing, whatever its class is called.
+A module is replaced only if a trial shows that it computes the same thing, whatever its class is called.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,7 +24,8 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
-        # LayerNorm's fused kernel at a mean of 0 gives all of it, less a term for the mean, which is put back.
+        # LayerNorm's fused backward kernel, given a mean of 0, computes RMS norm's gradient except that it subtracts a
+        # term for the mean. The last line adds that term back.
         wanted = [True, ctx.needs_input_grad[1], False]
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
@@ -55,30 +56,33 @@ def _gated_mlp(module: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def fused_forward(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Forward | None:
-    """A leaner `forward` for a module that the model has called with `arguments`, if one gives the same."""
-    if len(arguments) != 1 or not torch.is_tensor(x := arguments[0]):
+    """Return a fused `forward` for a module that the model called with `arguments`, or None if none matches it."""
+    if len(arguments) != 1 or not torch.is_tensor(arguments[0]):
         return None
+    x = arguments[0]
     if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return None
     # A sharded module has its weights only during its block's call.
     if any(isinstance(weight, DTensor) or weight.dtype != x.dtype for weight in module.parameters()):
         return None
-    # Tiny and huge inputs too, which tell where an epsilon stands and whether anything is clamped.
+    # The trial has tiny and huge inputs too, which show where an epsilon is added and whether anything is clamped.
     row = torch.randn(x.shape[-1], generator=torch.Generator().manual_seed(0)).view(*[1] * (x.dim() - 1), -1)
     trial = torch.cat([row * size for size in (1e-3, 1, 1e3)], dim=x.dim() - 2)
     for candidate in _candidates(module, x.shape[-1]):
-        ours, theirs = candidate(trial), module.forward(trial)
-        if torch.is_tensor(theirs) and ((ours - theirs).norm(dim=-1) <= 1e-6 * theirs.norm(dim=-1)).all():
+        fused = candidate(trial)
+        plain = module.forward(trial)
+        if torch.is_tensor(plain) and ((fused - plain).norm(dim=-1) <= 1e-6 * plain.norm(dim=-1)).all():
             return partial(_unless_autocast, candidate, module.forward)
     return None
 
 
-def _unless_autocast(lean: Forward, plain: Forward, x: torch.Tensor) -> torch.Tensor:
+def _unless_autocast(fused: Forward, plain: Forward, x: torch.Tensor) -> torch.Tensor:
     """Leave bfloat16 to the module's own code, whose rounding is the one that a GPU has."""
-    return plain(x) if torch.is_autocast_enabled("cpu") else lean(x)
+    return plain(x) if torch.is_autocast_enabled("cpu") else fused(x)
 
 
 def _candidates(module: torch.nn.Module, width: int) -> Iterator[Forward]:
+    """Yield the fused functions that the module's structure allows. Any float attribute may be a norm's epsilon."""
     children = dict(module.named_children())
     numbers = [value for value in vars(module).values() if isinstance(value, float)]
     if not children and [(name, weight.shape) for name, weight in module.named_parameters()] == [("weight", (width,))]:

@@ -1,7 +1,7 @@
-"""From logits to the targets' log-probabilities, and what else a trainer reads of each distribution.
+"""Compute the targets' log-probabilities from logits, with statistics such as the entropy.
 
-Not through `log_softmax`: on a CPU its running sum drops a real vocabulary's many small terms beside one large
-one, which puts the gradient off by 6e-5.
+`log_softmax` is avoided. On a CPU its running sum drops a real vocabulary's many small terms beside one large one,
+which puts the gradient off by 6e-5.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,25 +23,35 @@ _CPU_BLOCK = 2**19
 def summarise(
     logits: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, names: Sequence[str], differentiable: Sequence[str]
 ) -> dict[str, torch.Tensor]:
-    """A value for each target, which is predicted by its row of `logits`. The logits may be overwritten."""
+    """Return each target's log-probability and the statistics `names`. The logits may be overwritten.
+
+    Row `rows[i]` of `logits` predicts `targets[i]`. `differentiable` lists the statistics that need a gradient.
+    """
     if differentiable and torch.is_grad_enabled():
         log_probs = logits - logits.logsumexp(dim=1, keepdim=True)
-        picked, probs = log_probs[rows, targets], log_probs.exp()
-        figures = [STATISTICS[name](logits, log_probs, probs) for name in names]
+        picked = log_probs[rows, targets]
+        probs = log_probs.exp()
+        statistics = [STATISTICS[name](logits, log_probs, probs) for name in names]
     else:
-        picked, *figures = _InPlace.apply(logits, rows, targets, names)
-    return {"log_probs": picked} | {name: figure.gather(0, rows) for name, figure in zip(names, figures, strict=True)}
+        picked, *statistics = _InPlace.apply(logits, rows, targets, names)
+    return {"log_probs": picked} | {
+        name: values.gather(0, rows) for name, values in zip(names, statistics, strict=True)
+    }
 
 
 class _InPlace(torch.autograd.Function):
-    """The logits' buffer becomes the probabilities, and then the gradient. Autograd would make four more like it."""
+    """Compute log-probabilities in the logits' own buffer, which becomes the probabilities and then the gradient.
+
+    Autograd would allocate four more buffers of that size.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, logits: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, names: Sequence[str]
     ) -> tuple[torch.Tensor, ...]:
         buffer = logits.detach()
-        picked, found = buffer[rows, targets], []
+        picked = buffer[rows, targets]
+        per_block = []
         size = max(1, _CPU_BLOCK // buffer.shape[1]) if buffer.is_cpu else len(buffer)
         with torch.autocast(buffer.device.type, enabled=False):
             for block in buffer.split(size):
@@ -49,13 +59,15 @@ class _InPlace(torch.autograd.Function):
                 log_probs = block - top
                 probs = log_probs.exp()
                 total = probs.sum(dim=1, keepdim=True)
-                log_probs, probs = log_probs.sub_(total.log()), probs.div_(total)
-                found.append([top[:, 0], total[:, 0], *(STATISTICS[name](block, log_probs, probs) for name in names)])
+                log_probs.sub_(total.log())
+                probs.div_(total)
+                block_statistics = [STATISTICS[name](block, log_probs, probs) for name in names]
+                per_block.append([top[:, 0], total[:, 0], *block_statistics])
                 block.copy_(probs)
-        top, total, *figures = (torch.cat(column) for column in zip(*found, strict=True))
+        top, total, *statistics = (torch.cat(column) for column in zip(*per_block, strict=True))
         ctx.save_for_backward(buffer, rows, targets)
-        ctx.mark_non_differentiable(*figures)
-        return picked - top[rows] - total.log()[rows], *figures
+        ctx.mark_non_differentiable(*statistics)
+        return picked - top[rows] - total.log()[rows], *statistics
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:

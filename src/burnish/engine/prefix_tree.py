@@ -9,7 +9,7 @@ import torch
 
 
 class Block(NamedTuple):
-    """Consecutive nodes that attend together. Beyond each other they can see `ancestors` only."""
+    """Consecutive nodes that attend in one kernel call. They can see only each other and `ancestors`."""
 
     start: int
     stop: int
@@ -17,12 +17,16 @@ class Block(NamedTuple):
 
     @property
     def keys(self) -> np.ndarray:
+        """The nodes that the block's nodes can attend to."""
         return np.concatenate([self.ancestors, np.arange(self.start, self.stop)])
 
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Nodes are numbered depth first, so node q descends from node k exactly when k <= q < ends[k]."""
+    """A batch's sequences with their shared prefixes merged.
+
+    Nodes are numbered depth first, so node q descends from node k exactly when k <= q < ends[k].
+    """
 
     tokens: np.ndarray
     positions: np.ndarray
@@ -32,13 +36,17 @@ class PrefixTree:
 
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray]) -> "PrefixTree":
+        """Build the tree of these sequences of token ids."""
         capacity = sum(map(len, sequences))
         tokens, positions, ends = np.empty((3, capacity), dtype=np.int64)
         paths = [np.empty(0, dtype=np.int64)] * len(sequences)
-        branches, path, size = [], paths[0], 0
+        branches = []
+        path = paths[0]  # of the previous sequence in sorted order
+        size = 0
         for index, shared in in_tree_order(sequences):
             added = sequences[index][shared:]
-            start, size = size, size + len(added)
+            start = size
+            size += len(added)
             tokens[start:size] = added
             positions[start:size] = np.arange(shared, shared + len(added))
             paths[index] = path = np.concatenate([path[:shared], np.arange(start, size)])
@@ -48,7 +56,7 @@ class PrefixTree:
         return cls(tokens[:size], positions[:size], ends[:size], paths, branches)
 
     def blocks(self, size: int) -> list[Block]:
-        """Short branches joined into blocks of up to `size` nodes, so that each is worth a kernel call."""
+        """Join short branches into blocks of up to `size` nodes, so that each is worth a kernel call."""
         blocks: list[Block] = []
         for branch in self.branches:
             if blocks and branch.stop - blocks[-1].start <= size:
@@ -59,7 +67,7 @@ class PrefixTree:
 
 
 def in_tree_order(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
-    """Each sequence's index in lexicographic order, and how many tokens it shares with the one before."""
+    """Yield the sequences' indices in lexicographic order, each with the tokens that it shares with the one before."""
     previous = np.empty(0, dtype=np.int64)
     for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes()):
         yield index, shared_length(previous, sequences[index])
@@ -67,6 +75,7 @@ def in_tree_order(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
 
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    """Return the length of the prefix that two sequences have in common."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length
@@ -75,7 +84,7 @@ def shared_length(a: np.ndarray, b: np.ndarray) -> int:
 def sequence_cells(
     input_ids: torch.Tensor, attention_mask: torch.Tensor | None, position_ids: torch.Tensor | None
 ) -> list[np.ndarray]:
-    """For each sequence of a padded or packed batch, where its tokens lie in the flattened batch."""
+    """Return, for each sequence of a padded or packed batch, its tokens' indices in the flattened batch."""
     rows, width = input_ids.shape
     used = np.ones((rows, width), dtype=bool) if attention_mask is None else attention_mask.bool().cpu().numpy()
     starts = used & (used.cumsum(axis=1) == 1)

@@ -1,4 +1,7 @@
-"""Decide from the model's behaviour, never from its name, whether the engine may run it."""
+"""Attach the engine to a model, after testing that it gives the same outputs as the model's plain forward pass.
+
+The decision rests on the model's behaviour, never on its name.
+"""
 
 from contextlib import ExitStack
 from typing import Any
@@ -21,7 +24,7 @@ Outputs = tuple[torch.Tensor, torch.Tensor]  # the backbone's last hidden states
 
 
 def try_attach_engine(model: PreTrainedModel, reporter: Reporter) -> SharedPrefix | None:
-    """The engine, attached to `model`, if it reproduces the plain pass. Otherwise say why not."""
+    """Attach the engine to `model` and return it. If it cannot run the model, report why and return None."""
     try:
         engine = attach(model)
     except Unsupported as reason:
@@ -34,6 +37,7 @@ def try_attach_engine(model: PreTrainedModel, reporter: Reporter) -> SharedPrefi
 
 
 def attach(model: PreTrainedModel) -> SharedPrefix:
+    """Attach the engine to `model` and return it, or raise `Unsupported` and leave the model as it was."""
     input_ids = _branching_batch(model)
     with evaluating(model):
         with in_float32(model):
@@ -42,7 +46,7 @@ def attach(model: PreTrainedModel) -> SharedPrefix:
         try:
             with in_float32(model):
                 _compare(engine, input_ids, expected)
-                _cut_work(engine, input_ids, expected)
+                _add_shortcuts(engine, input_ids, expected)
             _check_isolation(engine, input_ids)
         except (Unsupported, torch.OutOfMemoryError):
             engine.close()
@@ -56,6 +60,7 @@ def attach(model: PreTrainedModel) -> SharedPrefix:
 
 
 def _branching_batch(model: PreTrainedModel) -> torch.Tensor:
+    """Return three random rows that share prefixes of different lengths."""
     vocabulary = model.get_input_embeddings().weight.shape[0]
     input_ids = torch.randint(vocabulary, (3, 14), generator=torch.Generator().manual_seed(0))
     input_ids[1, :4] = input_ids[0, :4]
@@ -75,6 +80,7 @@ def _plain_outputs(model: PreTrainedModel, input_ids: torch.Tensor) -> Outputs:
 
 @torch.no_grad()
 def _compare(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outputs, every: int = 1) -> None:
+    """Raise `Unsupported` unless the engine gives the `expected` outputs at each `every`-th column."""
     hidden, logits = expected
     read = np.zeros(input_ids.shape, dtype=bool)
     read[:, ::every] = True
@@ -84,57 +90,66 @@ def _compare(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outputs, e
         pairs.append((engine.logits(tree.hidden)[tree.nodes[:, ::every]], logits[:, ::every]))
     else:
         scores = engine.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids)).logits
-        # A score may be near 0, so its error is taken beside a 1.
+        # A score may be near 0. Appending a 1 keeps its relative error from blowing up.
         pairs.append((pad(scores, (0, 1), value=1), pad(logits, (0, 1), value=1)))
     exact = engine.model.dtype == torch.float32 and not torch.is_autocast_enabled(input_ids.device.type)
-    for ours, plain in pairs:
-        error = float((ours.float() - plain.float()).abs().max() / plain.float().abs().max())
+    for on_engine, plain in pairs:
+        error = float((on_engine.float() - plain.float()).abs().max() / plain.float().abs().max())
         if not error <= tolerance(exact):
             raise Unsupported(f"its outputs differ from the plain pass by {error:.1e}")
 
 
 @torch.no_grad()
-def _cut_work(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outputs) -> None:
-    """Put in lean modules and trim the last layer. A model on which that shows keeps its own modules, whole."""
+def _add_shortcuts(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outputs) -> None:
+    """Fuse norms and MLPs, and skip unread tokens in the last layer. Undo both if the outputs change."""
     calls, attentions = _calls(engine, input_ids)
-    cuts = engine.undo.enter_context(ExitStack())
-    for module, arguments in {call.module: call.arguments for call in calls if call.is_token_wise}.items():
+    shortcuts = engine.undo.enter_context(ExitStack())
+    token_wise = {call.module: call.arguments for call in calls if call.is_token_wise}
+    for module, arguments in token_wise.items():
         if forward := fused_forward(module, arguments):
-            wrap_forward(module, forward, cuts)
-    engine.trim(tail_of(calls, attentions), cuts)
+            wrap_forward(module, forward, shortcuts)
+    engine.trim(tail_of(calls, attentions), shortcuts)
     engine.reads_last_token = expected[1].dim() == 2
     try:
         _compare(engine, input_ids, expected, every=3)
     except Unsupported as reason:
-        cuts.close()
+        shortcuts.close()
         engine.remarks.add(
             f"The model keeps its own norms and MLPs and its whole last layer, since otherwise {reason}."
         )
 
 
 def _calls(engine: SharedPrefix, input_ids: torch.Tensor) -> tuple[list[Call], int]:
-    """What the backbone's modules are called with, and how often it attends."""
+    """Run the backbone once, and return its modules' calls and the number of times that it attended."""
     tree = PrefixTree.of(list(input_ids.cpu().numpy()))
     calls: list[Call] = []
-    attentions: list[None] = []
-    started: dict[torch.nn.Module, int] = {}
+    attentions = 0
+    attentions_before: dict[torch.nn.Module, int] = {}
 
-    def record(module: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> None:
+    def count_attention(*_: object) -> None:
+        nonlocal attentions
+        attentions += 1
+
+    def record_start(module: torch.nn.Module, _arguments: object) -> None:
+        attentions_before[module] = attentions
+
+    def record_call(module: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> None:
         tensors = [*arguments, output]
         is_flat = all(torch.is_tensor(x) and x.dim() == 3 and x.shape[:2] == (1, len(tree.tokens)) for x in tensors)
-        calls.append(Call(module, arguments, started[module], is_flat and len(arguments) == 1 and not options))
+        is_token_wise = is_flat and len(arguments) == 1 and not options
+        calls.append(Call(module, arguments, attentions_before[module], is_token_wise))
 
     with ExitStack() as hooks:
         for module in list(engine.model.get_decoder().modules())[1:]:
-            hooks.enter_context(module.register_forward_pre_hook(lambda one, _: started.update({one: len(attentions)})))
-            hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
-        engine.run(tree.tokens, tree.positions, TreeLayout(tree, input_ids.device, lambda *_: attentions.append(None)))
-    return calls, len(attentions)
+            hooks.enter_context(module.register_forward_pre_hook(record_start))
+            hooks.enter_context(module.register_forward_hook(record_call, with_kwargs=True))
+        engine.run(tree.tokens, tree.positions, TreeLayout(tree, input_ids.device, count_attention))
+    return calls, attentions
 
 
 @torch.enable_grad()
 def _check_isolation(engine: SharedPrefix, input_ids: torch.Tensor) -> None:
-    """No gradient may reach a token from another branch. This holds exactly, so it works in any precision."""
+    """Check that no gradient reaches a token from another branch. That holds exactly, so it works in any precision."""
     embedded: list[torch.Tensor] = []
 
     def watch(_module: torch.nn.Module, _inputs: object, output: torch.Tensor) -> torch.Tensor:

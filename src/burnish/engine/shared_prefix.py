@@ -1,4 +1,4 @@
-"""A model whose backbone runs on the prefix tree of each batch instead of on the batch."""
+"""The shared-prefix engine, which runs a model's backbone on the prefix tree of each batch instead of on its rows."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,14 +17,16 @@ from burnish.engine.tail import on_rows
 
 
 class TreePass(NamedTuple):
+    """The backbone's output for one batch. A cell is one position of one row of the batch."""
+
     hidden: torch.Tensor  # [nodes, width]
     nodes: torch.Tensor  # [rows, columns]: each cell's node. Padding gets node 0.
     router_logits: tuple[torch.Tensor, ...] | None  # each [cells, experts], as the plain pass gives them
-    host_nodes: np.ndarray
+    host_nodes: np.ndarray  # `nodes`, on the host
 
 
 def on_host(*tensors: torch.Tensor | None) -> list[Any]:
-    """A batch's columns, in one transfer: each transfer makes the host wait for the device."""
+    """Copy a batch's tensors to the host in one transfer, since each transfer makes the host wait for the device."""
     given = [tensor for tensor in tensors if tensor is not None]
     copies = iter(torch.stack([tensor.long().expand_as(given[0]) for tensor in given]).cpu())
     return [None if tensor is None else next(copies) for tensor in tensors]
@@ -40,7 +42,7 @@ def wrap_forward(module: torch.nn.Module, forward: Callable[..., Any], undo: Exi
 
 
 class SharedPrefix:
-    """Until `close`, calls of the model give what they gave before, with each distinct prefix computed once.
+    """Run a model with each distinct prefix of a batch computed once. Its outputs stay the same. `close` undoes this.
 
     Get one from `burnish.engine.probe.try_attach_engine`, which checks that the model allows it.
     """
@@ -53,9 +55,9 @@ class SharedPrefix:
             raise Unsupported("it has no backbone apart from its head")
         self._plain_backbone = backbone.forward
         self._output_class: Any = None
-        self._replayed: torch.Tensor | None = None
-        self._read: torch.Tensor | None = None
-        self.remarks: set[str] = set()  # for the user, on how the model runs
+        self._replayed: torch.Tensor | None = None  # hidden states that the backbone returns in place of running
+        self._read: torch.Tensor | None = None  # the nodes whose outputs the current pass needs. None means all.
+        self.remarks: set[str] = set()  # messages for the user on how the model runs
         self.note: Callable[[str], None] = lambda _: None
         self.reads_last_token = False  # as a reward model's head does
         self.cp_group: World | None = None  # the ranks that run each batch together, for context parallelism
@@ -68,12 +70,17 @@ class SharedPrefix:
         wrap_forward(backbone, self._backbone, self.undo)
 
     def close(self) -> None:
+        """Detach the engine, and give the model its own forward pass back."""
         self.undo.close()
 
     def trim(self, tail: Sequence[torch.nn.Module], undo: ExitStack) -> None:
-        """Have these modules, which follow the last attention, compute only the nodes that a pass says it reads."""
+        """Make these modules, which follow the last attention, compute only the nodes that a pass reads."""
+
+        def on_read_nodes(forward: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+            return on_rows(forward, self._read, x)
+
         for module in tail:
-            wrap_forward(module, partial(lambda forward, x: on_rows(forward, self._read, x), module.forward), undo)
+            wrap_forward(module, partial(on_read_nodes, module.forward), undo)
 
     def run(
         self,
@@ -83,11 +90,12 @@ class SharedPrefix:
         read: torch.Tensor | None = None,
         **options: Any,
     ) -> Any:
-        """The backbone's output for flat tokens. Given `read`, it is right for those tokens alone."""
+        """Run the backbone on a flat row of tokens. If `read` lists some of them, only their outputs are valid."""
         input_ids, position_ids = (to_device(x, self.model.device)[None] for x in (tokens, positions))
         # Without a mask, Transformers would take the jumps in position for packing.
         attention_mask = torch.ones_like(input_ids)
-        # A recomputation would come too late to know what was read, and the routers' loss reads every token.
+        # Every token is computed in two cases. Activation checkpointing runs a layer again after `_read` has been
+        # reset, and the routers' loss reads every token.
         is_recomputed = self.model.is_activation_checkpointing and torch.is_grad_enabled()
         self._read = None if is_recomputed or options.get("output_router_logits") else read
         try:
@@ -113,7 +121,7 @@ class SharedPrefix:
         output_router_logits: bool = False,
         read: np.ndarray | None = None,
     ) -> TreePass:
-        """`read` marks the cells whose hidden states will be used. By default all are."""
+        """Run the backbone on a batch's prefix tree. `read` marks the cells whose outputs are used, by default all."""
         device = self.model.device
         input_ids, attention_mask, position_ids = on_host(input_ids, attention_mask, position_ids)
         cells = sequence_cells(input_ids, attention_mask, position_ids)
@@ -125,7 +133,7 @@ class SharedPrefix:
         options = {"output_router_logits": True} if output_router_logits else {}
         layout = TreeLayout(tree, device)
         if self.cp_group:
-            output = self._run_spread(
+            output = self._run_context_parallel(
                 tree, ContextParallelLayout(layout, tree.positions, self.cp_group, device), **options
             )
         else:
@@ -134,20 +142,25 @@ class SharedPrefix:
             self.remarks.add(remark)
             self.note(remark)
         nodes = to_device(node_of_cell, device)
-        routed = None
+        router_logits = None
         if output_router_logits:
-            routed = tuple(layer.flatten(0, -2).index_select(0, nodes.flatten()) for layer in output.router_logits)
-        return TreePass(output.last_hidden_state[0], nodes, routed, node_of_cell)
+            router_logits = tuple(
+                layer.flatten(0, -2).index_select(0, nodes.flatten()) for layer in output.router_logits
+            )
+        return TreePass(output.last_hidden_state[0], nodes, router_logits, node_of_cell)
 
-    def _run_spread(self, tree: PrefixTree, spread: ContextParallelLayout, **options: Any) -> Any:
-        output = self.run(tree.tokens[spread.own], tree.positions[spread.own], spread, **options)
-        output.last_hidden_state = spread.whole(output.last_hidden_state[0])[None]
+    def _run_context_parallel(self, tree: PrefixTree, layout: ContextParallelLayout, **options: Any) -> Any:
+        output = self.run(tree.tokens[layout.own], tree.positions[layout.own], layout, **options)
+        output.last_hidden_state = layout.whole(output.last_hidden_state[0])[None]
         if options:
-            output.router_logits = tuple(spread.whole(layer.flatten(0, -2)) for layer in output.router_logits)
+            output.router_logits = tuple(layout.whole(layer.flatten(0, -2)) for layer in output.router_logits)
         return output
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """[tokens, width] -> [tokens, vocabulary], by the model's own head, with its scaling and capping."""
+        """Turn [tokens, width] into [tokens, vocabulary] with the model's own head, its scaling and its capping.
+
+        It calls the whole model, while the backbone returns `hidden` without running.
+        """
         self._replayed = hidden[None]
         try:
             placeholder = torch.zeros((1, len(hidden)), dtype=torch.long, device=hidden.device)
@@ -162,6 +175,7 @@ class SharedPrefix:
         position_ids: torch.Tensor | None = None,
         **options: Any,
     ) -> Any:
+        """Stand in for the backbone's `forward`: run the prefix tree, and return the output in the batch's layout."""
         if self._replayed is not None:
             return self._output_class(last_hidden_state=self._replayed)
         if any(options.get(name) is not None for name in ("cache", "past_key_values", "inputs_embeds")):
@@ -174,11 +188,13 @@ class SharedPrefix:
         return self._output_class(last_hidden_state=hidden, **routed)
 
     def _last_tokens(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> np.ndarray:
-        """Each row's end, by each of the ways in which heads find it: the pad token, the mask, the last column."""
+        """Mark each row's last token, in each way that a head may find it: by pad token, by mask or by column."""
         ids = input_ids.numpy()
-        every = np.ones(ids.shape, dtype=bool)
-        masked = every if attention_mask is None else attention_mask.numpy() != 0
-        read = ~every
-        for used in (ids != self.model.config.get_text_config().pad_token_id, masked, every):
-            read[np.arange(len(ids)), (used * np.arange(ids.shape[1])).argmax(axis=1)] = True
+        all_cells = np.ones(ids.shape, dtype=bool)
+        in_mask = all_cells if attention_mask is None else attention_mask.numpy() != 0
+        not_padding = ids != self.model.config.get_text_config().pad_token_id
+        read = np.zeros(ids.shape, dtype=bool)
+        for used in (not_padding, in_mask, all_cells):
+            last_columns = (used * np.arange(ids.shape[1])).argmax(axis=1)
+            read[np.arange(len(ids)), last_columns] = True
         return read

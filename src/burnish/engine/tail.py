@@ -1,4 +1,7 @@
-"""Past the last attention no token reads another, so only the tokens whose outputs are read need computing."""
+"""Skip unread tokens in a model's tail: the modules after its last attention.
+
+No token reads another there, so only the tokens whose outputs are used need computing.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +19,7 @@ class Call(NamedTuple):
 
 
 def tail_of(calls: Sequence[Call], attentions: int) -> list[torch.nn.Module]:
-    """The outermost modules with a matrix of weights that ran only after the last of `attentions`."""
+    """Return the outermost token-wise modules with a weight matrix that ran only after the last attention."""
     earlier = {call.module for call in calls if call.attentions_before < attentions or not call.is_token_wise}
     late = dict.fromkeys(call.module for call in calls if call.module not in earlier)
     heavy = [module for module in late if any(weight.dim() > 1 for weight in module.parameters())]
@@ -25,7 +28,7 @@ def tail_of(calls: Sequence[Call], attentions: int) -> list[torch.nn.Module]:
 
 
 def on_rows(forward: Callable[..., torch.Tensor], rows: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
-    """`forward` of these tokens, and zeros for the rest."""
+    """Apply `forward` to the tokens `rows` of `x`, or to all if that is None. The other tokens' outputs are zeros."""
     if rows is None:
         return forward(x)
     output = forward(x.index_select(1, rows))

@@ -10,7 +10,10 @@ from burnish.errors import SettingError, suggest
 
 
 def check_fields(options: Mapping[str, Any], config: type, title: str, owned: Mapping[str, str]) -> dict[str, Any]:
-    """The options, converted to their fields' types. `owned` says of each refused field what to do instead."""
+    """Check `options` against the dataclass `config`, and return them converted to their fields' types.
+
+    `owned` lists the fields that burnish sets itself, each with advice on what to use instead.
+    """
     known = {field.name for field in dataclasses.fields(config) if field.init}
     types = _types(config)
     checked = {}

@@ -1,4 +1,4 @@
-"""What the device at hand is good at."""
+"""Describe a device and the settings that suit it, and manage its memory."""
 
 import ctypes
 import gc
@@ -16,6 +16,8 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 @dataclass(frozen=True)
 class Hardware:
+    """A device, with the precision and batch sizes that suit it."""
+
     device: torch.device
     bfloat16: bool  # compute in bfloat16. On CPUs without instructions for it, it is several times slower.
     checkpointing: bool  # trade a second forward pass for activation memory, unless the recipe says otherwise
@@ -41,7 +43,7 @@ class Hardware:
 
     @classmethod
     def planned(cls, device: str = "cuda", bfloat16: bool = True) -> "Hardware":
-        """A CUDA device as it is described, which need not be here."""
+        """Describe a CUDA device that need not be on this machine, for a memory estimate."""
         return cls(torch.device(device), bfloat16, checkpointing=True, batch_tokens=8192, cached_tokens=None)
 
     @property
@@ -52,12 +54,13 @@ class Hardware:
         return torch.bfloat16 if self.bfloat16 else torch.float32
 
     def for_measuring(self, stored: torch.dtype, precision: Precision) -> "Hardware":
-        """Return the hardware that holds weights of that type unrounded, unless the user has chosen a precision."""
+        """Return hardware that computes in a model's `stored` type, unless the user has chosen a precision."""
         if precision != "auto" or not self.bfloat16:
             return self
         return replace(self, bfloat16=stored == torch.bfloat16, float16=stored == torch.float16)
 
     def autocast(self) -> AbstractContextManager[object]:
+        """Return a context that computes in bfloat16 if this hardware does."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
 
 
@@ -73,13 +76,13 @@ def release_unused_models() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Let glibc reuse large blocks. By default it maps each anew, and a CPU step pays for every page again."""
+    """Have glibc reuse large freed blocks. By default it maps each anew, and a CPU step faults in every page again."""
     _tune_glibc({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1})
 
 
 def return_freed_memory() -> None:
     """Have glibc map each large block and unmap it once freed, which is slower but leaves no gaps in the heap."""
-    # Its own first values. Unless they are set, it raises the thresholds as large blocks are freed.
+    # These are glibc's initial values. Unless they are set explicitly, it raises the thresholds as blocks are freed.
     _tune_glibc({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**17, _TRIM_THRESHOLD: 2**17})
 
 

@@ -1,4 +1,7 @@
-"""Load a model whose blocks take no memory yet: in their stored type, Transformers only maps weights from files."""
+"""Load a model without reading its blocks into memory.
+
+When weights are loaded in the type of their files, Transformers only memory-maps them.
+"""
 
 import copy
 
@@ -24,7 +27,9 @@ def load_unplaced(source: ModelSource, head: ModelHead, dtype: torch.dtype) -> P
 
 def load_mapped(source: ModelSource, head: ModelHead, dtype: torch.dtype) -> PreTrainedModel:
     """Load a model on the CPU as a plain load in `dtype` would, but leave its blocks in their files."""
-    random_state, stored, stored_type = torch.get_rng_state(), stored_tensors(source), stored_dtype(source)
+    random_state = torch.get_rng_state()
+    stored = stored_tensors(source)
+    stored_type = stored_dtype(source)
     model = load_model(source, head, stored_type, torch.device("cpu"))
     in_blocks = {weight for block in blocks_of(model) or () for weight in block.parameters()}
     for name, weight in model.named_parameters():
@@ -47,7 +52,7 @@ def weights_from_files(model: PreTrainedModel) -> dict[str, torch.Tensor]:
 
 
 def _compute_buffers_again(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Some, such as the scale of Gemma's embeddings, are computed in the type of the load."""
+    """Recompute the buffers in `dtype`. Some, such as the scale of Gemma's embeddings, depend on the type loaded."""
     with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
         fresh = dict(type(model)._from_config(copy.deepcopy(model.config), dtype=dtype).named_buffers())
     saved = model.state_dict().keys()
@@ -56,8 +61,9 @@ def _compute_buffers_again(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def _draw_head_again(model: PreTrainedModel, random_state: torch.Tensor) -> None:
-    """Another type draws other numbers."""
+    """Initialise a new scoring head again, since the random numbers drawn depend on the weights' type."""
     torch.set_rng_state(random_state)
-    for module in (one for one in model.children() if isinstance(one, torch.nn.Linear)):
-        module.weight = torch.nn.Parameter(module.weight.data)
-        model._init_weights(module)
+    for module in model.children():
+        if isinstance(module, torch.nn.Linear):
+            module.weight = torch.nn.Parameter(module.weight.data)
+            model._init_weights(module)

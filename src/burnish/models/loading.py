@@ -24,6 +24,7 @@ ModelHead = Literal["language", "score", "new_score"]
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
+    """Load a model's config, or raise a `UserError`."""
     try:
         return AutoConfig.from_pretrained(source.location, **source.options)
     except (OSError, ValueError) as error:
@@ -31,12 +32,14 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
 
 
 def is_reward_model(config: PreTrainedConfig) -> bool:
+    """Return whether the config is that of a model that gives scores instead of tokens."""
     if not config.architectures:
         return config.num_labels == 1
     return any(name.endswith("ForSequenceClassification") for name in config.architectures)
 
 
 def load_encoder(source: ModelSource, chat: ChatFormat) -> Encoder:
+    """Load a model's tokenizer, with the recipe's chat format."""
     return Encoder.load(source.location, chat, **source.options)
 
 
@@ -49,13 +52,14 @@ def load_model(
     if getattr(_config_for(source, head), "quantization_config", None):
         return _load(source, head, dtype)[0].to(device)
     stored = stored_dtype(source)
-    model, fresh = _load(source, head, stored if dtype == "auto" else dtype)
+    model, new_head = _load(source, head, stored if dtype == "auto" else dtype)
     if dtype not in ("auto", stored, torch.float32):
-        # Transformers has rounded to the nearest. In their own type the files are only mapped, which costs nothing.
+        # Transformers has rounded to the nearest, so round the exact weights again. Loading them in their stored type
+        # only maps the files, which costs nothing.
         with torch.random.fork_rng(devices=[]):
             exact = dict(_load(source, head, stored)[0].named_parameters())
         for name, weight in model.named_parameters():
-            if name not in fresh:
+            if name not in new_head:
                 weight.data = round_on_load(exact[name].data, weight.dtype)
     return model.to(device)
 
@@ -63,7 +67,7 @@ def load_model(
 def _load(source: ModelSource, head: ModelHead, dtype: torch.dtype | str) -> tuple[PreTrainedModel, set[str]]:
     """Return the model, and the names of the weights of its new head."""
     try:
-        model, found = _loader(head).from_pretrained(
+        model, loading_info = _loader(head).from_pretrained(
             source.location,
             config=_config_for(source, head),
             dtype=dtype,
@@ -75,19 +79,19 @@ def _load(source: ModelSource, head: ModelHead, dtype: torch.dtype | str) -> tup
         )
     except (OSError, ValueError) as error:
         raise UserError(f"The model {source.location} cannot be loaded: {error}") from error
-    fresh = sorted(found["missing_keys"])
+    missing = sorted(loading_info["missing_keys"])
     if head == "new_score":
-        fresh = [name for name in fresh if name.startswith(f"{model.base_model_prefix}.")]
-    if fresh:
+        missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
+    if missing:
         raise UserError(
-            f"The model {source.location} lacks {len(fresh)} of its weights, such as {fresh[0]}, "
+            f"The model {source.location} lacks {len(missing)} of its weights, such as {missing[0]}, "
             "which would start as random numbers. Check that its files are whole and match its config.json."
         )
-    return model, set(found["missing_keys"])
+    return model, set(loading_info["missing_keys"])
 
 
 def empty_model(source: ModelSource, head: ModelHead) -> PreTrainedModel:
-    """The model's structure, without its weights."""
+    """Build the model on the meta device, so that it has its structure and no weights."""
     try:
         with torch.device("meta"):
             return _loader(head).from_config(_config_for(source, head), trust_remote_code=source.trust_remote_code)
@@ -124,6 +128,7 @@ def fit_to_tokenizer(model: PreTrainedModel, encoder: Encoder) -> None:
 
 
 def grow_vocabulary(model: PreTrainedModel, size: int) -> None:
+    """Resize the embeddings to `size` tokens, if they hold fewer."""
     if size > model.get_input_embeddings().weight.shape[0]:
         # The new embeddings are drawn at random. A fixed seed makes them the same in every stage.
         with torch.random.fork_rng():
@@ -132,5 +137,5 @@ def grow_vocabulary(model: PreTrainedModel, size: int) -> None:
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
-    """The most tokens that the model takes, if it has a limit."""
+    """Return the most tokens that the model takes, or None if it has no limit."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)

@@ -1,4 +1,4 @@
-"""A stage's `lora:` as a PEFT config for the model at hand."""
+"""Turn a stage's `lora:` settings into a PEFT config, and check the adapter that it gives."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,6 +27,7 @@ OWNED = dict.fromkeys(
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the LoRA options with burnish's defaults, or raise a `SettingError`. This needs no model."""
     checked = {"target_modules": "all-linear", **check_fields(options, LoraConfig, "LoRA", OWNED)}
     if checked.get("r", 1) < 1:
         raise SettingError(("r",), "must be at least 1.")
@@ -38,23 +39,29 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def lora_config(options: Mapping[str, Any], model: PreTrainedModel, new_token_ids: Sequence[int]) -> LoraConfig:
+    """Build the PEFT config for `model`. The embeddings of `new_token_ids` are trained too."""
     checked = checked_options(options)
     names = {module: name for name, module in model.named_modules()}
-    # PEFT is content if any one of a list's names matches.
+    # PEFT accepts a list if any one of its names matches, so a typo in another would go unnoticed.
     for setting in ("target_modules", "modules_to_save", "exclude_modules"):
-        for target in checked[setting] if isinstance(checked.get(setting), list) else ():
-            if not any(f".{name}".endswith(f".{target}") for name in names.values()):
-                weighted = {name.rpartition(".")[2] for module, name in names.items() if hasattr(module, "weight")}
-                raise SettingError(
-                    (setting,),
-                    f"names {target}, which matches no module of the model.{suggest(target, weighted)}",
-                )
+        if isinstance(checked.get(setting), list):
+            _require_modules(setting, checked[setting], names)
     if new_token_ids and "trainable_token_indices" not in checked:
         tables = [model.get_input_embeddings()]
-        if (head := model.get_output_embeddings()) is not None and head.weight is not tables[0].weight:
+        head = model.get_output_embeddings()
+        if head is not None and head.weight is not tables[0].weight:
             tables.append(head)
         checked["trainable_token_indices"] = {names[table]: list(new_token_ids) for table in tables}
     return LoraConfig(task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS", **checked)
+
+
+def _require_modules(setting: str, targets: Sequence[str], names: Mapping[torch.nn.Module, str]) -> None:
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names.values()):
+            weighted = {name.rpartition(".")[2] for module, name in names.items() if hasattr(module, "weight")}
+            raise SettingError(
+                (setting,), f"names {target}, which matches no module of the model.{suggest(target, weighted)}"
+            )
 
 
 class _HeadWithNewTokens(TrainableTokensWrapper):
@@ -64,13 +71,17 @@ class _HeadWithNewTokens(TrainableTokensWrapper):
 
 
 def show_head_bias(model: PreTrainedModel) -> None:
-    """TRL's own losses read the head's bias, which PEFT hides where it trains new tokens' rows."""
-    if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
+    """Expose the LM head's bias. TRL's losses read it, and PEFT hides it when it trains new tokens' rows."""
+    head = model.get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):
         head.__class__ = _HeadWithNewTokens
 
 
 def check_starts_unchanged(model: PeftModel, token_ids: Sequence[int], before: torch.Tensor, limit: float) -> None:
-    """With its adapter off the model is the reference, and the base on which `adapter/` will be loaded."""
+    """Check that a new adapter leaves the outputs as they were `before`, both when it is on and when it is off.
+
+    With the adapter off, the model serves as the reference, and it is the base on which `adapter/` will be loaded.
+    """
     with model.disable_adapter():
         bare = outputs_on(model, token_ids)
     for state, outputs in (("on", outputs_on(model, token_ids)), ("off", bare)):

@@ -18,12 +18,13 @@ from burnish.models.saving import Weights, has_tied_embeddings, save_adapter, sa
 from burnish.models.source import ModelSource
 from burnish.system.storage import read_json, write_json
 
-# Inside the adapter's folder: all of the merged model but its weights.
-_REST, _BASE = "merged", "base.json"
+# Inside the adapter's folder: the merged model's files other than its weights, and the digest of its base model.
+_REST = "merged"
+_BASE = "base.json"
 
 
 def with_adapter(base: PreTrainedModel, config: PeftConfig) -> PeftModel:
-    """Return a twin of `base` with a new adapter, all of whose weights are in float32."""
+    """Return a copy of `base` that shares its weights and has a new adapter, all of which is in float32."""
     model = get_peft_model(shallow_copy(base), config)
     # PEFT leaves a module that is trained whole in the base's precision.
     for weight in model.parameters():
@@ -33,12 +34,14 @@ def with_adapter(base: PreTrainedModel, config: PeftConfig) -> PeftModel:
 
 
 class MergedWeights:
-    """Gives a weight of the merged model by its name, in float32. Only one block is merged at a time."""
+    """Look up a weight of the merged model by its name, in float32. Only one block is merged at a time."""
 
     def __init__(self, model: PeftModel, base: PreTrainedModel) -> None:
-        self.model, bare = model, model.get_base_model()
+        self.model = model
+        bare = model.get_base_model()
         blocks = blocks_of(bare)
         self.blocks = dict(zip(block_prefixes(bare), blocks or (), strict=True))
+        # The memo makes the copy leave out the blocks.
         rest = self._merged(copy.deepcopy(bare, {id(blocks): torch.nn.ModuleList()}))
         if has_tied_embeddings(rest) != has_tied_embeddings(base):
             raise BurnishError(
@@ -66,7 +69,7 @@ class MergedWeights:
 def save_for_merging(
     model: PeftModel, encoder: Encoder, base: str, base_content: str, folder: Path, dtype: torch.dtype = torch.float32
 ) -> None:
-    """Save the adapter with all else that `merge` needs. The merged model will be in `dtype`."""
+    """Save the adapter with everything else that `merge_lora` needs. The merged model will be in `dtype`."""
     save_adapter(model, base, folder)
     save_configs(model.get_base_model(), dtype, folder / _REST)
     encoder.save(folder / _REST)
@@ -74,7 +77,7 @@ def save_for_merging(
 
 
 def merge_lora(adapter: Path, base: ModelSource, base_content: str, folder: Path) -> None:
-    """Write the model that an adapter makes of its base. The folder appears whole or not at all."""
+    """Merge a saved adapter into its base, and write the model to `folder`, which appears whole or not at all."""
     if read_json(adapter / _BASE)["content"] != base_content:
         raise UserError(
             f"The adapter {adapter} was trained on another model than today's {base.path or base.location}, so "
@@ -88,7 +91,8 @@ def merge_lora(adapter: Path, base: ModelSource, base_content: str, folder: Path
     model = with_adapter(plain, adapter_config)
     set_peft_model_state_dict(model, load_peft_weights(str(adapter), device="cpu"))
 
-    shutil.rmtree(draft := folder.with_name(f"{folder.name}.draft"), ignore_errors=True)
+    draft = folder.with_name(f"{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
     shutil.copytree(adapter / _REST, draft, copy_function=shutil.copyfile)
     # An older adapter of a model with its own code does not hold that code.
     if plain.is_remote_code():

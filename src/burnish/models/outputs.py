@@ -1,4 +1,4 @@
-"""Tell whether two models compute the same thing."""
+"""Compare two models by their outputs on a few tokens."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ PROBE_TOKENS = 128  # of a real row, on which two models are compared
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Switch dropout off for a while."""
+    """Put the model in evaluation mode, which switches dropout off, and restore its mode afterwards."""
     was_training = model.training
     model.eval()
     try:
@@ -25,7 +25,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 def remove_dropout(model: torch.nn.Module) -> None:
-    """For good, also where a layer keeps only the rate and calls the function."""
+    """Set every dropout rate to 0 permanently, also in layers that hold a rate instead of a `Dropout` module."""
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -36,7 +36,7 @@ def remove_dropout(model: torch.nn.Module) -> None:
 
 @torch.no_grad()
 def outputs_on(model: torch.nn.Module, token_ids: Sequence[int]) -> torch.Tensor:
-    """A language model's logits, or a reward model's score."""
+    """Return a language model's logits, or a reward model's score, for one sequence. Both are on the CPU."""
     input_ids = torch.tensor([list(token_ids)], device=next(model.parameters()).device)
     with evaluating(model), in_float32(model):
         output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
@@ -44,9 +44,13 @@ def outputs_on(model: torch.nn.Module, token_ids: Sequence[int]) -> torch.Tensor
 
 
 def distance(ours: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest difference, relative to the largest output. A lone score may be near 0, hence the floor."""
+    """Return the largest difference, relative to the largest expected output.
+
+    The divisor is at least 1, since a reward model's single score may be near 0.
+    """
     return float((ours - expected).abs().max() / expected.abs().max().clamp(min=1))
 
 
 def tolerance(exact: bool) -> float:
+    """Return the `distance` that rounding can explain, in float32 (`exact`) or in half precision."""
     return FLOAT32_TOLERANCE if exact else HALF_TOLERANCE

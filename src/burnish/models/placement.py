@@ -10,7 +10,10 @@ from burnish.models.rounding import round_on_load
 
 
 def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList | None:
-    """The list of modules that holds the most weights. Lists of experts lie inside it, and so hold fewer."""
+    """Return the model's blocks (its layers), or None if it has no list of modules.
+
+    They are taken to be the list with the most weights. A list of experts lies inside a block, and so holds fewer.
+    """
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=None)
 
@@ -23,7 +26,7 @@ def block_prefixes(model: torch.nn.Module) -> list[str]:
 
 
 def shallow_copy(model: PreTrainedModel) -> PreTrainedModel:
-    """A copy of an unplaced model. It shares the weights until either is placed."""
+    """Copy a model that has not been placed yet. The copy shares the weights' memory until either is placed."""
     return copy.deepcopy(model, {id(weight): torch.nn.Parameter(weight.data) for weight in model.parameters()})
 
 
@@ -34,7 +37,7 @@ def place(
     shrink: Callable[[torch.nn.Module], None],
     computed_in: torch.dtype = torch.float32,
 ) -> None:
-    """Move a model to `device` in `dtype`. `shrink` gets each block as it arrives.
+    """Move a model to `device` in `dtype`, calling `shrink` on each block as it arrives, to shard or quantise it.
 
     Weights that are held in float32 but `computed_in` a narrower type start from values that this type holds exactly.
     """
@@ -44,7 +47,8 @@ def place(
 
     def move(weights: Iterable[torch.nn.Parameter]) -> None:
         for weight in weights:
-            if dtype != torch.float32 and weight.requires_grad and weight.dtype == torch.float32:  # an adapter's
+            is_adapter = dtype != torch.float32 and weight.requires_grad and weight.dtype == torch.float32
+            if is_adapter:
                 weight.data = weight.data.to(device, copy=True)
             else:
                 weight.data = round_on_load(weight.data, rounded_to).to(device, dtype, copy=True)

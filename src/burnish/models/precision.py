@@ -28,7 +28,7 @@ def in_float32(model: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """Undo `trainer: {tf32: true}` for a while. Its products have 10 bits of precision, too few to compare models."""
+    """Switch off `trainer: {tf32: true}` for a while. Its 10 bits of precision are too few to compare models."""
     backends: Any = torch.backends
     with ExitStack() as undo:
         for backend in (backends.cuda.matmul, backends.cudnn.conv):
@@ -49,7 +49,7 @@ def hold_in_bfloat16(model: PreTrainedModel) -> None:
     """Halve the memory of a frozen float32 model that only runs under autocast.
 
     Autocast casts the linear layers' matrices at each call anyway, and the norms and the residual stream stay in
-    float32. So the outputs stay the same, except for the rounding in a mixture's experts, which autocast passes over.
+    float32. So the outputs stay the same, except for the rounding in a mixture's experts, which autocast skips.
     """
     tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
     # A table with code of its own, such as Gemma's scaling, would run that in its new type.
@@ -63,7 +63,10 @@ def hold_in_bfloat16(model: PreTrainedModel) -> None:
 
 @contextmanager
 def swapped(model: torch.nn.Module, change: Change) -> Iterator[None]:
-    """Swap each weight for what `change` gives, only while its block runs. For passes without gradients."""
+    """Replace each weight by `change(weight)`, unless that is None, only while its block runs.
+
+    Use this only for passes without gradients.
+    """
     blocks = list(blocks_of(model) or ())
     inside = {module for block in blocks for module in block.modules()}
     with ExitStack() as undo:
@@ -75,21 +78,25 @@ def swapped(model: torch.nn.Module, change: Change) -> Iterator[None]:
 
 
 def _during_calls(called: torch.nn.Module, holders: list[torch.nn.Module], change: Change, undo: ExitStack) -> None:
-    own: list[tuple[torch.nn.Parameter, torch.Tensor]] = []
+    """Swap the weights of `holders` before each call of `called`, and restore them after it."""
+    originals: list[tuple[torch.nn.Parameter, torch.Tensor]] = []
 
     def swap(*_: object) -> None:
-        # A quantised layer's bits only pass for numbers.
-        for holder in (one for one in holders if not hasattr(one, "quant_state")):
+        for holder in holders:
+            # A quantised layer's weight holds packed bits, even if its type is a float's.
+            if hasattr(holder, "quant_state"):
+                continue
             for weight in holder.parameters(recurse=False):
-                if (changed := change(weight)) is not None:
-                    own.append((weight, weight.data))
+                changed = change(weight)
+                if changed is not None:
+                    originals.append((weight, weight.data))
                     weight.data = changed
 
     def restore(*_: object) -> None:
-        while own:
-            weight, data = own.pop()
+        while originals:
+            weight, data = originals.pop()
             weight.data = data
 
-    # Inside FSDP's hooks, between which a block has its weights.
+    # Both run inside FSDP's own hooks, since only between those does a block have its whole weights.
     undo.enter_context(called.register_forward_pre_hook(swap))
     undo.enter_context(called.register_forward_hook(restore, prepend=True, always_call=True))

@@ -12,7 +12,7 @@ import torch
 from burnish.errors import UserError
 
 _AT_ONCE = 2**22  # numbers, so that a large embedding table needs little working memory
-_FINGERPRINTED = 2**14
+_FINGERPRINTED = 2**14  # how many of a tensor's first numbers make its fingerprint
 
 
 def round_stochastically(tensor: torch.Tensor, dtype: torch.dtype, seed: str) -> torch.Tensor:
@@ -37,7 +37,7 @@ def round_on_load(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def fingerprint(tensor: torch.Tensor) -> str:
-    """Return a short text that follows from a tensor's first values, whatever type holds them."""
+    """Return a checksum of a tensor's first values, which is the same whatever type holds them."""
     return str(zlib.crc32(tensor.detach().flatten()[:_FINGERPRINTED].float().cpu().numpy().tobytes()))
 
 

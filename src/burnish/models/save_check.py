@@ -1,4 +1,4 @@
-"""Prove that a saved folder holds the model that was trained."""
+"""Check that a saved folder holds the model that was trained."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Expected:
     outputs: torch.Tensor  # of the trained model, on those tokens
     tolerance: float
     tied: bool
-    weights: WeightSource | None = None  # those that gave `outputs`, if they were not the exact ones
+    weights: WeightSource | None = None  # the weights that gave `outputs`, if they were not the exact ones
 
 
 def check_saved(source: ModelSource, head: ModelHead, expected: Expected, weights: Weights) -> float:
@@ -53,7 +53,8 @@ def check_saved(source: ModelSource, head: ModelHead, expected: Expected, weight
     as_saved = None if weights.dtype == torch.float32 else outputs_on(model, expected.token_ids)
     unrounded = _outputs_with(model, checked, expected.token_ids)
     as_trained = _outputs_with(model, expected.weights, expected.token_ids) if expected.weights else unrounded
-    if not (gap := distance(as_trained, expected.outputs)) <= expected.tolerance:
+    gap = distance(as_trained, expected.outputs)
+    if not gap <= expected.tolerance:
         raise BurnishError(
             f"The saved model's outputs differ from the trained model's by {gap:.1e} of their size, so it was "
             "not kept. With LoRA, this happens when an adapter is merged into embeddings that the head shares."

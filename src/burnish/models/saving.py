@@ -22,7 +22,7 @@ from burnish.models.rounding import fingerprint, round_stochastically
 from burnish.models.source import ModelSource
 from burnish.system.storage import read_json, write_json
 
-# Takes a weight's name, and gives it on the CPU. It may be gathered or merged only when it is asked for.
+# Returns the weight of that name, on the CPU. The weight may be gathered or merged only when it is asked for.
 WeightSource = Callable[[str], torch.Tensor]
 
 
@@ -37,6 +37,7 @@ class Weights:
     start: Mapping[str, torch.Tensor]
 
     def rounded(self, name: str) -> torch.Tensor:
+        """Return a weight as it is stored: rounded stochastically to `dtype`."""
         seed = name + (fingerprint(self.start[name]) if name in self.start else "")
         return round_stochastically(self.exact(name), self.dtype, seed)
 
@@ -71,16 +72,21 @@ def save_configs(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> No
 def _set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:
     config.dtype = dtype
     for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            _set_dtype(part, dtype)
+        sub_config = getattr(config, name, None)
+        if sub_config is not None:
+            _set_dtype(sub_config, dtype)
 
 
 def save_weights(model: PreTrainedModel, weights: Weights, folder: Path) -> None:
+    """Round `weights` and write them as safetensors files. `model` gives their names and order."""
     weight_files.write_shards(_rounded_blocks(model, weights), folder, weight_files.SHARD_BYTES)
 
 
 def _rounded_blocks(model: PreTrainedModel, weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
-    """Yield the weights under their names in files. Transformers may fuse or split those of one block."""
+    """Yield the weights block by block, under their names in files.
+
+    Transformers may fuse or split the weights of one block when it converts them, so it gets a whole block at once.
+    """
     parameters: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
     tied = {
         name for name, first in model.all_tied_weights_keys.items() if parameters.get(name) is parameters.get(first)
@@ -95,8 +101,11 @@ def _rounded_blocks(model: PreTrainedModel, weights: Weights) -> Iterator[dict[s
             return weights.exact(name)
         return weights.rounded(name)
 
+    def block_of(name: str) -> str | None:
+        return next(filter(name.startswith, prefixes), None)
+
     names = [name for name in model.state_dict() if name not in skipped]
-    for _, group in groupby(names, lambda name: next(filter(name.startswith, prefixes), None)):
+    for _, group in groupby(names, block_of):
         yield revert_weight_conversion(model, {name: stored(name) for name in group})
 
 
@@ -109,6 +118,7 @@ def save_with_format(source: ModelSource, chat: ChatFormat, folder: Path) -> Non
 
 
 def save_adapter(model: PeftModel, base: str, folder: Path) -> None:
+    """Save a LoRA adapter in PEFT's format, naming `base` as its base model. Equal adapters give equal bytes."""
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
     # PEFT writes sets in an order that changes from one process to the next.
@@ -120,5 +130,6 @@ def save_adapter(model: PeftModel, base: str, folder: Path) -> None:
 
 
 def has_tied_embeddings(model: PreTrainedModel) -> bool:
+    """Return whether the input embeddings and the LM head are one tensor."""
     head = model.get_output_embeddings()
     return head is not None and head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()

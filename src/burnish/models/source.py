@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's folder, or its Hub id and commit."""
+
     location: str  # a folder, or a Hub id
     commit: str | None = None  # set for a Hub id
     trust_remote_code: bool = False
@@ -13,5 +15,5 @@ class ModelSource:
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `from_pretrained`."""
+        """The keyword arguments for `from_pretrained`."""
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
