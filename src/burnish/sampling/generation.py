@@ -1,4 +1,4 @@
-"""Decoding settings, and what a sampler is asked and answers."""
+"""The settings for generating completions, and the interface of a sampler."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -9,35 +9,55 @@ from burnish.core.settings import Settings
 
 
 class Generation(Settings):
-    """A stage's `generation:`. A temperature of 0 is greedy; left out, it is the kind's default."""
+    """How a stage generates completions."""
 
-    max_new_tokens: int = Field(256, ge=1)
-    temperature: float | None = Field(None, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=0)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, gt=0)
+    max_new_tokens: int = Field(default=256, ge=1, description="The most tokens in one completion.")
+    temperature: float | None = Field(
+        default=None, ge=0, description="The sampling temperature. 0 is greedy. If unset, the stage's kind chooses it."
+    )
+    top_p: float = Field(
+        default=1.0,
+        gt=0,
+        le=1,
+        description="Sample only from the likeliest tokens whose probabilities add up to this. 1 keeps all tokens.",
+    )
+    top_k: int = Field(default=0, ge=0, description="Sample only from this many likeliest tokens. 0 keeps all tokens.")
+    min_p: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="Drop tokens whose probability is below this fraction of the likeliest one's. If unset, drop none.",
+    )
+    repetition_penalty: float = Field(
+        default=1.0,
+        gt=0,
+        description="Above 1, tokens that are already in the prompt or the completion become less likely. "
+        "1 has no effect.",
+    )
 
     def at_default_temperature(self, temperature: float) -> "Generation":
+        """Return these settings, with `temperature` filled in if the recipe left it out."""
         return self if self.temperature is not None else self.model_copy(update={"temperature": temperature})
 
 
 class SampleRequest(NamedTuple):
-    """One answer to make. It has its own seed, so that it does not depend on what it is batched with."""
+    """A request for one completion. It has its own seed, so its result does not depend on the rest of the batch."""
 
     prompt: Sequence[int]
     seed: Sequence[int]
 
 
-# Takes a request's index and its answer.
+# A callback for each finished completion. It takes the request's index and the completion's tokens.
 Finished = Callable[[int, list[int]], None]
 
 
 class Sampler(Protocol):
+    """Anything that generates completions: the built-in sampler, or vLLM."""
+
     def __call__(
         self,
         requests: Sequence[SampleRequest],
         generation: Generation,
         finished: Finished = ...,
     ) -> list[list[int]]:
-        """Each request's new tokens, with the stop token if it reached one. `finished` hears of each in turn."""
+        """Return each request's completion, with its stop token if it has one. `finished` is called as each ends."""

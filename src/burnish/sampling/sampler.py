@@ -1,4 +1,4 @@
-"""The built-in samplers: one on the engine, and one on `generate` for models that the engine cannot run."""
+"""The built-in sampler. It decodes on the engine, or with Transformers' `generate` if the engine cannot."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ MAX_ROWS = 128
 
 @dataclass
 class BuiltinSampler:
+    """Generate completions with a model in this process."""
+
     model: PreTrainedModel
     engine: SharedPrefix | None
     stop_ids: Collection[int]
@@ -38,67 +40,71 @@ class BuiltinSampler:
         generation: Generation,
         finished: Finished = lambda *_: None,
     ) -> list[list[int]]:
-        answers = [ActiveRequest(request, self._budget(request, generation)) for request in requests]
-        if not answers:
+        """Return each request's completion. `finished` is called as each one ends."""
+        active = [ActiveRequest(request, self._budget(request, generation)) for request in requests]
+        if not active:
             return []
-        trunk = trunk_length(answers) if self.engine else 0
-        length = max(len(answer.prompt) + answer.budget for answer in answers) - trunk
+        trunk = trunk_length(active) if self.engine else 0
+        length = max(len(request.prompt) + request.budget for request in active) - trunk
         cached_tokens = self.cached_tokens or tokens_that_fit(self.model, free_memory(self.model.device))
-        rows = min(len(answers), MAX_ROWS, max(1, cached_tokens // length))
+        rows = min(len(active), MAX_ROWS, max(1, cached_tokens // length))
         with evaluating(self.model):
             if self.engine:
-                steps = Decoder(self.engine, generation, self.stop_ids, rows, trunk).steps(answers)
+                steps = Decoder(self.engine, generation, self.stop_ids, rows, trunk).steps(active)
             else:
-                steps = self._generate(answers, generation, rows)
-            pending = dict(enumerate(answers))
+                steps = self._generate(active, generation, rows)
+            pending = dict(enumerate(active))
             for _ in steps:
-                for index in [index for index, answer in pending.items() if answer.done]:
+                for index in [index for index, request in pending.items() if request.done]:
                     finished(index, pending.pop(index).tokens)
-        return [answer.tokens for answer in answers]
+        return [request.tokens for request in active]
 
     def _budget(self, request: SampleRequest, generation: Generation) -> int:
+        """Return the most tokens that the completion may have, within the model's context."""
         limit = context_length(self.model.config)
         if limit is None:
             return generation.max_new_tokens
         if len(request.prompt) >= limit:
             raise UserError(
-                f"A prompt of {len(request.prompt)} tokens leaves no room for an answer in the model's {limit}. "
-                "Set max_length on the prepare stage to drop such rows."
+                f"A prompt of {len(request.prompt)} tokens leaves no room for a completion in the model's context of "
+                f"{limit}. Set `max_length` on the prepare stage to drop such rows."
             )
         return min(generation.max_new_tokens, limit - len(request.prompt))
 
-    def _generate(self, answers: list[ActiveRequest], generation: Generation, rows: int) -> Iterator[None]:
+    def _generate(self, requests: list[ActiveRequest], generation: Generation, rows: int) -> Iterator[None]:
         # Prompts of one length need no padding, which some recurrent layers get wrong.
         by_length: dict[int, list[ActiveRequest]] = {}
-        for answer in answers:
-            by_length.setdefault(len(answer.prompt), []).append(answer)
+        for request in requests:
+            by_length.setdefault(len(request.prompt), []).append(request)
         for group in by_length.values():
             for start in range(0, len(group), rows):
                 self._generate_batch(group[start : start + rows], generation)
                 yield
 
-    def _generate_batch(self, answers: list[ActiveRequest], generation: Generation) -> None:
+    def _generate_batch(self, requests: list[ActiveRequest], generation: Generation) -> None:
         def force_our_pick(_input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            live = [row for row, answer in enumerate(answers) if not answer.done]
+            """Sample with our own seeds, and return scores that leave `generate` no other choice."""
+            live = [row for row, request in enumerate(requests) if not request.done]
             if live:
-                sample_next_tokens([answers[row] for row in live], scores[live], generation, self.stop_ids)
-            picked = torch.tensor([[answer.tokens[-1]] for answer in answers], device=scores.device)
+                sample_next_tokens([requests[row] for row in live], scores[live], generation, self.stop_ids)
+            picked = torch.tensor([[request.tokens[-1]] for request in requests], device=scores.device)
             return torch.full_like(scores, -torch.inf).scatter(1, picked, 0)
 
-        input_ids = torch.tensor([list(answer.prompt) for answer in answers], device=self.model.device)
+        input_ids = torch.tensor([list(request.prompt) for request in requests], device=self.model.device)
         # `generate` fills unset options from the model's config, whose penalties would alter the scores.
-        stop_ids, own_config = list(self.stop_ids), self.model.generation_config
+        stop_ids = list(self.stop_ids)
+        model_config = self.model.generation_config
         self.model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])
         try:
             self.model.generate(
                 input_ids=input_ids,
                 attention_mask=torch.ones_like(input_ids),
-                max_new_tokens=answers[0].budget,
+                max_new_tokens=requests[0].budget,
                 use_cache=True,
                 logits_processor=[force_our_pick],
             )
         finally:
-            self.model.generation_config = own_config
+            self.model.generation_config = model_config
 
 
 def tokens_that_fit(model: PreTrainedModel, free_bytes: int) -> int:
@@ -116,6 +122,7 @@ def tokens_that_fit(model: PreTrainedModel, free_bytes: int) -> int:
 def load_sampler(
     source: ModelSource, encoder: Encoder, hardware: Hardware, shared_prefix: bool, reporter: Reporter
 ) -> BuiltinSampler:
+    """Load a model and return a built-in sampler for it, on the engine if `shared_prefix` is set and it can."""
     model = load_model(source, "language", hardware.dtype, hardware.device)
     fit_to_tokenizer(model, encoder)
     engine = try_attach_engine(model, reporter) if shared_prefix else None

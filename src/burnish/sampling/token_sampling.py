@@ -1,4 +1,4 @@
-"""From logits to the next token of each unfinished answer."""
+"""Sample the next token of each unfinished completion from its logits."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,7 +11,7 @@ from burnish.sampling.generation import Generation, SampleRequest
 
 
 class ActiveRequest:
-    """A request being answered."""
+    """A request whose completion is being generated. `budget` is the most tokens that it may get."""
 
     def __init__(self, request: SampleRequest, budget: int) -> None:
         self.prompt = request.prompt
@@ -24,17 +24,18 @@ class ActiveRequest:
 def sample_next_tokens(
     answers: Sequence[ActiveRequest], logits: torch.Tensor, generation: Generation, stop_ids: Collection[int]
 ) -> None:
-    """Add a token to each answer from its row of `logits`."""
-    for answer, token in zip(answers, _pick(answers, logits.float(), generation), strict=True):
-        answer.tokens.append(token)
-        answer.done = token in stop_ids or len(answer.tokens) >= answer.budget
+    """Add one token to each request's completion, sampled from its row of `logits`."""
+    for request, token in zip(answers, _pick(answers, logits.float(), generation), strict=True):
+        request.tokens.append(token)
+        request.done = token in stop_ids or len(request.tokens) >= request.budget
 
 
-def _pick(answers: Sequence[ActiveRequest], logits: torch.Tensor, generation: Generation) -> list[int]:
-    if (penalty := generation.repetition_penalty) != 1:
+def _pick(requests: Sequence[ActiveRequest], logits: torch.Tensor, generation: Generation) -> list[int]:
+    penalty = generation.repetition_penalty
+    if penalty != 1:
         logits = logits.clone()
-        for row, answer in zip(logits, answers, strict=True):
-            seen = [*answer.prompt, *answer.tokens]
+        for row, request in zip(logits, requests, strict=True):
+            seen = [*request.prompt, *request.tokens]
             row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
     best = logits.max(dim=1)
     if not best.values.isfinite().all():
@@ -50,5 +51,5 @@ def _pick(answers: Sequence[ActiveRequest], logits: torch.Tensor, generation: Ge
         logits = MinPLogitsWarper(generation.min_p)(None, logits)
     cumulative = logits.softmax(dim=1).cumsum(dim=1)
     # Drawn from (0, 1], so that a token without probability is never the first to reach the draw.
-    draws = torch.tensor([[1 - answer.random.random()] for answer in answers], device=logits.device)
+    draws = torch.tensor([[1 - request.random.random()] for request in requests], device=logits.device)
     return torch.searchsorted(cumulative, draws * cumulative[:, -1:]).flatten().tolist()

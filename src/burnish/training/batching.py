@@ -1,4 +1,4 @@
-"""Cut an optimiser step's batch into parts that fit in memory, keeping shared prefixes together."""
+"""Cut an optimiser step's batch into micro-batches that fit in memory, keeping shared prefixes together."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -19,34 +19,43 @@ Example = Sequence[np.ndarray]
 
 @dataclass
 class MicroBatcher:
+    """Cut a batch into micro-batches, by a number of examples or by a number of distinct tokens."""
+
     max_examples: int | None  # the recipe's `micro_batch`, which overrides `max_tokens`
     max_tokens: int
     shares_prefixes: bool = True
 
     def cut(self, examples: Sequence[Example]) -> list[list[int]]:
+        """Return each micro-batch as a list of indices into `examples`."""
         order = [index for index, _ in in_tree_order([example[0] for example in examples])]
         if self.max_examples is not None:
             return [order[start : start + self.max_examples] for start in range(0, len(order), self.max_examples)]
         return [order[start:stop] for start, stop in pairwise(self._bounds([examples[index] for index in order]))]
 
     def _bounds(self, examples: Sequence[Example]) -> list[int]:
-        """Where to cut so that the fewest tokens are computed again, by dynamic programming from the end."""
+        """Return where to cut so that the fewest tokens are computed twice, by dynamic programming from the end."""
         if not examples:
             return []
-        sequences, sides = [sequence for example in examples for sequence in example], len(examples[0])
+        sequences = [sequence for example in examples for sequence in example]
+        sides = len(examples[0])
         lengths = np.array([len(sequence) for sequence in sequences])
-        # What the plain pass needs for the largest unit has to fit anyway, so other units may join it for as much.
-        most = max(self.max_tokens, int(lengths.reshape(-1, sides).sum(axis=1).max()))
-        overlaps, shared = _Overlaps(sequences), np.zeros_like(lengths)
-        least, stops = np.zeros(len(examples) + 1), [0] * len(examples)
+        # The largest example has to fit anyway, even on the plain pass, so any micro-batch may be that large.
+        limit = max(self.max_tokens, int(lengths.reshape(-1, sides).sum(axis=1).max()))
+        overlaps = _Overlaps(sequences)
+        shared = np.zeros_like(lengths)  # the tokens that each sequence shares with an earlier one from `start` on
+        least_cost = np.zeros(len(examples) + 1)  # of the examples from each index on
+        stops = [0] * len(examples)  # where the micro-batch that starts at each index should end
         for start in reversed(range(len(examples))):
-            for first in range(start * sides, (start + 1) * sides) if self.shares_prefixes else ():
-                shared[first + 1 :] = np.maximum(shared, overlaps.of(first))[first + 1 :]
+            if self.shares_prefixes:
+                for first in range(start * sides, (start + 1) * sides):
+                    shared[first + 1 :] = np.maximum(shared, overlaps.of(first))[first + 1 :]
+            # The distinct tokens of a micro-batch that starts here, for each example at which it could end.
             tokens = (lengths - shared)[start * sides :].cumsum()[sides - 1 :: sides]
-            tokens = tokens[tokens <= most]
-            # A pass has a cost of its own. The square breaks ties towards even parts.
-            costs = tokens + most / 16 + tokens**2 / (64 * most) + least[start + 1 :][: len(tokens)]
-            least[start], stops[start] = costs.min(), start + 1 + int(costs.argmin())
+            tokens = tokens[tokens <= limit]
+            # Each pass has a fixed cost too. The square breaks ties towards micro-batches of even size.
+            costs = tokens + limit / 16 + tokens**2 / (64 * limit) + least_cost[start + 1 :][: len(tokens)]
+            least_cost[start] = costs.min()
+            stops[start] = start + 1 + int(costs.argmin())
         bounds = [0]
         while bounds[-1] < len(examples):
             bounds.append(stops[bounds[-1]])
@@ -54,42 +63,49 @@ class MicroBatcher:
 
 
 def partition(examples: Sequence[Example], hands: int) -> list[list[int]]:
-    """Stretches of the tree's order with about as many distinct tokens each. With few units, some are empty."""
-    sequences, sides = [sequence for example in examples for sequence in example], len(examples[0])
+    """Divide the examples among `hands` ranks, so that each gets about as many distinct tokens.
+
+    Each rank gets a slice of the examples in the prefix tree's order. With few examples, some slices are empty.
+    """
+    sequences = [sequence for example in examples for sequence in example]
+    sides = len(examples[0])
     costs = np.zeros(len(examples))
     for index, shared in in_tree_order(sequences):
         costs[index // sides] += len(sequences[index]) - shared
     order = np.array([index for index, _ in in_tree_order([example[0] for example in examples])])
-    # Every rank computes what all units start with, so that weighs on none of them.
+    # Every rank computes the prefix that all examples share, so it does not count towards any rank's load.
     costs[order[0]] -= min(shared_length(examples[order[0]][0], examples[order[-1]][0]), costs[order[0]])
     costs = costs[order] + 1
-    hand = ((costs.cumsum() - costs / 2) * hands / costs.sum()).astype(int)
-    return [order[hand == one].tolist() for one in range(hands)]
+    rank_of_example = ((costs.cumsum() - costs / 2) * hands / costs.sum()).astype(int)
+    return [order[rank_of_example == rank].tolist() for rank in range(hands)]
 
 
 class _Overlaps:
-    """In sorted order, two sequences share the least that any neighbours between them do."""
+    """The lengths of the prefixes that sequences share.
+
+    In sorted order, two sequences share as much as the neighbouring pair between them that shares least.
+    """
 
     def __init__(self, sequences: Sequence[np.ndarray]) -> None:
         order, self.with_previous = np.array(list(in_tree_order(sequences))).T
         self.ranks = order.argsort()
 
     def of(self, index: int) -> np.ndarray:
-        """How many tokens each other sequence shares with this one."""
+        """Return how many tokens each other sequence shares with this one."""
         before, after = np.split(self.with_previous[1:], [self.ranks[index]])
         runs = np.minimum.accumulate(before[::-1])[::-1], [0], np.minimum.accumulate(after)
         return np.concatenate(runs)[self.ranks]
 
 
 def examples_of(input_ids: torch.Tensor, attention_mask: torch.Tensor, sides: int) -> list[Example]:
-    """TRL lays pairs out as all the chosen rows, then all the rejected."""
+    """Return each example's sequences without padding. TRL lays pairs out as all chosen rows, then all rejected."""
     rows = [ids[mask] for ids, mask in zip(input_ids.cpu().numpy(), attention_mask.bool().cpu().numpy(), strict=True)]
     count = len(rows) // sides
     return [rows[index::count] for index in range(count)]
 
 
 def select(batch: Batch, part: Sequence[int], count: int) -> Batch:
-    """The units `part` of a batch of `count`."""
+    """Return the micro-batch that holds the examples `part` of a batch of `count` examples."""
 
     def selected(value: Any) -> Any:
         if not torch.is_tensor(value) or not value.dim():
@@ -100,27 +116,31 @@ def select(batch: Batch, part: Sequence[int], count: int) -> Batch:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a type for it."""
+    """Return whether an error is a lack of memory. Only CUDA has a type for that, so the message is read too."""
     words = ("can't allocate memory", "out of memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)
 
 
 def rollout_examples(batch: Batch) -> list[Example]:
-    """TRL's online trainers keep prompts and answers apart."""
-    ids, mask = (torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
+    """Return the examples of an online batch, in which TRL keeps prompts and completions in separate tensors."""
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
+    mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1)
     return examples_of(ids, mask, 1)
 
 
 class PromptGroupedSampler(Sampler[int]):
-    """Each epoch shuffles the prompts, and the rows of each."""
+    """Order the rows so that those with one prompt stay together. Each epoch shuffles the prompts and their rows."""
 
     def __init__(self, keys: Iterable[Hashable], seed: int) -> None:
         groups = defaultdict(list)
         for row, key in enumerate(keys):
             groups[key].append(row)
-        self.groups, self.seed, self.epoch = list(groups.values()), seed, 0
+        self.groups = list(groups.values())
+        self.seed = seed
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch whose order the next iteration gives."""
         self.epoch = epoch
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""A stage's `trainer:` as the config of TRL's trainer."""
+"""Check a stage's `trainer:` settings, and build the config of TRL's trainer from them."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ _OWNED = {
     "per_device_train_batch_size gradient_accumulation_steps auto_find_batch_size generation_batch_size "
     "average_tokens_across_devices": "Use the stage's `batch_size`, and `resources.micro_batch` for memory.",
     "gradient_checkpointing* activation_checkpointing*": "Use `resources.gradient_checkpointing`.",
-    "precompute_ref_*": "A fixed reference's figures are always computed once.",
+    "precompute_ref_*": "A fixed reference's log-probabilities are always computed once.",
     "teacher_model_*": "Use the stage's `teacher`.",
     "generate_during_eval num_generations_eval": "Use `validation`, or an `evaluate` stage.",
     "reward_weights": "Give each of the stage's `rewards` a `weight`.",
@@ -51,6 +51,7 @@ _DEFAULTS = {"num_train_epochs": 1}
 
 
 def owned_fields(config: type[TrainingArguments]) -> dict[str, str]:
+    """Return the config's fields that a recipe may not set, each with advice on what to use instead."""
     return {
         name: advice
         for patterns, advice in _OWNED.items()
@@ -60,23 +61,27 @@ def owned_fields(config: type[TrainingArguments]) -> dict[str, str]:
 
 
 def checked_options(options: Mapping[str, Any], config: type[TrainingArguments]) -> dict[str, Any]:
+    """Return the `trainer:` options with burnish's defaults, or raise a `SettingError`."""
     fields = {field.name: field for field in dataclasses.fields(config)}
     checked = check_fields(options, config, config.__name__.removesuffix("Config"), owned_fields(config))
     for name in ("learning_rate", "num_train_epochs"):
         if checked.get(name, 1) <= 0:
             raise SettingError((name,), "must be above 0.")
-    for name in (name for name in checked if name.startswith("ref_model_") and not checked.get("sync_ref_model")):
-        raise SettingError((name,), "does nothing without `sync_ref_model: true`.")
+    for name in checked:
+        if name.startswith("ref_model_") and not checked.get("sync_ref_model"):
+            raise SettingError((name,), "does nothing without `sync_ref_model: true`.")
     if losses := checked.get("loss_type"):
         # TRL finds a wrong name only at the first step, and lists the right ones only in its help.
-        about = fields["loss_type"].metadata
-        choices = about.get("choices") or [word for word in about["help"].split("'") if word.isidentifier()]
-        for loss in set(losses if isinstance(losses, list) else [losses]) - set(choices):
-            raise SettingError(("loss_type",), f"cannot be {loss!r}.{suggest(loss, choices)}")
+        metadata = fields["loss_type"].metadata
+        choices = metadata.get("choices") or [word for word in metadata["help"].split("'") if word.isidentifier()]
+        for loss in losses if isinstance(losses, list) else [losses]:
+            if loss not in choices:
+                raise SettingError(("loss_type",), f"cannot be {loss!r}.{suggest(loss, choices)}")
     return _DEFAULTS | checked
 
 
 def build_config(config: type[TrainingArguments], options: Mapping[str, Any], **ours: Any) -> TrainingArguments:
+    """Build the trainer's config from the recipe's `options` and the fields that burnish sets (`ours`)."""
     fixed = {
         "gradient_accumulation_steps": 1,
         "logging_steps": 1,

@@ -1,7 +1,7 @@
-"""Save what training has made as plain folders, and check them. Every rank calls this, and the first one writes.
+"""Save the trained model as plain folders, and check them. Every rank calls this, and the main process writes.
 
-What training changed is always added to the input model's weights as its files hold them, however coarse the copy
-was on which it trained. Only then is the sum rounded to the type in which it is saved.
+The change made by training is always added to the input model's weights as its files hold them, even if training ran
+on a less precise copy. Only then is the sum rounded to the type in which it is saved.
 
 So a weight has three forms: `start`, from the input's files; `trained`, as the trainer holds it; and `exact`, their
 sum before rounding. If the trainer began from a bfloat16 copy of wider files (`started_rounded`), the last two differ.
@@ -33,12 +33,15 @@ from burnish.training.distributed.state_dict import whole
 from burnish.training.trainer import BaseTrainer
 
 T = TypeVar("T")
-_NO_MORE_WEIGHTS = ""  # the first rank sends this in place of a weight's name when it has finished
+_NO_MORE_WEIGHTS = ""  # the main process sends this in place of a weight's name when it has finished
 
 
 class ModelExporter:
+    """Save a trainer's model, whole or as a LoRA adapter, in the stage's output folder."""
+
     def __init__(self, trainer: BaseTrainer) -> None:
-        self.trainer, self.job = trainer, trainer.job
+        self.trainer = trainer
+        self.job = trainer.job
         self.trained = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         # Trainers set the tokenizer's stop token in place of ours.
         fit_to_tokenizer(trainer.unwrapped_model, self.job.encoder)
@@ -48,21 +51,23 @@ class ModelExporter:
 
     def save_step(self, step: int) -> None:
         """Save the model as it is now among the stage's kept checkpoints."""
-        job, folder = self.job, self.job.out / "checkpoints" / f"step-{step}"
+        job = self.job
+        folder = job.out / "checkpoints" / f"step-{step}"
         if job.lora is None:
-            self._on_first_rank(lambda trained: self._save_full(trained, folder))
+            self._on_main_process(lambda trained: self._save_full(trained, folder))
         elif model := self._adapted_input():
             save_for_merging(model, job.encoder, *job.base, folder, self.dtype)
 
     def save_final(self, expected: Expected) -> dict[str, float]:
-        """Save and check the stage's model. The first rank gets figures on how far it is from the trained one."""
+        """Save and check the stage's model. Return, in the main process, how far it is from the trained one."""
         if self.job.lora is None:
-            return self._on_first_rank(partial(self._finish_full, expected)) or {}
+            return self._on_main_process(partial(self._finish_full, expected)) or {}
         model = self._adapted_input()
         return self._finish_lora(expected, model) if model else {}
 
     def _finish_full(self, expected: Expected, trained: WeightSource) -> dict[str, float]:
-        weights = self._save_full(trained, folder := self.job.out / "model")
+        folder = self.job.out / "model"
+        weights = self._save_full(trained, folder)
         if self.job.is_placed_late and self.job.hardware.bfloat16:
             # FSDP gathers every weight in bfloat16.
             expected = replace(expected, weights=lambda name: trained(name).bfloat16().float())
@@ -79,16 +84,19 @@ class ModelExporter:
             rounded_away = start[name].float() - round_on_load(start[name], self.job.hardware.dtype).float()
             return trained(name) + rounded_away
 
-        save_model(self.trainer.unwrapped_model, self.job.encoder, folder, weights := Weights(exact, self.dtype, start))
+        weights = Weights(exact, self.dtype, start)
+        save_model(self.trainer.unwrapped_model, self.job.encoder, folder, weights)
         return weights
 
     def _finish_lora(self, expected: Expected, model: PeftModel) -> dict[str, float]:
-        job, figures = self.job, {}
+        job = self.job
+        metrics = {}
         if job.quantize or self.started_rounded:
-            # It trained on a coarser base than it is merged into, so the trained outputs are not the ones to match.
+            # It trained on a less precise base than it is merged into, so the trained outputs are not the ones to
+            # match.
             on_exact_base = outputs_on(model, expected.token_ids)
             if job.quantize:
-                figures["quantisation_gap"] = distance(expected.outputs, on_exact_base)
+                metrics["quantisation_gap"] = distance(expected.outputs, on_exact_base)
             else:
                 _check_on_rounded_base(model, expected)
             expected = replace(expected, outputs=on_exact_base)
@@ -96,20 +104,21 @@ class ModelExporter:
         if not job.saves_adapter_alone:
             save_adapter(model, job.source.path or job.source.location, job.out / "adapter")
             save_model(self._input, job.encoder, job.out / "model", weights)
-            return figures | self._check(job.out / "model", expected, weights)
+            return metrics | self._check(job.out / "model", expected, weights)
         save_for_merging(model, job.encoder, *job.base, job.out / "adapter", self.dtype)
-        # Merged as later stages will merge it, only to be checked.
-        shutil.rmtree(folder := job.checkpoints.with_name("as-merged"), ignore_errors=True)
+        # Merge it in scratch space as later stages will, only to check the result.
+        folder = job.checkpoints.with_name("as-merged")
+        shutil.rmtree(folder, ignore_errors=True)
         merge_lora(job.out / "adapter", job.source, job.base[1], folder)
-        return figures | self._check(folder, expected, weights)
+        return metrics | self._check(folder, expected, weights)
 
     def _check(self, folder: Path, expected: Expected, weights: Weights) -> dict[str, float]:
         saved = replace(self.job.source, location=str(folder), commit=None)
         gap = check_saved(saved, "language" if self.trainer.model_head == "language" else "score", expected, weights)
         return {} if self.dtype == torch.float32 else {"rounding_gap": gap}
 
-    def _on_first_rank(self, work: Callable[[WeightSource], T]) -> T | None:
-        """Run `work` on the first rank. The others hand over their shards of each weight as it asks for them."""
+    def _on_main_process(self, work: Callable[[WeightSource], T]) -> T | None:
+        """Run `work` in the main process. The other ranks send their shard of each weight when it asks for that."""
         world = self.job.world
         self.trainer.strategy.settle()
         tensors = self.trainer.unwrapped_model.state_dict()
@@ -128,7 +137,7 @@ class ModelExporter:
         return result
 
     def _adapted_input(self) -> PeftModel | None:
-        """Return, for the first rank, the input model as its files hold it with the trained adapter on top."""
+        """Return the input model as its files hold it, with the trained adapter on top. Other ranks get None."""
         changed = self.trainer.changing_in_model()
         if not self.job.world.is_main_process:
             return None

@@ -1,4 +1,4 @@
-"""The guard that the trainer's batches carry the labels that `burnish inspect` shows."""
+"""Check that the trainer's batches carry the labels that `burnish inspect` shows."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,10 @@ from burnish.training.trainer import BaseTrainer
 def first_kept(
     records: Iterable[Record], encoder: Encoder, supervise: Supervise, max_length: int, cuts: bool
 ) -> TokenSequence | None:
-    """The first sequence that reaches training, encoded afresh as `inspect` would."""
+    """Return the first sequence that reaches training, encoded afresh as `inspect` would.
+
+    `cuts` says that overlong rows are cut and not dropped. Return None if there is no sequence to compare with.
+    """
     for record in records:
         try:
             sequences = encoder.sequences(record, supervise)
@@ -27,6 +30,7 @@ def first_kept(
 
 
 def check_labels(trainer: BaseTrainer, expected: TokenSequence) -> None:
+    """Raise unless some row of the trainer's dataset collates to the `expected` tokens and labels."""
     for row in trainer.train_dataset:
         batch = trainer.data_collator([row])
         labels = batch.get("labels")

@@ -1,4 +1,4 @@
-"""The reference of the methods that stay near their input model: as figures computed once, or as a model."""
+"""The reference of methods that stay near their input model: log-probabilities computed once, or a live model."""
 
 import copy
 from contextlib import ExitStack
@@ -10,6 +10,7 @@ import torch
 from datasets import Dataset
 from trl.trainer.callbacks import SyncRefModelCallback
 from trl.trainer.utils import add_fused_lm_head
+from typing_extensions import override
 
 from burnish.errors import SettingError
 from burnish.models.outputs import evaluating
@@ -24,7 +25,10 @@ _ROWS_AT_ONCE = 256
 
 
 class PrecomputedReference(BaseTrainer):
-    """Has `compute_ref_log_probs` run before training, and caches what it gives by content."""
+    """A trainer whose reference log-probabilities are computed before training, and cached on disk by content.
+
+    A subclass supplies `compute_ref_log_probs`, and names its results in `reference_columns`.
+    """
 
     reference_columns: ClassVar[tuple[str, ...]]
     rows_digest: str
@@ -36,11 +40,12 @@ class PrecomputedReference(BaseTrainer):
         return super().config_overrides(options, batch_size) | {"precompute_ref_log_probs": True}
 
     def reference_settings(self) -> list[Any]:
-        """Those on which the log-probabilities depend."""
+        """Return the settings on which the reference's log-probabilities depend, for the cache's key."""
         return []
 
+    @override
     def _precompute_ref_logps(self, dataset: Dataset, *_: Any) -> Dataset:
-        """TRL calls this before the engine is attached, so `set_up` does the work."""
+        """Do nothing. TRL calls this before the engine is attached, so `set_up` does the work."""
         return dataset
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
@@ -51,54 +56,68 @@ class PrecomputedReference(BaseTrainer):
         return self._with_reference(self._prepare_dataset(dataset), rows_digest)
 
     def _with_reference(self, dataset: Dataset, rows_digest: str) -> Dataset:
+        """Return the dataset with the reference's columns added, from the cache if they are there."""
         job = self.job
         # The trainer has hashed the input model's weights.
         key = [self._precompute_model_hash, self.unwrapped_model.config.to_json_string(), rows_digest]
         key += [*self.reference_settings(), self.args.bf16, job.hardware.device.type, job.resources.shared_prefix]
-        key += [job.resources.micro_batch, *filter(None, [job.quantize, self.args.tf32])]
+        key.append(job.resources.micro_batch)
+        key += [option for option in (job.quantize, self.args.tf32) if option]
         file = job.cache / "reference" / f"{digest(*key)}.json"
-        if (found := job.world.broadcast(lambda: read_json(file) if file.exists() else None)) is None:
+        log_probs = job.world.broadcast(lambda: read_json(file) if file.exists() else None)
+        if log_probs is None:
             with evaluating(self.model):
-                found = self._reference(dataset)
-            job.world.broadcast(lambda: write_json(file, found))
-        for name, column in zip(self.reference_columns, np.array(found, dtype=np.float32).T, strict=False):
+                log_probs = self._reference(dataset)
+            job.world.broadcast(lambda: write_json(file, log_probs))
+        for name, column in zip(self.reference_columns, np.array(log_probs, dtype=np.float32).T, strict=False):
             dataset = dataset.add_column(name, column)
         return dataset
 
     def _reference(self, dataset: Dataset) -> list[list[float]]:
-        """Here the order is free, so a prompt's rows go together wherever they are in the epoch."""
+        """Compute each row's reference log-probabilities."""
+        # Any order will do here, so rows with the same prompt are batched together and share it.
         order = np.argsort([hash(tuple(ids)) for ids in dataset["prompt_ids"]], kind="stable")
         done = 0
 
-        def columns(batch: Batch, part: list[int]) -> torch.Tensor:
+        def columns(batch: Batch, micro_batch: list[int]) -> torch.Tensor:
             nonlocal done
-            found = self.compute_ref_log_probs(self.model, select(batch, part, len(batch["input_ids"]) // self.sides))
-            done = min(len(order), done + len(part) * self.job.world.size // self.micro_batch_scheduler.ranks_a_part)
+            log_probs = self.compute_ref_log_probs(
+                self.model, select(batch, micro_batch, len(batch["input_ids"]) // self.sides)
+            )
+            done = min(
+                len(order), done + len(micro_batch) * self.job.world.size // self.micro_batch_scheduler.ranks_a_part
+            )
             self.job.reporter.progress(done, len(order), "reference")
-            return torch.stack([column for column in found if column is not None], dim=1)
+            return torch.stack([column for column in log_probs if column is not None], dim=1)
 
-        found = []
+        batches = []
         for start in range(0, len(order), _ROWS_AT_ONCE):
             rows = dataset.select(order[start : start + _ROWS_AT_ONCE], keep_in_memory=True)
             batch = self._prepare_inputs(self.data_collator(list(rows)))
-            found.append(self.in_micro_batches(self.examples(batch), partial(columns, batch)))
-        return torch.cat(found)[order.argsort()].tolist()
+            batches.append(self.in_micro_batches(self.examples(batch), partial(columns, batch)))
+        return torch.cat(batches)[order.argsort()].tolist()
 
 
 class LiveReference(BaseTrainer):
-    """A copy of the input model, or under LoRA the model without its adapter. It stands before TRL's class.
+    """A trainer whose reference is a copy of the input model, or under LoRA the model with its adapter off.
 
-    TRL would load the reference again by name, without its pinned commit or new tokens.
+    It comes before TRL's class among a trainer's bases. TRL would load the reference again by name, without its pinned
+    commit or its new tokens.
     """
 
     def __init__(self, args: Any, is_read: bool = True, **arguments: Any) -> None:
+        """Copy the model for the reference, unless the loss does not read one (`is_read`) or LoRA is used."""
         is_copied = is_read and arguments["peft_config"] is None
-        if (is_synced := args.sync_ref_model) and not is_copied:
+        is_synced = args.sync_ref_model
+        if is_synced and not is_copied:
             raise SettingError(("trainer", "sync_ref_model"), "needs a `trainer.beta` above 0, and no `lora`.")
         copy_of = shallow_copy if is_placed_late(args) else copy.deepcopy
-        copied, args.sync_ref_model = copy_of(arguments["model"]) if is_copied else None, False
+        copied = copy_of(arguments["model"]) if is_copied else None
+        # TRL would sync a reference of its own, so it does not see this setting.
+        args.sync_ref_model = False
         super().__init__(args=args, **arguments)
-        self.ref_model, args.sync_ref_model = copied, is_synced
+        self.ref_model = copied
+        args.sync_ref_model = is_synced
         if is_synced:
             self.add_callback(SyncRefModelCallback(copied, self.accelerator))
 
@@ -116,5 +135,6 @@ class LiveReference(BaseTrainer):
             self.accelerator.prepare_model(self.ref_model, evaluation_mode=True)
 
     def further_state(self) -> dict[str, torch.Tensor]:
-        moving = self.ref_model.named_parameters() if self.ref_model is not None and self.args.sync_ref_model else ()
-        return {f"reference.{name}": weight.data for name, weight in moving}
+        if self.ref_model is None or not self.args.sync_ref_model:
+            return {}
+        return {f"reference.{name}": weight.data for name, weight in self.ref_model.named_parameters()}

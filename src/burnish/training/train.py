@@ -44,7 +44,11 @@ def train(
     check_batches: Callable[[BaseTrainer], None] | None = None,
     **arguments: Any,
 ) -> dict[str, float]:
-    """`witness` is a real row's tokens, on which models are compared. `arguments` go to the trainer."""
+    """Train a model with the trainer class `method`, save it in `job.out`, and return the stage's metrics.
+
+    `probe_ids` are a real row's tokens, on which models are compared before and after. `check_batches` may inspect the
+    trainer before training starts. `arguments` go to the trainer's constructor.
+    """
     metrics = _train_and_save(job, method, dataset, probe_ids[-PROBE_TOKENS:], check_batches, arguments)
     # A trainer and its callbacks refer to each other, and hold the model and the optimiser.
     gc.collect()
@@ -60,6 +64,7 @@ def verify(method: type[BaseTrainer], batch_size: int, trainer: dict[str, Any], 
 
 
 def config_for(method: type[BaseTrainer], options: dict[str, Any], batch_size: int, **ours: Any) -> TrainingArguments:
+    """Build the config of the trainer class `method`. Errors point at the stage's `trainer:` settings."""
     with under("trainer"):
         return build_config(method.config_class, options, **method.config_overrides(options, batch_size), **ours)
 
@@ -67,6 +72,7 @@ def config_for(method: type[BaseTrainer], options: dict[str, Any], batch_size: i
 def build_trainer(
     job: TrainingJob, method: type[BaseTrainer], model: PreTrainedModel, dataset: Dataset, **arguments: Any
 ) -> BaseTrainer:
+    """Build the trainer for a loaded model, with the job's config and LoRA settings."""
     checkpointing = job.resources.gradient_checkpointing
     config = config_for(
         method,
@@ -128,14 +134,21 @@ def _train_and_save(
                     weight.data = weight.data.float()
             if job.validation:
                 trainer.prepare_validation(job.held_out)
-            keeper = _run(trainer, job)
-        history, results = curves(trainer.state), ModelExporter(trainer)
-        for step in keeper.kept_steps():
-            results.save_step(step)
-        metrics = {"steps": trainer.state.global_step, **_ending(history), **keeper.metrics(), **trainer.finish()}
-        _check_trained(job, before, after := outputs_on(results.trained, probe_ids))
+            validation = _run(trainer, job)
+        history = curves(trainer.state)
+        exporter = ModelExporter(trainer)
+        for step in validation.kept_steps():
+            exporter.save_step(step)
+        metrics = {
+            "steps": trainer.state.global_step,
+            **_final_means(history),
+            **validation.metrics(),
+            **trainer.finish(),
+        }
+        after = outputs_on(exporter.trained, probe_ids)
+        _check_trained(job, before, after)
         expected = Expected(probe_ids, after, tolerance(exact=not job.hardware.bfloat16), tied)
-        metrics |= results.save_final(expected)
+        metrics |= exporter.save_final(expected)
     if metrics.get("rounding_gap", 0) > distance(after, before) and job.must_learn:
         job.reporter.note(
             "Rounding the weights to save them moved the model's outputs more than training did. "
@@ -155,7 +168,10 @@ def _ready_trainer(
     arguments: dict[str, Any],
     undo: ExitStack,
 ) -> tuple[BaseTrainer, torch.Tensor, bool]:
-    """With its model on the device. Also what the input model gives, and whether its embeddings are tied."""
+    """Load the model, build its trainer, and put the model on the device.
+
+    Return the trainer, the input model's outputs on `probe_ids`, and whether its embeddings are tied.
+    """
     strategy = _STRATEGIES[job.resources.strategy](job, undo)
     if job.is_placed_late:
         model = load_unplaced(job.source, method.model_head, job.weights_dtype)
@@ -193,42 +209,44 @@ def _move_to_device(model: PreTrainedModel, job: TrainingJob) -> None:
 
 
 def _check_trained(job: TrainingJob, before: torch.Tensor, after: torch.Tensor) -> None:
+    """Raise if training changed nothing, or if the ranks ended with different models."""
     if torch.equal(after, before) and job.must_learn:
         raise BurnishError(
             "Training did not change the model. Check `trainer.learning_rate` and `trainer.warmup_steps`, "
-            "and that rewards differ between answers to one prompt."
+            "and that rewards differ between the completions of one prompt."
         )
     last = after.flatten(0, -2)[-1].clone()
-    if not (gap := distance(last, job.world.gather(last)[0])) <= tolerance(exact=not job.hardware.bfloat16):
+    gap = distance(last, job.world.gather(last)[0])
+    if not gap <= tolerance(exact=not job.hardware.bfloat16):
         raise BurnishError(f"The ranks' models have drifted apart, by {gap:.1e} of their outputs, so none was kept.")
 
 
 def _run(trainer: BaseTrainer, job: TrainingJob) -> ValidationCallback:
+    """Add the callbacks and train, from the newest checkpoint if there is one."""
     checkpoints = CheckpointCallback(trainer)
     trainer.add_callback(checkpoints)
-    trainer.add_callback(keeper := ValidationCallback(trainer, checkpoints))
+    validation = ValidationCallback(trainer, checkpoints)
+    trainer.add_callback(validation)
     trainer.add_callback(ProgressCallback(job.reporter, trainer.primary_metric))
-    for make in job.callbacks:
-        trainer.add_callback(make())
+    for make_callback in job.callbacks:
+        trainer.add_callback(make_callback())
     trainer.add_callback(SyncStopCallback(job.world))
     job.watch.start_working()
     with job.watch.deferring():
         try:
             trainer.train(resume_from_checkpoint=checkpoints.newest())
         except (Interrupted, VllmFailure) as error:
-            # Saving takes every rank, and only an interruption reaches them all.
+            # Saving needs every rank. An interruption reaches them all, but other errors may not.
             if isinstance(error, Interrupted) or job.world.size == 1:
                 checkpoints.save()
             raise
         job.watch.has_read_all = True
-    return keeper
+    return validation
 
 
-def _ending(history: list[dict[str, float]]) -> dict[str, float]:
-    """Each figure's mean over the last tenth of the steps, since one step's is mostly noise."""
-    names = sorted(
-        {name for step in history for name in step if not name.startswith("validation/")}
-        - {"step", "epoch", "learning_rate"}
-    )
+def _final_means(history: list[dict[str, float]]) -> dict[str, float]:
+    """Return each metric's mean over the last tenth of the steps, since one step's value is mostly noise."""
+    logged = {name for step in history for name in step if not name.startswith("validation/")}
+    names = sorted(logged - {"step", "epoch", "learning_rate"})
     series = {name: [step[name] for step in history if name in step] for name in names}
     return {f"final/{name}": fmean(values[-max(1, len(values) // 10) :]) for name, values in series.items()}

@@ -3,6 +3,9 @@
 `BaseTrainer` comes after TRL's class among a trainer's bases. It therefore replaces `training_step` of Transformers'
 `Trainer`, while TRL's own wrappers of that step still run. TRL supplies the loss. burnish supplies the micro-batches,
 the shared-prefix engine, the sum over ranks, the checkpoints and the checks for non-finite values.
+
+In this package `@override` marks the methods that Transformers or TRL calls. Many are private there, so
+tests/training/test_overrides.py checks that each still exists and is still called.
 """
 
 import zlib
@@ -20,6 +23,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
+from typing_extensions import override
 
 from burnish.data.tokenization.rows import PROMPT_KEY
 from burnish.engine.head import HeadOutputs, serve_plain, serve_shared
@@ -166,23 +170,28 @@ class BaseTrainer(Trainer):
             where = " on every rank" if job.world.size > cp_size else ""
             job.reporter.note(f"Each batch runs whole{where}, without micro-batches, since {reason}.")
 
+    @override
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         # Otherwise TRL would move a whole teacher to the device before it is sharded.
         self.accelerator.device_placement = not is_placed_late(self.args)
 
+    @override
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         if not is_placed_late(self.args):
             super()._move_model_to_device(model, device)
 
+    @override
     def is_world_process_zero(self) -> bool:
         """Tell callbacks whether to write. Accelerate sees one process, so it would say yes on every rank."""
         return "job" not in vars(self) or self.job.world.is_main_process
 
+    @override
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         self.strategy.settle()
         return super().create_optimizer(model)
 
+    @override
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Also let the strategy wrap the optimiser: this is the last call before a checkpoint's is loaded."""
         wrapped = self.strategy.stepping(self.optimizer, self.args.max_grad_norm)
@@ -190,10 +199,12 @@ class BaseTrainer(Trainer):
         self.optimizer = wrapped
         return scheduler
 
+    @override
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         """Keep the dataset as it is: burnish has tokenised it already."""
         return dataset
 
+    @override
     def _get_train_sampler(self, *arguments: Any) -> Any:
         if PROMPT_KEY in self.train_dataset.column_names:
             return PromptGroupedSampler(map(tuple, self.train_dataset[PROMPT_KEY]), self.args.seed)
@@ -201,6 +212,7 @@ class BaseTrainer(Trainer):
 
     # One optimiser step.
 
+    @override
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """Compute the whole batch's gradient, summed over ranks, and return its loss."""
         # Dropout and shuffles then depend on the step alone, and a resumed run repeats an unbroken one.
@@ -296,9 +308,11 @@ class BaseTrainer(Trainer):
                 metrics[name] = values[:count]
         return taken
 
+    @override
     def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:
         return self.strategy.clip(model, self.args.max_grad_norm)
 
+    @override
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
         """Stop on a non-finite gradient. Transformers calls this between the backward pass and the update."""
         if grad_norm is None:
@@ -364,10 +378,12 @@ class BaseTrainer(Trainer):
     def _checkpointed_tensors(self) -> dict[str, torch.Tensor]:
         return self.changing_in_model() | self.further_state()
 
+    @override
     def _save(self, output_dir: str, state_dict: Any = None) -> None:
         """Save the tensors under their own names. Transformers renames some, and then skips them when it resumes."""
         save_weights(self._checkpointed_tensors(), Path(output_dir), self.job.world)
 
+    @override
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = self.job.checkpoints / f"checkpoint-{self.state.global_step}"
         self._save(str(folder))
@@ -377,9 +393,11 @@ class BaseTrainer(Trainer):
             self._save_rng_state(str(folder))
             self.state.save_to_json(folder / TRAINER_STATE_NAME)
 
+    @override
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         load_weights(self._checkpointed_tensors(), Path(resume_from_checkpoint))
 
+    @override
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         self.strategy.load_optimizer(self.optimizer, Path(checkpoint))
         self.lr_scheduler.load_state_dict(torch.load(f"{checkpoint}/{SCHEDULER_NAME}", weights_only=True))
@@ -404,6 +422,7 @@ class CustomTrainer(BaseTrainer):
     def collate(self, rows: list[dict[str, Any]]) -> Any:
         """Turn rows of the dataset into a batch."""
 
+    @override
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         logs |= {name: fmean(values) for name, values in self._metrics["train"].items() if values}
         super().log(logs, start_time)

@@ -1,4 +1,4 @@
-"""What vLLM's samplers share, in this process or behind a server. Importing this does not import vLLM."""
+"""The base class of the two vLLM samplers, colocated and server. Importing this does not import vLLM."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,16 +15,17 @@ from burnish.sampling.generation import Finished, Generation, SampleRequest
 
 T = TypeVar("T")
 
-# Left alone, vLLM and its collectives listen on the machine's outward address.
+# Without these, vLLM and its collectives listen on the machine's external address.
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-# The most answers and tokens in one of its passes. Its own limits grow with the card, and its overhead with them.
-MAX_COMPLETIONS, MAX_PASS_TOKENS = 256, 4096
+# The most completions and tokens in one of vLLM's passes. Its own limits grow with the GPU, and its overhead with them.
+MAX_COMPLETIONS = 256
+MAX_PASS_TOKENS = 4096
 # How many sequences it is given to score at once. Their scores are held as Python objects until all are done.
 _SCORED_AT_ONCE = 4 * MAX_COMPLETIONS
 
 
 class VllmFailure(BurnishError):
-    """vLLM does not start, answer or follow the trainer."""
+    """vLLM failed to start, to reply, or to take the trainer's weights."""
 
 
 def on_all_ranks(world: World, call: Callable[[], T]) -> T:
@@ -41,16 +42,16 @@ def on_all_ranks(world: World, call: Callable[[], T]) -> T:
 
 
 class VllmOutput(NamedTuple):
-    """An answer, or the scores of a prompt from its second position on."""
+    """A completion from vLLM, or its scores for a prompt from the second position on."""
 
-    tokens: list[int]  # the answer's, or the likeliest at each of the prompt's positions
-    log_probs: list[float]  # of the answer's tokens, or of the prompt's
+    tokens: list[int]  # the completion's, or the likeliest at each of the prompt's positions
+    log_probs: list[float]  # of the completion's tokens, or of the prompt's
 
     @classmethod
     def of_prompt(cls, prompt: Sequence[int], choices: Sequence[Mapping[int, float]]) -> "VllmOutput":
         """Read the log-probabilities that vLLM gives for some tokens at each position after the first."""
-        likeliest = [max(known, key=known.__getitem__) for known in choices]
-        return cls(likeliest, [known[token] for token, known in zip(prompt[1:], choices, strict=True)])
+        likeliest = [max(log_probs, key=log_probs.__getitem__) for log_probs in choices]
+        return cls(likeliest, [log_probs[token] for token, log_probs in zip(prompt[1:], choices, strict=True)])
 
 
 # A prompt's tokens, with the fields of vLLM's `SamplingParams`.
@@ -59,16 +60,19 @@ VllmRequest = tuple[list[int], dict[str, Any]]
 
 @dataclass(frozen=True)
 class VllmArgs:
+    """Everything that is needed to start vLLM."""
+
     source: ModelSource
     hardware: Hardware
     stop_ids: Sequence[int]
-    max_length: int  # of a prompt with its answer
-    memory_share: float
+    max_length: int  # tokens of a prompt and its completion together
+    memory_share: float  # the fraction of a device's memory that vLLM takes
     tensor_parallel: int = 1  # for a server
-    sleeps: bool = False  # it gives its memory back to a trainer between generations
+    sleeps: bool = False  # whether it gives its memory back to a trainer between batches of rollouts
     has_other_ranks: bool = False
 
     def engine_arguments(self) -> dict[str, Any]:
+        """Return the arguments of vLLM's `LLM`, which are also its server's options."""
         is_cpu = self.hardware.device.type == "cpu"
         return {
             "model": self.source.location,
@@ -86,24 +90,29 @@ class VllmArgs:
             "worker_extension_cls": "burnish.sampling.vllm.loader.WorkerExtension",
             # The model's own generation config must not add penalties or a temperature.
             "generation_config": "vllm",
-            # After the temperature, as the trainer's are.
+            # Log-probabilities are taken after the temperature is applied, as the trainer's are.
             "logprobs_mode": "processed_logprobs",
         }
 
 
 class VllmSampler(ABC):
+    """Generate completions and score tokens with vLLM. A subclass says how requests reach it."""
+
     def __init__(self, launch: VllmArgs) -> None:
         self.launch = launch
 
     @abstractmethod
-    def serve(self, orders: Sequence[VllmRequest], replied: Callable[[int, VllmOutput], None]) -> None: ...
+    def serve(self, orders: Sequence[VllmRequest], replied: Callable[[int, VllmOutput], None]) -> None:
+        """Run the requests, and call `replied` with each one's index and output as it ends."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop vLLM and free its memory."""
 
     def __call__(
         self, requests: Sequence[SampleRequest], generation: Generation, finished: Finished = lambda *_: None
     ) -> list[list[int]]:
+        """Return each request's completion. `finished` is called as each one ends."""
         return [reply.tokens for reply in self.sample_with_log_probs(requests, generation, finished)]
 
     def sample_with_log_probs(
@@ -113,32 +122,33 @@ class VllmSampler(ABC):
         finished: Finished = lambda *_: None,
         stop_texts: Sequence[str] = (),
     ) -> list[VllmOutput]:
+        """Return each request's completion with its tokens' log-probabilities. Any of `stop_texts` also ends one."""
         common = generation.model_dump(exclude={"max_new_tokens"}, exclude_none=True) | {
-            # Our stop tokens, and none of the tokenizer's besides.
+            # Stop at our stop tokens only, and not at the tokenizer's as well.
             "stop_token_ids": list(self.launch.stop_ids),
             "ignore_eos": True,
             "logprobs": 0,
         }
         if stop_texts:
             common |= {"stop": list(stop_texts), "skip_special_tokens": False}
-        orders = []
+        vllm_requests = []
         for prompt, seed in requests:
             room = min(generation.max_new_tokens, self.launch.max_length - len(prompt))
-            own = {"max_tokens": room, "seed": int(np.random.SeedSequence(list(seed)).generate_state(1)[0])}
-            orders.append((list(prompt), common | own))
-        return self._replies(orders, finished)
+            per_request = {"max_tokens": room, "seed": int(np.random.SeedSequence(list(seed)).generate_state(1)[0])}
+            vllm_requests.append((list(prompt), common | per_request))
+        return self._replies(vllm_requests, finished)
 
     def log_probs(self, tokens: Sequence[int]) -> list[float]:
         """Return the log-probability of each token after the first, under the sampler's present weights."""
         return next(self.score([tokens])).log_probs
 
     def score(self, sequences: Sequence[Sequence[int]]) -> Iterator[VllmOutput]:
-        """Score given tokens. Each sequence must be shorter than `max_length`, since vLLM insists on adding one."""
-        orders = [(list(tokens), {"max_tokens": 1, "prompt_logprobs": 1}) for tokens in sequences]
-        for start in range(0, len(orders), _SCORED_AT_ONCE):
-            yield from self._replies(orders[start : start + _SCORED_AT_ONCE], lambda *_: None)
+        """Yield each sequence's scores. Each must be shorter than `max_length`, since vLLM always adds a token."""
+        vllm_requests = [(list(tokens), {"max_tokens": 1, "prompt_logprobs": 1}) for tokens in sequences]
+        for start in range(0, len(vllm_requests), _SCORED_AT_ONCE):
+            yield from self._replies(vllm_requests[start : start + _SCORED_AT_ONCE], lambda *_: None)
 
-    def _replies(self, orders: Sequence[VllmRequest], finished: Finished) -> list[VllmOutput]:
+    def _replies(self, vllm_requests: Sequence[VllmRequest], finished: Finished) -> list[VllmOutput]:
         replies = {}
 
         def replied(index: int, reply: VllmOutput) -> None:
@@ -147,5 +157,5 @@ class VllmSampler(ABC):
             replies[index] = reply
             finished(index, reply.tokens)
 
-        self.serve(orders, replied)
-        return [replies[index] for index in range(len(orders))]
+        self.serve(vllm_requests, replied)
+        return [replies[index] for index in range(len(vllm_requests))]

@@ -15,14 +15,15 @@ from burnish.system.environment import environment_defaults
 
 
 class ColocatedVllm(VllmSampler):
-    """If torch's default process group is open, as under FSDP, all of its ranks must start vLLM together.
+    """vLLM as a library in this process.
 
-    vLLM then takes that group for its world, and each rank is a replica of its own in it.
+    If torch's default process group is open, as under FSDP, all of its ranks must start vLLM together. vLLM then takes
+    that group as its world, in which each rank is a separate replica.
     """
 
     def __init__(self, launch: VllmArgs) -> None:
         super().__init__(launch)
-        # In this very process, where a trainer can reach its weights.
+        # Keep vLLM's engine in this process, where a trainer can reach its weights.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         self._ids = count()
         self._is_asleep = False
@@ -36,9 +37,10 @@ class ColocatedVllm(VllmSampler):
             raise VllmFailure(f"vLLM did not start ({type(error).__name__}: {str(error)[:300]}).") from error
 
     def _loopback(self) -> dict[str, str]:
+        """Return the variables that keep vLLM on loopback, without those that would cut the ranks off."""
         chosen = dict(LOOPBACK)
         if self.launch.has_other_ranks:
-            # NCCL reads this once in a process's life, so vLLM's value would become the ranks' too.
+            # NCCL reads this once per process, so the value meant for vLLM would apply to the ranks too.
             del chosen["NCCL_SOCKET_IFNAME"]
             if self._borrows_world:
                 # vLLM's world then reaches every rank, which may be on another node.
@@ -57,9 +59,11 @@ class ColocatedVllm(VllmSampler):
     def serve(self, orders: Sequence[VllmRequest], replied: Callable[[int, VllmOutput], None]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        engine, waiting = self.llm.llm_engine, {}
+        engine = self.llm.llm_engine
+        index_of = {}
         for index, (prompt, fields) in enumerate(orders):
-            waiting[name := str(next(self._ids))] = index
+            name = str(next(self._ids))
+            index_of[name] = index
             params = SamplingParams(**fields, detokenize="stop" in fields, output_kind=RequestOutputKind.FINAL_ONLY)
             engine.add_request(name, {"prompt_token_ids": prompt}, params)
         while engine.has_unfinished_requests():
@@ -68,7 +72,7 @@ class ColocatedVllm(VllmSampler):
                 outputs = engine.step()
             for output in outputs:
                 if output.finished:
-                    replied(waiting[output.request_id], _reply(output))
+                    replied(index_of[output.request_id], _reply(output))
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Replace all of the weights, and wake vLLM if it sleeps."""
@@ -118,8 +122,10 @@ def _sparing_default_group() -> Iterator[None]:
 
 def _reply(output: Any) -> VllmOutput:
     if output.prompt_logprobs:
-        choices = [{token: one.logprob for token, one in known.items()} for known in output.prompt_logprobs[1:]]
+        choices = [
+            {token: entry.logprob for token, entry in position.items()} for position in output.prompt_logprobs[1:]
+        ]
         return VllmOutput.of_prompt(output.prompt_token_ids, choices)
-    answer = output.outputs[0]
-    scored = zip(answer.token_ids, answer.logprobs or (), strict=False)
-    return VllmOutput(list(answer.token_ids), [known[token].logprob for token, known in scored])
+    completion = output.outputs[0]
+    scored = zip(completion.token_ids, completion.logprobs or (), strict=False)
+    return VllmOutput(list(completion.token_ids), [position[token].logprob for token, position in scored])

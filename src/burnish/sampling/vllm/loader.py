@@ -13,9 +13,11 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from burnish.sampling.vllm.worker import CpuWeights, rounded_for
 
 
-# Under the name of vLLM's own loader, since that decides by the name which files to read.
+# Registered under the name of vLLM's own loader, which decides by that name which files to read.
 @register_model_loader("safetensors")
 class RoundingLoader(DefaultModelLoader):
+    """vLLM's default loader, with stochastic rounding to the type in which vLLM computes."""
+
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         weights = super().get_all_weights(model_config, model)
         # A quantised model's float32 tensors are scales, which must stay as they are.

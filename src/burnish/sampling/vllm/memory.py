@@ -26,6 +26,8 @@ def can_split(heads: int, key_heads: int, devices: int) -> bool:
 
 @dataclass(frozen=True)
 class ModelSize:
+    """The sizes of a model that decide how much memory vLLM needs."""
+
     weights: int  # bytes
     cache_per_token: int  # bytes
     key_heads: int
@@ -49,11 +51,12 @@ class ModelSize:
     def memory_share(
         self, longest: int, answers: int, tensor_parallel: int, free: int, total: int, reserved: int = 0
     ) -> float:
-        """Return vLLM's share of a device: enough for all of the answers at once, as far as the free memory goes.
+        """Return vLLM's share of a device: enough for all of the completions at once, if the free memory allows.
 
         `reserved` bytes are free now and will be needed later, such as an optimiser's state.
         """
-        if (weights := self.on_each_device(0, tensor_parallel)) > free:
+        weights = self.on_each_device(0, tensor_parallel)
+        if weights > free:
             raise VllmFailure(
                 f"vLLM needs {weights / _GB:.1f} GB of the device for this model, and {free / _GB:.1f} GB are free. "
                 "`burnish check` says which `resources` would fit."

@@ -1,4 +1,4 @@
-"""vLLM as a server of the stage's own, on loopback and on devices of its own."""
+"""vLLM as a server that the stage starts, on loopback and on devices of its own."""
 
 import json
 import os
@@ -24,11 +24,17 @@ _COUNTERS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
 
 
 class VllmServer(VllmSampler):
-    """Its death is an error at once, and `timeout` seconds without a sign of work are one too."""
+    """Start a vLLM server and send it requests.
+
+    It is an error if the server dies, or shows no sign of work for `timeout` seconds.
+    """
 
     def __init__(self, launch: VllmArgs, devices: Sequence[str], timeout: float, log: Path) -> None:
         super().__init__(launch)
-        self.timeout, self.log, self.url = timeout, log, f"http://127.0.0.1:{(port := free_port())}"
+        self.timeout = timeout
+        self.log = log
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.Client(base_url=self.url, timeout=None, limits=limits, trust_env=False)
         options = launch.engine_arguments() | {"host": "127.0.0.1", "port": port, "uvicorn_log_level": "warning"}
@@ -38,8 +44,11 @@ class VllmServer(VllmSampler):
         command: list[Any] = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", options.pop("model")]
         for name, value in options.items():
             flag = f"--{name.replace('_', '-')}"
-            command += [flag] if value is True else [flag, str(value)] if value else []
-        # The trainer's end of the weights' transfer reads this too.
+            if value is True:
+                command.append(flag)
+            elif value:
+                command += [flag, str(value)]
+        # Set in this process, since the trainer's end of the weight transfer reads it too.
         unproxied = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
         os.environ["no_proxy"] = f"{unproxied},127.0.0.1".lstrip(",")
         # The routes that take new weights exist only in its development mode.
@@ -59,12 +68,19 @@ class VllmServer(VllmSampler):
     def serve(self, orders: Sequence[VllmRequest], replied: Callable[[int, VllmOutput], None]) -> None:
         pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
         try:
-            self._await({pool.submit(self._reply, *one): partial(replied, i) for i, one in enumerate(orders)})
+            pending = {
+                pool.submit(self._reply, prompt, fields): partial(replied, index)
+                for index, (prompt, fields) in enumerate(orders)
+            }
+            self._await(pending)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def watching(self, call: Callable[[], object]) -> None:
-        """Make a call that would wait for ever on a dead server, as a collective does."""
+        """Run `call` in a thread, and raise if the server dies or falls silent meanwhile.
+
+        Use this for a call that would otherwise wait for ever, such as a collective.
+        """
         future: Future[object] = Future()
 
         def run() -> None:
@@ -77,6 +93,7 @@ class VllmServer(VllmSampler):
         self._await({future: lambda _: None})
 
     def post(self, route: str, body: dict[str, Any]) -> httpx.Response:
+        """Post JSON to one of the server's routes, and raise `VllmFailure` if it refuses."""
         response = self._http.post(route, json=body)
         if response.is_error:
             raise VllmFailure(f"The vLLM server refused {route}: {response.text[:300]} Its log is {self.log}.")
@@ -92,10 +109,11 @@ class VllmServer(VllmSampler):
         (choice,) = self.post("/v1/completions", body).json()["choices"]
         if "prompt_logprobs" not in fields:
             return VllmOutput(choice["token_ids"], choice["logprobs"]["token_logprobs"])
-        scored = choice["prompt_logprobs"][1:]
-        return VllmOutput.of_prompt(
-            prompt, [{int(token): one["logprob"] for token, one in known.items()} for known in scored]
-        )
+        choices = [
+            {int(token): entry["logprob"] for token, entry in position.items()}
+            for position in choice["prompt_logprobs"][1:]
+        ]
+        return VllmOutput.of_prompt(prompt, choices)
 
     def _await_start(self) -> None:
         silence = _Silence(self.timeout)
@@ -104,6 +122,7 @@ class VllmServer(VllmSampler):
             time.sleep(0.5)
 
     def _await(self, pending: dict[Future[Any], Callable[[Any], None]]) -> None:
+        """Wait for the futures while watching the server, and pass each one's result to its callback."""
         silence = _Silence(self.timeout)
         while pending:
             done = wait(pending, 1, FIRST_COMPLETED).done
@@ -113,12 +132,14 @@ class VllmServer(VllmSampler):
                 except httpx.TransportError as error:
                     raise self._failure("died or dropped a request") from error
                 pending.pop(future)(result)
-            # A long answer can outlast the timeout, so its count of tokens tells whether the server is at work.
+            # A finished request is always a new sign of work. A long completion can outlast the timeout, so otherwise
+            # the server's token counters are the sign.
             self._check(silence, object() if done else self._tokens_so_far())
 
     def _tokens_so_far(self) -> list[str] | None:
-        text = self._get("/metrics")
-        return (text and [line for line in text.splitlines() if line.startswith(_COUNTERS)]) or None
+        """Return the server's token counters, or None if it gives none."""
+        metrics = self._get("/metrics") or ""
+        return [line for line in metrics.splitlines() if line.startswith(_COUNTERS)] or None
 
     def _get(self, route: str) -> str | None:
         with suppress(httpx.HTTPError):
@@ -137,7 +158,7 @@ class VllmServer(VllmSampler):
 
 
 class _Silence:
-    """The time since a sign of life last changed. None is no sign."""
+    """A timer that restarts whenever a sign of work differs from the last one. None is no sign."""
 
     def __init__(self, limit: float) -> None:
         self.limit, self.since = limit, time.monotonic()

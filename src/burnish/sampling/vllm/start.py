@@ -31,15 +31,18 @@ from burnish.sampling.vllm.memory import ModelSize, can_split
 from burnish.sampling.vllm.server import VllmServer
 from burnish.system.storage import digest, try_lock
 
-# vLLM's share of the memory on a CPU, where the ranks and the trainer take from the same. A GPU's is computed.
-SHARE_BESIDE_A_TRAINER, SHARE_ALONE = 0.3, 0.8
+# vLLM's share of the memory on a CPU, where it competes with the ranks and the trainer. On a GPU it is computed.
+SHARE_BESIDE_A_TRAINER = 0.3
+SHARE_ALONE = 0.8
 
 
 def check_heads(source: ModelSource, devices: int, setting: str = "tensor_parallel") -> None:
     """Refuse a split over that many devices if vLLM cannot make it. `setting` is the resource that asks for it."""
-    if devices <= 1 or not (
-        heads := getattr(config := load_config(source).get_text_config(), "num_attention_heads", 0)
-    ):
+    if devices <= 1:
+        return
+    config = load_config(source).get_text_config()
+    heads = getattr(config, "num_attention_heads", 0)
+    if not heads:
         return
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     if not can_split(heads, key_heads, devices):
@@ -59,6 +62,8 @@ def check_sampler_devices(source: ModelSource, resources: Resources, device_type
 
 @dataclass(frozen=True)
 class VllmLauncher:
+    """Decide whether a stage uses vLLM, how much memory it gets and where it runs, and start it."""
+
     source: ModelSource
     encoder: Encoder
     hardware: Hardware
@@ -76,24 +81,25 @@ class VllmLauncher:
         answers: int = MAX_COMPLETIONS,
         reserved: int = 0,
     ) -> VllmSampler | None:
-        """Start vLLM for that many answers at once, or return None if the built-in sampler is to be used.
+        """Start vLLM, or return None if the built-in sampler is to be used.
 
-        `follow` ties a trainer to it, and then every rank must make this call. `reserved` bytes are left free.
+        It gets room for `answers` sequences of `longest` tokens at once, and leaves `reserved` bytes free. `follow`
+        sets up the weight sync with a trainer; if it is given, every rank must make this call.
         """
         if not self.resources.samples_with_vllm(self.hardware.device.type):
             return None
         check_heads(self.source, self.tensor_parallel)
         check_sampler_devices(self.source, self.resources, self.hardware.device.type)
-        together = self.world if follow else World()
+        world = self.world if follow else World()
 
-        def started() -> VllmSampler:
+        def start_sampler() -> VllmSampler:
             sampler = self._start(self._launch(longest, follow is not None, answers, reserved))
             undo.callback(sampler.close)
             return sampler
 
         try:
             with ExitStack() as undo:
-                sampler = on_all_ranks(together, started)
+                sampler = on_all_ranks(world, start_sampler)
                 if follow:
                     follow(sampler)
                 undo.pop_all()
@@ -113,7 +119,7 @@ class VllmLauncher:
     def start_scoring(self, longest: int) -> VllmSampler | None:
         """Start vLLM with room for the logits of whole prompts, which it leaves out when it measures its needs."""
         vocabulary = load_config(self.source).get_text_config().vocab_size
-        # The logits in half precision, and twice in float32.
+        # Bytes for each logit: one copy in half precision, and two in float32.
         return self.start(longest, reserved=10 * min(longest, MAX_PASS_TOKENS) * vocabulary)
 
     def _start(self, launch: VllmArgs) -> VllmSampler:
@@ -121,21 +127,23 @@ class VllmLauncher:
             return ColocatedVllm(launch)
         self.scratch.mkdir(parents=True, exist_ok=True)
         log = self.scratch / ("vllm.log" if self.world.is_main_process else f"vllm-{self.world.rank}.log")
-        own = [os.environ.get("CUDA_VISIBLE_DEVICES", "")] if self.tensor_parallel > 1 else []
-        devices = [device for device in (*own, *self.devices) if device]
+        stage_device = [os.environ.get("CUDA_VISIBLE_DEVICES", "")] if self.tensor_parallel > 1 else []
+        devices = [device for device in (*stage_device, *self.devices) if device]
         return VllmServer(launch, devices, self.resources.sampler_timeout, log)
 
-    def _launch(self, longest: int, is_trained: bool, answers: int, reserved: int) -> VllmArgs:
-        config, is_cuda = load_config(self.source), self.hardware.device.type == "cuda"
+    def _launch(self, longest: int, is_trained: bool, completions: int, reserved: int) -> VllmArgs:
+        """Return the arguments to start vLLM with."""
+        config = load_config(self.source)
+        is_cuda = self.hardware.device.type == "cuda"
         source = self._with_room_for_new_tokens(config.get_text_config().vocab_size)
         longest = min(longest, context_length(config) or longest)
         is_beside_trainer = is_trained and not self.resources.sampler_devices
-        # vLLM cannot use what torch keeps of the models that were here before.
+        # vLLM cannot use the memory that torch still holds for earlier models.
         release_unused_models()
         if self.resources.sampler_memory:
             share = self.resources.sampler_memory
         elif is_cuda:
-            share = self._gpu_share(longest, min(answers, MAX_COMPLETIONS), reserved)
+            share = self._gpu_share(longest, min(completions, MAX_COMPLETIONS), reserved)
         else:
             share = (SHARE_BESIDE_A_TRAINER if is_beside_trainer else SHARE_ALONE) / self.tensor_parallel
         return VllmArgs(
@@ -149,17 +157,19 @@ class VllmLauncher:
             has_other_ranks=self.world.size > 1,
         )
 
-    def _gpu_share(self, longest: int, answers: int, reserved: int) -> float:
+    def _gpu_share(self, longest: int, completions: int, reserved: int) -> float:
         size = ModelSize.of(self.source, self.hardware.dtype)
         free, total = torch.cuda.mem_get_info()
         if self.resources.sampler_devices:
             # This process cannot see the server's devices. They are taken to be empty, and as large as its own.
-            free, split = total, self.resources.sampler_devices
+            free = total
+            split = self.resources.sampler_devices
         else:
             split = self.tensor_parallel
-        return size.memory_share(longest, answers, split, free, total, reserved)
+        return size.memory_share(longest, completions, split, free, total, reserved)
 
     def _with_room_for_new_tokens(self, vocabulary: int) -> ModelSource:
+        """Return the model to load: a copy with larger embeddings, if the chat template adds tokens."""
         if not (self.encoder.added_token_ids and len(self.encoder.tokenizer) > vocabulary):
             return self.source
         folder = self.scratch / f"for-vllm-{digest(self.source.location)[:16]}"
@@ -168,6 +178,7 @@ class VllmLauncher:
             if not folder.exists():
                 model = load_model(self.source, "language", self.hardware.dtype, torch.device("cpu"))
                 fit_to_tokenizer(model, self.encoder)
-                save_model(model, self.encoder, draft := folder.with_suffix(".draft"))
+                draft = folder.with_suffix(".draft")
+                save_model(model, self.encoder, draft)
                 draft.rename(folder)
         return replace(self.source, location=str(folder), commit=None)

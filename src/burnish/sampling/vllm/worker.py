@@ -18,9 +18,11 @@ def rounded_for(
 
 
 class CpuWeights:
+    """A mixin for vLLM's worker that takes new weights on a CPU."""
+
     def take_weights(self: Any, **source: Any) -> None:
         """Reload the weights. On a CPU vLLM computes with repacked copies, which writing in place would leave stale."""
         self.reload_weights(**source)
-        # A reload passes over a head that is tied to the embeddings, and its copy with it.
+        # A reload skips a head that is tied to the embeddings, so its repacked copy is made again here.
         head = self.model_runner.get_model().lm_head
         head.quant_method.process_weights_after_loading(head)

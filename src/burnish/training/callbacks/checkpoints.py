@@ -1,4 +1,4 @@
-"""Save and find the points from which training can go on."""
+"""Save checkpoints during training, and find the one to resume from."""
 
 import os
 import shutil
@@ -11,24 +11,32 @@ from transformers import TrainerCallback
 from burnish.system.storage import read_json, write_json
 from burnish.training.trainer import BaseTrainer
 
+# Written last, with the size of every other file. A checkpoint is complete only if its files match it.
 _SIZES = "complete.json"
-# Unless the recipe sets an interval, training runs this many times as long as a checkpoint takes between two of them.
-_WORK_PER_SAVE, _LEAST_SECONDS = 20, 120
-# Until a save has been timed: a weight and Adam's two moments, written to a slow disk.
-_BYTES_PER_WEIGHT, _BYTES_PER_SECOND = 12, 200e6
+# Unless the recipe sets an interval, checkpoints are this many times a save's duration apart, and at least this long.
+_WORK_PER_SAVE = 20
+_LEAST_SECONDS = 120
+# To estimate a save until one has been timed: a weight and Adam's two moments, written to a slow disk.
+_BYTES_PER_WEIGHT = 12
+_BYTES_PER_SECOND = 200e6
 
 
 class CheckpointCallback(TrainerCallback):
+    """Save a checkpoint when one is due, and stop training between steps if the stage is interrupted."""
+
     def __init__(self, trainer: BaseTrainer) -> None:
-        self.trainer, self.job = trainer, trainer.job
+        self.trainer = trainer
+        self.job = trainer.job
         self.saved_step = 0
         self._saved_at = time.monotonic()
         trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
         self._save_seconds = trained * _BYTES_PER_WEIGHT / _BYTES_PER_SECOND
 
     def newest(self) -> str | None:
+        """Return the newest complete checkpoint's folder, or None. Incomplete newer ones are deleted."""
         world, folder = self.job.world, self.job.checkpoints
-        for name, is_whole in world.broadcast(lambda: [(one.name, _is_whole(one)) for one in _newest_first(folder)]):
+        checkpoints = world.broadcast(lambda: [(path.name, _is_whole(path)) for path in _newest_first(folder)])
+        for name, is_whole in checkpoints:
             if is_whole:
                 self.saved_step = _step(folder / name)
                 self.job.reporter.note(f"Resuming from step {self.saved_step}.")
@@ -44,7 +52,8 @@ class CheckpointCallback(TrainerCallback):
                 self.save()
 
     def _is_due(self) -> bool:
-        resources, steps = self.job.resources, self.trainer.state.global_step - self.saved_step
+        resources = self.job.resources
+        steps = self.trainer.state.global_step - self.saved_step
         is_late = time.monotonic() - self._saved_at >= self.interval()
         return is_late or steps >= (resources.checkpoint_steps or float("inf"))
 
@@ -55,10 +64,13 @@ class CheckpointCallback(TrainerCallback):
         return max(_LEAST_SECONDS, _WORK_PER_SAVE * self._save_seconds)
 
     def save(self) -> None:
-        step, world = self.trainer.state.global_step, self.job.world
+        """Save the current step unless it is saved already, and delete older checkpoints. Every rank calls this."""
+        step = self.trainer.state.global_step
+        world = self.job.world
         if step <= self.saved_step:
             return
-        folder, started = self.job.checkpoints / f"checkpoint-{step}", time.monotonic()
+        folder = self.job.checkpoints / f"checkpoint-{step}"
+        started = time.monotonic()
         try:
             self.trainer._save_checkpoint(self.trainer.model, None)
             world.wait()
@@ -66,15 +78,16 @@ class CheckpointCallback(TrainerCallback):
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
             world.publish(folder)
-            sizes = {name: size for own in world.gather(_sizes(folder)) for name, size in own.items()}
+            sizes = {name: size for of_rank in world.gather(_sizes(folder)) for name, size in of_rank.items()}
             world.broadcast(lambda: write_json(folder / _SIZES, sizes))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         world.publish(folder / _SIZES)
-        self.saved_step, self._saved_at = step, time.monotonic()
+        self.saved_step = step
+        self._saved_at = time.monotonic()
         self._save_seconds = self._saved_at - started
-        names = world.broadcast(lambda: [one.name for one in _newest_first(self.job.checkpoints)])
+        names = world.broadcast(lambda: [path.name for path in _newest_first(self.job.checkpoints)])
         for old in names[max(1, self.job.resources.keep_checkpoints) :]:
             world.remove(self.job.checkpoints / old)
 

@@ -10,41 +10,61 @@ from burnish.core.world import World
 from burnish.training.callbacks.checkpoints import CheckpointCallback
 from burnish.training.trainer import BaseTrainer
 
-_VALIDATIONS = 10
+_VALIDATIONS = 10  # in a run, unless the recipe sets `validation.every`
 
 
 class ValidationCallback(TrainerCallback):
-    """It has no state of its own: a resumed run finds the earlier figures in the trainer's log."""
+    """Validate, stop early, and save the weights of the best step and of the steps that `keep_checkpoints` asks for.
+
+    It has no state of its own: a resumed run finds the earlier validation scores in the trainer's log.
+    """
 
     def __init__(self, trainer: BaseTrainer, checkpoints: CheckpointCallback) -> None:
-        self.trainer, self.checkpoints, self.job = trainer, checkpoints, trainer.job
-        self.folder, self.name = trainer.job.checkpoints.with_name("kept"), f"validation/{trainer.primary_metric}"
+        self.trainer = trainer
+        self.checkpoints = checkpoints
+        self.job = trainer.job
+        self.folder = trainer.job.checkpoints.with_name("kept")
+        self.name = f"validation/{trainer.primary_metric}"
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        step, validation = state.global_step, self.job.validation
+        step = state.global_step
+        validation = self.job.validation
         if step in self._spaced_steps():
             self._save(step)
-        if validation is None or (
-            step % (validation.every or ceil(state.max_steps / _VALIDATIONS)) and step < state.max_steps
-        ):
+        if validation is None:
             return
-        # The first rank's figure, so that rounding cannot make the ranks decide differently.
-        figures = self._figures() | {step: self.job.world.gather(self.trainer.validate())[0]}
-        self.trainer._metrics["train"][self.name].append(figures[step])
-        if (best := self._best(figures)) == step and validation.keep == "best":
+        is_last_step = step >= state.max_steps
+        every = validation.every or ceil(state.max_steps / _VALIDATIONS)
+        if step % every != 0 and not is_last_step:
+            return
+
+        scores = self._scores()
+        # Every rank takes the main process's score, so that rounding cannot make them decide differently.
+        scores[step] = self.job.world.gather(self.trainer.validate())[0]
+        self.trainer._metrics["train"][self.name].append(scores[step])
+        best = self._best(scores)
+        if best == step and validation.keep == "best":
             self._save(step)
-            # A kill would take training back to the last checkpoint, and to what was best by then.
-            earlier = {one: figure for one, figure in figures.items() if one <= self.checkpoints.saved_step}
-            needed = {step, *self._spaced_steps(), self._best(earlier) if earlier else step}
-            for one in sorted(figures.keys() - needed):
-                self.job.world.remove(self.folder / str(one))
-        if validation.patience and sum(one > best for one in figures) >= validation.patience and step < state.max_steps:
+            self._remove_superseded(step, scores)
+        validations_since_best = sum(validated > best for validated in scores)
+        if validation.patience and validations_since_best >= validation.patience and not is_last_step:
             self.job.reporter.note(f"Stopping at step {step}, since {self.name} has not improved since step {best}.")
             control.should_training_stop = True
 
+    def _remove_superseded(self, best: int, scores: dict[int, float]) -> None:
+        """Delete the saved weights of earlier best steps that cannot be needed again."""
+        needed = {best, *self._spaced_steps()}
+        # A kill would take training back to the last checkpoint, and so to the step that was best by then.
+        checkpointed = {step: score for step, score in scores.items() if step <= self.checkpoints.saved_step}
+        if checkpointed:
+            needed.add(self._best(checkpointed))
+        for step in sorted(scores.keys() - needed):
+            self.job.world.remove(self.folder / str(step))
+
     def kept_steps(self) -> Iterator[int]:
-        """While each is given, the model has its weights. Afterwards it has those that the stage ends with."""
-        last, final = self.trainer.state.global_step, self.final_step()
+        """Yield each step that is kept as a model, with its weights loaded. Then load the weights of `final_step`."""
+        last = self.trainer.state.global_step
+        final = self.final_step()
         steps = [step for step in self._spaced_steps() if step <= last]
         if steps and final == last:
             self._save(last)
@@ -55,46 +75,53 @@ class ValidationCallback(TrainerCallback):
             self._load(final)
 
     def final_step(self) -> int:
+        """Return the step whose weights the stage ends with: the best validated one, or the last."""
         keeps_best = self.job.validation is not None and self.job.validation.keep == "best"
-        return self._best(self._figures()) if keeps_best else self.trainer.state.global_step
+        return self._best(self._scores()) if keeps_best else self.trainer.state.global_step
 
     def metrics(self) -> dict[str, float]:
-        return (
-            {"kept_step": self.final_step(), self.name: self._figures()[self.final_step()]}
-            if self.job.validation
-            else {}
-        )
+        """Return the final step and its validation score, or nothing if the stage does not validate."""
+        if not self.job.validation:
+            return {}
+        step = self.final_step()
+        return {"kept_step": step, self.name: self._scores()[step]}
 
     def _spaced_steps(self) -> list[int]:
+        """Return the evenly spaced steps that `keep_checkpoints` asks for."""
         count, steps = self.job.keep_checkpoints, self.trainer.state.max_steps
-        return sorted({ceil(steps * part / (count + 1)) for part in range(1, count + 1)})
+        return sorted({ceil(steps * index / (count + 1)) for index in range(1, count + 1)})
 
-    def _figures(self) -> dict[int, float]:
+    def _scores(self) -> dict[int, float]:
+        """Return the validation score of each step that has one."""
         return {logs["step"]: logs[self.name] for logs in self.trainer.state.log_history if self.name in logs}
 
-    def _best(self, figures: dict[int, float]) -> int:
-        """Of equals, the earliest."""
-        return (min if self.trainer.primary_metric == "loss" else max)(figures, key=figures.__getitem__)
+    def _best(self, scores: dict[int, float]) -> int:
+        """Return the step with the best score. In a tie, that is the earliest."""
+        choose = min if self.trainer.primary_metric == "loss" else max
+        return choose(scores, key=scores.__getitem__)
 
     def _save(self, step: int) -> None:
-        # What an interrupted run left of this step may be in another layout.
-        self.job.world.remove(folder := self.folder / str(step))
+        folder = self.folder / str(step)
+        # An interrupted run may have left this step's files there, in another layout.
+        self.job.world.remove(folder)
         self.trainer._save(str(folder))
         self.job.world.publish(folder)
 
     def _load(self, step: int) -> None:
-        self.job.world.fetch(folder := self.folder / str(step))
+        folder = self.folder / str(step)
+        self.job.world.fetch(folder)
         self.trainer._load_from_checkpoint(str(folder))
 
 
 class SyncStopCallback(TrainerCallback):
-    """It comes after the others."""
+    """Stop every rank if a callback asks any one of them to stop. It must be added after the other callbacks."""
 
     def __init__(self, world: World) -> None:
         self.world = world
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
-        wishes = self.world.gather((control.should_training_stop, control.should_epoch_stop))
-        control.should_training_stop, control.should_epoch_stop = map(any, zip(*wishes, strict=True))
+        flags = self.world.gather((control.should_training_stop, control.should_epoch_stop))
+        control.should_training_stop = any(stops_training for stops_training, _ in flags)
+        control.should_epoch_stop = any(stops_epoch for _, stops_epoch in flags)
 
     on_log = on_epoch_end = on_step_end

@@ -18,12 +18,12 @@ from burnish.core.world import World
 
 
 class GradientReducer:
-    """Sums the gradients of `weights`, given in the order of the forward pass. Every rank must create one."""
+    """Sum the gradients of `weights`, given in the order of the forward pass. Every rank must create one."""
 
     def __init__(self, weights: Sequence[torch.Tensor], world: World) -> None:
         self.weights = list(weights)
-        # DDP ends a reduction in the backward pass that brings its last weight. Only `finish` brings this one,
-        # so a pass that fails leaves the reduction open, whatever it had reached.
+        # DDP ends a reduction in the backward pass that reaches its last weight. Only `finish` reaches the sentinel, so
+        # a pass that fails leaves the reduction open, however far it had got.
         sentinel = weights[0].new_zeros(1, requires_grad=True)
         self._all = [sentinel, *weights]
         self._pending: set[torch.Tensor] = set()

@@ -1,4 +1,7 @@
-"""`deepspeed`: ZeRO's second stage. Each rank has all of the weights, and a part of the gradient and the moments."""
+"""`strategy: deepspeed`, which is ZeRO stage 2.
+
+Each rank has all of the weights, and a shard of the gradient and of the optimiser's state.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +20,8 @@ T = TypeVar("T")
 
 
 class DeepSpeedStrategy(Strategy):
+    """Train with DeepSpeed's engine, which sums the gradients, clips them and steps the optimiser."""
+
     in_lockstep = True
 
     def __init__(self, job: TrainingJob, undo: ExitStack) -> None:
@@ -59,30 +64,35 @@ class DeepSpeedStrategy(Strategy):
 
     def backward(self, loss: torch.Tensor, is_last: bool) -> None:
         self.engine.set_gradient_accumulation_boundary(is_last)
-        self.engine.backward(loss * self.world.size)  # it takes the ranks' mean
+        self.engine.backward(loss * self.world.size)  # DeepSpeed averages over the ranks, and we want the sum
 
     def start_step(self, weights: Iterable[torch.Tensor]) -> None:
         """Do nothing: DeepSpeed sums the gradients itself, in the backward pass."""
 
     def clip(self, model: torch.nn.Module, most: float) -> torch.Tensor:
-        """Its step clips. For a norm that is not finite it gives -1."""
+        """Return the gradient's norm. DeepSpeed clips it later, in its own step."""
         norm = self.engine.optimizer.scaled_global_norm()
+        # It gives -1 for a norm that is not finite.
         return norm.where(norm >= 0, torch.nan)
 
     def save_optimizer(self, optimizer: Any, folder: Path) -> None:
         torch.save(self.engine.optimizer.state_dict(), folder / state_dict.zero_file(self.world.rank, self.world.size))
 
     def load_optimizer(self, optimizer: Any, folder: Path) -> None:
-        if not (file := folder / state_dict.zero_file(self.world.rank, self.world.size)).exists():
+        file = folder / state_dict.zero_file(self.world.rank, self.world.size)
+        if not file.exists():
             raise state_dict.other_layout(folder)
         # DeepSpeed's state holds objects of its own classes.
-        own = torch.load(file, map_location="cpu", weights_only=False)
-        self.engine.optimizer.load_state_dict([own] * self.world.size, load_from_fp32_weights=True)
+        shard = torch.load(file, map_location="cpu", weights_only=False)
+        self.engine.optimizer.load_state_dict([shard] * self.world.size, load_from_fp32_weights=True)
 
 
 class _Stepping:
+    """What the trainer takes for its optimiser. Its `step` is that of DeepSpeed's engine."""
+
     def __init__(self, engine: Any, optimizer: torch.optim.Optimizer) -> None:
-        self.step, self._optimizer = engine.step, optimizer
+        self.step = engine.step
+        self._optimizer = optimizer
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""`fsdp`: PyTorch's `fully_shard`, a block at a time. A LoRA adapter is small, and stays whole on every rank."""
+"""`strategy: fsdp`, which is PyTorch's `fully_shard` on each block. A LoRA adapter is small, and stays whole."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class FsdpStrategy(Strategy):
+    """Shard the weights, their gradients and the optimiser's state over the ranks."""
+
     in_lockstep = True
 
     def __init__(self, job: TrainingJob, undo: ExitStack) -> None:
@@ -26,20 +28,21 @@ class FsdpStrategy(Strategy):
         self.mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, job.hardware.device.type)  # type: ignore[arg-type]
 
     def take(self, model: Any, aux_models: Sequence[Any]) -> None:
-        job, dtype, device = self.job, self.job.weights_dtype, self.job.hardware.device
+        job = self.job
+        device = job.hardware.device
         self.adapter = {weight for weight in model.parameters() if weight.requires_grad and job.lora is not None}
-        place(model, dtype, device, self.shrink, job.hardware.dtype)
-        for other in aux_models:
-            place(other.requires_grad_(False), job.frozen_dtype, device, self._shard, job.hardware.dtype)
+        place(model, job.weights_dtype, device, self.shrink, job.hardware.dtype)
+        for aux_model in aux_models:
+            place(aux_model.requires_grad_(False), job.frozen_dtype, device, self._shard, job.hardware.dtype)
         self.blocks = [module for module in model.modules() if isinstance(module, FSDPModule)]
         # The embeddings and heads stay gathered through a pass, in which ranks project different numbers of chunks.
         self.root: Any = self._shard(CallWrapper([model, *aux_models]), reshard_after_forward=False)
         self._check_sharded()
-        # FSDP takes the first module that is called for its root.
+        # FSDP takes the first module that is called for its root, so call ours now.
         with torch.no_grad():
             self.root(lambda: None)
-        for one in (model, *aux_models):
-            one.get_input_embeddings().register_forward_pre_hook(lambda *_: self.root.unshard())
+        for any_model in (model, *aux_models):
+            any_model.get_input_embeddings().register_forward_pre_hook(lambda *_: self.root.unshard())
 
     def shrink(self, block: torch.nn.Module) -> None:
         super().shrink(block)
@@ -47,12 +50,12 @@ class FsdpStrategy(Strategy):
 
     def _shard(self, module: torch.nn.Module, reshard_after_forward: bool = True) -> Any:
         hardware = self.job.hardware
-        gathered = hardware.dtype if self.job.weights_dtype != hardware.dtype else None
+        gathered_dtype = hardware.dtype if self.job.weights_dtype != hardware.dtype else None
         sharded: Any = fully_shard(
             module,
             mesh=self.mesh,
             reshard_after_forward=reshard_after_forward,
-            mp_policy=MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(gathered_dtype, torch.float32, cast_forward_inputs=False),
             ignored_params=self.adapter,
         )
         sharded.set_gradient_divide_factor(1)

@@ -1,4 +1,4 @@
-"""Which rank computes which part of a batch, and what happens when a part does not fit in memory."""
+"""Decide which rank computes which micro-batch, and make micro-batches smaller when memory runs out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,42 +17,60 @@ Metrics = dict[str, list[float]]
 
 @dataclass
 class MicroBatchScheduler:
+    """Divide a batch among the ranks, and cut each rank's share into micro-batches."""
+
     micro_batcher: MicroBatcher
     world: World
-    ranks_a_part: int  # under context parallelism, this many neighbours compute each part together
-    in_lockstep: bool
+    ranks_a_part: int  # how many consecutive ranks compute each micro-batch together, under context parallelism
+    in_lockstep: bool  # whether all ranks must make the same number of passes
     reporter: Reporter
 
     def own(self, examples: Sequence[Example], wanted: Sequence[int]) -> tuple[list[MicroBatch], list[MicroBatch]]:
-        """This rank's parts of the units `wanted`, and fillers, which keep it in step with a rank that has more."""
-        group, groups = self.world.rank // self.ranks_a_part, self.world.size // self.ranks_a_part
-        own = wanted if groups == 1 else [wanted[i] for i in partition([examples[i] for i in wanted], groups)[group]]
-        parts = self._cut(examples, own)
-        most = max(self.world.gather(len(parts))) if self.in_lockstep else len(parts)
-        return parts, [[min(wanted, key=lambda i: sum(map(len, examples[i])))]] * (most - len(parts))
+        """Return this rank's micro-batches of the examples `wanted`, and its fillers.
+
+        A filler is a pass over the shortest example. It keeps this rank in step with one that has more micro-batches.
+        """
+        group = self.world.rank // self.ranks_a_part
+        groups = self.world.size // self.ranks_a_part
+        assigned = wanted
+        if groups > 1:
+            assigned = [wanted[i] for i in partition([examples[i] for i in wanted], groups)[group]]
+        micro_batches = self._cut(examples, assigned)
+        passes = max(self.world.gather(len(micro_batches))) if self.in_lockstep else len(micro_batches)
+        shortest = min(wanted, key=lambda i: sum(map(len, examples[i])))
+        return micro_batches, [[shortest]] * (passes - len(micro_batches))
 
     def rows(self, examples: Sequence[Example], compute: Callable[[MicroBatch], torch.Tensor]) -> torch.Tensor:
-        """`compute` gives a row for each unit of its part. Every rank gets all of them, in order."""
-        (parts, fillers), rows, order = self.own(examples, range(len(examples))), [], []
-        while parts or fillers:
+        """Call `compute` on each of this rank's micro-batches, and return all the ranks' results in the batch's order.
+
+        `compute` returns one row for each example of its micro-batch.
+        """
+        micro_batches, fillers = self.own(examples, range(len(examples)))
+        results: list[torch.Tensor] = []
+        order: list[int] = []
+        while micro_batches or fillers:
+            current = (micro_batches or fillers)[0]
             try:
-                found = compute((parts or fillers)[0])
+                result = compute(current)
             except (RuntimeError, MemoryError) as error:
-                self.shrink(len((parts or fillers)[0]), error)
-                parts = self._cut(examples, [index for part in parts for index in part])
+                self.shrink(len(current), error)
+                remaining = [index for micro_batch in micro_batches for index in micro_batch]
+                micro_batches = self._cut(examples, remaining)
                 continue
-            if parts:
-                rows.append(found)
-                order += parts.pop(0)
+            if micro_batches:
+                results.append(result)
+                order += micro_batches.pop(0)
             else:
                 fillers.pop()
         if self.world.size > 1:
-            of_all = self.world.gather((order, [one.cpu() for one in rows]))[:: self.ranks_a_part]
-            order, rows = ([one for lists in column for one in lists] for column in zip(*of_all, strict=True))
-        return torch.cat(rows)[np.argsort(order)]
+            # The ranks of a context-parallel group have the same results, so one of each group is read.
+            gathered = self.world.gather((order, [result.cpu() for result in results]))[:: self.ranks_a_part]
+            order = [index for rank_order, _ in gathered for index in rank_order]
+            results = [result for _, rank_results in gathered for result in rank_results]
+        return torch.cat(results)[np.argsort(order)]
 
     def shrink(self, examples: int, error: BaseException, what: str = "one row") -> None:
-        """Make the next parts smaller, if that can mend the error. Otherwise raise."""
+        """Halve the micro-batches after `error` in a pass over that many examples. Raise if that cannot help."""
         if not is_out_of_memory(error):
             raise error
         if examples == 1:
@@ -72,38 +90,50 @@ class MicroBatchScheduler:
         )
 
     def _cut(self, examples: Sequence[Example], chosen: Sequence[int]) -> list[MicroBatch]:
-        return [[chosen[i] for i in part] for part in self.micro_batcher.cut([examples[i] for i in chosen])]
+        return [
+            [chosen[i] for i in micro_batch] for micro_batch in self.micro_batcher.cut([examples[i] for i in chosen])
+        ]
 
 
 @dataclass
 class StepProgress:
-    """The parts of a step that one rank has computed."""
+    """The losses of the micro-batches that one rank has computed in the current step."""
 
     batch_digest: int
     shares: list[float] = field(default_factory=list)
     losses: list[torch.Tensor] = field(default_factory=list)
 
     def add(self, share: float, loss: torch.Tensor) -> None:
+        """Record a micro-batch's loss, and its share of the batch's weight."""
         self.shares.append(share)
         self.losses.append(loss.detach())
 
     def of_all(self, figures: Metrics, world: World, copies: int) -> tuple[torch.Tensor, Metrics]:
-        """The batch's loss and figures. `copies` neighbours have computed the same parts."""
-        own = replace(self, losses=[loss.cpu() for loss in self.losses]) if world.size > 1 else self
-        ranks = world.gather((own, figures))
-        if len({done.batch_digest for done, _ in ranks}) > 1:
+        """Return the whole batch's loss and metrics, from all ranks' progress and this rank's metrics (`figures`).
+
+        `copies` consecutive ranks have computed the same micro-batches.
+        """
+        sent = replace(self, losses=[loss.cpu() for loss in self.losses]) if world.size > 1 else self
+        ranks = world.gather((sent, figures))
+        if len({progress.batch_digest for progress, _ in ranks}) > 1:
             raise BurnishError("The ranks were given different batches, so their gradients would not add up.")
-        shares = [share for done, _ in ranks[::copies] for share in done.shares]
+        shares: list[float] = []
+        losses: list[torch.Tensor] = []
         merged: Metrics = {}
-        for name, values in (item for _, theirs in ranks[::copies] for item in theirs.items()):
-            merged.setdefault(name, []).extend(values)
-        # Each rank's count of its own tokens, and of its fillers', is no count of the run's.
+        for progress, metrics in ranks[::copies]:
+            shares += progress.shares
+            losses += progress.losses
+            for name, values in metrics.items():
+                merged.setdefault(name, []).extend(values)
+        # Each rank counts only its own tokens, and its fillers' too, so these are not the run's count.
         if world.size > 1:
             merged.pop("num_tokens", None)
-        # TRL would average the parts' figures as if the parts were of one size.
+        # TRL would take a plain mean of the micro-batches' values, as if they all had the same size.
         for name, values in merged.items():
-            if extreme := {"min_": min, "max_": max}.get(name[:4]):
-                merged[name] = [extreme(values)]
+            if name.startswith("min_"):
+                merged[name] = [min(values)]
+            elif name.startswith("max_"):
+                merged[name] = [max(values)]
             elif len(values) == len(shares) > 1 and any(shares):
                 merged[name] = [float(np.average(values, weights=shares))]
-        return torch.stack([loss for done, _ in ranks[::copies] for loss in done.losses]).sum(), merged
+        return torch.stack(losses).sum(), merged

@@ -1,6 +1,7 @@
-"""A checkpoint's tensors. Whole ones are one rank's files, and sharded ones go through PyTorch's distributed format.
+"""Save and load a checkpoint's weights and optimiser state.
 
-Either form loads into either, on any number of ranks, so a stage can go on under other `resources`.
+The main process writes whole tensors as plain files. Sharded ones use PyTorch's distributed checkpoint format. Either
+form loads into either, on any number of ranks, so a stage can resume with other `resources`.
 """
 
 import warnings
@@ -18,15 +19,19 @@ from burnish.errors import SettingError
 
 Tensors = dict[str, torch.Tensor]
 
-_WEIGHTS, _WEIGHT_SHARDS = "trained.safetensors", "trained"
-_OPTIMIZER, _OPTIMIZER_SHARDS = "optimizer.pt", "optimizer"
+_WEIGHTS = "trained.safetensors"
+_WEIGHT_SHARDS = "trained"
+_OPTIMIZER = "optimizer.pt"
+_OPTIMIZER_SHARDS = "optimizer"
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the whole of a tensor that may be sharded. Every rank must call this for a sharded one."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def save_weights(tensors: Tensors, folder: Path, world: World) -> None:
+    """Write the tensors into `folder`. Every rank calls this."""
     folder.mkdir(parents=True, exist_ok=True)
     if any(isinstance(tensor, DTensor) for tensor in tensors.values()):
         _save_shards(tensors, folder / _WEIGHT_SHARDS)
@@ -35,6 +40,7 @@ def save_weights(tensors: Tensors, folder: Path, world: World) -> None:
 
 
 def load_weights(tensors: Tensors, folder: Path) -> None:
+    """Copy the saved weights into `tensors`, in place."""
     if not (folder / _WEIGHTS).exists():
         _load_shards(tensors, folder / _WEIGHT_SHARDS)
         return
@@ -44,12 +50,15 @@ def load_weights(tensors: Tensors, folder: Path) -> None:
 
 
 def save_optimizer(optimizer: Any, folder: Path, world: World) -> None:
-    """In its own file, None stands for a sharded tensor."""
-    saved, shards = optimizer.state_dict(), {}
+    """Write the optimiser's state. Sharded tensors are saved apart, and None takes their place in the main file."""
+    saved = optimizer.state_dict()
+    shards = {}
     saved["state"] = {index: dict(state) for index, state in saved["state"].items()}
     for index, state in saved["state"].items():
-        for name in [name for name, value in state.items() if isinstance(value, DTensor)]:
-            shards[f"{index}.{name}"], state[name] = state[name], None
+        for name, value in list(state.items()):
+            if isinstance(value, DTensor):
+                shards[f"{index}.{name}"] = value
+                state[name] = None
     if shards:
         _save_shards(shards, folder / _OPTIMIZER_SHARDS)
     if world.is_main_process:
@@ -57,9 +66,11 @@ def save_optimizer(optimizer: Any, folder: Path, world: World) -> None:
 
 
 def load_optimizer(optimizer: Any, folder: Path) -> None:
+    """Load the optimiser's state, sharding each tensor as its weight is sharded now."""
     if not (folder / _OPTIMIZER).exists():
         raise other_layout(folder)
-    saved, shards = torch.load(folder / _OPTIMIZER, map_location="cpu", weights_only=True, mmap=True), {}
+    saved = torch.load(folder / _OPTIMIZER, map_location="cpu", weights_only=True, mmap=True)
+    shards = {}
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for index, state in saved["state"].items():
         for name, value in state.items():
@@ -73,11 +84,15 @@ def load_optimizer(optimizer: Any, folder: Path) -> None:
 
 
 def zero_file(rank: int, ranks: int) -> str:
+    """Return the name of the file that holds one rank's DeepSpeed state."""
     return f"zero-{rank}-of-{ranks}.pt"
 
 
 def other_layout(folder: Path) -> SettingError:
-    """DeepSpeed's state is flat, and fits only the ranks that wrote it."""
+    """Return the error for a checkpoint that the current strategy cannot load.
+
+    DeepSpeed's state is flat, and fits only the number of ranks that wrote it.
+    """
     ranks = len(list(folder.glob("zero-*.pt")))
     wanted = f"`strategy: deepspeed` on {ranks} ranks" if ranks else "`strategy: ddp` or `fsdp`"
     return SettingError(
@@ -96,10 +111,10 @@ def _laid_out_as(weight: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 def _save_shards(tensors: Tensors, folder: Path) -> None:
     try:
         dcp.save(tensors, checkpoint_id=folder)
-    except dcp.CheckpointException as error:  # which is no `Exception`
+    except dcp.CheckpointException as error:  # it is not an `Exception`, so raise its cause
         raise next(iter(error.failures.values()))[0] from error
 
 
 def _load_shards(tensors: Tensors, folder: Path) -> None:
-    with warnings.catch_warnings(action="ignore"):  # that each rank reads on its own
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that each rank reads on its own
         dcp.load(tensors, checkpoint_id=folder, no_dist=True)

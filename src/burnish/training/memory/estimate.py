@@ -1,4 +1,4 @@
-"""The memory and the disk that a stage needs, added up from what it holds. docs/memory.md has the terms."""
+"""Estimate the memory and disk that a stage needs, by adding up what it holds. docs/memory.md has the terms."""
 
 from typing import NamedTuple
 
@@ -14,39 +14,44 @@ from burnish.training.memory.model_dims import ModelDims, adapter_weights
 from burnish.training.memory.rank_memory import RankMemory, moments, trained_weights
 from burnish.training.memory.workload import RolloutSize, RowLengths, TrainingWorkload, Workload
 
-# The interpreter with its libraries, and a GPU's context with its kernels and their workspaces.
-_PROCESS, _CONTEXT = 550 * 2**20, 800 * 2**20
+_PROCESS = 550 * 2**20  # the interpreter with its libraries
+_CONTEXT = 800 * 2**20  # a GPU's context, with its kernels and their workspaces
 
 
 class Footprint(NamedTuple):
+    """The bytes that a stage needs on one device, and on disk."""
+
     memory: int
     disk: int
 
 
 class Memory(NamedTuple):
-    device: int  # the peak of the largest rank
-    needed: int  # of one device. The ranks of a machine share its CPU.
-    host: int = 0  # of the first rank's machine, if the device is not its CPU
+    """A stage's peak memory, in bytes."""
+
+    device: int  # of the rank that needs most
+    needed: int  # on one device. On a CPU that is the sum over the machine's ranks.
+    host: int = 0  # the RAM of the main process's machine, if the stage runs on a GPU
 
 
 def memory_for(work: Workload, hardware: Hardware, resources: Resources, capacity: int = 0) -> Memory:
-    """`capacity` is the device's, of which vLLM takes a share."""
+    """Return the peak memory of a workload. `capacity` is the device's memory, of which vLLM takes a share."""
     is_cpu = hardware.device.type == "cpu"
     base = _PROCESS if is_cpu else _CONTEXT
     if work.training is None:
-        every = first = base + _answering(work, hardware, resources, capacity)
+        other_rank = main_rank = base + _inference(work, hardware, resources, capacity)
         on_host = 0.0
     else:
         rank = RankMemory(work, work.training, hardware, resources)
-        every, on_host = base + _training(rank, _vllm(work, hardware, resources, capacity)), rank.on_host()
-        first = max(every, base + rank.saving())
+        other_rank = base + _training(rank, _vllm(work, hardware, resources, capacity))
+        on_host = rank.on_host()
+        main_rank = max(other_rank, base + rank.saving())
     if not is_cpu:
-        return Memory(int(first), int(first), int(resources.devices * _PROCESS + on_host))
-    return Memory(int(first), int(first + (resources.devices - 1) * every))
+        return Memory(int(main_rank), int(main_rank), int(resources.devices * _PROCESS + on_host))
+    return Memory(int(main_rank), int(main_rank + (resources.devices - 1) * other_rank))
 
 
 def disk_for(work: Workload) -> int:
-    """Count the model, DVC's passing copy of it, and two checkpoints while one replaces the other."""
+    """Return the disk that training needs: the model, DVC's temporary copy, and an old and a new checkpoint."""
     if work.training is None:
         return 0
     trained = trained_weights(work.model, work.training)
@@ -60,25 +65,28 @@ def _training(rank: RankMemory, vllm: float) -> float:
     return max(rank.training() + ASLEEP, rank.between_steps() + vllm)
 
 
-def _answering(work: Workload, hardware: Hardware, resources: Resources, capacity: int) -> float:
-    answers, with_vllm = work.answers, resources.samples_with_vllm(hardware.device.type)
+def _inference(work: Workload, hardware: Hardware, resources: Resources, capacity: int) -> float:
+    """Return the peak of a stage that runs models without training them."""
+    rollouts = work.answers
+    with_vllm = resources.samples_with_vllm(hardware.device.type)
     split = resources.sampler_devices or resources.tensor_parallel
 
-    def answering(model: ModelDims, hardware: Hardware, beside: int = 0) -> float:
+    def peak(model: ModelDims, hardware: Hardware, beside: int = 0) -> float:
         size = hardware.dtype.itemsize
-        if with_vllm and model.vocabulary and (answers is not None or resources.tensor_parallel > 1):
+        if with_vllm and model.vocabulary and (rollouts is not None or resources.tensor_parallel > 1):
             return beside + _vllm_for(model, work, hardware, resources, capacity, split)
-        if answers is None or not model.vocabulary:
+        if rollouts is None or not model.vocabulary:
             return beside + model.weights * size + activations.reading(model, 2 * hardware.batch_tokens, hardware)
-        return beside + model.weights * size + activations.sampling(model, answers, resources.ranks, hardware)
+        return beside + model.weights * size + activations.sampling(model, rollouts, resources.ranks, hardware)
 
     def measuring(model: ModelDims) -> Hardware:
         return hardware.for_measuring(model.stored, resources.precision) if work.is_measured else hardware
 
-    scorers = sum(one.weights * hardware.dtype.itemsize for one in work.held_as("scorer"))
-    origin = sum(one.weights * measuring(one).dtype.itemsize for one in work.held_as("origin"))
-    first = answering(work.model, measuring(work.model), max(scorers, origin))
-    return max([first, *(answering(one, hardware) for one in work.held_as("afterwards"))])
+    scorers = sum(scorer.weights * hardware.dtype.itemsize for scorer in work.held_as("scorer"))
+    origin = sum(model.weights * measuring(model).dtype.itemsize for model in work.held_as("origin"))
+    peaks = [peak(work.model, measuring(work.model), beside=max(scorers, origin))]
+    peaks += [peak(model, hardware) for model in work.held_as("afterwards")]
+    return max(peaks)
 
 
 def _vllm(work: Workload, hardware: Hardware, resources: Resources, capacity: int) -> float:
@@ -91,7 +99,7 @@ def _vllm(work: Workload, hardware: Hardware, resources: Resources, capacity: in
 def _vllm_for(
     model: ModelDims, work: Workload, hardware: Hardware, resources: Resources, capacity: int, split: int
 ) -> float:
-    """Count the weights and one answer's cache. On a GPU the rest of the cache takes only memory that is free."""
+    """Return vLLM's bytes: the weights and one sequence's cache. On a GPU more cache takes only free memory."""
     tokens = work.answers.prompt + work.answers.new_tokens if work.answers else 0
     least = _size(model, hardware).on_each_device(tokens, split)
     if hardware.device.type == "cuda":
@@ -106,15 +114,16 @@ def _size(model: ModelDims, hardware: Hardware) -> ModelSize:
 
 
 def training_footprint(job: TrainingJob, head: ModelHead, step_tokens: int, longest: int) -> Footprint:
-    """For a plugin's own training of one model, on steps of that many tokens."""
+    """Return what a plugin needs to train one model, on steps of `step_tokens` tokens."""
     adapter = None if job.lora is None else adapter_weights(job.source, head, job.lora)
-    rows = RowLengths(mean := step_tokens / job.batch_size, max(longest, int(mean), 1))
+    mean = step_tokens / job.batch_size
+    rows = RowLengths(mean, max(longest, int(mean), 1))
     training = TrainingWorkload(job.batch_size, rows, adapter=adapter, is_quantised=bool(job.quantize))
     work = Workload(ModelDims.of(job.source, head), training)
     return Footprint(memory_for(work, job.hardware, job.resources).device, disk_for(work))
 
 
 def inference_memory(source: ModelSource, hardware: Hardware) -> int:
-    """With the sampler's cache full."""
+    """Return the bytes needed to generate with the built-in sampler, with its cache full."""
     work = Workload(ModelDims.of(source, "language"), answers=RolloutSize(1, 1, activations.cached_tokens(hardware)))
     return memory_for(work, hardware, Resources(sampler="builtin")).device

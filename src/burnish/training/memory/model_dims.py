@@ -1,4 +1,4 @@
-"""A model's sizes, from its config alone: it is built without weights, and read by its shapes, never by its name."""
+"""Read a model's sizes from its config. It is built without weights, and judged by its shapes, never its name."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from burnish.models.source import ModelSource
 
 @dataclass(frozen=True)
 class ModelDims:
-    """Counts of numbers, not of bytes."""
+    """The sizes of a model that decide its memory. They count numbers, not bytes."""
 
     weights: int
     blocks: int
@@ -29,7 +29,7 @@ class ModelDims:
     # For one token in one block:
     projected: int  # the inputs and outputs of all projections
     widest: int  # the largest of those
-    steps: int  # further arrays of that size, which an activation function that is spelt out keeps
+    steps: int  # how many further arrays of that size an unfused activation function keeps
     has_silu: bool
     cached: int  # its keys and values
     context: int | None
@@ -39,29 +39,32 @@ class ModelDims:
 
     @property
     def block(self) -> int:
+        """The weights of one block."""
         return self.in_blocks // self.blocks
 
     @property
     def rest(self) -> int:
-        """The embeddings and the head."""
+        """The weights outside the blocks: the embeddings and the head."""
         return self.weights - self.in_blocks
 
     def top(self, blocks: int | None) -> int:
-        """The weights of that many blocks, or all of the model's."""
+        """Return the weights of that many blocks, or of the whole model for None."""
         return self.weights if blocks is None else blocks * self.block
 
     @classmethod
     def of(cls, source: ModelSource, head: ModelHead) -> "ModelDims":
+        """Measure the model at `source`, with that head."""
         model = empty_model(source, head)
-        config, table = model.config.get_text_config(), model.get_input_embeddings().weight
+        config = model.config.get_text_config()
+        table = model.get_input_embeddings().weight
         blocks = blocks_of(model) or torch.nn.ModuleList([model])
         # Experts are stacked in one weight, and a token meets only some of them.
         experts = getattr(config, "num_experts_per_tok", None) or 1
-        sides = [
-            side * (experts if weight.dim() > 2 else 1)
-            for weight in blocks.parameters()
-            for side in (weight.shape[-2:] if weight.dim() > 1 else ())
-        ]
+        sides = []  # the input and output width of every projection
+        for weight in blocks.parameters():
+            if weight.dim() > 1:
+                copies = experts if weight.dim() > 2 else 1
+                sides += [side * copies for side in weight.shape[-2:]]
         heads = getattr(config, "num_attention_heads", 1)
         key_heads = getattr(config, "num_key_value_heads", None) or heads
         head_width = getattr(config, "head_dim", None) or table.shape[1] // heads
@@ -93,16 +96,17 @@ def _is_activation(module: torch.nn.Module) -> bool:
 
 @torch.enable_grad()
 def _traced(function: torch.nn.Module) -> tuple[int, bool]:
-    """How many arrays an activation function keeps besides one, and whether it is SiLU."""
+    """Return how many arrays beyond the first an activation function saves, and whether it is SiLU."""
     kept: set[torch.Tensor] = set()
     x = torch.linspace(-2, 2, 8, requires_grad=True).clone()
     expected = torch.nn.functional.silu(x.detach())
-    with torch.autograd.graph.saved_tensors_hooks(kept.add, lambda one: one):
+    with torch.autograd.graph.saved_tensors_hooks(kept.add, lambda tensor: tensor):
         y = function(x)
     return max(0, len(kept) - 1), y.shape == x.shape and torch.allclose(y, expected)
 
 
 def adapter_weights(source: ModelSource, head: ModelHead, options: Mapping[str, Any]) -> int:
+    """Return how many weights a LoRA adapter with these options trains."""
     model = empty_model(source, head)
     with under("lora"):
         adapter = lora_config(options, model, ())

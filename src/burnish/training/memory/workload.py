@@ -1,4 +1,4 @@
-"""What a stage holds and computes, whatever the devices. `footprint` turns it into bytes."""
+"""Describe what a stage holds and computes, on any devices. `estimate.py` turns that into bytes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,44 +9,52 @@ import torch
 from burnish.core.settings import Resources, SaveDtype
 from burnish.training.memory.model_dims import ModelDims
 
-# How a second model is held: frozen and whole on each rank; frozen, and sharded where the first is; trained beside
-# the first; loaded only once the first has gone; or beside the first for its KL, once the scorers have gone.
+# How an auxiliary model is held.
+#   scorer:     frozen, and whole on each rank
+#   companion:  frozen, and sharded wherever the main model is
+#   critic:     trained beside the main model
+#   afterwards: loaded only once the main model has been freed
+#   origin:     beside the main model to measure its KL, once the scorers have been freed
 Role = Literal["scorer", "companion", "critic", "afterwards", "origin"]
 
 
 class AuxModel(NamedTuple):
+    """A model that a stage holds besides its main one, such as a teacher or a reward model."""
+
     model: ModelDims
     role: Role
 
 
 class RowLengths(NamedTuple):
-    """A row is what a micro-batch cannot split: a sequence, or both sides of a pair."""
+    """The lengths of a dataset's rows, where a row is one example: a sequence, or both sides of a pair."""
 
     mean: float  # tokens
     longest: int
     targets: float = 1.0  # the share of the tokens that the head predicts
-    shared: float = 0.0  # the share that repeats a prompt, and so the engine does not compute
+    shared: float = 0.0  # the share that repeats a prompt, which the engine does not compute again
     common: int = 0  # the tokens with which every row starts, which a pass computes once
 
 
 class RolloutSize(NamedTuple):
-    """What the sampler is asked for at once."""
+    """The size of one batch of rollouts."""
 
-    total: int
+    total: int  # completions
     prompt: int  # tokens, of the longest
     new_tokens: int
-    each: int = 1  # how many have one prompt
+    each: int = 1  # completions for each prompt
 
 
 @dataclass(frozen=True)
 class TrainingWorkload:
+    """The batches and settings that decide how much memory training takes."""
+
     batch: int  # rows
     rows: RowLengths
     optimiser: str = "adamw_torch_fused"
     adapter: int | None = None  # LoRA's weights
     is_quantised: bool = False
     top_blocks: int | None = None  # if only these are trained
-    has_reference: bool = False  # a copy of the weights that are trained, unless those are an adapter's
+    has_reference: bool = False  # whether the trained weights are copied for a reference. Under LoRA they never are.
     logits: Literal["chunks", "whole", "tiles"] = "chunks"  # how the loss reads the head
     syncs_reference: bool = False
     save_dtype: SaveDtype = "auto"
@@ -54,13 +62,16 @@ class TrainingWorkload:
 
 @dataclass(frozen=True)
 class Workload:
+    """The models that a stage holds, and whether it trains, generates or both."""
+
     model: ModelDims
     training: TrainingWorkload | None = None
     answers: RolloutSize | None = None
     aux_models: Sequence[AuxModel] = ()
-    is_measured: bool = False  # an evaluation holds its model in the type of its files
+    is_measured: bool = False  # whether it is an evaluation, which holds its model in the type of its files
 
     def trained_with(self, **changes: Any) -> "Workload":
+        """Return a copy with these fields of `training` changed."""
         assert self.training is not None
         return replace(self, training=replace(self.training, **changes))
 
@@ -74,8 +85,12 @@ class Workload:
         return self.saved_dtype().itemsize * self.model.weights
 
     def uses_vllm(self, resources: Resources, device_type: str) -> bool:
-        can_follow = self.training is None or (resources.strategy != "deepspeed" and resources.context_parallel == 1)
-        return self.answers is not None and can_follow and resources.samples_with_vllm(device_type)
+        """Return whether the stage generates with vLLM."""
+        can_sync_weights = self.training is None or (
+            resources.strategy != "deepspeed" and resources.context_parallel == 1
+        )
+        return self.answers is not None and can_sync_weights and resources.samples_with_vllm(device_type)
 
     def held_as(self, *roles: Role) -> list[ModelDims]:
-        return [one.model for one in self.aux_models if one.role in roles]
+        """Return the auxiliary models that have any of these roles."""
+        return [aux_model.model for aux_model in self.aux_models if aux_model.role in roles]

@@ -1,6 +1,9 @@
-"""Binary classifier optimisation, without its matching of the two labels' prompts."""
+"""Binary classifier optimisation (BCO), which learns from completions labelled good or bad.
 
-from dataclasses import dataclass
+Unlike the paper, it does not reweight examples to match the prompts of the two labels.
+"""
+
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,6 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import TrainingArguments
 from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
 from trl.trainer.utils import hash_module
+from typing_extensions import override
 
 from burnish.engine.positions import predictions
 from burnish.models.outputs import remove_dropout
@@ -18,9 +22,13 @@ from burnish.training.trainer import CustomTrainer
 
 @dataclass
 class BCOConfig(TrainingArguments):
-    learning_rate: float = 1e-6
-    beta: float = 0.1
-    baseline_decay: float = 0.9  # of the moving averages of good and bad answers' rewards
+    """The `trainer:` settings of a BCO stage."""
+
+    learning_rate: float = field(default=1e-6, metadata={"help": "The initial learning rate."})
+    beta: float = field(default=0.1, metadata={"help": "The scale of the log-ratio to the reference, as in DPO."})
+    baseline_decay: float = field(
+        default=0.9, metadata={"help": "The decay of the moving averages of good and of bad completions' rewards."}
+    )
 
     def __post_init__(self) -> None:
         if self.beta <= 0 or not 0 <= self.baseline_decay < 1:
@@ -29,16 +37,19 @@ class BCOConfig(TrainingArguments):
 
 
 class BcoTrainer(CustomTrainer, PrecomputedReference):
+    """Train a classifier whose logit is a completion's implicit reward less a moving baseline."""
+
     config_class = BCOConfig
     reference_columns = ("ref_logps",)
 
     def __init__(self, rows_digest: str, **arguments: Any) -> None:
-        self.rows_digest, self._precompute_model_hash = rows_digest, hash_module(arguments["model"])
+        self.rows_digest = rows_digest
+        self._precompute_model_hash = hash_module(arguments["model"])
         super().__init__(**arguments)
         remove_dropout(self.model)
-        # Of bad and of good answers. Before the first step every reward is 0.
+        # The mean rewards of bad and of good completions. Before the first step every reward is 0.
         self.mean_rewards = torch.zeros(2, device=self.args.device)
-        self._rewards: dict[int, float] = {}  # by row, since a part may be computed twice
+        self._rewards: dict[int, float] = {}  # by row, since a micro-batch may be computed twice
 
     def reference_settings(self) -> list[Any]:
         return ["bco"]
@@ -52,12 +63,14 @@ class BcoTrainer(CustomTrainer, PrecomputedReference):
 
     @torch.no_grad()
     def compute_ref_log_probs(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor]:
+        """Return each completion's log-probability, as the one reference column."""
         with self.accelerator.autocast():
             return (_log_probs(model, batch),)
 
     def prepare_full_batch(self, batch: Batch) -> Batch:
         return batch | {"row": torch.arange(len(batch["label"]))}
 
+    @override
     def compute_loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         rewards = self.args.beta * (_log_probs(model, batch) - batch["ref_logps"])
         logits = rewards - self.mean_rewards.mean()
@@ -66,19 +79,28 @@ class BcoTrainer(CustomTrainer, PrecomputedReference):
         return binary_cross_entropy_with_logits(logits, batch["label"].float())
 
     def _accumulate(self, model: torch.nn.Module, batch: Batch, logged: dict[str, int]) -> torch.Tensor | None:
-        """The baseline moves between steps, so that it does not depend on how a batch is cut."""
+        """Also update the baseline, once the whole batch is done, so that it does not depend on the micro-batches."""
         self._rewards.clear()
-        if (loss := super()._accumulate(model, batch, logged)) is not None:
-            by_row = {row: value for own in self.job.world.gather(self._rewards) for row, value in own.items()}
-            rewards, labels = self.mean_rewards.new_tensor(list(by_row.values())), batch["label"][list(by_row)]
-            for label, name in enumerate(("rewards/rejected", "rewards/chosen")):
-                if len(found := rewards[labels == label]):
-                    self.mean_rewards[label].lerp_(found.mean(), 1 - self.args.baseline_decay)
-                    self.record(**{name: found.mean()})
+        loss = super()._accumulate(model, batch, logged)
+        if loss is not None:
+            self._update_baseline(batch)
         return loss
+
+    def _update_baseline(self, batch: Batch) -> None:
+        by_row: dict[int, float] = {}
+        for of_rank in self.job.world.gather(self._rewards):
+            by_row |= of_rank
+        rewards = self.mean_rewards.new_tensor(list(by_row.values()))
+        labels = batch["label"][list(by_row)]
+        for label, name in enumerate(("rewards/rejected", "rewards/chosen")):
+            with_label = rewards[labels == label]
+            if len(with_label):
+                self.mean_rewards[label].lerp_(with_label.mean(), 1 - self.args.baseline_decay)
+                self.record(**{name: with_label.mean()})
 
 
 def _log_probs(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-    is_answer = batch["completion_mask"].bool()
-    found = predictions(model, batch["input_ids"], batch["attention_mask"], is_answer).log_probs
-    return found.new_zeros(is_answer.shape).masked_scatter(is_answer, found).sum(dim=1)
+    """Return each completion's log-probability: the sum over its tokens."""
+    is_completion = batch["completion_mask"].bool()
+    log_probs = predictions(model, batch["input_ids"], batch["attention_mask"], is_completion).log_probs
+    return log_probs.new_zeros(is_completion.shape).masked_scatter(is_completion, log_probs).sum(dim=1)

@@ -1,4 +1,4 @@
-"""TRL's DPO trainer on our tokens."""
+"""Direct preference optimisation (DPO), with TRL's trainer on our tokens."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -15,13 +15,19 @@ from burnish.training.trainer import BaseTrainer
 
 
 class _Dpo(DPOTrainer, BaseTrainer):
+    """What DPO with a precomputed reference and DPO with a live one have in common."""
+
     config_class = DPOConfig
     sides = 2
+    # TRL's class comes first among the bases, so ours must be named to replace its methods.
     _prepare_dataset = BaseTrainer._prepare_dataset
     _precompute_ref_logps = PrecomputedReference._precompute_ref_logps
 
     def head(self) -> HeadOutputs:
-        return HeadOutputs(("entropy", "mean_logits", "top1", *(["log_sum_sq_probs"] if self.use_weighting else [])))
+        statistics: tuple[str, ...] = ("entropy", "mean_logits", "top1")
+        if self.use_weighting:
+            statistics += ("log_sum_sq_probs",)
+        return HeadOutputs(statistics)
 
     def full_batch_reason(self) -> str | None:
         # The first two sort the batch, and the third is a mean over its tokens.
@@ -30,16 +36,18 @@ class _Dpo(DPOTrainer, BaseTrainer):
 
 
 class LiveDpoTrainer(LiveReference, _Dpo):
-    """For a reference that moves, or pairs that are not known beforehand."""
+    """DPO that runs its reference at each step, for a reference that is synced or pairs that are generated online."""
 
     def __init__(self, **arguments: Any) -> None:
-        # Told that the figures come with the data, TRL loads no reference of its own.
+        # If it is told that the reference's log-probabilities come with the data, TRL loads no reference of its own.
         arguments["args"].precompute_ref_log_probs = True
         super().__init__(**arguments)
         self.precompute_ref_logps = False
 
 
 class DpoTrainer(_Dpo, PrecomputedReference):
+    """DPO on a fixed dataset, with the reference's log-probabilities computed before training."""
+
     reference_columns = ("ref_chosen_logps", "ref_rejected_logps")
 
     def __init__(self, rows_digest: str, **arguments: Any) -> None:
@@ -56,14 +64,14 @@ class DpoTrainer(_Dpo, PrecomputedReference):
 
     @torch.no_grad()
     def _check_reference(self) -> None:
-        """Before the first step the log-ratio is 0, which makes the sigmoid loss ln 2."""
+        """Check that the untrained model gives the first pair its cached reference log-probabilities."""
         batch = self._prepare_inputs(self.data_collator([self.train_dataset[0]]))
         reference = torch.cat([batch[name] for name in self.reference_columns]).cpu()
         with self.accelerator.autocast():
             self.compute_loss(self.model, batch)
-        figures = self._metrics["eval"]
-        policy = torch.tensor([figures["logps/chosen"][-1], figures["logps/rejected"][-1]])
-        figures.clear()
+        metrics = self._metrics["eval"]
+        policy = torch.tensor([metrics["logps/chosen"][-1], metrics["logps/rejected"][-1]])
+        metrics.clear()
         if not distance(policy, reference) <= 5 * tolerance(exact=not (self.args.bf16 or self.args.tf32)):
             raise BurnishError(
                 f"The reference is not the stage's input model: it gives the first pair the log-probabilities "

@@ -1,6 +1,7 @@
-"""DPO on pairs that the model has just written.
+"""Online DPO: train on pairs of completions that the model has just generated.
 
-It stands on TRL's DPO trainer: the step of TRL's own online one can neither be cut nor share a prompt.
+It builds on TRL's offline DPO trainer. The step of TRL's online one cannot be cut into micro-batches, and cannot
+compute a pair's prompt once.
 """
 
 from abc import abstractmethod
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import override
 
 from burnish.scoring.completions import Prompt
 from burnish.scoring.judges import PairwiseJudge
@@ -18,11 +20,15 @@ from burnish.training.rl.trainer import OnlineTrainer
 
 
 class _OnlineDpo(OnlineTrainer, LiveDpoTrainer):
+    """Generate two completions for each prompt, and train on the pair. A subclass decides which one wins."""
+
     data_collator: Any
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.collate_pairs, self.data_collator = self.data_collator, list
+        # The data loader yields plain lists of prompts. `_prepare_inputs` makes the pairs and collates them.
+        self.collate_pairs = self.data_collator
+        self.data_collator = list
 
     @classmethod
     def config_overrides(cls, options: dict[str, Any], batch_size: int) -> dict[str, Any]:
@@ -30,8 +36,9 @@ class _OnlineDpo(OnlineTrainer, LiveDpoTrainer):
 
     @abstractmethod
     def margins(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> np.ndarray:
-        """By how much each even answer beats the one after it. NaN if that is not known."""
+        """Return by how much the first completion of each consecutive pair beats the second, or NaN if unknown."""
 
+    @override
     def _prepare_inputs(self, rows: list[dict[str, Any]]) -> Batch:
         self.rollouts.check_learning()
         prompts = [self.rollouts.prompts[row["row"]] for row in rows for _ in range(2)]
@@ -40,9 +47,11 @@ class _OnlineDpo(OnlineTrainer, LiveDpoTrainer):
         self.rollouts.record_lengths(completions)
         self.record(frac_reward_zero_std=np.mean(margins == 0))
         pairs = []
-        # A tie says nothing. If all are ties, one stays without weight, so that the step still has a loss.
+        # A tie teaches nothing. If all are ties, one is kept with a weight of 0, so that the step still has a loss.
         for index in np.flatnonzero(margins).tolist() or [0]:
-            chosen, rejected = completions[2 * index : 2 * index + 2][:: -1 if margins[index] < 0 else 1]
+            chosen, rejected = completions[2 * index : 2 * index + 2]
+            if margins[index] < 0:
+                chosen, rejected = rejected, chosen
             pairs.append({"prompt_ids": prompts[2 * index].token_ids, "chosen_ids": chosen, "rejected_ids": rejected})
         weights = torch.full((len(pairs),), float(margins.any()))
         return super()._prepare_inputs(self.collate_pairs(pairs)) | {"weights": weights}
@@ -52,6 +61,8 @@ class _OnlineDpo(OnlineTrainer, LiveDpoTrainer):
 
 
 class OnlineDpoTrainer(_OnlineDpo):
+    """Online DPO in which the completion with the higher reward wins."""
+
     primary_metric = "reward"
 
     def margins(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> np.ndarray:
@@ -60,6 +71,8 @@ class OnlineDpoTrainer(_OnlineDpo):
 
 
 class JudgedDpoTrainer(_OnlineDpo):
+    """Online DPO in which a judge compares the two completions."""
+
     def __init__(self, referee: PairwiseJudge, **arguments: Any) -> None:
         self.referee = referee
         super().__init__(**arguments)
@@ -71,6 +84,7 @@ class JudgedDpoTrainer(_OnlineDpo):
         return shares - 0.5
 
     def finish(self) -> dict[str, float]:
-        if unreadable := round(sum(step.get("unreadable_verdicts", 0) for step in self.state.log_history)):
+        unreadable = round(sum(step.get("unreadable_verdicts", 0) for step in self.state.log_history))
+        if unreadable:
             self.job.reporter.note(f"{unreadable} verdicts were unreadable, and their pairs were left out.")
         return {"unreadable_verdicts": unreadable}

@@ -1,8 +1,8 @@
-"""PPO on sampled answers: a clipped policy loss, a value model, and a KL penalty at every token."""
+"""Proximal policy optimisation (PPO): a clipped policy loss, a value model, and a KL penalty at every token."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, TrainingArguments
 from trl.trainer.utils import pad
+from typing_extensions import override
 
 from burnish.engine.positions import Predictions, predictions, token_scores
 from burnish.models.outputs import PROBE_TOKENS, evaluating, outputs_on, remove_dropout, tolerance
@@ -29,18 +30,30 @@ from burnish.training.trainer import CustomTrainer
 
 @dataclass
 class PPOConfig(TrainingArguments):
-    learning_rate: float = 3e-6
-    value_learning_rate: float | None = None  # by default, the policy's
-    num_iterations: int = 2  # optimiser steps on each batch of answers
-    kl_coef: float = 0.05
-    cliprange: float = 0.2
-    cliprange_value: float = 0.2
-    vf_coef: float = 0.1
-    gamma: float = 1.0
-    lam: float = 0.95
-    whiten_rewards: bool = False
-    whiten_advantages: bool = True
-    missing_eos_penalty: float = 0.0  # taken from the score of an answer that was cut off
+    """The `trainer:` settings of a PPO stage."""
+
+    learning_rate: float = field(default=3e-6, metadata={"help": "The policy's initial learning rate."})
+    value_learning_rate: float | None = field(
+        default=None, metadata={"help": "The value model's initial learning rate. If unset, the policy's."}
+    )
+    num_iterations: int = field(default=2, metadata={"help": "Optimiser steps on each batch of rollouts."})
+    kl_coef: float = field(default=0.05, metadata={"help": "The weight of the KL penalty in each token's reward."})
+    cliprange: float = field(default=0.2, metadata={"help": "How far from 1 a token's probability ratio is clipped."})
+    cliprange_value: float = field(
+        default=0.2, metadata={"help": "How far from its value at rollout time a predicted value is clipped."}
+    )
+    vf_coef: float = field(default=0.1, metadata={"help": "The weight of the value loss."})
+    gamma: float = field(default=1.0, metadata={"help": "The discount factor for each token, from 0 to 1."})
+    lam: float = field(default=0.95, metadata={"help": "The lambda of generalised advantage estimation, from 0 to 1."})
+    whiten_rewards: bool = field(
+        default=False, metadata={"help": "Whether to scale a batch's rewards to a variance of 1, keeping their mean."}
+    )
+    whiten_advantages: bool = field(
+        default=True, metadata={"help": "Whether to give a batch's advantages a mean of 0 and a variance of 1."}
+    )
+    missing_eos_penalty: float = field(
+        default=0.0, metadata={"help": "What is subtracted from the score of a completion that was cut off."}
+    )
 
     def __post_init__(self) -> None:
         for name in ("kl_coef", "cliprange", "cliprange_value", "vf_coef", "missing_eos_penalty"):
@@ -52,17 +65,21 @@ class PPOConfig(TrainingArguments):
 
 
 class PpoTrainer(OnlineTrainer, CustomTrainer):
+    """Train a policy and a critic with PPO. `train_layers` trains only that many of their top blocks."""
+
     config_class = PPOConfig
     primary_metric = "reward"
 
     def __init__(self, value_model: PreTrainedModel | None, train_layers: int | None, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.value_model, self.train_layers = value_model, train_layers
+        self.value_model = value_model
+        self.train_layers = train_layers
         self._batch: Batch = {}
-        # Without a model of its own, the value is read from the policy's last hidden state.
+        # Without a value model, the critic is a linear layer on the policy's last hidden state.
         self.critic = value_model or torch.nn.Linear(self.unwrapped_model.get_output_embeddings().weight.shape[1], 1)
-        for weight in () if value_model else self.critic.to(self.args.device).parameters():
-            torch.nn.init.zeros_(weight)
+        if not value_model:
+            for weight in self.critic.to(self.args.device).parameters():
+                torch.nn.init.zeros_(weight)
         if train_layers:
             train_only_top(self.model, train_layers)
         if train_layers and value_model:
@@ -89,52 +106,67 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
             self.value_model.train().activation_checkpointing_enable()
 
     def _reference(self, job: TrainingJob) -> CopiedReference | DisabledAdapterReference | SharedTrunkReference:
+        """Return the cheapest kind of reference that gives the right numbers for this model."""
         if job.lora is not None:
             return DisabledAdapterReference(self.model)
         if self.train_layers:
-            branch = SharedTrunkReference(self.model, self.train_layers)
+            shared_trunk = SharedTrunkReference(self.model, self.train_layers)
             run = partial(outputs_on, token_ids=self.rollouts.prompts[0].token_ids[-PROBE_TOKENS:])
-            if not (reason := branch.why_wrong(run, tolerance(exact=True))):
-                return branch
+            reason = shared_trunk.why_wrong(run, tolerance(exact=True))
+            if not reason:
+                return shared_trunk
             job.reporter.note(f"The reference is a whole copy of the model, since {reason}.")
         return CopiedReference(self.model)
 
     def further_state(self) -> dict[str, torch.Tensor]:
-        return {f"critic.{name}": x.data for name, x in self.critic.named_parameters() if x.requires_grad}
+        return {
+            f"critic.{name}": weight.data for name, weight in self.critic.named_parameters() if weight.requires_grad
+        }
 
+    @override
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        optimizer, rate = super().create_optimizer(model), self.args.value_learning_rate or self.args.learning_rate
+        """Also step the critic, at its own learning rate."""
+        optimizer = super().create_optimizer(model)
+        rate = self.args.value_learning_rate or self.args.learning_rate
         trained = [weight for weight in self.critic.parameters() if weight.requires_grad]
         optimizer.add_param_group({"params": trained, "lr": rate, "weight_decay": 0.0})
         return optimizer
 
+    @override
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
-        most = self.args.max_grad_norm if self.args.max_grad_norm > 0 else float("inf")
-        self._require_finite("value model's gradient", self.strategy.clip(self.critic, most))
+        """Also clip the critic's gradient, and stop if it is not finite."""
+        max_norm = self.args.max_grad_norm if self.args.max_grad_norm > 0 else float("inf")
+        self._require_finite("value model's gradient", self.strategy.clip(self.critic, max_norm))
         return super()._get_grad_norm(model, grad_norm)
 
     def _accumulate(self, *arguments: Any) -> torch.Tensor | None:
-        # Checkpointing asks for the embeddings' gradient, which would take the backward pass through the trunk.
-        for model in filter(None, (self.model, self.value_model) if self.train_layers else ()):
-            model.disable_input_require_grads()
+        # Activation checkpointing asks for the embeddings' gradient, which would take the backward pass through the
+        # frozen blocks.
+        if self.train_layers:
+            self.model.disable_input_require_grads()
+            if self.value_model:
+                self.value_model.disable_input_require_grads()
         return super()._accumulate(*arguments)
 
+    @override
     def _prepare_inputs(self, prompts: list[Prompt]) -> Batch:
+        """Return the current batch of rollouts, generating a new one every `num_iterations` steps."""
         if self.state.global_step % self.steps_per_rollout() == 0 or not self._batch:
             self.rollouts.check_learning()
-            self._batch = self._with_advantages(self._scored_answers(prompts))
+            self._batch = self._with_advantages(self._scored_rollouts(prompts))
         return self._batch
 
-    def _scored_answers(self, prompts: Sequence[Prompt]) -> Batch:
-        answers = self.rollouts.generate([prompt.token_ids for prompt in prompts]).completions
-        scores = self.rollouts.total_rewards(prompts, answers)
-        scores -= [self.args.missing_eos_penalty * (ids[-1] not in self.eos_token_ids) for ids in answers]
-        self.rollouts.record_lengths(answers)
+    def _scored_rollouts(self, prompts: Sequence[Prompt]) -> Batch:
+        """Generate and score a completion for each prompt, and return the scored ones as a padded batch."""
+        completions = self.rollouts.generate([prompt.token_ids for prompt in prompts]).completions
+        scores = self.rollouts.total_rewards(prompts, completions)
+        scores -= [0.0 if ids[-1] in self.eos_token_ids else self.args.missing_eos_penalty for ids in completions]
+        self.rollouts.record_lengths(completions)
         is_scored = ~np.isnan(scores)
         self.record(frac_reward_zero_std=not is_scored.any())
-        # If none is scored, one stays without weight, so that the step still has a loss.
+        # If none is scored, one is kept with a weight of 0, so that the step still has a loss.
         scored = np.flatnonzero(is_scored).tolist() or [0]
-        rows = [torch.tensor(prompts[index].token_ids + answers[index]) for index in scored]
+        rows = [torch.tensor(prompts[index].token_ids + completions[index]) for index in scored]
         starts = torch.tensor([[len(prompts[index].token_ids)] for index in scored])
         mask = pad([torch.ones_like(row) for row in rows], 0)
         batch = {
@@ -148,26 +180,28 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
 
     @torch.no_grad()
     def _with_advantages(self, batch: Batch) -> Batch:
-        args, is_answer = self.args, batch["is_answer"]
+        """Add each token's log-probability, value, return and advantage under the model as it is now."""
+        args = self.args
+        is_completion = batch["is_answer"]
 
-        def read(part: list[int]) -> torch.Tensor:
-            rows = select(batch, part, len(is_answer))
-            ours, theirs = self.reference.both(partial(self._predictions, rows))
-            found = torch.stack([ours.log_probs, theirs.log_probs, self._values(rows, ours)], dim=1)
-            return found.new_zeros(*rows["is_answer"].shape, 3).index_put((rows["is_answer"],), found)
+        def read(micro_batch: list[int]) -> torch.Tensor:
+            rows = select(batch, micro_batch, len(is_completion))
+            of_policy, of_reference = self.reference.both(partial(self._predictions, rows))
+            per_token = torch.stack([of_policy.log_probs, of_reference.log_probs, self._values(rows, of_policy)], dim=1)
+            return per_token.new_zeros(*rows["is_answer"].shape, 3).index_put((rows["is_answer"],), per_token)
 
         with evaluating(self.model), self.accelerator.autocast():
             log_probs, reference, values = self.in_micro_batches(self.examples(batch), read).unbind(dim=2)
         self.record(kl=(log_probs - reference).sum(dim=1).mean())
-        rewards = token_rewards(batch["scores"], log_probs - reference, is_answer, args.kl_coef)
+        rewards = token_rewards(batch["scores"], log_probs - reference, is_completion, args.kl_coef)
         if args.whiten_rewards:
-            rewards = whitened(rewards, is_answer, keep_mean=True)
-        advantages = advantages_of(rewards, values, is_answer, args.gamma, args.lam)
+            rewards = whitened(rewards, is_completion, keep_mean=True)
+        advantages = advantages_of(rewards, values, is_completion, args.gamma, args.lam)
         return batch | {
             "log_probs": log_probs,
             "values": values,
             "returns": advantages + values,
-            "advantages": whitened(advantages, is_answer) if args.whiten_advantages else advantages,
+            "advantages": whitened(advantages, is_completion) if args.whiten_advantages else advantages,
         }
 
     def _predictions(self, batch: Batch, model: torch.nn.Module) -> Predictions:
@@ -175,7 +209,7 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
         return predictions(model, ids, mask, batch["is_answer"], self.rollouts.generation.temperature or 1)
 
     def _values(self, batch: Batch, policy: Predictions) -> torch.Tensor:
-        """Of the state before each token of the answers."""
+        """Return the critic's value of the state before each completion token."""
         if self.value_model is None:
             return self.critic(policy.hidden.float())[:, 0].float()
         scores = token_scores(self.value_model, batch["input_ids"], batch["attention_mask"])
@@ -184,21 +218,22 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
     def example_weights(self, batch: Batch) -> np.ndarray:
         return (batch["is_answer"].sum(dim=1) * batch["is_scored"]).cpu().numpy()
 
+    @override
     def compute_loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         old = {name: batch[name][batch["is_answer"]] for name in ("log_probs", "values", "returns", "advantages")}
         with self.accelerator.autocast():
-            now = self._predictions(batch, model)
-            values = self._values(batch, now)
-        policy = policy_losses(now.log_probs, old["log_probs"], old["advantages"], self.args.cliprange)
+            current = self._predictions(batch, model)
+            values = self._values(batch, current)
+        policy = policy_losses(current.log_probs, old["log_probs"], old["advantages"], self.args.cliprange)
         value = value_losses(values, old["values"], old["returns"], self.args.cliprange_value)
-        is_clipped = ((now.log_probs - old["log_probs"]).exp() - 1).abs() > self.args.cliprange
-        self.record(policy_loss=policy.mean(), value_loss=value.mean(), entropy=now.entropy.mean())
+        is_clipped = ((current.log_probs - old["log_probs"]).exp() - 1).abs() > self.args.cliprange
+        self.record(policy_loss=policy.mean(), value_loss=value.mean(), entropy=current.entropy.mean())
         self.record(clip_ratio=is_clipped.float().mean())
         return policy.mean() + self.args.vf_coef * value.mean()
 
 
 def token_rewards(scores: torch.Tensor, kl: torch.Tensor, is_answer: torch.Tensor, kl_coef: float) -> torch.Tensor:
-    """A penalty at every token of an answer, and its score at the last."""
+    """Return each token's reward: a KL penalty at every completion token, plus the completion's score at its last."""
     is_last = is_answer & (is_answer.cumsum(dim=1) == is_answer.sum(dim=1, keepdim=True))
     return scores[:, None] * is_last - kl_coef * kl * is_answer
 
@@ -206,25 +241,32 @@ def token_rewards(scores: torch.Tensor, kl: torch.Tensor, is_answer: torch.Tenso
 def advantages_of(
     rewards: torch.Tensor, values: torch.Tensor, is_answer: torch.Tensor, gamma: float, lam: float
 ) -> torch.Tensor:
-    """All are [answers, columns]. After an answer's last token the value is 0."""
+    """Return each token's advantage, by generalised advantage estimation.
+
+    All tensors are [completions, columns]. After a completion's last token the value is 0.
+    """
     values = values * is_answer
-    surprises = (rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values) * is_answer
-    advantages, later = torch.zeros_like(surprises), torch.zeros_like(surprises[:, 0])
+    td_errors = (rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values) * is_answer
+    advantages = torch.zeros_like(td_errors)
+    later = torch.zeros_like(td_errors[:, 0])
     for column in reversed(is_answer.any(dim=0).nonzero().flatten().tolist()):
-        advantages[:, column] = later = surprises[:, column] + gamma * lam * later
+        advantages[:, column] = later = td_errors[:, column] + gamma * lam * later
     return advantages * is_answer
 
 
 def whitened(values: torch.Tensor, is_answer: torch.Tensor, keep_mean: bool = False) -> torch.Tensor:
+    """Scale the completion tokens' values to a variance of 1, and shift their mean to 0 unless `keep_mean` is set."""
     variance, mean = torch.var_mean(values[is_answer], correction=0)
     return ((values - mean) / (variance + 1e-8).sqrt() + mean * keep_mean) * is_answer
 
 
 def policy_losses(log_probs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, clip: float) -> torch.Tensor:
+    """Return each token's clipped surrogate loss. `old` holds the log-probabilities at rollout time."""
     ratio = (log_probs - old).exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
 def value_losses(values: torch.Tensor, old: torch.Tensor, returns: torch.Tensor, clip: float) -> torch.Tensor:
-    near = old + (values - old).clamp(-clip, clip)
-    return torch.maximum((values - returns).square(), (near - returns).square()) / 2
+    """Return each token's clipped value loss. `old` holds the values at rollout time."""
+    clipped = old + (values - old).clamp(-clip, clip)
+    return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2

@@ -1,4 +1,4 @@
-"""The reference of a policy that is being trained, at the least cost that gives the same numbers."""
+"""Three ways to run PPO's reference model, which give the same numbers at different costs."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -18,12 +18,15 @@ Pass = Callable[[torch.nn.Module], T]
 
 
 def find_blocks(model: PreTrainedModel) -> torch.nn.ModuleList:
-    if (blocks := blocks_of(model)) is None:
+    """Return the model's blocks, or raise a `SettingError` for `train_layers` if it has none."""
+    blocks = blocks_of(model)
+    if blocks is None:
         raise SettingError(("train_layers",), "needs a model with a list of blocks, and this one has none.")
     return blocks
 
 
 def train_only_top(model: PreTrainedModel, count: int) -> None:
+    """Freeze all of the model but its last `count` blocks."""
     blocks = find_blocks(model)
     if count > len(blocks):
         raise SettingError(("train_layers",), f"is {count}, and the model has {len(blocks)} blocks.")
@@ -32,52 +35,67 @@ def train_only_top(model: PreTrainedModel, count: int) -> None:
 
 
 class CopiedReference:
+    """A frozen copy of the whole policy. Create it before the engine is attached to the policy."""
+
     def __init__(self, policy: PreTrainedModel) -> None:
-        """Before the engine is attached to the policy."""
-        self.policy, self.model = policy, copy.deepcopy(policy).eval().requires_grad_(False)
+        self.policy = policy
+        self.model = copy.deepcopy(policy).eval().requires_grad_(False)
 
     def both(self, run: Pass[T]) -> tuple[T, T]:
-        """What the pass gives on the policy, and on the reference."""
+        """Return the result of `run` on the policy, and on the reference."""
         return run(self.policy), run(self.model)
 
 
 class DisabledAdapterReference:
+    """The policy with its LoRA adapter switched off."""
+
     def __init__(self, policy: Any) -> None:
         self.policy = policy
 
     def both(self, run: Pass[T]) -> tuple[T, T]:
-        ours = run(self.policy)
+        """Return the result of `run` on the policy, and on the reference."""
+        of_policy = run(self.policy)
         with self.policy.disable_adapter():
-            return ours, run(self.policy)
+            return of_policy, run(self.policy)
 
 
 class SharedTrunkReference:
-    """The top blocks' first weights, on the frozen trunk's output from the policy's pass."""
+    """The initial weights of the trained top blocks, run on the output of the frozen blocks (the trunk) below them.
+
+    The trunk runs once, in the policy's pass.
+    """
 
     def __init__(self, policy: PreTrainedModel, count: int) -> None:
         blocks = find_blocks(policy)
-        self.policy, self.trunk = policy, list(blocks[:-count])
+        self.policy = policy
+        self.trunk = list(blocks[:-count])
         self.trained = list(blocks[-count:].parameters())
         self.first = [weight.detach().clone() for weight in self.trained]
 
     def both(self, run: Pass[T]) -> tuple[T, T]:
+        """Return the result of `run` on the policy, and on the reference."""
         outputs: list[Any] = []
         with ExitStack() as undo:
-            for block in self.trunk[-1:]:
-                undo.enter_context(block.register_forward_hook(lambda _block, _inputs, found: outputs.append(found)))
-            ours = run(self.policy)
+            if self.trunk:
+                hook = self.trunk[-1].register_forward_hook(lambda _block, _inputs, output: outputs.append(output))
+                undo.enter_context(hook)
+            of_policy = run(self.policy)
         with self._with_weights(self.first), ExitStack() as undo:
-            # Each block of the trunk gives what the last one gave.
+            # Skip the trunk: each of its blocks returns what the last one returned in the policy's pass.
             for block in self.trunk:
                 wrap_forward(block, lambda *_, **__: outputs[-1], undo)
-            return ours, run(self.policy)
+            return of_policy, run(self.policy)
 
     @torch.no_grad()
     def why_wrong(self, run: Pass[torch.Tensor], limit: float) -> str | None:
-        """While the policy is untrained it is a full copy of the reference. The branch must stay so when it is not."""
+        """Return why this reference does not work for the model, or None if it does. Call it before training.
+
+        The untrained policy equals the reference. So the reference must still give those outputs after noise is added
+        to the policy's trained weights.
+        """
         expected = run(self.policy)
         noise = torch.Generator().manual_seed(0)
-        moved = [x + 0.05 * torch.randn(x.shape, generator=noise).to(x) for x in self.first]
+        moved = [weight + 0.05 * torch.randn(weight.shape, generator=noise).to(weight) for weight in self.first]
         try:
             with self._with_weights(moved):
                 gap = distance(self.both(run)[1], expected)
@@ -87,15 +105,15 @@ class SharedTrunkReference:
 
     @contextmanager
     def _with_weights(self, others: list[torch.Tensor]) -> Iterator[None]:
-        own = [weight.data for weight in self.trained]
+        originals = [weight.data for weight in self.trained]
         self._set(others)
         try:
             yield
         finally:
-            self._set(own)
+            self._set(originals)
 
     def _set(self, values: list[torch.Tensor]) -> None:
         for weight, value in zip(self.trained, values, strict=True):
             weight.data = value
-        # Autocast remembers its casts by the parameter, whatever that holds.
+        # Autocast caches its casts by parameter, and would not notice the new data.
         torch.clear_autocast_cache()

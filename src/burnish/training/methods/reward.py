@@ -1,4 +1,4 @@
-"""TRL's Bradley-Terry trainer on our tokens."""
+"""A Bradley-Terry reward model, with TRL's trainer on our tokens."""
 
 from contextlib import ExitStack
 
@@ -14,6 +14,8 @@ from burnish.training.trainer import BaseTrainer
 
 
 class RewardModelTrainer(RewardTrainer, BaseTrainer):
+    """Train a model to score each pair's chosen conversation above its rejected one."""
+
     config_class = RewardConfig
     model_head = "new_score"
     sides = 2
@@ -21,10 +23,14 @@ class RewardModelTrainer(RewardTrainer, BaseTrainer):
 
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         super().set_up(job, undo)
+        # The input may be a process reward model, and the result is not one.
         vars(self.unwrapped_model.config).pop(SCORES_STEPS, None)
 
     def finish(self) -> dict[str, float]:
-        """A model that reads its score from a padded position would train well and score nonsense."""
+        """Check that padding does not change a score.
+
+        A model that reads its score from a padded position would train well and then score nonsense.
+        """
         rows = self.train_dataset[:2]
         conversations = [*rows["chosen_ids"], *rows["rejected_ids"]]
         conversations.append(conversations[0][:-2])

@@ -1,4 +1,4 @@
-"""TRL's RLOO trainer on our prompts, sampler and rewards."""
+"""REINFORCE leave-one-out (RLOO), with TRL's trainer on our prompts, sampler and rewards."""
 
 from trl import RLOOConfig, RLOOTrainer
 
@@ -8,6 +8,8 @@ from burnish.training.trainer import BaseTrainer
 
 
 class RlooTrainer(GroupTrainer, RLOOTrainer, BaseTrainer):
+    """Run TRL's RLOO loss on our rollouts, in micro-batches."""
+
     config_class = RLOOConfig
 
     def head(self) -> HeadOutputs:

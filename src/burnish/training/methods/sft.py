@@ -1,4 +1,4 @@
-"""TRL's SFT trainer on our tokens."""
+"""Supervised fine-tuning (SFT), with TRL's trainer on our tokens."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -16,7 +16,7 @@ from burnish.training.trainer import BaseTrainer
 
 @dataclass
 class _Unpacking:
-    """Gives each example of a packed row a row of its own, so that no backend can attend across examples.
+    """A collator that gives each example of a packed row its own row, so that no backend attends across examples.
 
     The engine computes no padding, so this costs nothing.
     """
@@ -24,16 +24,17 @@ class _Unpacking:
     collator: DataCollatorForLanguageModeling
 
     def __call__(self, rows: list[dict[str, list[int]]]) -> Batch:
-        return self.collator(
-            [
-                {"input_ids": row["input_ids"][start:end], "labels": row["labels"][start:end]}
-                for row in rows
-                for start, end in pairwise(accumulate(row.get("seq_lengths", [len(row["labels"])]), initial=0))
-            ]
-        )
+        examples = []
+        for row in rows:
+            lengths = row.get("seq_lengths", [len(row["labels"])])
+            for start, end in pairwise(accumulate(lengths, initial=0)):
+                examples.append({"input_ids": row["input_ids"][start:end], "labels": row["labels"][start:end]})
+        return self.collator(examples)
 
 
 class SftTrainer(SFTTrainer, BaseTrainer):
+    """Run TRL's SFT loss, a mean over the batch's supervised tokens, in micro-batches."""
+
     config_class = SFTConfig
     _prepare_dataset = BaseTrainer._prepare_dataset
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 from trl.trainer.utils import RepeatSampler
+from typing_extensions import override
 
 from burnish.errors import SettingError
 from burnish.sampling.generation import Generation
@@ -90,6 +91,7 @@ class OnlineTrainer(BaseTrainer):
     def finish(self) -> dict[str, float]:
         return super().finish() | self.rollouts.finish()
 
+    @override
     def _get_train_sampler(self, dataset: Dataset | None = None) -> RepeatSampler:
         sampler = EpochSeededSampler(
             self.train_dataset,
@@ -104,16 +106,19 @@ class OnlineTrainer(BaseTrainer):
 
     # TRL's GRPO, RLOO and distillation trainers drive the generation themselves, and call the next three.
 
+    @override
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
         batch = super()._generate_and_score_completions(inputs)
         # TRL shuffles the batch next, and a sampler or a reward may have drawn other random numbers on each rank.
         self.share_random_state()
         return batch
 
+    @override
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
         """Look up the prompts' tokens. What TRL takes for their text is their row numbers."""
         return [self.rollouts.prompts[int(row)].token_ids for row in prompts], None, {}
 
+    @override
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> Any:
         return self.rollouts.generate(prompt_ids).completions
 
@@ -170,10 +175,12 @@ class GroupTrainer(OnlineTrainer, LiveReference):
         # One completion at least, so that the optimiser gets zeros and its momentum moves as it does under TRL.
         return batch["advantages"].nonzero().flatten().tolist() or [0]
 
+    @override
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
         self.rollouts.check_learning()
         return super()._generate_and_score_completions(inputs)
 
+    @override
     def _calculate_rewards(
         self, inputs: list[dict[str, Any]], prompts: Any, texts: Any, completions: list[list[int]]
     ) -> torch.Tensor:
@@ -186,6 +193,7 @@ class GroupTrainer(OnlineTrainer, LiveReference):
         ]
         return torch.tensor(table, dtype=torch.float32, device=self.args.device)
 
+    @override
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, kept: int, *size: int, **options: Any
     ) -> Any:

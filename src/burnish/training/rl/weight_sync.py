@@ -4,7 +4,7 @@ Weights are gathered, dequantised and merged with LoRA one tensor at a time. The
 merging an adapter into bfloat16 or 4-bit weights and taking it out again would change them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
 from burnish.errors import BurnishError
 from burnish.models.outputs import outputs_on
@@ -25,18 +26,24 @@ from burnish.system.environment import environment_defaults
 from burnish.system.servers import free_port
 from burnish.training.trainer import BaseTrainer
 
-# Mean gaps in a token's log-probability that rounding does not reach: at the start, and the least limit after it.
-_FLOAT32_GAPS, _HALF_GAPS = (1e-2, 1e-3), (0.5, 0.15)
+# Limits on the mean gap in a token's log-probability, which rounding alone stays under. Each pair is the limit before
+# training, and the lowest limit during it.
+_FLOAT32_GAPS = (1e-2, 1e-3)
+_HALF_GAPS = (0.5, 0.15)
 
 
 class VllmWeightSync:
-    """Made while both hold the stage's input model, so that their first gap is rounding alone.
+    """Keep vLLM's weights equal to the trainer's.
 
-    Every rank makes each call, and a failure on one rank is raised on all.
+    Create it while both hold the stage's input model, so that their first gap measures rounding alone. Every rank makes
+    each call, and a failure on one rank is raised on all.
     """
 
     def __init__(self, trainer: BaseTrainer, sampler: VllmSampler, probe_ids: Sequence[int], scratch: Path) -> None:
-        self.trainer, self.sampler, self.probe_ids, self.scratch = trainer, sampler, probe_ids, scratch
+        self.trainer = trainer
+        self.sampler = sampler
+        self.probe_ids = probe_ids
+        self.scratch = scratch
         if any("token_adapter" in name for name, _ in trainer.model.named_parameters()):
             raise VllmFailure("vLLM cannot take the embeddings that LoRA trains for a template's new tokens.")
         with _as_vllm_failure():
@@ -50,7 +57,7 @@ class VllmWeightSync:
         self.rest()
 
     def update(self) -> float:
-        """Send the weights, which wakes vLLM, and return the gap that is left."""
+        """Send the weights, which wakes vLLM, and return the mean gap between the two sides' log-probabilities."""
         on_all_ranks(self.trainer.job.world, self._send)
         return on_all_ranks(self.trainer.job.world, self._checked_gap)
 
@@ -60,6 +67,7 @@ class VllmWeightSync:
             self.sampler.sleep()
 
     def _measure_noise(self) -> None:
+        # Both sides' log-probabilities, as they were when vLLM's last changed.
         self._last_change = self._log_probs()
         self.noise = _gap(*self._last_change)
         at_start, least = _HALF_GAPS if self.trainer.args.bf16 else _FLOAT32_GAPS
@@ -70,23 +78,26 @@ class VllmWeightSync:
         self.limit = max(least, 5 * self.noise)
 
     def _checked_gap(self) -> float:
-        ours, theirs = self._log_probs()
-        if not np.array_equal(theirs, self._last_change[1]):
-            self._last_change = ours, theirs
-        # A small step hides in half precision's noise, but outputs that stay the same to the last bit do not.
-        is_stuck = _gap(ours, self._last_change[0]) > max(2 * self.noise, 1e-4)
-        if is_stuck or not _gap(ours, theirs) <= self.limit:
+        of_trainer, of_vllm = self._log_probs()
+        if not np.array_equal(of_vllm, self._last_change[1]):
+            self._last_change = of_trainer, of_vllm
+        # A small update hides in half precision's noise. But if the trainer's outputs have moved while vLLM's stay
+        # the same to the last bit, the weights are not arriving.
+        is_stuck = _gap(of_trainer, self._last_change[0]) > max(2 * self.noise, 1e-4)
+        gap = _gap(of_trainer, of_vllm)
+        if is_stuck or not gap <= self.limit:
             raise VllmFailure(
                 f"vLLM's weights have stopped following the trainer's: at step {self.trainer.state.global_step} their "
-                f"log-probabilities differ by {_gap(ours, theirs):.2g}, against {self.noise:.2g} at the start."
+                f"log-probabilities differ by {gap:.2g}, against {self.noise:.2g} at the start."
             )
-        return _gap(ours, theirs)
+        return gap
 
     def _log_probs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the trainer's and vLLM's log-probabilities of the probe's tokens."""
         with self.trainer.accelerator.autocast():
             log_probs = outputs_on(self.trainer.model, self.probe_ids)[0, :-1].log_softmax(dim=1)
-        ours = log_probs.gather(1, torch.tensor(self.probe_ids[1:])[:, None]).flatten().numpy()
-        return ours, np.array(self.sampler.log_probs(self.probe_ids))
+        of_trainer = log_probs.gather(1, torch.tensor(self.probe_ids[1:])[:, None]).flatten().numpy()
+        return of_trainer, np.array(self.sampler.log_probs(self.probe_ids))
 
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         # Between passes FSDP may hold gathered copies of the weights, which it has rounded to the nearest.
@@ -95,26 +106,15 @@ class VllmWeightSync:
 
     def _link(self) -> Any:
         """Return TRL's link to vLLM. It refuses the adapters that cannot be merged, and reaches a server by NCCL."""
-        from trl.generation.vllm_generation import VLLMGeneration
-
-        sampler, trainer, weights = self.sampler, self.trainer, self._weights
-        given = trainer.model, trainer.accelerator, trainer.processing_class
-
-        class WithOurWeights(VLLMGeneration):
-            def _init_vllm(self) -> None:
-                # In its colocated mode TRL would start a second vLLM.
-                if self.mode == "server":
-                    super()._init_vllm()
-
-            def _iter_named_params(self) -> Iterator[tuple[str, torch.Tensor]]:
-                return weights()
-
+        sampler, trainer = self.sampler, self.trainer
+        link_class = _link_class(self._weights)
+        arguments = trainer.model, trainer.accelerator, trainer.processing_class
         if not isinstance(sampler, VllmServer) or self._is_on_cpu:
-            return WithOurWeights(*given, mode="colocate")
+            return link_class(*arguments, mode="colocate")
         links = []
         server = {"mode": "server", "server_base_url": sampler.url, "group_port": free_port()}
         with environment_defaults(LOOPBACK):
-            sampler.watching(lambda: links.append(WithOurWeights(*given, **server)))
+            sampler.watching(lambda: links.append(link_class(*arguments, **server)))
         return links[0]
 
     @property
@@ -124,17 +124,19 @@ class VllmWeightSync:
     def _send(self) -> None:
         sampler = self.sampler
         with _as_vllm_failure():
-            if isinstance(sampler, VllmServer):
-                sampler.watching((lambda: self._send_by_file(sampler)) if self._is_on_cpu else self._trl.sync_weights)
-            else:
+            if not isinstance(sampler, VllmServer):
                 assert isinstance(sampler, ColocatedVllm)
                 self._send_in_process(sampler)
+            elif self._is_on_cpu:
+                sampler.watching(lambda: self._send_by_file(sampler))
+            else:
+                sampler.watching(self._trl.sync_weights)
 
     def _send_in_process(self, sampler: ColocatedVllm) -> None:
         weights = self._weights()
         try:
             # Through a generator of its own, so that `weights` stays open if vLLM closes what it was given.
-            sampler.load_weights(one for one in weights)
+            sampler.load_weights(named_weight for named_weight in weights)
         finally:
             # Under FSDP the other ranks wait for this one's shard of every weight.
             for _ in weights:
@@ -142,10 +144,29 @@ class VllmWeightSync:
 
     def _send_by_file(self, server: VllmServer) -> None:
         """Send the weights to a server on a CPU, which TRL cannot reach: it sends by NCCL alone."""
-        (folder := self.scratch / "weights").mkdir(parents=True, exist_ok=True)
+        folder = self.scratch / "weights"
+        folder.mkdir(parents=True, exist_ok=True)
         save_file({name: weight.contiguous() for name, weight in self._weights()}, folder / "model.safetensors")
         server.post("/collective_rpc", {"method": "take_weights", "kwargs": {"weights_path": str(folder)}})
         server.post("/reset_prefix_cache", {})
+
+
+def _link_class(weights: Callable[[], Iterator[tuple[str, torch.Tensor]]]) -> type:
+    """Return a subclass of TRL's link to vLLM that sends `weights()`."""
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    class WithOurWeights(VLLMGeneration):
+        @override
+        def _init_vllm(self) -> None:
+            # In its colocated mode TRL would start a second vLLM.
+            if self.mode == "server":
+                super()._init_vllm()
+
+        @override
+        def _iter_named_params(self) -> Iterator[tuple[str, torch.Tensor]]:
+            return weights()
+
+    return WithOurWeights
 
 
 @contextmanager
@@ -175,14 +196,14 @@ def weights_for_vllm(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[tup
             adapters[adapted] = module
         elif "quant_state" in vars(module):
             quantised[module.weight] = module.quant_state
-    for own_name, weight in model.named_parameters():
-        if name := _plain_name(own_name):
+    for wrapped_name, weight in model.named_parameters():
+        if name := _plain_name(wrapped_name):
             exact = _exact(weight, quantised.get(weight), adapters.get(weight))
             yield name, round_stochastically(exact, dtype, seed=name)
     # vLLM holds some stored buffers as weights, such as a router's bias, and loses those too when it sleeps.
     stored = model.state_dict().keys()
-    for own_name, buffer in model.named_buffers():
-        if own_name in stored and (name := _plain_name(own_name)):
+    for wrapped_name, buffer in model.named_buffers():
+        if wrapped_name in stored and (name := _plain_name(wrapped_name)):
             yield name, buffer
 
 
@@ -196,6 +217,7 @@ def _plain_name(name: str) -> str | None:
 
 @torch.no_grad()
 def _exact(weight: torch.Tensor, quant_state: Any, layer: LoraLayer | None) -> torch.Tensor:
+    """Return a weight gathered from its shards, dequantised, and merged with its adapter."""
     whole = weight.full_tensor() if isinstance(weight, DTensor) else weight.data
     if quant_state is not None:
         from bitsandbytes.functional import dequantize_4bit
@@ -219,8 +241,9 @@ def _merged(layer: LoraLayer, weight: torch.Tensor) -> torch.Tensor:
 def _merged_variant(layer: LoraLayer, adapter: str, weight: torch.Tensor) -> torch.Tensor:
     """Merge a variant such as DoRA. PEFT reads the layer's own weight for that, which may be a shard."""
     base = layer.get_base_layer()
-    own, base.weight = base.weight, torch.nn.Parameter(weight, requires_grad=False)
+    original = base.weight
+    base.weight = torch.nn.Parameter(weight, requires_grad=False)
     try:
         return layer.lora_variant[adapter].merge_safe(layer, adapter, weight)
     finally:
-        base.weight = own
+        base.weight = original
