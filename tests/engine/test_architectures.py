@@ -248,7 +248,7 @@ def test_guessed_tokens_save_passes_and_change_no_answer(temperature, monkeypatc
 
 
 def test_a_model_that_the_lean_modules_would_change_keeps_its_own_and_says_so(monkeypatch):
-    monkeypatch.setattr(probe, "lean_forward", lambda module, _: torch.tanh if hasattr(module, "up_proj") else None)
+    monkeypatch.setattr(probe, "fused_forward", lambda module, _: torch.tanh if hasattr(module, "up_proj") else None)
     model, batch, reporter = random_model("llama"), padded(branching_sequences()[:1]), Recorder()
     expected = model(**batch).logits
     assert try_attach_engine(model, reporter)

@@ -108,7 +108,7 @@ def offline(name, tmp_path, model, rows, variant, options=None, packing=None):
         given.path("data"),
         "train",
         kind.job(given).encoder,
-        form=kind.form,
+        token_format=kind.token_format,
         cache=given.cache,
         max_length=120,
         packing=packing,

@@ -8,7 +8,7 @@ import torch
 from rank_jobs import collectives, peak
 from stage_runs import SHORT, context, run
 from transformers import AutoConfig, AutoModelForCausalLM
-from worlds import SGD, gap, on_ranks, run_ranks
+from worlds import SGD, gap, largest_update, on_ranks, run_ranks
 
 from burnish.errors import Interrupted
 from burnish.kinds.registry import load_kind
@@ -29,11 +29,11 @@ LAYOUTS = {
     "deepspeed": {"strategy": "deepspeed", "micro_batch": 2},
     "context": {"context_parallel": 2},
 }
-TEAMS = {"one on nccl": (1, "nccl"), "two on gloo": (2, "gloo"), "two on nccl": (2, "nccl")}
+WORLDS = {"one on nccl": (1, "nccl"), "two on gloo": (2, "gloo"), "two on nccl": (2, "nccl")}
 
 
-def team_of(name, layout):
-    ranks, backend = TEAMS[name]
+def world_options(name, layout):
+    ranks, backend = WORLDS[name]
     if backend == "nccl" and torch.cuda.device_count() < ranks:
         pytest.skip("needs two GPUs")
     if layout == "deepspeed" and not find_spec("deepspeed"):
@@ -45,7 +45,7 @@ def cases(*layouts):
     is_plain = {("one on nccl", "ddp"), ("one on nccl", "context")}
     return pytest.mark.parametrize(
         ("world", "layout"),
-        [(world, layout) for world in TEAMS for layout in layouts if (world, layout) not in is_plain],
+        [(world, layout) for world in WORLDS for layout in layouts if (world, layout) not in is_plain],
     )
 
 
@@ -54,7 +54,7 @@ def cases(*layouts):
 def test_the_update_is_that_of_one_process_up_to_rounding(
     tmp_path, tuned, requests_data, pairs_data, method, world, layout
 ):
-    (kind, settings), options = METHODS[method], team_of(world, layout)
+    (kind, settings), options = METHODS[method], world_options(world, layout)
     settings = settings | {"trainer": SGD, "save_dtype": "float32"}
     # The same weights for those that are merged into bfloat16 and those that are merged into the files'.
     base = rounded(tuned, tmp_path / "base")
@@ -63,7 +63,7 @@ def test_the_update_is_that_of_one_process_up_to_rounding(
     together = run_ranks(kind, settings, tmp_path, **options, **given)
     assert not together.reporter.said("plain forward pass")
     assert together.curve("grad_norm") == pytest.approx(alone.curve("grad_norm"), rel=0.1)
-    assert gap(alone.out / "model", together.out / "model") < 0.2 * gap(alone.out / "model", base)
+    assert gap(alone.out / "model", together.out / "model") < 0.2 * largest_update(alone.out / "model", base)
 
 
 def rounded(source, folder, **changes):
@@ -80,7 +80,7 @@ def rounded(source, folder, **changes):
 def test_grpo_resumes_from_sharded_state(tmp_path, tuned, requests_data, world, layout):
     trainer = {"max_steps": 4, "learning_rate": 1e-3, "beta": 0.1}
     arguments = "grpo", {"rewards": ["json_fields"], "generation": SHORT, "batch_size": 3, "trainer": trainer}, tmp_path
-    options = team_of(world, layout) | {"base": tuned, "data": requests_data}
+    options = world_options(world, layout) | {"base": tuned, "data": requests_data}
     with pytest.raises(Interrupted):
         run_ranks(*arguments, stop_after=2, **options)
     resumed = run_ranks(*arguments, **options)

@@ -65,13 +65,13 @@ def kept(base, exact):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_picks_a_neighbour_and_is_right_on_average(dtype):
     step = torch.finfo(dtype).eps
-    for value, cp_group in [(1 + step / 10, [1, 1 + step]), (-1 + step / 8, [-1, -1 + step / 2]), (3.0, [3])]:
+    for value, neighbours in [(1 + step / 10, [1, 1 + step]), (-1 + step / 8, [-1, -1 + step / 2]), (3.0, [3])]:
         exact = torch.full((100_000,), value)
         rounded = round_stochastically(exact, dtype, "a")
-        assert (rounded.dtype, rounded.unique().tolist()) == (dtype, cp_group)
+        assert (rounded.dtype, rounded.unique().tolist()) == (dtype, neighbours)
         assert float(rounded.double().mean()) == pytest.approx(value, abs=step / 200)
         assert torch.equal(rounded, round_stochastically(exact, dtype, "a"))
-        assert torch.equal(rounded, round_stochastically(exact, dtype, "b")) == (len(cp_group) == 1)
+        assert torch.equal(rounded, round_stochastically(exact, dtype, "b")) == (len(neighbours) == 1)
 
 
 def test_a_weight_that_float16_cannot_hold_is_an_error():
@@ -118,7 +118,8 @@ def test_the_next_stage_trains_on_the_update_and_saves_all_of_it(
     ran = run("sft", settings, tmp_path, resources=HALF, base=exact, data=requests_data)
     assert kept(seen) == pytest.approx(1, abs=0.05)
     before, after = weights(exact), weights(ran.out / "model")
-    assert max((after[name] - before[name]).abs().max() for name in before) < 3e-7
+    assert after.keys() == before.keys()
+    assert all((after[name] - before[name]).abs().max() < 3e-7 for name in before)
 
 
 def test_a_merge_of_bfloat16_models_keeps_its_share_of_a_small_update(tmp_path, base, requests_data, kept):

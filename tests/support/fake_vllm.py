@@ -107,10 +107,10 @@ class Engine:
             rows = zip(self._log_probs(prompt), prompt[1:], strict=False)
             output.prompt_logprobs = [None, *(_known(row, token, int(row.argmax())) for row, token in rows)]
         else:
-            output.outputs = [self._answer(prompt, params)]
+            output.outputs = [self._completion(prompt, params)]
         return [output]
 
-    def _answer(self, prompt, params):
+    def _completion(self, prompt, params):
         tokens, known, random = [], [], torch.Generator().manual_seed(params["seed"])
         while len(tokens) < params["max_tokens"] and not self._has_stopped(tokens, params):
             row = self._log_probs(prompt + tokens)[-1]

@@ -87,9 +87,24 @@ def run_ranks(kind, settings, folder, *, resources, stop_after=None, backend="gl
     return on_ranks(resources["devices"], run_stage, *arguments, backend=backend)[0]
 
 
+def tensor_gap(ours, theirs):
+    """Return the largest difference between two sets of tensors, which must have the same names and shapes."""
+    assert ours.keys() == theirs.keys(), f"only one model has {sorted(ours.keys() ^ theirs.keys())}"
+    for name in ours:
+        assert ours[name].shape == theirs[name].shape, f"the shapes of {name} differ"
+    # Python's own `max` would skip a NaN.
+    return float(torch.stack([(ours[name].float() - theirs[name].float()).abs().max() for name in ours]).max())
+
+
 def gap(one, other):
     """Return the largest difference between two saved models, which must have the same tensors."""
-    ours, theirs = (load_file(folder / "model.safetensors") for folder in (one, other))
-    assert ours.keys() == theirs.keys()
-    assert all(ours[name].shape == theirs[name].shape for name in ours)
-    return max(float((ours[name].float() - theirs[name].float()).abs().max()) for name in ours)
+    return tensor_gap(load_file(one / "model.safetensors"), load_file(other / "model.safetensors"))
+
+
+def largest_update(trained, base):
+    """Return how far training moved a weight of `base`. A reward model's new head replaces the LM head."""
+    after, before = load_file(trained / "model.safetensors"), load_file(base / "model.safetensors")
+    if "score.weight" in after and "score.weight" not in before:
+        del after["score.weight"]
+        before.pop("lm_head.weight", None)  # the files lack it if it is tied to the embeddings
+    return tensor_gap(after, before)

@@ -6,7 +6,7 @@ from rank_jobs import held_while_loading
 from safetensors.torch import load_file
 from stage_runs import SHORT, run
 from transformers import AutoModelForCausalLM
-from worlds import gap, on_ranks, run_ranks
+from worlds import gap, on_ranks, run_ranks, tensor_gap
 
 from burnish.errors import Interrupted, SettingError
 from burnish.models.loading import load_model
@@ -84,7 +84,7 @@ def test_the_best_and_the_kept_steps_are_those_of_one_process(tmp_path, inputs, 
     assert together.metrics == pytest.approx(alone.metrics, rel=1e-3)
     assert gap(together.out / "model", alone.out / "model") < 1e-5
     ours, theirs = (load_file(next(one.out.glob("checkpoints/step-2/*model.safetensors"))) for one in (together, alone))
-    assert all(torch.allclose(ours[name], theirs[name], atol=1e-5) for name in theirs)
+    assert tensor_gap(ours, theirs) < 1e-5
 
 
 def test_qlora_trains_on_4_bits_and_is_merged_into_the_full_weights(tmp_path, tiny, requests_data):

@@ -10,7 +10,7 @@ from rank_jobs import with_a_plugin
 from safetensors.torch import load_file, save_file
 from stage_runs import SHORT, edit_json, reward_file, run
 from transformers import AutoConfig, AutoModelForCausalLM
-from worlds import SGD, gap, on_ranks, run_ranks
+from worlds import SGD, gap, largest_update, on_ranks, run_ranks, tensor_gap
 
 from burnish.errors import BurnishError, SettingError
 from burnish.training.batching import partition
@@ -62,14 +62,26 @@ def assert_same(folder, kind, settings, resources, given):
     settings = settings | {"trainer": SGD | settings.get("trainer", {}), "save_dtype": "float32"}
     alone = run(kind, settings, folder / "alone", **given)
     together = run_ranks(kind, settings, folder / "together", resources=resources, **given)
-    assert gap(alone.out / "model", together.out / "model") < 1e-5 < gap(alone.out / "model", given["base"]) / 5
-    for figure in ("loss", "grad_norm"):
-        assert together.curve(figure) == pytest.approx(alone.curve(figure), rel=1e-3, abs=1e-5)
+    assert gap(alone.out / "model", together.out / "model") < 1e-5
+    assert largest_update(alone.out / "model", given["base"]) > 5e-5
+    for metric in ("loss", "grad_norm"):
+        assert together.curve(metric) == pytest.approx(alone.curve(metric), rel=1e-3, abs=1e-5)
     if kind == "reward":
         assert together.curve("min_reward") == pytest.approx(alone.curve("min_reward"), abs=1e-4)
     assert together.metrics.keys() == alone.metrics.keys()
     assert (alone.out / "model/config.json").read_text() == (together.out / "model/config.json").read_text()
     return together
+
+
+def test_the_comparison_notices_a_lost_reshaped_or_broken_tensor():
+    whole = {"a": torch.zeros(2), "b": torch.zeros(2)}
+    lacking = {"a": torch.zeros(2)}
+    for pair in ((whole, lacking), (lacking, whole)):
+        with pytest.raises(AssertionError, match="only one model has"):
+            tensor_gap(*pair)
+    with pytest.raises(AssertionError, match="the shapes of b differ"):
+        tensor_gap(whole, whole | {"b": torch.zeros(1)})
+    assert np.isnan(tensor_gap(whole, whole | {"b": torch.full((2,), torch.nan)}))
 
 
 @pytest.mark.parametrize(("method", "layout"), CASES)

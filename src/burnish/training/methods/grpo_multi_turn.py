@@ -31,6 +31,7 @@ class Episode:
 
     @property
     def tokens_left(self) -> int:
+        """How many more tokens the completion may take."""
         return self.max_tokens - len(self.ids)
 
     def add(self, ids: list[int], from_model: bool) -> None:
