@@ -23,7 +23,7 @@ def no_steps(monkeypatch):
         pytest.fail("The command went on to its steps.")
 
     monkeypatch.setattr("burnish.runner.pipeline.run._write_plan", fail)
-    monkeypatch.setattr("burnish.runner.commands.check.tidy", fail)
+    monkeypatch.setattr("burnish.runner.commands.check.recover_if_idle", fail)
 
 
 @pytest.mark.parametrize("command", ["check", "run"])

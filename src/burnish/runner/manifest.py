@@ -1,4 +1,7 @@
-"""The record that every stage leaves of how its outputs came about."""
+"""Write the three files that every job leaves beside its outputs: metrics.json, README.md and manifest.json.
+
+The manifest records how the outputs were made: the spec, the hashes of the inputs, library versions and hardware.
+"""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -14,7 +17,8 @@ from burnish.views.cards import model_card
 from burnish.views.lineage import flat_settings, trace
 
 FORMAT = 1
-TRACKS_ALL_READS = "tracks_all_reads"  # the manifests of earlier releases lack this key
+# Manifests from earlier releases lack this key. See `burnish.runner.dvc.upgrade`.
+TRACKS_ALL_READS = "tracks_all_reads"
 _LIBRARIES = (
     "burnish",
     "torch",
@@ -30,11 +34,16 @@ _LIBRARIES = (
 
 
 def library_versions() -> dict[str, str]:
+    """Return the installed versions of burnish and of the main libraries that it uses."""
     return {name: version(name) for name in _LIBRARIES}
 
 
 def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str, str | None], **facts: Any) -> None:
-    """metrics.json, the card and the manifest. The working folder must be the workspace."""
+    """Write metrics.json, the card (README.md) and manifest.json into `folder`.
+
+    `hashes` has the hash of each dependency, and `facts` are further entries for the manifest. The current directory
+    must be the workspace's root.
+    """
     write_json(folder / "metrics.json", result.metrics)
     manifest: dict[str, Any] = {
         "format": FORMAT,
@@ -47,7 +56,8 @@ def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str,
         "spec": spec.data(),
         "card": result.card,
     }
-    card, product = _card(spec, result, hashes), spec.load_stage().product()
+    card = _card(spec, result, hashes)
+    product = spec.load_stage().product()
     if product not in (Product.evaluation, Product.release):
         manifest["lineage"] = trace(Path.cwd(), manifest, result.metrics)
     if product in (Product.model, Product.reward_model):
@@ -57,18 +67,19 @@ def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str,
 
 
 def settings_of(spec: Spec) -> dict[str, Any]:
-    """What the recipe says of a step, flat."""
+    """Return the settings that the recipe gives a job, as a flat dict with dotted keys."""
     return flat_settings(spec.data())
 
 
 def _card(spec: Spec, result: Result, hashes: Mapping[str, str | None]) -> str:
-    pinned = [(found.hub, found.commit) for found in spec.inputs.values() if found.hub]
+    pinned = [(location.hub, location.commit) for location in spec.inputs.values() if location.hub]
     inputs = [*pinned, *spec.dataset_commits.items(), *hashes.items()]
     blocks = [
         f"# {markdown.escape(spec.recipe)}: {markdown.escape(spec.job)}",
         result.card,
         "## Settings",
         markdown.table(("setting", "value"), settings_of(spec).items()),
-        *(["## Inputs", markdown.table(("input", "commit or hash"), inputs)] if inputs else []),
     ]
+    if inputs:
+        blocks += ["## Inputs", markdown.table(("input", "commit or hash"), inputs)]
     return "\n\n".join(block.strip() for block in blocks if block) + "\n"

@@ -1,8 +1,10 @@
-"""Past runs: each one's recipe, code and figures, and the hashes under which DVC keeps its outputs."""
+"""The history of a workspace's runs, in .burnish/history/.
+
+For each run it keeps the recipe, the user's code, the metrics, and the hashes under which DVC stores the outputs.
+"""
 
 import hashlib
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,15 +16,20 @@ from burnish.system.storage import read_json, write_bytes, write_json
 
 
 class JobRecord(BaseModel):
+    """What happened to one job in a run."""
+
     stage: str
     product: str
     folder: str
-    after: list[str]
+    after: list[str]  # the jobs whose outputs it reads
     outcome: str = "not run"
-    outs: dict[str, str] = Field(default_factory=dict)  # DVC's hashes. None unless they follow from this run's inputs.
+    # DVC's hash of each output. Empty unless the outputs were made from this run's inputs.
+    outs: dict[str, str] = Field(default_factory=dict)
 
 
 class RunRecord(BaseModel):
+    """One run of a pipeline, as stored in .burnish/history/NUMBER.json."""
+
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     format: Literal[1] = 1
@@ -30,7 +37,7 @@ class RunRecord(BaseModel):
     uid: str
     recipe: str
     file: str
-    text: str  # the recipe's
+    text: str  # of the recipe
     command: str
     started: str
     git: dict[str, Any] | None = None
@@ -39,98 +46,128 @@ class RunRecord(BaseModel):
     assignments: list[str] = Field(default_factory=list)
     status: Literal["unfinished", "finished", "failed", "stopped"] = "unfinished"
     error: str | None = None
-    code: dict[str, str] = Field(default_factory=dict)  # the hash of each of the user's files that is kept
-    settings: dict[str, Any] = Field(default_factory=dict)  # those that are not defaults, flat
-    jobs: dict[str, JobRecord] = Field(default_factory=dict, alias="steps")  # the stored key
+    code: dict[str, str] = Field(default_factory=dict)  # for each of the user's files, the hash of its kept copy
+    settings: dict[str, Any] = Field(default_factory=dict)  # those that differ from the defaults, with dotted keys
+    jobs: dict[str, JobRecord] = Field(default_factory=dict, alias="steps")  # stored under the key "steps"
 
 
 @dataclass(frozen=True)
 class History:
+    """The numbered runs of a workspace, and copies of their small files."""
+
     stores: Path
 
     @property
     def folder(self) -> Path:
+        """The folder with one JSON file for each run."""
         return self.stores / "history"
 
     def numbers(self) -> list[int]:
-        """A file that is still empty only holds its number."""
+        """Return the numbers of the recorded runs, in order. An empty file only reserves a number, and is skipped."""
         return sorted(int(file.stem) for file in self.folder.glob("[0-9]*.json") if file.stat().st_size)
 
     def run(self, number: int) -> "Run":
-        if number not in (numbers := self.numbers()):
+        """Return the run `number`, or raise a `UserError` if there is none."""
+        numbers = self.numbers()
+        if number not in numbers:
             known = f"They go from {numbers[0]} to {numbers[-1]}" if numbers else "None is recorded yet"
             raise UserError(f"This workspace has no run {number}. {known}; `burnish history` lists them.")
-        return Run(RunRecord.model_validate(read_json(self.folder / f"{number}.json")), self)
+        return self._read(number)
 
     def runs(self) -> list["Run"]:
-        return [Run(RunRecord.model_validate(read_json(self.folder / f"{one}.json")), self) for one in self.numbers()]
+        """Return all runs, oldest first."""
+        return [self._read(number) for number in self.numbers()]
 
     def save(self, record: RunRecord) -> None:
-        """The first time, it gets the next number."""
+        """Write `record`. If it has no number yet, it gets the next one."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        for number in count(max(self.numbers(), default=0) + 1) if not record.number else ():
-            try:
-                (self.folder / f"{number}.json").touch(exist_ok=False)
-            except FileExistsError:
-                continue
-            record.number = number
-            break
+        if not record.number:
+            record.number = self._reserve_number()
         write_json(self.folder / f"{record.number}.json", record.model_dump())
 
     def keep(self, file: Path) -> str:
+        """Store a copy of `file` under its MD5 hash, and return the hash."""
         content = file.read_bytes()
-        write_bytes(self.kept(name := hashlib.md5(content, usedforsecurity=False).hexdigest()), content)
-        return name
+        md5 = hashlib.md5(content, usedforsecurity=False).hexdigest()
+        write_bytes(self.kept(md5), content)
+        return md5
 
     def kept(self, md5: str) -> Path:
+        """Return the path of the copy that `keep` stored under `md5`."""
         return self.folder / "files" / md5
+
+    def _read(self, number: int) -> "Run":
+        return Run(RunRecord.model_validate(read_json(self.folder / f"{number}.json")), self)
+
+    def _reserve_number(self) -> int:
+        """Return the next free number. Creating its file is atomic, so two commands never get the same one."""
+        number = max(self.numbers(), default=0) + 1
+        while True:
+            try:
+                (self.folder / f"{number}.json").touch(exist_ok=False)
+            except FileExistsError:
+                number += 1
+            else:
+                return number
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run's record, with access to the files that the history has kept for it."""
+
     record: RunRecord
     history: History
 
     def stages(self, *products: str) -> list[str]:
-        """Those that have outputs, in order."""
-        jobs = self.record.jobs.items()
+        """Return the stages that have outputs in this run, in order. With `products`, only those that make one."""
         return [
-            name for name, one in jobs if name == one.stage and one.outs and one.product in (products or [one.product])
+            name
+            for name, job in self.record.jobs.items()
+            if name == job.stage and job.outs and (not products or job.product in products)
         ]
 
     def read(self, job: str, output: str) -> Any:
+        """Return the content of a job's JSON file `output` as it was in this run, or None if the job had none."""
         md5 = self.record.jobs[job].outs.get(output)
         return None if md5 is None else read_json(self.history.kept(md5))
 
     def measurements(self, job: str) -> dict[str, Measurement]:
+        """Return the per-row scores and completions of each model that `job` evaluated."""
         outs = self.record.jobs[job].outs
-        return (
-            read_measurements(*(self.history.kept(outs[name]) for name in (SCORES, ANSWERS))) if SCORES in outs else {}
-        )
+        if SCORES not in outs:
+            return {}
+        return read_measurements(self.history.kept(outs[SCORES]), self.history.kept(outs[ANSWERS]))
 
     def results_of(self, model: str) -> dict[str, dict[str, Any]]:
-        """By evaluation, split and metric."""
-        every = {name: self.read(name, "metrics.json") for name in self.stages("evaluation")}
-        return {
-            name: {split: one[model] for split, one in found.items() if model in one} for name, found in every.items()
-        }
+        """Return the results of `model` in this run, by evaluation, split and metric."""
+        results = {}
+        for stage in self.stages("evaluation"):
+            by_split = self.read(stage, "metrics.json")
+            results[stage] = {split: models[model] for split, models in by_split.items() if model in models}
+        return results
 
 
 def summarize_run(run: Run) -> dict[str, Any]:
-    """Its figures are the candidate's, or else those of the last model evaluated."""
+    """Return a run's row in `burnish history`, with one metric of one model on each split.
+
+    The model is the gate's candidate, or else the last one in the first evaluation. The metric is the gate's, or
+    else that model's first.
+    """
     record = run.record
-    receipt: dict[str, Any] = next((run.read(stage, "receipt.json") for stage in run.stages("release")), {})
-    gates = [name.removesuffix("kind") for name, kind in record.settings.items() if kind == "promote"]
-    model, metric, figures = (
-        receipt.get("candidate"),
-        next((record.settings.get(f"{one}metric") for one in gates), None),
-        {},
-    )
-    for found in (run.read(stage, "metrics.json") for stage in run.stages("evaluation")):
-        for split, models in found.items():
-            measured = models.get(model := model or list(models)[-1], {})
-            if (metric := metric or next(iter(measured), None)) in measured:
-                figures[split] = measured[metric]
+    releases = run.stages("release")
+    receipt: dict[str, Any] = run.read(releases[0], "receipt.json") if releases else {}
+    # The settings have keys such as "release.kind" and "release.metric".
+    gate_prefixes = [key.removesuffix("kind") for key, value in record.settings.items() if value == "promote"]
+    model = receipt.get("candidate")
+    metric = record.settings.get(f"{gate_prefixes[0]}metric") if gate_prefixes else None
+    scores = {}
+    for stage in run.stages("evaluation"):
+        for split, models in run.read(stage, "metrics.json").items():
+            model = model or list(models)[-1]
+            measured = models.get(model, {})
+            metric = metric or next(iter(measured), None)
+            if metric in measured:
+                scores[split] = measured[metric]
     facts = record.model_dump(include={"started", "recipe", "command", "is_try", "assignments", "status", "error"})
     release = {name: receipt.get(name) for name in ("outcome", "version")} if receipt else None
-    return {"run": record.number, **facts, "model": model, "metric": metric, "figures": figures, "release": release}
+    return {"run": record.number, **facts, "model": model, "metric": metric, "figures": scores, "release": release}

@@ -1,4 +1,4 @@
-"""What MLflow shows of a stage's outputs."""
+"""Log a job's outputs to its MLflow run: metrics, card, manifest, training curves and sample completions."""
 
 import json
 from collections.abc import Mapping
@@ -11,46 +11,51 @@ from burnish.system.markdown import without_front_matter
 from burnish.system.storage import read_json, read_lines
 from burnish.tracking.journal import Journal
 
-_SAMPLE_ANSWERS = 200
+_SAMPLE_COMPLETIONS = 200  # at most this many go into MLflow's table
 
 
 def record_datasets(journal: Journal, datasets: Mapping[str, tuple[str, str]]) -> None:
-    """Each dataset's path and digest, by name."""
+    """Log a run's input datasets. `datasets` maps each name to a path and a hash."""
     for name, (path, digest) in datasets.items():
         journal.write("dataset", name=name, path=path, digest=digest[:32])
 
 
 def record_outputs(journal: Journal, folder: Path) -> None:
-    journal.metrics(metrics := read_json(folder / "metrics.json"))
-    if (folder / SCORES).exists() and "promoted" not in metrics and {len(models) for models in metrics.values()} == {1}:
-        # Also without the model's name, so that the runs of several models line up.
-        means = {
-            split: {name: one["mean"] for found in models.values() for name, one in found.items()}
-            for split, models in metrics.items()
-        }
+    """Log the metrics, the card, the manifest and an even sample of the completions in a job's output `folder`."""
+    metrics = read_json(folder / "metrics.json")
+    journal.metrics(metrics)
+    is_evaluation = (folder / SCORES).exists() and "promoted" not in metrics
+    if is_evaluation and {len(models) for models in metrics.values()} == {1}:
+        # Log one model's metrics without its name too, so that the runs of several models line up in MLflow.
+        means = {}
+        for split, models in metrics.items():
+            (scores,) = models.values()
+            means[split] = {name: score["mean"] for name, score in scores.items()}
         journal.metrics(means)
     card = (folder / "README.md").read_text(encoding="utf-8")
     record_card(journal, card)
     journal.text("manifest.json", (folder / "manifest.json").read_text(encoding="utf-8"))
-    if (answers := folder / "answers.jsonl").exists() and answers.stat().st_size:
-        every = 1 + sum(1 for _ in read_lines(answers)) // _SAMPLE_ANSWERS
-        rows = [_sample(row) for row in islice(read_lines(answers), 0, None, every)]
+    completions = folder / "answers.jsonl"
+    if completions.exists() and completions.stat().st_size:
+        stride = 1 + sum(1 for _ in read_lines(completions)) // _SAMPLE_COMPLETIONS
+        rows = [_table_row(row) for row in islice(read_lines(completions), 0, None, stride)]
         journal.write("table", name="answers.json", columns={name: [row[name] for row in rows] for name in rows[0]})
 
 
 def record_card(journal: Journal, card: str) -> None:
+    """Log a card as the run's README.md, and as the description that MLflow shows on the run's page."""
     journal.text("README.md", card)
     journal.write("tags", tags={"mlflow.note.content": without_front_matter(card)})
 
 
 def record_curves(journal: Journal, folder: Path) -> None:
-    """For a stage that came from the cache. One that runs logs each step as it goes."""
+    """Log the training curves of a job that was restored or reused. A job that runs logs each step as it goes."""
     if (folder / "curves.json").exists():
         for point in read_json(folder / "curves.json"):
             journal.metrics({name: value for name, value in point.items() if name != "step"}, point["step"])
 
 
-def _sample(row: dict[str, Any]) -> dict[str, Any]:
+def _table_row(row: dict[str, Any]) -> dict[str, Any]:
     texts = {"prompt": row["prompt"][-1]["content"], "scores": json.dumps(row["scores"])}
     shown = {name: value for name, value in row.items() if name not in ("token_ids", "tools", "row")}
     return shown | texts | {"columns": json.dumps(row["columns"], ensure_ascii=False)}

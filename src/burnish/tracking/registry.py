@@ -31,46 +31,59 @@ from burnish.tracking.versions import ALIAS, CARD, DIGEST, PENDING, REVISION, Ve
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_ATTACHED = "release"
+_ATTACHED = "release"  # the folder of attachments, among the artifacts of a version's run
 
 
 class MlflowRegistry:
+    """A client for MLflow's model registry. Errors from MLflow come out as `MlflowUnavailable`."""
+
     def __init__(
         self, stores: Path, journal: Journal | None = None, check_inputs: Callable[[], None] = lambda: None
     ) -> None:
-        """Only registering needs a `journal`: a version belongs to the run of the stage that released it.
+        """Prepare a client, without connecting yet.
 
-        `check_inputs` raises if the stage's inputs have been edited. It is called between a copy and its upload.
+        Only `register` needs a `journal`, because a version belongs to the run of the job that released it.
+        `check_inputs` raises if that job's inputs have been edited. It is called after files have been copied and
+        before the copy is uploaded.
         """
-        self._stores, self._journal, self.check_inputs = stores, journal, check_inputs
+        self._stores = stores
+        self._journal = journal
+        self.check_inputs = check_inputs
         self.address = redact(os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri(stores))
 
     def find(self, name: str, digest: str) -> int | None:
-        with self._reaching():
-            found = self._client.search_model_versions(f"tags.`{DIGEST}` = '{digest}'")
-            return max((int(version.version) for version in found if version.name == name), default=None)
+        """Return the number of the newest version of `name` with this `digest`, or None."""
+        with self._calling():
+            matches = self._client.search_model_versions(f"tags.`{DIGEST}` = '{digest}'")
+            return max((int(version.version) for version in matches if version.name == name), default=None)
 
     def register(self, name: str, digest: str, folder: Path, card: str, tags: Mapping[str, str]) -> int:
-        """Store a copy of `folder` as a new version. One that pointed at the folder would change with it."""
+        """Upload a copy of `folder` as a new version, and return its number.
+
+        A version that only pointed at the folder would change whenever the stage ran again.
+        """
         from mlflow.exceptions import MlflowException
 
-        with self._reaching():
-            if self._journal is None or (run_id := self._journal.run_id()) is None:
+        with self._calling():
+            run_id = self._journal.run_id() if self._journal else None
+            if run_id is None:
                 raise MlflowException("it does not have this stage's run")
             source = f"{self._client.get_run(run_id).info.artifact_uri}/model"
         self._upload_model(run_id, folder, card)
-        with self._reaching():
+        with self._calling():
             description = without_front_matter(card)[:5000]
             return self._create_version(name, source, run_id, {**tags, DIGEST: digest}, description).number
 
     def set_alias(self, name: str, version: int, alias: str) -> None:
-        with self._reaching():
+        """Point `alias` at a version."""
+        with self._calling():
             self._client.set_registered_model_alias(name, alias, str(version))
 
     def version(self, name: str, number_or_alias: int | str) -> Version | None:
+        """Return a version by its number or alias, or None if there is none."""
         from mlflow.exceptions import MlflowException
 
-        with self._reaching():
+        with self._calling():
             try:
                 if isinstance(number_or_alias, int):
                     return _version(self._client.get_model_version(name, str(number_or_alias)))
@@ -82,31 +95,36 @@ class MlflowRegistry:
                 return None
 
     def versions(self, name: str) -> list[Version]:
+        """Return every version of `name`."""
         quoted = f'"{name}"' if "'" in name else f"'{name}'"
-        with self._reaching():
-            return [_version(one) for one in self._client.search_model_versions(f"name = {quoted}")]
+        with self._calling():
+            return [_version(version) for version in self._client.search_model_versions(f"name = {quoted}")]
 
     def download(self, version: Version, scratch: Path) -> Path:
-        """MLflow's wrapping stays around the folder, with the card as model_card.md."""
+        """Return the folder of a version's Transformers model, downloaded into `scratch` if the store is remote.
+
+        Its parent folder has the rest of MLflow's format, with the card as model_card.md.
+        """
         from mlflow.artifacts import download_artifacts
 
         with self._transferring():
-            # From a store on this machine it needs no copy.
+            # A store on this machine is read in place.
             target = None if version.source.startswith(("file:", "/")) else str(scratch)
-            whole = Path(download_artifacts(version.source, dst_path=target, tracking_uri=tracking_uri(self._stores)))
-        if not (whole / "model").is_dir():
+            folder = Path(download_artifacts(version.source, dst_path=target, tracking_uri=tracking_uri(self._stores)))
+        if not (folder / "model").is_dir():
             raise BurnishError(f"Version {version.number} of {version.name} holds no Transformers model.")
-        return whole / "model"
+        return folder / "model"
 
     def download_attachments(self, version: Version, scratch: Path) -> Path:
-        """Return a folder with all that is attached to a version, and its card."""
+        """Download a version's attachments and its card into `scratch`, and return their folder."""
         from mlflow.artifacts import download_artifacts
 
-        (folder := self._fetch(version, _ATTACHED, scratch) or scratch / _ATTACHED).mkdir(exist_ok=True)
+        folder = self._fetch(version, _ATTACHED, scratch) or scratch / _ATTACHED
+        folder.mkdir(exist_ok=True)
         if not (folder / CARD).exists():
-            (folder / CARD).touch()
+            (folder / CARD).touch()  # it stays empty if the version has no card
             if CARD in self._files(version):
-                with self._reaching():
+                with self._calling():
                     download_artifacts(f"{version.source}/{CARD}", None, None, str(folder), tracking_uri(self._stores))
         return folder
 
@@ -115,90 +133,101 @@ class MlflowRegistry:
         return PENDING in version.tags or "model" not in self._files(version)
 
     def upload(self, version: Version, model: Path, attachments: Path) -> None:
-        """Give a version that `lacks_files` its files."""
+        """Upload the files of a version that `lacks_files`. It is tagged as pending until they have all arrived."""
         self.tag(version, PENDING, "true")
         self._upload_model(version.run_id, model, (attachments / CARD).read_text(encoding="utf-8"))
         self._upload_folder(version.run_id, attachments, _ATTACHED)
-        with self._reaching():
+        with self._calling():
             self._client.delete_model_version_tag(version.name, str(version.number), PENDING)
 
     def fill_in(self, name: str, recorded: Sequence[Version], experiment: str) -> dict[int, Version]:
-        """Create the recorded versions that are newer than MLflow's, without their files. Return all versions.
+        """Create the `recorded` versions that are newer than MLflow's, without their files. Return all by number.
 
-        MLflow numbers versions itself, and counts deleted ones. So one that gets an unwanted number is deleted.
+        MLflow chooses each number itself, counting up and never reusing a deleted one. So this creates versions until
+        the numbers catch up, and deletes each that gets a number other than the one it was meant for.
         """
         copies = {version.number: version for version in self.versions(name)}
-        last, by_number = max(copies, default=0), {version.number: version for version in recorded}
+        by_number = {version.number: version for version in recorded}
+        last = max(copies, default=0)
         while last < max(by_number, default=0):
             wanted = by_number.get(last + 1)
-            with self._reaching():
-                place = experiment_id(self._client, experiment, self._stores)
-                run = self._client.create_run(place, run_name=f"{name} v{last + 1}").info
+            with self._calling():
+                # Each version needs a run to hold its files.
+                in_experiment = experiment_id(self._client, experiment, self._stores)
+                run = self._client.create_run(in_experiment, run_name=f"{name} v{last + 1}").info
                 self._client.set_terminated(run.run_id)
                 tags = {**(wanted.tags if wanted else {}), PENDING: "true"}
-                made = self._create_version(name, f"{run.artifact_uri}/model", run.run_id, tags)
-                if wanted and made.number == wanted.number:
-                    copies[made.number] = made
+                created = self._create_version(name, f"{run.artifact_uri}/model", run.run_id, tags)
+                if wanted and created.number == wanted.number:
+                    copies[created.number] = created
                 else:
-                    self._client.delete_model_version(name, str(made.number))
+                    self._client.delete_model_version(name, str(created.number))
                     self._client.delete_run(run.run_id)
-            last = made.number
+            last = created.number
         return copies
 
     def standing(self, name: str) -> tuple[int | None, int]:
-        """Return the champion's number, and the revision of the record that the registry has followed."""
+        """Return the number of MLflow's champion, and the `ChampionRecord.revision` that MLflow was last updated to."""
         from mlflow.exceptions import MlflowException
 
-        with self._reaching():
+        with self._calling():
             try:
                 model = self._client.get_registered_model(name)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise
                 return None, 0
-        return int(model.aliases[ALIAS]) if ALIAS in model.aliases else None, int(model.tags.get(REVISION, 0))
+        champion = int(model.aliases[ALIAS]) if ALIAS in model.aliases else None
+        return champion, int(model.tags.get(REVISION, 0))
 
     def set_revision(self, name: str, revision: int) -> None:
-        with self._reaching():
+        """Note that MLflow now matches this revision of the record."""
+        with self._calling():
             self._client.set_registered_model_tag(name, REVISION, str(revision))
 
     def set_aside(self, name: str) -> str:
         """Rename a registered model, and return its new name."""
         aside = f"{name}.before-{datetime.now(UTC):%Y%m%d-%H%M%S}"
-        with self._reaching():
+        with self._calling():
             self._client.rename_registered_model(name, aside)
         return aside
 
     def tag(self, version: Version, key: str, value: str | None) -> None:
-        """None removes it."""
-        with self._reaching():
+        """Set a tag of a version, or with None remove it."""
+        with self._calling():
             if value is not None:
                 self._client.set_model_version_tag(version.name, str(version.number), key, value)
             elif key in version.tags:
                 self._client.delete_model_version_tag(version.name, str(version.number), key)
 
     def attach(self, version: Version, name: str, text: str) -> None:
-        """A version that someone registered by hand may have no run, and so nowhere to keep things."""
-        with self._reaching():
+        """Attach `text` to a version as the file `name`.
+
+        Attachments are artifacts of the version's run. A version that was registered by hand may have no run, and
+        then nothing is attached.
+        """
+        with self._calling():
             if version.run_id:
                 self._client.log_text(version.run_id, text, f"{_ATTACHED}/{name}")
 
     def attach_folder(self, version: Version, name: str, folder: Path) -> None:
+        """Attach a copy of `folder` to a version under `name`."""
         self._upload_folder(version.run_id, folder, f"{_ATTACHED}/{name}")
 
     def attachment(self, version: Version, name: str) -> str | None:
+        """Return the text of an attached file, or None if there is none."""
         with tempfile.TemporaryDirectory() as scratch:
             file = self.fetch(version, name, Path(scratch))
             return file.read_text(encoding="utf-8") if file else None
 
     def fetch(self, version: Version, name: str, scratch: Path) -> Path | None:
-        """An attached file or folder."""
+        """Download an attached file or folder into `scratch`, and return its path, or None if there is none."""
         return self._fetch(version, f"{_ATTACHED}/{name}", scratch)
 
     def _fetch(self, version: Version, path: str, scratch: Path) -> Path | None:
-        with self._reaching():
+        with self._calling():
             listed = self._client.list_artifacts(version.run_id, path.rpartition("/")[0]) if version.run_id else ()
-            if path not in [one.path for one in listed]:
+            if path not in [artifact.path for artifact in listed]:
                 return None
         with self._transferring():
             return Path(self._client.download_artifacts(version.run_id, path, str(scratch)))
@@ -211,9 +240,9 @@ class MlflowRegistry:
     def _files(self, version: Version) -> list[str]:
         from mlflow.artifacts import list_artifacts
 
-        with self._reaching():
-            found = list_artifacts(version.source, tracking_uri=tracking_uri(self._stores))
-        return [Path(one.path).name for one in found]
+        with self._calling():
+            artifacts = list_artifacts(version.source, tracking_uri=tracking_uri(self._stores))
+        return [Path(artifact.path).name for artifact in artifacts]
 
     def _create_version(
         self, name: str, source: str, run_id: str, tags: Mapping[str, str], description: str | None = None
@@ -238,17 +267,21 @@ class MlflowRegistry:
 
     def _upload(self, run_id: str | None, snapshot: Path, name: str) -> None:
         self.check_inputs()
-        # Weights in out/ are read-only, and MLflow copies modes. It could not repeat an upload after a kill.
+        # Weights in out/ are read-only, and MLflow copies file modes. After a kill it could not overwrite its copy.
         for file in snapshot.rglob("*"):
             file.chmod(file.stat().st_mode | stat.S_IWUSR)
         self._client.log_artifacts(run_id, str(snapshot), name)
 
     def _transferring(self) -> AbstractContextManager[None]:
-        """Allow the time that weights take. Inside `_reaching` the shorter timeout would stay in force."""
-        return self._reaching(TRANSFER_SECONDS)
+        """Do as `_calling`, with a timeout long enough for weights.
+
+        Do not use it inside `_calling`, whose shorter timeout would stay in force.
+        """
+        return self._calling(TRANSFER_SECONDS)
 
     @contextmanager
-    def _reaching(self, seconds: int | None = None) -> Iterator[None]:
+    def _calling(self, seconds: int | None = None) -> Iterator[None]:
+        """Apply a request timeout within the block, and turn MLflow's errors into `MlflowUnavailable`."""
         from mlflow.exceptions import MlflowException
 
         try:
@@ -276,7 +309,7 @@ def _save_transformers_flavour(folder: Path, snapshot: Path, card: str) -> None:
     from huggingface_hub import ModelCard
 
     requirements = [
-        f"{one}=={installed_version(one).partition('+')[0]}" for one in ("torch", "transformers", "accelerate")
+        f"{name}=={installed_version(name).partition('+')[0]}" for name in ("torch", "transformers", "accelerate")
     ]
     mlflow.transformers.save_model(
         str(folder),
@@ -285,9 +318,9 @@ def _save_transformers_flavour(folder: Path, snapshot: Path, card: str) -> None:
         model_card=ModelCard(card, ignore_metadata_errors=True),
         pip_requirements=requirements,
     )
-    # MLflow takes the folder for a Hub id, and writes that it found no licence there.
+    # MLflow mistakes the folder's path for a Hub id, and writes a file to say that it found no licence on the Hub.
     (snapshot / "LICENSE.txt").unlink(missing_ok=True)
 
 
-def _version(found: Any) -> Version:
-    return Version(found.name, int(found.version), found.run_id or None, found.source, dict(found.tags))
+def _version(entity: Any) -> Version:
+    return Version(entity.name, int(entity.version), entity.run_id or None, entity.source, dict(entity.tags))

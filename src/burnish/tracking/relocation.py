@@ -18,10 +18,10 @@ _COLUMNS = (
 
 
 def relocate_artifacts(uri: str, artifacts: Path, is_own: bool) -> None:
-    """Point the database at `artifacts`, wherever it names the place that this folder had before.
+    """Replace the old path of the folder `artifacts` by its present one, throughout MLflow's database at `uri`.
 
-    A database that `is_own` has moved with the workspace. Any other may serve several workspaces, so there a path
-    changes only if its folder is gone and its runs are here.
+    `is_own` says that the database is inside the workspace, and so has moved with it. Any other database may serve
+    several workspaces. There a path is changed only if its folder is gone and its runs are in `artifacts`.
     """
     from sqlalchemy import NullPool, create_engine, inspect, text
 
@@ -30,23 +30,28 @@ def relocate_artifacts(uri: str, artifacts: Path, is_own: bool) -> None:
         if not inspect(database).has_table("experiments"):  # an empty file, which MLflow has yet to fill
             return
         places = database.scalars(text("SELECT DISTINCT artifact_location FROM experiments")).all()
-        for old in (one for one in places if one != here and one.startswith("file:") and one.endswith(_ARTIFACTS)):
+        for old in places:
+            if old == here or not (old.startswith("file:") and old.endswith(_ARTIFACTS)):
+                continue
             prefix = {"old": old, "size": len(old)}
             query = text("SELECT run_uuid FROM runs WHERE substr(artifact_uri, 1, :size) = :old")
-            runs, before = database.scalars(query, prefix).all(), Path(url2pathname(urlsplit(old).path))
-            if not is_own and (before.exists() or not any((artifacts / run).exists() for run in runs)):
+            runs = database.scalars(query, prefix).all()
+            old_folder = Path(url2pathname(urlsplit(old).path))
+            if not is_own and (old_folder.exists() or not any((artifacts / run).exists() for run in runs)):
                 continue
             for run in runs:
-                _copy_missing(before / run, artifacts / run)
+                _copy_missing(old_folder / run, artifacts / run)
             for table, column in _COLUMNS:
                 update = f"UPDATE {table} SET {column} = :new || substr({column}, :size + 1)"
                 database.execute(text(f"{update} WHERE substr({column}, 1, :size) = :old"), prefix | {"new": here})
 
 
 def _copy_missing(source: Path, target: Path) -> None:
-    """Fetch what was written to the old place after the move, which an earlier burnish did not notice."""
-    for file in (file for file in source.rglob("*") if file.is_file()):
-        if not (copy := target / file.relative_to(source)).exists():
+    """Copy the files that `target` lacks. Earlier releases kept writing to the old folder after a move."""
+    for file in source.rglob("*"):
+        copy = target / file.relative_to(source)
+        if file.is_file() and not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, draft := copy.with_name(f".{copy.name}.arriving"))
+            draft = copy.with_name(f".{copy.name}.arriving")
+            shutil.copyfile(file, draft)
             draft.rename(copy)

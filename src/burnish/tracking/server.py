@@ -1,4 +1,4 @@
-"""MLflow's own server, on the workspace's store."""
+"""Start MLflow's own server, with its web UI, on the workspace's store."""
 
 import os
 import sys
@@ -13,25 +13,14 @@ USUAL_PORT = 5000
 
 
 def mlflow_server(stores: Path, port: int) -> AbstractContextManager[Server]:
-    # It makes the database safely, which a run may be doing just now.
+    """Return a context manager that runs MLflow's server on `port` of the loopback interface."""
+    # Create the database under our lock. The server would take none, and a run may be creating it right now.
     open_client(stores)
-    store = ["--artifacts-destination", str(stores / "mlflow" / "served")]
-    # With its default workers and job runners it takes six times the memory.
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "mlflow",
-        "server",
-        *store,
-        "--host",
-        HOST,
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
+    command = [sys.executable, "-P", "-m", "mlflow", "server"]
+    command += ["--artifacts-destination", str(stores / "mlflow" / "served"), "--host", HOST, "--port", str(port)]
+    # With its default workers and job runners, the server takes six times the memory.
+    command += ["--workers", "1"]
     environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ}
-    # Not as an argument, where every user of the machine could read a database's password.
+    # The URI may hold a password, and every user of the machine can read a command's arguments.
     environment["MLFLOW_BACKEND_STORE_URI"] = tracking_uri(stores)
     return started("MLflow", port, command, environment, stores / "logs" / f"mlflow-{port}.log")

@@ -1,4 +1,4 @@
-"""The process that takes journals to MLflow, until its standard input closes."""
+"""The process that sends journals to MLflow. It runs until its standard input closes."""
 
 import json
 import select
@@ -18,32 +18,46 @@ from burnish.system.strings import map_strings, storable
 from burnish.tracking.journal import Outbox, now
 from burnish.tracking.store import CALL_SECONDS, experiment_id, open_client, request_timeout
 
-_LONGEST_PARAM, _LONGEST_TAG = 6000, 5000
-_LONGEST_PAUSE = 60
-_UNREADABLE, _DAMAGED = "unreadable", ".damaged"
+# Longer values are cut to these numbers of characters, which MLflow accepts.
+_LONGEST_PARAM = 6000
+_LONGEST_TAG = 5000
+_LONGEST_PAUSE = 60  # seconds between two tries while MLflow is down
+_UNREADABLE = "unreadable"  # the kind of event that stands for a damaged line
+_DAMAGED = ".damaged"  # the suffix under which a journal with such a line is kept
 
 
 class Shipper:
-    """Every call is safe to repeat, since a kill can come between a call and the note that it was made."""
+    """Sends the events in an outbox's journals to MLflow.
+
+    Every call to MLflow must be safe to repeat, because a kill can come after the call and before the shipper has
+    saved its position.
+    """
 
     def __init__(self, outbox: Outbox, client: MlflowClient) -> None:
-        self.outbox, self.client = outbox, client
+        self.outbox = outbox
+        self.client = client
 
     def ship_all(self) -> None:
-        # In order of their start, so that a parent run exists before its children.
+        """Send all new events. Journals go oldest first, so that a parent run exists before its children."""
         with FileLock(self.outbox.folder / "shipper.lock"):
             for journal in self.outbox.journals():
                 self._ship(journal)
 
     def _ship(self, journal: Path) -> None:
-        state_file, writer = journal.with_suffix(".state"), journal.with_suffix(".writer")
+        """Send one journal's new events, and delete the journal if its run has stopped writing."""
+        state_file = journal.with_suffix(".state")
+        writer = journal.with_suffix(".writer")
+        # Check this before reading, or lines that are written in between would be lost.
         is_closed = not is_locked(writer)
         state: dict[str, Any] = {"run_id": None, "offset": 0, "ended": False, "is_damaged": False}
-        state |= read_json(state_file) if state_file.exists() else {}
+        if state_file.exists():
+            state |= read_json(state_file)
         with journal.open("rb") as file:
             file.seek(state["offset"])
             lines = [line for line in file if line.endswith(b"\n")]
-        for kind, group in groupby(((_parsed(line), len(line)) for line in lines), lambda pair: pair[0]["event"]):
+        events_with_sizes = ((_parsed(line), len(line)) for line in lines)
+        # Consecutive events of one kind go together, so that many metrics take one call.
+        for kind, group in groupby(events_with_sizes, key=lambda pair: pair[0]["event"]):
             events, sizes = zip(*group, strict=True)
             if kind == _UNREADABLE:
                 state["is_damaged"] = True
@@ -59,7 +73,9 @@ class Shipper:
                 state["run_id"] = self._find(experiment, events[0]["uid"])
             elif state["run_id"]:
                 self._log(state["run_id"], kind, events)
-            state |= {"offset": state["offset"] + sum(sizes), "ended": state["ended"] or kind in ("end", "amend")}
+            state["offset"] += sum(sizes)
+            if kind in ("end", "amend"):  # an amended run has ended already
+                state["ended"] = True
             write_json(state_file, state)
         if is_closed:
             if state["run_id"] and not state["ended"]:
@@ -70,6 +86,7 @@ class Shipper:
                 path.unlink(missing_ok=True)
 
     def _start(self, event: dict[str, Any]) -> str:
+        """Create the run of a "start" event, or reopen it if MLflow has its uid. Return MLflow's id for it."""
         experiment = experiment_id(self.client, event["experiment"], self.outbox.stores)
         tags = {**event["tags"], "burnish.uid": event["uid"]}
         if event["parent"] and (parent := self._find(experiment, event["parent"])):
@@ -89,7 +106,11 @@ class Shipper:
     def _log(self, run_id: str, kind: str, events: Any) -> None:
         try:
             if kind == "metrics":
-                points = [Metric(*pair, one["time"], one["step"]) for one in events for pair in one["values"].items()]
+                points = [
+                    Metric(name, value, event["time"], event["step"])
+                    for event in events
+                    for name, value in event["values"].items()
+                ]
                 self.client.log_batch(run_id, metrics=points)
             else:
                 for event in events:
@@ -97,13 +118,13 @@ class Shipper:
         except MlflowException as error:
             if error.error_code not in ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST"):
                 raise
-            # Such as a run that was deleted. Trying again would hold up all that comes after, for ever.
+            # MLflow will never accept these events, as when the run was deleted. Retrying would block all later ones.
             write_text(self.outbox.refusal, f"MLflow refused a run's {kind}: {_first_line(error)}")
 
     def _log_one(self, run_id: str, kind: str, event: dict[str, Any]) -> None:
         match kind:
             case "params":
-                params = [Param(_key(key), text[:_LONGEST_PARAM]) for key, text in event["params"].items()]
+                params = [Param(_param_name(key), text[:_LONGEST_PARAM]) for key, text in event["params"].items()]
                 self.client.log_batch(run_id, params=params)
             case "tags":
                 self.client.log_batch(
@@ -121,7 +142,7 @@ class Shipper:
 
 
 def _parsed(line: bytes) -> dict[str, Any]:
-    """Return a line's event. Raising on a bad line would hold up every later run, for ever."""
+    """Return a line's event, or an "unreadable" event. Raising on a bad line would block every later run for ever."""
     try:
         event = json.loads(line)
     except ValueError:
@@ -129,7 +150,8 @@ def _parsed(line: bytes) -> dict[str, Any]:
     return map_strings(storable, event) if isinstance(event, dict) and "event" in event else {"event": _UNREADABLE}
 
 
-def _key(name: str) -> str:
+def _param_name(name: str) -> str:
+    """Return `name` with only the characters, and within the length, that MLflow allows for a param's name."""
     return "".join(letter if letter.isalnum() or letter in "_-. " else "_" for letter in name)[:250]
 
 
@@ -138,10 +160,15 @@ def _first_line(error: Exception) -> str:
 
 
 def main(stores: Path) -> None:
-    outbox, shipper = Outbox(stores), None
-    pause, is_last = 0.0, False
+    """Ship about once a second, and one last time when standard input closes. Back off while MLflow is down."""
+    outbox = Outbox(stores)
+    shipper = None
+    pause = 0.0
+    is_last = False
+    # A retry library would sleep through its pauses. Here the end of standard input must cut a pause short.
     while not is_last:
-        is_last = bool(select.select([sys.stdin], [], [], pause)[0])
+        readable, _, _ = select.select([sys.stdin], [], [], pause)
+        is_last = bool(readable)
         try:
             with request_timeout(CALL_SECONDS):
                 shipper = shipper or Shipper(outbox, open_client(stores))

@@ -1,4 +1,4 @@
-"""Run the shipper beside a command."""
+"""Start the shipper process for the length of a command, and tell the user what it could not send to MLflow."""
 
 import subprocess
 import sys
@@ -8,12 +8,16 @@ from contextlib import contextmanager
 from burnish.system.storage import is_locked
 from burnish.tracking.journal import Outbox
 
-_FAREWELL_SECONDS = 60
+_LAST_PASS_SECONDS = 60  # how long a command that has finished waits for the shipper
 
 
 @contextmanager
 def shipping(outbox: Outbox, note: Callable[[str], None]) -> Iterator[None]:
-    """A process of its own, which can be killed if MLflow hangs, and which tidies up if we are killed."""
+    """Run the shipper during the block, and wait for its last pass afterwards.
+
+    It is a separate process so that we can kill it if MLflow hangs, and so that it can close our runs if we are
+    killed.
+    """
     outbox.folder.mkdir(parents=True, exist_ok=True)
     outbox.trouble.unlink(missing_ok=True)
     log = outbox.stores / "logs" / "mlflow.log"
@@ -25,8 +29,11 @@ def shipping(outbox: Outbox, note: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         try:
-            shipper.communicate(timeout=_FAREWELL_SECONDS)
-            reason = outbox.trouble.read_text() if outbox.trouble.exists() else shipper.returncode and f"see {log}"
+            shipper.communicate(timeout=_LAST_PASS_SECONDS)
+            if outbox.trouble.exists():
+                reason = outbox.trouble.read_text()
+            else:
+                reason = f"see {log}" if shipper.returncode else ""
         except subprocess.TimeoutExpired:
             shipper.kill()
             shipper.wait()
@@ -39,7 +46,7 @@ def shipping(outbox: Outbox, note: Callable[[str], None]) -> Iterator[None]:
 
 
 def ship_leftovers(outbox: Outbox, note: Callable[[str], None]) -> None:
-    """Log what earlier commands could not, and close the runs of those that were killed."""
+    """Send what earlier commands could not, and close the MLflow runs of commands that were killed."""
     if any(not is_locked(journal.with_suffix(".writer")) for journal in outbox.journals()):
         with shipping(outbox, note):
             pass

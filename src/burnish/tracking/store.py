@@ -1,4 +1,4 @@
-"""The MLflow store: the one that MLFLOW_TRACKING_URI names, or else the workspace's own."""
+"""Open the MLflow store: the one that MLFLOW_TRACKING_URI names, or else the workspace's own SQLite database."""
 
 import os
 from collections.abc import Iterator
@@ -15,21 +15,24 @@ from burnish.tracking.relocation import relocate_artifacts
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_SQLITE, _POSTGRESQL = "sqlite:///", "postgresql"
+_SQLITE = "sqlite:///"
+_POSTGRESQL = "postgresql"
 _CONNECT_SECONDS = "20"
 # Databricks' workspace registry and the open-source Unity Catalog have no aliases. Databricks' Unity Catalog
 # cannot search versions by tag, and its tracking server takes only absolute paths as experiments' names.
 _UNSUPPORTED = {"databricks": "Databricks", "databricks-uc": "Databricks", "uc": "Unity Catalog"}
-# How long a server may stay silent. It answers an upload only once it has passed the whole file to its storage.
-CALL_SECONDS, TRANSFER_SECONDS = 20, 3600
+# How long to wait for a server's reply. It replies to an upload only after it has stored the whole file.
+CALL_SECONDS = 20
+TRANSFER_SECONDS = 3600
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 
 
 class MlflowUnavailable(BurnishError):
-    """MLflow is down, or has refused a call."""
+    """The error for an MLflow that is down, or that has refused a call."""
 
 
 def tracking_uri(stores: Path) -> str:
+    """Return MLFLOW_TRACKING_URI, or else the URI of the SQLite database under `stores`."""
     return _with_driver(os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{stores / 'mlflow' / 'mlflow.db'}")
 
 
@@ -40,6 +43,7 @@ def has_store(stores: Path) -> bool:
 
 
 def is_served(stores: Path) -> bool:
+    """Return whether the store is behind a tracking server, and not a database that we open ourselves."""
     return tracking_uri(stores).startswith(("http", "databricks"))
 
 
@@ -72,7 +76,8 @@ def request_timeout(seconds: int) -> Iterator[None]:
 
 
 def open_client(stores: Path) -> "MlflowClient":
-    # MLflow's own retries last for minutes. Ours keep nobody waiting.
+    """Return an MLflow client. A missing database is created, and that of a moved workspace is repaired."""
+    # MLflow's own retries would block for minutes. The shipper retries in the background instead.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     from mlflow import MlflowClient
 
@@ -84,11 +89,12 @@ def open_client(stores: Path) -> "MlflowClient":
         elif os.access(file, os.W_OK):
             relocate_artifacts(uri, artifacts, is_own=file.is_relative_to(stores.parent))
     registry = _with_driver(os.environ.get("MLFLOW_REGISTRY_URI") or uri)
-    if not (databases := {one for one in (uri, registry) if one.startswith(_POSTGRESQL)}):
+    databases = {address for address in (uri, registry) if address.startswith(_POSTGRESQL)}
+    if not databases:
         return MlflowClient(uri, registry)
     for database in databases:
         _try_postgresql(database)
-    # The first client makes the tables, and two that do so at once crash.
+    # The first client creates the tables, and two clients that do so at the same time crash.
     stores.mkdir(parents=True, exist_ok=True)
     with FileLock(stores / "mlflow.lock"):
         client = MlflowClient(uri, registry)
@@ -98,10 +104,11 @@ def open_client(stores: Path) -> "MlflowClient":
 
 
 def experiment_id(client: "MlflowClient", name: str, stores: Path) -> str:
+    """Return the id of the experiment `name`, after creating or restoring it if necessary."""
     stores.mkdir(parents=True, exist_ok=True)
     with FileLock(stores / "mlflow.lock"):
         if experiment := client.get_experiment_by_name(name):
-            # MLflow keeps a deleted experiment's name, and takes no runs under it.
+            # A deleted experiment keeps its name, but accepts no runs.
             if experiment.lifecycle_stage == "deleted":
                 client.restore_experiment(experiment.experiment_id)
             return experiment.experiment_id
@@ -114,21 +121,27 @@ def _sqlite_file(uri: str) -> Path | None:
 
 
 def _with_driver(uri: str) -> str:
-    """From 2.1 on, SQLAlchemy reads a bare `postgresql://` as psycopg 3. The `postgres` extra has psycopg 2."""
+    """Make a bare `postgresql://` use psycopg 2, which the `postgres` extra installs, unless psycopg 3 is there.
+
+    From version 2.1 on, SQLAlchemy's default driver is psycopg 3.
+    """
     if uri.startswith(f"{_POSTGRESQL}://") and not find_spec("psycopg"):
         return uri.replace(_POSTGRESQL, f"{_POSTGRESQL}+psycopg2", 1)
     return uri
 
 
 def _try_postgresql(uri: str) -> None:
-    """MLflow would try for a hundred seconds, which a stage waits out, and then end in a traceback."""
+    """Connect once, and raise a clear error if that fails.
+
+    MLflow would retry for 100 seconds while a job waits, and then end in a traceback.
+    """
     from sqlalchemy import NullPool, create_engine, make_url
     from sqlalchemy.exc import ArgumentError, DBAPIError
 
     os.environ.setdefault("PGCONNECT_TIMEOUT", _CONNECT_SECONDS)
     try:
         url = make_url(uri)
-        # The rest of the password would be looked up as a host, and quoted in the driver's error.
+        # After a bare @ in a password, the rest of it would be looked up as a host, and shown in the driver's error.
         if "@" in f"{url.host}{url.database}":
             raise ValueError
         engine = create_engine(url, poolclass=NullPool)
@@ -147,7 +160,10 @@ def _try_postgresql(uri: str) -> None:
 
 
 def _create_database(file: Path, stores: Path) -> None:
-    """Two processes that create it at once crash, and one that is killed leaves it half made."""
+    """Create MLflow's SQLite database, under a lock and under a temporary name.
+
+    Two processes that create it at the same time crash, and one that is killed would leave it half made.
+    """
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     file.parent.mkdir(parents=True, exist_ok=True)

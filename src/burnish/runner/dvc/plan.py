@@ -1,8 +1,13 @@
-"""From a recipe's file to a checked graph, and from that to the files that DVC runs."""
+"""Plan a run: turn a recipe into a checked graph of jobs, and write the files that DVC runs.
+
+Those files are dvc.yaml and one spec for each job. A spec is a dependency of its job, so a change to it makes the job
+stale. What must not make a job stale, such as its resources, goes into a separate "circumstances" file.
+"""
 
 import shlex
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from burnish.core.settings import Resources
 from burnish.errors import BurnishError, SettingError, UserError
@@ -20,12 +25,12 @@ from burnish.runner.dvc.verify import verify_stages
 from burnish.runner.job_files import remove
 from burnish.system.storage import read_json, write_json, write_text
 
-# What a stage needs to know that is no part of its identity. No step can have this name.
+# It lies beside the specs. No job's name starts with a dot, so no spec can have this name.
 _CIRCUMSTANCES = ".circumstances.json"
 
 
 def read_graph(workspace: Workspace, file: Path) -> Graph:
-    """Quick, offline and without writing."""
+    """Return a recipe's graph with the pins that it has now. This is quick, works offline and writes nothing."""
     recipe = load_recipe(workspace, file)
     return build_graph(recipe, read_pins(recipe))
 
@@ -37,6 +42,7 @@ def checked_graph(
     refresh: Collection[str] = (),
     remote: Remote | None = None,
 ) -> Graph:
+    """Return a recipe's graph, ready to run: pinned, verified, and with the outputs of each `STAGE@RUN` fetched."""
     graph, _ = pinned_graph(load_recipe(workspace, file), note, refresh)
     verify_stages(graph, note)
     fetch_past_runs(graph, remote or Remote(workspace, note))
@@ -44,30 +50,41 @@ def checked_graph(
 
 
 def pinned_graph(recipe: Recipe, note: Callable[[str], None], refresh: Collection[str] = ()) -> tuple[Graph, Pins]:
+    """Pin the recipe's references that are new or named in `refresh`, and return its graph and its pins."""
     pins = pin(recipe, build_graph(recipe, read_pins(recipe)).hub_references, refresh, note)
-    check_frozen_formats(graph := build_graph(recipe, pins))
+    graph = build_graph(recipe, pins)
+    check_frozen_formats(graph)
     return graph, pins
 
 
 def write_dvc_file(graph: Graph) -> None:
-    workspace, target = graph.recipe.workspace, dvc_path(graph)
-    other = workspace.recipe_behind(target)
-    if target.exists() and other is None:
+    """Write the recipe's dvc.yaml. Refuse if the file is the user's, or if another recipe has the same name."""
+    workspace = graph.recipe.workspace
+    target = dvc_path(graph)
+    owner = workspace.recipe_behind(target)
+    if target.exists() and owner is None:
         raise UserError(f"{workspace.relative(target)} was not written by burnish. Move it, or rename the recipe.")
-    for namesake in (other, workspace.default_recipe()):
-        if namesake and namesake != graph.recipe.file and namesake.stem == graph.recipe.name and namesake.exists():
+    for other_recipe in (owner, workspace.default_recipe()):
+        if other_recipe is None or other_recipe == graph.recipe.file:
+            continue
+        if other_recipe.stem == graph.recipe.name and other_recipe.exists():
             raise UserError(
-                f"{graph.recipe.document.name} has the same name as {workspace.relative(namesake)}, "
+                f"{graph.recipe.document.name} has the same name as {workspace.relative(other_recipe)}, "
                 "so they would overwrite each other's outputs. Rename one."
             )
     write_text(target, dvc_text(graph))
 
 
 def check_frozen_formats(graph: Graph) -> None:
-    """Refuse a new chat format while a model is frozen. It would be measured in one and released with the other."""
-    root, templates = graph.recipe.workspace.root, template_deps(graph.recipe)
+    """Raise if the chat format has changed since a frozen model was trained.
+
+    The model would be evaluated in one format and released with the other.
+    """
+    root = graph.recipe.workspace.root
+    templates = template_deps(graph.recipe)
     for job in graph.frozen_models():
-        if not (file := root / job.spec.folder / "manifest.json").exists():
+        file = root / job.spec.folder / "manifest.json"
+        if not file.exists():
             continue
         manifest = read_json(file)
         is_edited = any(manifest["inputs"].get(path) != Hasher(root)(path) for path in templates)
@@ -81,6 +98,7 @@ def check_frozen_formats(graph: Graph) -> None:
 
 
 def write_specs(graph: Graph) -> None:
+    """Write each job's spec and the circumstances file, and delete the specs of jobs that are gone."""
     root = graph.recipe.workspace.root
     folder = root / "out" / graph.recipe.name / PLAN
     for job in graph.jobs.values():
@@ -90,27 +108,32 @@ def write_specs(graph: Graph) -> None:
     if side_effects := graph.side_effect_jobs():
         circumstances["side_effects"] = side_effects
     write_json(folder / _CIRCUMSTANCES, circumstances)
-    for file in set(folder.iterdir()) - {
-        folder / _CIRCUMSTANCES,
-        *(root / job.spec_file for job in graph.jobs.values()),
-    }:
+    written = {folder / _CIRCUMSTANCES, *(root / job.spec_file for job in graph.jobs.values())}
+    for file in set(folder.iterdir()) - written:
         file.unlink()
 
 
 def write_variant_spec(graph: Graph, job: Job, command: str) -> None:
-    root, resources = graph.recipe.workspace.root, {job.spec.stage: job.resources.model_dump(exclude_unset=True)}
+    """Write the spec and the circumstances of one job of a variant, such as `burnish try` runs.
+
+    `command` is the command line that runs the variant again.
+    """
+    root = graph.recipe.workspace.root
     write_text(root / job.spec_file, job.spec.text())
-    circumstances: dict[str, object] = {
+    circumstances = {
         "recipe": graph.recipe.document.name,
-        "resources": resources,
+        "resources": {job.spec.stage: job.resources.model_dump(exclude_unset=True)},
         "command": command,
+        "named_by": job.named_by,
     }
-    circumstances["named_by"] = job.named_by
     write_json(root / job.spec.plan_folder / _CIRCUMSTANCES, circumstances)
 
 
 def drop_undeclared_outputs(graph: Graph) -> None:
-    """Such as the adapter of a stage that no longer uses LoRA. DVC would leave it beside the new model."""
+    """Delete the outputs in dvc.lock that their jobs no longer declare.
+
+    An example is the adapter of a stage that no longer uses LoRA. DVC would leave it beside the new model.
+    """
     root = graph.recipe.workspace.root
     declared = {path for job in graph.jobs.values() for path in job.outs}
     folders = tuple(f"{job.spec.folder}/" for job in graph.jobs.values() if not job.is_frozen)
@@ -120,32 +143,44 @@ def drop_undeclared_outputs(graph: Graph) -> None:
                 remove(root / path)
 
 
+def _read_circumstances(workspace: Workspace, spec: Spec) -> dict[str, Any]:
+    return read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES)
+
+
 def read_job_resources(workspace: Workspace, spec: Spec) -> tuple[str, Resources]:
-    """The recipe's file and the stage's resources."""
-    written = read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES)
-    return written["recipe"], Resources.model_validate(written["resources"][spec.stage])
+    """Return the path of the job's recipe, and the job's resources."""
+    circumstances = _read_circumstances(workspace, spec)
+    return circumstances["recipe"], Resources.model_validate(circumstances["resources"][spec.stage])
 
 
 def has_side_effects(workspace: Workspace, spec: Spec) -> bool:
-    return spec.job in read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES).get("side_effects", ())
+    """Return whether the job releases a model or acts on a release, so that no cached result may replace it."""
+    return spec.job in _read_circumstances(workspace, spec).get("side_effects", ())
 
 
 def require_as_planned(workspace: Workspace, spec: Spec, hashes: Mapping[Path, str | None]) -> None:
-    """A try's result is kept under the hashes that its inputs had when it was planned."""
-    for path, planned in read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES).get("named_by", {}).items():
+    """Raise if an input of a variant's job has changed since the job was planned.
+
+    Such a job is named after the hashes that its inputs had then, so its result would be kept under the wrong name.
+    """
+    for path, planned in _read_circumstances(workspace, spec).get("named_by", {}).items():
         if hashes[workspace.root / path] != planned:
             raise BurnishError(f"{path} has changed since this try began. Run it again.")
 
 
 def command_behind(workspace: Workspace, spec: Spec) -> str:
-    """The one that runs this step again."""
-    written = read_json(workspace.root / spec.plan_folder / _CIRCUMSTANCES)
-    command = written.get("command") or shlex.join(["burnish", "run", written["recipe"]])
+    """Return the command line that runs this job again."""
+    circumstances = _read_circumstances(workspace, spec)
+    command = circumstances.get("command") or shlex.join(["burnish", "run", circumstances["recipe"]])
     return f"{command} --stage {shlex.quote(spec.stage)}"
 
 
 def plan_for_dvc(workspace: Workspace, file: Path, expected_wiring: str, note: Callable[[str], None]) -> None:
-    """DVC's first stage. DVC has read its graph already, so a new one is of no use to this run."""
+    """Check the recipe and write its specs, as the first stage of a plain `dvc repro`.
+
+    DVC has already read dvc.yaml by now. If the recipe's wiring has changed, it is too late to write a new one for
+    this run, so that is an error.
+    """
     graph = checked_graph(workspace, file, note)
     if wiring_digest(graph) != expected_wiring:
         name = graph.recipe.document.name

@@ -1,4 +1,11 @@
-"""Put a workspace right after a failure or a kill."""
+"""Repair a workspace after a failure or a kill, and keep two commands from changing it at once.
+
+A kill can leave three kinds of damage, which the next command repairs:
+
+- outputs that DVC deleted before it ran a job (`restore_outputs`);
+- a half-written dvc.lock (`set_aside_damaged_lock`);
+- half-written or outdated files in DVC's own bookkeeping (`drop_torn_files`).
+"""
 
 import math
 import time
@@ -26,14 +33,19 @@ from burnish.tracking.shipping import ship_leftovers
 
 
 def is_busy(workspace: Workspace) -> bool:
-    """Whether a stage is running, under whichever command."""
+    """Return whether a job or a DVC command is running in the workspace, whoever started it."""
     return is_dvc_at_work(workspace.root) or any(map(is_locked, workspace.state.glob("locks/*/*.lock")))
 
 
 @contextmanager
 def exclusive_workspace(workspace: Workspace, note: Callable[[str], None], waits: bool = False) -> Iterator[None]:
-    """Hold the workspace for one command. It finds DVC's cache intact, and leaves each set of weights stored once."""
-    if is_locked(lock := workspace.state / "locks" / "run.lock") and waits:
+    """Hold the workspace for one command. If another burnish command has it, raise, or wait if `waits` is set.
+
+    Before the block, damaged weights are moved out of DVC's cache. After it, work that DVC has recorded is deleted,
+    and weights are linked to the cache so that they are stored once.
+    """
+    lock = workspace.state / "locks" / "run.lock"
+    if is_locked(lock) and waits:
         note("Waiting for another burnish command in this workspace.")
     with try_lock(lock, patience=math.inf if waits else 2) as is_ours:
         if not is_ours:
@@ -42,26 +54,30 @@ def exclusive_workspace(workspace: Workspace, note: Callable[[str], None], waits
             )
         if is_busy(workspace):
             note("Waiting for a stage that is running under `dvc repro`, or saving its work after a kill.")
-            # Twice in a row, since `dvc repro` lets go for a moment between two stages.
-            idle = 0
-            while idle < 2:
-                idle = 0 if is_busy(workspace) else idle + 1
-                time.sleep(0.5)
+            _wait_until_idle(workspace)
         set_aside_damaged_weights(workspace, note)
         yield
         drop_recorded_work(workspace)
         share_weights(workspace, note)
 
 
+def _wait_until_idle(workspace: Workspace) -> None:
+    """Wait until two checks in a row find nothing running. `dvc repro` looks idle for a moment between two jobs."""
+    idle_checks = 0
+    while idle_checks < 2:
+        idle_checks = 0 if is_busy(workspace) else idle_checks + 1
+        time.sleep(0.5)
+
+
 @contextmanager
 def unless_busy(workspace: Workspace) -> Iterator[bool]:
-    """Whether we have the workspace to ourselves, without waiting for it."""
+    """Try to hold the workspace without waiting, and yield whether we have it to ourselves."""
     with try_lock(workspace.state / "locks" / "run.lock", patience=0) as is_ours:
         yield is_ours and not is_busy(workspace)
 
 
 def set_aside_damaged_lock(graph: Graph, note: Callable[[str], None]) -> None:
-    """A kill can cut dvc.lock short. The run cache holds the same facts, and DVC writes them back."""
+    """Move dvc.lock away if a kill has cut it short. DVC writes it again from its run cache."""
     workspace = graph.recipe.workspace
     try:
         read_lock(dvc_path(graph))
@@ -71,16 +87,20 @@ def set_aside_damaged_lock(graph: Graph, note: Callable[[str], None]) -> None:
 
 
 def restore_outputs(graph: Graph, jobs: Iterable[Job], note: Callable[[str], None]) -> None:
-    """DVC deletes a stage's outputs before it runs the stage. Bring back those of the last good run."""
-    freshness, workspace = Freshness(graph), graph.recipe.workspace
+    """Bring back the outputs of the last good run, for each of `jobs` that was interrupted or lacks an output.
+
+    DVC deletes a job's outputs before it runs the job, so a failure or a kill leaves the job without any.
+    """
+    workspace = graph.recipe.workspace
+    freshness = Freshness(graph)
     drop_torn_files(workspace.root)
     if _reports_damage(workspace, note):
         return
-    marks = {job.name: JobFiles(workspace, graph.recipe.name, job.name).unfinished for job in jobs}
+    markers = {job.name: JobFiles(workspace, graph.recipe.name, job.name).unfinished for job in jobs}
     lost = [
         name
-        for name, mark in marks.items()
-        if name in freshness.lock and (mark.exists() or freshness.missing_outputs(graph.jobs[name]))
+        for name, marker in markers.items()
+        if name in freshness.lock and (marker.exists() or freshness.missing_outputs(graph.jobs[name]))
     ]
 
     def check_out(*names: str) -> bool:
@@ -90,15 +110,16 @@ def restore_outputs(graph: Graph, jobs: Iterable[Job], note: Callable[[str], Non
             return False
         return True
 
+    # One call for all is quicker. If it fails, a call for each job shows which ones the cache lacks.
     are_all_back = len(lost) > 1 and check_out(*lost)
     for name in lost:
         if are_all_back or check_out(name):
             note(f"{name}: the outputs of its last good run are back.")
         else:
             note(f"{name}: DVC's cache does not have the outputs of its last run.")
-    for mark in marks.values():
-        mark.unlink(missing_ok=True)
-    # The champion may have changed since a receipt's last good run.
+    for marker in markers.values():
+        marker.unlink(missing_ok=True)
+    # A restored receipt may name an earlier champion.
     point_receipts(workspace.root)
 
 
@@ -113,7 +134,7 @@ def _reports_damage(workspace: Workspace, note: Callable[[str], None]) -> bool:
 
 
 def recover_if_idle(graph: Graph, note: Callable[[str], None]) -> None:
-    """For commands that run nothing: clear up after a run that died, and leave a live one alone."""
+    """Clean up after a run that died, and leave a live run alone. Commands that run no jobs call this first."""
     workspace = graph.recipe.workspace
     if not (has_dvc(workspace.root) and workspace.state.exists()) or workspace.is_read_only():
         return
@@ -122,20 +143,26 @@ def recover_if_idle(graph: Graph, note: Callable[[str], None]) -> None:
         drop_torn_files(workspace.root)
     if _reports_damage(workspace, note):
         return
-    hit = [job for job in graph.jobs.values() if JobFiles(workspace, graph.recipe.name, job.name).unfinished.exists()]
-    if hit and dvc_path(graph).exists():
+    interrupted = [
+        job for job in graph.jobs.values() if JobFiles(workspace, graph.recipe.name, job.name).unfinished.exists()
+    ]
+    if interrupted and dvc_path(graph).exists():
         with unless_busy(workspace) as is_idle:
             if is_idle:
                 set_aside_damaged_lock(graph, note)
-                restore_outputs(graph, hit, note)
+                restore_outputs(graph, interrupted, note)
                 drop_recorded_work(workspace)
 
 
 def drop_torn_files(root: Path) -> None:
-    """Each under DVC's own lock on it, so that a write in progress is not taken for a torn one."""
+    """Repair what a killed DVC process left in DVC's own bookkeeping.
+
+    Each repair holds the lock that DVC takes for the same files, so that a write in progress is not mistaken for a
+    half-written ("torn") file. If DVC has the lock, that repair is skipped.
+    """
     folder = root / ".dvc" / "tmp"
     for name, drop in (("rwlock.lock", _drop_torn_claims), ("lock", _drop_torn_runs)):
-        # With `core.hardlink_lock`, making the file would lock DVC out.
+        # Never create the file: with `core.hardlink_lock`, DVC takes its mere existence for a held lock.
         if (folder / name).exists():
             with try_lock(folder / name, patience=1) as is_ours:
                 if is_ours:
@@ -143,20 +170,29 @@ def drop_torn_files(root: Path) -> None:
 
 
 def _drop_torn_claims(root: Path) -> None:
-    """DVC rewrites its list of who holds which files in place, and leaves a stopped stage's claims there."""
-    claims = root / ".dvc" / "tmp" / "rwlock"
+    """Repair .dvc/tmp/rwlock, DVC's list of the paths that each process is reading or writing.
+
+    DVC rewrites the file in place, so a kill can leave it unreadable. A killed process's claims also stay in it.
+    """
+    file = root / ".dvc" / "tmp" / "rwlock"
     try:
-        held = read_json(claims)
+        claims = read_json(file)
     except (ValueError, FileNotFoundError):
-        claims.unlink(missing_ok=True)
+        file.unlink(missing_ok=True)
         return
-    written = {path: holder for path, holder in held.get("write", {}).items() if still_claims(holder)}
-    read = {path: list(filter(still_claims, holders)) for path, holders in held.get("read", {}).items()}
-    write_json(claims, {"write": written, "read": {path: holders for path, holders in read.items() if holders}})
+    writers = {path: holder for path, holder in claims.get("write", {}).items() if still_claims(holder)}
+    readers = {}
+    for path, holders in claims.get("read", {}).items():
+        if alive := [holder for holder in holders if still_claims(holder)]:
+            readers[path] = alive
+    write_json(file, {"write": writers, "read": readers})
 
 
 def _drop_torn_runs(root: Path) -> None:
-    """In the run cache DVC makes a folder, writes a draft into it, and renames the draft."""
+    """Delete the temporary files and empty folders that a kill has left in DVC's run cache.
+
+    To add an entry, DVC makes a folder, writes a temporary file into it, and renames that file.
+    """
     from dvc.config import Config
 
     cache = Config(str(root / ".dvc"))["cache"].get("dir") or root / ".dvc" / "cache"

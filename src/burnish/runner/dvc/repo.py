@@ -1,19 +1,20 @@
-"""git and DVC, as a workspace needs them."""
+"""Run git and DVC in a workspace, read and write dvc.lock, and hash paths as DVC does."""
 
 import os
 import sqlite3
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import psutil
-from ruamel.yaml import YAMLError
+from ruamel.yaml import YAML, YAMLError
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_fixed
 
 from burnish.errors import BurnishError, UserError
 from burnish.recipe.document import parse_yaml
@@ -24,21 +25,23 @@ _IGNORED = ("/out/", "/.burnish/", "__pycache__/")
 
 
 def dvc_command(*arguments: str) -> list[str]:
+    """Return the command line for DVC. It waits for DVC's lock instead of failing, so that jobs can run in parallel."""
     return [sys.executable, "-P", "-m", "dvc", "--wait-for-lock", *arguments]
 
 
 def dvc_environment(**extra: str) -> dict[str, str]:
-    """DVC must find this `burnish`, and run it with a shell whose quoting we know."""
+    """Return an environment in which DVC finds this `burnish`, and runs it in a shell whose quoting we know."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     return {**os.environ, "PATH": path, "SHELL": "/bin/sh", **extra}
 
 
 def run_dvc(folder: Path, *arguments: str) -> None:
+    """Run a DVC command in `folder`. If it fails, raise a `BurnishError` with its output."""
     _run(dvc_command(*arguments), folder, f"dvc {arguments[0]}")
 
 
 def git(root: Path, *arguments: str) -> str | None:
-    """What git prints, or None if it says no."""
+    """Run a git command in `root`, and return its output, or None if it fails."""
     try:
         done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True, check=False)
     except FileNotFoundError as error:
@@ -47,6 +50,10 @@ def git(root: Path, *arguments: str) -> str | None:
 
 
 def git_state(root: Path) -> dict[str, Any] | None:
+    """Return the current commit and whether tracked files differ from it, or None before the first commit.
+
+    Changes to dvc.lock and champions/ do not count, since runs make them.
+    """
     if (commit := git(root, "rev-parse", "--verify", "HEAD")) is None:
         return None
     is_dirty = bool(git(root, "status", "--porcelain", "--untracked-files=no", "--", ".", ":!*dvc.lock", ":!champions"))
@@ -54,17 +61,20 @@ def git_state(root: Path) -> dict[str, Any] | None:
 
 
 def git_tags(root: Path) -> dict[str, str]:
+    """Return `git_state` as tags for an MLflow run."""
     if (state := git_state(root)) is None:
         return {}
     return {"mlflow.source.git.commit": state["commit"], "burnish.git.dirty": str(state["is_dirty"]).lower()}
 
 
 def has_dvc(root: Path) -> bool:
+    """Return whether `dvc init` has been run in the workspace."""
     return (root / ".dvc").is_dir()
 
 
 def set_up(root: Path) -> None:
-    """Give a workspace git and DVC, unless it has them."""
+    """Initialise git and DVC in the workspace, and add burnish's ignore patterns. What is already there is kept."""
+    # A workspace that the repository around it ignores needs a repository of its own.
     is_ignored = not has_dvc(root) and git(root, "check-ignore", "params") is not None
     if is_ignored or git(root, "rev-parse", "--show-toplevel") is None:
         _run(["git", "init", "--quiet"], root, "git init")
@@ -76,11 +86,12 @@ def set_up(root: Path) -> None:
         if missing := [pattern for pattern in patterns if pattern not in lines]:
             write_text(root / name, "\n".join([*lines, *missing]) + "\n")
     if not has_dvc(root):
-        run_dvc(root, "init", "--quiet", *([] if (root / ".git").exists() else ["--subdir"]))
+        options = [] if (root / ".git").exists() else ["--subdir"]
+        run_dvc(root, "init", "--quiet", *options)
 
 
 class DamagedLock(UserError):
-    """dvc.lock cannot be read."""
+    """The error for a dvc.lock that cannot be read."""
 
 
 def lock_files(root: Path) -> list[Path]:
@@ -89,70 +100,94 @@ def lock_files(root: Path) -> list[Path]:
 
 
 def read_lock(dvc_file: Path) -> dict[str, Any]:
-    """dvc.lock's entry for each stage. DVC writes the file in place, so a reader may have to look again."""
-    lock = dvc_file.with_suffix(".lock")
-    for _ in range(20):
-        if not lock.exists():
-            return {}
-        with suppress(YAMLError, ValueError, LookupError, TypeError, AttributeError):
-            stages = parse_yaml(text := lock.read_text(encoding="utf-8"))["stages"]
-            if text.endswith("\n") and all(out["path"] for entry in stages.values() for out in entry.get("outs", ())):
-                return {name: {"outs": [], **entry} for name, entry in stages.items()}
-        time.sleep(0.1)
+    """Return each job's entry in the dvc.lock beside `dvc_file`, or nothing if there is no dvc.lock.
+
+    DVC rewrites the file in place, so it may be half written. `DamagedLock` is raised if it still is after 2 seconds.
+    """
+    return _read_whole_lock(dvc_file.with_suffix(".lock"))
+
+
+@retry(retry=retry_if_exception_type(DamagedLock), stop=stop_after_attempt(20), wait=wait_fixed(0.1), reraise=True)
+def _read_whole_lock(lock: Path) -> dict[str, Any]:
+    if not lock.exists():
+        return {}
+    # A file that is cut short may fail to parse, or parse to anything.
+    with suppress(YAMLError, ValueError, LookupError, TypeError, AttributeError):
+        text = lock.read_text(encoding="utf-8")
+        entries = parse_yaml(text)["stages"]
+        if text.endswith("\n") and all(out["path"] for entry in entries.values() for out in entry.get("outs", ())):
+            return {name: {"outs": [], **entry} for name, entry in entries.items()}
     raise DamagedLock(f"{lock} is damaged. `burnish run` makes it again from DVC's run cache.")
 
 
+def write_lock(dvc_file: Path, entries: dict[str, Any]) -> None:
+    """Replace the dvc.lock beside `dvc_file` with `entries`, which have the form that `read_lock` returns."""
+    text = StringIO()
+    YAML().dump({"schema": "2.0", "stages": entries}, text)
+    write_text(dvc_file.with_suffix(".lock"), text.getvalue())
+
+
 def is_dvc_at_work(root: Path) -> bool:
-    """Whether a DVC command holds some of the workspace's files."""
+    """Return whether a running DVC command has claimed some of the workspace's files, in .dvc/tmp/rwlock."""
     try:
-        held = read_json(root / ".dvc" / "tmp" / "rwlock")
+        claims = read_json(root / ".dvc" / "tmp" / "rwlock")
     except (FileNotFoundError, ValueError):
         return False
-    holders = [
-        *held.get("write", {}).values(),
-        *(one for many in held.get("read", {}).values() for one in many),
-    ]
-    return any(map(still_claims, holders))
+    writers = list(claims.get("write", {}).values())
+    readers = [holder for holders in claims.get("read", {}).values() for holder in holders]
+    return any(map(still_claims, writers + readers))
 
 
 def still_claims(holder: dict[str, Any]) -> bool:
-    """DVC goes by the process id alone, which in a new container or on another node is some other program's."""
+    """Return whether the process behind an entry of .dvc/tmp/rwlock is still running.
+
+    DVC checks only the process id. In a new container or on another node, that id may belong to some other program,
+    so this compares the command line too.
+    """
     try:
         arguments = " ".join(psutil.Process(holder["pid"]).cmdline())
     except psutil.AccessDenied:
         return True
     except psutil.NoSuchProcess:
         return False
-    return bool(arguments) and arguments.endswith(holder["cmd"].partition(" ")[2].rpartition("/")[2])
+    # DVC spells the program differently from the system, so compare only the arguments after the last slash.
+    claimed_arguments = holder["cmd"].partition(" ")[2].rpartition("/")[2]
+    return bool(arguments) and arguments.endswith(claimed_arguments)
 
 
 class Hasher:
-    """DVC's own hash of a path, through its memory of files that have not changed, and without its locks."""
+    """A function that returns DVC's hash of a file or folder.
 
-    # DVC's objects are not made for threads.
+    It uses DVC's database of known hashes, so a file that has not changed is not read again. It takes none of DVC's
+    locks, so it works while a job is running.
+    """
+
+    # DVC's objects are not thread-safe.
     _lock = threading.Lock()
 
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
+        # DVC's `Repo` is left out of a pickle. The other process opens its own.
         return Hasher, (self.root,)
 
     def __call__(self, path: Path | str) -> str | None:
+        """Return the hash of `path`, which may be relative to the workspace, or None if it does not exist."""
         from dvc_data.hashfile.build import build
 
-        whole = os.path.normpath(self.root / path)
-        if not Path(whole).exists():
+        absolute = os.path.normpath(self.root / path)
+        if not Path(absolute).exists():
             return None
-        if self._is_locked_out:
-            return self._hash_afresh(whole)
+        if self._cannot_open_repo:
+            return self._hash_without_repo(absolute)
         with self.repo() as repo:
-            *_, found = build(repo.cache.local, whole, repo.fs, "md5", ignore=repo.dvcignore, dry_run=True)
-            return found.hash_info.value
+            *_, built = build(repo.cache.local, absolute, repo.fs, "md5", ignore=repo.dvcignore, dry_run=True)
+            return built.hash_info.value
 
     def object_path(self, md5: str) -> Path:
         """Return where DVC's cache has, or would have, an object."""
-        if self._is_locked_out:
+        if self._cannot_open_repo:
             from dvc.config import Config
 
             cache = Config(str(self.root / ".dvc"))["cache"].get("dir") or self.root / ".dvc" / "cache"
@@ -162,6 +197,7 @@ class Hasher:
 
     @contextmanager
     def repo(self) -> Iterator[Any]:
+        """Yield DVC's `Repo` for the workspace, to one thread at a time. Do not nest calls."""
         with self._lock:
             yield self._repo
 
@@ -172,8 +208,8 @@ class Hasher:
         return Repo(str(self.root))
 
     @cached_property
-    def _is_locked_out(self) -> bool:
-        """Whether the workspace is read-only and DVC cannot open it, for want of folders that it would make."""
+    def _cannot_open_repo(self) -> bool:
+        """Whether DVC cannot open the workspace, because it is read-only and lacks folders that DVC would create."""
         if not Workspace(self.root).is_read_only():
             return False
         try:
@@ -182,13 +218,15 @@ class Hasher:
         except (OSError, sqlite3.OperationalError):
             return True
 
-    def _hash_afresh(self, path: str) -> str:
+    def _hash_without_repo(self, path: str) -> str:
+        """Hash `path` without a `Repo`, by reading all of its files."""
         from dvc.fs import localfs
         from dvc.ignore import DvcIgnoreFilter
         from dvc_data.hashfile.build import build
         from dvc_data.hashfile.db import HashFileDB
 
-        store, ignore = HashFileDB(localfs, str(self.root / ".dvc" / "cache")), DvcIgnoreFilter(localfs, str(self.root))
+        store = HashFileDB(localfs, str(self.root / ".dvc" / "cache"))
+        ignore = DvcIgnoreFilter(localfs, str(self.root))
         with self._lock:
             return build(store, path, localfs, "md5", ignore=ignore, dry_run=True)[-1].hash_info.value
 

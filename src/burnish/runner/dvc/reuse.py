@@ -1,7 +1,8 @@
-"""Results by what decides them, wherever they were made.
+"""Reuse a result that another job made from the same settings and inputs.
 
-DVC's run cache knows a result only under its own command and paths. This lets a recipe take over the result of a
-try, of a recipe that it extends, or of its own from before a stage was renamed.
+DVC's run cache finds a result only under the same command and paths. The index in .burnish/results/ ignores both. So
+a recipe can take over the result of `burnish try`, of a recipe that it extends, or of its own stage from before a
+rename.
 """
 
 import hashlib
@@ -22,11 +23,18 @@ from burnish.runner.dvc.repo import read_lock
 from burnish.runner.job_files import remove
 from burnish.system.storage import digest, read_json, write_json
 
-# The fields of a spec that say where things are, and not what they are.
+# The fields of a spec that hold names and paths. They do not affect the result, so its key leaves them out.
 _PLACE = ("recipe", "stage", "step", "folder", "variant", "inputs", "training_data", "deps")
 
 
 class SharedResult:
+    """One job's entry in the index of results.
+
+    The entry is a JSON file, named after the job's settings and the `hashes` of its dependencies. It lists the hashes
+    of the outputs (`outs`), the folders that have held them (`folders`), and the digests of the specs that have had
+    them (`specs`).
+    """
+
     def __init__(
         self,
         workspace: Workspace,
@@ -35,54 +43,71 @@ class SharedResult:
         hashes: Mapping[str, str | None],
         has_side_effects: bool = False,
     ) -> None:
-        self.spec, self.stage, self.objects = spec, stage, DvcCache(workspace.root)
+        self.spec = spec
+        self.stage = stage
+        self.objects = DvcCache(workspace.root)
         self.is_shareable = not (stage.always_runs() or has_side_effects or spec.is_smoke)
-        placeless = {name: value for name, value in spec.data().items() if name not in _PLACE}
-        inputs = {name: [one.commit, one.is_foreign, one.has_own_format] for name, one in spec.inputs.items()}
-        keys = [(placeless, inputs)]
+        fields = {name: value for name, value in spec.data().items() if name not in _PLACE}
+        inputs = {
+            name: [location.commit, location.is_foreign, location.has_own_format]
+            for name, location in spec.inputs.items()
+        }
+        keys = [(fields, inputs)]
         if not stage.uses_input_names():
-            # Earlier releases offered every result under the key with names.
-            keys.insert(0, _without_input_names(placeless, inputs, spec, stage))
+            # New entries go under the first key. The key with names is still read, since earlier releases wrote it.
+            keys.insert(0, _without_input_names(fields, inputs, spec, stage))
         self.files = [workspace.stores / "results" / f"{digest(*key, list(hashes.values()))[:32]}.json" for key in keys]
 
     def take(self, draft: Path) -> tuple[Result, dict[str, Any]] | None:
-        """Put its outputs into `draft`, and give it with its manifest.
+        """Put the indexed outputs into `draft`, and return their result and manifest. Return None if there are none.
 
-        Not if this step has had it before: DVC would have restored it then, unless it was told to run again.
+        A job does not take a result that it has had before. DVC would have restored that from its run cache, so if the
+        job is running anyway, it was told to run again.
         """
-        known = next((read_json(file) for file in self.files if self.is_shareable and file.exists()), None)
-        if known is None:
+        if not self.is_shareable:
             return None
-        if digest(self.spec.data()) in known["specs"] if "specs" in known else self.spec.folder in known["folders"]:
+        entry = next((read_json(file) for file in self.files if file.exists()), None)
+        if entry is None or self._has_had(entry):
             return None
-        sources = {name: (md5, f"{known['folders'][-1]}/{name}") for name, md5 in known["outs"].items()}
+        sources = {name: (md5, f"{entry['folders'][-1]}/{name}") for name, md5 in entry["outs"].items()}
         if not all(self.objects.has(*source) for source in sources.values()):
             return None
         remove(draft)
-        # Under its own name, the manifest would make another step delete this draft as work that DVC has recorded.
-        self.objects.fetch(*sources.pop("manifest.json"), taken := draft.with_name("taken-manifest.json"))
+        # The manifest stays outside the draft. Its hash may be in a dvc.lock, so that another job's
+        # `drop_recorded_work` would take the draft for recorded work and delete it.
+        manifest_file = draft.with_name("taken-manifest.json")
+        self.objects.fetch(*sources.pop("manifest.json"), manifest_file)
         for name, source in sources.items():
             self.objects.fetch(*source, draft / name)
         self.stage.moved(draft, self.spec.inputs)
-        manifest = read_json(taken)
+        manifest = read_json(manifest_file)
         return Result(read_json(draft / "metrics.json"), manifest["card"], manifest["summary"]), manifest
 
+    def _has_had(self, entry: dict[str, Any]) -> bool:
+        if "specs" in entry:
+            return digest(self.spec.data()) in entry["specs"]
+        return self.spec.folder in entry["folders"]  # an entry from an earlier release
+
     def offer(self) -> None:
-        """Once the outputs are in their place. DVC remembers these hashes, so it does not read the files again."""
+        """Add the job's outputs to the index. Call it after they are published.
+
+        DVC remembers the hashes that are computed here, so it does not read the files a second time.
+        """
         if self.is_shareable:
             self.record({name: self.objects.hash_of(f"{self.spec.folder}/{name}") for name in outputs_of(self.stage)})
 
     def record(self, outs: Mapping[str, str | None]) -> None:
-        """Note the hashes of the outputs under the step's key."""
-        folder, file = self.spec.folder, self.files[0]
-        known = read_json(file) if file.exists() else {"folders": []}
-        folders = [*(one for one in known["folders"] if one != folder), folder]
-        specs = sorted({*known.get("specs", ()), digest(self.spec.data())})
+        """Write the entry, with `outs` as the hash of each output."""
+        file = self.files[0]
+        entry = read_json(file) if file.exists() else {"folders": []}
+        # The newest folder goes last, where `take` looks for it.
+        folders = [folder for folder in entry["folders"] if folder != self.spec.folder] + [self.spec.folder]
+        specs = sorted({*entry.get("specs", ()), digest(self.spec.data())})
         write_json(file, {"folders": folders, "specs": specs, "outs": outs})
 
 
 def offer_locked_results(graph: Graph) -> None:
-    """Offer the results in dvc.lock that were made in another clone or by an earlier release."""
+    """Add the results in dvc.lock that the index lacks, such as those from another clone or an earlier release."""
     workspace = graph.recipe.workspace
     for entry in read_lock(dvc_path(graph)).values():
         outs = {Path(out["path"]).name: out.get("md5") for out in entry["outs"]}
@@ -94,32 +119,41 @@ def offer_locked_results(graph: Graph) -> None:
         if hashlib.md5(file.read_bytes(), usedforsecurity=False).hexdigest() != outs["manifest.json"]:
             continue
         try:
-            spec = Spec.model_validate((manifest := read_json(file))["spec"])
+            manifest = read_json(file)
+            spec = Spec.model_validate(manifest["spec"])
             shared = SharedResult(workspace, spec, spec.load_stage(), manifest["inputs"])
-        except (UserError, ValidationError):  # its kind has changed or is gone, so no step could ask for it
+        except (UserError, ValidationError):  # its kind has changed or is gone, so no job could ask for it
             continue
         if shared.is_shareable and not shared.files[0].exists():
             shared.record(outs)
 
 
 def _without_input_names(
-    placeless: dict[str, Any], inputs: dict[str, Any], spec: Spec, stage: Stage
+    fields: dict[str, Any], inputs: dict[str, Any], spec: Spec, stage: Stage
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return both parts of a key, with each input stage named by the place of its output among the deps."""
-    paths = {name: str(one.path) for name, one in spec.inputs.items() if one.stage and one.path in spec.deps}
-    places = {name: f"#{spec.deps.index(path)}" for name, path in paths.items()}
-    settings = placeless["settings"]
-    for wanted in (wanted for wanted in stage.inputs() if wanted.name in places and wanted.key):
-        settings = _replaced(settings, wanted.key, wanted.name, places[wanted.name])
-    renamed = {name if name == BASE else places.get(name, name): one for name, one in inputs.items()}
-    return placeless | {"settings": settings}, renamed
+    """Return the two parts of a key, changed so that renaming an input stage leaves them the same.
+
+    The name of each input stage becomes "#N", where N is the position of its output among the spec's `deps`.
+    """
+    positions = {
+        name: f"#{spec.deps.index(str(location.path))}"
+        for name, location in spec.inputs.items()
+        if location.stage and location.path in spec.deps
+    }
+    settings = fields["settings"]
+    for wanted in stage.inputs():
+        if wanted.name in positions and wanted.key:
+            settings = _replaced(settings, wanted.key, wanted.name, positions[wanted.name])
+    renamed = {name if name == BASE else positions.get(name, name): facts for name, facts in inputs.items()}
+    return fields | {"settings": settings}, renamed
 
 
 def _replaced(value: Any, key: Key, old: str, new: str) -> Any:
-    """Return a copy of `value` in which `old` is `new` wherever it stands at or under `key`."""
+    """Return a copy of `value` with `old` replaced by `new` at the path `key`, and everywhere below it."""
 
     def inner(part: str | int, item: Any) -> Any:
-        return _replaced(item, key[1:], old, new) if key[:1] in ((), (part,)) else item
+        is_on_path = not key or key[0] == part
+        return _replaced(item, key[1:], old, new) if is_on_path else item
 
     if isinstance(value, dict):
         return {name: inner(name, item) for name, item in value.items()}

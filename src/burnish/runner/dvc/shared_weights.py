@@ -1,8 +1,11 @@
 """Store weights once, by hard-linking the safetensors files in out/ to their objects in DVC's cache.
 
-DVC's own `cache.type` would link every file, the user's data included. A link has one danger: DVC trusts a read-only
-object without hashing it, and root can write to one. So each linked object has a stamp of its size and time, which
-is checked before anything uses the cache. The stamps hold no paths, so they survive `mv` and `cp -a`.
+DVC's own `cache.type` setting would link every file, including the user's data.
+
+A hard link has one danger: writing to the file in out/ also changes the cached object. The file is read-only, but
+root can still write to it, and DVC trusts a read-only object without hashing it. So each linked object has a stamp,
+which records its size and modification time, and the stamps are checked before anything uses the cache. They hold no
+paths, so they survive `mv` and `cp -a`.
 """
 
 import hashlib
@@ -28,14 +31,14 @@ _STAMPS = _CACHE / "shared-weights"
 
 
 class DamagedCache(BurnishError):
-    """An edit in out/ has reached DVC's cache through a link."""
+    """The error for weights in out/ that were edited in place, which changed their object in DVC's cache too."""
 
 
 def share_weights(workspace: Workspace, note: Callable[[str], None], within: Iterable[str] = ("out",)) -> None:
-    """Replace the weights under `within` by links to DVC's cache, if the cache has them.
+    """Replace the weights under the paths `within` by links to DVC's cache, if the cache has them.
 
-    A stage calls this for its inputs before it watches them. So no file is replaced while a stage reads it, which
-    the stage would take for an edit.
+    A job calls this for its inputs before it starts to watch them for edits. If a file were replaced later, the job
+    would take that for an edit.
     """
     root = workspace.root
     files = [file for path in within if Path(path).parts[:1] == ("out",) for file in _weights_in(root / path)]
@@ -43,13 +46,15 @@ def share_weights(workspace: Workspace, note: Callable[[str], None], within: Ite
         return
     with _locked(root):
         objects = [_object(root, stamp.stem) for stamp in (root / _STAMPS).glob("*.json")]
-        linked = {cached.stat().st_ino for cached in objects if cached.exists()}
-        copies = [file for file in files if file.stat().st_ino not in linked]
+        linked_inodes = {cached.stat().st_ino for cached in objects if cached.exists()}
+        copies = [file for file in files if file.stat().st_ino not in linked_inodes]
         if not copies or _can_reflink(copies[0], root):
             return
         hasher = Hasher(root)
         for output in _outputs(root):
-            for file in (file for file in copies if file.is_relative_to(output)):
+            for file in copies:
+                if not file.is_relative_to(output):
+                    continue
                 try:
                     _link(file, output, hasher)
                 except OSError as error:
@@ -70,19 +75,20 @@ def require_intact_cache(root: Path) -> None:
 
 
 def set_aside_damaged_weights(workspace: Workspace, note: Callable[[str], None]) -> None:
-    """Move each damaged object out of the cache, with the outputs that hold its bytes. No stage may be running."""
+    """Move each damaged object, and the outputs that hold its bytes, to .burnish/edited/. No job may be running."""
     root = workspace.root
     for md5 in _damaged_objects(root):
-        (folder := workspace.state / "edited").mkdir(parents=True, exist_ok=True)
-        aside, cached = Path(tempfile.mkdtemp(prefix=f"{date.today()}-", dir=folder)), _object(root, md5)
+        folder = workspace.state / "edited"
+        folder.mkdir(parents=True, exist_ok=True)
+        aside = Path(tempfile.mkdtemp(prefix=f"{date.today()}-", dir=folder))
         hasher = Hasher(root)
-        outputs = [one for one in _outputs(root) if any(_is_damaged(file, md5, hasher) for file in _weights_in(one))]
+        outputs = [path for path in _outputs(root) if any(_is_damaged(file, md5, hasher) for file in _weights_in(path))]
         for output in outputs:
             target = aside / output.relative_to(root)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(output, target)
-        # Last, so that the next command finds the damage again after a kill.
-        shutil.move(cached, aside / f"{md5}.safetensors")
+        # The object goes last, so that after a kill the next command still finds the damage.
+        shutil.move(_object(root, md5), aside / f"{md5}.safetensors")
         _stamp_file(root, md5).unlink()
         place = ", ".join(map(workspace.relative, outputs)) or "an earlier output"
         note(
@@ -92,7 +98,7 @@ def set_aside_damaged_weights(workspace: Workspace, note: Callable[[str], None])
 
 
 def _is_sharing_wanted(root: Path) -> bool:
-    """Return whether the cache is the workspace's own, and the user has left its settings to us."""
+    """Return whether DVC's cache is in its default place, and the user has not chosen how DVC links files."""
     if not has_dvc(root) or (root / _CACHE).is_symlink():
         return False
     from dvc.config import Config
@@ -106,7 +112,8 @@ def _can_reflink(file: Path, root: Path) -> bool:
     """Return whether the file system has reflinks. DVC's copies then take no space, and are safe to edit."""
     from dvc_objects.fs.system import reflink
 
-    (probe := root / _STAMPS / "draft").unlink(missing_ok=True)
+    probe = root / _STAMPS / "draft"
+    probe.unlink(missing_ok=True)
     try:
         reflink(file, probe)
     except OSError:
@@ -116,9 +123,11 @@ def _can_reflink(file: Path, root: Path) -> bool:
 
 
 def _link(file: Path, output: Path, hasher: Hasher) -> None:
+    """Replace `file`, which is part of `output`, by a hard link to its object, if the cache has that intact."""
     from dvc_data.hashfile.hash_info import HashInfo
 
-    root, md5 = hasher.root, _remembered_md5(file, hasher)
+    root = hasher.root
+    md5 = _remembered_md5(file, hasher)
     cached = _object(root, md5)
     if not cached.exists():
         return
@@ -128,7 +137,8 @@ def _link(file: Path, output: Path, hasher: Hasher) -> None:
         write_json(_stamp_file(root, md5), _stamp(cached))
     if file.samefile(cached) or not _is_intact(root, md5):
         return
-    (draft := root / _STAMPS / "draft").unlink(missing_ok=True)
+    draft = root / _STAMPS / "draft"
+    draft.unlink(missing_ok=True)
     os.link(cached, draft)
     try:
         draft.replace(file)
@@ -136,21 +146,23 @@ def _link(file: Path, output: Path, hasher: Hasher) -> None:
         draft.unlink(missing_ok=True)
     with hasher.repo() as repo:
         repo.state.save(str(file), repo.fs, HashInfo("md5", md5))  # or DVC would read the file again
-    # When a stage is gone, `dvc checkout` deletes its outputs only if their times are as DVC noted them.
+    # `dvc checkout` deletes the outputs of a removed stage only if their times are those that DVC has on record.
     if output in _recorded_outputs(root) and _object(root, str(hasher(output))).exists():
         with hasher.repo() as repo:
             repo.state.save_link(str(output), repo.fs)
 
 
 def _damaged_objects(root: Path) -> list[str]:
-    if not (root / _STAMPS).is_dir():
+    """Return the hashes of the linked objects whose content has changed."""
+    stamps = root / _STAMPS
+    if not stamps.is_dir():
         return []
-    if not os.access(root / _STAMPS, os.W_OK):
-        present = (stamp.stem for stamp in (root / _STAMPS).glob("*.json") if _object(root, stamp.stem).exists())
+    if not os.access(stamps, os.W_OK):  # a read-only workspace, where we can neither lock nor update stamps
+        present = [stamp.stem for stamp in stamps.glob("*.json") if _object(root, stamp.stem).exists()]
         return [md5 for md5 in sorted(present) if not _is_intact(root, md5, renews_stamp=False)]
     with _locked(root):
         damaged = []
-        for stamp in sorted((root / _STAMPS).glob("*.json")):
+        for stamp in sorted(stamps.glob("*.json")):
             if not _object(root, stamp.stem).exists():  # freed by `burnish clean` or `dvc gc`
                 stamp.unlink()
             elif not _is_intact(root, stamp.stem):
@@ -178,12 +190,18 @@ def _is_damaged(file: Path, md5: str, hasher: Hasher) -> bool:
 
 
 def _outputs(root: Path) -> list[Path]:
-    """Return the outputs of steps, tries, past runs and versions. Any other folder in out/ is the user's."""
-    tries, restored = root.glob(f"out/*/{variants.FOLDER}/*/*"), (root / past_runs.FOLDER).glob("*")
-    return list(dict.fromkeys([*_recorded_outputs(root), *tries, *restored, *(root / CHECKOUTS).glob("*/*")]))
+    """Return the outputs of jobs, tries, past runs and released versions. Anything else in out/ is the user's."""
+    outputs = [
+        *_recorded_outputs(root),
+        *root.glob(f"out/*/{variants.FOLDER}/*/*"),
+        *(root / past_runs.FOLDER).glob("*"),
+        *(root / CHECKOUTS).glob("*/*"),
+    ]
+    return list(dict.fromkeys(outputs))
 
 
 def _recorded_outputs(root: Path) -> Iterator[Path]:
+    """Yield the outputs of burnish's jobs in every dvc.lock."""
     for lock in lock_files(root):
         with suppress(DamagedLock):  # the recipe's next run makes it again
             jobs = [entry for entry in read_lock(lock).values() if str(entry.get("cmd")).startswith("burnish stage")]

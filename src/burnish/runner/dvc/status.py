@@ -1,4 +1,7 @@
-"""What is stale and why, from dvc.lock and hashes. `dvc status` fails during a run and sees only direct changes."""
+"""Find which jobs are stale and why, by comparing dvc.lock with the files.
+
+`dvc status` cannot do this: it fails while a job runs, and it lists only the jobs whose own inputs have changed.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -22,20 +25,24 @@ State = Literal["fresh", "stale", "running"]
 
 @dataclass(frozen=True)
 class Status:
+    """Whether a job or a stage is fresh, stale or running, with the reasons if it is stale."""
+
     state: State
     why: list[str]
 
 
 class Freshness:
-    """One look at the workspace."""
+    """The freshness of a graph's jobs. It reads dvc.lock once, so make a new one after a job has run."""
 
     def __init__(self, graph: Graph, ignores_always: bool = False) -> None:
         self.ignores_always = ignores_always  # whether a stage that always runs can count as fresh
-        self.graph, self.root = graph, graph.recipe.workspace.root
+        self.graph = graph
+        self.root = graph.recipe.workspace.root
         self.lock = read_lock(dvc_path(graph)) if has_dvc(self.root) else {}
         self.hash_of = Hasher(self.root)
 
     def by_job(self) -> dict[str, Status]:
+        """Return each job's status. A job that needs a stale or running job is stale too."""
         statuses: dict[str, Status] = {}
         for name, job in self.graph.jobs.items():
             if JobFiles(self.graph.recipe.workspace, job.spec.recipe, name).is_running():
@@ -43,53 +50,69 @@ class Freshness:
                 continue
             waiting = [need for need in job.needs if statuses[need].state != "fresh"]
             why = self.reasons(job, ignoring=waiting) + [f"it follows {need}" for need in waiting]
-            statuses[name] = Status("stale" if why else "fresh", why if name in self.lock else why[:1])
+            if name not in self.lock:
+                why = why[:1]  # "it has not run" says enough
+            statuses[name] = Status("stale" if why else "fresh", why)
         return statuses
 
     def by_stage(self) -> dict[str, Status]:
-        """By the recipe's names. A stage with parts is as its parts are."""
-        jobs, stages = self.by_job(), {}
+        """Return the status of each stage of the recipe. A stage is running or stale if one of its jobs is."""
+        jobs = self.by_job()
+        stages = {}
         for stage in self.graph.recipe.entries:
             names = self.graph.jobs_of(stage)
+            # That one of the stage's jobs follows another says nothing about the stage.
+            internal = [f"it follows {name}" for name in names]
+            reasons = [reason for name in names for reason in jobs[name].why if reason not in internal]
+            why = list(dict.fromkeys(reasons))
             states = {jobs[name].state for name in names}
-            own = [f"it follows {name}" for name in names]
-            why = dict.fromkeys(reason for name in names for reason in jobs[name].why if reason not in own)
-            state: State = "running" if "running" in states else "stale" if "stale" in states else "fresh"
-            stages[stage] = Status(state, list(why))
+            if "running" in states:
+                stages[stage] = Status("running", why)
+            else:
+                stages[stage] = Status("stale" if "stale" in states else "fresh", why)
         return stages
 
     def reasons(self, job: Job, ignoring: list[str] | None = None) -> list[str]:
-        """Why DVC would run this step now. The outputs of the steps in `ignoring` are about to change anyway."""
+        """Return why DVC would run `job` now, or nothing if it would not.
+
+        Changes to the outputs of the jobs in `ignoring` are left out, since those jobs are about to run anyway.
+        """
         if (entry := self.lock.get(job.name)) is None:
             return ["it has not run"]
         skipped = tuple(f"{self.graph.jobs[name].spec.folder}/" for name in ignoring or ())
         return list(self._reasons(job, entry, skipped))
 
     def current(self) -> list[str]:
-        """The steps whose outputs follow from today's inputs, counting those that always run."""
+        """Return the jobs whose outputs were made from the present inputs. A job that always runs can be among them."""
         changed = {name for name, job in self.graph.jobs.items() if set(self.reasons(job)) - {_ALWAYS}}
         return [name for name in self.graph.jobs if not changed.intersection(self.graph.upstream([name]))]
 
     def missing_outputs(self, job: Job) -> list[str]:
-        """Those that the last good run made, and that DVC's cache can give back."""
+        """Return the job's outputs that dvc.lock records but that are not on disk."""
         recorded = _hashes(self.lock.get(job.name, {}), "outs")
         return [path for path in job.outs if path in recorded and not (self.root / path).exists()]
 
     def missing_hashes(self, jobs: Iterable[str]) -> list[str]:
-        """Of all the outputs of those steps that lack one."""
+        """Return the hashes of all outputs of each of `jobs` that has an output missing."""
         lacking = [name for name in jobs if self.missing_outputs(self.graph.jobs[name])]
         return [out["md5"] for name in lacking for out in self.lock[name]["outs"] if "md5" in out]
 
     def is_plan_fresh(self) -> bool:
-        entry, recipe = self.lock.get(PLAN), self.graph.recipe
-        if entry is None or entry.get("cmd", "").replace(r"\${", "${") != dvc_stages(self.graph)[PLAN]["cmd"]:
+        """Return whether DVC considers the `plan` stage, which writes the specs, up to date."""
+        entry = self.lock.get(PLAN)
+        if entry is None:
+            return False
+        # dvc.lock holds the command with `${` escaped.
+        if entry.get("cmd", "").replace(r"\${", "${") != dvc_stages(self.graph)[PLAN]["cmd"]:
+            return False
+        if entry.get("params") != {document.name: document.data for document in self.graph.recipe.document.chain()}:
             return False
         hashes = _hashes(entry, "deps") | _hashes(entry, "outs")
-        is_same = entry.get("params") == {one.name: one.data for one in recipe.document.chain()}
-        return is_same and all(self.hash_of(path) == recorded for path, recorded in hashes.items())
+        return all(self.hash_of(path) == recorded for path, recorded in hashes.items())
 
     def _reasons(self, job: Job, entry: dict[str, Any], skipped: tuple[str, ...]) -> Iterator[str]:
         receipt = self.root / job.receipt
+        # `lock_receipts` removes a gate's "deps" when the champion changes without the gate running.
         if job.stage.needs_registry() and not ("deps" in entry and names_the_champion(self.root, receipt)):
             yield "the champion has changed"
             return
@@ -111,13 +134,14 @@ class Freshness:
 
     def _output_reasons(self, job: Job, outs: dict[str, str]) -> Iterator[str]:
         current = {path: self.hash_of(path) for path in job.outs if path in outs}
-        if missing := [path for path, found in current.items() if found is None]:
+        if missing := [path for path, md5 in current.items() if md5 is None]:
             yield "its outputs are missing" if len(missing) > 1 else f"{missing[0]} is missing"
-        for path, found in current.items():
-            if found not in (None, outs[path]):
+        for path, md5 in current.items():
+            if md5 not in (None, outs[path]):
                 yield f"{path} is not as DVC recorded it"
 
     def _spec_changes(self, job: Job) -> list[str]:
+        """Describe each setting that differs from the job's last run. Return nothing if its manifest cannot be read."""
         try:
             old = Spec.model_validate(read_json(self.root / job.spec.folder / "manifest.json")["spec"])
         except (OSError, ValueError, KeyError):
@@ -131,9 +155,14 @@ class Freshness:
 
 
 def _facts(spec: Spec) -> dict[str, Any]:
-    places = {f"the model {name}": found.commit or found.path for name, found in spec.inputs.items() if not found.stage}
-    pins = {f"the dataset {name}": commit for name, commit in spec.dataset_commits.items()}
-    return settings_of(spec) | places | pins | {f"burnish's {spec.kind} code": spec.revision}
+    """Return what a spec holds, under names that suit a message."""
+    models = {
+        f"the model {name}": location.commit or location.path
+        for name, location in spec.inputs.items()
+        if not location.stage
+    }
+    datasets = {f"the dataset {name}": commit for name, commit in spec.dataset_commits.items()}
+    return settings_of(spec) | models | datasets | {f"burnish's {spec.kind} code": spec.revision}
 
 
 def _shown(facts: dict[str, Any], name: str) -> str:
@@ -142,4 +171,5 @@ def _shown(facts: dict[str, Any], name: str) -> str:
 
 
 def _hashes(entry: dict[str, Any], section: str) -> dict[str, str]:
+    """Return the hash of each path in the "deps" or "outs" of an entry in dvc.lock."""
     return {item["path"]: item.get("md5") for item in entry.get(section, ())}

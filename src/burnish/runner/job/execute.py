@@ -1,4 +1,8 @@
-"""Run one step from its spec: check, compute, publish."""
+"""Run one job from its spec: get its result, write its records, and publish its outputs.
+
+The result comes from the first of these that has it: a killed run that had already finished the work, another job
+with the same settings and inputs, or the stage's own `run`.
+"""
 
 import os
 import shutil
@@ -40,24 +44,30 @@ from burnish.tracking.registry import MlflowRegistry
 
 @dataclass(frozen=True)
 class JobReporter:
+    """A job's `Reporter`. Notes and progress go to the listener, and metrics to the journal of its MLflow run."""
+
     job: str
     listener: Listener
-    journal: Journal | None = None
+    journal: Journal | None = None  # None while the job is only being checked
 
     def note(self, message: str) -> None:
+        """Show a message to the user, and write it to the job's log."""
         if self.journal:
-            print(message)  # a running stage's output is its log
+            print(message)  # standard output is the job's log
         self.listener.note(self.job, message)
 
     def progress(self, done: int, total: int, detail: str = "") -> None:
+        """Update the job's progress bar."""
         self.listener.progress(self.job, done, total, detail)
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:
+        """Log the metrics of an optimiser step to MLflow."""
         if self.journal:
             self.journal.metrics(values, step)
 
 
 def context_for(workspace: Workspace, spec: Spec, resources: Resources, **rest: Any) -> Context:
+    """Build the `Context` of a job. `rest` has its other fields, and may replace `inputs` and `training_data`."""
     return Context(
         recipe=spec.recipe,
         root=workspace.root,
@@ -76,6 +86,7 @@ def context_for(workspace: Workspace, spec: Spec, resources: Resources, **rest: 
 
 
 def check_datasets(stage: Stage, context: Context) -> None:
+    """Raise if an input dataset is not of the type that the stage needs. A stage with parts leaves that to them."""
     for wanted in stage.inputs():
         if wanted.dataset_type and wanted.name in context.inputs and not stage.parts():
             check_dataset(wanted.key, wanted.name, context.path(wanted.name), wanted.dataset_type)
@@ -83,45 +94,41 @@ def check_datasets(stage: Stage, context: Context) -> None:
 
 @dataclass(frozen=True)
 class Execution:
+    """One run of one job, in the current process."""
+
     workspace: Workspace
     spec: Spec
     resources: Resources
-    watch: Watch  # of the spec's file and its deps
+    watch: Watch  # watches the spec's file and its dependencies for edits
     listener: Listener
-    parent_run: str
-    command: str | None = None  # that reproduces it
-    is_forced: bool = False
+    parent_run: str  # the uid of the pipeline's MLflow run
+    command: str | None = None  # the command line that runs the job again
+    is_forced: bool = False  # whether to compute it even if another job's result could be reused
 
     def run(self) -> str:
-        """The line that sums the step up."""
-        root, stage = self.workspace.root, self.spec.load_stage()
+        """Run the job, and return its one-line summary."""
+        root = self.workspace.root
+        stage = self.spec.load_stage()
         hashes = {path: self.watch.hashes[root / path] for path in self.spec.deps}
         fingerprint = digest(self.spec.data(), hashes)
         drop_recorded_work(self.workspace)
         work = JobFiles(self.workspace, self.spec.recipe, self.spec.name).work(fingerprint)
         if not work.run_uid.exists():
             write_text(work.run_uid, new_uid())
-        acts = has_side_effects(self.workspace, self.spec)
-        uid, shared = work.run_uid.read_text(), SharedResult(self.workspace, self.spec, stage, hashes, acts)
+        uid = work.run_uid.read_text()
+        side_effects = has_side_effects(self.workspace, self.spec)
+        shared = SharedResult(self.workspace, self.spec, stage, hashes, side_effects)
+
         with open_job_run(self.workspace, self.spec, uid, self.parent_run, hashes) as journal:
             reporter = JobReporter(self.spec.name, self.listener, journal)
-            if work.finished.exists() and self._still_holds(stage, work, acts):
+            if work.finished.exists() and self._can_use_finished_work(stage, work, side_effects):
                 reporter.note("An earlier run had finished this work, and was stopped before DVC recorded it.")
             else:
                 work.finished.unlink(missing_ok=True)
                 facts: dict[str, Any] = {"fingerprint": fingerprint, "command": self.command, "git": git_state(root)}
-                if taken := not self.is_forced and shared.take(work.draft):
-                    result, made = taken
-                    reporter.note(f"Taking the same result from {made['spec']['folder']}.")
-                    record_curves(journal, work.draft)
-                    journal.write("tags", tags={"burnish.reused_from": made["mlflow_run_id"] or made["run_uid"]})
-                    facts |= {"made_in": made["spec"]["folder"], "waited": 0.0}
-                    facts |= {name: made[name] for name in ("device", "seconds", "versions")}
-                    facts["ranks"] = made.get("ranks", 1)
-                    facts["precision"] = made.get("precision", "auto")
-                else:
-                    result, measured = self._compute(stage, work, reporter, journal)
-                    facts |= measured
+                reused = self._reuse(shared, work, reporter, journal)
+                result, how_made = reused or self._compute(stage, work, reporter, journal)
+                facts |= how_made
                 write_records(
                     work.draft, self.spec, result, hashes, **facts, mlflow_run_id=journal.run_id(), run_uid=uid
                 )
@@ -136,13 +143,40 @@ class Execution:
             record_outputs(journal, work.draft)
         return read_json(work.draft / "manifest.json")["summary"]
 
-    def _still_holds(self, stage: Stage, work: WorkFolder, has_side_effects: bool) -> bool:
-        """Return whether work that an earlier run finished can be used. A rollback may have come in between."""
+    def _reuse(
+        self, shared: SharedResult, work: WorkFolder, reporter: JobReporter, journal: Journal
+    ) -> tuple[Result, dict[str, Any]] | None:
+        """Take over another job's result if there is one, and return it with the manifest's facts on its making."""
+        if self.is_forced:
+            return None
+        taken = shared.take(work.draft)
+        if taken is None:
+            return None
+        result, manifest = taken
+        reporter.note(f"Taking the same result from {manifest['spec']['folder']}.")
+        record_curves(journal, work.draft)
+        journal.write("tags", tags={"burnish.reused_from": manifest["mlflow_run_id"] or manifest["run_uid"]})
+        return result, {
+            "made_in": manifest["spec"]["folder"],
+            "waited": 0.0,
+            "device": manifest["device"],
+            "seconds": manifest["seconds"],
+            "versions": manifest["versions"],
+            "ranks": manifest.get("ranks", 1),
+            "precision": manifest.get("precision", "auto"),
+        }
+
+    def _can_use_finished_work(self, stage: Stage, work: WorkFolder, has_side_effects: bool) -> bool:
+        """Return whether the draft that an earlier run finished can be published as it is.
+
+        A gate's draft cannot if the champion has changed since, as after a rollback.
+        """
         if stage.needs_registry():
             return names_the_champion(self.workspace.stores.parent, work.draft / RECEIPT)
         return not (stage.always_runs() or has_side_effects)
 
-    def _registry(self, stage: Stage, reporter: JobReporter, journal: Journal) -> ProjectRegistry:
+    def _open_registry(self, stage: Stage, reporter: JobReporter, journal: Journal) -> ProjectRegistry:
+        """Open the model registry. For a gate, first check that the champion's record and MLflow agree."""
         remote = Remote(Workspace(self.workspace.stores.parent), reporter.note, NO_REMOTE not in os.environ)
         mlflow = MlflowRegistry(self.workspace.stores, journal, self.watch.check_inputs)
         registry = ProjectRegistry(self.workspace, self.spec.recipe, reporter.note, remote, mlflow)
@@ -153,7 +187,7 @@ class Execution:
     def _compute(
         self, stage: Stage, work: WorkFolder, reporter: JobReporter, journal: Journal
     ) -> tuple[Result, dict[str, Any]]:
-        """With the device and the time that it took."""
+        """Run the stage, and return its result with the manifest's facts on the hardware and the time taken."""
         self._require_inputs()
         work.scratch.mkdir(exist_ok=True)
         context = context_for(
@@ -163,13 +197,13 @@ class Execution:
             out=work.draft,
             scratch=work.scratch,
             reporter=reporter,
-            registry=None if self.spec.is_smoke else self._registry(stage, reporter, journal),
+            registry=None if self.spec.is_smoke else self._open_registry(stage, reporter, journal),
             watch=self.watch,
         )
         with launch(stage, self.spec, context, self.workspace.stores) as (context, run, waited):
             started = time.monotonic()
             check_datasets(stage, context)
-            result = self._attempt(run, context)
+            result = self._run_with_retries(run, context)
         if not self.watch.has_read_all:
             self.watch.check_inputs()
         for name in stage.outputs():
@@ -183,25 +217,31 @@ class Execution:
         return result, hardware | {"seconds": round(time.monotonic() - started, 1), "waited": waited}
 
     def _require_inputs(self) -> None:
-        """Which steps a stage keeps is known only once it has run."""
-        for name, found in self.spec.inputs.items():
-            if found.path and not (path := self.workspace.root / found.path).exists():
-                there = ", ".join(sorted(one.name for one in path.parent.glob("*"))) or "nothing"
-                raise UserError(f"{name} is missing: {self.workspace.relative(path.parent)} holds {there}.")
+        """Raise if an input is missing. Which checkpoints a stage keeps is known only once it has run."""
+        for name, location in self.spec.inputs.items():
+            if not location.path:
+                continue
+            path = self.workspace.root / location.path
+            if not path.exists():
+                siblings = ", ".join(sorted(sibling.name for sibling in path.parent.glob("*"))) or "nothing"
+                raise UserError(f"{name} is missing: {self.workspace.relative(path.parent)} holds {siblings}.")
 
-    def _attempt(self, run: Callable[[], Result], context: Context) -> Result:
-        def afresh() -> Result:
+    def _run_with_retries(self, run: Callable[[], Result], context: Context) -> Result:
+        """Call `run` with an empty output folder, and again after each transient network error."""
+
+        def run_in_empty_folder() -> Result:
             remove(context.out)
             context.out.mkdir()
             return run()
 
         try:
-            return with_retries(afresh, "reach the network", context.reporter.note)
+            return with_retries(run_in_empty_folder, "reach the network", context.reporter.note)
         except BaseException:
             shutil.rmtree(context.out, ignore_errors=True)
             raise
 
     def _drop_scratch(self, work: WorkFolder) -> None:
+        """Delete the scratch folder, after moving the checkpoints out of it if the user wants them kept."""
         kept: Path = JobFiles(self.workspace, self.spec.recipe, self.spec.name).kept_checkpoints
         remove(kept)
         if self.resources.keep_checkpoints and (work.scratch / "checkpoints").exists():

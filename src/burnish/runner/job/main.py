@@ -1,4 +1,8 @@
-"""`burnish stage SPEC`: the command that DVC runs for a step."""
+"""`burnish stage SPEC`: the command that DVC runs for each job.
+
+Under `burnish run` it reports to the flow through events. Under plain `dvc repro` there is no flow, so it shows its
+own progress and records the run itself.
+"""
 
 import os
 import time
@@ -33,7 +37,7 @@ from burnish.tracking.shipping import shipping
 
 
 def run_stage(workspace: Workspace, spec_file: Path) -> int:
-    """The exit status."""
+    """Run the job whose spec is in `spec_file`, and return the exit status for the process."""
     spec = Spec.read(spec_file)
     files = JobFiles(workspace, spec.recipe, spec.name)
     with try_lock(files.lock) as is_ours:
@@ -59,14 +63,17 @@ def _under_flow(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -
 
 
 def _under_plain_dvc(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -> int:
-    """There is no flow, so the stage shows its own progress, and the `dvc` process stands for the parent run."""
-    display, started, dvc = Display(stdout), time.monotonic(), lifecycle.starting_dvc()
+    display = Display(stdout)
+    started = time.monotonic()
+    # All jobs of one `dvc repro` derive the same uid from its process, and so share one parent run in MLflow.
+    dvc = lifecycle.starting_dvc()
     uid = digest(dvc.pid, dvc.create_time(), str(files.workspace.root))[:32]
     try:
         with ExitStack() as stack:
             stack.enter_context(shipping(Outbox(files.workspace.stores), display.say))
             graph, run = _pipeline_of(files.workspace, spec, uid, display)
-            params, title = ({}, "") if graph is None or run is None else (recipe_params(graph.recipe), title_of(run))
+            params = recipe_params(graph.recipe) if graph else {}
+            title = title_of(run) if run else ""
             journal = stack.enter_context(
                 open_pipeline_run(files.workspace, spec.recipe, uid, params, "dvc repro", title)
             )
@@ -76,7 +83,7 @@ def _under_plain_dvc(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[st
                 earlier = {name: "ran" for name, job in run.record.jobs.items() if job.outcome == "ran"}
                 record_run_outputs(run, graph, earlier | {spec.job: "ran"})
                 publish(run, graph, journal)
-        # Waiting for MLflow can take a while, and DVC has yet to hash the inputs.
+        # Waiting for MLflow can take a while. DVC hashes the inputs only after we exit, so check them once more.
         watch.check_inputs()
         files.mark_succeeded()
     except BurnishError as error:
@@ -87,7 +94,10 @@ def _under_plain_dvc(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[st
 
 
 def _pipeline_of(workspace: Workspace, spec: Spec, uid: str, display: Display) -> tuple[Graph | None, Run | None]:
-    """The record that all the stages of one `dvc repro` share."""
+    """Return the graph, and the entry in the history that all jobs of one `dvc repro` share.
+
+    The first job creates the entry. Both are None if the recipe cannot be read, or has been edited since then.
+    """
     try:
         graph = read_graph(workspace, workspace.root / read_job_resources(workspace, spec)[0])
     except (UserError, OSError) as error:
@@ -103,10 +113,14 @@ def _pipeline_of(workspace: Workspace, spec: Spec, uid: str, display: Display) -
 
 
 def _execute(files: JobFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str) -> tuple[str, Watch]:
-    """Whatever goes wrong comes out as a `BurnishError` that the user can act on."""
+    """Run the job, and return its summary and the watch on its inputs.
+
+    Every error comes out as a `BurnishError` that the user can act on.
+    """
     workspace = files.workspace
     recipe_file, resources = read_job_resources(workspace, spec)
-    command, is_forced = command_behind(workspace, spec), os.environ.pop(FORCED, None) is not None
+    command = command_behind(workspace, spec)
+    is_forced = os.environ.pop(FORCED, None) is not None
     try:
         files.mark_unfinished()
         # The copies that `dvc exp run --temp` makes use the real workspace's cache.
@@ -117,18 +131,19 @@ def _execute(files: JobFiles, spec: Spec, spec_file: Path, listener: Listener, p
         spec.activate_plugins(workspace.root)
         lifecycle.on_stop_signals(watch.stop)
         lifecycle.end_with_starters()
+        execution = Execution(workspace, spec, resources, watch, listener, parent_run, command, is_forced)
         with reaping():
-            return Execution(workspace, spec, resources, watch, listener, parent_run, command, is_forced).run(), watch
+            return execution.run(), watch
     except Exception as error:
         if full := lifecycle.disk_full(error, workspace.root):
             raise full from error
         traceback.print_exc()
         if isinstance(error, SettingError):
             document = read_document(workspace, workspace.root / recipe_file)
-            is_recipes = error.key[:1] in (("chat_template",), ("template_args",))
-            raise document.error(
-                SettingError((*(() if is_recipes else ("stages", spec.stage)), *error.key), error.problem)
-            ) from error
+            # The error's key is relative to the stage, except for these settings of the whole recipe.
+            is_top_level = error.key[:1] in (("chat_template",), ("template_args",))
+            key = error.key if is_top_level else ("stages", spec.stage, *error.key)
+            raise document.error(SettingError(key, error.problem)) from error
         if isinstance(error, BurnishError):
             raise
         raise BurnishError(

@@ -1,4 +1,4 @@
-"""Find the machine's devices, and lend each to one stage at a time."""
+"""Find the machine's devices, and lend each to one job at a time."""
 
 import os
 import platform
@@ -25,94 +25,118 @@ RAY_ADDRESS = "RAY_ADDRESS"
 
 
 class Device(NamedTuple):
+    """A GPU or the CPU. Its `type` is "cuda", "mps" or "cpu"."""
+
     type: str
     id: str = ""  # as CUDA_VISIBLE_DEVICES takes it
-    extra_ids: tuple[str, ...] = ()  # of those held with it
+    extra_ids: tuple[str, ...] = ()  # the other GPUs that the same job holds
 
 
 def find_devices(wanted: str) -> list[Device]:
-    """The devices of the wanted type; for `auto`, of the best type. It does without torch, to be quick."""
-    found = {"cuda": _cuda(), "mps": _mps(), "cpu": [Device("cpu")]} if wanted != "cpu" else {"cpu": [Device("cpu")]}
+    """Return the devices of the `wanted` type, or for "auto" those of the best type that the machine has.
+
+    This does not import torch, which is slow.
+    """
+    cpu = [Device("cpu")]
+    if wanted == "cpu":
+        return cpu
+    by_type = {"cuda": _cuda(), "mps": _mps()}
     if wanted == "auto":
-        return next(filter(None, found.values()))
-    if not found[wanted]:
+        return by_type["cuda"] or by_type["mps"] or cpu
+    if not by_type[wanted]:
         raise SettingError(("resources", "device"), f"is {wanted}, and this machine has no such device.")
-    return found[wanted]
+    return by_type[wanted]
 
 
 def resources_of(stage: Stage, resources: Resources) -> Resources:
-    """A recipe's ranks are for the kinds that can share their work. The others run here, in one process."""
-    alone = ("devices", "nodes", "launcher", "storage") if not stage.shares_work else ()
-    return resources.model_copy(update={name: getattr(Resources(), name) for name in alone})
+    """Return the resources that `stage` really uses.
+
+    A kind that cannot share its work among ranks runs in one process on this machine, whatever the recipe asks for.
+    """
+    ignored = () if stage.shares_work else ("devices", "nodes", "launcher", "storage")
+    return resources.model_copy(update={name: getattr(Resources(), name) for name in ignored})
 
 
 def checked(stage: Stage, resources: Resources, device_type: str) -> list[str]:
-    """What the user should know of how the stage will run. Resources that it cannot honour are an error."""
-    check_launch(own := resources_of(stage, resources), device_type)
-    remarks = stage.check_resources(own, device_type)
-    stage.extra_devices(own, device_type)
-    if own.ranks != resources.ranks or own.launcher != resources.launcher:
+    """Raise if the stage cannot run with these resources. Otherwise return remarks for the user on how it will run."""
+    used = resources_of(stage, resources)
+    check_launch(used, device_type)
+    remarks = stage.check_resources(used, device_type)
+    stage.extra_devices(used, device_type)  # called for its checks
+    if used.ranks != resources.ranks or used.launcher != resources.launcher:
         remarks.append("This kind runs in one process, on this machine.")
     return remarks
 
 
 def is_on_cluster(resources: Resources) -> bool:
-    """Without an address, Ray is started here, and its nodes' devices are all this machine's."""
+    """Return whether the job runs on an existing Ray cluster. Without RAY_ADDRESS, Ray is started on this machine."""
     return resources.launcher == "ray" and bool(os.environ.get(RAY_ADDRESS))
 
 
 def devices_for(stage: Stage, resources: Resources) -> tuple[list[Device], int]:
-    """The devices that a stage may use, and how many it holds besides its own. Ranks and servers share the one CPU."""
-    if is_on_cluster(own := resources_of(stage, resources)):
-        # Ray lends them. Of what type they are is known once the stage has joined, which checks again.
-        found = [Device("cuda" if own.device == "auto" else own.device)]
-        checked(stage, resources, found[0].type)
-        return found, 0
-    found = find_devices(own.device)
-    checked(stage, resources, found[0].type)
-    extra = stage.extra_devices(own, found[0].type) + own.ranks - 1
-    if extra >= len(found) and found[0].type != "cpu":
-        if own.ranks == 1:
-            name = "sampler_devices" if own.sampler_devices else "tensor_parallel"
+    """Return the devices that a stage may choose from, and how many it must hold besides the first.
+
+    On the CPU, all ranks and servers share the one device.
+    """
+    used = resources_of(stage, resources)
+    if is_on_cluster(used):
+        # Ray assigns the devices. Their type is known only after joining the cluster, and is checked again then.
+        assumed = Device("cuda" if used.device == "auto" else used.device)
+        checked(stage, resources, assumed.type)
+        return [assumed], 0
+    available = find_devices(used.device)
+    device_type = available[0].type
+    checked(stage, resources, device_type)
+    extra = stage.extra_devices(used, device_type) + used.ranks - 1
+    if extra >= len(available) and device_type != "cpu":
+        if used.ranks == 1:
+            setting = "sampler_devices" if used.sampler_devices else "tensor_parallel"
         else:
-            name = "devices" if own.nodes == 1 else "nodes"
+            setting = "devices" if used.nodes == 1 else "nodes"
         raise SettingError(
-            ("resources", name),
-            f"is {getattr(own, name)}, for which the stage needs {extra + 1} devices. This machine has {len(found)}.",
+            ("resources", setting),
+            f"is {getattr(used, setting)}, for which the stage needs {extra + 1} devices. "
+            f"This machine has {len(available)}.",
         )
-    return found, min(extra, len(found) - 1)
+    return available, min(extra, len(available) - 1)
 
 
 @contextmanager
 def hold_device(devices: list[Device], stores: Path, note: Callable[[str], None], extra: int = 0) -> Iterator[Device]:
-    """GPUs are locked for the whole machine. The CPU can be shared safely, so only for the workspace."""
+    """Wait until `1 + extra` of `devices` are free, lock them, and yield the first with the ids of the others.
+
+    A GPU is locked for the whole machine. The CPU is safe to share, so it is locked only within the workspace.
+    """
     folder = stores / "locks" if devices[0].type == "cpu" else Path(tempfile.gettempdir()) / f"burnish-{os.getuid()}"
     has_waited = False
+    # A blocking lock cannot wait for any few of several files, so this polls.
     while True:
-        # All or none, so that two stages never each hold what the other waits for.
+        # Take all or release all, so that two jobs never each hold a device that the other is waiting for.
         with ExitStack() as locks:
             held = []
             for device in devices:
                 lock = folder / f"{device.type}{device.id}.lock".replace("/", "_")
-                held += [device] if locks.enter_context(try_lock(lock, patience=0)) else []
+                if locks.enter_context(try_lock(lock, patience=0)):
+                    held.append(device)
                 if len(held) > extra:
                     yield held[0]._replace(extra_ids=tuple(other.id for other in held[1:]))
                     return
         if not has_waited:
             has_waited = True
             note(f"Waiting for the {devices[0].type.upper()}, which another stage has.")
-        time.sleep(random.uniform(0.1, 0.3))
+        time.sleep(random.uniform(0.1, 0.3))  # at random, so that two waiting jobs do not keep colliding
 
 
 def make_visible(device: Device) -> None:
-    """Hide every other GPU from this process. CUDA reads this once, when it starts, and an import can start it."""
+    """Hide every other GPU from this process. Call it before any import that may start CUDA, which reads this once."""
     os.environ["CUDA_VISIBLE_DEVICES"] = device.id
 
 
 def visible_gpus() -> int:
-    """Count the GPUs that CUDA shows to this process, which has imported torch. This starts CUDA."""
+    """Return the number of GPUs that CUDA shows this process. It needs torch to be imported, and it starts CUDA."""
     torch = sys.modules["torch"]
-    # `device_count` may only read the variable, which CUDA ignores once it has started. CPU builds have nothing else.
+    # `device_count` may just parse CUDA_VISIBLE_DEVICES, which CUDA ignores once it has started. So ask CUDA itself,
+    # except in a CPU build of torch, which has only `device_count`.
     return getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)()
 
 
@@ -122,7 +146,7 @@ def has_started_cuda_early() -> bool:
 
 
 def require_one_gpu() -> None:
-    """Refuse to run on several GPUs in one process, where Transformers would use the first and `DataParallel`."""
+    """Raise unless this process sees exactly one GPU. With more, Transformers would use `DataParallel` on them all."""
     if (count := visible_gpus()) != 1:
         raise BurnishError(
             f"This process must see one GPU and sees {count}, with CUDA_VISIBLE_DEVICES="
@@ -132,7 +156,10 @@ def require_one_gpu() -> None:
 
 
 def select(device: Device, wanted: str, note: Callable[[str], None]) -> str:
-    """Make `device` the only one that this process sees, and give torch's name for it."""
+    """Make `device` the only one that this process sees, and return torch's name for its type.
+
+    If torch cannot use it, that is an error, unless `wanted` is "auto". The job then runs on the CPU and says so.
+    """
     make_visible(device)
     if device.type == "cpu" or "torch" not in sys.modules:
         return device.type
@@ -148,8 +175,9 @@ def select(device: Device, wanted: str, note: Callable[[str], None]) -> str:
 
 
 def memory_of(device: Device) -> int:
+    """Return a device's total memory in bytes. For the CPU, a container's limit counts."""
     if device.type == "cuda":
-        # A MIG slice has no answer of its own, so it gets its card's.
+        # nvidia-smi cannot be asked about a MIG slice, so a slice gets the size of the first whole GPU.
         sizes = _ask_nvidia("memory.total", f"--id={device.id}") or _ask_nvidia("memory.total")
         return int(sizes[0]) * 2**20
     limits = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
@@ -159,8 +187,8 @@ def memory_of(device: Device) -> int:
 
 def _ask_nvidia(field: str, *options: str) -> list[str]:
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False)
-    return [] if answer.returncode else answer.stdout.split()
+    done = subprocess.run(query, capture_output=True, text=True, check=False)
+    return [] if done.returncode else done.stdout.split()
 
 
 def _cuda() -> list[Device]:
@@ -169,7 +197,7 @@ def _cuda() -> list[Device]:
     uuids = _ask_nvidia("uuid")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = uuids if visible is None else [name.strip() for name in visible.split(",")]
-    # By UUID, so that two names for one GPU take one lock.
+    # Turn indexes into UUIDs, so that two names for the same GPU take the same lock.
     by_index = {str(index): uuid for index, uuid in enumerate(uuids)}
     return [
         Device("cuda", by_index.get(name, name)) for name in names if name in by_index or name[:3] in ("GPU", "MIG")

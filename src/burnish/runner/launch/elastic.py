@@ -1,7 +1,7 @@
-"""Start, monitor and end a node's ranks with torchelastic's process launcher, the one inside `torchrun`.
+"""Start, monitor and end the ranks of one node, with the process launcher that `torchrun` uses (torchelastic).
 
-`torchrun`'s agent is left out. It would listen on every interface and give all ranks the same devices, and what it
-adds, restarts and a rendezvous between nodes, is Ray's job here. This module imports torch.
+`torchrun`'s agent is left out. It would listen on every interface and give all ranks the same devices. What it adds,
+restarts and a rendezvous between nodes, is done by Ray here. This module imports torch.
 """
 
 import logging
@@ -21,17 +21,20 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, Sub
 from burnish.errors import BurnishError
 from burnish.runner.launch.worker import Event, Exchange, Failure, RankFiles, WorkerArgs
 
-_LAST_OUTPUT = 4000
+_LAST_OUTPUT = 4000  # how many characters of a dead rank's output go into the log
 
 
 @contextmanager
 def running_ranks(orders: Sequence[WorkerArgs], environments: Sequence[Mapping[str, str]]) -> Iterator[Exchange]:
-    """Run a process for each order, with these variables added to its environment, until the block ends."""
-    # It warns of each process that it ends, which is how every stage ends.
+    """Run one process for each of `orders` until the block ends, and yield the function that polls them.
+
+    Each process gets its entry of `environments` added to its environment.
+    """
+    # The launcher logs a warning for each process that it kills, and that is how every job's ranks end.
     logging.getLogger(SubprocessContext.__module__).setLevel(logging.ERROR)
-    with ExitStack() as undo:
-        folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
-        ranks = [undo.enter_context(closing(_Rank(order, folder))) for order in orders]
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        ranks = [stack.enter_context(closing(_Rank(args, folder))) for args in orders]
         launcher = _Launcher(
             name="burnish",
             entrypoint=sys.executable,
@@ -39,7 +42,7 @@ def running_ranks(orders: Sequence[WorkerArgs], environments: Sequence[Mapping[s
             envs={index: {"PYTHONUNBUFFERED": "1", **variables} for index, variables in enumerate(environments)},
             logs_specs=DefaultLogsSpecs(str(folder), redirects=Std.ALL),
         )
-        undo.callback(launcher.close)
+        stack.callback(launcher.close)
         launcher.start()
         for index, rank in enumerate(ranks):
             rank.logs = {Path(logs[index]): 0 for logs in (launcher.stdouts, launcher.stderrs)}
@@ -65,16 +68,17 @@ class _Launcher(SubprocessContext):
 
 
 class _Rank:
-    """What the starter has of one rank: its command, its events and its output."""
+    """The supervisor's side of one rank: its command line, its pipe of events and its log files."""
 
-    def __init__(self, order: WorkerArgs, folder: Path) -> None:
-        self.number = order.rank
-        self.logs: dict[Path, int] = {}  # with the bytes that have been read of each
-        name = f"rank-{order.rank}"
-        self.arguments = ("-P", "-m", "burnish.runner.launch.worker", os.getpid(), order.context.root, folder, name)
+    def __init__(self, args: WorkerArgs, folder: Path) -> None:
+        self.number = args.rank
+        self.logs: dict[Path, int] = {}  # how many bytes of each log have been read
+        name = f"rank-{args.rank}"
+        self.arguments = ("-P", "-m", "burnish.runner.launch.worker", os.getpid(), args.context.root, folder, name)
         files = RankFiles.of(folder, name)
-        files.order.write_bytes(pickle.dumps(order))
-        # The launcher passes no descriptors on, and a named pipe needs no free disk and no short path.
+        files.order.write_bytes(pickle.dumps(args))
+        # The launcher passes no file descriptors on, so the pipe has a name. Unlike a file it works on a full disk,
+        # and unlike a socket it works with a long path.
         os.mkfifo(files.events)
         descriptor = os.open(files.events, os.O_RDONLY | os.O_NONBLOCK)
         os.set_blocking(descriptor, True)
@@ -85,12 +89,13 @@ class _Rank:
         with suppress(EOFError, OSError):
             while self._pipe.poll():
                 events.append(self._pipe.recv())
-        # What the others print would only repeat the first, so it is kept for a failure.
-        if self.number == 0 and (said := self._new_output()):
-            events.insert(0, ("output", said))
+        # The other ranks mostly repeat rank 0, so their output is shown only if they die.
+        if self.number == 0 and (output := self._new_output()):
+            events.insert(0, ("output", output))
         return events
 
     def death(self, status: int) -> Failure:
+        """Return the failure for a process that ended with `status`, without having reported an error."""
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
         if status == -signal.SIGKILL:
             how += ", perhaps for want of memory"
@@ -101,19 +106,23 @@ class _Rank:
         self._pipe.close()
 
     def _new_output(self) -> str:
-        said = b""
+        output = b""
         for log, start in self.logs.items():
             with log.open("rb") as file:
                 file.seek(start)
-                said += file.read()
+                output += file.read()
                 self.logs[log] = file.tell()
-        return said.decode(errors="replace")
+        return output.decode(errors="replace")
 
 
 class _Monitor:
+    """Polls the ranks of one node for events, and notices when one dies."""
+
     def __init__(self, launcher: _Launcher, ranks: Sequence[_Rank]) -> None:
-        self._launcher, self._ranks = launcher, ranks
-        self._is_stopping = self._has_lost_rank = False
+        self._launcher = launcher
+        self._ranks = ranks
+        self._is_stopping = False
+        self._has_lost_rank = False
 
     def exchange(self, should_stop: bool) -> list[Event]:
         """Ask the ranks to stop if they should, and return what has happened since the last call."""
@@ -135,7 +144,7 @@ class _Monitor:
         """Return the first rank whose process has ended, with its exit status. A rank never exits by itself."""
         result = self._launcher.wait(timeout=0)
         if result and result.failures:
-            # The later ones are those that the launcher then killed.
+            # The other failures are the ranks that the launcher killed after the first.
             first = next(iter(result.failures.values()))
             return self._ranks[first.local_rank], first.exitcode
         # The launcher takes status 0 for success, and would leave the others waiting for that rank.

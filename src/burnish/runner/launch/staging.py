@@ -1,4 +1,4 @@
-"""`resources.storage`: how a stage's files reach nodes that do not see the workspace, and come back."""
+"""Copy a job's files to and from Ray nodes that cannot see the workspace, through `resources.storage`."""
 
 import shutil
 from contextlib import suppress
@@ -14,40 +14,53 @@ from burnish.runner.launch.worker import WorkerArgs
 from burnish.system.secrets import redact
 
 _KEY = ("resources", "storage")
-_STATE = ("checkpoints", "kept")  # of the scratch folder, what a stage resumes from
-_SENT = "inputs-sent"
+_STATE = ("checkpoints", "kept")  # the parts of the scratch folder that a job resumes from
+_SENT = "inputs-sent"  # a marker in the storage, written once all inputs are there
 
 
 @dataclass(frozen=True)
 class StagingArea:
-    """`local` on this machine, and `base` in the storage."""
+    """The folder `base` in the storage `files`, which mirrors the folder `local` on this machine.
+
+    The methods take paths inside `local`.
+    """
 
     files: fs.FileSystem
     base: str
     local: Path
 
     def at(self, name: str, local: Path) -> "StagingArea":
+        """Return the subfolder `name` of this area, as a mirror of another folder `local`."""
         return StagingArea(self.files, f"{self.base}/{name}", local)
 
     def has_inputs(self) -> bool:
+        """Return whether `send_inputs` has finished filling this area."""
         return self.files.get_file_info(f"{self.base}/{_SENT}").type != fs.FileType.NotFound
 
     def upload(self, path: Path) -> None:
-        for file in (one for one in (path, *path.rglob("*")) if one.is_file()):
-            self.files.create_dir(self._remote(file).rpartition("/")[0])
-            fs.copy_files(str(file), self._remote(file), fs.LocalFileSystem(), self.files)
-        for folder in (one for one in (path, *path.rglob("*")) if one.is_dir() and not any(one.iterdir())):
-            self.files.create_dir(self._remote(folder))
+        """Copy a file or a folder to the storage, with any empty subfolders."""
+        entries = [path, *path.rglob("*")]
+        for file in entries:
+            if file.is_file():
+                self.files.create_dir(self._remote(file).rpartition("/")[0])
+                fs.copy_files(str(file), self._remote(file), fs.LocalFileSystem(), self.files)
+        for folder in entries:
+            if folder.is_dir() and not any(folder.iterdir()):
+                self.files.create_dir(self._remote(folder))
 
     def download(self, path: Path) -> None:
-        """A folder, if the storage has it."""
-        for found in self.files.get_file_info(fs.FileSelector(self._remote(path), True, True)):
-            target = path / Path(found.path).relative_to(self._remote(path))
-            (target.parent if found.is_file else target).mkdir(parents=True, exist_ok=True)
-            if found.is_file:
-                fs.copy_files(found.path, str(target), self.files, fs.LocalFileSystem())
+        """Copy a folder from the storage. Do nothing if the storage lacks it."""
+        remote = self._remote(path)
+        for entry in self.files.get_file_info(fs.FileSelector(remote, allow_not_found=True, recursive=True)):
+            target = path / Path(entry.path).relative_to(remote)
+            if entry.is_file:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                fs.copy_files(entry.path, str(target), self.files, fs.LocalFileSystem())
+            else:
+                target.mkdir(parents=True, exist_ok=True)
 
     def remove(self, path: Path) -> None:
+        """Delete a folder from the storage, if it is there."""
         with suppress(FileNotFoundError):
             self.files.delete_dir(self._remote(path))
 
@@ -56,41 +69,54 @@ class StagingArea:
 
 
 def send_inputs(order: WorkerArgs) -> StagingArea:
-    """To a folder of the storage that only this workspace's runs of these settings on these inputs use."""
-    context, place = order.context, str(order.context.resources.storage)
-    for path in (path for path in order.spec.deps if ".." in Path(path).parts):
+    """Upload the job's dependencies and checkpoints to `resources.storage`, and return their place there.
+
+    The place is named after the work folder's uid. So only this workspace uses it, and only for these settings and
+    inputs, and a job that is resumed uploads nothing again.
+    """
+    spec, context = order.spec, order.context
+    storage = str(context.resources.storage)
+    if outside := [path for path in spec.deps if ".." in Path(path).parts]:
         raise SettingError(
-            _KEY, f"cannot carry {path}, which is outside the workspace. Name it by a path that nodes have."
+            _KEY, f"cannot carry {outside[0]}, which is outside the workspace. Name it by a path that nodes have."
         )
     try:
-        files, base = fs.FileSystem.from_uri(place if "://" in place else str(context.root / place))
+        files, base = fs.FileSystem.from_uri(storage if "://" in storage else str(context.root / storage))
         work = WorkFolder(context.scratch.parent)
-        name = "/".join([order.spec.recipe, order.spec.name, work.run_uid.read_text()])
-        mirror = StagingArea(files, f"{base.rstrip('/')}/{name}", work.folder)
-        if not mirror.has_inputs():
-            for path in (path for path in order.spec.deps if not Path(path).is_absolute()):
-                mirror.at("workspace", context.root).upload(context.root / path)
+        name = "/".join([spec.recipe, spec.name, work.run_uid.read_text()])
+        staging = StagingArea(files, f"{base.rstrip('/')}/{name}", work.folder)
+        if not staging.has_inputs():
+            for path in spec.deps:
+                if not Path(path).is_absolute():  # every node must have an absolute path itself
+                    staging.at("workspace", context.root).upload(context.root / path)
             for name in _STATE:
-                mirror.upload(context.scratch / name)
-            context.watch.start_working()
-            files.open_output_stream(f"{mirror.base}/{_SENT}").close()
-        mirror.remove(context.out)
+                staging.upload(context.scratch / name)
+            context.watch.start_working()  # raises if an input was edited during the upload
+            files.open_output_stream(f"{staging.base}/{_SENT}").close()
+        staging.remove(context.out)
     except (OSError, ArrowException) as error:
-        raise SettingError(_KEY, redact(f"is {place}, which cannot be written: {error}")) from error
-    return mirror
+        raise SettingError(_KEY, redact(f"is {storage}, which cannot be written: {error}")) from error
+    return staging
 
 
 def on_node(order: WorkerArgs, sent: StagingArea, folder: Path) -> WorkerArgs:
-    """The order with the node's own `folder` in place of the workspace. The node's first rank fills that."""
-    old, mirror, watch = order.context, replace(sent, local=folder), Watch()
+    """Return a rank's arguments with the node's own `folder` in place of the workspace.
+
+    The node's main process also downloads the inputs and the checkpoints into that folder.
+    """
+    original = order.context
+    staging = replace(sent, local=folder)
     root = folder / "workspace"
-    watch.hashes = {root / path: old.watch.hashes[old.root / path] for path in order.spec.deps}
-    paths = {"out": folder / old.out.name, "scratch": folder / old.scratch.name}
-    context = replace(old, root=root, cache=folder / "cache", watch=watch, out=paths["out"], scratch=paths["scratch"])
+    out = folder / original.out.name
+    scratch = folder / original.scratch.name
+    # The job's own process watches the inputs for edits. The rank needs only their hashes.
+    watch = Watch()
+    watch.hashes = {root / path: original.watch.hashes[original.root / path] for path in order.spec.deps}
+    context = replace(original, root=root, cache=folder / "cache", watch=watch, out=out, scratch=scratch)
     if order.is_local_main_process:
         shutil.rmtree(folder, ignore_errors=True)
-        for path in (root, *paths.values()):
+        for path in (root, out, scratch):
             path.mkdir(parents=True)
-        for path in (root, *(context.scratch / name for name in _STATE)):
-            mirror.download(path)
-    return replace(order, context=context, mirror=mirror)
+        for path in (root, *(scratch / name for name in _STATE)):
+            staging.download(path)
+    return replace(order, context=context, mirror=staging)

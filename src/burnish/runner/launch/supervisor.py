@@ -1,4 +1,4 @@
-"""Run a stage as several processes, and speak for them: the first one's reports, and the first failure."""
+"""Run a job as several ranks, pass on the main process's reports, and raise the failure that came first."""
 
 import os
 import tempfile
@@ -18,43 +18,65 @@ from burnish.recipe.spec import Spec
 from burnish.runner.launch.worker import Event, Exchange, Failure, Rendezvous, WorkerArgs
 from burnish.system.servers import HOST
 
-PAUSE = 0.1
+PAUSE = 0.1  # seconds between two polls of the ranks
 
 
 def rank_environment(address: str, device: str, threads: int) -> dict[str, str]:
-    """The rank sees one device, and listens only at `address`, unless the user has chosen otherwise."""
-    found = (name for name, given in psutil.net_if_addrs().items() if any(one.address == address for one in given))
-    defaults = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), next(found, "")) | {
-        "OMP_NUM_THREADS": str(max(1, threads))
+    """Return the variables that make a rank see only `device`, use `threads` threads and listen only at `address`.
+
+    The user's own variables take precedence, except for the device.
+    """
+    interface = _interface_with(address)
+    defaults = {
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+        "OMP_NUM_THREADS": str(max(1, threads)),
     }
     chosen = {name: value for name, value in defaults.items() if value and name not in os.environ}
     return chosen | {"CUDA_VISIBLE_DEVICES": device}
 
 
+def _interface_with(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None
+
+
 def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def worker_args_for(spec: Spec, context: Context) -> WorkerArgs:
-    absent: Any = None
+    """Return the arguments for a rank, without the reporter and the registry, which cannot leave this process."""
+    absent: Any = None  # each rank puts in a reporter of its own
     return WorkerArgs(spec, replace(context, reporter=absent, registry=None))
 
 
 @contextmanager
 def local_ranks(order: WorkerArgs, device_ids: Sequence[str]) -> Iterator[Exchange]:
-    """Run a rank on each device of this machine. They meet through a file, and listen only on loopback."""
+    """Run one rank on each of this machine's `device_ids` for the block, and yield the function that polls them.
+
+    The ranks find each other through a file, and listen only on loopback.
+    """
     from burnish.runner.launch.elastic import running_ranks
 
+    count = len(device_ids)
     with tempfile.TemporaryDirectory() as folder:
-        meeting, count = Rendezvous(Path(folder, "meeting")), len(device_ids)
-        orders = [replace(order, rank=rank, meeting=meeting, is_local_main_process=rank == 0) for rank in range(count)]
+        rendezvous = Rendezvous(Path(folder, "meeting"))
+        args = [replace(order, rank=rank, meeting=rendezvous, is_local_main_process=rank == 0) for rank in range(count)]
         environments = [rank_environment(HOST, device, usable_cores() // count) for device in device_ids]
-        with running_ranks(orders, environments) as exchange:
+        with running_ranks(args, environments) as exchange:
             yield exchange
 
 
 def supervise(exchange: Exchange, context: Context) -> Result:
-    results: dict[int, tuple[Result, bool]] = {}
+    """Poll the ranks until all are done, and return the main process's result. Raise if one fails.
+
+    After a stop signal or an edit of an input, the ranks are asked to stop, and get time to save a checkpoint.
+    """
+    results: dict[int, tuple[Result, bool]] = {}  # each rank's result, and its `Watch.has_read_all`
     stop: Interrupted | None = None
     with context.watch.deferring():
         while len(results) < context.resources.ranks:
@@ -64,35 +86,44 @@ def supervise(exchange: Exchange, context: Context) -> Result:
             except Interrupted as interruption:
                 if stop is None:
                     print(f"Stopping the ranks. {interruption}")
-                stop = stop or interruption
-            if failures := _heed(exchange(stop is not None), context, results):
-                # Had a rank died, this may be the echo, and come first.
+                    stop = interruption
+            failures = _handle_events(exchange(stop is not None), context, results)
+            if failures:
+                # When a rank dies, another's "connection lost" can arrive first. Wait a moment for the real cause.
                 time.sleep(5 * PAUSE)
-                _raise_first(failures + _heed(exchange(False), context, results), stop, context.resources.ranks)
+                failures += _handle_events(exchange(False), context, results)
+                _raise_first(failures, stop, context.resources.ranks)
         result, context.watch.has_read_all = results[0]
     return result
 
 
-def _heed(events: list[Event], context: Context, results: dict[int, tuple[Result, bool]]) -> list[Failure]:
+def _handle_events(events: list[Event], context: Context, results: dict[int, tuple[Result, bool]]) -> list[Failure]:
+    """Act on the ranks' events, add finished ranks to `results`, and return the failures."""
+    failures = []
     for name, content in events:
-        if name == "done":
-            results[content[0]] = content[1:]
+        if name == "failed":
+            failures.append(content)
+        elif name == "done":
+            rank, result, has_read_all = content
+            results[rank] = (result, has_read_all)
         elif name == "output":
             print(content, end="", flush=True)
         elif name == "working":
-            # An interruption shows at the next check too.
+            # The next `watch.check` in `supervise` raises the interruption again.
             with suppress(Interrupted):
                 context.watch.start_working()
-        elif name != "failed":
+        else:  # "note", "progress" or "metrics"
             getattr(context.reporter, name)(*content)
-    return [content for name, content in events if name == "failed"]
+    return failures
 
 
 def _raise_first(failures: list[Failure], stop: Interrupted | None, ranks: int) -> None:
-    first = min(failures, key=lambda one: (not one.is_death, one.is_echo))
+    """Raise the likeliest cause: a rank's death, or else a rank's own error, or else a lost connection."""
+    first = min(failures, key=lambda failure: (not failure.is_death, failure.is_echo))
     print(f"Rank {first.rank}:\n{first.details}")
     if stop and (first.is_death or isinstance(first.error, Interrupted)):
         raise stop
+    # The cause lets `with_retries` recognise a transient network error, whose own chain stayed in the rank.
     cause = ConnectionError(first.passing_cause) if first.passing_cause else None
     if isinstance(first.error, SettingError | Interrupted):
         raise first.error from cause

@@ -1,4 +1,4 @@
-"""The life of a stage's process: where its output goes, and what ends it."""
+"""Redirect a job's output to its log, and stop the job on a signal or when the process that started it dies."""
 
 import errno
 import os
@@ -21,6 +21,8 @@ from burnish.system.secrets import redact
 
 
 class _Redacting:
+    """A text stream that masks secrets in what is written to it."""
+
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
 
@@ -34,11 +36,13 @@ class _Redacting:
 
 @contextmanager
 def logging_to(log: Path) -> Iterator[IO[str]]:
-    """Send what libraries print to `log`, and give the real standard output."""
+    """Send all output of this process to `log` within the block, and yield the original standard output."""
     log.parent.mkdir(parents=True, exist_ok=True)
-    streams, saved = (sys.stdout, sys.stderr), (os.dup(1), os.dup(2))
+    streams = (sys.stdout, sys.stderr)
+    saved = (os.dup(1), os.dup(2))
     real = os.fdopen(saved[0], "w", encoding="utf-8", errors="replace", closefd=False)
     file = log.open("w", encoding="utf-8", errors="replace", buffering=1)
+    # C libraries and child processes write to the descriptors directly.
     for descriptor in (1, 2):
         os.dup2(file.fileno(), descriptor)
     sys.stdout = sys.stderr = _Redacting(file)
@@ -51,25 +55,32 @@ def logging_to(log: Path) -> Iterator[IO[str]]:
 
 
 def on_stop_signals(stop: Callable[[str], None]) -> None:
+    """Call `stop` with a message on SIGTERM, SIGINT or SIGHUP. Under `nohup`, SIGHUP stays ignored."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-            signal.signal(number, lambda received, _: stop(f"Stopped by {signal.Signals(received).name}."))
+        if number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
+            continue
+        signal.signal(number, lambda received, _: stop(f"Stopped by {signal.Signals(received).name}."))
 
 
 def stop_requests() -> list[str]:
-    """A list that gains an item at each signal, for a command that waits until it is stopped."""
+    """Return a list that gains a message at each stop signal, for a command that runs until it is stopped."""
     reasons: list[str] = []
     on_stop_signals(reasons.append)
     return reasons
 
 
 def starting_dvc() -> psutil.Process:
-    """The process that ran this one, past any shell between."""
+    """Return the process that started this one, normally `dvc`, skipping any `sh -c` in between."""
     parents = psutil.Process().parents()
-    return next((one for one in parents if "-c" not in one.cmdline()[:4] or "sh" not in one.name()), parents[0])
+    for parent in parents:
+        is_shell = "-c" in parent.cmdline()[:4] and "sh" in parent.name()
+        if not is_shell:
+            return parent
+    return parents[0]
 
 
 def is_alive(pid: int) -> bool:
+    """Return whether the process exists and is not a zombie."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -77,8 +88,13 @@ def is_alive(pid: int) -> bool:
 
 
 def end_with_starters() -> None:
-    """Killing `dvc` or the flow leaves their children running, so watch them both."""
-    pids = [starting_dvc().pid, *([int(os.environ[FLOW_PID])] if FLOW_PID in os.environ else [])]
+    """Stop this process when `dvc` or the flow dies, since killing either leaves its children running.
+
+    A background thread sends SIGTERM, so that the job saves a checkpoint, and SIGKILL after the grace period.
+    """
+    pids = [starting_dvc().pid]
+    if FLOW_PID in os.environ:
+        pids.append(int(os.environ[FLOW_PID]))
 
     def watch() -> None:
         while all(map(is_alive, pids)):
@@ -91,7 +107,10 @@ def end_with_starters() -> None:
 
 
 def disk_full(error: BaseException, folder: Path) -> BurnishError | None:
-    """Libraries report a full disk each in words of their own."""
+    """Return an error for the user if a full disk caused `error`, or else None.
+
+    Each library reports a full disk in its own way, so this searches the messages of the whole exception chain.
+    """
     words = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "file write failed", "unexpected pos")
     cause: BaseException | None = error
     while cause is not None and not any(word in str(cause) for word in words):

@@ -1,4 +1,4 @@
-"""How pipelines and their steps appear in MLflow."""
+"""Open MLflow runs: a parent run for each run of a pipeline, and a child run for each of its jobs."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -18,17 +18,18 @@ from burnish.tracking.outputs import record_curves, record_datasets, record_outp
 
 
 def recipe_params(recipe: Recipe) -> dict[str, Any]:
-    """With the defaults spelt out, so that two runs have the same names to compare."""
+    """Return a recipe as MLflow params. Defaults are included, so that two runs have the same names to compare."""
     stages = {name: {"kind": entry.kind, **_with_defaults(entry.stage)} for name, entry in recipe.entries.items()}
     return {"seed": recipe.seed, **flatten({"stages": stages}), **flatten(recipe.document.whole)}
 
 
 def _with_defaults(stage: Stage) -> dict[str, Any]:
-    every = flatten(stage.model_dump(mode="json"))
-    return {name: value for name, value in every.items() if isinstance(value, str | int | float) and value != ""}
+    settings = flatten(stage.model_dump(mode="json"))
+    return {name: value for name, value in settings.items() if isinstance(value, str | int | float) and value != ""}
 
 
 def restored_uid(parent: str, job: str) -> str:
+    """Return the uid of the MLflow run that stands for `job` if the run `parent` restores it from DVC's cache."""
     return digest(parent, job)[:32]
 
 
@@ -41,6 +42,7 @@ def open_pipeline_run(
     title: str = "",
     parent: str | None = None,
 ) -> AbstractContextManager[Journal]:
+    """Open the parent run of a pipeline, as a context manager that yields its journal."""
     name = f"{title or recipe} {datetime.now():%Y-%m-%d %H:%M:%S}"
     tags = {"burnish.recipe": recipe, "mlflow.source.name": command, **git_tags(workspace.root)}
     return open_run(Outbox(workspace.stores), uid, recipe, name, parent, params, tags)
@@ -50,30 +52,29 @@ def open_pipeline_run(
 def open_job_run(
     workspace: Workspace, spec: Spec, uid: str, parent: str, hashes: Mapping[str, str | None]
 ) -> Iterator[Journal]:
+    """Open a job's run under `parent`, log its settings and datasets, and yield its journal."""
+    experiment = f"{spec.recipe} smoke" if spec.is_smoke else spec.recipe
+    commits = {f"commit.{name}": location.commit for name, location in spec.inputs.items() if location.commit}
+    params = _with_defaults(spec.load_stage()) | settings_of(spec) | commits
     tags = {"burnish.recipe": spec.recipe, "burnish.stage": spec.stage, "burnish.kind": spec.kind}
-    pinned = {f"commit.{name}": found.commit for name, found in spec.inputs.items() if found.commit}
-    params = _with_defaults(spec.load_stage()) | settings_of(spec) | pinned
-    with open_run(
-        Outbox(workspace.stores),
-        uid,
-        spec.recipe + " smoke" * spec.is_smoke,
-        spec.job,
-        parent,
-        params,
-        tags | git_tags(workspace.root),
-    ) as journal:
-        produced = {found.path: name for name, found in (spec.inputs | spec.training_data).items()}
+    tags |= git_tags(workspace.root)
+    with open_run(Outbox(workspace.stores), uid, experiment, spec.job, parent, params, tags) as journal:
+        input_names = {location.path: name for name, location in (spec.inputs | spec.training_data).items()}
+        # MLflow shows as datasets the data from other stages, and the user's own files that are not models.
         datasets = {
-            produced.get(path, path): (path, str(digest))
-            for path, digest in hashes.items()
-            if path.endswith("/data") or not (path in produced or path.startswith("out/"))
+            input_names.get(path, path): (path, str(md5))
+            for path, md5 in hashes.items()
+            if path.endswith("/data") or not (path in input_names or path.startswith("out/"))
         }
         record_datasets(journal, datasets)
         yield journal
 
 
 def record_restored(workspace: Workspace, spec: Spec, parent: str) -> None:
-    """A hit in DVC's run cache runs nothing, and the store may never have seen the run that did."""
+    """Log an MLflow run for a job that DVC restored from its run cache.
+
+    No job process ran, and this MLflow store may never have seen the run that made the outputs.
+    """
     folder = workspace.root / spec.folder
     manifest = read_json(folder / "manifest.json")
     with open_job_run(workspace, spec, restored_uid(parent, spec.job), parent, manifest["inputs"]) as journal:

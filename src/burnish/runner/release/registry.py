@@ -1,4 +1,4 @@
-"""The project's own model registry: a record in git and files in DVC, which MLflow's registry follows."""
+"""The project's own model registry: a record in git and files in DVC, with a copy of both in MLflow."""
 
 import math
 import shutil
@@ -30,10 +30,17 @@ from burnish.tracking.registry import MlflowRegistry
 from burnish.tracking.store import MlflowUnavailable
 from burnish.tracking.versions import ALIAS, Version
 
-WHICH_TO_KEEP = "`burnish reconcile --keep mlflow` takes the registry's word, and `--keep record` the record's."
+WHICH_TO_KEEP = "run `burnish reconcile --keep mlflow` if MLflow is right, or `--keep record` if the record is."
 
 
 class ProjectRegistry:
+    """The registry that a gate uses, as `context.registry`.
+
+    It reads from the record, and writes both to the record and to MLflow. Throughout, `name` is a registered model's
+    name, `part` is one of a version's two folders (`WEIGHTS` or `ATTACHMENTS`), and a `copy` is a version as MLflow
+    has it.
+    """
+
     def __init__(
         self,
         workspace: Workspace,
@@ -44,35 +51,43 @@ class ProjectRegistry:
     ) -> None:
         # The copies that `dvc exp run --temp` makes share the real workspace's champion.
         self.root = workspace.stores.parent
-        self.workspace, self.recipe, self.note = Workspace(self.root), recipe, note
+        self.workspace = Workspace(self.root)
+        self.recipe = recipe
+        self.note = note
         self.mlflow = mlflow or MlflowRegistry(workspace.stores)
-        self._remote, self._objects = remote or Remote(self.workspace, note), DvcCache(self.root)
+        self._remote = remote or Remote(self.workspace, note)
+        self._cache = DvcCache(self.root)
 
     def record(self, name: str) -> ChampionRecord:
+        """Read the record of `name`, or return an empty one if there is none."""
         return read_record(self.root, name) or ChampionRecord(name=name, recipe=self.recipe)
 
     @contextmanager
     def editing(self, name: str) -> Iterator[ChampionRecord]:
-        """Give the record, and write it at the end in one step."""
+        """Yield the record under a lock, and write it atomically if the block succeeds. Do not nest calls."""
         with try_lock(self.workspace.state / "locks" / "champions.lock", patience=math.inf):
-            yield (record := self.record(name))
+            record = self.record(name)
+            yield record
             write_record(self.root, record)
 
     def find(self, name: str, digest: str) -> int | None:
-        return max((one.number for one in self.versions(name) if one.digest == digest), default=None)
+        """Return the number of the newest version with this `digest`, which identifies a model by its content."""
+        return max((version.number for version in self.versions(name) if version.digest == digest), default=None)
 
     def version(self, name: str, number_or_alias: int | str) -> Version | None:
+        """Return a version by its number or alias, or None. Aliases other than `champion` exist only in MLflow."""
         record = self.record(name)
         if isinstance(number_or_alias, int):
             return record.version(number_or_alias)
         if number_or_alias == ALIAS:
             return record.version(record.champion)
-        other = self.mlflow.version(name, number_or_alias)
-        return other and record.version(other.number)
+        copy = self.mlflow.version(name, number_or_alias)
+        return record.version(copy.number) if copy else None
 
     def versions(self, name: str) -> list[Version]:
+        """Return every version in the record."""
         record = self.record(name)
-        return [version for one in record.versions if (version := record.version(one.number))]
+        return [version for entry in record.versions if (version := record.version(entry.number))]
 
     def register(
         self,
@@ -83,7 +98,11 @@ class ProjectRegistry:
         tags: Mapping[str, str],
         scores: Mapping[str, dict[str, Any]] | None = None,
     ) -> int:
-        """Store `folder` as a new version. MLflow gives the number, since it cannot be told one."""
+        """Store `folder` as a new version, and return its number. It does not become the champion yet.
+
+        MLflow chooses the number, because it cannot be told which one to use.
+        """
+        # MLflow has the version already if an earlier run was killed before it wrote the record.
         number = self.mlflow.find(name, digest) or self.mlflow.register(name, digest, folder, card, tags)
         with self.editing(name) as record:
             if number in record.by_number():
@@ -98,23 +117,26 @@ class ProjectRegistry:
         return number
 
     def store(self, record: ChampionRecord, version: RecordedVersion, part: str, source: Path) -> None:
-        """Copy one of a version's folders into its place and into DVC's cache, and note its hash."""
-        remove(target := self.root / record.folder(version.number, part))
+        """Copy `source` into a version's checkout and into DVC's cache, and note its hash in `version`."""
+        target = self.root / record.folder(version.number, part)
+        remove(target)
         shutil.copytree(source, target, copy_function=shutil.copyfile)
-        target.chmod(target.parent.stat().st_mode)  # a temporary folder is private
+        target.chmod(target.parent.stat().st_mode)  # `source` may be a temporary folder, which only we can read
         self._commit(record, version, part)
 
     def store_from_mlflow(self, record: ChampionRecord, version: RecordedVersion, part: str, copy: Version) -> None:
+        """Download one folder of MLflow's `copy`, and `store` it."""
         download = self.mlflow.download if part == WEIGHTS else self.mlflow.download_attachments
         with self.scratch() as scratch:
             self.store(record, version, part, download(copy, scratch))
 
     def set_alias(self, name: str, version: int, alias: str) -> None:
+        """Point `alias` at a version. For `champion` this is the promotion, which takes effect in the record first."""
         if alias != ALIAS:
             self.mlflow.set_alias(name, version, alias)
             return
         with self.editing(name) as record:
-            # Another clone may share the registry, and have promoted meanwhile.
+            # Another clone that shares MLflow's registry may have promoted a model in the meantime.
             self.require_agreement(record)
             if record.champion != version:
                 record.set_champion(version)
@@ -132,12 +154,14 @@ class ProjectRegistry:
                 tags[key] = value
 
     def attach(self, version: Version, name: str, text: str) -> None:
+        """Attach `text` to a version as the file `name`, here and in MLflow."""
         with self._attaching(version) as folder:
             write_text(folder / name, text)
         if copy := self.mlflow.version(version.name, version.number):
             self.mlflow.attach(copy, name, text)
 
     def attach_folder(self, version: Version, name: str, folder: Path) -> None:
+        """Attach a copy of `folder` to a version under `name`, here and in MLflow."""
         with self._attaching(version) as attachments:
             remove(attachments / name)
             shutil.copytree(folder, attachments / name, copy_function=shutil.copyfile)
@@ -146,12 +170,13 @@ class ProjectRegistry:
             self.mlflow.attach_folder(copy, name, folder)
 
     def attachment(self, version: Version, name: str) -> str | None:
+        """Return the text of an attached file, or None if there is none."""
         with tempfile.TemporaryDirectory() as scratch:
             file = self.fetch(version, name, Path(scratch))
             return file.read_text(encoding="utf-8") if file else None
 
     def fetch(self, version: Version, name: str, scratch: Path) -> Path | None:
-        """Return an attached file or folder."""
+        """Return the path of an attached file or folder, or None. Only a read-only workspace needs `scratch`."""
         path = self.check_out(self.record(version.name), version.number, ATTACHMENTS, scratch) / name
         return path if path.exists() else None
 
@@ -160,18 +185,23 @@ class ProjectRegistry:
         return self.check_out(self.record(version.name), version.number, WEIGHTS, scratch)
 
     def check_out(self, record: ChampionRecord, number: int, part: str, scratch: Path | None = None) -> Path:
-        """Return one of a version's folders. If it is missing or edited, get it from DVC or else from MLflow."""
-        path, md5 = record.folder(number, part), record.by_number()[number].files.get(part)
+        """Return the path of one of a version's folders, restoring it first if it is missing or was edited.
+
+        It comes from DVC's cache, or else from the DVC remote, or else from MLflow. In a read-only workspace it can
+        come only from the cache, and goes into `scratch`.
+        """
+        path = record.folder(number, part)
+        md5 = record.by_number()[number].files.get(part)
         if md5 is None:
             raise BurnishError(f"Version {number} of {record.name} has no files: MLflow had lost them.")
-        if self._objects.hash_of(path) == md5:
+        if self._cache.hash_of(path) == md5:
             return self.root / path
         is_writable = not self.workspace.is_read_only()
         target = self.root / path if is_writable or scratch is None else scratch / part
-        if is_writable and not self._objects.is_cached(md5):
+        if is_writable and not self._cache.is_cached(md5):
             self._remote.fetch([md5])
-        if self._objects.is_cached(md5):
-            self._objects.fetch(md5, path, target)
+        if self._cache.is_cached(md5):
+            self._cache.fetch(md5, path, target)
         elif not (is_writable and self._take_from_mlflow(record, number, part)):
             raise BurnishError(
                 f"{path}, of version {number} of {record.name}, is not in DVC's cache, on a DVC remote or in MLflow. "
@@ -183,29 +213,41 @@ class ProjectRegistry:
         return target
 
     def publish(self, name: str) -> None:
-        """Bring MLflow's registry up to the record. Of the versions that it lacks, only the champion is uploaded."""
+        """Bring MLflow's registry up to date with the record.
+
+        Versions that MLflow lacks are created without files. Only the champion's files are uploaded.
+        """
         record = self.record(name)
         if record.champion is None:
             return
-        recorded, copies = record.by_number(), self.mlflow.fill_in(name, self.versions(name), record.recipe)
-        if (champion := copies.get(record.champion)) is None:
+        recorded = record.by_number()
+        copies = self.mlflow.fill_in(name, self.versions(name), record.recipe)
+        champion = copies.get(record.champion)
+        if champion is None:
             raise BurnishError(
                 f"Version {record.champion} of {name}, the champion in {record_path(name)}, was deleted from MLflow, "
-                "which gives no number twice. Run `burnish reconcile --keep record`."
+                "which never reuses a version number. Run `burnish reconcile --keep record`."
             )
         for number in copies.keys() & recorded.keys():
-            for key in {*recorded[number].tags, *copies[number].tags.keys() & versions.CHANGING}:
-                if (value := recorded[number].tags.get(key)) != copies[number].tags.get(key):
-                    self.mlflow.tag(copies[number], key, value)
+            self._publish_tags(recorded[number], copies[number])
         if self.mlflow.lacks_files(champion):
             self.note(f"Copying the champion, version {champion.number} of {name}, to MLflow.")
-            model, attachments = (self.check_out(record, champion.number, part) for part in (WEIGHTS, ATTACHMENTS))
+            model = self.check_out(record, champion.number, WEIGHTS)
+            attachments = self.check_out(record, champion.number, ATTACHMENTS)
             self.mlflow.upload(champion, model, attachments)
         if self.mlflow.standing(name) != (record.champion, record.revision):
             self.mlflow.set_alias(name, record.champion, ALIAS)
             self.mlflow.set_revision(name, record.revision)
 
+    def _publish_tags(self, version: RecordedVersion, copy: Version) -> None:
+        """Give `copy` the recorded tags. Of its other tags only the `CHANGING` ones go, so a user's own stay."""
+        for key in version.tags.keys() | (copy.tags.keys() & versions.CHANGING):
+            value = version.tags.get(key)
+            if value != copy.tags.get(key):
+                self.mlflow.tag(copy, key, value)
+
     def require_agreement(self, record: ChampionRecord) -> None:
+        """Raise if MLflow's registry contradicts the record."""
         if difference := self.difference(record):
             raise BurnishError(
                 f"{record_path(record.name)} and MLflow at {self.mlflow.address} disagree: {difference}. "
@@ -214,13 +256,15 @@ class ProjectRegistry:
             )
 
     def difference(self, record: ChampionRecord) -> str | None:
-        """Say how MLflow's registry contradicts the record. One that is only behind it does not."""
+        """Describe how MLflow's registry contradicts the record. Return None if it agrees, or is only behind."""
         champion, revision = self.mlflow.standing(record.name)
-        copies, known = self.mlflow.versions(record.name), record.by_number()
+        copies = self.mlflow.versions(record.name)
+        known = record.by_number()
         for copy in copies:
             if copy.number in known and copy.digest != known[copy.number].tags.get(versions.DIGEST):
                 return f"their versions {copy.number} are different models"
-        if revision < record.revision and champion in (None, *known):
+        is_behind = revision < record.revision and champion in (None, *known)
+        if is_behind:
             return None
         if champion not in (None, record.champion):
             ours = f"version {record.champion}" if record.champion else "none"
@@ -234,32 +278,38 @@ class ProjectRegistry:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
+        """Yield a temporary folder under .burnish/."""
         self.workspace.state.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.workspace.state, prefix="snapshot-") as folder:
             yield Path(folder)
 
     @contextmanager
     def _attaching(self, version: Version) -> Iterator[Path]:
+        """Yield a version's folder of attachments for editing, and record its new hash afterwards."""
         with self.editing(version.name) as record:
             yield self.check_out(record, version.number, ATTACHMENTS)
             self._commit(record, record.by_number()[version.number], ATTACHMENTS)
 
     def _commit(self, record: ChampionRecord, version: RecordedVersion, part: str) -> None:
-        version.files[part] = self._objects.add(path := record.folder(version.number, part))
+        """Add one of a version's folders to DVC's cache, and note its hash in `version`."""
+        path = record.folder(version.number, part)
+        version.files[part] = self._cache.add(path)
         share_weights(self.workspace, self.note, [path])
 
     def _take_from_mlflow(self, record: ChampionRecord, number: int, part: str) -> bool:
-        """Check a folder out of MLflow's copy of the version, and return whether it has the recorded hash."""
-        target = self.root / (path := record.folder(number, part))
+        """Restore one of a version's folders from MLflow, and return whether that gave the recorded hash."""
+        path = record.folder(number, part)
+        fetched = RecordedVersion(number=number, tags={})  # receives the download's hash, leaving the record alone
         try:
-            if (copy := self.mlflow.version(record.name, number)) is None or self.mlflow.lacks_files(copy):
+            copy = self.mlflow.version(record.name, number)
+            if copy is None or self.mlflow.lacks_files(copy):
                 return False
-            self.store_from_mlflow(record, fetched := RecordedVersion(number=number, tags={}), part, copy)
+            self.store_from_mlflow(record, fetched, part, copy)
         except MlflowUnavailable as error:
             self.note(str(error))
             return False
         if fetched.files[part] != record.by_number()[number].files[part]:
-            remove(target)
+            remove(self.root / path)
             return False
         self.note(f"{path} is back, from MLflow's copy.")
         return True

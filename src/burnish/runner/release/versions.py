@@ -1,4 +1,4 @@
-"""A recipe's released models: find, check, roll back and reconcile them."""
+"""Find, check, roll back and reconcile the released models of a recipe."""
 
 from collections.abc import Callable, Collection, Iterable
 
@@ -28,15 +28,15 @@ Registry = ProjectRegistry | MlflowRegistry
 
 
 def check_registry(graph: Graph, jobs: Iterable[str]) -> None:
-    """Refuse an unsupported registry before any training, if one of `steps` would release a model to it."""
+    """Refuse an unsupported registry before any training, if one of `jobs` would release a model to it."""
     if any(graph.jobs[name].stage.needs_registry() for name in jobs):
         require_supported_registry()
 
 
 def check_champions(graph: Graph, jobs: Collection[str], remote: Remote, note: Callable[[str], None]) -> None:
-    """Reconcile the gates among `steps` before any training, and refresh the receipts of the others.
+    """Reconcile the gates among `jobs` before any training, and refresh the receipts of the other gates.
 
-    MLflow being down holds nothing up: a gate reconciles again when it runs.
+    If MLflow is down the run goes on, since each gate reconciles again when it runs.
     """
     workspace = graph.recipe.workspace
     registry = ProjectRegistry(workspace, graph.recipe.name, note, remote)
@@ -46,16 +46,20 @@ def check_champions(graph: Graph, jobs: Collection[str], remote: Remote, note: C
                 reconcile_stage(registry, job.spec, job.stage)
             except MlflowUnavailable as error:
                 note(str(error))
-        elif (receipt := read_receipt(workspace.root / job.receipt)) and receipt["version"]:
-            refresh_receipts(registry, receipt["name"])
+        else:
+            receipt = read_receipt(workspace.root / job.receipt)
+            if receipt and receipt["version"]:
+                refresh_receipts(registry, receipt["name"])
 
 
 def reconcile_stage(registry: ProjectRegistry, spec: Spec, stage: Stage) -> None:
+    """Reconcile the model that the gate `stage` releases, before it judges a candidate."""
     name = stage.registered_name()
     reconcile(registry, name or spec.recipe, for_gate=True, is_named=name is not None)
 
 
 def registered_name(graph: Graph, asked: str | None = None) -> str:
+    """Return `asked`, or else the name under which the recipe releases models. Raise if it has several."""
     names = sorted({job.stage.registered_name() or graph.recipe.name for job in graph.gates()}) or [graph.recipe.name]
     if asked is None and len(names) > 1:
         raise UserError(f"{graph.recipe.document.name} releases {' and '.join(names)}. Say which with --name.")
@@ -63,13 +67,19 @@ def registered_name(graph: Graph, asked: str | None = None) -> str:
 
 
 def is_version(graph: Graph, model: str) -> bool:
-    """`champion` or `v3`, unless a stage has that name."""
-    return model not in graph.recipe.entries and (model == ALIAS or (model[:1] == "v" and model[1:].isdecimal()))
+    """Return whether `model` names a released version, as `champion` or `v3` do. A stage of that name comes first."""
+    if model in graph.recipe.entries:
+        return False
+    return model == ALIAS or (model.startswith("v") and model[1:].isdecimal())
 
 
 def find_version(graph: Graph, model: str, name: str | None, note: Callable[[str], None]) -> tuple[Registry, Version]:
-    """Look a version up in the record, or in MLflow if the workspace has no record. Neither is changed."""
-    workspace, name = graph.recipe.workspace, registered_name(graph, name)
+    """Return the version that `model` names, and the registry that holds it.
+
+    That is the record, or MLflow if the workspace has no record. Neither is changed.
+    """
+    workspace = graph.recipe.workspace
+    name = registered_name(graph, name)
     project = ProjectRegistry(workspace, graph.recipe.name, note)
     registry: Registry = project.mlflow
     if record := read_record(project.root, name):
@@ -80,23 +90,30 @@ def find_version(graph: Graph, model: str, name: str | None, note: Callable[[str
                 project.require_agreement(record)
         except MlflowUnavailable as error:
             note(f"The record was not checked against the registry. {error}")
-    if (version := registry.version(name, ALIAS if model == ALIAS else int(model[1:]))) is None:
+    version = registry.version(name, ALIAS if model == ALIAS else int(model[1:]))
+    if version is None:
         raise UserError(f"There is no {model} of {name}. A `promote` stage releases a model that passes its gate.")
     return registry, version
 
 
 def rollback(graph: Graph, name: str | None, to: int | None, note: Callable[[str], None]) -> tuple[Version, Version]:
-    """Return the rejected version and the new champion."""
-    workspace, name = graph.recipe.workspace, registered_name(graph, name)
+    """Reject the champion and go back to version `to`, by default the previous champion.
+
+    Return the rejected version and the new champion.
+    """
+    workspace = graph.recipe.workspace
+    name = registered_name(graph, name)
     with exclusive_workspace(workspace, note):
-        # The weights of the present champion are not needed, and may be lost.
-        read_or_adopt(registry := ProjectRegistry(workspace, graph.recipe.name, note), name)
+        registry = ProjectRegistry(workspace, graph.recipe.name, note)
+        # Not `reconcile`, which needs the present champion's weights. A rollback must work even if they are lost.
+        read_or_adopt(registry, name)
         with registry.editing(name) as record:
             require_current(record, workspace)
             registry.require_agreement(record)
             before = record.champion
             record.roll_back(to)
-            rejected, champion = record.version(before), record.version(record.champion)
+            rejected = record.version(before)
+            champion = record.version(record.champion)
             assert rejected is not None and champion is not None
             registry.check_out(record, champion.number, WEIGHTS)
         lock_receipts(workspace.root, point_receipts(workspace.root))
@@ -105,8 +122,12 @@ def rollback(graph: Graph, name: str | None, to: int | None, note: Callable[[str
 
 
 def reconcile_release(graph: Graph, name: str | None, keep: str | None, note: Callable[[str], None]) -> Version | None:
-    """Make the record and MLflow agree, and return the champion. `keep` is `record` or `mlflow`: the right one."""
-    workspace, name = graph.recipe.workspace, registered_name(graph, name)
+    """Make the record and MLflow agree, and return the champion.
+
+    `keep` is "record" or "mlflow", whichever is right. With None, a contradiction between them is an error.
+    """
+    workspace = graph.recipe.workspace
+    name = registered_name(graph, name)
     with exclusive_workspace(workspace, note):
         repo.set_up(workspace.root)
         registry = ProjectRegistry(workspace, graph.recipe.name, note)
