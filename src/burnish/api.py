@@ -1,6 +1,6 @@
 """Load a recipe, run it and read its results, from a notebook or a flow of your own.
 
-Each call that acts runs the command line in a process of its own, so it is safe in any thread and event loop.
+Each call runs the command line in a process of its own, so it is safe in any thread and event loop.
 """
 
 import json
@@ -15,31 +15,38 @@ from burnish.errors import BurnishError, UserError, suggest
 from burnish.recipe.workspace import Workspace
 from burnish.system.storage import read_json
 
+__all__ = ["Output", "Pipeline", "load"]
+
+# An error's message is this many lines from the end of the command's output.
 _LINES_OF_AN_ERROR = 12
 
 
 @dataclass(frozen=True)
 class Output:
-    """What one stage has made."""
+    """The outputs of one stage."""
 
-    folder: Path
+    folder: Path  # out/RECIPE/STAGE
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """The stage's metrics.json."""
         return read_json(self.folder / "metrics.json")
 
     @property
     def manifest(self) -> dict[str, Any]:
+        """The stage's manifest.json, which records how the outputs were made."""
         return read_json(self.folder / "manifest.json")
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A recipe in its workspace. Get one from `load`."""
+
     root: Path  # the workspace
-    file: Path
+    file: Path  # the recipe
 
     def status(self) -> dict[str, dict[str, Any]]:
-        """For each stage, its `state` (fresh, stale or running) and `why`."""
+        """Return each stage's `state` (fresh, stale or running) and `why`, a list of the reasons that it is stale."""
         return self._status()
 
     def run(
@@ -50,18 +57,36 @@ class Pipeline:
         settings: Mapping[str, Any] | None = None,
         say: Callable[[str], object] = print,
     ) -> dict[str, Output]:
-        """As `burnish run`, with `settings` for its `--set`. Gives the stages that are then up to date."""
-        flags = [*["--stage", str(stage)] * bool(stage), *["--force"] * force]
-        flags += [word for key, value in (settings or {}).items() for word in ("--set", f"{key}={json.dumps(value)}")]
-        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen(self._command("run", *flags), cwd=self.root, **pipes) as process:
-            lines = []
+        """Run the stale stages as `burnish run` does, and return the outputs that are then up to date.
+
+        Args:
+            stage: Run only this stage, and the stale stages that it needs.
+            force: Rerun `stage`, or else every stage, even if it is up to date.
+            settings: Values by dotted key, which are written into the recipe's file as by `--set`.
+            say: Called with each line of progress.
+
+        Raises:
+            UserError: The recipe or its data is wrong.
+            BurnishError: The run failed for another reason.
+        """
+        flags = []
+        if stage:
+            flags += ["--stage", stage]
+        if force:
+            flags.append("--force")
+        for key, value in (settings or {}).items():
+            flags += ["--set", f"{key}={json.dumps(value)}"]
+        command = self._command("run", *flags)
+        lines = []
+        with subprocess.Popen(
+            command, cwd=self.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as process:
             try:
                 for line in process.stdout or ():
                     lines.append(line.rstrip())
                     say(lines[-1])
             except BaseException:
-                # Its stages save their work first, and must be heard out or they would block on the pipe.
+                # The stages save their work before they end. Keep reading, or they would block on the pipe.
                 process.terminate()
                 process.communicate()
                 raise
@@ -69,15 +94,20 @@ class Pipeline:
         return self.outputs()
 
     def outputs(self) -> dict[str, Output]:
-        """Return the outputs that follow from today's inputs. A stage that always runs counts with its last run."""
-        fresh = (name for name, one in self._status("--ignore-always").items() if one["state"] == "fresh")
-        return {name: Output(self.root / "out" / self.file.stem / name) for name in fresh}
+        """Return the outputs of the stages that are up to date. A stage with `always: true` counts by its last run."""
+        statuses = self._status("--ignore-always")
+        return {stage: self._output_of(stage) for stage, status in statuses.items() if status["state"] == "fresh"}
 
     def output(self, stage: str) -> Output:
-        if stage not in (status := self._status("--ignore-always")):
-            raise UserError(f"{self.file.name} has no stage {stage}.{suggest(stage, status)}")
-        if status[stage]["state"] != "fresh":
-            raise UserError(f"{stage} is not up to date: {'; '.join(status[stage]['why'])}.")
+        """Return one stage's outputs, without running it. Raise `UserError` if it is unknown or not up to date."""
+        statuses = self._status("--ignore-always")
+        if stage not in statuses:
+            raise UserError(f"{self.file.name} has no stage {stage}.{suggest(stage, statuses)}")
+        if statuses[stage]["state"] != "fresh":
+            raise UserError(f"{stage} is not up to date: {'; '.join(statuses[stage]['why'])}.")
+        return self._output_of(stage)
+
+    def _output_of(self, stage: str) -> Output:
         return Output(self.root / "out" / self.file.stem / stage)
 
     def _status(self, *flags: str) -> dict[str, dict[str, Any]]:
@@ -90,12 +120,15 @@ class Pipeline:
 
 
 def load(recipe: str | Path) -> Pipeline:
-    """A recipe that does not load raises a `UserError`."""
+    """Return the pipeline of a recipe, given its file or its name in params/. Raise `UserError` if it is wrong."""
     workspace, file = Workspace.of_recipe(Path(recipe))
-    (pipeline := Pipeline(workspace.root, file)).status()
+    pipeline = Pipeline(workspace.root, file)
+    pipeline.status()  # validates the recipe
     return pipeline
 
 
 def _require_success(status: int, lines: list[str]) -> None:
+    """Raise the error that a command's exit status stands for."""
     if status:
-        raise (UserError if status == UserError.exit_status else BurnishError)("\n".join(lines[-_LINES_OF_AN_ERROR:]))
+        error_class = UserError if status == UserError.exit_status else BurnishError
+        raise error_class("\n".join(lines[-_LINES_OF_AN_ERROR:]))

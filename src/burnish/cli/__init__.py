@@ -1,1 +1,4 @@
-"""The command line: commands parse, call and print, and import lazily."""
+"""The command line. Each command parses its arguments, calls `burnish.runner` and prints the result.
+
+Commands import what they need only when they run, so that --help is quick.
+"""

@@ -1,4 +1,4 @@
-"""What the commands share. They import the rest only when they run, so that --help is quick."""
+"""The options and helpers that several commands share."""
 
 import os
 import sys
@@ -14,21 +14,37 @@ if TYPE_CHECKING:
     from burnish.recipe.workspace import Workspace
     from burnish.runner.pipeline.scheduler import JobRunner
 
-RecipeArgument = Annotated[
-    Path | None, typer.Argument(help="A recipe's file. By default, the workspace's own.", show_default=False)
+_RECIPE_HELP = "The recipe: a YAML file, or the name of one in params/. Leave it out for the default recipe."
+
+RecipeArgument = Annotated[Path | None, typer.Argument(help=_RECIPE_HELP, show_default=False)]
+RecipeOption = Annotated[Path | None, typer.Option("--recipe", help=_RECIPE_HELP)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+RegisteredName = Annotated[
+    str | None,
+    typer.Option("--name", help="The registered model's name. Needed only if the recipe promotes several."),
 ]
-RecipeOption = Annotated[Path | None, typer.Option("--recipe", help="By default, the workspace's own.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-RegisteredName = Annotated[str | None, typer.Option("--name", help="The registered model, if the recipe has several.")]
-_HOOK = "A URL to post to, a command, or $NAME of a variable that holds one."
-OnFailure = Annotated[list[str] | None, typer.Option(metavar="HOOK", help=_HOOK)]
-OnPromotion = Annotated[list[str] | None, typer.Option(metavar="HOOK", help="The same, for a new champion.")]
-OnRefusal = Annotated[list[str] | None, typer.Option(metavar="HOOK", help="The same, for a refusal by the gate.")]
+OnFailure = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="HOOK",
+        help="Call HOOK if the run fails. A hook is a URL to post to, a shell command, or '$NAME' for an environment "
+        "variable that holds either. Repeatable.",
+    ),
+]
+OnPromotion = Annotated[
+    list[str] | None, typer.Option(metavar="HOOK", help="Call HOOK when a model becomes the champion. Repeatable.")
+]
+OnRefusal = Annotated[
+    list[str] | None, typer.Option(metavar="HOOK", help="Call HOOK when a promote stage refuses a model. Repeatable.")
+]
 UsesRemote = Annotated[bool, typer.Option(help="Pull from and push to DVC's default remote, if there is one.")]
 
 
 def enter_workspace(recipe: Path | None) -> "tuple[Workspace, Path]":
-    """A recipe's paths count from its workspace."""
+    """Change into the recipe's workspace, and return that workspace and the recipe's file.
+
+    The paths in a recipe are relative to its workspace.
+    """
     from burnish.recipe.workspace import Workspace
 
     workspace, file = Workspace.of_recipe(recipe)
@@ -37,16 +53,19 @@ def enter_workspace(recipe: Path | None) -> "tuple[Workspace, Path]":
 
 
 def load_graph(recipe: Path | None) -> "Graph":
+    """Change into the recipe's workspace, and return the recipe's graph of jobs."""
     from burnish.runner.dvc.plan import read_graph
 
     return read_graph(*enter_workspace(recipe))
 
 
 def in_prefect(runner: "JobRunner") -> None:
+    """Run the runner's jobs as a Prefect flow."""
     from burnish.flows import pipeline  # Prefect is slow to import, and often there is nothing to run
 
     pipeline.schedule(runner)
 
 
 def to_stderr(message: str) -> None:
+    """Print a message to standard error, with secrets masked."""
     print(redact(message), file=sys.stderr)

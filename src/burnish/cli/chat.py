@@ -1,4 +1,4 @@
-"""`burnish chat`: a conversation in the terminal, on the tokens that evaluation uses."""
+"""`burnish chat`: talk to a model in the terminal. Prompts are tokenised exactly as in evaluation."""
 
 import sys
 from collections.abc import Iterator
@@ -17,41 +17,46 @@ from burnish.runner.commands.models import FinishedModel
 
 
 def chat_loop(finished: FinishedModel, system: str | None, temperature: float, max_new_tokens: int) -> None:
+    """Load the model, and reply to each line of standard input until that ends."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     source = ModelSource(str(finished.folder), trust_remote_code=finished.trust_remote_code)
     if is_reward_model(load_config(source)):
-        raise UserError(f"{finished.name} is a reward model, which scores answers and writes none.")
+        raise UserError(f"{finished.name} is a reward model, which scores text and cannot chat. Name a language model.")
     hardware = Hardware.named(str(torch.accelerator.current_accelerator(check_available=True) or "cpu"))
     encoder = load_encoder(source, ChatFormat())
     model = load_model(source, "language", hardware.dtype, hardware.device)
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
     model.generation_config = GenerationConfig(eos_token_id=encoder.stop_ids, pad_token_id=encoder.pad_id, **sampling)
+
     opening = [] if system is None else [{"role": "system", "content": system}]
     turns = list(opening)
-    for line in _lines():
+    for line in _input_lines():
         if line == "/reset":
             turns = list(opening)
             continue
-        prompt = encoder.prompt({"prompt": (asked := [*turns, {"role": "user", "content": line}])})
+        messages = [*turns, {"role": "user", "content": line}]
+        prompt = encoder.prompt({"prompt": messages})
         room = min(max_new_tokens, (context_length(model.config) or sys.maxsize) - len(prompt))
         if room < 1:
-            print("The conversation has outgrown the model's context. /reset starts a new one.", file=sys.stderr)
+            print("The conversation is too long for the model's context. Type /reset to start again.", file=sys.stderr)
             continue
-        ids, streamer = (
-            torch.tensor([prompt], device=model.device),
-            TextStreamer(encoder.tokenizer, True, skip_special_tokens=True),
-        )
-        made = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, streamer=streamer)
-        turns = [*asked, {"role": "assistant", "content": encoder.answer(made[0, len(prompt) :].tolist())}]
+        ids = torch.tensor([prompt], device=model.device)
+        streamer = TextStreamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        generated = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, streamer=streamer)
+        completion = encoder.answer(generated[0, len(prompt) :].tolist())
+        turns = [*messages, {"role": "assistant", "content": completion}]
 
 
-def _lines() -> Iterator[str]:
-    if is_person := sys.stdin.isatty():
+def _input_lines() -> Iterator[str]:
+    """Yield the lines of standard input that are not blank. At a terminal, prompt for each."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
         import readline  # noqa: F401 (it gives `input` line editing)
 
-        print("/reset starts a new conversation, and Ctrl-D ends.")
+        print("Type /reset to start a new conversation, or Ctrl-D to quit.")
     with suppress(EOFError):
         while True:
-            if line := input("> " * is_person).strip():
+            line = input("> " if is_terminal else "").strip()
+            if line:
                 yield line

@@ -1,4 +1,4 @@
-"""The commands. They parse and print, and import the rest only when they run, so that --help is quick."""
+"""The `burnish` command: its entry point, the list of its commands, and those that set up and run a recipe."""
 
 import io
 import logging
@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -32,22 +33,32 @@ if TYPE_CHECKING:
     from burnish.runner.pipeline.experiments import Experiments
 
 app = typer.Typer(
-    help="Post-train language models from one YAML recipe.",
+    help="Post-train language models from one YAML recipe.\n\n"
+    "A recipe lists stages, such as preparing data, SFT, DPO and evaluation. It lives in a workspace, a folder "
+    "with params/ in it.\n\n"
+    "To start: `burnish init demo`, `cd demo`, `burnish run`. `burnish COMMAND --help` explains a command.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 
-_PREPARE, _RUN, _TRY, _LOOK = "Get ready", "Run", "Try changes", "Look back"
-_SHIP, _FOR_DVC = "Ship", "What DVC calls"
+# The groups of commands in --help.
+_PREPARE = "Set up"
+_RUN = "Run"
+_TRY = "Try changes"
+_LOOK = "Look at past runs"
+_SHIP = "Use and release models"
+_FOR_DVC = "For plain DVC"
 
 
 @app.command(rich_help_panel=_PREPARE)
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to make it.")],
-    recipe: Annotated[str, typer.Option(help="The shipped recipe to start from.")] = "quickstart",
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make the workspace in.")],
+    recipe: Annotated[
+        str, typer.Option(help="The example recipe to start from, such as smoke, which is tiny.")
+    ] = "quickstart",
 ) -> None:
-    """Make a workspace: git, DVC, a recipe and sample data."""
+    """Make a workspace with git, DVC, an example recipe and sample data."""
     from burnish.runner.commands.init import make_workspace
 
     file = make_workspace(folder, recipe)
@@ -56,14 +67,22 @@ def init(
 
 @app.command(rich_help_panel=_PREPARE)
 def inspect(
-    file: Annotated[str, typer.Argument(help="A data file, a folder or a glob.")],
-    model: Annotated[str | None, typer.Option(help="Also show which of this model's tokens are trained on.")] = None,
-    max_length: Annotated[int | None, typer.Option(min=1, help="Reject rows with more tokens.")] = None,
-    rows: Annotated[int | None, typer.Option(min=1, help="How many to show: 10, or all with --json.")] = None,
-    recipe: Annotated[Path | None, typer.Option(help="Take the model, chat format and columns from it.")] = None,
+    file: Annotated[str, typer.Argument(help="A data file, a folder or a quoted glob.")],
+    model: Annotated[
+        str | None, typer.Option(help="Also show which tokens this model (a Hub id or a folder) is trained on.")
+    ] = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=1, help="Reject rows with more tokens than this. Needs a model.")
+    ] = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="How many rows to show. By default 10, or all with --json.")
+    ] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(help="Use this recipe's model, chat format and source settings.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show how a file's rows are read."""
+    """Show how a data file's rows are read, and which are rejected."""
     from burnish.cli.inspect import show_rows
 
     show_rows(file, model, max_length, rows, recipe, as_json)
@@ -74,43 +93,67 @@ def check(
     recipe: RecipeArgument = None,
     gpu_memory: Annotated[
         float | None,
-        typer.Option(metavar="GB", help="Plan for GPUs of this size, as many as the recipe asks for."),
+        typer.Option(metavar="GB", help="Plan for GPUs with this much memory each, instead of for this machine."),
     ] = None,
 ) -> None:
-    """Validate a recipe, its data and its models, without training."""
+    """Validate a recipe, its data and its models, without training.
+
+    It estimates each stage's rows, tokens, steps and memory, and says what to
+    change if a stage would not fit.
+    """
     from burnish.cli.printing import print_check_report
     from burnish.runner.commands.check import check_recipe
     from burnish.runner.display import Display
 
     display = Display()
-    print_check_report(check_recipe(*enter_workspace(recipe), display, gpu_memory), display)
+    workspace, file = enter_workspace(recipe)
+    print_check_report(check_recipe(workspace, file, display, gpu_memory), display)
 
 
 @app.command(rich_help_panel=_RUN)
 def run(
     recipe: RecipeArgument = None,
     stage: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this stage, and stale ones that it needs.")
+        str | None, typer.Option(metavar="NAME", help="Run only this stage, and the stale stages that it needs.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Rerun the stage, or all of them, even if fresh.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Rerun the --stage, or else every stage, even if it is up to date.")
+    ] = False,
     assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Edit the recipe first.")
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting in the recipe's file, then run. Repeatable."),
     ] = None,
     refresh: Annotated[
-        list[str] | None, typer.Option(metavar="[NAME]", help="Pin one Hub model or dataset again, or all.")
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME]",
+            help="Update the pinned Hub commit of one model, dataset or stage. Without NAME, update all.",
+        ),
     ] = None,
     is_try: Annotated[
-        bool, typer.Option("--try", help="Apply --set to a variant, beside the recipe and its outputs.")
+        bool,
+        typer.Option(
+            "--try",
+            help="Apply --set to this run only. The recipe and its outputs stay as they are, and no model is promoted.",
+        ),
     ] = False,
     smoke: Annotated[
-        bool, typer.Option("--smoke", help="A few steps of every stage on a few rows, in scratch space.")
+        bool,
+        typer.Option("--smoke", help="Test that every stage works, with a few steps on a few rows. No model is kept."),
     ] = False,
     remote: UsesRemote = True,
     on_failure: OnFailure = None,
     on_promotion: OnPromotion = None,
     on_refusal: OnRefusal = None,
 ) -> None:
-    """Run the stages that are stale, or try a variant."""
+    """Run the recipe's stages that are not up to date.
+
+    Outputs go to out/RECIPE/STAGE/. A run that was stopped resumes from its
+    last checkpoint. For example:
+
+      burnish run --stage sft
+      burnish run --try --set dpo.trainer.beta=0.3
+    """
     from burnish.cli.printing import print_results
     from burnish.runner.display import Display
     from burnish.runner.notifications import Hooks
@@ -122,45 +165,70 @@ def run(
     if is_try or smoke:
         if (is_try and smoke) or force or refresh or hooks != Hooks():
             raise UserError(
-                "--try and --smoke go with --set and --stage, and not with each other, --force, --refresh or hooks."
+                "--try and --smoke cannot be combined with each other, --force, --refresh or --on-... hooks. "
+                "They take --set and --stage."
             )
-        _try(Experiments(*enter_workspace(recipe), display, in_prefect, stage, remote), assignments or (), smoke)
+        workspace, file = enter_workspace(recipe)
+        _run_variant(Experiments(workspace, file, display, in_prefect, stage, remote), assignments or (), smoke)
         return
     request = RunRequest(stage, force, assignments or (), refresh or (), hooks, remote)
-    print_results(run_recipe(*enter_workspace(recipe), request, display, in_prefect), display)
+    workspace, file = enter_workspace(recipe)
+    graph = run_recipe(workspace, file, request, display, in_prefect)
+    print_results(graph, display)
 
 
-def _try(trying: "Experiments", assignments: Sequence[str], is_smoke: bool) -> None:
+def _run_variant(experiments: "Experiments", assignments: Sequence[str], is_smoke: bool) -> None:
+    """Do `run --smoke` or `run --try`."""
     from burnish.cli.printing import print_trial
 
     if is_smoke:
-        trying.smoke(assignments)
-        trying.display.say("Every stage ran. Its figures mean nothing, and its models are not kept.")
+        experiments.smoke(assignments)
+        experiments.display.say(
+            "Every stage ran. This was a smoke run, so its metrics mean nothing and its models are deleted."
+        )
     else:
-        print_trial(trying.one(assignments), trying.display)
+        print_trial(experiments.one(assignments), experiments.display)
 
 
 @app.command(rich_help_panel=_RUN)
 def schedule(
-    cron: Annotated[str, typer.Option(help="When to run, such as '0 2 * * *'.", show_default=False)],
+    cron: Annotated[
+        str,
+        typer.Option(
+            help="When to run, as a cron expression. '0 2 * * *' is every night at 02:00.", show_default=False
+        ),
+    ],
     recipe: RecipeArgument = None,
-    timezone: Annotated[str, typer.Option(help="Such as Europe/Paris.")] = "UTC",
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="For Prefect's server, if it starts one.")] = None,
+    timezone: Annotated[str, typer.Option(help="The time zone of --cron, such as Europe/Paris.")] = "UTC",
+    port: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=65535,
+            help="The port of the Prefect server that burnish starts if you have none. By default 4200, or a free one.",
+        ),
+    ] = None,
     remote: UsesRemote = True,
     on_failure: OnFailure = None,
     on_promotion: OnPromotion = None,
     on_refusal: OnRefusal = None,
 ) -> None:
-    """Run a recipe on a schedule, until stopped."""
+    """Run a recipe on a schedule, such as every night, until Ctrl-C.
+
+    Each run reads the recipe and the data again, and runs only what is stale.
+    """
     from burnish.flows.schedule import cron_schedule, serve_recipe
     from burnish.runner.display import Display
     from burnish.runner.dvc.plan import checked_graph
     from burnish.runner.dvc.remote import Remote
     from burnish.runner.notifications import Hooks
 
-    (workspace, file), when, say = enter_workspace(recipe), cron_schedule(cron, timezone), Display().say
-    # So that a mistake shows now, and not at night.
-    (hooks := Hooks(on_failure or (), on_promotion or (), on_refusal or ())).verify()
+    workspace, file = enter_workspace(recipe)
+    when = cron_schedule(cron, timezone)
+    say = Display().say
+    hooks = Hooks(on_failure or (), on_promotion or (), on_refusal or ())
+    # Check the hooks and the recipe here, so that a mistake shows now and not at night.
+    hooks.verify()
     Remote(workspace, say, remote).pull_sources()
     checked_graph(workspace, file, say)
     serve_recipe(workspace, file, when, hooks, remote, port, say)
@@ -174,7 +242,7 @@ def status(
         bool, typer.Option("--ignore-always", help="Do not count `always: true` as a reason to be stale.")
     ] = False,
 ) -> None:
-    """Show which stages are fresh, stale or running, and why."""
+    """Show which stages are fresh (up to date), stale or running, and why."""
     from burnish.cli.printing import print_status
     from burnish.runner.dvc.recovery import recover_if_idle
     from burnish.runner.dvc.status import Freshness
@@ -187,14 +255,18 @@ def status(
 @app.command(rich_help_panel=_RUN)
 def clean(
     keep: Annotated[int, typer.Option(min=1, metavar="N", help="Keep the last N results of each stage.")] = 3,
-    yes: Annotated[bool, typer.Option("--yes", help="Delete. Without it, only show.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete the files. Without this, nothing is deleted.")] = False,
 ) -> None:
-    """Show or free the disk space that nothing refers to."""
+    """Show how much disk old results and caches take, and free it with --yes.
+
+    Your data, the current outputs and every released version are kept.
+    """
     from burnish.cli.printing import print_garbage
     from burnish.recipe.workspace import Workspace
     from burnish.runner.commands.clean import clean_workspace
 
-    print_garbage(clean_workspace(Workspace.around(Path.cwd()), keep, yes, to_stderr), yes)
+    garbage = clean_workspace(Workspace.around(Path.cwd()), keep, delete=yes, note=to_stderr)
+    print_garbage(garbage, is_deleted=yes)
 
 
 app.command("import", rich_help_panel=_PREPARE)(experiments.import_config)
@@ -208,10 +280,14 @@ app.command(rich_help_panel=_LOOK)(experiments.restore)
 
 @app.command(rich_help_panel=_LOOK)
 def ui(
-    mlflow_port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 5000, or a free one.")] = None,
-    prefect_port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 4200, or a free one.")] = None,
+    mlflow_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="MLflow's port. By default 5000, or a free one.")
+    ] = None,
+    prefect_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Prefect's port. By default 4200, or a free one.")
+    ] = None,
 ) -> None:
-    """Start MLflow's and Prefect's pages, until stopped."""
+    """Serve MLflow's and Prefect's web UIs on 127.0.0.1, until Ctrl-C."""
     from burnish.flows.dashboards import show
     from burnish.recipe.workspace import Workspace
     from burnish.runner.display import Display
@@ -226,21 +302,28 @@ for command in (models.chat, models.serve, models.export, models.rollback, model
 @app.command(rich_help_panel=_FOR_DVC)
 def plan(
     recipe: RecipeArgument = None,
-    expect: Annotated[str | None, typer.Option(help="Fail unless the wiring has this digest.")] = None,
+    expect: Annotated[
+        str | None, typer.Option(help="Set by dvc.yaml. Fail if the stages' wiring no longer has this digest.")
+    ] = None,
 ) -> None:
-    """Validate a recipe, and write its dvc.yaml and each stage's spec."""
+    """Validate a recipe and write its dvc.yaml, so that `dvc repro` can run it.
+
+    `burnish run` does this by itself.
+    """
     from burnish.runner.dvc.plan import plan_for_dvc
     from burnish.runner.pipeline.run import plan_recipe
 
+    workspace, file = enter_workspace(recipe)
     if expect:
-        plan_for_dvc(*enter_workspace(recipe), expect, print)
+        plan_for_dvc(workspace, file, expect, print)
     else:
-        print(f"Wrote {plan_recipe(*enter_workspace(recipe), print)}.")
+        dvc_file = plan_recipe(workspace, file, print)
+        print(f"Wrote {dvc_file}.")
 
 
 @app.command(rich_help_panel=_FOR_DVC)
-def stage(spec: Annotated[Path, typer.Argument(help="A spec that `plan` wrote.")]) -> None:
-    """Run one stage from its spec."""
+def stage(spec: Annotated[Path, typer.Argument(help="The job's spec file, which `burnish plan` wrote.")]) -> None:
+    """Run one job. DVC calls this; to run a stage yourself, use `run --stage`."""
     from burnish.recipe.workspace import Workspace
     from burnish.runner.job.main import run_stage
 
@@ -250,15 +333,16 @@ def stage(spec: Annotated[Path, typer.Argument(help="A spec that `plan` wrote.")
 
 
 def _with_bare_refresh(arguments: list[str]) -> list[str]:
-    """Typer has no option whose value may be left out."""
-    following = [*arguments[1:], "-"]
-    return [
-        "--refresh=*" if word == "--refresh" and (after.startswith("-") or after.endswith((".yaml", ".yml"))) else word
-        for word, after in zip(arguments, following, strict=False)
-    ]
+    """Turn a --refresh without a name into --refresh=*. Typer has no option whose value may be left out."""
+    rewritten = []
+    for word, next_word in zip_longest(arguments, arguments[1:], fillvalue="-"):
+        has_no_name = next_word.startswith("-") or next_word.endswith((".yaml", ".yml"))
+        rewritten.append("--refresh=*" if word == "--refresh" and has_no_name else word)
+    return rewritten
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and exit with its status."""
     turn_off_usage_reports()
     # Once installed, DeepSpeed is imported with any model, and would say this in the midst of a command's output.
     logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())
@@ -266,12 +350,14 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.encoding == "ascii":
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
-    # These two only print, so without a reader they have nothing left to do.
-    with nullcontext() if sys.argv[1:2] in (["inspect"], ["chat"]) else surviving_closed_pipes():
+    # A command that only prints has nothing left to do once its reader has gone. The others finish their work.
+    only_prints = sys.argv[1:2] in (["inspect"], ["chat"])
+    with nullcontext() if only_prints else surviving_closed_pipes():
         _dispatch()
 
 
 def _dispatch() -> None:
+    """Run the command, and print an expected error without a traceback."""
     try:
         app(_with_bare_refresh(sys.argv[1:]), prog_name="burnish")
     except BurnishError as error:

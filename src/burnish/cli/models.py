@@ -1,4 +1,4 @@
-"""The commands that use a finished model."""
+"""The commands that use a trained model, and those that change the champion."""
 
 import sys
 from enum import StrEnum
@@ -13,16 +13,25 @@ from burnish.errors import UserError
 if TYPE_CHECKING:
     from burnish.recipe.graph import Graph
 
-Model = Annotated[str, typer.Argument(help="A stage, STAGE@RUN, base, champion, or a version such as v2.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A stage's name, STAGE@RUN for a past run's model, base, champion, or a released version such as v2."
+    ),
+]
 
 
 class Engine(StrEnum):
+    """The choices of `serve --engine`."""
+
     auto = "auto"
     vllm = "vllm"
     transformers = "transformers"
 
 
 class SourceOfTruth(StrEnum):
+    """The choices of `reconcile --keep`."""
+
     record = "record"
     mlflow = "mlflow"
 
@@ -37,71 +46,93 @@ def _graph_of(recipe: Path | None) -> "Graph":
 
 def chat(
     model: Model,
-    system: Annotated[str | None, typer.Option(help="In place of the model's own system prompt.")] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 512,
+    system: Annotated[str | None, typer.Option(help="A system prompt to use instead of the model's own.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="The sampling temperature. 0 is greedy decoding.")] = 0,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply, in tokens.")] = 512,
     recipe: RecipeOption = None,
     name: RegisteredName = None,
 ) -> None:
-    """Talk to a model, a line at a time."""
+    """Chat with a model in the terminal.
+
+    With piped input, it replies to each line.
+    """
     from burnish.runner.commands.models import finished_model
     from burnish.runner.display import Display
 
-    with finished_model(_graph_of(recipe), model, name, Display(sys.stderr)) as found:
+    with finished_model(_graph_of(recipe), model, name, Display(sys.stderr)) as finished:
         from burnish.cli.chat import chat_loop
 
-        chat_loop(found, system, temperature, max_new_tokens)
+        chat_loop(finished, system, temperature, max_new_tokens)
 
 
 def serve(
     model: Model,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="On 127.0.0.1. By default, 8000.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port on 127.0.0.1. By default, 8000.")] = None,
     engine: Annotated[
-        Engine, typer.Option(help="auto takes vLLM if it is installed and there is a GPU.")
+        Engine, typer.Option(help="The server to use. auto picks vLLM if it is installed and there is a GPU.")
     ] = Engine.auto,
     recipe: RecipeOption = None,
     name: RegisteredName = None,
 ) -> None:
-    """Serve a model with OpenAI's chat API."""
+    """Serve a model through an OpenAI-compatible API, until Ctrl-C.
+
+    It listens only on 127.0.0.1, and has no authentication.
+    """
     from burnish.runner.commands.models import finished_model
     from burnish.runner.commands.serve import choose_engine, serve_model
     from burnish.runner.display import Display
 
-    graph, chosen, display = _graph_of(recipe), choose_engine(engine.value), Display()
-    with finished_model(graph, model, name, display) as found:
-        serve_model(found, chosen, port, graph.recipe.workspace.state / "logs", display.say)
+    graph = _graph_of(recipe)
+    chosen_engine = choose_engine(engine.value)
+    display = Display()
+    with finished_model(graph, model, name, display) as finished:
+        serve_model(finished, chosen_engine, port, graph.recipe.workspace.state / "logs", display.say)
 
 
 def export(
     model: Model,
-    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="A new or empty folder.")] = None,
-    hub: Annotated[str | None, typer.Option(metavar="ID", help="Upload to this repository on the Hub.")] = None,
-    adapter: Annotated[bool, typer.Option("--adapter", help="Only the LoRA adapter and the tokenizer.")] = False,
-    public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="The folder to write. It must be new or empty.")
+    ] = None,
+    hub: Annotated[
+        str | None, typer.Option(metavar="ID", help="Upload to this Hub repository (ORG/NAME) instead of a folder.")
+    ] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Export only the LoRA adapter and the tokenizer.")] = False,
+    public: Annotated[bool, typer.Option("--public", help="If --hub creates the repository, make it public.")] = False,
     recipe: RecipeOption = None,
     name: RegisteredName = None,
 ) -> None:
-    """Copy a model and its card to a folder or the Hub."""
+    """Copy a model and its card to a folder or the Hugging Face Hub."""
     from burnish.runner.commands.export import adapter_base, export_to_folder, export_to_hub
     from burnish.runner.commands.models import finished_model
     from burnish.runner.display import Display
 
     if (folder is None) == (hub is None):
-        raise UserError("Say where the model goes: give a folder or --hub ID, and not both.")
-    target = folder and folder.absolute()
-    with finished_model(_graph_of(recipe), model, name, Display(sys.stderr)) as found:
+        raise UserError("Say where to export the model: give either a folder or --hub ID.")
+    target = folder.absolute() if folder else None  # before `_graph_of` changes the current folder
+    with finished_model(_graph_of(recipe), model, name, Display(sys.stderr)) as finished:
         if target:
-            export_to_folder(found, target, adapter)
-        where = folder or export_to_hub(found, str(hub), adapter, public, to_stderr)
-        print(f"Exported {model} to {where}." + (f" It is an adapter for {adapter_base(found)}." if adapter else ""))
+            export_to_folder(finished, target, adapter)
+            destination = str(folder)
+        else:
+            destination = export_to_hub(finished, str(hub), adapter, public, to_stderr)
+        message = f"Exported {model} to {destination}."
+        if adapter:
+            message += f" It is an adapter for {adapter_base(finished)}."
+        print(message)
 
 
 def rollback(
     recipe: RecipeArgument = None,
-    to: Annotated[int | None, typer.Option(metavar="VERSION", help="By default, the champion before.")] = None,
+    to: Annotated[
+        int | None, typer.Option(metavar="VERSION", help="The version's number. By default, the previous champion.")
+    ] = None,
     name: RegisteredName = None,
 ) -> None:
-    """Make an earlier version the champion, and bar the present one."""
+    """Make an earlier version the champion (the released model) again.
+
+    The current champion is marked as rejected, so no run promotes it again.
+    """
     from burnish.runner.release import versions
 
     rejected, champion = versions.rollback(load_graph(recipe), name, to, to_stderr)
@@ -113,11 +144,14 @@ def rollback(
 
 def reconcile(
     recipe: RecipeArgument = None,
-    keep: Annotated[SourceOfTruth | None, typer.Option(help="Which is right, if they disagree.")] = None,
+    keep: Annotated[
+        SourceOfTruth | None,
+        typer.Option(help="Which side to keep if they disagree: the record in champions/, or MLflow."),
+    ] = None,
     name: RegisteredName = None,
 ) -> None:
-    """Make the champion's record and MLflow's registry agree."""
+    """Make champions/ and MLflow's model registry agree on the champion."""
     from burnish.runner.release import versions
 
-    champion = versions.reconcile_release(load_graph(recipe), name, keep and keep.value, to_stderr)
+    champion = versions.reconcile_release(load_graph(recipe), name, keep.value if keep else None, to_stderr)
     print(f"Version {champion.number} of {champion.name} is the champion." if champion else "There is no champion.")

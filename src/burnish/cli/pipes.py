@@ -37,13 +37,15 @@ class _Stream:
 
 @contextmanager
 def surviving_closed_pipes() -> Iterator[None]:
+    """Discard what is written to a closed stdout or stderr inside the block, instead of raising an error."""
     originals = sys.stdout, sys.stderr
     # Python has None for a stream that was closed from the start.
-    sys.stdout, sys.stderr = streams = [stream and _Stream(stream) for stream in originals]
+    streams = [stream and _Stream(stream) for stream in originals]
+    sys.stdout, sys.stderr = streams
     try:
         yield
     finally:
         sys.stdout, sys.stderr = originals
-        # Or the flush at exit would fail, and change the exit status.
+        # Flush here, or Python's own flush at exit would fail and change the exit status.
         for stream in filter(None, streams):
             stream.flush()

@@ -1,4 +1,4 @@
-"""Results, as tables for people."""
+"""Print the commands' results as text and tables."""
 
 import json
 import shlex
@@ -26,55 +26,89 @@ from burnish.tracking.store import tracking_uri
 if TYPE_CHECKING:
     from burnish.runner.commands.check import CheckReport
     from burnish.runner.commands.clean import Garbage
+    from burnish.runner.commands.score import Rescored
+    from burnish.runner.pipeline.experiments import Trial
 
-_COLOURS = {"fresh": "green", "stale": "yellow", "running": "cyan"}
+_STATE_COLOURS = {"fresh": "green", "stale": "yellow", "running": "cyan"}
+_DIFF_COLOURS = {"+": "green", "-": "red"}
+_COMPLETIONS_SHOWN = 3
+_LONGEST_LINE = 160
+
+
+def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    """Print a table. No cell is read as Rich markup."""
+    table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, pad_edge=False, show_edge=False)
+    for name in header:
+        table.add_column(Text(name), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    if not console.is_terminal:
+        console = Console(file=console.file, width=1000)  # so that in a log, a row stays on one line
+    console.print(table)
 
 
 def print_status(statuses: Mapping[str, Status], as_json: bool) -> None:
+    """Print each stage's state, and why it is stale."""
     if as_json:
         print(json.dumps({name: asdict(status) for name, status in statuses.items()}, indent=2))
         return
-    rows = [(name, Text(one.state, _COLOURS[one.state]), "; ".join(one.why)) for name, one in statuses.items()]
+    rows = [
+        (name, Text(status.state, _STATE_COLOURS[status.state]), "; ".join(status.why))
+        for name, status in statuses.items()
+    ]
     print_table(Console(), ("stage", "state", "why"), rows)
 
 
 def print_results(graph: Graph, display: Display) -> None:
-    """The evaluations that are up to date, and where the model is."""
-    root = graph.recipe.workspace.root
-    ready = [graph.jobs[name] for name in Freshness(graph).current() if name in graph.recipe.entries]
-    gates = [job for job in ready if job.stage.needs_registry()]
-    places = []
-    for job in ready:
-        product = job.stage.product()
+    """Print the evaluations that are up to date, and where to find the model, the report and MLflow."""
+    workspace = graph.recipe.workspace
+    up_to_date = [graph.jobs[name] for name in Freshness(graph).current() if name in graph.recipe.entries]
+    last_model = None
+    for job in up_to_date:
         path = f"{job.spec.folder}/{job.stage.main_output()}"
-        if product is Product.evaluation:
-            for split, models in read_json(root / path).items():
-                display.say(f"\n{job.name}, {split}{' split' * (split != BENCHMARKS)}: means with 95% intervals")
-                print_table(display.console, *comparison(models))
-        elif product is Product.model and not gates:
-            places = [f"The last model is in {path}."]
-    for job in gates:
-        receipt = read_json(root / job.receipt)
-        if receipt.get("outcome") == "refused":
-            places.append(receipt["summary"])
-        else:
-            places.append(
-                f"The {receipt['alias']} is {receipt['model']}: {receipt['path']}, "
-                f"and models:/{receipt['name']}@{receipt['alias']} (version {receipt['version']}) in MLflow. "
-                "Its record is in champions/, to be committed with dvc.lock."
-            )
-    if (root / (report := f"out/{graph.recipe.name}/report.html")).exists():
-        places.append(f"Report: {report}")
-    display.say("\n".join(["", *places, f"MLflow: {redact(tracking_uri(graph.recipe.workspace.stores))}"]))
+        if job.stage.product() is Product.evaluation:
+            _print_evaluation(job.name, read_json(workspace.root / path), display)
+        elif job.stage.product() is Product.model:
+            last_model = path
+
+    gates = [job for job in up_to_date if job.stage.needs_registry()]
+    lines = [_verdict_line(read_json(workspace.root / job.receipt)) for job in gates]
+    if last_model and not gates:
+        lines.append(f"The last model is in {last_model}.")
+    report = f"out/{graph.recipe.name}/report.html"
+    if (workspace.root / report).exists():
+        lines.append(f"Report: {report}")
+    lines.append(f"MLflow: {redact(tracking_uri(workspace.stores))}")
+    display.say("\n" + "\n".join(lines))
+
+
+def _print_evaluation(stage: str, metrics: Mapping[str, Any], display: Display) -> None:
+    """Print an evaluation's metrics.json, as one table for each split."""
+    for split, models in metrics.items():
+        label = split if split == BENCHMARKS else f"{split} split"
+        display.say(f"\n{stage}, {label}: means with 95% intervals")
+        print_table(display.console, *comparison(models))
+
+
+def _verdict_line(receipt: Mapping[str, Any]) -> str:
+    """Say why the gate refused its candidate, or else where the champion is."""
+    if receipt.get("outcome") == "refused":
+        return receipt["summary"]
+    return (
+        f"The {receipt['alias']} is {receipt['model']}: {receipt['path']}, "
+        f"and models:/{receipt['name']}@{receipt['alias']} (version {receipt['version']}) in MLflow. "
+        "Commit champions/ together with dvc.lock."
+    )
 
 
 def print_check_report(checkup: "CheckReport", display: Display) -> None:
+    """Print each job's estimates, and then the notes and warnings."""
     rows = []
-    for name, found in checkup.estimates.items():
-        counts = ["" if count is None else f"{count:,}" for count in (found.rows, found.tokens, found.steps)]
-        memory = " of ".join(size(count) for count in (found.memory, checkup.memory.get(name)) if count)
+    for name, estimate in checkup.estimates.items():
+        counts = ["" if count is None else f"{count:,}" for count in (estimate.rows, estimate.tokens, estimate.steps)]
+        memory = " of ".join(size(count) for count in (estimate.memory, checkup.memory.get(name)) if count)
         rows.append([name, *counts, memory, checkup.remarks.get(name, "")])
-    print_table(display.console, ("stage", "rows", "tokens", "steps", "memory, about", ""), rows)
+    print_table(display.console, ("job", "rows", "tokens", "steps", "estimated memory", ""), rows)
     for name, note in checkup.notes:
         display.note(name, note)
     for warning in checkup.warnings:
@@ -83,120 +117,114 @@ def print_check_report(checkup: "CheckReport", display: Display) -> None:
 
 
 def print_garbage(litter: "Sequence[Garbage]", is_deleted: bool) -> None:
-    print_table(Console(), ("what", "size"), [(one.what, size(one.size)) for one in litter])
-    total = size(sum(one.size for one in litter))
-    print(f"Freed {total}." if is_deleted else f"`burnish clean --yes` would free {total}.")
-
-
-def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, pad_edge=False, show_edge=False)
-    for name in header:
-        table.add_column(Text(name), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
-    # In a log, a row stays on one line.
-    (console if console.is_terminal else Console(file=console.file, width=1000)).print(table)
-
-
-if TYPE_CHECKING:
-    from burnish.runner.commands.score import Rescored
-    from burnish.runner.pipeline.experiments import Trial
-
-_ANSWERS_SHOWN, _WIDTH = 3, 160
+    """Print what `burnish clean` has freed, or would free."""
+    print_table(Console(), ("what", "size"), [(group.what, size(group.size)) for group in litter])
+    total = size(sum(group.size for group in litter))
+    print(f"Freed {total}." if is_deleted else f"Nothing was deleted. `burnish clean --yes` would free {total}.")
 
 
 def print_history(runs: list[Run]) -> None:
-    rows = []
-    for one in map(summarize_run, runs):
-        what = " ".join(["try"] * one["is_try"] + one["assignments"]) or one["command"]
-        figures = [
-            with_interval(one["figures"][split]) if split in one["figures"] else "" for split in ("validation", "test")
-        ]
-        release = one["release"] or {}
-        ending = (
-            f"promoted as v{release['version']}"
-            if release.get("outcome") == "promoted"
-            else release.get("outcome") or ""
-        )
-        measured = f"{one['model']}: {one['metric']}" if one["figures"] else ""
-        started = one["started"][:16].replace("T", " ")
-        rows.append(
-            [
-                str(one["run"]),
-                started,
-                one["recipe"],
-                what,
-                measured,
-                *figures,
-                ending if one["status"] == "finished" else one["status"],
-            ]
-        )
-    if not rows:
-        print("No run is recorded yet.")
+    """Print one line for each run."""
+    if not runs:
+        print("No run is recorded yet. Start one with `burnish run`.")
         return
-    print_table(Console(), ("run", "started", "recipe", "what", "of", "validation", "test", ""), rows)
+    header = ("run", "started", "recipe", "command or change", "model: metric", "validation", "test", "outcome")
+    print_table(Console(), header, [_history_row(summarize_run(run)) for run in runs])
+
+
+def _history_row(summary: Mapping[str, Any]) -> list[str]:
+    changes = ["try", *summary["assignments"]] if summary["is_try"] else summary["assignments"]
+    by_split = summary["figures"]
+    return [
+        str(summary["run"]),
+        summary["started"][:16].replace("T", " "),
+        summary["recipe"],
+        " ".join(changes) or summary["command"],
+        f"{summary['model']}: {summary['metric']}" if by_split else "",
+        *(with_interval(by_split[split]) if split in by_split else "" for split in ("validation", "test")),
+        _outcome(summary),
+    ]
+
+
+def _outcome(summary: Mapping[str, Any]) -> str:
+    """Return the gate's verdict on a finished run, or else how the run ended."""
+    if summary["status"] != "finished":
+        return summary["status"]
+    release = summary["release"] or {}
+    if release.get("outcome") == "promoted":
+        return f"promoted as v{release['version']}"
+    return release.get("outcome") or ""
 
 
 def print_trial(trial: "Trial", display: Display) -> None:
+    """Print a try's evaluations, and the commands that compare it and adopt it."""
     run = trial.run
     assert run is not None
     for stage in run.stages("evaluation"):
-        for split, models in run.read(stage, "metrics.json").items():
-            display.say(f"\n{stage}, {split}: means with 95% intervals")
-            print_table(display.console, *comparison(models))
+        _print_evaluation(stage, run.read(stage, "metrics.json"), display)
     record = run.record
-    own = [
-        one.record.number for one in run.history.runs() if one.record.recipe == record.recipe and not one.record.is_try
-    ]
     display.say(f"\nThis try is run {record.number}. Report: out/{record.recipe}/try.{record.number}/report.html")
-    if own:
-        display.say(f"To set it against the recipe's last run: burnish compare {own[-1]} {record.number}")
+    past_records = [past.record for past in run.history.runs()]
+    real_runs = [past.number for past in past_records if past.recipe == record.recipe and not past.is_try]
+    if real_runs:
+        display.say(f"To compare it with the recipe's last run: burnish compare {real_runs[-1]} {record.number}")
     display.say(f"To adopt it, without training again: {shlex.join(['burnish', 'run', record.file, *trial.flags])}")
 
 
 def print_comparison(sections: dict[str, Any], display: Display) -> None:
-    console = display.console
+    """Print a short form of the sections that `burnish.views.comparison.compare` returns."""
     display.say(" ".join([f"{sections['title']}.", *sections["facts"]]).strip())
-    for header, rows in sections["differences"]["tables"]:
-        console.print()
-        print_table(console, header, rows)
-    if not sections["differences"]["tables"]:
-        display.say("No setting, code or data differs.")
-    for lines in sections["differences"]["code"]:
-        console.print()
-        for line in lines:
-            console.print(Text(line, {"+": "green", "-": "red"}.get(line[:1], "dim")), soft_wrap=True)
+    _print_differences(sections["differences"], display)
     for section in sections["results"]:
         display.say(f"\n{section['title']}")
+        # The means and the changes. The breakdowns by column, which follow them, are only on the page.
         for header, rows in section["tables"][:2]:
-            print_table(console, header, rows)
-    for section in sections["answers"]:
-        worse, better, level = section["counts"]
-        display.say(
-            f"\n{section['title']}: by {section['metric']}, {worse} answers are worse, {better} better, {level} level"
-        )
-        for row in section["rows"][:_ANSWERS_SHOWN]:
-            display.say(f"  {_short(row.prompt)}")
-            for name, texts, score in zip(section["names"], row.answers, row.scores, strict=True):
-                display.say(f"    {name}{'' if score is None else f' ({score:.3g})'}: {_short(texts[0])}")
+            print_table(display.console, header, rows)
+    for section in sections["completions"]:
+        _print_changed_completions(section, display)
+
+
+def _print_differences(differences: Mapping[str, Any], display: Display) -> None:
+    console = display.console
+    for header, rows in differences["tables"]:
+        console.print()
+        print_table(console, header, rows)
+    if not differences["tables"]:
+        display.say("The settings, code and data are the same.")
+    for diff in differences["code"]:
+        console.print()
+        for line in diff:
+            console.print(Text(line, _DIFF_COLOURS.get(line[:1], "dim")), soft_wrap=True)
+
+
+def _print_changed_completions(section: Mapping[str, Any], display: Display) -> None:
+    worse, better, tied = section["counts"]
+    display.say(
+        f"\n{section['title']}: of the completions that differ, {worse} score worse on {section['metric']}, "
+        f"{better} better and {tied} the same"
+    )
+    for row in section["rows"][:_COMPLETIONS_SHOWN]:
+        display.say(f"  {_one_line(row.prompt)}")
+        for name, completions, score in zip(section["names"], row.answers, row.scores, strict=True):
+            label = name if score is None else f"{name} ({score:.3g})"
+            display.say(f"    {label}: {_one_line(completions[0])}")
 
 
 def print_rescored(found: "Rescored", display: Display) -> None:
+    """Print a reward's means, and the completions that it scores lowest and highest."""
     header, rows = comparison({group: {found.metric: series.figure()} for group, series in found.series.items()})
-    print_table(display.console, ["of", *header[1:]], rows)
-    if found.answers[0][0] == found.answers[-1][0]:
-        display.say("\nEvery answer has the same score, so training would learn nothing from it.")
+    print_table(display.console, ["completions of", *header[1:]], rows)
+    lowest_first = found.answers
+    if len({score for score, _ in lowest_first}) == 1:
+        display.say("\nEvery completion has the same score, so training would learn nothing from this reward.")
         return
-    for title, answers in (
-        ("Lowest", found.answers[:_ANSWERS_SHOWN]),
-        ("Highest", found.answers[::-1][:_ANSWERS_SHOWN]),
-    ):
+    for title, ranked in (("Lowest", lowest_first), ("Highest", lowest_first[::-1])):
         display.say(f"\n{title}:")
-        for score, attempt in answers:
-            display.say(f"  {score:.3g}  {_short(questions(attempt.row)[-1])}\n     {_short(attempt.text)}")
+        for score, rollout in ranked[:_COMPLETIONS_SHOWN]:
+            display.say(f"  {score:.3g}  {_one_line(questions(rollout.row)[-1])}\n     {_one_line(rollout.text)}")
 
 
-def _short(text: str) -> str:
-    """One line, without the characters by which an answer could steer the terminal."""
+def _one_line(text: str) -> str:
+    """Cut text to one line, without the control characters by which a completion could steer the terminal."""
     line = "".join(letter if letter.isprintable() else " " for letter in text)
-    return line if len(line) <= _WIDTH else f"{line[: _WIDTH - 1]}…"
+    return line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE - 1]}…"
