@@ -1,1 +1,1 @@
-"""Prefect flows."""
+"""The Prefect flows that run a recipe once or on a schedule, and the servers behind `burnish ui`."""

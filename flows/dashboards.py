@@ -1,4 +1,4 @@
-"""`burnish ui`: MLflow's and Prefect's own servers, on the workspace's stores."""
+"""`burnish ui`: start MLflow's and Prefect's own servers on the workspace's stores."""
 
 import time
 from collections.abc import Callable
@@ -16,25 +16,31 @@ from burnish.tracking.store import is_served, tracking_uri
 
 
 def show(stores: Path, mlflow_port: int | None, prefect_port: int | None, say: Callable[[str], None]) -> None:
-    """Until a signal. A server that the user has set is only named."""
-    ports = choose_port(mlflow_port, mlflow.USUAL_PORT), choose_port(prefect_port, prefect.USUAL_PORT)
-    addresses = {
-        "MLflow": tracking_uri(stores),
-        "Prefect": (api := prefect.configured_api()) and api.removesuffix("/api"),
-    }
-    stops, servers = stop_requests(), {}
+    """Start both servers, print their addresses, and keep them running until a stop signal.
+
+    If the user has configured a server of their own, its address is printed and none is started for it.
+    """
+    mlflow_port = choose_port(mlflow_port, mlflow.USUAL_PORT)
+    prefect_port = choose_port(prefect_port, prefect.USUAL_PORT)
+    users_api = prefect.configured_api()
+    addresses = {"MLflow": tracking_uri(stores), "Prefect": users_api and users_api.removesuffix("/api")}
+    stops = stop_requests()
     ship_leftovers(Outbox(stores), say)
     with reaping(), ExitStack() as stack:
-        if not api:
-            servers[stack.enter_context(prefect.whole_server(stores, ports[1]))] = prefect.HEALTH
+        servers = []  # each with the route that answers once it is up
+        if not users_api:
+            servers.append((stack.enter_context(prefect.whole_server(stores, prefect_port)), prefect.HEALTH))
         if not is_served(stores):
-            servers[stack.enter_context(mlflow.mlflow_server(stores, ports[0]))] = mlflow.HEALTH
-        for server, route in servers.items():
-            server.wait_until_up(route, lambda: stops)
+            servers.append((stack.enter_context(mlflow.mlflow_server(stores, mlflow_port)), mlflow.HEALTH))
+        for server, health_route in servers:
+            server.wait_until_up(health_route, lambda: stops)
             addresses[server.name] = server.url
         if not stops:
-            say("\n".join([*(f"{name}: {url}" for name, url in addresses.items()), *["Ctrl-C stops."] * bool(servers)]))
+            lines = [f"{name}: {url}" for name, url in addresses.items()]
+            if servers:
+                lines.append("Press Ctrl-C to stop.")
+            say("\n".join(lines))
         while servers and not stops:
             time.sleep(0.2)
-            for server in servers:
+            for server, _ in servers:
                 server.check_alive()

@@ -1,4 +1,4 @@
-"""A recipe as a deployment: served on a schedule by `burnish schedule`, or run by a work pool."""
+"""A recipe as a Prefect deployment, which `burnish schedule` serves or a work pool runs."""
 
 import asyncio
 import os
@@ -36,6 +36,7 @@ from burnish.system.storage import try_lock
 _POLL_SECONDS = 5
 
 
+# Users' deployments store this function's import path and its parameters' names.
 @flow(name="burnish", persist_result=False)
 def scheduled_run(
     recipe: str,
@@ -45,9 +46,10 @@ def scheduled_run(
     on_refusal: list[str] | None = None,
     remote: bool = True,
 ) -> Any:
-    """`burnish run`, which here waits for any other run in the workspace."""
+    """Run a recipe as `burnish run` does, but first wait for any other run in the workspace to end."""
     turn_off_usage_reports()
-    hooks, display = Hooks(on_failure or (), on_promotion or (), on_refusal or ()), Display()
+    hooks = Hooks(on_failure or (), on_promotion or (), on_refusal or ())
+    display = Display()
     root = Path(workspace).resolve()
     try:
         with chdir(root):
@@ -55,21 +57,25 @@ def scheduled_run(
             run_recipe(Workspace(root), root / recipe, request, display, pipeline.schedule)
     except BurnishError as error:
         display.say(str(error))
-        if str(error).startswith(pipeline.EVICTED):
-            # A state of ours would overwrite the one with which Prefect has queued the run again.
+        if isinstance(error, pipeline.Evicted):
+            # Returning a state would overwrite the one with which Prefect has queued the run again.
             raise TerminationSignal(signal.SIGTERM) from error
-        return (Cancelled if isinstance(error, Interrupted) else Failed)(message=redact(str(error)))
+        message = redact(str(error))
+        return Cancelled(message=message) if isinstance(error, Interrupted) else Failed(message=message)
     return Completed()
 
 
 def cron_schedule(cron: str, timezone: str) -> Any:
+    """Return Prefect's schedule for --cron and --timezone, or raise a `UserError` if either is wrong."""
     try:
         ZoneInfo(timezone)
         return Cron(cron, timezone=timezone)
     except ZoneInfoNotFoundError as error:
         raise UserError(f"--timezone {timezone} is unknown. Name one such as Europe/Paris.") from error
     except ValueError as error:
-        raise UserError(f"--cron {cron!r} is no schedule: {error}. '0 2 * * *' is every night at two.") from error
+        raise UserError(
+            f"--cron {cron!r} is not a cron expression: {error}. For example, '0 2 * * *' is every night at 02:00."
+        ) from error
 
 
 def serve_recipe(
@@ -81,36 +87,49 @@ def serve_recipe(
     port: int | None,
     say: Callable[[str], None],
 ) -> None:
-    """Until a signal. Prefect's temporary server schedules nothing, so without the user's it starts a whole one."""
+    """Run a recipe on the schedule `when`, until a stop signal.
+
+    Prefect's temporary server schedules nothing. So unless the user has configured a server, this starts a full one.
+    """
     parameters = {"recipe": workspace.relative(file), "workspace": str(workspace.root), "remote": remote}
     parameters |= {f"on_{event}": list(targets) for event, targets in asdict(hooks).items()}
     with ExitStack() as stack:
-        if not stack.enter_context(try_lock(workspace.state / "locks" / f"schedule-{file.stem}")):
-            raise BurnishError(f"{file.stem} is being scheduled already, by another `burnish schedule`.")
+        has_lock = stack.enter_context(try_lock(workspace.state / "locks" / f"schedule-{file.stem}"))
+        if not has_lock:
+            raise BurnishError(
+                f"{file.stem} is being scheduled already, by another `burnish schedule`. Stop that first."
+            )
         stack.enter_context(reaping())
-        server, stops = None, stop_requests()
-        if (api := configured_api()) is None:
+        stops = stop_requests()
+        server = None
+        api = configured_api()
+        if api is None:
             server = stack.enter_context(whole_server(workspace.stores, choose_port(port, USUAL_PORT)))
             server.wait_until_up(HEALTH, lambda: stops)
-            api = os.environ["PREFECT_API_URL"] = f"{server.url}/api"
+            api = f"{server.url}/api"
+            os.environ["PREFECT_API_URL"] = api  # for the runs' processes
         stack.enter_context(temporary_settings({PREFECT_API_URL: api}))
         if stops:
             return
-        # One at a time. Runs that fall due meanwhile follow, and find nothing to do.
+        # One run at a time. Those that fall due meanwhile start afterwards, and find nothing to do.
         runner = Runner(limit=1, query_seconds=_POLL_SECONDS, prefetch_seconds=0)
-        name, page = f"{workspace.root.name}-{file.stem}", api.removesuffix("/api")
+        name = f"{workspace.root.name}-{file.stem}"
+        ui_url = api.removesuffix("/api")
         try:
             runner.add_flow(
                 scheduled_run, name, schedule=when, parameters=parameters, entrypoint_type=EntrypointType.MODULE_PATH
             )
-            say(f"{file.stem} runs at '{when.cron}' ({when.timezone}), until stopped. Prefect: {page}")
+            say(f"{file.stem} runs at '{when.cron}' ({when.timezone}), until stopped. Prefect: {ui_url}")
             asyncio.run(_serve(runner, server, stops))
         except (RuntimeError, httpx.HTTPError) as error:
             raise BurnishError(f"Prefect at {api} cannot be used: {error}") from error
 
 
 async def _serve(runner: Runner, server: Server | None, stops: list[str]) -> None:
-    """Without its server it would wait for ever and run nothing, so it fails, and a supervisor can start it again."""
+    """Run Prefect's runner until a stop signal, and fail if our server dies.
+
+    Without its server the runner would wait for ever and run nothing. After a failure, a supervisor can restart it.
+    """
     serving = asyncio.create_task(runner.start())
     try:
         while not (serving.done() or stops):

@@ -1,4 +1,4 @@
-"""The Prefect API: the user's, or else a server on the workspace's own database."""
+"""Provide a Prefect API: the user's own, or else a server on the workspace's database."""
 
 import os
 import sys
@@ -13,6 +13,7 @@ USUAL_PORT = 4200
 
 
 def configured_api() -> str | None:
+    """Return the URL that PREFECT_API_URL or the user's Prefect profile sets, if any."""
     from prefect.settings import get_current_settings
 
     return get_current_settings().api.url
@@ -20,25 +21,29 @@ def configured_api() -> str | None:
 
 @contextmanager
 def prefect_api(stores: Path, is_stopping: Callable[[], object]) -> Iterator[str]:
-    """For one run. Prefect's own temporary server shares our process group, so Ctrl-C would kill it too early."""
+    """Yield the URL of an API for one run, starting a server without a UI if the user has none.
+
+    Prefect's own temporary server would share our process group, so Ctrl-C would kill it too early.
+    """
     if configured := configured_api():
         yield configured
         return
-    bare = {"PREFECT_UI_ENABLED": "0", "PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1"}
-    with _server(stores, free_port(), "prefect", bare) as server:
+    api_only = {"PREFECT_UI_ENABLED": "0", "PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1"}
+    with _server(stores, free_port(), "prefect", api_only) as server:
         server.wait_until_up(HEALTH, is_stopping)
         yield f"{server.url}/api"
 
 
 def whole_server(stores: Path, port: int) -> AbstractContextManager[Server]:
-    """With the UI and the scheduler."""
-    # Left alone, it copies its pages into its own package, which may be read-only.
-    pages = {"PREFECT_UI_STATIC_DIRECTORY": str(stores / "prefect" / "ui"), "PREFECT_UI_API_URL": "/api"}
-    return _server(stores, port, f"prefect-{port}", pages)
+    """Return a context manager that runs a Prefect server with its UI and its scheduler."""
+    # By default Prefect copies its pages into its own package, which may be read-only.
+    ui_settings = {"PREFECT_UI_STATIC_DIRECTORY": str(stores / "prefect" / "ui"), "PREFECT_UI_API_URL": "/api"}
+    return _server(stores, port, f"prefect-{port}", ui_settings)
 
 
 def _server(stores: Path, port: int, log: str, settings: dict[str, str]) -> AbstractContextManager[Server]:
-    (home := stores / "prefect").mkdir(parents=True, exist_ok=True)
+    home = stores / "prefect"
+    home.mkdir(parents=True, exist_ok=True)
     app = ["--factory", "prefect.server.api.server:create_app", "--host", HOST, "--port", str(port)]
     command = [sys.executable, "-P", "-m", "uvicorn", *app, "--log-level", "error"]
     environment = {"PREFECT_HOME": str(home), **os.environ, **settings}

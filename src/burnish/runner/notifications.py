@@ -1,9 +1,10 @@
-"""Tell the outside of a failure, a promotion or a refusal, by a webhook or a command."""
+"""Call the user's hooks, each a webhook or a shell command, on a failure, a promotion or a refusal."""
 
 import os
 import re
 import subprocess
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,51 +21,124 @@ from burnish.system.secrets import redact
 from burnish.system.storage import read_json, write_text
 from burnish.system.strings import map_strings, shortened, storable
 
-_COMMAND_SECONDS, _WEBHOOK_SECONDS = 600, 30
+_COMMAND_SECONDS = 600
+_WEBHOOK_SECONDS = 30
 # Linux starts no command with a variable of over 128 KB, and chat services refuse far shorter messages.
 _LONGEST_TEXT = 2000
+# The event for each outcome in a gate's receipt.
+_EVENTS = {"promoted": "promotion", "refused": "refusal"}
 
 
 @dataclass(frozen=True)
 class Hooks:
-    """Each target is a URL, a shell command, or `$NAME` for the one that an environment variable holds."""
+    """The hooks for each event. A hook is a URL, a shell command, or `$NAME` for a variable that holds either."""
 
     failure: Sequence[str] = ()
     promotion: Sequence[str] = ()
     refusal: Sequence[str] = ()
 
     def verify(self) -> None:
-        for target in (*self.failure, *self.promotion, *self.refusal):
-            _expanded(target)
+        """Raise a `UserError` if a hook names an environment variable that is not set."""
+        for hook in (*self.failure, *self.promotion, *self.refusal):
+            _expanded(hook)
 
     def call(self, event: str, facts: dict[str, Any], root: Path, note: Callable[[str], None]) -> list[str]:
-        """What went wrong. One target's fault does not keep the news from the others."""
+        """Call each hook of an event, even if an earlier one fails, and return a message for each that failed."""
         body = map_strings(lambda text: shortened(storable(redact(text)), _LONGEST_TEXT), {"event": event, **facts})
         faults = []
-        for target in getattr(self, event):
+        for hook in getattr(self, event):
             try:
-                is_url = _expanded(target).startswith(("http://", "https://"))
-                _post(_expanded(target), body, note) if is_url else _run(target, body, root)
+                target = _expanded(hook)
+                if target.startswith(("http://", "https://")):
+                    _post(target, body, note)
+                else:
+                    _run(hook, body, root)  # unexpanded, so that its errors do not show what the variable holds
             except BurnishError as error:
                 faults.append(f"The {event} hook failed: {error}")
         return faults
 
 
-def _expanded(target: str) -> str:
-    if re.fullmatch(r"\$\w+", target) and not os.environ.get(target[1:]):
-        raise UserError(f"A hook is {target}, and that environment variable is not set.")
-    return os.environ[target[1:]] if re.fullmatch(r"\$\w+", target) else target
+@dataclass(frozen=True)
+class HookEvent:
+    """A failure, promotion or refusal that is to be sent to the hooks."""
+
+    event: str  # the name of a field of `Hooks`
+    text: str
+    facts: dict[str, Any] = field(default_factory=dict)
+    untold: Path | None = None  # the file that marks a verdict as pending. It is deleted once the hooks were called.
+
+
+def mark_pending(workspace: Workspace, run_uid: str) -> None:
+    """Record that a gate reached a verdict in this workspace, and that the hooks are still to be called for it.
+
+    A verdict that was pulled from another clone has no such mark, since that clone has called its own hooks.
+    """
+    write_text(_pending_marker(workspace, run_uid), "")
+
+
+def _pending_marker(workspace: Workspace, run_uid: str) -> Path:
+    return workspace.state / "untold" / run_uid
+
+
+def pending_verdicts(graph: Graph) -> Iterator[HookEvent]:
+    """Yield an event for each verdict for which the hooks are still to be called.
+
+    They are read from the receipts on disk. So if a run is killed before its hooks fire, the next run fires them.
+    """
+    workspace = graph.recipe.workspace
+    for job in graph.gates():
+        if not all((workspace.root / path).exists() for path in job.outs):
+            continue
+        receipt = read_json(workspace.root / job.receipt)
+        manifest = read_json(workspace.root / job.spec.folder / "manifest.json")
+        marker = _pending_marker(workspace, manifest["run_uid"])
+        if receipt.get("outcome") in _EVENTS and marker.exists():
+            facts = {name: receipt[name] for name in ("name", "version", "candidate")}
+            yield HookEvent(_EVENTS[receipt["outcome"]], f"{graph.recipe.name}: {receipt['summary']}", facts, marker)
+
+
+def dispatch(
+    news: list[HookEvent], hooks: Hooks, workspace: Workspace, recipe: str, say: Callable[[str], None]
+) -> bool:
+    """Call the hooks for each event, and return whether any hook failed.
+
+    When a promotion or refusal hook fails, the failure hooks are called too.
+    """
+    has_failed = False
+    queue = deque(news)
+    while queue:
+        event = queue.popleft()
+        facts = {"recipe": recipe, "text": event.text, **event.facts}
+        for fault in hooks.call(event.event, facts, workspace.root, say):
+            say(fault)
+            has_failed = True
+            if event.event != "failure":
+                queue.append(HookEvent("failure", f"{recipe}: {fault}"))
+        if event.untold:
+            event.untold.unlink(missing_ok=True)
+    return has_failed
+
+
+def _expanded(hook: str) -> str:
+    """Return the variable's value for a hook of the form `$NAME`, and any other hook as it is."""
+    if not re.fullmatch(r"\$\w+", hook):
+        return hook
+    value = os.environ.get(hook[1:])
+    if not value:
+        raise UserError(f"A hook is {hook}, and that environment variable is not set. Set it to a URL or a command.")
+    return value
 
 
 def _post(url: str, body: dict[str, Any], note: Callable[[str], None]) -> None:
-    """Messages name only the host, since a webhook's path is its secret."""
+    """Post the event to a webhook as JSON. Messages name only the host, since a webhook's path is its secret."""
     import httpx
+
+    def post() -> None:
+        httpx.post(url, json=body, timeout=_WEBHOOK_SECONDS).raise_for_status()
 
     try:
         host = urlsplit(url).hostname
-        with_retries(
-            lambda: httpx.post(url, json=body, timeout=_WEBHOOK_SECONDS).raise_for_status(), f"call {host}", note
-        )
+        with_retries(post, f"call {host}", note)
     except httpx.HTTPStatusError as error:
         raise BurnishError(f"{host} answered {error.response.status_code}.") from None
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
@@ -72,23 +146,24 @@ def _post(url: str, body: dict[str, Any], note: Callable[[str], None]) -> None:
 
 
 def _run(command: str, body: dict[str, Any], root: Path) -> None:
-    """A server that it starts is meant to stay, so it gets no pipe of ours, and no reaper knows it."""
-    facts = {f"BURNISH_{name.upper()}": str(value) for name, value in body.items() if value is not None}
+    """Run a shell command with the event in `BURNISH_*` variables.
+
+    A server that the command starts must outlive the run. So it writes to a file instead of a pipe of ours, and is not
+    marked for the reaper.
+    """
+    variables = {f"BURNISH_{name.upper()}": str(value) for name, value in body.items() if value is not None}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
-        options: dict[str, Any] = {
-            "stdin": subprocess.DEVNULL,
-            "stdout": output,
-            "stderr": output,
-            "start_new_session": True,
-        }
         try:
             status = subprocess.call(
                 _expanded(command),
                 shell=True,
                 cwd=root,
-                env=unmarked(dvc_environment(**facts)),
+                env=unmarked(dvc_environment(**variables)),
                 timeout=_COMMAND_SECONDS,
-                **options,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
         except subprocess.TimeoutExpired:
             raise BurnishError(f"`{command}` took more than {_COMMAND_SECONDS} s.") from None
@@ -97,54 +172,3 @@ def _run(command: str, body: dict[str, Any], root: Path) -> None:
         output.seek(0)
         if status:
             raise BurnishError(f"`{command}` ended with status {status}. {output.read()[-500:]}".strip())
-
-
-_EVENTS = {"promoted": "promotion", "refused": "refusal"}
-
-
-@dataclass(frozen=True)
-class HookEvent:
-    event: str
-    text: str
-    facts: dict[str, Any] = field(default_factory=dict)
-    untold: Path | None = None  # deleted once the hooks have heard
-
-
-def mark_pending(workspace: Workspace, run_uid: str) -> None:
-    """Note that a verdict was reached here. One that was pulled from another clone has been announced there."""
-    write_text(_untold(workspace, run_uid), "")
-
-
-def _untold(workspace: Workspace, run_uid: str) -> Path:
-    return workspace.state / "untold" / run_uid
-
-
-def pending_verdicts(graph: Graph) -> Iterator[HookEvent]:
-    """From the receipts, so that one which a kill kept from the hooks reaches them with the next run."""
-    workspace = graph.recipe.workspace
-    for job in graph.gates():
-        if all((workspace.root / path).exists() for path in job.outs):
-            receipt = read_json(workspace.root / job.receipt)
-            manifest = read_json(workspace.root / job.spec.folder / "manifest.json")
-            untold = _untold(workspace, manifest["run_uid"])
-            if receipt.get("outcome") in _EVENTS and untold.exists():
-                facts = {name: receipt[name] for name in ("name", "version", "candidate")}
-                yield HookEvent(
-                    _EVENTS[receipt["outcome"]], f"{graph.recipe.name}: {receipt['summary']}", facts, untold
-                )
-
-
-def dispatch(
-    news: list[HookEvent], hooks: Hooks, workspace: Workspace, recipe: str, say: Callable[[str], None]
-) -> bool:
-    """Whether a hook failed. That is news too."""
-    has_failed = False
-    for one in news:
-        for fault in hooks.call(one.event, {"recipe": recipe, "text": one.text, **one.facts}, workspace.root, say):
-            say(fault)
-            has_failed = True
-            if one.event != "failure":
-                news.append(HookEvent("failure", f"{recipe}: {fault}"))
-        if one.untold:
-            one.untold.unlink(missing_ok=True)
-    return has_failed

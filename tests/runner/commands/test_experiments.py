@@ -64,7 +64,7 @@ def test_a_try_replaces_nothing_is_adopted_without_work_and_is_undone_by_restore
 @pytest.mark.slow
 def test_frozen_stages_past_models_and_extended_recipes(shell):
     shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, frozen: true"))
-    assert "frozen holds a stage that would have to run: it has not run" in shell(*RUN, status=2)
+    assert "frozen is set, but the stage has to run: it has not run" in shell(*RUN, status=2)
     shell(*RUN, "--set", "sft.frozen=false")
     shell.ran()
 
@@ -93,15 +93,15 @@ def test_frozen_stages_past_models_and_extended_recipes(shell):
 
 
 @pytest.mark.slow
-def test_a_result_that_is_being_taken_survives_another_steps_clearing_up(shell):
+def test_a_result_that_is_being_taken_survives_another_jobs_clearing_up(shell):
     shell.write(RECIPE, "model: base-model\nstages:\n  one: {kind: command, cmd: echo a > $BURNISH_OUT/a}\n")
     shell.write("params/more.yaml", "extends: toy\n")
     shell("burnish", "plan", "toy")
     shell("dvc", "repro", "--all-pipelines")
     workspace = Workspace(shell.root)
-    step = read_graph(workspace, shell.root / "params/more.yaml").steps["one"]
+    job = read_graph(workspace, shell.root / "params/more.yaml").jobs["one"]
     draft = JobFiles(workspace, "more", "one").work("0").draft
-    assert SharedResult(workspace, step.spec, step.stage, {}).take(draft)
+    assert SharedResult(workspace, job.spec, job.stage, {}).take(draft)
     drop_recorded_work(workspace)
     assert (draft / "files" / "a").read_text() == "a\n"
 
@@ -125,7 +125,7 @@ def test_a_try_leaves_stale_outputs_alone_and_can_be_restored_and_cleaned(shell)
 
 
 @pytest.mark.slow
-def test_an_edit_during_a_try_fails_the_step_that_would_read_it(shell):
+def test_an_edit_during_a_try_fails_the_job_that_would_read_it(shell):
     shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, deps: [code.py]"))
     shell.write("code.py", "first = 1\n")
     (shell.home / "hold-rows").touch()
@@ -151,16 +151,16 @@ def test_a_pinned_try_reaches_a_clone(shell, tmp_path):
 
 @pytest.mark.slow
 def test_the_loop_on_the_smoke_recipe(tmp_path):
-    """As docs/iterating.md teaches it."""
+    """As docs/guides/experiments.md teaches it."""
     Shell(tmp_path)("burnish", "init", "workspace", "--recipe", "smoke")
     shell, seen = Shell(tmp_path / "workspace", {"HF_HUB_OFFLINE": "1"}), set()
 
     def computed(*command, status=0):
-        """The steps that the command computed, and did not take from elsewhere."""
+        """The jobs that the command computed, and did not take from elsewhere."""
         computed.said = shell("burnish", *command, status=status)
         runs = [run for run in shell.runs() if run.info.run_id not in seen and "burnish.stage" in run.data.tags]
         seen.update(run.info.run_id for run in runs)
-        # The step that gathers an evaluation computes nothing.
+        # The job that gathers an evaluation computes nothing.
         runs = [run for run in runs if run.info.run_name != "eval"]
         return sorted(
             run.info.run_name

@@ -1,1 +1,1 @@
-"""What the commands other than `run` do. The parsing and printing is in `burnish.cli`."""
+"""The work of the commands other than `run`. Their parsing and printing are in `burnish.cli`."""

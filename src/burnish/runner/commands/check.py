@@ -1,4 +1,4 @@
-"""`burnish check`: try the data and the models against each stage, without training."""
+"""`burnish check`: test the data and the models against each stage and estimate its needs, without training."""
 
 import shutil
 import tempfile
@@ -30,16 +30,21 @@ if TYPE_CHECKING:
 
 @dataclass
 class CheckReport:
+    """What `burnish check` found out, by job."""
+
     recipe: str
     estimates: dict[str, Estimate] = field(default_factory=dict)
-    remarks: dict[str, str] = field(default_factory=dict)
-    memory: dict[str, int] = field(default_factory=dict)  # what each step's device has
-    notes: list[tuple[str, str]] = field(default_factory=list)  # on how a step will use its resources
+    remarks: dict[str, str] = field(default_factory=dict)  # why a job's estimate is incomplete
+    memory: dict[str, int] = field(default_factory=dict)  # the bytes that each job's device has
+    notes: list[tuple[str, str]] = field(default_factory=list)  # a job, and how it will use its resources
     warnings: list[str] = field(default_factory=list)
 
 
 def check_recipe(workspace: Workspace, file: Path, display: Display, gpu_memory: float | None = None) -> CheckReport:
-    """With `gpu_memory`, in GB, the stages are planned for such GPUs instead of for this machine."""
+    """Validate a recipe, dry-run its jobs and bring its dvc.yaml up to date.
+
+    With `gpu_memory`, in GB, the jobs are planned for GPUs of that size instead of for this machine.
+    """
     if gpu_memory is not None and not 0 < gpu_memory < inf:
         raise UserError(f"--gpu-memory is {gpu_memory:g}, and must be a number of GB above 0.")
     graph = checked_graph(workspace, file, display.say)
@@ -55,132 +60,179 @@ def check_recipe(workspace: Workspace, file: Path, display: Display, gpu_memory:
 
 
 class _DryRun:
+    """A walk through the graph that checks each job against stand-ins for the inputs that are not made yet.
+
+    A job that prepares data really runs, in scratch space. For a model that is still to be trained, the model that it
+    starts from stands in.
+    """
+
     def __init__(self, graph: Graph, scratch: Path, display: Display, gpu_memory: float | None = None) -> None:
-        self.graph, self.scratch, self.display = graph, scratch, display
-        self.planned = None if gpu_memory is None else ceil(gpu_memory * 2**30)
+        self.graph = graph
+        self.scratch = scratch
+        self.display = display
+        self.planned_gpu_bytes = None if gpu_memory is None else ceil(gpu_memory * 2**30)
         self.workspace = graph.recipe.workspace
         self.report = CheckReport(graph.recipe.document.name)
         self.statuses = Freshness(graph).by_job()
-        # For each step, its output or something that will be like it.
+        # For each job, its output or something that will be like it.
         self.stand_ins: dict[str, Location] = {}
-        # For each model that is still to be trained, the type of its files, which may not be its stand-in's.
+        # For each model that is still to be trained, the dtype of its files, which may not be its stand-in's.
         self.saved_dtypes: dict[str, torch.dtype] = {}
 
     def run(self) -> CheckReport:
-        for name, job in self.graph.jobs.items():
-            if not job.stage.parts():
+        """Check every job in order, and then the free disk space."""
+        for job in self.graph.jobs.values():
+            if not job.stage.parts():  # a job with parts only gathers their outputs
                 with self.graph.recipe.placing(job.spec.stage):
                     self._check(job)
-            # For an adapter, the model that it adapts stands in.
-            output = f"{job.spec.folder}/{job.stage.product().output}"
-            if (self.statuses[name].state == "fresh" or job.stage.always_runs()) and (
-                self.workspace.root / output
-            ).exists():
-                self.stand_ins[name] = Location(stage=name, path=output)
-                self.saved_dtypes.pop(name, None)
-        stale = [name for name, status in self.statuses.items() if status.state != "fresh"]
-        needed = sum(self.report.estimates.get(name, Estimate()).disk for name in stale)
-        if not self.planned and needed > (free := shutil.disk_usage(self.workspace.root).free):
-            self.report.warnings.append(
-                f"The stale stages may need {needed / 2**20:,.0f} MB of disk, and {free / 2**20:,.0f} MB is free. "
-                "`burnish clean` shows what can go."
-            )
+            self._prefer_real_output(job)
+        self._check_disk()
         return self.report
 
+    def _prefer_real_output(self, job: Job) -> None:
+        """Let later jobs read this job's real output, if that is usable.
+
+        A job that saves only an adapter has no such output, so the model that it adapts goes on standing in.
+        """
+        output = f"{job.spec.folder}/{job.stage.product().output}"
+        is_usable = self.statuses[job.name].state == "fresh" or job.stage.always_runs()
+        if is_usable and (self.workspace.root / output).exists():
+            self.stand_ins[job.name] = Location(stage=job.name, path=output)
+            self.saved_dtypes.pop(job.name, None)
+
+    def _check_disk(self) -> None:
+        if self.planned_gpu_bytes:  # the plan is for another machine
+            return
+        stale = [name for name, status in self.statuses.items() if status.state != "fresh"]
+        needed = sum(self.report.estimates.get(name, Estimate()).disk for name in stale)
+        free = shutil.disk_usage(self.workspace.root).free
+        if needed > free:
+            self.report.warnings.append(
+                f"The stale stages may need {needed / 2**20:,.0f} MB of disk, and {free / 2**20:,.0f} MB is free. "
+                "`burnish clean` shows what can be deleted."
+            )
+
     def _check(self, job: Job) -> None:
-        inputs, stage = self._known(job.spec.inputs), job.stage
-        unknown = sorted({str(found.stage) for name, found in job.spec.inputs.items() if name not in inputs})
+        """Check one job, and add its estimate, notes and warnings to the report."""
+        stage = job.stage
+        inputs = self._available(job.spec.inputs)
+        waits_for = sorted({str(location.stage) for name, location in job.spec.inputs.items() if name not in inputs})
         context = self._context(job, inputs)
-        models = [wanted for wanted in stage.inputs() if Product.model in wanted.accepts and not wanted.dataset_type]
+        models = [
+            wanted.name for wanted in stage.inputs() if Product.model in wanted.accepts and not wanted.dataset_type
+        ]
         check_datasets(stage, context)
         self._check_outside_models(job, context)
-        estimate, bare = Estimate(), self._without_tokenizer([inputs.get(wanted.name) for wanted in models])
+        without_tokenizer = self._model_without_tokenizer([inputs.get(name) for name in models])
+
+        estimate = Estimate()
         if stage.runs_in_check and self.statuses[job.name].state == "fresh":
-            estimate = _counted(read_json(self.workspace.root / job.spec.folder / "metrics.json"))
-        elif stage.runs_in_check and not unknown and not bare:
+            estimate = _row_count(read_json(self.workspace.root / job.spec.folder / "metrics.json"))
+        elif stage.runs_in_check and not waits_for and not without_tokenizer:
             context.out.mkdir(parents=True)
-            estimate = _counted(stage.run(context).metrics)
+            estimate = _row_count(stage.run(context).metrics)
             self.stand_ins[job.name] = Location(stage=job.name, path=str(context.out / stage.product().output))
-        elif all(wanted.name in inputs for wanted in models):
-            estimate = stage.estimate_from_config(context) if bare else stage.estimate_on_data(context)
-            if models and (work := estimate.workload):
-                estimate = self._with_saved_dtypes(job, models[0].name, estimate, work)
-                self._check_sampler(models[0].name, context, work)
-            # A model's tokenizer and size are those of the model from which it is trained.
+        elif all(name in inputs for name in models):
+            estimate = stage.estimate_from_config(context) if without_tokenizer else stage.estimate_on_data(context)
+            workload = estimate.workload
+            if models and workload:
+                estimate = self._with_saved_dtypes(job, models[0], estimate, workload)
+                self._check_sampler(models[0], context, workload)
+            # A trained model has the tokenizer and the size of the model that it starts from.
             if models and stage.uses_device and stage.product().output == Product.model.output:
-                self.stand_ins[job.name] = inputs[models[0].name]
+                self.stand_ins[job.name] = inputs[models[0]]
         self.report.estimates[job.name] = estimate
-        if bare and estimate.rows is None:
-            self.report.remarks[job.name] = f"no rows were read, since {bare} has no tokenizer"
-        elif unknown and (stage.uses_device or stage.runs_in_check) and estimate.rows is None:
-            verb = "has" if len(unknown) == 1 else "have"
-            self.report.remarks[job.name] = f"more is known once {' and '.join(unknown)} {verb} run"
+
+        if estimate.rows is None:
+            self._explain_missing_rows(job, without_tokenizer, waits_for)
         if stage.uses_device:
-            said = devices.checked(stage, job.resources, context.device)
-            self.report.notes += [(job.name, remark) for remark in said]
+            notes = devices.checked(stage, job.resources, context.device)
+            self.report.notes += [(job.name, note) for note in notes]
         if estimate.memory:
             self._compare_memory(job, context, estimate)
 
-    def _with_saved_dtypes(self, job: Job, model: str, estimate: Estimate, work: "Workload") -> Estimate:
-        """Correct the survey for the type in which its model will be saved, and note the type that it saves."""
+    def _explain_missing_rows(self, job: Job, without_tokenizer: str | None, waits_for: list[str]) -> None:
+        if without_tokenizer:
+            self.report.remarks[job.name] = f"no rows were read, since {without_tokenizer} has no tokenizer"
+        elif waits_for and (job.stage.uses_device or job.stage.runs_in_check):
+            verb = "has" if len(waits_for) == 1 else "have"
+            self.report.remarks[job.name] = f"more is known once {' and '.join(waits_for)} {verb} run"
+
+    def _with_saved_dtypes(self, job: Job, model: str, estimate: Estimate, workload: "Workload") -> Estimate:
+        """Correct the estimate for the dtype in which the job's input model will be saved, and note the job's own."""
         from burnish.training.memory.estimate import disk_for
 
-        if stored := self.saved_dtypes.get(job.spec.inputs[model].stage or ""):
-            work = replace(work, model=replace(work.model, stored=stored))
-            estimate = replace(estimate, workload=work, disk=disk_for(work) if work.training else estimate.disk)
-        if work.training:
-            self.saved_dtypes[job.name] = work.saved_dtype()
+        stored = self.saved_dtypes.get(job.spec.inputs[model].stage or "")
+        if stored:
+            workload = replace(workload, model=replace(workload.model, stored=stored))
+            disk = disk_for(workload) if workload.training else estimate.disk
+            estimate = replace(estimate, workload=workload, disk=disk)
+        if workload.training:
+            self.saved_dtypes[job.name] = workload.saved_dtype()
         return estimate
 
-    def _check_sampler(self, model: str, context: Context, work: "Workload") -> None:
+    def _check_sampler(self, model: str, context: Context, workload: "Workload") -> None:
         from burnish.sampling.vllm.start import check_sampler_devices
 
-        if work.uses_vllm(context.resources, context.device):
+        if workload.uses_vllm(context.resources, context.device):
             check_sampler_devices(context.model(model), context.resources, context.device)
 
     def _check_outside_models(self, job: Job, context: Context) -> None:
+        """Build each model that comes from outside the recipe, without its weights, to see that it would load."""
+        if not job.stage.uses_device:
+            return
         for wanted in job.stage.inputs():
-            if (found := job.spec.inputs[wanted.name]).stage is None and found.base is None and job.stage.uses_device:
+            location = job.spec.inputs[wanted.name]
+            if location.stage is None and location.base is None:
                 from burnish.models.loading import empty_model
 
-                is_scorer = wanted.accepts == (Product.reward_model,)
-                empty_model(context.model(wanted.name), "score" if is_scorer else "language")
+                is_reward_model = wanted.accepts == (Product.reward_model,)
+                empty_model(context.model(wanted.name), "score" if is_reward_model else "language")
 
-    def _without_tokenizer(self, models: list[Location | None]) -> str | None:
-        """A plan may be made for a model of which only the config is here."""
-        folders = [one.path for one in models if self.planned and one and one.path]
-        return next((one for one in folders if not _has_tokenizer(self.workspace.root / one)), None)
+    def _model_without_tokenizer(self, models: list[Location | None]) -> str | None:
+        """Return the folder of a model that has no tokenizer. With --gpu-memory, a model's config is enough."""
+        if not self.planned_gpu_bytes:
+            return None
+        for model in models:
+            if model and model.path and not _has_tokenizer(self.workspace.root / model.path):
+                return model.path
+        return None
 
     def _compare_memory(self, job: Job, context: Context, estimate: Estimate) -> None:
         from burnish.runner.commands.memory_fit import MemoryFit
 
-        found = MemoryFit(job.stage, context, estimate, self.planned)
-        self.report.estimates[job.name] = replace(estimate, memory=found.memory.needed)
-        self.report.memory |= {job.name: found.capacity} if found.capacity else {}
-        self.report.notes += [(job.name, note) for note in found.notes()]
-        self.report.warnings += found.warnings(job.name)
+        fit = MemoryFit(job.stage, context, estimate, self.planned_gpu_bytes)
+        self.report.estimates[job.name] = replace(estimate, memory=fit.memory.needed)
+        if fit.capacity:
+            self.report.memory[job.name] = fit.capacity
+        self.report.notes += [(job.name, note) for note in fit.notes()]
+        self.report.warnings += fit.warnings(job.name)
 
-    def _known(self, locations: dict[str, Location]) -> dict[str, Location]:
-        found = {
-            name: self.stand_ins.get(one.stage) if one.stage else one.chain()[-1] for name, one in locations.items()
-        }
-        return {name: one for name, one in found.items() if one}
+    def _available(self, locations: dict[str, Location]) -> dict[str, Location]:
+        """Return what to read for each input, leaving out those that have no stand-in yet."""
+        available = {}
+        for name, location in locations.items():
+            stand_in = self.stand_ins.get(location.stage) if location.stage else location.chain()[-1]
+            if stand_in:
+                available[name] = stand_in
+        return available
 
     def _context(self, job: Job, inputs: dict[str, Location]) -> Context:
         resources = devices.resources_of(job.stage, job.resources)
         if not job.stage.uses_device:
             device = "cpu"
-        elif self.planned:
+        elif self.planned_gpu_bytes:
             device = "cuda"
             devices.checked(job.stage, job.resources, device)
         else:
-            device = devices.devices_for(job.stage, job.resources)[0][0].type
+            usable, _ = devices.devices_for(job.stage, job.resources)
+            device = usable[0].type
         return context_for(
             self.workspace,
             job.spec,
             resources,
             inputs=inputs,
-            training_data=self._known(job.spec.training_data),
+            training_data=self._available(job.spec.training_data),
             out=self.scratch / job.name / "out",
             scratch=self.scratch / job.name / "scratch",
             reporter=JobReporter(job.name, self.display),
@@ -189,8 +241,9 @@ class _DryRun:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return any(word in file.name for file in folder.iterdir() for word in ("token", "vocab"))
+    return any("token" in file.name or "vocab" in file.name for file in folder.iterdir())
 
 
-def _counted(metrics: dict[str, float]) -> Estimate:
+def _row_count(metrics: dict[str, float]) -> Estimate:
+    """Return an estimate that holds the rows that a data job counted in its splits."""
     return Estimate(rows=int(sum(metrics.get(f"rows_{split}", 0) for split in ("train", "validation", "test"))))

@@ -1,4 +1,4 @@
-"""`burnish export`: a model with its card, into a folder or onto the Hub."""
+"""`burnish export`: copy a model and its card into a folder or onto the Hub."""
 
 import shutil
 import tempfile
@@ -13,13 +13,15 @@ from burnish.system.storage import read_json, write_text
 
 
 def export_to_folder(model: FinishedModel, target: Path, as_adapter: bool) -> None:
-    """It appears whole or not at all."""
+    """Copy a model into a new or empty folder. The folder appears whole or not at all."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} exists already, and stays as it is. Name another folder.")
-    files, card = _files(model, as_adapter), _card(model, as_adapter)
+        raise UserError(f"{target} exists already. Name a new or empty folder.")
+    files = _files(model, as_adapter)
+    card = _card(model, as_adapter)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
-        write_text((draft := Path(scratch, "model")) / "README.md", card)
+        draft = Path(scratch, "model")
+        write_text(draft / "README.md", card)
         for name, file in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, draft / name)
@@ -29,7 +31,7 @@ def export_to_folder(model: FinishedModel, target: Path, as_adapter: bool) -> No
 def export_to_hub(
     model: FinishedModel, repo: str, as_adapter: bool, is_public: bool, note: Callable[[str], None]
 ) -> str:
-    """In one commit, whose address it gives. A new repository is private unless `is_public`."""
+    """Upload a model in one commit, and return that commit's URL. A new repository is private unless `is_public`."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     contents: dict[str, Any] = {**_files(model, as_adapter), "README.md": _card(model, as_adapter).encode()}
@@ -37,35 +39,37 @@ def export_to_hub(
     def upload() -> str:
         api = HfApi()
         name = api.create_repo(repo, private=not is_public, exist_ok=True).repo_id
-        # Transformers would prefer an earlier export's single file, or its adapter, to these weights.
-        outdated = [one for one in api.list_repo_files(name) if _is_weights(one) and one not in contents]
-        changes: list[Any] = [
-            *map(CommitOperationDelete, outdated),
-            *(CommitOperationAdd(*one) for one in contents.items()),
-        ]
+        # Delete an earlier export's weights: Transformers would prefer its single file, or its adapter, to these.
+        outdated = [path for path in api.list_repo_files(name) if _is_weights(path) and path not in contents]
+        changes: list[Any] = [CommitOperationDelete(path) for path in outdated]
+        changes += [CommitOperationAdd(path, content) for path, content in contents.items()]
         return api.create_commit(name, changes, commit_message=f"Export {model.name}").commit_url
 
     try:
         return with_retries(upload, f"upload to {repo}", note)
     except (OSError, ValueError) as error:
         cause = refusal_cause(error)
-        raise BurnishError(f"Could not upload to {repo}: {cause}. HF_TOKEN must allow writing there.") from error
+        raise BurnishError(f"Could not upload to {repo}: {cause}. Check that HF_TOKEN may write there.") from error
 
 
 def adapter_base(model: FinishedModel) -> str:
+    """Return the name or path of the model on which the LoRA adapter must be loaded."""
     return read_json(_adapter(model) / "adapter_config.json")["base_model_name_or_path"]
 
 
 def _files(model: FinishedModel, as_adapter: bool) -> dict[str, Path]:
-    """An adapter goes with the tokenizer, which holds the chat format that it was trained on."""
-    whole = {
+    """Return the files to export, by their names in the export.
+
+    An adapter goes with the tokenizer, which holds the chat format that it was trained on.
+    """
+    files = {
         file.relative_to(model.folder).as_posix(): file for file in sorted(model.folder.rglob("*")) if file.is_file()
     }
-    whole.pop("README.md", None)
+    files.pop("README.md", None)
     if not as_adapter:
-        return whole
-    others = {name: file for name, file in whole.items() if not _is_weights(name) and name != "config.json"}
-    return others | {file.name: file for file in _adapter(model).iterdir() if file.is_file()}
+        return files
+    tokenizer_files = {name: file for name, file in files.items() if not _is_weights(name) and name != "config.json"}
+    return tokenizer_files | {file.name: file for file in _adapter(model).iterdir() if file.is_file()}
 
 
 def _card(model: FinishedModel, as_adapter: bool) -> str:
@@ -82,4 +86,5 @@ def _adapter(model: FinishedModel) -> Path:
 
 
 def _is_weights(name: str) -> bool:
+    """Return whether this top-level file holds weights, or tells Transformers which to load."""
     return "/" not in name and name.endswith((".safetensors", ".safetensors.index.json", "adapter_config.json"))

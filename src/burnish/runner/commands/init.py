@@ -1,4 +1,4 @@
-"""`burnish init`: a new workspace from a shipped recipe."""
+"""`burnish init`: make a new workspace from a recipe that ships with burnish."""
 
 import shutil
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _SCHEMA = "recipe.schema.json"
 
 
 def make_workspace(folder: Path, recipe: str, note: Callable[[str], None] = print) -> str:
-    """The new recipe's path in the workspace."""
+    """Set up git, DVC and a shipped recipe with its data in `folder`. Return the recipe's path in the workspace."""
     shipped = Path(str(files("burnish.params")))
     names = [file.stem for file in shipped.glob("*.yaml")]
     if recipe not in names:
@@ -26,8 +26,9 @@ def make_workspace(folder: Path, recipe: str, note: Callable[[str], None] = prin
     root = folder.resolve()
     sources = [file for file in (*shipped.glob(f"{recipe}.*"), *shipped.glob(f"{recipe}/*")) if file.is_file()]
     targets = {root / "params" / source.relative_to(shipped): source for source in sources}
-    for target in (target for target in targets if target.exists()):
-        raise UserError(f"{folder / target.relative_to(root)} exists already, and stays as it is. Name another folder.")
+    for target in targets:
+        if target.exists():
+            raise UserError(f"{folder / target.relative_to(root)} exists already. Name another folder.")
     for target, source in targets.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)

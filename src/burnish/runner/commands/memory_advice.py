@@ -1,8 +1,9 @@
-"""The cheapest change with which a stage would fit on its devices. This imports torch."""
+"""Find the cheapest change with which a stage would fit in its devices' memory. This imports torch."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from math import ceil
 from typing import Any, NamedTuple
 
 from burnish.core.settings import Resources
@@ -17,25 +18,47 @@ from burnish.training.memory.estimate import Memory, memory_for
 from burnish.training.memory.model_dims import adapter_weights
 from burnish.training.memory.workload import Workload
 
-MOST_RANKS, _IN_A_NODE = 64, 8
-Values = dict[str, Any]
+MOST_RANKS = 64
+_GPUS_IN_A_NODE = 8
+_CONTEXT_PARALLEL_SIZES = (1, 2, 4, 8)
+
+Values = dict[str, Any]  # settings by name, as a recipe would give them
 
 
 class Change(NamedTuple):
-    settings: Values  # of the stage, which alter its results
-    resources: Values
+    """A change to a stage, and the memory that the stage would then need. It prints as the YAML to write."""
+
+    settings: Values  # the stage's own, which alter its results
+    resources: Values  # these do not
     memory: Memory
 
     def __str__(self) -> str:
-        def spelt(values: Values) -> list[str]:
-            return [f"{name}: {str(value).lower()}" for name, value in values.items()]
+        snippets = _as_yaml(self.settings)
+        if self.resources:
+            snippets.append("resources: {" + ", ".join(_as_yaml(self.resources)) + "}")
+        return " and ".join(f"`{snippet}`" for snippet in snippets)
 
-        resources = [f"resources: {{{', '.join(spelt(self.resources))}}}"] if self.resources else []
-        return " and ".join(f"`{one}`" for one in (*spelt(self.settings), *resources))
+
+def _as_yaml(values: Values) -> list[str]:
+    return [f"{name}: {str(value).lower()}" for name, value in values.items()]
+
+
+class _Variant(NamedTuple):
+    """The stage with some of its settings changed."""
+
+    settings: Values
+    stage: Stage
+    work: Workload
 
 
 @dataclass
 class MemoryAdviser:
+    """A search for settings and resources with which a stage fits in `capacity` bytes on each device.
+
+    From the cheapest to the dearest, the remedies are: smaller micro-batches, gradient checkpointing and offloading;
+    another use of the stage's devices; LoRA and quantisation; and more devices.
+    """
+
     stage: Stage
     context: Context
     work: Workload
@@ -44,23 +67,26 @@ class MemoryAdviser:
     check: Callable[[Stage, Resources], object]  # raises a `UserError` for what cannot run
 
     def advice(self) -> list[Change]:
-        """The cheapest change that fits. If that alters results, also the cheapest that does not."""
-        if (first := self._cheapest(list(self._variants()))) is None:
+        """Return the cheapest change that fits. If that alters results, add the cheapest that does not."""
+        cheapest = self._cheapest(list(self._variants()))
+        if cheapest is None:
             return []
-        same = self._cheapest([({}, self.stage, self.work)]) if first.settings else None
-        return [first, same] if same else [first]
+        if not cheapest.settings:
+            return [cheapest]
+        with_same_results = self._cheapest([_Variant({}, self.stage, self.work)])
+        return [cheapest, with_same_results] if with_same_results else [cheapest]
 
-    def _cheapest(self, variants: list[tuple[Values, Stage, Workload]]) -> Change | None:
-        """Each means is tried alone and then with the cheaper ones, before a dearer one is."""
-        own = self.context.resources
-        for more, (settings, stage, work), sharing in product(self._more_shards(), variants, self._sharings()):
-            spread = own.model_copy(update=sharing | more)
-            for savings in self._savings(spread):
-                resources = spread.model_copy(update=savings)
-                memory = memory_for(work, self.hardware, resources, self.capacity)
-                if memory.needed <= self.capacity and self._is_allowed(stage, resources):
-                    changed = {name: value for name, value in resources if value != getattr(own, name)}
-                    return Change(settings, changed, memory)
+    def _cheapest(self, variants: list[_Variant]) -> Change | None:
+        """Return the first change that fits. A remedy is tried alone, then with cheaper ones, before a dearer one."""
+        current = self.context.resources
+        for more_devices, variant, device_use in product(self._more_devices(), variants, self._device_uses()):
+            placed = current.model_copy(update=device_use | more_devices)
+            for savings in self._activation_savings(placed):
+                resources = placed.model_copy(update=savings)
+                memory = memory_for(variant.work, self.hardware, resources, self.capacity)
+                if memory.needed <= self.capacity and self._is_allowed(variant.stage, resources):
+                    changed = {name: value for name, value in resources if value != getattr(current, name)}
+                    return Change(variant.settings, changed, memory)
         return None
 
     def _is_allowed(self, stage: Stage, resources: Resources) -> bool:
@@ -70,55 +96,78 @@ class MemoryAdviser:
             return False
         return True
 
-    def _savings(self, resources: Resources) -> Iterator[Values]:
-        """Those that cost only time."""
+    def _activation_savings(self, resources: Resources) -> Iterator[Values]:
+        """Yield the resources that cost only time: smaller micro-batches, then checkpointing, then offloading."""
         if self.work.training is None:
             yield {}
             return
         rows = largest_pass(self.work.training, self.hardware, resources).rows
-        sizes = [{"micro_batch": 2**power} for power in reversed(range((rows - 1).bit_length()))]
-        recomputed = {} if is_checkpointed(self.hardware, resources) else {"gradient_checkpointing": True}
-        for kept, size in product([{}, recomputed, recomputed | {"activation_offloading": True}], [{}, *sizes]):
-            yield kept | size
+        # The powers of two below the present size, largest first.
+        micro_batches = [{"micro_batch": 2**power} for power in reversed(range((rows - 1).bit_length()))]
+        checkpointing = {} if is_checkpointed(self.hardware, resources) else {"gradient_checkpointing": True}
+        offloading = checkpointing | {"activation_offloading": True}
+        for activations, micro_batch in product([{}, checkpointing, offloading], [{}, *micro_batches]):
+            yield activations | micro_batch
 
-    def _sharings(self) -> list[Values]:
-        """Other uses of the devices that the stage has. Each rank on a CPU takes from the same memory."""
+    def _device_uses(self) -> list[Values]:
+        """Return the ways to use the devices that the stage already has, starting with the present one."""
+        uses: list[Values] = [{}]
         if self.context.resources.ranks == 1:
-            return [{}]
-        fewer = [{"devices": 1, "context_parallel": 1}] if self.hardware.device.type == "cpu" else []
-        return [{}, *[{"strategy": "fsdp"}] * bool(self.work.training), *fewer]
+            return uses
+        if self.work.training:
+            uses.append({"strategy": "fsdp"})
+        if self.hardware.device.type == "cpu":  # where every rank takes from the same memory
+            uses.append({"devices": 1, "context_parallel": 1})
+        return uses
 
-    def _variants(self) -> Iterator[tuple[Values, Stage, Workload]]:
-        yield {}, self.stage, self.work
-        if not isinstance(stage := self.stage, TrainingStage) or (training := self.work.training) is None:
+    def _variants(self) -> Iterator[_Variant]:
+        """Yield the stage as it is, then with LoRA, then with LoRA on quantised weights."""
+        stage, training = self.stage, self.work.training
+        yield _Variant({}, stage, self.work)
+        if not isinstance(stage, TrainingStage) or training is None:
             return
         lora: Values = {"lora": True} if stage.lora is None else {}
-        for settings in filter(None, [lora, None if stage.quantize else lora | {"quantize": "nf4"}]):
+        options = [lora] if lora else []
+        if not stage.quantize:
+            options.append(lora | {"quantize": "nf4"})
+        for settings in options:
             try:
                 changed = stage.model_validate(stage.model_dump(exclude_unset=True) | settings)
                 head = changed.trainer_class().model_head
                 adapter = training.adapter or adapter_weights(self.context.model(stage.model), head, {})
             except (ValueError, UserError):
-                return
-            # The trainer refuses an adapter beside a reference that moves.
+                return  # this stage or model cannot take the settings
+            # The trainer refuses an adapter together with a reference model that is updated.
             if not stage.trainer.get("sync_ref_model"):
-                yield settings, changed, self.work.trained_with(adapter=adapter, is_quantised=bool(changed.quantize))
+                work = self.work.trained_with(adapter=adapter, is_quantised=bool(changed.quantize))
+                yield _Variant(settings, changed, work)
 
-    def _more_shards(self) -> Iterator[Values]:
+    def _more_devices(self) -> Iterator[Values]:
+        """Yield no change, and then ways to split the stage over ever more GPUs."""
         yield {}
         if self.hardware.device.type != "cuda":
             return
-        own = self.context.resources
         if self.work.training is None:
-            for size in range(2, _IN_A_NODE + 1):
-                if can_split(self.work.model.heads, self.work.model.key_heads, size):
-                    yield from ({"tensor_parallel": size}, {"devices": size, "tensor_parallel": size})
-            return
-        in_a_node = own.devices if own.nodes > 1 else max(own.devices, _IN_A_NODE)
-        for ranks in (own.ranks, *(2**power for power in range(own.ranks.bit_length(), MOST_RANKS.bit_length()))):
-            more: Values = {"devices": ranks}
-            if ranks > in_a_node:
-                more = {"devices": in_a_node, "nodes": -(-ranks // in_a_node), "launcher": "ray"}
-            for together in (size for size in (1, 2, 4, 8) if size <= ranks):
-                spread = {"context_parallel": max(together, own.context_parallel)}
-                yield from (more | strategy | spread for strategy in ({"strategy": "fsdp"}, {}))
+            yield from self._tensor_parallel_splits()
+        else:
+            yield from self._training_splits()
+
+    def _tensor_parallel_splits(self) -> Iterator[Values]:
+        for size in range(2, _GPUS_IN_A_NODE + 1):
+            if can_split(self.work.model.heads, self.work.model.key_heads, size):
+                yield {"tensor_parallel": size}
+                yield {"devices": size, "tensor_parallel": size}
+
+    def _training_splits(self) -> Iterator[Values]:
+        current = self.context.resources
+        per_node = current.devices if current.nodes > 1 else max(current.devices, _GPUS_IN_A_NODE)
+        larger_worlds = [2**power for power in range(current.ranks.bit_length(), MOST_RANKS.bit_length())]
+        for ranks in (current.ranks, *larger_worlds):
+            world: Values = {"devices": ranks}
+            if ranks > per_node:
+                world = {"devices": per_node, "nodes": ceil(ranks / per_node), "launcher": "ray"}
+            for size in _CONTEXT_PARALLEL_SIZES:
+                if size <= ranks:
+                    context_parallel = {"context_parallel": max(size, current.context_parallel)}
+                    yield world | {"strategy": "fsdp"} | context_parallel
+                    yield world | context_parallel

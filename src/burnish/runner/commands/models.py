@@ -1,4 +1,4 @@
-"""A stage's model or a released one, as a plain folder that can be talked to, served or copied."""
+"""Find the model that `chat`, `serve` or `export` is given, and provide it as a plain Transformers folder."""
 
 import os
 import tempfile
@@ -9,11 +9,11 @@ from pathlib import Path
 
 from burnish.core.watch import Watch
 from burnish.errors import SettingError, UserError
-from burnish.kinds.context import Context
+from burnish.kinds.context import Context, Location
 from burnish.kinds.stage import BASE
 from burnish.recipe import past_runs
 from burnish.recipe.graph import Graph, locate_model
-from burnish.recipe.pins import read_pins
+from burnish.recipe.pins import Pins, read_pins
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.dvc.cache import fetch_past_outputs
@@ -31,8 +31,10 @@ from burnish.views.lineage import lineage_of
 
 @dataclass(frozen=True)
 class FinishedModel:
-    name: str
-    folder: Path
+    """A model that is ready to load."""
+
+    name: str  # as the user gave it
+    folder: Path  # with any LoRA adapter merged in
     card: str
     adapter: Path | None
     trust_remote_code: bool
@@ -40,16 +42,13 @@ class FinishedModel:
 
 @contextmanager
 def finished_model(graph: Graph, model: str, name: str | None, display: Display) -> Iterator[FinishedModel]:
-    """`name` is the registry's, where the recipe has several."""
-    recipe = graph.recipe
-    with tempfile.TemporaryDirectory(prefix="model-", dir=_scratch_space(recipe.workspace)) as scratch:
+    """Yield a stage's model, a past run's, the base model or a released version. Its files may be temporary.
+
+    `name` is the registered model's, where the recipe has several.
+    """
+    with tempfile.TemporaryDirectory(prefix="model-", dir=_scratch_space(graph.recipe.workspace)) as scratch:
         if is_version(graph, model):
-            registry, version = find_version(graph, model, name, display.say)
-            folder, adapter = registry.download(version, Path(scratch)), registry.fetch(version, ADAPTER, Path(scratch))
-            # MLflow keeps the card beside the model.
-            file = registry.fetch(version, CARD, Path(scratch)) or folder.with_name(CARD)
-            card = file.read_text(encoding="utf-8") if file.exists() else ""
-            yield FinishedModel(model, folder, card, adapter, recipe.trust_remote_code)
+            yield _from_registry(graph, model, name, Path(scratch), display)
         else:
             yield _from_recipe(graph, model, Path(scratch), display)
 
@@ -62,14 +61,44 @@ def _scratch_space(workspace: Workspace) -> Path | None:
     return workspace.state
 
 
+def _from_registry(graph: Graph, model: str, name: str | None, scratch: Path, display: Display) -> FinishedModel:
+    registry, version = find_version(graph, model, name, display.say)
+    folder = registry.download(version, scratch)
+    adapter = registry.fetch(version, ADAPTER, scratch)
+    # MLflow keeps the card beside the model.
+    card_file = registry.fetch(version, CARD, scratch) or folder.with_name(CARD)
+    card = card_file.read_text(encoding="utf-8") if card_file.exists() else ""
+    return FinishedModel(model, folder, card, adapter, graph.recipe.trust_remote_code)
+
+
 def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> FinishedModel:
-    recipe, root = graph.recipe, graph.recipe.workspace.root
+    recipe = graph.recipe
+    root = recipe.workspace.root
     require_intact_cache(root)
+    location, pins = _locate(graph, model, display)
+    lineage = lineage_of(root, model, location.model_dump(exclude_defaults=True))
+    card = _card_with_results(graph, model, pins, display)
+    if card is None:
+        card = model_card(f"{recipe.name}: {model}", lineage, "", is_timed=True)
+    context = Context(recipe.name, root, scratch, scratch, recipe.workspace.cache, JobReporter(model, display))
+    # An adapter knows its base model by DVC's hash.
+    watch = Watch([root / base.path for base in location.chain()[1:] if base.path], Hasher(root))
+    context = replace(
+        context, watch=watch, inputs={model: location}, chat=recipe.chat, trust_remote_code=recipe.trust_remote_code
+    )
+    return FinishedModel(model, context.served_folder(model), card, context.adapter(model), recipe.trust_remote_code)
+
+
+def _locate(graph: Graph, model: str, display: Display) -> tuple[Location, Pins]:
+    """Return where the model is, and the recipe's pins. A past run's model is pinned in memory, and fetched."""
+    recipe = graph.recipe
+    root = recipe.workspace.root
     try:
         pins = read_pins(recipe)
         if past_runs.is_past(model):
-            pin = pins["run"][model] = pins["run"].get(model) or past_runs.pin_past(recipe.workspace, model)
-            fetch_past_outputs(root, model, pin["objects"], Remote(recipe.workspace, display.say))
+            if not pins["run"].get(model):
+                pins["run"][model] = past_runs.pin_past(recipe.workspace, model)
+            fetch_past_outputs(root, model, pins["run"][model]["objects"], Remote(recipe.workspace, display.say))
         location = locate_model(graph, model, pins)
     except SettingError as error:
         raise UserError(f"The model {error.problem}") from error
@@ -79,29 +108,26 @@ def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> F
         )
     if location.path and not (root / location.path).exists():
         raise UserError(f"{location.path} is missing. `burnish run --stage {location.stage}` makes it.")
-    card = model_card(
-        f"{recipe.name}: {model}",
-        lineage_of(root, model, location.model_dump(exclude_defaults=True)),
-        "",
-        is_timed=True,
-    )
-    stage, _, number = model.partition("@")
-    if past_runs.is_past(model) and int(number) in (history := History(recipe.workspace.stores)).numbers():
-        if (
-            stage in (run := history.run(int(number))).stages()
-            and pin["objects"].keys() & run.record.jobs[stage].outs.values()
-        ):
-            card = whole_card(run, stage, root)
-    elif model in recipe.entries:
-        record_run_outputs(run := describe_run(graph, "", ""), graph, {})
+    return location, pins
+
+
+def _card_with_results(graph: Graph, model: str, pins: Pins, display: Display) -> str | None:
+    """Return the model's card with its evaluations' results, or None if no known run made this very model."""
+    workspace = graph.recipe.workspace
+    if past_runs.is_past(model):
+        stage, _, number = model.partition("@")
+        history = History(workspace.stores)
+        if int(number) not in history.numbers():
+            return None
+        run = history.run(int(number))
+        # In a clone, the pinned number may belong to another run.
+        pinned_hashes = pins["run"][model]["objects"].keys()
+        if stage in run.stages() and pinned_hashes & run.record.jobs[stage].outs.values():
+            return whole_card(run, stage, workspace.root)
+    elif model in graph.recipe.entries:
+        run = describe_run(graph, "", "")
+        record_run_outputs(run, graph, {})
         if model in run.stages():
-            card = whole_card(run, model, root)
-        else:
-            display.note(model, "This is the model of its last run, and the stage is stale.")
-    context = Context(recipe.name, root, scratch, scratch, recipe.workspace.cache, JobReporter(model, display))
-    # An adapter knows its base by DVC's hash.
-    watch = Watch([root / one.path for one in location.chain()[1:] if one.path], Hasher(root))
-    context = replace(
-        context, watch=watch, inputs={model: location}, chat=recipe.chat, trust_remote_code=recipe.trust_remote_code
-    )
-    return FinishedModel(model, context.served_folder(model), card, context.adapter(model), recipe.trust_remote_code)
+            return whole_card(run, model, workspace.root)
+        display.note(model, "The stage is stale, so this is the model from its last run. `burnish run` updates it.")
+    return None

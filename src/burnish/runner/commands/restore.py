@@ -33,24 +33,37 @@ from burnish.tracking.history import History, JobRecord, Run
 def restore(
     workspace: Workspace, number: int, sets_aside: bool, note: Callable[[str], None], reverts_shared: bool = False
 ) -> Graph:
-    """If an output is gone, the user's work is in the way or the old recipe no longer loads, all stays as it is."""
+    """Bring back run `number`, and return the graph of its recipe.
+
+    Nothing changes if an output is gone, if the user's work is in the way, or if the old recipe no longer loads.
+    `sets_aside` keeps work that is in the way under another name. `reverts_shared` allows reverting files that other
+    recipes use.
+    """
+    root = workspace.root
     with exclusive_workspace(workspace, note):
-        root, run, objects = workspace.root, History(workspace.stores).run(number), DvcCache(workspace.root)
+        run = History(workspace.stores).run(number)
+        cache = DvcCache(root)
+        remote = Remote(workspace, note)
         # A release is a fact about the registry, which only `promote` and `rollback` change.
-        jobs = {name: one for name, one in run.record.jobs.items() if one.outs and one.product != Product.release.name}
-        _require_outputs(run, jobs, objects, remote := Remote(workspace, note))
+        jobs = {name: job for name, job in run.record.jobs.items() if job.outs and job.product != Product.release.name}
+        _require_outputs(run, jobs, cache, remote)
         files = _changed_files(run, root, note)
         readers = other_readers(workspace, files, run.record.file)
         if not reverts_shared:
             _require_unshared(run, readers)
-        in_the_way = [path for path in files if _is_uncommitted(root, path)] + _edited_outputs(workspace, run, objects)
+        in_the_way = [path for path in files if _is_uncommitted(root, path)] + _edited_outputs(workspace, run, cache)
         if in_the_way and not sets_aside:
             raise UserError(
                 f"Restoring run {number} would overwrite work that is not committed: {', '.join(in_the_way)}. "
                 "Commit it, or add --set-aside to keep it beside the restored files."
             )
+
+        asides = {}
         with ExitStack() as undo:
-            asides = {path: (_copy_aside if path in files else _set_aside)(root / path, undo) for path in in_the_way}
+            for path in in_the_way:
+                # A file that is about to be overwritten stays in place, so that it keeps its mode and any symlink.
+                put_aside = _copy_aside if path in files else _move_aside
+                asides[path] = put_aside(root / path, undo)
             for path, content in files.items():
                 _overwrite(root / path, content, undo)
             graph = checked_graph(workspace, root / run.record.file, note)
@@ -60,50 +73,98 @@ def restore(
         for path in files:
             also = f" This also changes {', '.join(readers[path])}." if path in readers else ""
             note(f"Restored {path}.{also}")
+
         write_plan_files(graph, note)
         check_champions(graph, (), remote, note)
-        entries = {
-            name: _put_back(graph, graph.jobs[name], one, objects)
-            for name, one in jobs.items()
-            if name in graph.jobs and name not in graph.side_effect_jobs()
-        }
-        YAML().dump({"schema": "2.0", "stages": read_lock(dvc_path(graph)) | entries}, text := StringIO())
-        write_text(dvc_path(graph).with_suffix(".lock"), text.getvalue())
+        _restore_outputs(graph, jobs, cache)
         record_plan(graph)
     return graph
 
 
+def _require_outputs(run: Run, jobs: dict[str, JobRecord], cache: DvcCache, remote: Remote) -> None:
+    """Pull the run's outputs that DVC's cache lacks, and raise an error if any is still missing."""
+    outputs = [(md5, f"{job.folder}/{name}") for job in jobs.values() for name, md5 in job.outs.items()]
+    remote.fetch(md5 for md5, path in outputs if not cache.has(md5, path))
+    gone = [path for md5, path in outputs if not cache.has(md5, path)]
+    if gone:
+        raise UserError(
+            f"Run {run.record.number} cannot be restored: its {gone[0]} is neither in DVC's cache nor on a remote. "
+            "`burnish clean` may have deleted it."
+        )
+
+
+def _changed_files(run: Run, root: Path, note: Callable[[str], None]) -> dict[str, bytes]:
+    """Return the run's version of each recipe and code file in the workspace that has changed since."""
+    record = run.record
+    contents = {path: run.history.kept(md5).read_bytes() for path, md5 in record.code.items()}
+    contents[record.file] = record.text.encode()
+    changed = {}
+    for path, content in contents.items():
+        file = root / path
+        if file.is_file() and file.read_bytes() == content:
+            continue
+        if file.resolve().is_relative_to(root.resolve()):
+            changed[path] = content
+        else:
+            note(f"{path} has changed since that run. It is outside the workspace, so it is not restored.")
+    return changed
+
+
 def _require_unshared(run: Run, readers: dict[str, list[str]]) -> None:
-    """The run's own recipe and pins are what the user asked for, even if another recipe extends them."""
-    own = run.record.file, Path(run.record.file).with_suffix(".lock").as_posix()
-    if shared := [f"{path} (used by {', '.join(names)})" for path, names in readers.items() if path not in own]:
+    """Raise an error if other recipes use a file that would be reverted.
+
+    The run's own recipe and pins do not count, even if another recipe extends them: they are what the user asked for.
+    """
+    recipe_files = run.record.file, Path(run.record.file).with_suffix(".lock").as_posix()
+    shared = [f"{path} (used by {', '.join(names)})" for path, names in readers.items() if path not in recipe_files]
+    if shared:
         raise UserError(
             f"Restoring run {run.record.number} would revert files that other recipes use: {'; '.join(shared)}. "
             "Add --shared to revert them for those recipes too."
         )
 
 
-def _set_aside(path: Path, undo: ExitStack) -> Path:
-    aside = path.rename(_aside_of(path))
+def _is_uncommitted(root: Path, path: str) -> bool:
+    return (root / path).exists() and git(root, "rev-parse", f"HEAD:./{path}") != git(root, "hash-object", path)
+
+
+def _edited_outputs(workspace: Workspace, run: Run, cache: DvcCache) -> list[str]:
+    """Return the outputs that differ from dvc.lock, and that DVC's cache could not give back."""
+    lock = read_lock(workspace.dvc_file(workspace.root / run.record.file))
+    outs = [out for name in run.record.jobs if name in lock for out in lock[name]["outs"]]
+    differing = {}
+    for out in outs:
+        md5 = cache.hash_of(out["path"])
+        if md5 is not None and md5 != out.get("md5"):
+            differing[out["path"]] = md5
+    return [path for path, md5 in differing.items() if not cache.is_cached(md5)]
+
+
+def _move_aside(path: Path, undo: ExitStack) -> Path:
+    aside = path.rename(_unused_aside(path))
     undo.callback(aside.rename, path)
     return aside
 
 
 def _copy_aside(file: Path, undo: ExitStack) -> Path:
-    shutil.copy2(file, aside := _aside_of(file))
+    aside = _unused_aside(file)
+    shutil.copy2(file, aside)
     undo.callback(aside.unlink)
     return aside
 
 
-def _aside_of(path: Path) -> Path:
-    return next(one for n in count(1) if not (one := Path(f"{path}.aside-{n}")).exists())
+def _unused_aside(path: Path) -> Path:
+    """Return the first `PATH.aside-N` that does not exist."""
+    candidates = (Path(f"{path}.aside-{number}") for number in count(1))
+    return next(candidate for candidate in candidates if not candidate.exists())
 
 
 def _overwrite(file: Path, content: bytes, undo: ExitStack) -> None:
     """Write through a symlink, and keep the file's mode, so that a script stays executable."""
     file = file.resolve()
     if file.exists():
-        undo.callback(file.chmod, mode := file.stat().st_mode)
+        mode = file.stat().st_mode
+        undo.callback(file.chmod, mode)
         undo.callback(write_bytes, file, file.read_bytes())
         write_bytes(file, content)
         file.chmod(mode)
@@ -112,62 +173,43 @@ def _overwrite(file: Path, content: bytes, undo: ExitStack) -> None:
         undo.callback(file.unlink)
 
 
-def _require_outputs(run: Run, jobs: dict[str, JobRecord], objects: DvcCache, remote: Remote) -> None:
-    outputs = [(md5, f"{job.folder}/{name}") for job in jobs.values() for name, md5 in job.outs.items()]
-    remote.fetch(md5 for md5, path in outputs if not objects.has(md5, path))
-    if gone := [path for md5, path in outputs if not objects.has(md5, path)]:
-        raise UserError(
-            f"Run {run.record.number} cannot be restored: {gone[0]} as it was then is neither in DVC's cache nor on a "
-            "remote. `burnish clean` frees old results."
-        )
+def _restore_outputs(graph: Graph, jobs: dict[str, JobRecord], cache: DvcCache) -> None:
+    """Put the jobs' outputs back, and record them in dvc.lock. Jobs with side effects are left alone."""
+    entries = {}
+    for name, record in jobs.items():
+        if name in graph.jobs and name not in graph.side_effect_jobs():
+            manifest = _put_back(graph.recipe.workspace, graph.jobs[name], record, cache)
+            entries[name] = _lock_entry(graph, graph.jobs[name], manifest, cache)
+    text = StringIO()
+    YAML().dump({"schema": "2.0", "stages": read_lock(dvc_path(graph)) | entries}, text)
+    write_text(dvc_path(graph).with_suffix(".lock"), text.getvalue())
 
 
-def _changed_files(run: Run, root: Path, note: Callable[[str], None]) -> dict[str, bytes]:
-    record, changed = run.record, {}
-    kept = {path: run.history.kept(md5).read_bytes() for path, md5 in record.code.items()}
-    for path, content in (kept | {record.file: record.text.encode()}).items():
-        if (root / path).is_file() and (root / path).read_bytes() == content:
-            continue
-        if not (root / path).resolve().is_relative_to(root.resolve()):
-            note(f"{path} has changed since, and stays as it is, since it is outside the workspace.")
-        else:
-            changed[path] = content
-    return changed
-
-
-def _is_uncommitted(root: Path, path: str) -> bool:
-    return (root / path).exists() and git(root, "rev-parse", f"HEAD:./{path}") != git(root, "hash-object", path)
-
-
-def _edited_outputs(workspace: Workspace, run: Run, objects: DvcCache) -> list[str]:
-    """Those that DVC's cache could not give back."""
-    lock = read_lock(workspace.dvc_file(workspace.root / run.record.file))
-    outs = [out for name in run.record.jobs if name in lock for out in lock[name]["outs"]]
-    found = {out["path"]: md5 for out in outs if (md5 := objects.hash_of(out["path"])) not in (None, out.get("md5"))}
-    return [path for path, md5 in found.items() if not objects.is_cached(md5)]
-
-
-def _put_back(graph: Graph, job: Job, record: JobRecord, objects: DvcCache) -> dict[str, Any]:
-    """Its entry for dvc.lock. That holds the inputs as they were then, so that DVC sees what has changed since."""
-    workspace = graph.recipe.workspace
-    folder, is_moved = workspace.root / job.spec.folder, record.folder != job.spec.folder
+def _put_back(workspace: Workspace, job: Job, record: JobRecord, cache: DvcCache) -> dict[str, Any]:
+    """Put one job's outputs back from DVC's cache, and return its manifest."""
+    folder = workspace.root / job.spec.folder
     for name, md5 in record.outs.items():
-        if objects.hash_of(folder / name) != md5:
-            objects.fetch(md5, f"{record.folder}/{name}", folder / name)
+        if cache.hash_of(folder / name) != md5:
+            cache.fetch(md5, f"{record.folder}/{name}", folder / name)
     manifest = read_json(folder / "manifest.json")
-    if is_moved:
-        inputs = dict(zip(job.spec.deps, manifest["inputs"].values(), strict=False))
-        manifest |= {"spec": job.spec.data() | {"revision": manifest["spec"]["revision"]}, "inputs": inputs}
+    if record.folder != job.spec.folder:  # a try's outputs, which name the try's paths
+        manifest["inputs"] = dict(zip(job.spec.deps, manifest["inputs"].values(), strict=False))
+        manifest["spec"] = job.spec.data() | {"revision": manifest["spec"]["revision"]}
         write_json(folder / "manifest.json", manifest)
         job.stage.moved(folder, job.spec.inputs)
     JobFiles(workspace, job.spec.recipe, job.name).unfinished.unlink(missing_ok=True)
-    spec = hashlib.md5(Spec.model_validate(manifest["spec"]).text().encode(), usedforsecurity=False).hexdigest()
-    hashes = {
-        "deps": {job.spec_file: spec, **manifest["inputs"]},
-        "outs": {path: objects.add(path) for path in job.outs if (workspace.root / path).exists()},
-    }
-    listed = {
-        part: [{"path": path, "hash": "md5", "md5": md5} for path, md5 in sorted(found.items())]
-        for part, found in hashes.items()
-    }
-    return {"cmd": dvc_stages(graph)[job.name]["cmd"].replace(r"\${", "${"), **listed}
+    return manifest
+
+
+def _lock_entry(graph: Graph, job: Job, manifest: dict[str, Any], cache: DvcCache) -> dict[str, Any]:
+    """Return a job's entry for dvc.lock. It has the inputs as they were then, so that DVC sees what has changed."""
+    root = graph.recipe.workspace.root
+    spec_text = Spec.model_validate(manifest["spec"]).text()
+    deps = {job.spec_file: hashlib.md5(spec_text.encode(), usedforsecurity=False).hexdigest(), **manifest["inputs"]}
+    outs = {path: cache.add(path) for path in job.outs if (root / path).exists()}
+    command = dvc_stages(graph)[job.name]["cmd"].replace(r"\${", "${")  # dvc.lock has it without the escapes
+    return {"cmd": command, "deps": _lock_files(deps), "outs": _lock_files(outs)}
+
+
+def _lock_files(hashes: dict[str, str]) -> list[dict[str, str]]:
+    return [{"path": path, "hash": "md5", "md5": md5} for path, md5 in sorted(hashes.items())]

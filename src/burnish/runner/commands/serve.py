@@ -1,4 +1,4 @@
-"""`burnish serve`: an OpenAI-compatible endpoint, from vLLM or from Transformers."""
+"""`burnish serve`: run an OpenAI-compatible endpoint, with vLLM or with Transformers."""
 
 import os
 import sys
@@ -19,31 +19,40 @@ USUAL_PORT = 8000
 
 
 def choose_engine(asked: str) -> str:
+    """Return "vllm" or "transformers" for `--engine`, and raise an error if that engine is not installed."""
     has_gpu = find_devices("auto")[0].type == "cuda"
-    engine = asked if asked != "auto" else "vllm" if has_gpu and find_spec("vllm") else "transformers"
-    needs, extra = (["vllm"], "vllm") if engine == "vllm" else (["openai", "fastapi"], "serve")
-    if not all(map(find_spec, needs)):
-        raise UserError(f"Serving with {engine} needs burnish's `{extra}` extra. Install it.")
+    engine = asked
+    if asked == "auto":
+        engine = "vllm" if has_gpu and find_spec("vllm") else "transformers"
+    if engine == "vllm":
+        extra, modules = "vllm", ["vllm"]
+    else:
+        extra, modules = "serve", ["openai", "fastapi"]
+    if not all(find_spec(module) for module in modules):
+        raise UserError(f"Serving with {engine} needs burnish's `{extra}` extra. Install burnish with that extra.")
     return engine
 
 
 def serve_model(model: FinishedModel, engine: str, port: int | None, logs: Path, say: Callable[[str], None]) -> None:
-    """Until a signal. Clients expect it at one address, so a taken port is an error."""
-    port, stops = choose_port(port or USUAL_PORT, USUAL_PORT), stop_requests()
+    """Serve a model until a stop signal. Clients expect it at a fixed address, so a port that is taken is an error."""
+    port = choose_port(port or USUAL_PORT, USUAL_PORT)
+    stops = stop_requests()
     name = "".join(letter if letter.isalnum() or letter in "_-" else "-" for letter in model.name)
     module = "vllm.entrypoints.cli.main" if engine == "vllm" else "transformers.cli.transformers"
     command = [sys.executable, "-P", "-m", module, "serve", name, "--host", HOST, "--port", str(port)]
-    command += ["--trust-remote-code"] * model.trust_remote_code
-    extra = {}
+    if model.trust_remote_code:
+        command.append("--trust-remote-code")
+    variables = {}
     if engine == "vllm":
         from burnish.sampling.vllm.base import LOOPBACK
 
-        extra = LOOPBACK
-        command += ["--enforce-eager", "--dtype", "float32"] if find_devices("auto")[0].type == "cpu" else []
+        variables = LOOPBACK
+        if find_devices("auto")[0].type == "cpu":
+            command += ["--enforce-eager", "--dtype", "float32"]
     with tempfile.TemporaryDirectory() as folder, reaping():
-        # Both servers call a model by the path that they were given.
+        # Both servers name a model by the path that they were given, so give them a link with the user's name for it.
         Path(folder, name).symlink_to(model.folder)
-        with started(engine, port, command, os.environ | extra, logs / f"serve-{port}.log", Path(folder)) as server:
+        with started(engine, port, command, os.environ | variables, logs / f"serve-{port}.log", Path(folder)) as server:
             server.wait_until_up("/health", lambda: stops)
             if not stops:
                 say(f"Serving the model {name} with {engine} at {server.url}/v1. Ctrl-C stops it.")

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from burnish.errors import BurnishError, UserError, suggest
 from burnish.evaluation.stages import EvaluationStage
@@ -14,91 +15,111 @@ from burnish.system.markdown import table
 from burnish.tracking.outputs import record_card
 
 _SPLIT = "validation"
+# What an evaluation measures on preference pairs, without the recipe naming it.
+_PAIR_METRIC = "pair_accuracy"
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """A table of a sweep's trials, best first."""
+
     header: list[str]
     rows: list[list[str]]
-    adoption: str  # the command that makes the winner the recipe
+    adoption: str  # the command that writes the winner's settings into the recipe
+
+
+class _Measured(NamedTuple):
+    """One model of one trial, with its validation scores."""
+
+    trial: Trial
+    model: str
+    job: str | None  # the job that evaluated it
+    series: Series
+
+    def merit(self) -> float:
+        """Return its mean, with the sign chosen so that higher is better."""
+        mean = self.series.figure()["mean"]
+        return -mean if self.series.is_cost else mean
 
 
 def sweep(trying: Experiments, variants: Sequence[Sequence[str]], metric: str | None, command: str) -> Ranking:
+    """Run a trial for each variant's `--set` assignments, rank the trials, and log the ranking to MLflow."""
     with trying.many(variants, command, lambda graph: _ranked_by(graph, metric)) as (trials, journal):
-        scored = sorted(
-            _scored(trials, metric), key=lambda one: one[2].figure()["mean"] * (1 if one[2].is_cost else -1)
-        )
-        if not scored:
-            raise BurnishError(
-                f"No trial gave a figure on validation. {next((one.error for one in trials if one.error), '')}"
-            )
-        (winner, _, best), rows = scored[0], []
-        for rank, (trial, model, series) in enumerate(scored, 1):
-            behind = as_change(series.minus(best)) if rank > 1 else ""
-            rows.append(
-                [str(rank), _number(trial), " ".join(trial.assignments), model, with_interval(series.figure()), behind]
-            )
-        rows += [
-            ["", _number(one), " ".join(one.assignments), "", "failed", str(one.error)[:200]]
-            for one in trials
-            if one.error
-        ]
-        assert winner.graph is not None
-        header = [
-            "rank",
-            "run",
-            "settings",
-            "model",
-            f"{_ranked_by(winner.graph, metric)[1]} on {_SPLIT}",
-            "against the first",
-        ]
-        adoption = shlex.join(["burnish", "run", winner.graph.recipe.document.name, *winner.flags])
-        journal.write("table", name="ranking.json", columns=dict(zip(header, zip(*rows, strict=True), strict=True)))
-        record_card(journal, f"{table(header, rows)}\n\nTo adopt the first:\n\n    {adoption}\n")
-        journal.metrics({"best": best.figure()})
+        ranked = sorted(_best_models(trials, metric), key=_Measured.merit, reverse=True)
+        failed = [trial for trial in trials if trial.error]
+        if not ranked:
+            cause = failed[0].error if failed else ""
+            raise BurnishError(f"No trial has a score on the validation split, so none can be ranked. {cause}")
+        best = ranked[0]
+        assert best.trial.graph is not None
+        _, metric_name = _ranked_by(best.trial.graph, metric)
+        header = ["rank", "run", "settings", "model", f"{metric_name} on {_SPLIT}", "against the first"]
+        rows = []
+        for rank, (trial, model, _, series) in enumerate(ranked, 1):
+            gap = as_change(series.minus(best.series)) if rank > 1 else ""
+            rows.append([str(rank), *_identify(trial), model, with_interval(series.figure()), gap])
+        for trial in failed:
+            rows.append(["", *_identify(trial), "", "failed", str(trial.error)[:200]])
+
+        adoption = shlex.join(["burnish", "run", best.trial.graph.recipe.document.name, *best.trial.flags])
+        columns = zip(*rows, strict=True)
+        journal.write("table", name="ranking.json", columns=dict(zip(header, columns, strict=True)))
+        record_card(journal, f"{table(header, rows)}\n\nTo adopt the best trial:\n\n    {adoption}\n")
+        journal.metrics({"best": best.series.figure()})
     return Ranking(header, rows, adoption)
 
 
+def _identify(trial: Trial) -> list[str]:
+    """Return a trial's run number and settings, as cells of the table."""
+    number = str(trial.run.record.number) if trial.run else ""
+    return [number, " ".join(trial.assignments)]
+
+
 def _ranked_by(graph: Graph, asked: str | None) -> tuple[str, str]:
-    """The evaluation and the metric: by default, those by which the recipe releases."""
+    """Return the evaluation stage and the metric to rank by. By default they are those of the recipe's gate."""
     stages = {name: entry.stage for name, entry in graph.recipe.entries.items()}
-    gates = {getattr(stage, "evaluation", None): getattr(stage, "metric", None) for stage in stages.values()}
-    found = {
-        name: stage.metric_names() or ["pair_accuracy"]
-        for name, stage in sorted(stages.items(), key=lambda item: item[0] not in gates)
+    # For each evaluation that a gate reads, the gate's metric.
+    gated = {getattr(stage, "evaluation", None): getattr(stage, "metric", None) for stage in stages.values()}
+    gated_first = sorted(stages.items(), key=lambda item: item[0] not in gated)
+    evaluations = {
+        name: stage.metric_names() or [_PAIR_METRIC]
+        for name, stage in gated_first
         if isinstance(stage, EvaluationStage) and stage.data and _SPLIT in stage.splits
     }
-    if not found:
+    if not evaluations:
         raise UserError("A sweep ranks on the validation split, so the recipe needs an `evaluate` stage that reads it.")
-    for name, metrics in found.items():
-        if (metric := asked or gates.get(name) or metrics[0]) in (*metrics, "pair_accuracy"):
+    for name, metrics in evaluations.items():
+        metric = asked or gated.get(name) or metrics[0]
+        if metric in metrics or metric == _PAIR_METRIC:
             return name, metric
-    known = {one for many in found.values() for one in many}
+    known = {metric for metrics in evaluations.values() for metric in metrics}
     raise UserError(f"--metric {asked}: no evaluation measures it.{suggest(str(asked), known)}")
 
 
-def _scored(trials: list[Trial], asked: str | None) -> list[tuple[Trial, str, Series]]:
-    """Each trial's best model, of those that the sweep changes. One that all trials share would tie them."""
-    measured = []
-    for trial in (trial for trial in trials if not trial.error):
-        assert trial.graph is not None and trial.run is not None
-        name, metric = _ranked_by(trial.graph, asked)
-        found = {model: one.scores.get(_SPLIT, {}).get(metric) for model, one in trial.run.measurements(name).items()}
-        parts = next(job for job in trial.graph.jobs.values() if job.spec.job == name).spec.inputs
-        measured.append((trial, {model: (series, parts[model].stage) for model, series in found.items() if series}))
-    shared = (
-        set.intersection(*({job for _, job in models.values()} for _, models in measured))
-        if len(measured) > 1
-        else set()
-    )
-    scored = []
-    for trial, models in (one for one in measured if one[1]):
-        own = {model: series for model, (series, job) in models.items() if job not in shared}
-        own = own or {model: series for model, (series, _) in models.items()}
-        best = max(reversed(own), key=lambda model: own[model].figure()["mean"] * (-1 if own[model].is_cost else 1))
-        scored.append((trial, best, own[best]))
-    return scored
+def _best_models(trials: list[Trial], asked: str | None) -> list[_Measured]:
+    """Return each trial's best model, of those that the sweep changes. A model that all trials share would tie them."""
+    by_trial = [_measured_models(trial, asked) for trial in trials if not trial.error]
+    shared_jobs = set()
+    if len(by_trial) > 1:
+        jobs_by_trial = [{model.job for model in models} for models in by_trial]
+        shared_jobs = set.intersection(*jobs_by_trial)
+    best = []
+    for models in by_trial:
+        candidates = [model for model in models if model.job not in shared_jobs] or models
+        if candidates:
+            best.append(max(reversed(candidates), key=_Measured.merit))  # a tie goes to the model listed last
+    return best
 
 
-def _number(trial: Trial) -> str:
-    return str(trial.run.record.number) if trial.run else ""
+def _measured_models(trial: Trial, asked: str | None) -> list[_Measured]:
+    """Return the trial's models that have validation scores on the metric to rank by."""
+    assert trial.graph is not None and trial.run is not None
+    evaluation, metric = _ranked_by(trial.graph, asked)
+    # The evaluation's own job gathers one job for each model.
+    parts = next(job for job in trial.graph.jobs.values() if job.spec.job == evaluation).spec.inputs
+    models = []
+    for model, measurement in trial.run.measurements(evaluation).items():
+        series = measurement.scores.get(_SPLIT, {}).get(metric)
+        if series:
+            models.append(_Measured(trial, model, parts[model].stage, series))
+    return models

@@ -1,1 +1,1 @@
-"""Run a whole recipe or its variants, by scheduling the stale jobs."""
+"""Run a recipe or its variants: find the stale jobs, and run them in order."""

@@ -1,4 +1,7 @@
-"""Run variants of a recipe in one graph, beside its own outputs: a try, a sweep's trials, or a smoke run."""
+"""Run variants of a recipe without touching its own outputs: a try, a sweep's trials, or a smoke run.
+
+All the variants go into one graph, so a job that several of them share runs once.
+"""
 
 import shlex
 import sys
@@ -30,28 +33,44 @@ from burnish.tracking.history import Run
 from burnish.tracking.journal import Journal, Outbox, new_uid
 from burnish.tracking.shipping import shipping
 
+# Decides when each of a runner's jobs starts, and returns once all have ended.
 Schedule = Callable[[JobRunner], None]
 
 
 @dataclass
 class Trial:
-    assignments: Sequence[str]
+    """One variant of the recipe, and what became of it."""
+
+    assignments: Sequence[str]  # KEY=VALUE, as for --set
     graph: Graph | None = None  # None if its recipe is wrong
     error: BurnishError | None = None
-    run: Run | None = None
+    run: Run | None = None  # its entry in the history
 
     @property
     def flags(self) -> list[str]:
-        return [word for one in self.assignments for word in ("--set", one)]
+        """The `--set` flags that turn the recipe into this variant."""
+        flags = []
+        for assignment in self.assignments:
+            flags += ["--set", assignment]
+        return flags
 
 
-def _require_one(trials: Sequence[Trial]) -> None:
+def _reject(trial: Trial, error: UserError) -> None:
+    """Mark a trial as one that cannot run."""
+    trial.graph = None
+    trial.error = error
+
+
+def _require_a_valid_trial(trials: Sequence[Trial]) -> None:
     if not any(trial.graph for trial in trials):
         raise trials[0].error or UserError("There is no trial.")
 
 
 class VariantRunner(JobRunner):
-    """Without DVC: a variant's folder is named by all that it reads, so a step is done once its manifest is there."""
+    """A runner that starts jobs without DVC.
+
+    A variant's folder is named by everything that the job reads, so the job is done once its outputs are there.
+    """
 
     def _is_due(self, job: Job) -> bool:
         return True
@@ -61,114 +80,149 @@ class VariantRunner(JobRunner):
 
     def _clear_up(self, job: Job, has_succeeded: bool) -> None:
         if has_succeeded:
-            remove(self._files(job).work("").folder)
+            self.remove_work(job)
+
+    def remove_work(self, job: Job) -> None:
+        """Delete the job's work folder."""
+        remove(self._files(job).work("").folder)
 
 
 @dataclass(frozen=True)
 class Experiments:
+    """The tries, sweeps and smoke runs of one recipe."""
+
     workspace: Workspace
     file: Path
     display: Display
     schedule: Schedule
-    stage: str | None = None
+    stage: str | None = None  # run only this stage and what it needs
     uses_remote: bool = True
 
     def one(self, assignments: Sequence[str]) -> Trial:
+        """Run one variant, as `burnish run --try` does, and record it in the history and in MLflow."""
         with self._planned([assignments]) as (trial,):
             assert trial.graph is not None
-            run = trial.run = self._describe(trial)
-            with self._opened(run, trial.graph) as journal:
-                runner = self._runner([trial], run.record.uid)
-                self._finish(trial, runner, self._run(runner), journal)
+            trial.run = self._add_to_history(trial)
+            with self._mlflow_run(trial.run, trial.graph) as journal:
+                runner = self._runner([trial], trial.run.record.uid)
+                run_error = self._run(runner)
+                self._finish(trial, runner, run_error, journal)
         return trial
 
     def smoke(self, assignments: Sequence[str]) -> None:
-        """Only the steps that it has not cut down stay, for the real run to take over."""
+        """Run a cut-down variant, as `burnish run --smoke` does.
+
+        The outputs of the jobs that were cut down are deleted. The others stay, for the real run to reuse.
+        """
         with self._planned([assignments], is_smoke=True) as (trial,):
-            runner = self._runner([trial], uid := new_uid())
+            uid = new_uid()
+            runner = self._runner([trial], uid)
             try:
                 with open_pipeline_run(self.workspace, f"{self.file.stem} smoke", uid, {}, "burnish run --smoke"):
-                    if error := self._run(runner) or next(iter(runner.failures.values()), None):
+                    error = self._run(runner) or runner.first_failure()
+                    if error:
                         raise error
             finally:
-                for job in (job for job in runner.graph.jobs.values() if job.spec.is_smoke):
-                    remove(self.workspace.root / job.spec.folder)
-                    remove(runner._files(job).work("").folder)
+                for job in runner.graph.jobs.values():
+                    if job.spec.is_smoke:
+                        remove(self.workspace.root / job.spec.folder)
+                        runner.remove_work(job)
 
     @contextmanager
     def many(
         self, variants: Sequence[Sequence[str]], command: str, check: Callable[[Graph], object]
     ) -> Iterator[tuple[list[Trial], Journal]]:
-        """The trials once they have run, and the journal of the run that holds them."""
+        """Run a sweep, and yield its trials and the journal of the MLflow run that holds them.
+
+        `check` is called on each trial's graph before anything runs. A trial that fails does not end the others.
+        """
         with self._planned(variants) as trials:
             valid = [trial for trial in trials if trial.graph]
             for trial in valid:
                 assert trial.graph is not None
                 check(trial.graph)
-            name, uid = self.file.stem, new_uid()
+            recipe_name = self.file.stem
+            sweep_uid = new_uid()
             for trial in valid:
-                trial.run = self._describe(trial, uid)
-            with open_pipeline_run(self.workspace, name, uid, {}, command, f"{name} sweep") as journal:
-                runner = self._runner(valid, uid)
+                trial.run = self._add_to_history(trial, sweep_uid)
+            title = f"{recipe_name} sweep"
+            with open_pipeline_run(self.workspace, recipe_name, sweep_uid, {}, command, title) as sweep_journal:
+                runner = self._runner(valid, sweep_uid)
                 runner.keeps_going = True
-                ending = self._run(runner)
+                run_error = self._run(runner)
                 for trial in valid:
                     assert trial.run is not None and trial.graph is not None
                     try:
-                        with self._opened(trial.run, trial.graph, uid) as own:
-                            self._finish(trial, runner, ending, own)
+                        with self._mlflow_run(trial.run, trial.graph, sweep_uid) as journal:
+                            self._finish(trial, runner, run_error, journal)
                     except BurnishError as error:
                         trial.error = error
-                if ending:
-                    raise ending
-                yield trials, journal
+                if run_error:
+                    raise run_error
+                yield trials, sweep_journal
 
     @contextmanager
     def _planned(self, variants: Sequence[Sequence[str]], is_smoke: bool = False) -> Iterator[list[Trial]]:
+        """Lock the workspace, and yield a trial for each variant. At least one of them can run."""
         workspace, say = self.workspace, self.display.say
         with exclusive_workspace(workspace, say):
             repo.set_up(workspace.root)
-            (remote := Remote(workspace, say, self.uses_remote)).pull_sources()
-            trials = [self._checked(Trial(assignments), remote, is_smoke) for assignments in variants]
-            valid = [trial for trial in trials if trial.graph]
-            for trial, fault in zip(
-                valid, faults_of([trial.graph for trial in valid if trial.graph], say), strict=True
-            ):
-                trial.graph, trial.error = (None, UserError(fault)) if fault else (trial.graph, None)
-            _require_one(trials)
-            main = read_graph(workspace, self.file)
-            set_aside_damaged_lock(main, say)
-            remote.fetch(Freshness(main).missing_hashes(main.jobs))
-            restore_outputs(main, main.jobs.values(), say)
-            freshness, nonce = Freshness(main), new_uid()
-            current = freshness.current()
+            remote = Remote(workspace, say, self.uses_remote)
+            remote.pull_sources()
+            trials = [self._load_trial(assignments, remote, is_smoke) for assignments in variants]
+            self._verify(trials)
+            _require_a_valid_trial(trials)
+            self._place_beside_recipe(trials, remote)
+            _require_a_valid_trial(trials)
             for trial in trials:
-                if graph := trial.graph:
-                    wanted = graph.upstream(targets_of(graph, self.stage)) if self.stage else list(graph.jobs)
-                    graph = replace(graph, jobs={name: graph.jobs[name] for name in wanted})
-                    try:
-                        trial.graph = beside(graph, main, current, freshness.hash_of, nonce)
-                    except UserError as error:
-                        trial.graph, trial.error = None, error
-            _require_one(trials)
-            for trial in (trial for trial in trials if trial.graph is None):
-                say(f"{' '.join(trial.assignments)} cannot run: {trial.error}")
+                if trial.graph is None:
+                    say(f"{' '.join(trial.assignments)} cannot run: {trial.error}")
             with shipping(Outbox(workspace.stores), say):
                 yield trials
 
-    def _checked(self, trial: Trial, remote: Remote, is_smoke: bool) -> Trial:
+    def _load_trial(self, assignments: Sequence[str], remote: Remote, is_smoke: bool) -> Trial:
+        """Apply the assignments to the recipe in memory. The trial gets either a graph or an error."""
+        trial = Trial(assignments)
         try:
             document = read_document(self.workspace, self.file)
-            for assignment in trial.assignments:
+            for assignment in assignments:
                 document = with_setting(document, assignment)
             graph, pins = pinned_graph(load_recipe(self.workspace, self.file, document), self.display.say)
             fetch_past_runs(graph, remote)
             trial.graph = build_graph(for_smoke(graph.recipe), pins) if is_smoke else graph
         except UserError as error:
-            trial.error = error
+            _reject(trial, error)
         return trial
 
-    def _describe(self, trial: Trial, sweep: str | None = None) -> Run:
+    def _verify(self, trials: list[Trial]) -> None:
+        """Reject the trials whose stages' settings are wrong. One process checks them all."""
+        loaded = [trial for trial in trials if trial.graph]
+        faults = faults_of([trial.graph for trial in loaded if trial.graph], self.display.say)
+        for trial, fault in zip(loaded, faults, strict=True):
+            if fault:
+                _reject(trial, UserError(fault))
+
+    def _place_beside_recipe(self, trials: list[Trial], remote: Remote) -> None:
+        """Let each trial share the recipe's jobs that are the same and up to date, and give its other jobs folders."""
+        main = read_graph(self.workspace, self.file)
+        set_aside_damaged_lock(main, self.display.say)
+        remote.fetch(Freshness(main).missing_hashes(main.jobs))
+        restore_outputs(main, main.jobs.values(), self.display.say)
+        freshness = Freshness(main)
+        up_to_date = freshness.current()
+        nonce = new_uid()
+        for trial in trials:
+            graph = trial.graph
+            if graph is None:
+                continue
+            wanted = graph.upstream(targets_of(graph, self.stage)) if self.stage else list(graph.jobs)
+            graph = replace(graph, jobs={name: graph.jobs[name] for name in wanted})
+            try:
+                trial.graph = beside(graph, main, up_to_date, freshness.hash_of, nonce)
+            except UserError as error:
+                _reject(trial, error)
+
+    def _add_to_history(self, trial: Trial, sweep: str | None = None) -> Run:
         assert trial.graph is not None
         run = describe_run(trial.graph, new_uid(), self._command(trial), trial.assignments, is_try=True)
         run.record.sweep = sweep
@@ -176,20 +230,30 @@ class Experiments:
         return run
 
     def _command(self, trial: Trial) -> str:
+        """Return the command that runs this trial alone."""
         return shlex.join(["burnish", "run", self.workspace.relative(self.file), "--try", *trial.flags])
 
     @contextmanager
-    def _opened(self, run: Run, graph: Graph, parent: str | None = None) -> Iterator[Journal]:
-        record, params = run.record, recipe_params(graph.recipe)
+    def _mlflow_run(self, run: Run, graph: Graph, parent: str | None = None) -> Iterator[Journal]:
+        record = run.record
         with open_pipeline_run(
-            self.workspace, record.recipe, record.uid, params, record.command, title_of(run), parent
+            self.workspace,
+            record.recipe,
+            record.uid,
+            recipe_params(graph.recipe),
+            record.command,
+            title_of(run),
+            parent,
         ) as journal:
             journal.write("tags", tags={"burnish.try": " ".join(record.assignments)})
             journal.text(self.file.name, record.text)
             yield journal
 
     def _runner(self, trials: list[Trial], uid: str) -> VariantRunner:
-        graphs, jobs, todo = [trial.graph for trial in trials if trial.graph], {}, []
+        """Return a runner for all the trials' jobs, and write the specs of those that have yet to run."""
+        graphs = [trial.graph for trial in trials if trial.graph]
+        jobs: dict[str, Job] = {}
+        todo = []
         for trial, graph in zip(trials, graphs, strict=True):
             for name, job in graph.jobs.items():
                 is_done = not job.spec.variant or all((self.workspace.root / path).exists() for path in job.outs)
@@ -197,17 +261,17 @@ class Experiments:
                     write_variant_spec(graph, job, self._command(trial))
                     todo.append(name)
                 jobs[name] = job
-        self.display.say(
-            f"{self.file.stem}: {len(todo)} steps to run, and {len(jobs) - len(todo)} that have run already"
-        )
+        self.display.say(f"{self.file.stem}: {len(todo)} of {len(jobs)} jobs to run")
         return VariantRunner(replace(graphs[0], jobs=jobs), todo, (), self.display, uid)
 
     def _run(self, runner: VariantRunner) -> BurnishError | None:
         return runner.run_all(self.schedule) if runner.todo else None
 
-    def _finish(self, trial: Trial, runner: JobRunner, ending: BurnishError | None, journal: Journal) -> None:
+    def _finish(self, trial: Trial, runner: JobRunner, run_error: BurnishError | None, journal: Journal) -> None:
+        """Record the trial's outputs and write its report. Then raise the error that ended it, if any."""
         assert trial.graph is not None and trial.run is not None
-        error = ending or next((runner.failures[name] for name in trial.graph.jobs if name in runner.failures), None)
+        failures = [runner.failures[name] for name in trial.graph.jobs if name in runner.failures]
+        error = run_error or next(iter(failures), None)
         record_run_outputs(trial.run, trial.graph, runner.outcomes, error)
         publish(trial.run, trial.graph, journal)
         if error:

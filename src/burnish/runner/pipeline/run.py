@@ -1,4 +1,7 @@
-"""`burnish run`, apart from Prefect: plan, find what is stale, and hand that to a scheduler."""
+"""`burnish run`: plan a recipe, find its stale jobs, and hand them to a scheduler.
+
+The scheduler is passed in, so that this package need not import Prefect. `burnish.flows.pipeline` has the real one.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -38,14 +41,16 @@ from burnish.tracking.shipping import ship_leftovers, shipping
 
 @dataclass(frozen=True)
 class RunRequest:
+    """The options of `burnish run`."""
+
     stage: str | None = None
     force: bool = False
-    assignments: Sequence[str] = ()
+    assignments: Sequence[str] = ()  # KEY=VALUE, from --set
     refresh: Collection[str] = ()
     hooks: Hooks = field(default_factory=Hooks)
     uses_remote: bool = True
-    waits: bool = False  # for another command in the workspace
-    command: str = "burnish run"
+    waits: bool = False  # whether to wait while another command holds the workspace, instead of failing
+    command: str = "burnish run"  # as the history records it
 
 
 def run_recipe(
@@ -55,17 +60,22 @@ def run_recipe(
     display: Display,
     schedule: Callable[[JobRunner], None],
 ) -> Graph:
-    """Hooks are called once the workspace is free again, so that they can run burnish's commands."""
-    news: list[HookEvent] = []
+    """Run a recipe's stale jobs, call the hooks, and return the recipe's graph.
+
+    The hooks are called once the workspace is unlocked again, so that they can run burnish's commands.
+    """
+    events: list[HookEvent] = []
     request.hooks.verify()
     try:
         with exclusive_workspace(workspace, display.say, request.waits):
-            graph = _run(workspace, file, request, display, schedule, news)
+            graph = _run(workspace, file, request, display, schedule, events)
     except Exception as error:
-        news += [] if isinstance(error, Interrupted) else [HookEvent("failure", f"{file.stem} failed: {error}")]
-        dispatch(news, request.hooks, workspace, file.stem, display.say)
+        if not isinstance(error, Interrupted):
+            events.append(HookEvent("failure", f"{file.stem} failed: {error}"))
+        dispatch(events, request.hooks, workspace, file.stem, display.say)
         raise
-    if dispatch(news, request.hooks, workspace, file.stem, display.say):
+    has_hook_failed = dispatch(events, request.hooks, workspace, file.stem, display.say)
+    if has_hook_failed:
         raise BurnishError("The run finished, but a hook failed.")
     return graph
 
@@ -76,8 +86,9 @@ def _run(
     request: RunRequest,
     display: Display,
     schedule: Callable[[JobRunner], None],
-    news: list[HookEvent],
+    events: list[HookEvent],
 ) -> Graph:
+    """Plan, run and push, in a workspace that is locked. What the hooks should be called for is added to `events`."""
     remote = Remote(workspace, display.say, request.uses_remote)
     remote.pull_sources()
     with _edited(workspace, file, request.assignments):
@@ -87,27 +98,30 @@ def _run(
         check_registry(graph, wanted)
     _write_plan(graph, wanted, remote, display)
     check_champions(graph, wanted, remote, display.say)
-    forced = {name for name in targets if request.force and (request.stage or not graph.jobs[name].is_frozen)}
-    runner = JobRunner(graph, _announce(graph, wanted, forced, display), forced, display, new_uid(), remote)
-    runner.outcomes = {
-        name: "up to date" for name in wanted if name not in runner.todo and not graph.jobs[name].is_frozen
-    }
+    forced = set()
+    if request.force:
+        # A bare --force passes over frozen stages. To name one with --stage is an error, raised in `_jobs_to_run`.
+        forced = {name for name in targets if request.stage or not graph.jobs[name].is_frozen}
+    todo = _jobs_to_run(graph, wanted, forced, display)
+    runner = JobRunner(graph, todo, forced, display, new_uid(), remote)
+    runner.outcomes = {name: "up to date" for name in wanted if name not in todo and not graph.jobs[name].is_frozen}
     try:
-        if runner.todo:
+        if todo:
             _run_jobs(runner, request, schedule)
         else:
             ship_leftovers(Outbox(workspace.stores), display.say)
     finally:
-        news += pending_verdicts(graph)
+        events += pending_verdicts(graph)
         pinned = {md5 for objects in past_objects(graph).values() for md5 in objects}
-        if not runner.stop_reason and (fault := remote.push(dvc_path(graph), pinned)):
+        fault = None if runner.stop_reason else remote.push(dvc_path(graph), pinned)
+        if fault:
             display.say(fault)
-            news.append(HookEvent("failure", f"{file.stem}: {fault}"))
+            events.append(HookEvent("failure", f"{file.stem}: {fault}"))
     return graph
 
 
 def plan_recipe(workspace: Workspace, file: Path, note: Callable[[str], None]) -> str:
-    """Get a recipe ready for plain `dvc repro`, and give the path of its dvc.yaml."""
+    """Get a recipe ready for plain `dvc repro`, and return the path of its dvc.yaml."""
     with exclusive_workspace(workspace, note):
         graph = checked_graph(workspace, file, note)
         write_plan_files(graph, note)
@@ -117,8 +131,9 @@ def plan_recipe(workspace: Workspace, file: Path, note: Callable[[str], None]) -
 
 @contextmanager
 def _edited(workspace: Workspace, file: Path, assignments: Sequence[str]) -> Iterator[None]:
-    """An edit that makes the recipe wrong is undone."""
-    original, document = file.read_bytes(), read_document(workspace, file)
+    """Write the --set assignments into the recipe's file, and undo them if the block finds the recipe wrong."""
+    original = file.read_bytes()
+    document = read_document(workspace, file)
     for assignment in assignments:
         document = with_setting(document, assignment)
     if assignments:
@@ -133,6 +148,7 @@ def _edited(workspace: Workspace, file: Path, assignments: Sequence[str]) -> Ite
 
 
 def targets_of(graph: Graph, stage: str | None) -> list[str]:
+    """Return the jobs of the stage that --stage names, or every job if it is None."""
     if stage is not None and stage not in graph.recipe.entries:
         hint = suggest(stage, graph.recipe.entries)
         raise UserError(f"--stage {stage}: {graph.recipe.document.name} has no such stage.{hint}")
@@ -140,6 +156,7 @@ def targets_of(graph: Graph, stage: str | None) -> list[str]:
 
 
 def write_plan_files(graph: Graph, note: Callable[[str], None]) -> None:
+    """Write dvc.yaml and the jobs' specs, and bring DVC's records in line with them."""
     repo.set_up(graph.recipe.workspace.root)
     set_aside_damaged_lock(graph, note)
     write_dvc_file(graph)
@@ -149,11 +166,13 @@ def write_plan_files(graph: Graph, note: Callable[[str], None]) -> None:
 
 
 def _adopt_results(graph: Graph) -> None:
+    """Make the results from before an upgrade, or from another clone, count as this workspace's own."""
     record_newly_tracked(graph)
     offer_locked_results(graph)
 
 
 def _write_plan(graph: Graph, wanted: list[str], remote: Remote, display: Display) -> None:
+    """Write the plan, and bring back the outputs that are missing or superseded."""
     write_plan_files(graph, display.say)
     remote.fetch(Freshness(graph).missing_hashes(wanted))
     _mark_superseded(graph, wanted, remote)
@@ -164,41 +183,49 @@ def _write_plan(graph: Graph, wanted: list[str], remote: Remote, display: Displa
 
 
 def _mark_superseded(graph: Graph, wanted: list[str], remote: Remote) -> None:
-    """Mark for checkout the steps of which dvc.lock names another run's result, as it does after `git pull`.
+    """Mark a job for checkout if dvc.lock names another result than the one on disk, as it does after `git pull`.
 
-    To run them again would write this clone's result over the other's in dvc.lock, and so on in turn.
+    Running the job again would overwrite the other clone's result in dvc.lock, and that clone would then do the same.
     """
-    workspace, lock = graph.recipe.workspace, repo.read_lock(dvc_path(graph))
-    objects = DvcCache(workspace.root)
-    for job in (graph.jobs[name] for name in wanted if name in lock):
-        recorded = {out["path"]: out["md5"] for out in lock[job.name]["outs"] if "md5" in out}
-        if objects.hash_of(manifest := f"{job.spec.folder}/manifest.json") in (None, recorded.get(manifest)):
+    workspace = graph.recipe.workspace
+    lock = repo.read_lock(dvc_path(graph))
+    cache = DvcCache(workspace.root)
+    for name in wanted:
+        if name not in lock:
             continue
-        # What DVC's cache lacks is an edit, or work that a kill kept DVC from recording.
-        if all(objects.is_cached(md5) for md5 in map(objects.hash_of, recorded) if md5):
-            remote.fetch(recorded.values())
-            if all(map(objects.is_cached, recorded.values())):
-                JobFiles(workspace, graph.recipe.name, job.name).mark_unfinished()
+        recorded = {out["path"]: out["md5"] for out in lock[name]["outs"] if "md5" in out}
+        manifest = f"{graph.jobs[name].spec.folder}/manifest.json"
+        if cache.hash_of(manifest) in (None, recorded.get(manifest)):
+            continue
+        # An output that DVC's cache lacks is an edit, or work that a kill kept DVC from recording. It must not be lost.
+        hashes_on_disk = (cache.hash_of(path) for path in recorded)
+        if not all(cache.is_cached(md5) for md5 in hashes_on_disk if md5):
+            continue
+        remote.fetch(recorded.values())
+        if all(cache.is_cached(md5) for md5 in recorded.values()):
+            JobFiles(workspace, graph.recipe.name, name).mark_unfinished()
 
 
 def record_plan(graph: Graph) -> None:
-    """The specs are written, but DVC has to hear of it, or `dvc status` would disagree with us."""
+    """Record the specs that were just written in dvc.lock, so that `dvc status` agrees with `burnish status`."""
     _adopt_results(graph)  # again, now that missing outputs are back
     if not Freshness(graph).is_plan_fresh():
         repo.run_dvc(dvc_path(graph).parent, "repro", "--single-item", "--quiet", f"dvc.yaml:{PLAN}")
 
 
-def _announce(graph: Graph, wanted: list[str], forced: set[str], display: Display) -> list[str]:
+def _jobs_to_run(graph: Graph, wanted: list[str], forced: set[str], display: Display) -> list[str]:
+    """Return the wanted jobs that are stale or forced, and print why each must run."""
     statuses = Freshness(graph).by_job()
     todo = [name for name in wanted if name in forced or statuses[name].state != "fresh"]
-    for name in (name for name in todo if graph.jobs[name].is_frozen):
-        why = "; ".join(statuses[name].why) or "--force names it"
-        with graph.recipe.placing(graph.jobs[name].spec.stage):
-            raise SettingError(("frozen",), f"holds a stage that would have to run: {why}. Remove it, and run.")
+    frozen = [graph.jobs[name] for name in todo if graph.jobs[name].is_frozen]
+    if frozen:
+        why = "; ".join(statuses[frozen[0].name].why) or "--force names it"
+        with graph.recipe.placing(frozen[0].spec.stage):
+            raise SettingError(("frozen",), f"is set, but the stage has to run: {why}. Remove `frozen`, and run again.")
     if not todo:
         display.say(f"{graph.recipe.name}: everything is up to date.")
         return todo
-    display.say(f"{graph.recipe.name}: {len(todo)} of {len(wanted)} steps to run")
+    display.say(f"{graph.recipe.name}: {len(todo)} of {len(wanted)} jobs to run")
     width = max(map(len, todo))
     for name in todo:
         display.say(f"  {name:<{width}}  {'; '.join(statuses[name].why or ['--force'])}")
@@ -206,17 +233,20 @@ def _announce(graph: Graph, wanted: list[str], forced: set[str], display: Displa
 
 
 def _run_jobs(runner: JobRunner, request: RunRequest, schedule: Callable[[JobRunner], None]) -> None:
-    graph, display, uid = runner.graph, runner.display, runner.parent_run
-    recipe, run = graph.recipe, describe_run(graph, uid, request.command, request.assignments)
+    """Run the jobs as one run of the history and of MLflow, and write its report even if a job fails."""
+    graph = runner.graph
+    recipe = graph.recipe
+    uid = runner.parent_run
+    run = describe_run(graph, uid, request.command, request.assignments)
     run.history.save(run.record)
     with (
-        shipping(Outbox(recipe.workspace.stores), display.say),
+        shipping(Outbox(recipe.workspace.stores), runner.display.say),
         open_pipeline_run(
             recipe.workspace, recipe.name, uid, recipe_params(recipe), request.command, title_of(run)
         ) as journal,
     ):
         journal.text(recipe.file.name, recipe.document.text)
-        error = runner.run_all(schedule) or next(iter(runner.failures.values()), None)
+        error = runner.run_all(schedule) or runner.first_failure()
         record_run_outputs(run, graph, runner.outcomes, error)
         publish(run, graph, journal)
         if error:

@@ -1,4 +1,4 @@
-"""Run a graph's steps through DVC. The flow decides when each starts."""
+"""Run a graph's jobs, each in a `dvc repro` process of its own. The Prefect flow decides when each one starts."""
 
 import os
 import signal
@@ -30,8 +30,16 @@ from burnish.runner.processes.reaper import GRACE_SECONDS, reaping
 from burnish.runner.records.mlflow_runs import record_restored
 from burnish.system.storage import read_json
 
+# How many lines from the end of DVC's output go into the error when DVC itself fails.
+_LINES_OF_DVC_OUTPUT = 12
+
 
 class JobRunner:
+    """The jobs of one run: what each waits for, how to start and stop it, and how it ended.
+
+    A scheduler calls `run` for each job in `todo`, from any thread, once the jobs that it `waits_for` have succeeded.
+    """
+
     def __init__(
         self,
         graph: Graph,
@@ -41,52 +49,80 @@ class JobRunner:
         parent_run: str,
         remote: Remote | None = None,
     ) -> None:
-        self.graph, self.todo, self.forced = graph, todo, forced
-        self.display, self.parent_run, self.remote = display, parent_run, remote
-        self.keeps_going = False  # after a failure, with the steps that do not need the failed one
+        self.graph = graph
+        self.todo = todo
+        self.forced = forced
+        self.display = display
+        self.parent_run = parent_run  # the uid of the MLflow run that holds the jobs' runs
+        self.remote = remote
+        self.keeps_going = False  # whether, after a failure, the jobs that do not need the failed one still start
         self.outcomes: dict[str, str] = {}
         self.failures: dict[str, BurnishError] = {}
         self.stop_reason: str | None = None
+        self._stop_error_class = Interrupted
         self._running: dict[str, subprocess.Popen[str]] = {}
         self._lock = threading.Lock()
-        self._checked: set[tuple[str, ...]] = set()  # steps, each with the datasets against which it has passed
-        counts = [1]
-        for job in (graph.jobs[name] for name in todo if graph.jobs[name].stage.uses_device):
-            with graph.recipe.placing(job.spec.stage):
-                counts.append(len(devices_for(job.stage, job.resources)[0]))
-        # One more than the devices, so that the next stage has done its imports when a device comes free.
-        self._device_slots = threading.Semaphore(max(counts) + 1)
-        # What needs no model to have run goes first, so that bad data is found before any training.
-        late = {name for name in todo if any(graph.jobs[one].stage.uses_device for one in graph.upstream([name]))}
-        self.early = [name for name in todo if name not in late]
+        self._checked: set[tuple[str, ...]] = set()  # jobs, each with the datasets against which it has passed
+        # One more than the devices, so that the next job has done its imports when a device comes free.
+        self._device_slots = threading.Semaphore(self._device_count() + 1)
+        # Jobs that need no model to have run go first, so that bad data is found before any training.
+        self.early = [name for name in todo if not self._depends_on_a_device(name)]
+
+    def _device_count(self) -> int:
+        """Return the most devices that any of the jobs to run may choose from."""
+        count = 1
+        for name in self.todo:
+            job = self.graph.jobs[name]
+            if job.stage.uses_device:
+                with self.graph.recipe.placing(job.spec.stage):
+                    usable, _ = devices_for(job.stage, job.resources)
+                count = max(count, len(usable))
+        return count
+
+    def _depends_on_a_device(self, name: str) -> bool:
+        """Return whether the job, or any job before it, runs on a device."""
+        return any(self.graph.jobs[other].stage.uses_device for other in self.graph.upstream([name]))
 
     def run_all(self, schedule: "Callable[[JobRunner], None]") -> BurnishError | None:
-        """What ended the run, unless it was a step's own failure."""
+        """Have `schedule` run the jobs, and return the error that ended the run as a whole, such as a stop signal.
+
+        A job's own failure is not returned. It is in `failures`.
+        """
         try:
             with reaping(), self.display.live():
                 on_stop_signals(self.stop)
                 schedule(self)
                 if self.stop_reason:
-                    raise Interrupted(f"{self.stop_reason} Run again to go on from where it stopped.")
-                # Through the reaper, which ends what a failed step has left.
-                for failure in self.failures.values():
+                    raise self._stop_error_class(f"{self.stop_reason} Run again to go on from where it stopped.")
+                # Raised inside `reaping`, which then ends the processes that the failed job has left.
+                failure = self.first_failure()
+                if failure:
                     raise failure
         except BurnishError as error:
             return None if error in self.failures.values() else error
         return None
 
+    def first_failure(self) -> BurnishError | None:
+        """Return the error of the first job that failed, if any did."""
+        return next(iter(self.failures.values()), None)
+
     def waits_for(self, name: str) -> list[str]:
+        """Return the jobs that must finish before this one starts: those that it reads, and the early jobs."""
         job = self.graph.jobs[name]
-        first = () if name in self.early or self.keeps_going else self.early
-        return [other for other in self.todo if other in job.needs or other in first]
+        early = self.early if self._waits_for_early_jobs(name) else ()
+        return [other for other in self.todo if other in job.needs or other in early]
+
+    def _waits_for_early_jobs(self, name: str) -> bool:
+        return name not in self.early and not self.keeps_going
 
     def run(self, name: str) -> None:
+        """Run one job and record its outcome. Raise its error if it fails."""
         job = self.graph.jobs[name]
         with self._device_slots if job.stage.uses_device else nullcontext():
             if (self.failures and not self.keeps_going) or self.stop_reason:
                 raise Interrupted(f"{name} did not start, since the run is ending.")
             try:
-                if name not in self.early and not self.keeps_going:
+                if self._waits_for_early_jobs(name):
                     self._check_datasets()
                 self._run_if_stale(job)
             except BurnishError as error:
@@ -94,38 +130,43 @@ class JobRunner:
                 self.outcomes[name] = "stopped" if self.stop_reason else "failed"
                 raise
 
-    def stop(self, reason: str) -> None:
-        """Each stage saves its work first. A second call, or the grace period's end, kills them."""
-        is_main_process, self.stop_reason = self.stop_reason is None, self.stop_reason or reason
+    def stop(self, reason: str, error_class: type[Interrupted] = Interrupted) -> None:
+        """Ask the running jobs to save their work and end. A second call, or the end of the grace period, kills them.
+
+        The run ends with an `error_class` that gives `reason`, both from the first call.
+        """
+        is_first_request = self.stop_reason is None
+        if is_first_request:
+            self.stop_reason = reason
+            self._stop_error_class = error_class
         for process in list(self._running.values()):
-            _signal_group(process, signal.SIGTERM if is_main_process else signal.SIGKILL)
-        if is_main_process:
+            _signal_group(process, signal.SIGTERM if is_first_request else signal.SIGKILL)
+        if is_first_request:
             timer = threading.Timer(GRACE_SECONDS, self.stop, [reason])
             timer.daemon = True
             timer.start()
 
     def _check_datasets(self) -> None:
-        """Check the datasets that are ready against every step that will read them, so that no training is wasted."""
-        workspace = self.graph.recipe.workspace
-
-        def ready(locations: dict[str, Location]) -> dict[str, Location]:
-            waiting = set(self.todo) - self.outcomes.keys()
-            return {name: one for name, one in locations.items() if one.stage not in waiting}
-
-        for job in (self.graph.jobs[name] for name in self.todo if name not in self.outcomes):
-            inputs, training_data = ready(job.spec.inputs), ready(job.spec.training_data)
-            datasets = (job.name, *(one.name for one in job.stage.inputs() if one.dataset_type and one.name in inputs))
-            if (key := (*datasets, *training_data)) in self._checked:
+        """Check the datasets that are ready against every job that will read them, so that no training is wasted."""
+        for name in self.todo:
+            if name in self.outcomes:
                 continue
-            unused = self._files(job).work("").folder
+            job = self.graph.jobs[name]
+            inputs = self._ready(job.spec.inputs)
+            training_data = self._ready(job.spec.training_data)
+            datasets = [wanted.name for wanted in job.stage.inputs() if wanted.dataset_type and wanted.name in inputs]
+            key = (job.name, *datasets, *training_data)
+            if key in self._checked:
+                continue
+            unused_folder = self._files(job).work("").folder
             context = context_for(
-                workspace,
+                self.graph.recipe.workspace,
                 job.spec,
                 job.resources,
                 inputs=inputs,
                 training_data=training_data,
-                out=unused,
-                scratch=unused,
+                out=unused_folder,
+                scratch=unused_folder,
                 reporter=JobReporter(job.name, self.display),
             )
             with self.graph.recipe.placing(job.spec.stage):
@@ -133,34 +174,38 @@ class JobRunner:
                 job.stage.check_data(context)
             self._checked.add(key)
 
+    def _ready(self, locations: dict[str, Location]) -> dict[str, Location]:
+        """Return the locations that no unfinished job of this run is going to write."""
+        unfinished = set(self.todo) - self.outcomes.keys()
+        return {name: location for name, location in locations.items() if location.stage not in unfinished}
+
     def _run_if_stale(self, job: Job) -> None:
         if not self._is_due(job):
             self.outcomes[job.name] = "up to date"
             self.display.line(job.name, "up to date, since its inputs came out the same", "dim")
             return
-        workspace, started = self.graph.recipe.workspace, time.monotonic()
+        workspace = self.graph.recipe.workspace
+        started = time.monotonic()
         require_intact_cache(workspace.root)
         self._files(job).mark_unfinished()
-        status, events, said = self._repro(job)
+        status, events, output = self._run_process(job)
         if status:
-            error = self._failure(job, events, said)
+            error = self._failure(job, events, output)
             self.display.ended(job.name, "stopped" if self.stop_reason else "failed", "red")
             self._clear_up(job, has_succeeded=False)
             raise error
         self._files(job).unfinished.unlink(missing_ok=True)
         share_weights(workspace, self.display.say, job.outs)
         manifest = read_json(workspace.root / job.spec.folder / "manifest.json")
-        self.outcomes[job.name] = (
-            "restored" if "finished" not in events else "reused" if "made_in" in manifest else "ran"
-        )
         if "finished" in events:
+            self.outcomes[job.name] = "reused" if "made_in" in manifest else "ran"
             self._clear_up(job, has_succeeded=True)
-            waited = manifest["waited"]
-            message = (
-                f"done in {duration(max(0, time.monotonic() - started - waited))}. {events['finished']['summary']}"
+            seconds = max(0, time.monotonic() - started - manifest["waited"])
+            self.display.ended(
+                job.name, f"done in {duration(seconds)}. {events['finished']['summary']}".strip(), "green"
             )
-            self.display.ended(job.name, message.strip(), "green")
-        else:
+        else:  # DVC found the result in its run cache, and never started the job
+            self.outcomes[job.name] = "restored"
             record_restored(workspace, job.spec, self.parent_run)
             self.display.ended(job.name, "restored from DVC's cache", "green")
 
@@ -168,32 +213,45 @@ class JobRunner:
         return JobFiles(self.graph.recipe.workspace, job.spec.recipe, job.name)
 
     def _is_due(self, job: Job) -> bool:
+        """Return whether the job must still run, now that its inputs are made. If so, look for its result remotely."""
         if job.name in self.forced:
             return True
-        if (is_stale := bool(Freshness(self.graph).reasons(job))) and self.remote:
+        is_stale = bool(Freshness(self.graph).reasons(job))
+        if is_stale and self.remote:
             self.remote.fetch_result(dvc_path(self.graph), job.name)
         return is_stale
 
     def _command(self, job: Job) -> tuple[list[str], Path]:
-        """With the folder in which it runs."""
+        """Return the command that runs the job, and the folder to run it in."""
         force = ["--force"] if job.name in self.forced else []
         return dvc_command("repro", "--single-item", *force, f"dvc.yaml:{job.name}"), dvc_path(self.graph).parent
 
     def _clear_up(self, job: Job, has_succeeded: bool) -> None:
+        """After a success, delete the work that DVC has recorded. After a failure, put the last good outputs back."""
         if has_succeeded:
             with self._lock:
                 drop_recorded_work(self.graph.recipe.workspace)
         else:
             restore_outputs(self.graph, [job], self.display.say)
 
-    def _repro(self, job: Job) -> tuple[int, dict[str, Any], str]:
-        """DVC's exit status, the stage's last event of each kind, and the end of what DVC said."""
-        (command, folder), forced = self._command(job), {FORCED: "1"} if job.name in self.forced else {}
-        offline = {} if self.remote and self.remote.name else {NO_REMOTE: "1"}
+    def _environment(self, job: Job) -> dict[str, str]:
+        variables = {PARENT_RUN: self.parent_run, FLOW_PID: str(os.getpid())}
+        if job.name in self.forced:
+            variables[FORCED] = "1"
+        if not (self.remote and self.remote.name):
+            variables[NO_REMOTE] = "1"
+        return dvc_environment(**variables)
+
+    def _run_process(self, job: Job) -> tuple[int, dict[str, Any], str]:
+        """Run the job's command, and show its events as they come.
+
+        Return the exit status, the job's last event of each kind, and the end of the other output.
+        """
+        command, folder = self._command(job)
         process = subprocess.Popen(
             command,
             cwd=folder,
-            env=dvc_environment(**{PARENT_RUN: self.parent_run, FLOW_PID: str(os.getpid())}, **forced, **offline),
+            env=self._environment(job),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -203,18 +261,19 @@ class JobRunner:
         )
         self._running[job.name] = process
         events: dict[str, Any] = {}
-        said: deque[str] = deque(maxlen=12)
+        last_lines: deque[str] = deque(maxlen=_LINES_OF_DVC_OUTPUT)
         try:
-            if self.stop_reason:
+            if self.stop_reason:  # `stop` was called before the process was in `_running`
                 _signal_group(process, signal.SIGTERM)
-            # The pipe closes when the stage has ended too, which after a kill of `dvc` is later.
+            # The pipe stays open until the job's own process has ended, even if `dvc` was killed before that.
             for line in process.stdout or ():
-                if (event := parse_event(line)) is None:
-                    said.append(line)
-                    continue
-                events[event["event"]] = event
-                self._show(job.name, event)
-            return process.wait(), events, "".join(said).strip()
+                event = parse_event(line)
+                if event is None:
+                    last_lines.append(line)
+                else:
+                    events[event["event"]] = event
+                    self._show(job.name, event)
+            return process.wait(), events, "".join(last_lines).strip()
         finally:
             if process.poll() != 0:
                 _signal_group(process, signal.SIGKILL)
@@ -229,23 +288,23 @@ class JobRunner:
             case "progress":
                 self.display.progress(job, event["done"], event["total"], event["detail"])
 
-    def _failure(self, job: Job, events: dict[str, Any], said: str) -> BurnishError:
+    def _failure(self, job: Job, events: dict[str, Any], output: str) -> BurnishError:
+        """Return the error that explains why the job's command failed."""
         if self.stop_reason:
             return Interrupted(self.stop_reason)
         if failed := events.get("failed"):
-            return (UserError if failed["status"] == UserError.exit_status else BurnishError)(
-                f"{job.name}: {failed['message']}"
-            )
+            error_class = UserError if failed["status"] == UserError.exit_status else BurnishError
+            return error_class(f"{job.name}: {failed['message']}")
         if "started" in events and "finished" not in events:
-            workspace = self.graph.recipe.workspace
-            log = workspace.relative(self._files(job).log)
+            log = self.graph.recipe.workspace.relative(self._files(job).log)
             return BurnishError(
-                f"{job.name} was killed, perhaps for want of memory; its log is {log}. Run again to go on from its "
+                f"{job.name} was killed, perhaps because memory ran out. Its log is {log}. Run again to go on from its "
                 "last checkpoint, with a smaller `resources.micro_batch` if memory was the cause."
             )
-        return BurnishError(f"{job.name}: DVC failed. It said:\n{said}")
+        return BurnishError(f"{job.name}: DVC failed. It said:\n{output}")
 
 
 def _signal_group(process: subprocess.Popen[str], number: int) -> None:
+    """Send a signal to a process and its children, unless they have ended."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)
