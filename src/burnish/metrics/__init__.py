@@ -1,1 +1,1 @@
-"""Per-row scores, their confidence intervals and their tables."""
+"""Scores row by row, their confidence intervals, and tables of them."""

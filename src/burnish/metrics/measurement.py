@@ -1,4 +1,4 @@
-"""What an evaluation found of a model, row by row, so that two models can be compared on the same rows."""
+"""A model's scores, kept row by row so that two models can be compared on the same rows."""
 
 import json
 import re
@@ -14,53 +14,63 @@ from burnish.data.hashing import stable_hash
 from burnish.data.records import Record
 from burnish.system.storage import digest, read_json, read_lines, write_lines, write_text
 
-SCORES, ANSWERS = "scores.json", "answers.jsonl"
-BENCHMARKS = "benchmarks"  # stands beside the splits
+SCORES = "scores.json"
+ANSWERS = "answers.jsonl"  # the completions, one on each line
+BENCHMARKS = "benchmarks"  # takes the place of a split's name for the benchmarks' scores
 MetricSummary = dict[str, Any]  # mean, low, high and n
 
 
 def row_id(row: Record) -> str:
+    """Return the id by which a dataset's row is matched between two models. It depends only on the row's content."""
     return digest(row)[:16]
 
 
 @dataclass
 class Series:
-    """One metric's values. A row with several answers comes several times."""
+    """One metric's values, in three lists of equal length. A row with several completions comes several times."""
 
-    rows: list[str] = field(default_factory=list)
-    prompts: list[int] = field(default_factory=list)
+    rows: list[str] = field(default_factory=list)  # row ids
+    prompts: list[int] = field(default_factory=list)  # prompt keys, by which the intervals are clustered
     values: list[float] = field(default_factory=list)
     is_cost: bool = False  # lower is better
 
     def add(self, row: str, prompt: int, value: float) -> None:
+        """Append one value."""
         self.rows.append(row)
         self.prompts.append(prompt)
         self.values.append(float(value))
 
     def at(self, indices: Collection[int]) -> "Series":
-        rows, prompts, values = self.rows, self.prompts, self.values
+        """Return a new series of the values at these indices."""
         return Series(
-            [rows[i] for i in indices], [prompts[i] for i in indices], [values[i] for i in indices], self.is_cost
+            rows=[self.rows[index] for index in indices],
+            prompts=[self.prompts[index] for index in indices],
+            values=[self.values[index] for index in indices],
+            is_cost=self.is_cost,
         )
 
     def figure(self) -> MetricSummary:
-        from burnish.metrics.intervals import estimate
+        """Return the mean with its 95% interval."""
+        from burnish.metrics.intervals import estimate  # SciPy is slow to import
 
         return estimate(self.values, self.prompts, self.is_cost)
 
     def by_row(self) -> dict[str, float]:
-        values = defaultdict(list)
+        """Return each row's mean value."""
+        values_by_row = defaultdict(list)
         for row, value in zip(self.rows, self.values, strict=True):
-            values[row].append(value)
-        return {row: fmean(many) for row, many in values.items()}
+            values_by_row[row].append(value)
+        return {row: fmean(values) for row, values in values_by_row.items()}
 
     def minus(self, other: "Series") -> MetricSummary | None:
-        """The paired difference, on the rows that both have."""
+        """Return the paired difference on the rows that both series have, or None if they have none in common."""
         from burnish.metrics.intervals import paired
 
-        ours, theirs, prompts = self.by_row(), other.by_row(), dict(zip(self.rows, self.prompts, strict=True))
-        if not (rows := [row for row in ours if row in theirs]):
+        ours, theirs = self.by_row(), other.by_row()
+        rows = [row for row in ours if row in theirs]
+        if not rows:
             return None
+        prompts = dict(zip(self.rows, self.prompts, strict=True))
         return paired(
             [ours[row] for row in rows], [theirs[row] for row in rows], [prompts[row] for row in rows], self.is_cost
         )
@@ -68,29 +78,36 @@ class Series:
 
 @dataclass
 class GateSeries(Series):
-    """A metric as the gate sees it. An unscored answer counts against its model, or giving none would pay."""
+    """A metric as the gate sees it, where an unscored completion counts as the worst score.
 
-    unscored: list[str] = field(default_factory=list)  # the row of each such answer
+    Otherwise a model could raise its mean by giving completions that cannot be scored.
+    """
+
+    unscored: list[str] = field(default_factory=list)  # the row of each unscored completion
 
     def worst_mean(self, rival: Series | None, is_high_bad: bool) -> float:
-        """Return the mean with each unscored answer at the bad end of the scale."""
+        """Return the mean with each unscored completion at the bad end of the scale."""
         return fmean(_filled(self, rival or Series(), is_high_bad, needs_rivals_rows=True).values)
 
     def minus(self, other: Series) -> MetricSummary | None:
-        """Return the paired difference on the rival's rows, with either side's unscored answers at the worst score."""
+        """Return the paired difference on the rival's rows, with both sides' unscored completions at their worst."""
         ours = _filled(self, other, self.is_cost, needs_rivals_rows=True)
-        return ours.minus(_filled(other, self, self.is_cost, needs_rivals_rows=False))
+        theirs = _filled(other, self, self.is_cost, needs_rivals_rows=False)
+        return ours.minus(theirs)
 
 
 def _filled(series: Series, rival: Series, is_high_bad: bool, needs_rivals_rows: bool) -> Series:
-    """Return a copy in which what is missing has the worst score: 0 or 1, unless either side has a worse one."""
+    """Return a copy in which what is missing has the worst score: 0 or 1, unless either side has a worse one.
+
+    With `needs_rivals_rows`, a row that only the rival has is missing too, such as one too long for this model.
+    """
     seen = [*series.values, *rival.values]
     worst = max(1, *seen) if is_high_bad else min(0, *seen)
     prompts = dict(zip(rival.rows + series.rows, rival.prompts + series.prompts, strict=True))
     missing = list(series.unscored) if isinstance(series, GateSeries) else []
-    if needs_rivals_rows:  # such as those that are too long for this model
-        answered = {*series.rows, *missing}
-        missing += [row for row in rival.rows if row not in answered]
+    if needs_rivals_rows:
+        attempted = {*series.rows, *missing}
+        missing += [row for row in rival.rows if row not in attempted]
     filled = series.at(range(len(series.rows)))
     for row in missing:
         filled.add(row, _prompt_of(row, prompts), worst)
@@ -98,84 +115,99 @@ def _filled(series: Series, rival: Series, is_high_bad: bool, needs_rivals_rows:
 
 
 def _prompt_of(row: str, prompts: Mapping[str, int]) -> int:
-    """An answer's line does not hold its prompt's key, so a row that nobody scored is a cluster of its own."""
+    """Return a row's prompt key. Only scores store that, so a row that has no score is a cluster of its own."""
     return prompts[row] if row in prompts else stable_hash(row.encode())
 
 
 def pass_at(k: int, failed: Sequence[bool]) -> float:
-    """Return the chance that one of `k` answers passes, estimated without bias."""
+    """Return the unbiased estimate of the chance that at least one of `k` completions passes."""
     return 1 - comb(sum(failed), k) / comb(len(failed), k)
 
 
 @dataclass
 class Measurement:
+    """What an evaluation found for one model: its scores and its completions. The fields' names are stored."""
+
     scores: dict[str, dict[str, Series]] = field(default_factory=dict)  # by split, then by metric
-    answers: list[dict[str, Any]] = field(default_factory=list)
+    answers: list[dict[str, Any]] = field(default_factory=list)  # the lines of answers.jsonl
     groups: dict[str, dict[str, str]] = field(default_factory=dict)  # for each column under `by`, each row's value
 
     def series(self, split: str, metric: str, is_cost: bool = False) -> Series:
+        """Return a metric's series on a split, adding an empty one if there is none yet."""
         return self.scores.setdefault(split, {}).setdefault(metric, Series(is_cost=is_cost))
 
     def figures(self) -> dict[str, dict[str, MetricSummary]]:
-        return {split: {name: one.figure() for name, one in found.items()} for split, found in self.scores.items()}
+        """Return each mean with its interval, by split and then by metric."""
+        summaries = {}
+        for split, metrics in self.scores.items():
+            summaries[split] = {metric: series.figure() for metric, series in metrics.items()}
+        return summaries
 
     def on(self, split: str) -> dict[str, GateSeries]:
-        """Return a split's metrics and the benchmarks, for the gate."""
-        own = self.scores.get(split, {})
-        answers = [answer for answer in self.answers if answer["split"] == split]
-        found = {}
-        for name, one in (own | self.scores.get(BENCHMARKS, {})).items():
-            unscored = [answer["row"] for answer in answers if answer["scores"].get(name, 0) is None]
-            found[name] = GateSeries(one.rows, one.prompts, one.values, one.is_cost, unscored)
-        # The evaluation takes pass@k from the scored answers of the first reward, which is listed first.
-        for name in (name for name in own if re.fullmatch(r"pass@\d+", name)):
-            if (reward := found[next(iter(own))]).unscored:
-                found[name] = _passes(int(name.removeprefix("pass@")), reward)
-        return found
+        """Return a split's metrics and the benchmarks, as the gate sees them."""
+        split_metrics = self.scores.get(split, {})
+        lines = [line for line in self.answers if line["split"] == split]
+        metrics = {}
+        for name, series in (split_metrics | self.scores.get(BENCHMARKS, {})).items():
+            unscored = [line["row"] for line in lines if line["scores"].get(name, 0) is None]
+            metrics[name] = GateSeries(series.rows, series.prompts, series.values, series.is_cost, unscored)
+        # The evaluation took pass@k from the first reward's scored completions only, so count the unscored ones now.
+        for name in split_metrics:
+            if re.fullmatch(r"pass@\d+", name):
+                first_reward = metrics[next(iter(split_metrics))]
+                if first_reward.unscored:
+                    metrics[name] = _pass_at_series(int(name.removeprefix("pass@")), first_reward)
+        return metrics
 
     def only(self, split: str) -> "Measurement":
-        scores = {name: found for name, found in self.scores.items() if name in (split, BENCHMARKS)}
-        return Measurement(scores, [answer for answer in self.answers if answer["split"] == split])
+        """Return a measurement of just this split and the benchmarks."""
+        scores = {name: metrics for name, metrics in self.scores.items() if name in (split, BENCHMARKS)}
+        return Measurement(scores, [line for line in self.answers if line["split"] == split])
 
     def breakdown(self, split: str, column: str) -> dict[str, dict[str, MetricSummary]]:
-        """By the column's value, then by metric."""
-        found: dict[str, dict[str, MetricSummary]] = defaultdict(dict)
+        """Return each metric's summary for each value of a column, by that value and then by metric."""
+        summaries: dict[str, dict[str, MetricSummary]] = defaultdict(dict)
         for metric, series in self.scores.get(split, {}).items():
-            indices = defaultdict(list)
+            indices_by_value = defaultdict(list)
             for index, row in enumerate(series.rows):
-                indices[self.groups[column][row]].append(index)
-            for value, chosen in indices.items():
-                found[value][metric] = series.at(chosen).figure()
-        return dict(sorted(found.items()))
+                indices_by_value[self.groups[column][row]].append(index)
+            for value, indices in indices_by_value.items():
+                summaries[value][metric] = series.at(indices).figure()
+        return dict(sorted(summaries.items()))
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
-        scores = {
-            split: {name: Series(**one) for name, one in found.items()} for split, found in data["scores"].items()
-        }
+        """Rebuild a measurement from its JSON form."""
+        scores = {}
+        for split, metrics in data["scores"].items():
+            scores[split] = {metric: Series(**fields) for metric, fields in metrics.items()}
         return cls(scores, data["answers"], data["groups"])
 
 
-def _passes(k: int, reward: GateSeries) -> GateSeries:
-    """Return pass@k with each unscored answer as a failure."""
+def _pass_at_series(k: int, reward: GateSeries) -> GateSeries:
+    """Return each row's pass@k, with each unscored completion as a failure."""
     filled = _filled(reward, Series(), is_high_bad=False, needs_rivals_rows=False)
-    failed, found = defaultdict(list), GateSeries()
+    failures_by_row = defaultdict(list)
     for row, prompt, value in zip(filled.rows, filled.prompts, filled.values, strict=True):
-        failed[row, prompt].append(value < 1)
-    for (row, prompt), answers in failed.items():
-        if len(answers) >= k:  # a row that is left out of the comparison keeps only its unscored answers
-            found.add(row, prompt, pass_at(k, answers))
-    return found
+        failures_by_row[row, prompt].append(value < 1)
+    passes = GateSeries()
+    for (row, prompt), failed in failures_by_row.items():
+        if len(failed) >= k:  # a row that is left out of the comparison keeps only its unscored completions
+            passes.add(row, prompt, pass_at(k, failed))
+    return passes
 
 
 def write_measurements(folder: Path, models: Mapping[str, Measurement]) -> None:
-    write_lines(folder / ANSWERS, (answer | {"model": name} for name, one in models.items() for answer in one.answers))
-    scores = {name: asdict(Measurement(one.scores, [], one.groups)) for name, one in models.items()}
+    """Write the models' completions to answers.jsonl, and their scores to scores.json."""
+    lines = (line | {"model": name} for name, model in models.items() for line in model.answers)
+    write_lines(folder / ANSWERS, lines)
+    scores = {name: asdict(Measurement(model.scores, [], model.groups)) for name, model in models.items()}
     write_text(folder / SCORES, json.dumps({"format": 1, "models": scores}, allow_nan=False) + "\n")
 
 
 def read_measurements(scores: Path, answers: Path) -> dict[str, Measurement]:
+    """Read the two files that `write_measurements` wrote, and return each model's measurement."""
     models = {name: Measurement.from_data(data) for name, data in read_json(scores)["models"].items()}
-    for answer in read_lines(answers):
-        models[answer["model"]].answers.append(answer)
+    for line in read_lines(answers):
+        models[line["model"]].answers.append(line)
     return models

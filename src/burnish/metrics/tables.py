@@ -1,4 +1,4 @@
-"""An evaluation's figures, laid out for reading."""
+"""Lay out an evaluation's metrics as tables of text."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,34 +7,34 @@ from burnish.metrics.measurement import Series
 
 
 def comparison(models: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
-    """The header and rows of one split's table of models against metrics."""
-    metrics = list(dict.fromkeys(metric for measured in models.values() for metric in measured))
-    rows = [
-        [
-            model,
-            *(with_interval(measured[metric]) if metric in measured else "" for metric in metrics),
-            "/".join(dict.fromkeys(str(figure["n"]) for figure in measured.values())),
-        ]
-        for model, measured in models.items()
-    ]
-    return ["model", *metrics, "answers"], rows
+    """Return the header and rows of a table with a row for each model and a column for each metric.
+
+    The last column, `n`, is the number of scores. If that differs between metrics, it lists each number once.
+    """
+    metrics = list(dict.fromkeys(metric for summaries in models.values() for metric in summaries))
+    rows = []
+    for model, summaries in models.items():
+        cells = [with_interval(summaries[metric]) if metric in summaries else "" for metric in metrics]
+        counts = dict.fromkeys(str(summary["n"]) for summary in summaries.values())
+        rows.append([model, *cells, "/".join(counts)])
+    return ["model", *metrics, "n"], rows
 
 
 def changes(models: Mapping[str, Mapping[str, Series]]) -> tuple[list[str], list[list[str]]]:
-    """The header and rows of a table of each later model's paired difference from the first."""
-    (first, theirs), *others = models.items()
-    rows = [
-        [
-            model,
-            *(as_change(ours[metric].minus(series) if metric in ours else None) for metric, series in theirs.items()),
-        ]
-        for model, ours in others
-        if ours.keys() & theirs.keys()
-    ]
-    return [f"change from {first}", *theirs], rows
+    """Return the header and rows of a table of each later model's paired difference from the first."""
+    (baseline_name, baseline), *others = models.items()
+    rows = []
+    for model, series in others:
+        if series.keys() & baseline.keys():
+            cells = [
+                as_change(series[metric].minus(baseline[metric])) if metric in series else "" for metric in baseline
+            ]
+            rows.append([model, *cells])
+    return [f"change from {baseline_name}", *baseline], rows
 
 
 def as_change(figure: Mapping[str, Any] | None) -> str:
+    """Format a paired difference, such as "+0.120 (-0.010 to +0.250)". None gives an empty string."""
     if figure is None:
         return ""
     interval = "" if figure["low"] is None else f" ({figure['low']:+.3f} to {figure['high']:+.3f})"
@@ -42,5 +42,6 @@ def as_change(figure: Mapping[str, Any] | None) -> str:
 
 
 def with_interval(figure: Mapping[str, Any]) -> str:
+    """Format a mean and its interval, such as "0.850 (0.790 to 0.900)"."""
     interval = "" if figure["low"] is None else f" ({figure['low']:.3f} to {figure['high']:.3f})"
     return f"{figure['mean']:.3f}{interval}"

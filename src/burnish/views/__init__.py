@@ -1,1 +1,1 @@
-"""What people read of models and runs: cards, the report, comparisons."""
+"""Pages for people to read: model cards, a run's report, and the comparison of two runs."""

@@ -1,100 +1,133 @@
-"""A model's card, in the Hub's format."""
+"""Write a model's card, in the Hugging Face Hub's format."""
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from burnish.metrics.tables import with_interval
 from burnish.system.markdown import escape, table
 from burnish.views.lineage import Link
 
-# By evaluation, split and metric.
+# Metric summaries by evaluation, split and metric.
 Results = Mapping[str, Mapping[str, Mapping[str, Any]]]
+
+
+class _Result(NamedTuple):
+    """One row of a card's results."""
+
+    evaluation: str
+    split: str
+    metric: str
+    summary: Mapping[str, Any]
 
 
 def model_card(
     title: str, lineage: list[Link], text: str, results: Results | None = None, is_timed: bool = False
 ) -> str:
-    """Without `is_timed` it holds nothing that differs between two runs of one recipe."""
-    base, stages = lineage[-1]["base"], [link for link in lineage if "stage" in link]
+    """Return a card in Markdown: the base model, the stage's own `text`, the results, and how the model was made.
+
+    `is_timed` adds the training times and the git commit. Without it, two runs of one recipe give the same card.
+    """
+    base = lineage[-1]["base"]
+    stages = [link for link in lineage if "stage" in link]
+    flat_results = list(_flatten(results or {}))
     commit = f", at commit `{base['commit']}`" if base.get("commit") else ""
-    figures = [
-        (name, split, metric, one)
-        for name, splits in (results or {}).items()
-        for split, found in splits.items()
-        for metric, one in found.items()
-    ]
     blocks = [
-        _front_matter(title, base, stages, figures),
+        _front_matter(title, base, stages, flat_results),
         f"# {escape(title)}",
         f"Base model: {escape(base['name'])}{commit}.",
         text,
     ]
-    if figures:
-        rows = ((*place, with_interval(figure), figure["n"]) for *place, figure in figures)
+    if flat_results:
+        rows = [
+            (evaluation, split, metric, with_interval(summary), summary["n"])
+            for evaluation, split, metric, summary in flat_results
+        ]
         blocks += ["## Results", table(("evaluation", "split", "metric", "mean (95% interval)", "n"), rows)]
     if stages:
         blocks += [*_sections(stages, is_timed), "## To reproduce", _commands(stages[-1], is_timed)]
     return "\n\n".join(block.strip() for block in blocks if block) + "\n"
 
 
-def _front_matter(title: str, base: Mapping[str, Any], stages: list[Link], figures: list[Any]) -> str:
-    is_scorer = bool(stages) and stages[-1]["settings"]["kind"] in ("reward", "prm")
-    task = "text-classification" if is_scorer else "text-generation"
-    entries = [
+def _flatten(results: Results) -> Iterator[_Result]:
+    for evaluation, splits in results.items():
+        for split, metrics in splits.items():
+            for metric, summary in metrics.items():
+                yield _Result(evaluation, split, metric, summary)
+
+
+def _front_matter(title: str, base: Mapping[str, Any], stages: list[Link], results: list[_Result]) -> str:
+    """Return the YAML header that the Hub reads."""
+    is_reward_model = bool(stages) and stages[-1]["settings"]["kind"] in ("reward", "prm")
+    task = "text-classification" if is_reward_model else "text-generation"
+    index_entries = [
         {
             "task": {"type": task},
-            "dataset": {"name": name, "type": name, "split": split},
-            "metrics": [{"type": metric, "value": round(figure["mean"], 6)}],
+            "dataset": {"name": evaluation, "type": evaluation, "split": split},
+            "metrics": [{"type": metric, "value": round(summary["mean"], 6)}],
         }
-        for name, split, metric, figure in figures
+        for evaluation, split, metric, summary in results
     ]
+    datasets = [name.partition("@")[0] for link in stages for name in link["datasets"]]
+    training_methods = [link["settings"]["kind"] for link in stages if "steps" in link["counts"]]
     fields = {
         "library_name": "transformers",
         "pipeline_tag": task,
-        "base_model": base["name"] if "commit" in base else None,
-        "datasets": list(dict.fromkeys(name.partition("@")[0] for link in stages for name in link["datasets"])),
-        "tags": list(
-            dict.fromkeys(["burnish", *(link["settings"]["kind"] for link in stages if "steps" in link["counts"])])
-        ),
-        "model-index": entries and [{"name": title, "results": entries}],
+        "base_model": base["name"] if "commit" in base else None,  # only a model on the Hub has a commit
+        "datasets": list(dict.fromkeys(datasets)),
+        "tags": list(dict.fromkeys(["burnish", *training_methods])),
+        "model-index": [{"name": title, "results": index_entries}] if index_entries else None,
     }
-    # JSON is YAML too.
-    return "\n".join(["---", *(f"{name}: {json.dumps(value)}" for name, value in fields.items() if value), "---"])
-
-
-def _compute(link: Link) -> str:
-    """Say how long a stage took and on what, with the precision if the recipe chose one."""
-    chosen = "" if link.get("precision") in (None, "auto") else f" in {link['precision']}"
-    return f"{link['seconds']:,.0f} s on {link['device']}{chosen}"
+    # JSON is valid YAML.
+    lines = [f"{name}: {json.dumps(value)}" for name, value in fields.items() if value]
+    return "\n".join(["---", *lines, "---"])
 
 
 def _sections(stages: list[Link], is_timed: bool) -> Iterator[str]:
-    rows = []
-    for link in stages:
-        work = ", ".join(f"{count:,} {name.replace('_', ' in ')}" for name, count in link["counts"].items())
-        rows.append(
-            [
-                link["stage"],
-                link["settings"]["kind"],
-                work,
-                *([_compute(link)] if is_timed else []),
-            ]
-        )
+    """Yield the blocks that describe the stages, what they read, and their settings."""
     yield "## Stages"
-    yield table(["stage", "kind", "work", *["compute"] * is_timed], rows)
+    yield _stages_table(stages, is_timed)
     if is_timed:
-        yield f"In all, {sum(link['seconds'] for link in stages) / 3600:.3f} hours, not counting work before a resume."
-    if read := {name: found for link in stages for name, found in (link["datasets"] | link["files"]).items()}:
+        hours = sum(link["seconds"] for link in stages) / 3600
+        yield f"Total compute: {hours:.3f} hours. For a stage that was resumed, the time before that is not counted."
+    inputs = {}
+    for link in stages:
+        inputs.update(link["datasets"] | link["files"])
+    if inputs:
         yield "## Datasets and files"
-        yield table(("input", "commit or hash"), read.items())
+        yield table(("input", "commit or hash"), inputs.items())
     yield "## Settings"
     for link in reversed(stages):
         yield f"### {escape(link['stage'])}"
         yield table(("setting", "value"), link["settings"].items())
 
 
+def _stages_table(stages: list[Link], is_timed: bool) -> str:
+    header = ["stage", "kind", "work"]
+    if is_timed:
+        header.append("compute")
+    rows = []
+    for link in stages:
+        # "rows_train" reads as "rows in train".
+        work = ", ".join(f"{count:,} {name.replace('_', ' in ')}" for name, count in link["counts"].items())
+        row = [link["stage"], link["settings"]["kind"], work]
+        if is_timed:
+            row.append(_compute(link))
+        rows.append(row)
+    return table(header, rows)
+
+
+def _compute(link: Link) -> str:
+    """Say how long a stage took and on what, with the precision if the recipe chose one."""
+    precision = "" if link.get("precision") in (None, "auto") else f" in {link['precision']}"
+    return f"{link['seconds']:,.0f} s on {link['device']}{precision}"
+
+
 def _commands(link: Link, is_timed: bool) -> str:
-    git = link["git"] if is_timed and link["git"] else {}
-    checkout = [f"git checkout {git['commit']}" + "  # there were uncommitted changes" * git["is_dirty"]] if git else []
-    return "\n".join(f"    {line}" for line in [*checkout, link["command"] or f"burnish run --stage {link['stage']}"])
+    """Return a code block with the commands that make this stage's output again."""
+    lines = []
+    if is_timed and link["git"]:
+        remark = "  # there were uncommitted changes" if link["git"]["is_dirty"] else ""
+        lines.append(f"git checkout {link['git']['commit']}{remark}")
+    lines.append(link["command"] or f"burnish run --stage {link['stage']}")
+    return "\n".join(f"    {line}" for line in lines)

@@ -1,64 +1,137 @@
-"""Where the marks of the report's drawings go. The template turns them into SVG."""
+"""Draw the report's charts with matplotlib, as SVG that goes inline in the page.
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+matplotlib is slow to import, so it is imported only when a chart is drawn.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from io import StringIO
+from math import ceil
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from burnish.tracking.history import JobRecord
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _MOST_POINTS = 200
+_INK, _FAINT, _RULE, _MARK = "#1d2430", "#667085", "#aab2c0", "#2457c5"
+# The fill and the border of a stage's box, by its outcome.
+_BOX_COLOURS = {"ran": ("#e9effc", _MARK), "failed": ("#fdf0f0", "#b42323")}
+_OTHER_BOX_COLOURS = ("#f5f6f8", _RULE)
+_STYLE = {
+    "text.parse_math": False,  # a `$` in a name is not mathtext
+    "svg.fonttype": "none",  # text stays text, which can be searched and has its secrets masked
+    "svg.hashsalt": "burnish",  # the same chart gives the same SVG
+    "font.sans-serif": ["DejaVu Sans"],
+    "font.size": 9,
+    "text.color": _INK,
+    "axes.edgecolor": _RULE,
+    "axes.labelcolor": _FAINT,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "xtick.color": _RULE,
+    "xtick.labelcolor": _FAINT,
+    "ytick.color": _RULE,
+    "ytick.labelcolor": _INK,
+}
 
 
-def graph(jobs: Mapping[str, JobRecord]) -> dict[str, Any]:
-    """Stages from left to right. An edge that a longer path implies is left out."""
-    stages = {name: job for name, job in jobs.items() if name == job.stage}
-    after = {
-        name: {jobs[other].stage for one in jobs.values() if one.stage == name for other in one.after} - {name}
-        for name in stages
-    }
-    behind: dict[str, set[str]] = {}
-    places: dict[str, tuple[int, int]] = {}
-    filled: Counter[int] = Counter()
-    for name in stages:
-        behind[name] = after[name].union(*(behind[other] for other in after[name]))
-        column = 1 + max((places[other][0] for other in after[name]), default=-1)
-        places[name] = column, filled[column]
-        filled[column] += 1
-    at = {name: (4 + 140 * column, 4 + 60 * row) for name, (column, row) in places.items()}
-    direct = {name: after[name].difference(*(behind[other] for other in after[name])) for name in stages}
-    return {
-        "width": 140 * len(filled) - 20,
-        "height": 60 * max(filled.values(), default=0) - 8,
-        "nodes": [(name, job.outcome, *at[name]) for name, job in stages.items()],
-        "edges": [
-            (at[other][0] + 110, at[other][1] + 22, at[name][0], at[name][1] + 22)
-            for name in stages
-            for other in sorted(direct[name])
-        ],
-    }
+class Chart(NamedTuple):
+    """A drawing and its caption."""
+
+    title: str
+    svg: str  # an <svg> element. matplotlib has escaped the text in it.
 
 
-def curve(title: str, points: Sequence[tuple[float, float]]) -> dict[str, Any]:
-    """A long one is averaged over neighbouring steps."""
-    size = -(-len(points) // _MOST_POINTS)
-    chunks = [points[start : start + size] for start in range(0, len(points), size)]
-    xs, ys = ([fmean(point[axis] for point in chunk) for chunk in chunks] for axis in (0, 1))
-    line = [(_scaled(x, xs, 48, 272), _scaled(y, ys, 112, 10)) for x, y in zip(xs, ys, strict=True)]
-    return {"title": title, "line": line, "steps": (points[0][0], points[-1][0]), "values": (min(ys), max(ys))}
+def graph(jobs: Mapping[str, JobRecord]) -> Chart:
+    """Draw a run's stages from left to right, with their outcomes."""
+    columns, edges = _stage_layout(jobs)
+    places = {name: (x, y) for x, column in enumerate(columns) for y, name in enumerate(column)}
+    rows = max(map(len, columns), default=1)
+    longest_name = max(map(len, places), default=0)
+    column_inches = max(1.3, 0.5 + 0.1 * longest_name)
+    with _axes(width=column_inches * max(len(columns), 1), height=0.6 * rows) as axes:
+        axes.set(xlim=(-0.5, max(len(columns), 1) - 0.5), ylim=(rows - 0.5, -0.5))
+        axes.set_axis_off()
+        boxes = {}
+        for name, (x, y) in places.items():
+            outcome = jobs[name].outcome
+            fill, border = _BOX_COLOURS.get(outcome, _OTHER_BOX_COLOURS)
+            box = {"boxstyle": "round,pad=0.6", "facecolor": fill, "edgecolor": border}
+            boxes[name] = axes.text(x, y, f"{name}\n{outcome}", ha="center", va="center", linespacing=1.4, bbox=box)
+        for source, target in edges:
+            # From the middle of one box's right side to the middle of the other's left side.
+            arrow = {"arrowstyle": "->", "color": _RULE, "shrinkA": 6, "shrinkB": 6}
+            axes.annotate("", (0, 0.5), (1, 0.5), boxes[target], boxes[source], arrowprops=arrow, zorder=1)
+        return Chart("Stages", _svg(axes))
 
 
-def whiskers(title: str, figures: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Each model's mean and interval, on one scale."""
-    spans = {
-        name: [one["mean"] if one[key] is None else one[key] for key in ("low", "mean", "high")]
-        for name, one in figures.items()
-    }
-    every = [value for span in spans.values() for value in span]
-    rows = [(name, span[1], *(_scaled(value, every, 96, 226) for value in span)) for name, span in spans.items()]
-    return {"title": title, "rows": rows}
+def _stage_layout(jobs: Mapping[str, JobRecord]) -> tuple[list[list[str]], list[tuple[str, str]]]:
+    """Return the stages of each column, and the edges. An edge that a longer path implies is left out."""
+    import networkx
+
+    stages = [name for name, job in jobs.items() if name == job.stage]
+    order = networkx.DiGraph()
+    order.add_nodes_from(stages)
+    for job in jobs.values():
+        order.add_edges_from((jobs[name].stage, job.stage) for name in job.after if jobs[name].stage != job.stage)
+    columns = [sorted(column, key=stages.index) for column in networkx.topological_generations(order)]
+    return columns, sorted(networkx.transitive_reduction(order).edges)
 
 
-def _scaled(value: float, among: Sequence[float], start: int, end: int) -> float:
-    low, high = min(among), max(among)
-    return round(start + (end - start) * ((value - low) / (high - low) if high > low else 0.5), 1)
+def curve(title: str, points: Sequence[tuple[float, float]]) -> Chart:
+    """Draw a metric against the optimiser step. A long curve is averaged over neighbouring steps."""
+    window = ceil(len(points) / _MOST_POINTS)
+    chunks = [points[start : start + window] for start in range(0, len(points), window)]
+    steps = [fmean(step for step, _ in chunk) for chunk in chunks]
+    values = [fmean(value for _, value in chunk) for chunk in chunks]
+    with _axes(width=2.3, height=1.2) as axes:
+        # The last point has a marker, so that a curve of one point shows too.
+        axes.plot(steps, values, color=_MARK, linewidth=1.2, marker="o", markersize=3, markevery=[-1])
+        axes.locator_params(axis="x", nbins=4, integer=True, min_n_ticks=1)
+        axes.locator_params(axis="y", nbins=4)
+        axes.set_xlabel("step")
+        return Chart(title, _svg(axes))
+
+
+def whiskers(title: str, figures: Mapping[str, Mapping[str, Any]]) -> Chart:
+    """Draw each model's mean and interval on one scale. `figures` holds a metric's summary for each model."""
+    with _axes(width=1.8, height=0.22 * len(figures)) as axes:
+        for row, summary in enumerate(figures.values()):
+            if summary["low"] is not None:
+                axes.plot([summary["low"], summary["high"]], [row, row], color=_MARK, linewidth=1.2, marker="|")
+            axes.plot(summary["mean"], row, color=_MARK, marker="o", markersize=5)
+            axes.text(1.04, row, f"{summary['mean']:.3g}", va="center", transform=axes.get_yaxis_transform())
+        axes.set_yticks(range(len(figures)), list(figures))
+        axes.set_ylim(len(figures) - 0.4, -0.6)  # the first model on top
+        axes.tick_params(left=False)
+        axes.spines["left"].set_visible(False)
+        axes.locator_params(axis="x", nbins=3)
+        return Chart(title, _svg(axes))
+
+
+@contextmanager
+def _axes(width: float, height: float) -> Iterator["Axes"]:
+    """Yield new axes of this size in inches, in the report's style, whatever the user's matplotlibrc says."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The browser draws the text with its own fonts, so it does not matter what matplotlib's font lacks.
+        warnings.filterwarnings("ignore", message="Glyph .* missing from font")
+        yield Figure(figsize=(width, height)).add_axes((0, 0, 1, 1))
+
+
+def _svg(axes: "Axes") -> str:
+    """Return the axes and their labels as an <svg> element, without a file's header or metadata."""
+    file = StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    figure.savefig(file, format="svg", bbox_inches="tight", pad_inches=0.04, metadata=no_metadata)
+    document = file.getvalue()
+    return document[document.index("<svg") :]

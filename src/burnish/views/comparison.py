@@ -1,4 +1,4 @@
-"""Two runs or versions: what differed, and what it did."""
+"""Compare two runs or versions: what differed between them, and how that changed the metrics and completions."""
 
 import difflib
 from collections.abc import Iterator
@@ -9,64 +9,109 @@ from burnish.metrics.measurement import Measurement
 from burnish.tracking.history import History
 from burnish.views.report import completions_section, results_section
 
+_Table = tuple[list[str], list[list[str]]]  # a header and rows
+
 
 @dataclass(frozen=True)
 class Side:
+    """One side of a comparison: a run, or a released version."""
+
     label: str
-    settings: dict[str, Any]  # flat, by stage, without defaults
+    settings: dict[str, Any]  # by "STAGE.KEY", without defaults
     files: dict[str, str]  # the hash or commit of each file and dataset that was read
     models: dict[str, Measurement]  # by evaluation and model, such as "eval: sft"
-    main: str | None  # the one that stands for the side against a version
+    main: str | None  # the model that stands for this side when models cannot be matched by name
     is_version: bool = False
 
 
 def compare(a: Side, b: Side, history: History) -> dict[str, Any]:
-    """The sections of the page, which the terminal shows too."""
-    pairs = {name: (a.models[name], b.models[name]) for name in a.models if name in b.models}
-    if (a.is_version or b.is_version or not pairs) and a.main and b.main:
-        pairs = {" against ".join(dict.fromkeys((b.main, a.main))): (a.models[a.main], b.models[b.main])}
-    same = [
-        name for name, (ours, theirs) in pairs.items() if (ours.scores, ours.answers) == (theirs.scores, theirs.answers)
-    ]
-    sides = {name: dict(zip((a.label, b.label), pair, strict=True)) for name, pair in pairs.items() if name not in same}
-    splits = {
-        name: dict.fromkeys(split for one in both.values() for split in one.scores) for name, both in sides.items()
-    }
+    """Return the sections of the page that compares `b` with the baseline `a`. The terminal shows them too."""
+    pairs = _model_pairs(a, b)
+    identical = []
+    results = []
+    completions = []
+    for name, (before, after) in pairs.items():
+        if before.scores == after.scores and before.answers == after.answers:
+            identical.append(name)
+            continue
+        models = {a.label: before, b.label: after}
+        results += [results_section(name, split, models) for split in before.scores | after.scores]
+        section = completions_section(name, models)
+        if section:
+            completions.append(section)
+
+    facts = []
+    if identical:
+        facts.append(f"The same in both: {', '.join(identical)}.")
+    elif not pairs:
+        facts.append("No model was evaluated in both.")
+    tables = [(header, rows) for header, rows in (_settings_table(a, b), _files_table(a, b)) if rows]
     return {
         "title": f"{b.label} against {a.label}",
-        "facts": [
-            f"The same in both: {', '.join(same)}." if same else "" if pairs else "No model was measured in both."
-        ],
-        "differences": {"tables": list(_tables(a, b)), "code": list(_code(a, b, history))},
-        "results": [results_section(name, split, both) for name, both in sides.items() for split in splits[name]],
-        "answers": list(filter(None, (completions_section(name, both) for name, both in sides.items()))),
+        "facts": facts,
+        "differences": {"tables": tables, "code": list(_code_diffs(a, b, history))},
+        "results": results,
+        "completions": completions,
     }
 
 
-def _tables(a: Side, b: Side) -> Iterator[tuple[list[str], list[list[str]]]]:
-    """A version knows only the stages behind it, so against a run the others are left out."""
-    stages = [{name.partition(".")[0] for name in side.settings} for side in (a, b)]
-    known = stages[0] | stages[1] if a.is_version == b.is_version else stages[b.is_version]
-
-    def shown(side: Side, name: str) -> str:
-        return str(
-            side.settings.get(name, "default" if name.partition(".")[0] in stages[side is b] else "no such stage")
-        )
-
-    settings = [
-        [name, shown(a, name), shown(b, name)] for name in a.settings | b.settings if name.partition(".")[0] in known
-    ]
-    names = a.files | b.files if a.is_version == b.is_version else (b if b.is_version else a).files
-    files = [[name, *(side.files.get(name, "not read") for side in (a, b))] for name in names]
-    if rows := [row for row in settings if row[1] != row[2]]:
-        yield ["setting", a.label, b.label], rows
-    if rows := [[name, ours[:10], theirs[:10]] for name, ours, theirs in files if ours != theirs]:
-        yield ["code or data", a.label, b.label], rows
+def _model_pairs(a: Side, b: Side) -> dict[str, tuple[Measurement, Measurement]]:
+    """Pair the sides' models by name. With a version, or with no name in common, pair the two main models."""
+    pairs = {name: (a.models[name], b.models[name]) for name in a.models if name in b.models}
+    if (a.is_version or b.is_version or not pairs) and a.main and b.main:
+        name = b.main if a.main == b.main else f"{b.main} against {a.main}"
+        return {name: (a.models[a.main], b.models[b.main])}
+    return pairs
 
 
-def _code(a: Side, b: Side, history: History) -> Iterator[list[str]]:
-    for name in (name for name in a.files if b.files.get(name, a.files[name]) != a.files[name]):
-        kept = [history.kept(side.files[name]) for side in (a, b)]
-        if all(file.is_file() for file in kept):
-            before, after = (file.read_text(errors="replace").splitlines() for file in kept)
+def _sides_in_scope(a: Side, b: Side) -> list[Side]:
+    """Return the sides whose stages and files are compared.
+
+    A version knows only the stages that made it. So against a run, the run's other stages and files are left out.
+    """
+    if a.is_version == b.is_version:
+        return [a, b]
+    return [a if a.is_version else b]
+
+
+def _settings_table(a: Side, b: Side) -> _Table:
+    """Return the settings that differ."""
+    stages = {_stage_of(name) for side in _sides_in_scope(a, b) for name in side.settings}
+    rows = []
+    for name in a.settings | b.settings:
+        before, after = _setting_text(a, name), _setting_text(b, name)
+        if _stage_of(name) in stages and before != after:
+            rows.append([name, before, after])
+    return ["setting", a.label, b.label], rows
+
+
+def _stage_of(setting: str) -> str:
+    return setting.partition(".")[0]
+
+
+def _setting_text(side: Side, name: str) -> str:
+    if name in side.settings:
+        return str(side.settings[name])
+    has_stage = any(_stage_of(other) == _stage_of(name) for other in side.settings)
+    return "default" if has_stage else "no such stage"
+
+
+def _files_table(a: Side, b: Side) -> _Table:
+    """Return the files and datasets that differ, with the start of each side's hash or commit."""
+    rows = []
+    for name in dict.fromkeys(name for side in _sides_in_scope(a, b) for name in side.files):
+        before, after = a.files.get(name, "not read"), b.files.get(name, "not read")
+        if before != after:
+            rows.append([name, before[:10], after[:10]])
+    return ["code or data", a.label, b.label], rows
+
+
+def _code_diffs(a: Side, b: Side, history: History) -> Iterator[list[str]]:
+    """Yield the lines of a unified diff for each changed file of which the history has both versions."""
+    for name in a.files:
+        if name not in b.files or a.files[name] == b.files[name]:
+            continue
+        copies = [history.kept(side.files[name]) for side in (a, b)]
+        if all(copy.is_file() for copy in copies):
+            before, after = (copy.read_text(errors="replace").splitlines() for copy in copies)
             yield list(difflib.unified_diff(before, after, f"{name}, {a.label}", f"{name}, {b.label}", lineterm=""))

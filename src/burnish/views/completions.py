@@ -1,4 +1,4 @@
-"""Two models' answers to the same prompts, side by side."""
+"""Put two models' completions of the same prompts side by side."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,31 +10,44 @@ from burnish.metrics.measurement import Measurement
 
 @dataclass(frozen=True)
 class SideBySide:
-    prompt: str
+    """One row, with the completions and the score of the model before and of the model after."""
+
+    prompt: str  # the last user message
     solution: str | None
     answers: tuple[list[str], list[str]]
     scores: tuple[float | None, float | None]
-    gain: float  # below 0 for a regression
+    gain: float  # below 0 for a regression, and 0 if either side has no score
 
 
 def side_by_side(before: Measurement, after: Measurement, split: str, metric: str) -> list[SideBySide]:
-    """The rows whose answers differ: regressions first, the worst of them on top; then gains; then the rest."""
-    series = [side.scores.get(split, {}).get(metric) for side in (before, after)]
-    old_scores, new_scores = (one.by_row() if one else {} for one in series)
-    sign = -1 if series[0] and series[0].is_cost else 1
-    old, new, found = _by_row(before, split), _by_row(after, split), []
-    for row in (row for row in new if row in old):
-        texts = [one["answer"] for one in old[row]], [one["answer"] for one in new[row]]
-        if texts[0] != texts[1]:
-            a, b, first = old_scores.get(row), new_scores.get(row), new[row][0]
-            gain = 0.0 if a is None or b is None else sign * (b - a)
-            prompt = questions({"prompt": first["prompt"]})[-1]
-            found.append(SideBySide(prompt, first["columns"].get("solution"), texts, (a, b), gain))
-    return sorted(found, key=lambda one: (one.gain == 0, one.gain > 0, -abs(one.gain)))
+    """Return the rows whose completions differ: regressions, then gains, each with the largest first, then ties."""
+    old_series = before.scores.get(split, {}).get(metric)
+    new_series = after.scores.get(split, {}).get(metric)
+    old_scores = old_series.by_row() if old_series else {}
+    new_scores = new_series.by_row() if new_series else {}
+    sign = -1 if old_series and old_series.is_cost else 1
+    old_lines = _lines_by_row(before, split)
+
+    changed = []
+    for row, lines in _lines_by_row(after, split).items():
+        if row not in old_lines:
+            continue
+        old_texts = [line["answer"] for line in old_lines[row]]
+        new_texts = [line["answer"] for line in lines]
+        if old_texts == new_texts:
+            continue
+        old_score, new_score = old_scores.get(row), new_scores.get(row)
+        gain = 0.0 if old_score is None or new_score is None else sign * (new_score - old_score)
+        prompt = questions({"prompt": lines[0]["prompt"]})[-1]
+        solution = lines[0]["columns"].get("solution")
+        changed.append(SideBySide(prompt, solution, (old_texts, new_texts), (old_score, new_score), gain))
+    return sorted(changed, key=lambda pair: (pair.gain == 0, pair.gain > 0, -abs(pair.gain)))
 
 
-def _by_row(measurement: Measurement, split: str) -> dict[str, list[dict[str, Any]]]:
+def _lines_by_row(measurement: Measurement, split: str) -> dict[str, list[dict[str, Any]]]:
+    """Return a split's lines of answers.jsonl, by row id."""
     rows = defaultdict(list)
-    for answer in (answer for answer in measurement.answers if answer["split"] == split):
-        rows[answer["row"]].append(answer)
+    for line in measurement.answers:
+        if line["split"] == split:
+            rows[line["row"]].append(line)
     return rows

@@ -1,4 +1,7 @@
-"""What stands behind a stage's output. Each manifest keeps its own copy, since earlier stages may run again."""
+"""Trace a stage's lineage: the stages, settings, data and base model from which its output was made.
+
+Each manifest keeps its own copy of the lineage, since the earlier stages may run again.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,50 +10,62 @@ from typing import Any
 from burnish.core.settings import flatten
 from burnish.system.storage import read_json
 
-# One stage, as JSON. A lineage is a list of them, each after those behind it.
+# One stage, as JSON. A lineage is a list of links, in which each stage comes after those that it read.
 Link = dict[str, Any]
 _COUNTS = ("rows", "rows_train", "rows_validation", "rows_test", "steps", "tokens")
 
 
 def flat_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
-    """What the recipe says of a step."""
+    """Return the settings in a job's spec, by dotted key."""
     shared = {name: spec[name] for name in ("seed", "trust_remote_code") if name in spec}
     return flatten({"kind": spec["kind"], **shared, **spec.get("chat", {}), **spec["settings"]})
 
 
 def lineage_of(root: Path, name: str, location: Mapping[str, Any]) -> list[Link]:
-    """Of an input. A model from outside the recipe is one link that only names it."""
-    path = root / location.get("path", "")
-    # The path is a kept step's, an output's, or a part's own folder. Parts are measurements, and have no lineage.
-    folders = path.parents[: 1 + path.name.startswith("step-")] if "stage" in location else ()
-    for file in (folder / "manifest.json" for folder in folders if (folder / "manifest.json").exists()):
-        manifest = read_json(file)
-        return manifest.get("lineage") or trace(root, manifest, read_json(file.with_name("metrics.json")))
-    return [{"base": _outside(name, location)}]
+    """Return the lineage of the input `name`. For a model from outside the recipe, that is one link with its name."""
+    if "stage" in location:
+        path = root / location.get("path", "")
+        # The manifest is beside an output, and two levels above a kept checkpoint (checkpoints/step-N). The path may
+        # also be the folder of an evaluation's part, which is a measurement and has no lineage.
+        levels = 2 if path.name.startswith("step-") else 1
+        for folder in path.parents[:levels]:
+            if (folder / "manifest.json").exists():
+                manifest = read_json(folder / "manifest.json")
+                return manifest.get("lineage") or trace(root, manifest, read_json(folder / "metrics.json"))
+    return [{"base": _outside_model(name, location)}]
 
 
 def trace(root: Path, manifest: Mapping[str, Any], metrics: Mapping[str, Any]) -> list[Link]:
-    """The lineage of the stage whose manifest this is."""
+    """Return the lineage of the stage whose manifest this is: its inputs' links, each once, and then its own."""
     spec = manifest["spec"]
-    behind = {name: lineage_of(root, name, location) for name, location in spec.get("inputs", {}).items()}
-    # A merge has the base of the first model that it merges.
-    start = behind.get(spec["settings"].get("model", "base")) or (
-        behind[spec["settings"]["models"][0]["model"]] if spec["kind"] == "merge" else None
-    )
-    link = {
+    inputs = {name: lineage_of(root, name, location) for name, location in spec.get("inputs", {}).items()}
+    earlier: list[Link] = []
+    for lineage in inputs.values():
+        for link in lineage:
+            if "stage" in link and link not in earlier:
+                earlier.append(link)
+    own_link = {
         "stage": spec["stage"],
         "settings": flat_settings(spec),
-        "base": start[-1]["base"] if start else {"name": f"made by the stage {spec['stage']}"},
+        "base": _base_model(spec, inputs),
         "datasets": spec.get("dataset_commits", {}),
-        "files": {path: found for path, found in manifest["inputs"].items() if not path.startswith("out/")},
+        "files": {path: md5 for path, md5 in manifest["inputs"].items() if not path.startswith("out/")},
         "counts": {name: metrics[name] for name in _COUNTS if isinstance(metrics.get(name), int)},
         **{name: manifest.get(name) for name in ("seconds", "device", "precision", "command", "git")},
     }
-    earlier = [one for links in behind.values() for one in links if "stage" in one]
-    return [*(one for index, one in enumerate(earlier) if one not in earlier[:index]), link]
+    return [*earlier, own_link]
 
 
-def _outside(name: str, location: Mapping[str, Any]) -> dict[str, Any]:
+def _base_model(spec: Mapping[str, Any], inputs: Mapping[str, list[Link]]) -> dict[str, Any]:
+    """Return the base model of the model that a stage starts from. For a merge, that is the first model merged."""
+    start = inputs.get(spec["settings"].get("model", "base"))
+    if not start and spec["kind"] == "merge":
+        start = inputs[spec["settings"]["models"][0]["model"]]
+    return start[-1]["base"] if start else {"name": f"made by the stage {spec['stage']}"}
+
+
+def _outside_model(name: str, location: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe a model that no stage of the recipe made."""
     if "hub" in location:
         return {"name": location["hub"], "commit": location.get("commit")}
     # A card is shared, so it does not say where this machine keeps its files.

@@ -1,5 +1,6 @@
-"""A run as one HTML page that needs no other file."""
+"""Render a run's report, or a comparison, as one HTML page that needs no other file."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
@@ -7,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from burnish.metrics.measurement import BENCHMARKS, Measurement
+from burnish.metrics.measurement import BENCHMARKS, Measurement, MetricSummary
 from burnish.metrics.tables import changes, comparison
 from burnish.system.secrets import redact
 from burnish.tracking.history import Run
@@ -15,13 +16,21 @@ from burnish.views import charts
 from burnish.views.completions import side_by_side
 
 _CURVES = ("loss", "reward", "accuracy", "rewards/accuracies", "kl", "validation/loss", "validation/reward")
+# The sections that a page may leave out.
+_OPTIONAL_SECTIONS = ("error", "graph", "receipts", "differences", "results", "curves", "completions")
+# How many worse, better and tied completions are shown, of each.
 _MOST_OF_A_KIND = 40
 
 
 def run_report(run: Run) -> str:
+    """Return a run's report: the gate's verdict, the stages, the results, the curves and the changed completions."""
     record = run.record
     receipts = {name: run.read(name, "receipt.json") for name in run.stages("release")}
-    commit = f"commit {record.git['commit'][:10]}{', with changes' * record.git['is_dirty']}" if record.git else ""
+    commit = ""
+    if record.git:
+        commit = f"commit {record.git['commit'][:10]}"
+        if record.git["is_dirty"]:
+            commit += ", with uncommitted changes"
     return page(
         title=f"{record.recipe}, run {record.number}" if record.number else record.recipe,
         facts=[record.started.replace("T", " "), record.command, commit, record.status],
@@ -30,80 +39,93 @@ def run_report(run: Run) -> str:
         graph=charts.graph(record.jobs),
         results=list(_results(run)),
         curves=list(_curves(run)),
-        answers=list(_answers(run, receipts)),
+        completions=_completions(run, receipts),
     )
 
 
 def page(**sections: Any) -> str:
-    empty = dict.fromkeys(("error", "graph", "receipts", "differences", "results", "curves", "answers"))
-    return redact(_template().render(empty | sections))
+    """Render report.html.jinja with these sections, and mask any secrets. `title` and `facts` are required."""
+    return redact(_template().render(dict.fromkeys(_OPTIONAL_SECTIONS) | sections))
 
 
 def results_section(title: str, split: str, models: dict[str, Measurement]) -> dict[str, Any]:
-    series = {name: found.scores[split] for name, found in models.items() if split in found.scores}
-    figures = {name: {metric: one.figure() for metric, one in found.items()} for name, found in series.items()}
-    tables = [comparison(figures), changes(series)]
-    for column in next(iter(models.values())).groups if split != BENCHMARKS else ():
-        groups = {
-            f"{name}, {column} {value}": one
-            for name in series
-            for value, one in models[name].breakdown(split, column).items()
-        }
-        tables.append(comparison(groups))
-    metrics = dict.fromkeys(metric for found in figures.values() for metric in found)
-    drawn = [
-        charts.whiskers(one, {name: found[one] for name, found in figures.items() if one in found}) for one in metrics
-    ]
-    return {"title": f"{title}: {split}", "charts": drawn, "tables": [table for table in tables if table[1]]}
+    """Return one split's section: a chart for each metric, and tables of the means, the changes and any breakdowns."""
+    series = {name: model.scores[split] for name, model in models.items() if split in model.scores}
+    summaries = {}
+    by_metric: dict[str, dict[str, MetricSummary]] = defaultdict(dict)
+    for name, metrics in series.items():
+        summaries[name] = {metric: values.figure() for metric, values in metrics.items()}
+        for metric, summary in summaries[name].items():
+            by_metric[metric][name] = summary
+
+    tables = [comparison(summaries), changes(series)]
+    if split != BENCHMARKS:
+        first_model = next(iter(models.values()))
+        for column in first_model.groups:
+            groups = {}
+            for name in series:
+                for value, group_summaries in models[name].breakdown(split, column).items():
+                    groups[f"{name}, {column} {value}"] = group_summaries
+            tables.append(comparison(groups))
+    return {
+        "title": f"{title}: {split}",
+        "charts": [charts.whiskers(metric, by_model) for metric, by_model in by_metric.items()],
+        "tables": [(header, rows) for header, rows in tables if rows],
+    }
 
 
 def completions_section(title: str, sides: dict[str, Measurement], metric: str | None = None) -> dict[str, Any] | None:
-    """Of the first model and the last, on the test split if they have it."""
-    names = [name for name, found in sides.items() if found.answers]
+    """Return the section of completions that differ between the first model and the last.
+
+    It shows the last split that was measured, which is the test split if there is one, and ranks by `metric` or else
+    by the first metric. Return None unless two models have completions.
+    """
+    names = [name for name, model in sides.items() if model.answers]
     if len(names) < 2:
         return None
     before, after = sides[names[0]], sides[names[-1]]
     split = after.answers[-1]["split"]
-    scored = after.scores.get(split, {})
-    metric = metric if metric and metric in scored else next(iter(scored), "no score")
+    measured = after.scores.get(split, {})
+    if not metric or metric not in measured:
+        metric = next(iter(measured), "no score")
     rows = side_by_side(before, after, split, metric)
-    kinds = [
-        [one for one in rows if one.gain < 0],
-        [one for one in rows if one.gain > 0],
-        [one for one in rows if not one.gain],
-    ]
+    worse = [row for row in rows if row.gain < 0]
+    better = [row for row in rows if row.gain > 0]
+    tied = [row for row in rows if row.gain == 0]
     return {
         "title": f"{title}: {split}",
         "names": (names[0], names[-1]),
         "metric": metric,
-        "counts": list(map(len, kinds)),
-        "rows": [one for kind in kinds for one in kind[:_MOST_OF_A_KIND]],
+        "counts": [len(worse), len(better), len(tied)],
+        "rows": worse[:_MOST_OF_A_KIND] + better[:_MOST_OF_A_KIND] + tied[:_MOST_OF_A_KIND],
     }
 
 
 def _results(run: Run) -> Iterator[dict[str, Any]]:
-    for name in (*run.stages("release"), *run.stages("evaluation")):
-        models = run.measurements(name)
-        splits = dict.fromkeys(split for found in models.values() for split in found.scores)
-        yield from (results_section(name, split, models) for split in splits)
+    for stage in (*run.stages("release"), *run.stages("evaluation")):
+        models = run.measurements(stage)
+        splits = dict.fromkeys(split for model in models.values() for split in model.scores)
+        for split in splits:
+            yield results_section(stage, split, models)
 
 
-def _curves(run: Run) -> Iterator[dict[str, Any]]:
+def _curves(run: Run) -> Iterator[charts.Chart]:
     for stage in run.stages():
         steps = run.read(stage, "curves.json") or []
-        for name in _CURVES:
-            if points := [(step["step"], step[name]) for step in steps if name in step]:
-                yield charts.curve(f"{stage}: {name}", points)
+        for metric in _CURVES:
+            points = [(step["step"], step[metric]) for step in steps if metric in step]
+            if points:
+                yield charts.curve(f"{stage}: {metric}", points)
 
 
-def _answers(run: Run, receipts: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Against the champion where a gate has compared with it."""
-    judged = [
-        completions_section(name, run.measurements(name), receipt["metric"]) for name, receipt in receipts.items()
+def _completions(run: Run, receipts: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the sections that set each gate's candidate against its rival, or else those of the evaluations."""
+    sections = [
+        completions_section(gate, run.measurements(gate), receipt["metric"]) for gate, receipt in receipts.items()
     ]
-    if not any(judged):
-        judged = [completions_section(name, run.measurements(name)) for name in run.stages("evaluation")]
-    return filter(None, judged)
+    if not any(sections):
+        sections = [completions_section(stage, run.measurements(stage)) for stage in run.stages("evaluation")]
+    return [section for section in sections if section]
 
 
 @cache
