@@ -45,7 +45,7 @@ def sweep(
 
     The recipe and its outputs stay as they are. For example:
 
-      burnish sweep dpo.trainer.beta=0.05,0.1,0.2
+    burnish sweep dpo.trainer.beta=0.05,0.1,0.2
     """
     from burnish.cli.printing import print_table
     from burnish.recipe.sweeps import trials_of
@@ -88,7 +88,7 @@ def score(
 
     No model is loaded. For example:
 
-      burnish score rewards.py:short --on eval
+    burnish score rewards.py:short --on eval
     """
     from burnish.cli.printing import print_rescored
     from burnish.recipe.editing import parse_assignment

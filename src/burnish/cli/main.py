@@ -151,8 +151,8 @@ def run(
     Outputs go to out/RECIPE/STAGE/. A run that was stopped resumes from its
     last checkpoint. For example:
 
-      burnish run --stage sft
-      burnish run --try --set dpo.trainer.beta=0.3
+    burnish run --stage sft
+    burnish run --try --set dpo.trainer.beta=0.3
     """
     from burnish.cli.printing import print_results
     from burnish.runner.display import Display
