@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+# The path to a setting in a recipe, such as ("stages", "dpo", "rewards", 0).
 Key = tuple[str | int, ...]
 
 
@@ -14,25 +15,28 @@ class BurnishError(Exception):
 
 
 class Interrupted(BurnishError):
-    """A stage was told to stop, or an input of its was edited. Its work so far is still good."""
+    """A stage was told to stop, or one of its inputs was edited. Its work so far is still good."""
 
 
 class UserError(BurnishError):
-    """The user's input is wrong. The message names the place, the cause and the mend."""
+    """The user's input is wrong. The message names the place, the cause and the fix."""
 
     exit_status = 2
 
 
 class CodeFault(Exception):
-    """What the user's own code did wrong, as the end of a sentence. It is never tried again."""
+    """The user's own code misbehaved, which is never retried. The message is written to end the caller's sentence."""
 
 
 class AnswerTimeout(Exception):
-    """A verifier raises this when one answer takes too long to check. That answer scores 0 and is counted."""
+    """Raised by a verifier when one completion takes too long to check. That completion scores 0 and is counted."""
 
 
 class SettingError(UserError):
-    """A stage's setting is wrong. The recipe puts the file, the line and the dotted key before `problem`."""
+    """A setting is wrong. `problem` continues a sentence that starts with the key, as in "is missing."
+
+    The recipe loader puts the file and the line in front.
+    """
 
     def __init__(self, key: Key, problem: str) -> None:
         super().__init__(key, problem)
@@ -44,7 +48,10 @@ class SettingError(UserError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or lists them if none is near and they are few."""
+    """Return a hint for a misspelt word, with a leading space, to append to a message.
+
+    It offers the nearest known word. If none is near, it lists up to 20 known words, and is empty if there are more.
+    """
     names = sorted(known)
     if nearest := difflib.get_close_matches(word, names, n=1):
         return f" Did you mean {nearest[0]}?"
@@ -53,7 +60,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 @contextmanager
 def under(*key: str | int) -> Iterator[None]:
-    """Put `key` before the key of a `SettingError`, for settings that are nested in others."""
+    """Prefix `key` to the key of any `SettingError` raised inside, for settings that are nested in others."""
     try:
         yield
     except SettingError as error:

@@ -1,6 +1,7 @@
-"""What plugins add. A plugin is a module whose classes and functions carry these decorators.
+"""The decorators with which a plugin adds kinds, rewards, shapes, callbacks and trainers, and their registry.
 
-Installed packages name theirs in the entry point group `burnish.plugins`, and a recipe its own in `plugins:`.
+A plugin is a module whose classes and functions carry these decorators. An installed package names its module in
+the entry point group `burnish.plugins`, and a recipe lists its own files under `plugins:`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,114 +16,139 @@ from burnish.system.storage import digest
 from burnish.user_code.imports import is_installed
 from burnish.user_code.loading import load_module, located
 
+# The public API. The other functions are how burnish itself finds what plugins have added.
+__all__ = ["callback", "kind", "reward", "shape", "trainer"]
+
 Role = Literal["kind", "reward", "shape", "callback", "trainer"]
+# A role and a name, such as ("reward", "is_short").
 Use = tuple[Role, str]
 T = TypeVar("T")
+# The attribute in which a decorated class or function lists its uses.
 _MARKS = "_burnish_uses"
 
 
 def kind(name: str) -> Callable[[T], T]:
-    """A subclass of `Stage`, for `kind: NAME`."""
-    return lambda found: _mark(found, "kind", name)
+    """Register a subclass of `Stage`, which a recipe can then use as `kind: NAME`."""
+    return lambda stage_class: _mark(stage_class, "kind", name)
 
 
 def trainer(kind: str) -> Callable[[T], T]:
-    """A function from a kind's trainer class to the class that takes its place."""
-    return lambda found: _mark(found, "trainer", kind)
+    """Register a function that takes the trainer class of a kind, and returns the class to use in its place."""
+    return lambda function: _mark(function, "trainer", kind)
 
 
 def reward(function: T) -> T:
-    """For `rewards: [NAME]`."""
+    """Register a reward function, which a recipe can then use as `rewards: [NAME]`."""
     return _mark(function, "reward")
 
 
 def shape(function: T) -> T:
-    """For a source's `shape: NAME`: from a row's fields to fields in a layout that burnish reads."""
+    """Register a function that turns a row's columns into columns that burnish reads, for a source's `shape: NAME`."""
     return _mark(function, "shape")
 
 
 def callback(make: T) -> T:
-    """For a training stage's `callbacks: [NAME]`: a `TrainerCallback` class, or a function that makes one."""
+    """Register a `TrainerCallback` class, or a function that makes one, for a training stage's `callbacks: [NAME]`."""
     return _mark(make, "callback")
 
 
-def _mark(found: Any, role: Role, name: str | None = None) -> Any:
-    setattr(found, _MARKS, [*vars(found).get(_MARKS, ()), (role, name or found.__name__)])
-    return found
+def _mark(target: Any, role: Role, name: str | None = None) -> Any:
+    # Read through `vars`, so that a subclass does not inherit the uses of its base.
+    uses = vars(target).get(_MARKS, ())
+    setattr(target, _MARKS, [*uses, (role, name or target.__name__)])
+    return target
 
 
-class _Part(NamedTuple):
+class _Addition(NamedTuple):
+    """A class or function that a plugin adds, and where it comes from."""
+
     value: Any
-    origin: str  # a file, or a package
-    version: str | None  # of a package
+    origin: str  # a recipe's file, or an installed package
+    version: str | None  # None for a recipe's file
     file: Path
 
 
-# A process works on one recipe at a time.
-_active: dict[Use, _Part] | None = None
+# A process works on one recipe at a time, so the active plugins are global.
+_active: dict[Use, _Addition] | None = None
 
 
 def activate(root: Path, files: Sequence[str]) -> None:
-    """These files' plugins and the installed ones, in place of any before."""
+    """Load the installed plugins and those in `files`, in place of any that were active before."""
     global _active
-    parts = list(_installed())
+    additions = list(_installed())
     for index, file in enumerate(files):
         with under("plugins", index):
-            if not (own := list(_parts_of(load_module(root / file, file), file, None))):
+            in_file = list(_additions_in(load_module(root / file, file), file, None))
+            if not in_file:
                 raise SettingError((), f"is {file}, in which nothing has a decorator of `burnish.plugins`.")
-        parts += own
-    found: dict[Use, _Part] = {}
-    for use, part in parts:
-        if found.setdefault(use, part).value is not part.value:
-            raise UserError(f"Both {found[use].origin} and {part.origin} add the {use[0]} {use[1]}. Rename one.")
-    _active = found
+        additions += in_file
+    by_use: dict[Use, _Addition] = {}
+    for use, addition in additions:
+        first = by_use.setdefault(use, addition)
+        if first.value is not addition.value:
+            role, name = use
+            raise UserError(f"Both {first.origin} and {addition.origin} add the {role} {name}. Rename one.")
+    _active = by_use
 
 
 def added(role: Role) -> dict[str, Any]:
-    return {name: part.value for (one, name), part in _parts().items() if one == role}
+    """Return what the active plugins add in this role, by name."""
+    return {name: addition.value for (its_role, name), addition in _additions().items() if its_role == role}
 
 
 def with_built_in(role: Role, built_in: dict[str, Any]) -> dict[str, Any]:
-    for name in added(role).keys() & built_in.keys():
-        raise UserError(f"{_parts()[role, name].origin} adds the {role} {name}, which exists already. Rename it.")
-    return built_in | added(role)
+    """Return `built_in` together with what plugins add in this role. A plugin may not take a built-in's name."""
+    from_plugins = added(role)
+    for name in from_plugins:
+        if name in built_in:
+            origin = _additions()[role, name].origin
+            raise UserError(f"{origin} adds the {role} {name}, which exists already. Rename it.")
+    return built_in | from_plugins
 
 
 def origins(uses: Iterable[Use]) -> dict[str, str | None]:
-    """For a stage's identity: the files (None) and packages behind those of these that come from a plugin."""
-    return {part.origin: part.version for use in uses if (part := _parts().get(use))}
+    """Return the plugins behind these uses, for a stage's identity: packages with their version, files with None."""
+    return {addition.origin: addition.version for addition in _additions_for(uses)}
 
 
 def source_files(uses: Iterable[Use], root: Path) -> list[str]:
     """Return the user's own files behind these uses: a recipe's plugins, and packages installed from the workspace."""
-    parts = (part for use in uses if (part := _parts().get(use)))
-    own = (part for part in parts if part.version is None or part.file.is_relative_to(root))
-    return [str(part.file) for part in own if not is_installed(part.file)]
+    return [
+        str(addition.file)
+        for addition in _additions_for(uses)
+        if (addition.version is None or addition.file.is_relative_to(root)) and not is_installed(addition.file)
+    ]
 
 
-def _parts() -> dict[Use, _Part]:
+def _additions_for(uses: Iterable[Use]) -> list[_Addition]:
+    """Return the additions behind those of the uses that come from a plugin, and are not built in."""
+    return [_additions()[use] for use in uses if use in _additions()]
+
+
+def _additions() -> dict[Use, _Addition]:
     if _active is None:
         activate(Path(), ())
     return _active or {}
 
 
 @cache
-def _installed() -> list[tuple[Use, _Part]]:
-    parts: list[tuple[Use, _Part]] = []
+def _installed() -> list[tuple[Use, _Addition]]:
+    additions: list[tuple[Use, _Addition]] = []
     for point in entry_points(group="burnish.plugins"):
         try:
             module = point.load()
         except Exception as error:
             raise UserError(f"The installed plugin {point.name} cannot be loaded: {located(error, None)}") from error
         # An editable install changes without a new version.
-        version = f"{point.dist and point.dist.version}+{digest(Path(module.__file__).read_bytes().hex())[:12]}"
-        parts += _parts_of(module, point.name, version)
-    return parts
+        source_hash = digest(Path(module.__file__).read_bytes().hex())[:12]
+        version = f"{point.dist and point.dist.version}+{source_hash}"
+        additions += _additions_in(module, point.name, version)
+    return additions
 
 
-def _parts_of(module: ModuleType, origin: str, version: str | None) -> Iterator[tuple[Use, _Part]]:
+def _additions_in(module: ModuleType, origin: str, version: str | None) -> Iterator[tuple[Use, _Addition]]:
     for value in vars(module).values():
         if version is None and getattr(value, "__module__", None) != module.__name__:
             continue  # a file does not add what it imports from another
         for use in getattr(value, "__dict__", {}).get(_MARKS, ()):
-            yield use, _Part(value, origin, version, Path(str(module.__file__)))
+            yield use, _Addition(value, origin, version, Path(str(module.__file__)))

@@ -38,7 +38,10 @@ def check(burnish, tiny):
         (["{activation_offloading: true}"], "needs a CUDA device"),
         (["{devices: 2, strategy: fsdp}", "sft", "trainer: {optim: adamw_bnb_8bit}"], "cannot shard"),
         (["{devices: 2, strategy: fsdp}", "ppo", REWARDED], "must be ddp for ppo"),
-        (["{devices: 2, context_parallel: 2, sampler: vllm}", "grpo", REWARDED], "vLLM cannot follow ranks that"),
+        (
+            ["{devices: 2, context_parallel: 2, sampler: vllm}", "grpo", REWARDED],
+            "vLLM does not work with `context_parallel`",
+        ),
         (["{devices: 2, sampler_devices: 1}", "grpo", REWARDED], "is for a stage in one process"),
         (["{}", "sft", "quantize: nf4"], "`quantize` needs `lora`"),
         (["{}", "sft", "quantize: nf4, lora: {use_dora: true}"], "does not go with `lora.use_dora`"),

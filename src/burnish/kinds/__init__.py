@@ -1,1 +1,1 @@
-"""What a stage kind is, and where kinds are found."""
+"""The interface of a stage kind, the base classes that kinds share, and the registry that finds them."""

@@ -1,4 +1,4 @@
-"""What the kinds in which a model answers prompts and rewards score the answers have in common."""
+"""The base classes of the kinds that generate completions for prompts, and score them with rewards."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -34,14 +34,14 @@ if TYPE_CHECKING:
     from burnish.training.memory.workload import RolloutSize
 
 
-# Raise this when a change of code alters answers: it is part of their cache's key.
+# Raise this when a change of code alters completions: it is part of their cache's key.
 _SAMPLING_REVISION = 1
-# The tokens of a prompt that is yet to be made, for the estimate of memory.
+# The length in tokens that the memory estimate assumes for prompts that do not exist yet.
 ASSUMED_PROMPT = 512
 
 
 def check_sampler(resources: Resources, device_type: str) -> int:
-    """How many devices the sampler needs of its own."""
+    """Refuse vLLM if it is not installed, and return how many devices the sampler needs to itself."""
     if not resources.samples_with_vllm(device_type):
         return 0
     if not find_spec("vllm"):
@@ -51,16 +51,21 @@ def check_sampler(resources: Resources, device_type: str) -> int:
 
 
 class GeneratingStage(DatasetStage):
+    """A stage that reads its dataset as prompts, and generates completions for them."""
+
     uses_device: ClassVar[bool] = True
     default_temperature: ClassVar[float] = 1.0
 
-    generation: Generation = Generation()
+    generation: Generation = Field(
+        Generation(), description="How completions are sampled: length, temperature and so on."
+    )
 
     def for_smoke(self) -> Self:
         short = self.generation.model_copy(update={"max_new_tokens": min(self.generation.max_new_tokens, 32)})
         return super().for_smoke().model_copy(update={"generation": short})
 
     def decoding(self) -> Generation:
+        """Return the `generation` settings, with the kind's default temperature filled in."""
         return self.generation.at_default_temperature(self.default_temperature)
 
     def inputs(self) -> list[Input]:
@@ -74,12 +79,22 @@ class GeneratingStage(DatasetStage):
         return context.hardware()
 
     def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmLauncher":
+        """Return a launcher that can start vLLM for a model. Nothing is started yet."""
         from burnish.sampling.vllm.start import VllmLauncher
 
-        machine = self.hardware_for(context, model), context.resources, context.extra_devices
-        return VllmLauncher(context.model(model), encoder, *machine, context.scratch, context.reporter, context.world)
+        return VllmLauncher(
+            context.model(model),
+            encoder,
+            self.hardware_for(context, model),
+            context.resources,
+            context.extra_devices,
+            context.scratch,
+            context.reporter,
+            context.world,
+        )
 
     def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
+        """Tokenise a split's prompts, dropping those that the model cannot take."""
         from burnish.models.loading import context_length, load_config
         from burnish.scoring.completions import encode_prompts
 
@@ -88,13 +103,20 @@ class GeneratingStage(DatasetStage):
 
 
 class ScoringStage(GeneratingStage):
-    rewards: list[Reward] = Field(min_length=1)
+    """A stage that scores its completions with rewards."""
+
+    rewards: list[Reward] = Field(
+        min_length=1,
+        description="The reward functions and reward models that score each completion. Its reward is their "
+        "weighted sum.",
+    )
 
     @model_validator(mode="after")
-    def _distinct_metrics(self) -> Self:
+    def _check_rewards_are_distinct(self) -> Self:
         names = [reward.metric for reward in self.rewards]
-        for name in {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"two rewards are called {name}; give one a `label`")
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two rewards are called {name}; give one a `label`")
         return self
 
     def inputs(self) -> list[Input]:
@@ -106,7 +128,10 @@ class ScoringStage(GeneratingStage):
         return [*super().inputs(), *models]
 
     def files(self) -> dict[Key, str]:
-        return super().files() | {("rewards", i): one.file_read for i, one in enumerate(self.rewards) if one.file_read}
+        reward_files: dict[Key, str] = {
+            ("rewards", index): reward.file_read for index, reward in enumerate(self.rewards) if reward.file_read
+        }
+        return super().files() | reward_files
 
     def plugin_uses(self) -> list[Use]:
         return [*super().plugin_uses(), *(("reward", reward.name) for reward in self.rewards if reward.name)]
@@ -128,34 +153,41 @@ class ScoringStage(GeneratingStage):
         super().warm_up()
 
     def reward_model(self, context: Context, name: str) -> "ModelReward":
+        """Load the reward model `name`, after freeing the models that are no longer used."""
         from burnish.models.hardware import release_unused_models
         from burnish.scoring.reward_model import ModelReward
 
         release_unused_models()
-        hardware, shared = self.hardware_for(context, name), context.resources.shared_prefix
-        return ModelReward(context.model(name), context.chat.system, hardware, shared, context.reporter, context.world)
+        return ModelReward(
+            context.model(name),
+            context.chat.system,
+            self.hardware_for(context, name),
+            context.resources.shared_prefix,
+            context.reporter,
+            context.world,
+        )
 
     def scorer(
         self, context: Context, prompts: "Sequence[Prompt]", encoder: "Encoder", with_models: bool = True
     ) -> "Scorer":
-        """The stage's rewards, once they have passed their self-test."""
+        """Load the stage's rewards and run their self-test. Without `with_models`, reward models are left out."""
         from burnish.scoring.scorer import Scorer
 
         rewards = [reward for reward in self.rewards if with_models or not reward.model]
         rows = [prompt.row for prompt in prompts]
-        timeout, load = context.resources.reward_timeout, partial(self.reward_model, context)
-        scorer = Scorer(rewards, rows, context.root, timeout, load, context.world)
+        load_model = partial(self.reward_model, context)
+        scorer = Scorer(rewards, rows, context.root, context.resources.reward_timeout, load_model, context.world)
         scorer.self_test(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False))
         return scorer
 
 
 class InferenceStage(ScoringStage):
-    """A model that is not being trained answers each prompt."""
+    """A stage that generates and scores the completions of one model, without training it."""
 
     shares_work: ClassVar[bool] = True
-    checks_training_data: ClassVar[bool] = False
+    checks_training_data: ClassVar[bool] = False  # whether it needs the datasets on which its model was trained
 
-    model: str = Field(BASE, min_length=1)
+    model: str = Field(BASE, min_length=1, description="The model that generates the completions.")
 
     def inputs(self) -> list[Input]:
         model = Input(("model",), self.model, (Product.model,), with_training_data=self.checks_training_data)
@@ -163,7 +195,7 @@ class InferenceStage(ScoringStage):
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
         if resources.tensor_parallel == 1 and (resources.strategy != "ddp" or resources.context_parallel > 1):
-            return ["It trains nothing, so each rank holds the whole model and answers some of the rows."]
+            return ["It trains nothing, so each rank holds the whole model and takes a share of the rows."]
         return []
 
     def extra_devices(self, resources: Resources, device_type: str) -> int:
@@ -173,12 +205,13 @@ class InferenceStage(ScoringStage):
         return replace(super().vllm_plan(context, model, encoder), tensor_parallel=context.resources.tensor_parallel)
 
     def splits_read(self, context: Context) -> list[str]:
+        """Return the splits whose prompts the stage reads."""
         return ["train"]
 
     def estimate_from_config(self, context: Context) -> Estimate:
         from burnish.scoring.completions import COMPLETIONS_AT_ONCE
 
-        return self._sized(Estimate(), context, COMPLETIONS_AT_ONCE * context.resources.ranks, ASSUMED_PROMPT)
+        return self._with_workload(Estimate(), context, COMPLETIONS_AT_ONCE * context.resources.ranks, ASSUMED_PROMPT)
 
     def estimate_on_data(self, context: Context) -> Estimate:
         from burnish.models.loading import load_encoder
@@ -186,29 +219,32 @@ class InferenceStage(ScoringStage):
         if self.data not in context.inputs:
             return self.estimate_from_config(context)
         encoder = load_encoder(context.model(self.model), context.chat)
-        splits = self.splits_read(context)
-        prompts = [prompt for split in splits for prompt in self.prompts(context, self.model, encoder, split)]
-        self.scorer(context, prompts, encoder, with_models=False)
+        prompts: list[Prompt] = []
+        for split in self.splits_read(context):
+            prompts += self.prompts(context, self.model, encoder, split)
+        self.scorer(context, prompts, encoder, with_models=False)  # for its self-test
         lengths = [len(prompt.token_ids) for prompt in prompts]
         # Without the engine, the sampler takes the prompts of one length at a time.
-        together = len(prompts) if context.resources.shared_prefix else max(Counter(lengths).values())
-        return self._sized(Estimate(len(prompts), sum(lengths)), context, together, max(lengths))
+        at_once = len(prompts) if context.resources.shared_prefix else max(Counter(lengths).values())
+        return self._with_workload(Estimate(len(prompts), sum(lengths)), context, at_once, max(lengths))
 
     def asked(self, prompts: int, longest: int) -> "RolloutSize | None":
+        """Describe the generation for that many prompts of up to `longest` tokens. None means that there is none."""
         from burnish.training.memory.workload import RolloutSize
 
-        each = getattr(self, "n", 1)
-        return RolloutSize(prompts * each, longest, self.generation.max_new_tokens, each)
+        per_prompt = getattr(self, "n", 1)
+        return RolloutSize(prompts * per_prompt, longest, self.generation.max_new_tokens, per_prompt)
 
-    def _sized(self, estimate_on_data: Estimate, context: Context, prompts: int, longest: int) -> Estimate:
+    def _with_workload(self, estimate: Estimate, context: Context, prompts: int, longest: int) -> Estimate:
         from burnish.kinds.workload import model_dims_of, with_aux_models
         from burnish.sampling.vllm.start import check_heads
         from burnish.training.memory.workload import Workload
 
-        check_heads(source := context.model(self.model), context.resources.tensor_parallel)
-        model = model_dims_of(source)
-        work = Workload(model, answers=self.asked(prompts, longest), is_measured=self.product() is Product.evaluation)
-        return with_aux_models(replace(estimate_on_data, workload=work), self, context)
+        source = context.model(self.model)
+        check_heads(source, context.resources.tensor_parallel)
+        is_measured = self.product() is Product.evaluation
+        workload = Workload(model_dims_of(source), answers=self.asked(prompts, longest), is_measured=is_measured)
+        return with_aux_models(replace(estimate, workload=workload), self, context)
 
     def precision_key(self, context: Context, model: str) -> list[str]:
         """Return the model's precision as part of a cache's key. The device's default adds nothing."""
@@ -220,29 +256,33 @@ class InferenceStage(ScoringStage):
     def scored_rollouts(
         self, context: Context, encoder: "Encoder", prompts: "Sequence[Prompt]", scorer: "Scorer", n: int
     ) -> "Iterator[list[tuple[Rollout, Score]]]":
-        """For each prompt in turn, its `n` answers."""
+        """Yield, for each prompt in turn, its `n` completions with their scores."""
         for rollouts in self.answers(context, self.model, encoder, prompts, n):
             scored = list(zip(rollouts, scorer(rollouts), strict=True))
-            yield from (scored[start : start + n] for start in range(0, len(scored), n))
+            for start in range(0, len(scored), n):
+                yield scored[start : start + n]
 
     def answers(
         self, context: Context, model: str, encoder: "Encoder", prompts: "Sequence[Prompt]", n: int
     ) -> "Iterator[list[Rollout]]":
-        """In chunks. They are cached apart from their scores, by all that decides them."""
+        """Generate `n` completions for each prompt, and yield them in chunks.
+
+        They are cached without their scores, so that an edit of a reward generates nothing again.
+        """
         from burnish.scoring.completions import generate_rollouts
 
-        generation, with_vllm = self.decoding(), context.resources.samples_with_vllm(context.device)
+        generation = self.decoding()
         key = digest(
             _SAMPLING_REVISION,
             context.content_id(model),
             encoder.stop_ids,
             generation.model_dump(),
             context.device,
-            with_vllm,
+            context.resources.samples_with_vllm(context.device),
             *self.precision_key(context, model),
         )
         longest = max(len(prompt.token_ids) for prompt in prompts) + generation.max_new_tokens
-        kept = context.cache / "answers" / key
+        cache_folder = context.cache / "answers" / key
         with self.sampler(context, model, encoder, longest) as sampler:
             yield from generate_rollouts(
                 prompts,
@@ -251,7 +291,7 @@ class InferenceStage(ScoringStage):
                 generation,
                 encoder,
                 context.seed,
-                kept,
+                cache_folder,
                 context.reporter,
                 context.watch,
                 context.world,
@@ -259,7 +299,10 @@ class InferenceStage(ScoringStage):
 
     @contextmanager
     def sampler(self, context: Context, model: str, encoder: "Encoder", longest: int) -> Iterator[Sampler]:
-        """It loads the model only when it is asked for something."""
+        """Open a sampler for sequences of up to `longest` tokens.
+
+        The model is loaded at the first request, so it never is if all completions are cached.
+        """
         from burnish.models.hardware import keep_freed_memory, release_unused_models
         from burnish.sampling.sampler import load_sampler
 
@@ -268,10 +311,12 @@ class InferenceStage(ScoringStage):
         @cache
         def loaded() -> Sampler:
             release_unused_models()
-            if vllm := self.vllm_plan(context, model, encoder).start(longest):
+            vllm = self.vllm_plan(context, model, encoder).start(longest)
+            if vllm:
                 undo.callback(vllm.close)
-            hardware, shared = self.hardware_for(context, model), context.resources.shared_prefix
-            sampler = vllm or load_sampler(context.model(model), encoder, hardware, shared, context.reporter)
+            hardware = self.hardware_for(context, model)
+            shared_prefix = context.resources.shared_prefix
+            sampler = vllm or load_sampler(context.model(model), encoder, hardware, shared_prefix, context.reporter)
             context.watch.start_working()
             return sampler
 

@@ -1,4 +1,4 @@
-"""What the kinds have in common that train on the model's own answers."""
+"""The base classes of the online kinds, which train on completions that the model generates as it learns."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,32 +26,36 @@ if TYPE_CHECKING:
 
 
 class OnlineStage(GeneratingStage, TrainingStage):
+    """A stage that trains on the model's own rollouts. Its dataset supplies only the prompts."""
+
     dataset_type: ClassVar[DatasetType] = "prompts"
 
     @model_validator(mode="before")
     @classmethod
-    def _decoding_from_trainer(cls, settings: Any) -> Any:
-        """TRL's configs have these too, and users bring them along."""
+    def _move_decoding_to_generation(cls, settings: Any) -> Any:
+        """Accept decoding settings under `trainer` too, since that is where TRL's users put them."""
         if not isinstance(settings, dict):
             return settings
         trainer, generation = settings.get("trainer", {}), settings.get("generation", {})
         if not (isinstance(trainer, dict) and isinstance(generation, dict)):
             return settings
         moved = {name: value for name, value in trainer.items() if name in Generation.model_fields}
-        for name in moved.keys() & generation.keys():
-            raise ValueError(f"{name} is set in both `trainer` and `generation`; keep the one in `generation`")
+        for name in moved:
+            if name in generation:
+                raise ValueError(f"{name} is set in both `trainer` and `generation`; keep the one in `generation`")
         kept = {name: value for name, value in trainer.items() if name not in moved}
         return settings | {"trainer": kept, "generation": generation | moved}
 
     @model_validator(mode="after")
-    def _explores(self) -> Self:
+    def _check_temperature(self) -> Self:
         if self.generation.temperature == 0:
-            raise ValueError("at `generation.temperature: 0` a prompt's answers are all alike; raise it")
+            raise ValueError("at `generation.temperature: 0` a prompt's completions are all alike; raise it")
         return self
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
         remarks = super().check_resources(resources, device_type)
-        if resources.samples_with_vllm(device_type) and (reason := self._why_not_vllm(resources)):
+        reason = self._why_not_vllm(resources)
+        if reason and resources.samples_with_vllm(device_type):
             if resources.sampler == "vllm" or resources.sampler_devices:
                 raise SettingError(("resources", "sampler"), f"must be builtin, since {reason}.")
             remarks.append(f"It uses the built-in sampler, since {reason}.")
@@ -62,11 +66,15 @@ class OnlineStage(GeneratingStage, TrainingStage):
         return remarks
 
     def _why_not_vllm(self, resources: Resources) -> str | None:
+        """Return why training with these resources cannot use vLLM, or None if it can."""
         if resources.context_parallel > 1:
-            return "vLLM cannot follow ranks that share their passes"
-        return "vLLM cannot follow `strategy: deepspeed`" if resources.strategy == "deepspeed" else None
+            return "weight sync to vLLM does not work with `context_parallel`"
+        if resources.strategy == "deepspeed":
+            return "weight sync to vLLM does not work with `strategy: deepspeed`"
+        return None
 
     def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
+        """Return the keyword arguments that this kind's trainer gets besides the common ones."""
         vllm = None if self._why_not_vllm(context.resources) else self.vllm_plan(context, self.model, job.encoder)
         return {"prompts": prompts, "generation": self.decoding(), "vllm": vllm}
 
@@ -76,14 +84,14 @@ class OnlineStage(GeneratingStage, TrainingStage):
 
         job = self.job(context)
         prompts = self.prompts(context, self.model, job.encoder)
-        if reader := self.on_validation(context):
-            job = replace(job, held_out=reader.prompts(context, self.model, job.encoder, "validation"))
+        if validation_stage := self.on_validation(context):
+            job = replace(job, held_out=validation_stage.prompts(context, self.model, job.encoder, "validation"))
         arguments = self.trainer_arguments(context, job, prompts)
         metrics = train(job, self.trainer_class(), prompt_dataset(prompts), prompts[0].token_ids, **arguments)
         return self.result({"rows": len(prompts), **metrics}, context.out)
 
     def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
-        """What `check` can try without the models' weights."""
+        """Raise for the mistakes that `burnish check` can find without loading any weights."""
 
     def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
         """Describe what the stage holds in memory. `rows` are the prompts', and each completion is at its longest."""
@@ -92,13 +100,14 @@ class OnlineStage(GeneratingStage, TrainingStage):
         new_tokens = self.generation.max_new_tokens
         mean = (rows.mean if rows else ASSUMED_PROMPT) + new_tokens
         longest = rows.longest if rows else ASSUMED_PROMPT + new_tokens
-        sides, config = self.trainer_class().sides, self.trainer_config()
+        sides = self.trainer_class().sides
+        config = self.trainer_config()
         per_prompt = sides * getattr(config, "num_generations", 1)
         count = per_prompt * self.batch_size * (getattr(config, "steps_per_generation", None) or 1)
-        targets = new_tokens / mean
-        shared = (1 - targets) * (1 - 1 / per_prompt)
-        work = super().workload(source, RowLengths(sides * mean, sides * longest, targets, shared))
-        return replace(work, answers=RolloutSize(count, longest - new_tokens, new_tokens, per_prompt))
+        completion_share = new_tokens / mean
+        repeated_share = (1 - completion_share) * (1 - 1 / per_prompt)  # all but the first copy of each prompt
+        workload = super().workload(source, RowLengths(sides * mean, sides * longest, completion_share, repeated_share))
+        return replace(workload, answers=RolloutSize(count, longest - new_tokens, new_tokens, per_prompt))
 
     def estimate_on_data(self, context: Context) -> Estimate:
         from burnish.kinds.workload import with_aux_models
@@ -108,20 +117,21 @@ class OnlineStage(GeneratingStage, TrainingStage):
             return self.estimate_from_config(context)
         prompts = self.prompts(context, self.model, job.encoder)
         self.check_before_training(context, job, prompts)
-        self.on_validation(context)
+        self.on_validation(context)  # raises if there are no validation rows
         lengths = [len(prompt.token_ids) for prompt in prompts]
-        iterations = self.trainer.get("num_iterations", getattr(self.trainer_class().config_class, "num_iterations", 1))
+        default_iterations = getattr(self.trainer_class().config_class, "num_iterations", 1)
+        iterations = self.trainer.get("num_iterations", default_iterations)
         batches = len(prompts) // self.batch_size * int(str(iterations))
-        estimate = self.estimate(
-            job, len(prompts), sum(lengths), max(lengths) + self.generation.max_new_tokens, batches
-        )
+        longest = max(lengths) + self.generation.max_new_tokens
+        estimate = self.estimate(job, len(prompts), sum(lengths), longest, batches)
         return with_aux_models(estimate, self, context)
 
     def require_same_tokens(self, context: Context, job: "TrainingJob", setting: str) -> None:
-        """Of a model that reads the token ids of the one that is trained."""
+        """Raise unless the model that `setting` names has the policy's vocabulary, whose token ids it will read."""
         from burnish.models.loading import load_encoder
 
-        if (name := getattr(self, setting)) not in context.inputs:
+        name = getattr(self, setting)
+        if name not in context.inputs:
             return
         if load_encoder(context.model(name), context.chat).tokenizer.get_vocab() != job.encoder.tokenizer.get_vocab():
             raise SettingError((setting,), f"is {name}, whose tokens are not those of {self.model}.")
@@ -129,6 +139,7 @@ class OnlineStage(GeneratingStage, TrainingStage):
     def load_aux_model(
         self, context: Context, job: "TrainingJob", setting: str, head: "ModelHead", is_trained: bool = False
     ) -> "PreTrainedModel":
+        """Load the auxiliary model that `setting` names, such as a teacher or a value model."""
         import torch
 
         from burnish.models.lazy_loading import load_unplaced
@@ -136,21 +147,26 @@ class OnlineStage(GeneratingStage, TrainingStage):
 
         self.require_same_tokens(context, job, setting)
         dtype = torch.float32 if is_trained else job.hardware.dtype
-        source, is_sharded = context.model(getattr(self, setting)), job.resources.strategy == "fsdp"
-        model = (
-            load_unplaced(source, head, dtype) if is_sharded else load_model(source, head, dtype, job.hardware.device)
-        )
+        source = context.model(getattr(self, setting))
+        if job.resources.strategy == "fsdp":
+            model = load_unplaced(source, head, dtype)
+        else:
+            model = load_model(source, head, dtype, job.hardware.device)
         fit_to_tokenizer(model, job.encoder)
         return model
 
 
 class RewardedStage(ScoringStage, OnlineStage):
+    """An online stage whose rollouts are scored by rewards."""
+
     def outputs(self) -> list[str]:
-        return [*super().outputs(), *["answers.jsonl"] * bool(self.rewards)]
+        if self.rewards:
+            return [*super().outputs(), "answers.jsonl"]
+        return super().outputs()
 
     def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         scorer = {"scorer": self.scorer(context, prompts, job.encoder)} if self.rewards else {}
         return super().trainer_arguments(context, job, prompts) | scorer
 
     def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
-        self.scorer(context, prompts, job.encoder, with_models=False)
+        self.scorer(context, prompts, job.encoder, with_models=False)  # for its self-test

@@ -1,4 +1,4 @@
-"""Find stage kinds: built-in ones like any package's, by entry point, and those of plugins."""
+"""Find stage kinds by name, among the `burnish.kinds` entry points (the built-in kinds too) and the plugins."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -19,10 +19,13 @@ def _kinds() -> dict[str, Any]:
 
 
 def kind_names() -> list[str]:
+    """Return the name of every kind that a recipe can use, without importing any."""
     return sorted(_kinds())
 
 
 def load_kind(name: str) -> type[Stage]:
-    if (found := _kinds().get(name)) is None:
+    """Import and return the class of the kind with this name."""
+    kind = _kinds().get(name)
+    if kind is None:
         raise SettingError(("kind",), f"is {name!r}, which is not a kind of stage.{suggest(name, kind_names())}")
-    return found.load() if name in _entry_points() else found
+    return kind.load() if name in _entry_points() else kind

@@ -11,21 +11,25 @@ from burnish.core.settings import Resources
 from burnish.errors import Key, SettingError
 from burnish.kinds.context import Context
 
-# They treat each number of a weight alone, so a shard's update is the whole's.
+# These update each element of a weight independently, so sharding the weight does not change the update.
 _SHARDABLE_OPTIMISERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop")
+_TENSOR_PARALLEL = ("resources", "tensor_parallel")
 
 
 def require_extra(key: Key, module: str, extra: str) -> None:
+    """Raise a `SettingError` for `key` if `module` is not installed, naming the extra that brings it."""
     if not find_spec(module):
         raise SettingError(key, f"needs {module}, which is not installed. Install the `{extra}` extra.")
 
 
 def check_launch(resources: Resources, device_type: str) -> None:
+    """Refuse a launcher or a number of processes that cannot work here."""
     if resources.launcher == "ray":
         require_extra(("resources", "launcher"), "ray", "ray")
-    for name in ("nodes", "storage") if resources.launcher != "ray" else ():
-        if getattr(resources, name) != getattr(Resources(), name):
-            raise SettingError(("resources", name), "needs `launcher: ray`.")
+    else:
+        for name in ("nodes", "storage"):
+            if getattr(resources, name) != getattr(Resources(), name):
+                raise SettingError(("resources", name), "needs `launcher: ray`.")
     if resources.ranks > 1 and device_type == "mps":
         raise SettingError(("resources", "devices"), "must be 1 on an Apple GPU. `device: cpu` takes more.")
     if resources.sampler_devices and (resources.ranks > 1 or resources.launcher == "ray"):
@@ -35,6 +39,7 @@ def check_launch(resources: Resources, device_type: str) -> None:
 
 
 def check_training(resources: Resources, device_type: str, optimiser: object, has_lora: bool) -> None:
+    """Refuse training resources that do not suit the device, the optimiser or each other."""
     if resources.liger and not (device_type == "cuda" and find_spec("liger_kernel")):
         raise SettingError(("resources", "liger"), "needs a CUDA device and the `liger` extra.")
     if resources.strategy != "ddp" and device_type == "mps":
@@ -45,8 +50,12 @@ def check_training(resources: Resources, device_type: str, optimiser: object, ha
     if resources.activation_offloading and device_type != "cuda":
         raise SettingError(("resources", "activation_offloading"), "needs a CUDA device to move activations from.")
     if resources.activation_offloading and resources.gradient_checkpointing is False:
-        raise SettingError(("resources", "activation_offloading"), "moves what `gradient_checkpointing` keeps.")
-    if resources.ranks % (size := resources.context_parallel):
+        raise SettingError(
+            ("resources", "activation_offloading"),
+            "moves the activations that `gradient_checkpointing` keeps, so that must be on.",
+        )
+    size = resources.context_parallel
+    if resources.ranks % size:
         raise SettingError(
             ("resources", "context_parallel"), f"is {size}, which does not divide the stage's {resources.ranks} ranks."
         )
@@ -55,6 +64,7 @@ def check_training(resources: Resources, device_type: str, optimiser: object, ha
 
 
 def check_quantising(lora: Mapping[str, object]) -> None:
+    """Refuse `quantize` without bitsandbytes, or with LoRA settings that need the full weights."""
     require_extra(("quantize",), "bitsandbytes", "bitsandbytes")
     if lora.get("use_dora"):
         raise SettingError(
@@ -70,47 +80,55 @@ def _check_optimiser(name: str, resources: Resources, has_lora: bool) -> None:
             f"is {name}, whose state `strategy: {resources.strategy}` cannot shard. Use `strategy: ddp`, `fsdp` with "
             f"`lora`, or one of: {', '.join(_SHARDABLE_OPTIMISERS)}.",
         )
-    if ("8bit" in name and "torch" not in name) or name.startswith("paged_") or "_bnb" in name:
+    needs_bitsandbytes = ("8bit" in name and "torch" not in name) or name.startswith("paged_") or "_bnb" in name
+    if needs_bitsandbytes:
         require_extra(("trainer", "optim"), "bitsandbytes", "bitsandbytes")
 
 
-_KEY = ("resources", "tensor_parallel")
-
-
 def check_tensor_parallel(resources: Resources, device_type: str) -> int:
-    """Refuse a split that cannot be made, and return how many devices it needs besides those of the ranks."""
-    if (size := resources.tensor_parallel) == 1:
+    """Refuse a `tensor_parallel` that cannot work, and return how many devices it needs besides the ranks' own."""
+    size = resources.tensor_parallel
+    if size == 1:
         return 0
     if not resources.samples_with_vllm(device_type):
-        raise SettingError(_KEY, f"is {size}, which needs vLLM. Install the `vllm` extra and set `sampler: vllm`.")
+        raise SettingError(
+            _TENSOR_PARALLEL, f"is {size}, which needs vLLM. Install the `vllm` extra and set `sampler: vllm`."
+        )
     if resources.sampler_devices:
-        raise SettingError(_KEY, "does not go with `sampler_devices`, which also splits the model. Remove one.")
+        raise SettingError(
+            _TENSOR_PARALLEL, "does not go with `sampler_devices`, which also splits the model. Remove one."
+        )
     if resources.ranks == 1 and resources.launcher == "local":
         return size - 1
     if resources.devices % size:
-        raise SettingError(_KEY, f"is {size}, and `devices` is {resources.devices}. Make that a multiple of {size}.")
+        raise SettingError(
+            _TENSOR_PARALLEL, f"is {size}, and `devices` is {resources.devices}. Make that a multiple of {size}."
+        )
     return 0
 
 
 def replica_context(context: Context) -> Context | None:
     """Return the context in which this rank runs the stage, or None if it only lends its device to another.
 
-    The first of every `tensor_parallel` ranks on a node gets the others' devices. These ranks form the new team.
+    The first of every `tensor_parallel` ranks on a node gets the others' devices. These ranks form the new world.
     """
     size, world = context.resources.tensor_parallel, context.world
     if size == 1 or world.size == 1:
         return context
-    hosts, devices = zip(*world.gather((socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))), strict=True)
+    places = world.gather((socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES", "")))
+    hosts, devices = zip(*places, strict=True)
     ranks_on = defaultdict(list)
     for rank, host in enumerate(hosts):
         ranks_on[host].append(rank)
-    lenders: dict[int, list[int]] = {}
+    lenders: dict[int, list[int]] = {}  # for each rank that runs the stage, those that lend it their devices
     for host, ranks in ranks_on.items():
         if len(ranks) % size:
             raise SettingError(
-                _KEY, f"is {size}, and {host} has {len(ranks)} of the ranks. Give each node a multiple of {size} GPUs."
+                _TENSOR_PARALLEL,
+                f"is {size}, and {host} has {len(ranks)} of the ranks. Give each node a multiple of {size} GPUs.",
             )
-        lenders |= {ranks[start]: ranks[start + 1 : start + size] for start in range(0, len(ranks), size)}
+        for start in range(0, len(ranks), size):
+            lenders[ranks[start]] = ranks[start + 1 : start + size]
     if world.rank not in lenders:
         return None
     replicas = replace(

@@ -1,8 +1,8 @@
 """The interface of a stage kind.
 
-A kind is a subclass of `Stage`: its fields are the recipe's settings, and `run` does the work. Everything else
-here is asked for `status` too, so a kind imports torch only inside `verify`, `warm_up`, `run` and the two
-`estimate_` methods.
+A kind is a subclass of `Stage`: its fields are the recipe's settings, and `run` does the work. Most other methods
+are called by quick commands such as `status` too, so a kind imports torch only inside `verify`, `warm_up`, `run`
+and the two `estimate_` methods.
 """
 
 from abc import abstractmethod
@@ -23,12 +23,14 @@ from burnish.plugins import Use
 if TYPE_CHECKING:
     from burnish.training.memory.workload import Role, Workload
 
-BASE = "base"
-RECEIPT = "receipt.json"
-ORIGIN = ".origin"  # among a stage's inputs, the model from which its model was trained
+BASE = "base"  # what stages call the recipe's model
+RECEIPT = "receipt.json"  # a gate's verdict
+ORIGIN = ".origin"  # the name of the input that `Input.with_origin` adds
 
 
 class Product(StrEnum):
+    """The type of thing that a stage makes. The values are the words that messages use."""
+
     dataset = "dataset"
     files = "folder of files"
     model = "model"
@@ -38,7 +40,7 @@ class Product(StrEnum):
 
     @property
     def output(self) -> str:
-        """The output of a stage on which later stages depend."""
+        """The name of the file or folder that holds the product, on which later stages depend."""
         return _OUTPUTS[self]
 
 
@@ -54,30 +56,35 @@ _OUTPUTS = {
 
 @dataclass(frozen=True)
 class Input:
-    """A setting that names a stage or, for a model, `base`, a Hub id or a folder."""
+    """Something that a stage reads: another stage's product or, for a model, `base`, a Hub id or a folder."""
 
-    key: Key
-    name: str
+    key: Key  # the setting that names it
+    name: str  # that setting's value
     accepts: tuple[Product, ...]
     dataset_type: DatasetType | None = None  # how a dataset is read
     with_training_data: bool = False  # also give the stage every dataset on which this model was trained
     passed_on: bool = False  # also give this input to stages that read this stage
-    with_settings: bool = False  # also give the stage this stage's settings, files and other outputs
-    with_origin: bool = False  # also give it `ORIGIN`
+    with_settings: bool = False  # also give the stage the settings, files and other outputs of the input's stage
+    with_origin: bool = False  # also give the stage, as `ORIGIN`, the model from which this model was trained
 
 
 class HubDataset(NamedTuple):
+    """A dataset on the Hub that a stage reads, and that the recipe's lock file therefore pins."""
+
     key: Key
     id: str
     revision: str | None
 
     @property
     def name(self) -> str:
+        """The name under which it is pinned: `ID` or `ID@REVISION`."""
         return f"{self.id}@{self.revision}" if self.revision else self.id
 
 
 @dataclass(frozen=True)
 class Result:
+    """What `Stage.run` returns: the stage's metrics, its card and a summary."""
+
     metrics: dict[str, Any] = field(default_factory=dict)
     card: str = ""  # Markdown
     summary: str = ""  # one line for the terminal
@@ -92,55 +99,67 @@ class Estimate:
     steps: int | None = None
     memory: int | None = None  # bytes on the device of the largest rank
     disk: int = 0
-    workload: "Workload | None" = None  # from which `check` works out other resources and other devices
+    workload: "Workload | None" = None  # lets `check` estimate the memory for other resources and devices
 
 
 class Stage(Settings):
+    """The base class of every kind. An instance holds the settings of one stage of a recipe.
+
+    A stage's identity is all that decides its outputs: its settings, its kind's revision and the content of what it
+    reads. The stage runs again when its identity changes.
+    """
+
     revision: ClassVar[int] = 1  # raise it when a change of code alters results
-    uses_device: ClassVar[bool] = False
-    shares_work: ClassVar[bool] = False  # whether `run` can be called by several ranks, with `context.team`
+    uses_device: ClassVar[bool] = False  # whether it runs a model, and so takes a device
+    shares_work: ClassVar[bool] = False  # whether `run` can be called by several ranks, with `context.world`
     uses_chat: ClassVar[bool] = True  # whether the recipe's seed and chat format are part of its identity
     runs_in_check: ClassVar[bool] = False  # whether `check` may run it in scratch space
-    roles: ClassVar["Mapping[str, Role]"] = {}  # by setting, the second models that are not held as a reward model is
-    part_class: ClassVar["type[Stage] | None"] = None
+    # For the memory estimate: how the auxiliary model that a setting names is held. The default is as a reward model.
+    roles: ClassVar["Mapping[str, Role]"] = {}
+    part_class: ClassVar["type[Stage] | None"] = None  # the class of its `parts`
 
-    deps: list[str] = Field(default_factory=list)
+    deps: list[str] = Field(
+        default_factory=list, description="Further files, folders or globs whose change makes the stage run again."
+    )
 
     @abstractmethod
-    def product(self) -> Product: ...
+    def product(self) -> Product:
+        """Return the type of thing that the stage makes."""
 
     @abstractmethod
     def run(self, context: Context) -> Result:
-        """Write `outputs` into `context.out`."""
+        """Do the work, and write the stage's `outputs` into `context.out`."""
 
     def inputs(self) -> list[Input]:
+        """Return the stages and models that the stage reads. The graph's edges follow from these."""
         return []
 
     def files(self) -> dict[Key, str]:
-        """The user's files, folders and globs that it reads."""
+        """Return the user's files, folders and globs that the stage reads, by the setting that names each."""
         return {("deps", index): path for index, path in enumerate(self.deps)}
 
     def plugin_uses(self) -> list[Use]:
-        """The rewards, shapes and callbacks that its settings name. A plugin behind one is part of its identity."""
+        """Return the rewards, shapes and callbacks that it names. A plugin behind one is part of its identity."""
         return []
 
     def hub_datasets(self) -> list[HubDataset]:
+        """Return the Hub datasets that the stage reads."""
         return []
 
     def outputs(self) -> list[str]:
-        """Besides metrics.json, manifest.json and README.md, which every stage has."""
+        """Return the files and folders that `run` writes. metrics.json, manifest.json and README.md are implied."""
         return [self.product().output]
 
     def main_output(self) -> str:
-        """The one on which later stages depend."""
+        """Return the output on which later stages depend."""
         return self.product().output
 
     def merges_into(self, output: str) -> str | None:
-        """If this output is only an adapter, the input that it adapts."""
+        """Return the name of the input that `output` adapts, or None if that output is not a bare LoRA adapter."""
         return None
 
     def for_smoke(self) -> Self:
-        """The stage cut down to a few rows and steps."""
+        """Return the stage cut down to a few rows and steps, for a smoke run."""
         return self
 
     def uses_input_names(self) -> bool:
@@ -148,14 +167,14 @@ class Stage(Settings):
         return self.product().output != Product.model.output
 
     def moved(self, out: Path, inputs: Mapping[str, Location]) -> None:
-        """Its outputs were made elsewhere, from the same inputs. Correct the paths that they hold."""
+        """Correct the paths inside outputs that were reused from another stage with the same inputs."""
 
     def shapes(self) -> set[Shape] | None:
-        """The shapes of the records that it makes, if its settings tell."""
+        """Return the shapes of the rows that it makes, or None if its settings do not tell."""
         return None
 
     def parts(self) -> "dict[str, Stage]":
-        """Pieces of `part_class` that DVC runs and caches one by one. `run` then only gathers their outputs."""
+        """Return the pieces, by label, that run and are cached as separate jobs. `run` then gathers their outputs."""
         return {}
 
     def needs_registry(self) -> bool:
@@ -167,34 +186,37 @@ class Stage(Settings):
         return getattr(self, "name", None)
 
     def always_runs(self) -> bool:
+        """Return whether the stage runs every time, even when nothing has changed."""
         return False
 
     def check_wiring(self, stages: "Mapping[str, Stage]") -> None:
         """Raise a `SettingError` if a setting does not suit the stages that this one reads."""
 
     def needs_verifying(self) -> bool:
+        """Return whether `verify` has anything to check."""
         return False
 
     def verify(self, root: Path) -> None:
-        """Raise a `SettingError` for what only slow imports can find. A pass is remembered."""
+        """Raise a `SettingError` for mistakes that only slow imports can find. A success is cached."""
 
     def check_data(self, context: Context) -> None:
         """Raise a `UserError` for datasets that it will refuse. The context has only the inputs that are ready."""
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
-        """Raise a `SettingError` for those that cannot be honoured. Give what the user should know of the others."""
+        """Raise a `SettingError` for resources that cannot be honoured, and return notes on the rest."""
         return []
 
     def extra_devices(self, resources: Resources, device_type: str) -> int:
-        """How many it needs besides its own."""
+        """Return how many devices the stage needs besides those of its ranks."""
         return 0
 
     def warm_up(self) -> None:
         """Import what `run` needs, while another stage may still hold the device."""
 
     def estimate_on_data(self, context: Context) -> Estimate:
+        """Estimate the stage's size from its real rows, for `burnish check`."""
         return Estimate()
 
     def estimate_from_config(self, context: Context) -> Estimate:
-        """What its settings and its models' configs tell, without rows or a tokenizer."""
+        """Estimate the stage's size from its settings and its models' configs, without rows or a tokenizer."""
         return Estimate()

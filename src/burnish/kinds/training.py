@@ -1,4 +1,4 @@
-"""What the training kinds have in common. Each declares only its data and its trainer."""
+"""The base classes of the training kinds. A kind adds only the type of its data and its trainer."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -28,7 +28,6 @@ from burnish.system import markdown
 from burnish.system.storage import read_json, write_json
 
 if TYPE_CHECKING:
-    from burnish.data.tokenization.dataset import EncodedSplit
     from burnish.data.tokenization.packing import Packing
     from burnish.data.tokenization.rows import TokenFormat
     from burnish.models.source import ModelSource
@@ -36,41 +35,78 @@ if TYPE_CHECKING:
     from burnish.training.memory.workload import RowLengths, Workload
     from burnish.training.trainer import BaseTrainer
 
-# For packed rows, and for models that state no limit.
+# The most tokens in a packed row, and in any row for a model that states no limit.
 DEFAULT_LENGTH = 2048
+# A stage fails if more than this share of its rows cannot be encoded.
+MOST_REFUSED = 0.05
 
 
 class TrainingStage(DatasetStage):
+    """A stage that trains a model."""
+
     uses_device: ClassVar[bool] = True
     shares_work: ClassVar[bool] = True
-    dataset_type: ClassVar[DatasetType]
-    starts_from: ClassVar[tuple[Product, ...]] = (Product.model,)
+    dataset_type: ClassVar[DatasetType]  # how it reads its dataset
+    starts_from: ClassVar[tuple[Product, ...]] = (Product.model,)  # what `model` may be
 
-    model: str = Field(BASE, min_length=1)
-    batch_size: PositiveInt = 8
-    trainer: dict[str, JsonValue] = Field(default_factory=dict)
-    lora: dict[str, JsonValue] | None = None
-    quantize: Literal["nf4", "fp4"] | None = None  # QLoRA: the frozen weights in 4 bits, while it trains
-    validation: Validation | None = None
-    keep_checkpoints: NonNegativeInt = 0  # evenly spaced steps, which stay as models
-    save: Literal["model", "adapter"] = "model"
-    save_dtype: SaveDtype = "auto"  # by default, that of the model from which it starts
-    callbacks: list[str] = Field(default_factory=list)
+    model: str = Field(
+        BASE,
+        min_length=1,
+        description="The model to start from. It is also the reference model, if the method has one.",
+    )
+    batch_size: PositiveInt = Field(
+        8, description="The rows in one optimiser step, over all devices together. An online kind counts prompts."
+    )
+    trainer: dict[str, JsonValue] = Field(
+        default_factory=dict,
+        description="Fields of the method's config class in TRL or Transformers, such as `learning_rate`.",
+    )
+    lora: dict[str, JsonValue] | None = Field(
+        None,
+        description="Train a LoRA adapter: `true`, or fields of PEFT's `LoraConfig`. Without it every weight trains.",
+    )
+    quantize: Literal["nf4", "fp4"] | None = Field(
+        None, description="Hold the frozen weights in this 4-bit format while training (QLoRA). It needs `lora`."
+    )
+    validation: Validation | None = Field(
+        None,
+        description="Measure the model on the validation split while it trains, to keep the best step or stop early. "
+        "`true` turns it on with its defaults.",
+    )
+    keep_checkpoints: NonNegativeInt = Field(
+        0,
+        description="How many evenly spaced steps to keep as models, which later stages can name as `STAGE/step-N`. "
+        "Checkpoints for resuming are under `resources`.",
+    )
+    save: Literal["model", "adapter"] = Field(
+        "model",
+        description="`model` stores the whole model. `adapter` stores only the LoRA adapter, which each later stage "
+        "merges for itself.",
+    )
+    save_dtype: SaveDtype = Field(
+        "auto", description="The type of the saved weights. `auto` is the type in which `model` is stored."
+    )
+    callbacks: list[str] = Field(default_factory=list, description="The names of trainer callbacks that plugins add.")
 
     @field_validator("callbacks")
     @classmethod
-    def _are_added(cls, names: list[str]) -> list[str]:
-        for name in set(names) - (known := plugins.added("callback")).keys():
-            raise ValueError(f"no plugin adds the callback {name}.{suggest(name, known)}")
+    def _check_callbacks_exist(cls, names: list[str]) -> list[str]:
+        known = plugins.added("callback")
+        for name in names:
+            if name not in known:
+                raise ValueError(f"no plugin adds the callback {name}.{suggest(name, known)}")
         return names
 
     @field_validator("lora", "validation", mode="before")
     @classmethod
-    def _switch(cls, value: Any) -> Any:
-        return ({} if value else None) if isinstance(value, bool) else value
+    def _accept_booleans(cls, value: Any) -> Any:
+        """Read `true` as the default settings, and `false` as off."""
+        if isinstance(value, bool):
+            return {} if value else None
+        return value
 
     @model_validator(mode="after")
-    def _has_an_adapter(self) -> Self:
+    def _check_lora_is_set(self) -> Self:
         if self.save == "adapter" and self.lora is None:
             raise ValueError("`save: adapter` needs `lora`")
         if self.quantize and self.lora is None:
@@ -79,10 +115,10 @@ class TrainingStage(DatasetStage):
 
     @abstractmethod
     def method(self) -> "type[BaseTrainer]":
-        """Import the trainer."""
+        """Import and return the kind's trainer class."""
 
     def trainer_class(self) -> "type[BaseTrainer]":
-        """The kind's own, or what a plugin has made of that."""
+        """Return the trainer class to use: that of `method`, or a plugin's replacement for it."""
         for kind, replacement in plugins.added("trainer").items():
             # A stage's process has only the plugins that it uses, and so not every kind.
             if kind in kind_names() and load_kind(kind) is type(self):
@@ -96,13 +132,18 @@ class TrainingStage(DatasetStage):
         return Product.model
 
     def inputs(self) -> list[Input]:
-        other = self.validation and self.validation.data
-        held_out = [Input(("validation", "data"), other, (Product.dataset,), self.dataset_type)] if other else []
-        return [*super().inputs(), Input(("model",), self.model, self.starts_from), *held_out]
+        inputs = [*super().inputs(), Input(("model",), self.model, self.starts_from)]
+        if self.validation and self.validation.data:
+            inputs.append(Input(("validation", "data"), self.validation.data, (Product.dataset,), self.dataset_type))
+        return inputs
 
     def outputs(self) -> list[str]:
-        weights = ["adapter"] if self.save == "adapter" else ["model", *["adapter"] * (self.lora is not None)]
-        return [*weights, *["checkpoints"] * bool(self.keep_checkpoints), "curves.json"]
+        outputs: list[str] = [self.save]
+        if self.save == "model" and self.lora is not None:
+            outputs.append("adapter")
+        if self.keep_checkpoints:
+            outputs.append("checkpoints")
+        return [*outputs, "curves.json"]
 
     def main_output(self) -> str:
         return self.save
@@ -111,7 +152,7 @@ class TrainingStage(DatasetStage):
         return self.model if self.lora is not None and output != "model" else None
 
     def for_smoke(self) -> Self:
-        """Whole batches, so that a lack of memory shows too."""
+        """Return the stage cut down to two steps. The batches keep their size, so that a lack of memory shows."""
         rows = 2 * self.batch_size * int(str(self.trainer.get("steps_per_generation") or 1))
         changes = {
             "limit": min(self.limit or rows, rows),
@@ -122,18 +163,24 @@ class TrainingStage(DatasetStage):
 
     def moved(self, out: Path, inputs: Mapping[str, Location]) -> None:
         if self.lora is not None and self.save == "model":
-            base, file = inputs[self.model], out / "adapter" / "adapter_config.json"
+            base = inputs[self.model]
+            file = out / "adapter" / "adapter_config.json"
             write_json(file, read_json(file) | {"base_model_name_or_path": base.path or base.hub})
 
     def on_validation(self, context: Context) -> Self | None:
-        """The stage as a reader of the rows on which it validates. None if it does not, or they are yet to be made."""
-        from burnish.data.store import count_rows
+        """Return a copy of the stage whose `data` and `limit` select the rows on which it validates.
 
-        if self.validation is None or (data := self.validation.data or self.data) not in context.inputs:
+        Return None if the stage does not validate, or if that dataset has not been made yet.
+        """
+        if self.validation is None:
+            return None
+        data = self.validation.data or self.data
+        if data not in context.inputs:
             return None
         if not count_rows(context.path(data), "validation"):
             raise SettingError(
-                ("validation",), f"needs validation rows, and {data} has none. Name a stage that has in `data`."
+                ("validation",),
+                f"needs validation rows, and {data} has none. Set `validation.data` to a stage that has some.",
             )
         return self.model_copy(update={"data": data, "limit": self.validation.limit, "skip": 0})
 
@@ -150,21 +197,25 @@ class TrainingStage(DatasetStage):
         if self.quantize:
             check_quantising(self.lora or {})
         remarks = super().check_resources(resources, device_type)
-        if (size := resources.context_parallel) > 1:
-            remarks.append(f"The engine spreads each pass's tokens over {size} ranks, packed or not.")
+        if resources.context_parallel > 1:
+            remarks.append(
+                f"The engine spreads each pass's tokens over {resources.context_parallel} ranks, packed or not."
+            )
         return remarks
 
     def warm_up(self) -> None:
         self.trainer_class()
 
     def job(self, context: Context) -> "TrainingJob":
+        """Gather the settings and the context into the `TrainingJob` that the trainer gets."""
         from burnish.models.loading import load_encoder
         from burnish.training.job import TrainingJob
 
-        source, found = context.model(self.model), context.inputs[self.model]
+        source = context.model(self.model)
+        location = context.inputs[self.model]
         is_merged_later = self.lora is not None and (self.save == "adapter" or self.keep_checkpoints)
         # A stage goes by its name, so that the adapter's bytes do not depend on where that stage's output lies.
-        name = self.model if found.stage else str(found.hub or found.path)
+        base_name = self.model if location.stage else str(location.hub or location.path)
         return TrainingJob(
             source=source,
             encoder=load_encoder(source, context.chat),
@@ -182,7 +233,7 @@ class TrainingStage(DatasetStage):
             validation=self.validation,
             keep_checkpoints=self.keep_checkpoints,
             saves_adapter_alone=self.save == "adapter",
-            base=(name, context.content_id(self.model) if is_merged_later else ""),
+            base=(base_name, context.content_id(self.model) if is_merged_later else ""),
             # In a smoke run's two steps, a warm-up or tied rewards may leave the model as it was.
             must_learn=not context.is_smoke,
             callbacks=[plugins.added("callback")[name] for name in self.callbacks],
@@ -192,13 +243,17 @@ class TrainingStage(DatasetStage):
         )
 
     def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
-        """What it holds besides second models. Rows that are not known have the `assumed_length`."""
+        """Describe what the stage holds in memory, apart from auxiliary models.
+
+        If `rows` is None, each sequence is taken to have the `assumed_length`.
+        """
         from burnish.training.memory.model_dims import ModelDims, adapter_weights
         from burnish.training.memory.workload import RowLengths, TrainingWorkload, Workload
         from burnish.training.reference import LiveReference
         from burnish.training.trainer import BaseTrainer
 
-        trainer, config = self.trainer_class(), self.trainer_config()
+        trainer = self.trainer_class()
+        config = self.trainer_config()
         model = ModelDims.of(source, trainer.model_head)
         assumed = trainer.sides * self.assumed_length(model.context)
         training = TrainingWorkload(
@@ -208,7 +263,7 @@ class TrainingStage(DatasetStage):
             adapter=None if self.lora is None else adapter_weights(source, trainer.model_head, self.lora),
             is_quantised=self.quantize is not None,
             has_reference=issubclass(trainer, LiveReference) and bool(getattr(config, "beta", True)),
-            # A trainer that asks the engine's head for nothing calls the model's own.
+            # A trainer that does not override `head` calls the model's own, which computes all logits at once.
             logits="whole" if trainer.head is BaseTrainer.head else "chunks",
             syncs_reference=getattr(config, "sync_ref_model", False),
             save_dtype=self.save_dtype,
@@ -222,15 +277,17 @@ class TrainingStage(DatasetStage):
         return config_for(self.trainer_class(), self.trainer, self.batch_size, use_cpu=True, bf16=False)
 
     def assumed_length(self, most: int | None) -> int:
-        """Of a sequence that is yet to be made, for a model that takes `most` tokens."""
+        """Return the length to assume for rows that do not exist yet. `most` is the model's context length."""
         return min(most or DEFAULT_LENGTH, DEFAULT_LENGTH)
 
     def estimate_from_config(self, context: Context) -> Estimate:
         from burnish.kinds.workload import with_aux_models
 
-        return with_aux_models(Estimate(workload=self.workload(context.model(self.model), None)), self, context)
+        workload = self.workload(context.model(self.model), None)
+        return with_aux_models(Estimate(workload=workload), self, context)
 
     def estimate_without_rows(self, job: "TrainingJob") -> Estimate:
+        """Estimate memory and disk for rows of the assumed length, leaving out auxiliary models."""
         from burnish.kinds.workload import with_memory_estimate
 
         return with_memory_estimate(Estimate(), self.workload(job.source, None), job.hardware, job.resources)
@@ -244,43 +301,59 @@ class TrainingStage(DatasetStage):
         batches: int,
         lengths: "RowLengths | None" = None,
     ) -> Estimate:
+        """Estimate steps, memory and disk from the size of the data. `batches` counts those of one epoch."""
         from burnish.kinds.workload import with_memory_estimate
         from burnish.training.memory.workload import RowLengths
 
         config = self.trainer_config()
         steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
-        work = self.workload(job.source, lengths or RowLengths(tokens / rows, longest))
-        return with_memory_estimate(Estimate(rows, tokens, steps), work, job.hardware, job.resources)
+        workload = self.workload(job.source, lengths or RowLengths(tokens / rows, longest))
+        return with_memory_estimate(Estimate(rows, tokens, steps), workload, job.hardware, job.resources)
 
     def result(self, metrics: dict[str, float], out: Path | None = None) -> Result:
+        """Return the stage's result, with its card and summary, for the metrics that training gave."""
         return training_result(self, metrics, out)
 
 
 class OfflineStage(TrainingStage):
-    """Trains on answers that the dataset holds."""
+    """A stage that trains on completions that the dataset already holds."""
 
-    token_format: ClassVar["TokenFormat"]
+    token_format: ClassVar["TokenFormat"]  # how its rows are encoded
 
-    max_length: PositiveInt | None = None
-    overlong: Literal["drop", "truncate"] = "drop"
+    max_length: PositiveInt | None = Field(
+        None,
+        description="The most tokens in one sequence. By default it is the model's context length, "
+        "and at most 2,048 when packing.",
+    )
+    overlong: Literal["drop", "truncate"] = Field(
+        "drop",
+        description="What happens to a row that is longer than `max_length`. `drop` leaves it out, and `truncate` "
+        "cuts off its end, stop token included.",
+    )
 
     def inputs(self) -> list[Input]:
         return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), self.dataset_type)]
 
     def layout(self) -> "tuple[Supervise, Packing | None]":
+        """Return which tokens are supervised, and how rows are packed."""
         return "assistant", None
 
     def assumed_length(self, most: int | None) -> int:
         return self.max_length or super().assumed_length(most)
 
     def length_limit(self, most: int | None) -> int:
+        """Return the most tokens that a row may have. `most` is the model's context length, if it states one."""
         _, packing = self.layout()
-        return self.assumed_length(most) if self.max_length or packing or not most else most
+        if self.max_length or packing or not most:
+            return self.assumed_length(most)
+        return most
 
     def keeps_prompts_together(self) -> bool:
+        """Return whether the shuffle keeps the rows of one prompt next to each other."""
         return False
 
     def trainer_arguments(self, encoded: "EncodedSplit") -> dict[str, Any]:
+        """Return the keyword arguments that this kind's trainer gets besides the common ones."""
         return {}
 
     def run(self, context: Context) -> Result:
@@ -289,28 +362,31 @@ class OfflineStage(TrainingStage):
 
         job = self.job(context)
         encoded, max_length = context.world.main_process_first(partial(encode_rows, self, context, job.encoder))
-        if reader := self.on_validation(context):
+        if validation_stage := self.on_validation(context):
             held_out, _ = context.world.main_process_first(
-                partial(encode_rows, reader, context, job.encoder, "validation")
+                partial(encode_rows, validation_stage, context, job.encoder, "validation")
             )
             job = replace(job, held_out=held_out)
         dataset = encoded.dataset()
-        first = dataset[0]
-        probe_ids = [token for name in ("prompt_ids", "chosen_ids", "input_ids") for token in first.get(name, ())]
+        first_row = dataset[0]
+        probe_ids: list[int] = []
+        for column in ("prompt_ids", "chosen_ids", "input_ids"):
+            probe_ids += first_row.get(column, ())
         supervise, packing = self.layout()
         check = None
         if self.trainer_class().model_head == "language":
-            cuts = self.overlong == "truncate" or packing == "wrapped"
-            expected = first_kept(self.records(context), job.encoder, supervise, max_length, cuts)
+            cuts_rows = self.overlong == "truncate" or packing == "wrapped"
+            expected = first_kept(self.records(context), job.encoder, supervise, max_length, cuts_rows)
             check = partial(check_labels, expected=expected) if expected else None
         metrics = train(job, self.trainer_class(), dataset, probe_ids, check, **self.trainer_arguments(encoded))
         counts = {
             "rows": encoded.rows,
             "tokens": encoded.tokens,
             "supervised_tokens": encoded.supervised_tokens,
+            "rows_dropped": sum(encoded.dropped.values()),
+            "rows_truncated": encoded.truncated,
         }
-        lost = {"rows_dropped": sum(encoded.dropped.values()), "rows_truncated": encoded.truncated}
-        return self.result({**counts, **lost, **metrics}, context.out)
+        return self.result({**counts, **metrics}, context.out)
 
     def estimate_on_data(self, context: Context) -> Estimate:
         from burnish.kinds.workload import row_lengths_of, with_aux_models
@@ -318,20 +394,27 @@ class OfflineStage(TrainingStage):
         job = self.job(context)
         if self.data not in context.inputs:
             return self.estimate_from_config(context)
-        self.on_validation(context)
+        self.on_validation(context)  # raises if there are no validation rows
         encoded, _ = encode_rows(self, context, job.encoder)
-        lengths, batches = row_lengths_of(encoded), ceil(encoded.rows / self.batch_size)
+        lengths = row_lengths_of(encoded)
+        batches = ceil(encoded.rows / self.batch_size)
         estimate = self.estimate(job, encoded.rows, encoded.tokens, lengths.longest, batches, lengths)
         return with_aux_models(estimate, self, context)
 
 
 class PairStage(OfflineStage):
+    """A stage that trains on preference pairs, each a chosen and a rejected completion of one prompt."""
+
     dataset_type: ClassVar = "pairs"
 
-    group_by_prompt: bool = False
+    group_by_prompt: bool = Field(
+        False,
+        description="Shuffle prompts instead of pairs, so that a prompt's pairs meet in one step and the prompt is "
+        "computed once. That is faster, but a step sees fewer distinct prompts.",
+    )
 
     @model_validator(mode="after")
-    def _one_order(self) -> Self:
+    def _check_order_is_set_once(self) -> Self:
         if self.group_by_prompt and "train_sampling_strategy" in self.trainer:
             raise ValueError("`group_by_prompt` and `trainer.train_sampling_strategy` both set the order; keep one")
         return self
@@ -340,17 +423,18 @@ class PairStage(OfflineStage):
         return self.group_by_prompt
 
 
-MOST_REFUSED = 0.05
-
-
 def encode_rows(
-    stage: "OfflineStage", context: Context, encoder: Encoder, split: str = "train"
+    stage: OfflineStage, context: Context, encoder: Encoder, split: str = "train"
 ) -> tuple[EncodedSplit, int]:
+    """Tokenise a split as the stage's settings say, and report what was dropped or cut.
+
+    Return the encoded rows and the length limit that was applied.
+    """
     supervise, packing = stage.layout()
-    most = context_length(load_config(context.model(stage.model)))
-    if most and stage.max_length and stage.max_length > most:
-        raise SettingError(("max_length",), f"is {stage.max_length}, and the model takes at most {most} tokens.")
-    max_length = stage.length_limit(most)
+    model_limit = context_length(load_config(context.model(stage.model)))
+    if model_limit and stage.max_length and stage.max_length > model_limit:
+        raise SettingError(("max_length",), f"is {stage.max_length}, and the model takes at most {model_limit} tokens.")
+    max_length = stage.length_limit(model_limit)
     encoded = encode_split(
         context.path(stage.data),
         split,
@@ -375,11 +459,12 @@ def encode_rows(
     return encoded, max_length
 
 
-def _check_refusals(stage: "OfflineStage", context: Context, faults: dict[str, int], split: str) -> None:
-    """Dropping long rows is a choice. Many rows that cannot be encoded at all are a fault."""
+def _check_refusals(stage: OfflineStage, context: Context, faults: dict[str, int], split: str) -> None:
+    """Raise if too many rows cannot be encoded at all. Rows dropped for their length do not count."""
     rows = count_rows(context.path(stage.data), split) - stage.skip
     rows = min(rows, stage.limit or rows)
-    if (count := sum(faults.values())) > max(1, MOST_REFUSED * rows):
+    count = sum(faults.values())
+    if count > max(1, MOST_REFUSED * rows):
         raise SettingError(
             ("data",),
             f"is {stage.data}, and {count} of its {rows} rows cannot be encoded for {stage.model}, most because "
@@ -387,19 +472,29 @@ def _check_refusals(stage: "OfflineStage", context: Context, faults: dict[str, i
         )
 
 
-def training_result(stage: "TrainingStage", metrics: dict[str, float], out: Path | None) -> Result:
-    weights = (
-        "every weight" if stage.lora is None else "LoRA, merged into `model/`" if stage.save == "model" else "LoRA"
-    )
-    kept = sorted((one.name for one in out.glob("checkpoints/*")), key=lambda name: (len(name), name)) if out else []
-    figures = markdown.table(("figure", "value"), ((name, f"{value:.6g}") for name, value in metrics.items()))
+def training_result(stage: TrainingStage, metrics: dict[str, float], out: Path | None) -> Result:
+    """Return a training stage's result, with its card and its one-line summary."""
+    if stage.lora is None:
+        trained = "every weight"
+    elif stage.save == "model":
+        trained = "LoRA, merged into `model/`"
+    else:
+        trained = "LoRA"
+    table = markdown.table(("metric", "value"), ((name, f"{value:.6g}") for name, value in metrics.items()))
     card = (
-        f"Trained from {markdown.escape(stage.model)} on {markdown.escape(stage.data)} ({weights}). "
-        f"A `final/` figure is a mean over the last tenth of the steps, on training rows.\n\n{figures}"
+        f"Trained from {markdown.escape(stage.model)} on {markdown.escape(stage.data)} ({trained}). "
+        f"A `final/` metric is a mean over the last tenth of the steps, on training rows.\n\n{table}"
     )
+
     primary_metric = stage.trainer_class().primary_metric
     summary = f"{metrics['steps']} steps, {primary_metric} {metrics[f'final/{primary_metric}']:.3f}"
     if stage.validation:
         summary += f"; kept step {metrics['kept_step']}, at {metrics[f'validation/{primary_metric}']:.3f} on validation"
-    also = f" Also kept: {', '.join(kept)}." if kept else ""
-    return Result(metrics, f"{card}\n\n{also}".rstrip(), summary + (f".{also}" if kept else ""))
+
+    kept_steps = [folder.name for folder in out.glob("checkpoints/*")] if out else []
+    if kept_steps:
+        kept_steps.sort(key=lambda name: (len(name), name))  # step-9 before step-10
+        also_kept = f"Also kept: {', '.join(kept_steps)}."
+        card += f"\n\n{also_kept}"
+        summary += f". {also_kept}"
+    return Result(metrics, card, summary)
