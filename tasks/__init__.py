@@ -1,1 +1,1 @@
-"""The built-in stage kinds, one a module."""
+"""The built-in stage kinds, one in each module."""

@@ -1,4 +1,4 @@
-"""Binary classifier optimisation: the log-ratio to the reference learns to tell good answers from bad ones."""
+"""Binary classifier optimisation: the log-ratio to the reference learns to tell good completions from bad ones."""
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class Bco(OfflineStage):
+    """Train with binary classifier optimisation (BCO) on completions that are labelled good or bad."""
+
     dataset_type: ClassVar = "unpaired"
     token_format: ClassVar = "unpaired"
 

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 
 class Cpo(PairStage):
+    """Train on preference pairs with CPO or SimPO, which need no reference model."""
+
     token_format: ClassVar = "pairs"
 
     def method(self) -> "type[BaseTrainer]":

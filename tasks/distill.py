@@ -1,4 +1,4 @@
-"""On-policy distillation: the model answers, and learns the teacher's distribution at each of its own tokens."""
+"""On-policy distillation: the model generates, and learns the teacher's distribution at each of its own tokens."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,9 +19,13 @@ if TYPE_CHECKING:
 
 
 class Distill(OnlineStage):
+    """Distil a teacher into the model, on completions that the model generates itself."""
+
     roles: ClassVar = {"teacher": "companion"}
 
-    teacher: str = Field(min_length=1)
+    teacher: str = Field(
+        min_length=1, description="The model to learn from. It must have the same vocabulary as `model`."
+    )
 
     def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.distill import DistillTrainer
@@ -42,8 +46,15 @@ class Distill(OnlineStage):
         from burnish.models.loading import load_config
 
         self.require_same_tokens(context, job, "teacher")
-        if self.teacher in context.inputs:
-            configs = (load_config(context.model(name)).get_text_config() for name in (self.teacher, self.model))
-            theirs, ours = (max(config.vocab_size, len(job.encoder.tokenizer)) for config in configs)
-            if theirs != ours:
-                raise SettingError(("teacher",), f"predicts {theirs} tokens, and {self.model} {ours}. They must agree.")
+        if self.teacher not in context.inputs:
+            return
+
+        def output_size(name: str) -> int:
+            config = load_config(context.model(name)).get_text_config()
+            return max(config.vocab_size, len(job.encoder.tokenizer))
+
+        teacher_size, student_size = output_size(self.teacher), output_size(self.model)
+        if teacher_size != student_size:
+            raise SettingError(
+                ("teacher",), f"predicts {teacher_size} tokens, and {self.model} {student_size}. They must agree."
+            )

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
 
 
 class Dpo(PairStage):
+    """Train on preference pairs with direct preference optimisation (DPO)."""
+
     token_format: ClassVar = "pairs"
 
     @model_validator(mode="after")
-    def _compares_steps_fairly(self) -> Self:
-        chooses = self.validation and (self.validation.keep == "best" or self.validation.patience)
-        if chooses and self.trainer.get("sync_ref_model"):
+    def _check_losses_are_comparable(self) -> Self:
+        compares_steps = self.validation and (self.validation.keep == "best" or self.validation.patience)
+        if compares_steps and self.trainer.get("sync_ref_model"):
             raise ValueError(
                 "against a synced reference the losses of steps cannot be compared; use `validation: {keep: last}`"
             )

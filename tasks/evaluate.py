@@ -1,4 +1,4 @@
-"""Measure models on held-out rows. Each model is a DVC stage of its own, so one change redoes one model."""
+"""Measure models on held-out rows. Each model is a job of its own, so a change reruns only that model."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,75 +19,111 @@ from burnish.system.storage import write_json
 
 
 class EvaluateModel(ModelEvaluation):
+    """The job that measures one of an evaluation's models."""
+
     def measure(self, context: Context) -> Measurement:
         from burnish.evaluation.evaluator import Evaluator
 
         return Evaluator(self, context).take()
 
     def run(self, context: Context) -> Result:
-        if (replica := replica_context(context)) is None:
+        replica = replica_context(context)
+        if replica is None:
             return Result()
         result = _report(self, replica, {self.model: self.measure(replica)})
-        splits = [split for split in result.metrics if split != BENCHMARKS][-1:] + [BENCHMARKS] * bool(self.benchmarks)
-        means = {split: result.metrics[split][self.model] for split in splits if split in result.metrics}
-        lines = (
-            f"{split}: " + ", ".join(f"{name} {one['mean']:.3f}" for name, one in found.items())
-            for split, found in means.items()
-        )
-        return replace(result, summary="; ".join(lines))
+        return replace(result, summary=self._summary(result.metrics))
+
+    def _summary(self, metrics: dict[str, Any]) -> str:
+        """Return one line with the means on the last split and on the benchmarks."""
+        shown = [split for split in metrics if split != BENCHMARKS][-1:]
+        if self.benchmarks and BENCHMARKS in metrics:
+            shown.append(BENCHMARKS)
+        parts = []
+        for split in shown:
+            means = [f"{name} {summary['mean']:.3f}" for name, summary in metrics[split][self.model].items()]
+            parts.append(f"{split}: {', '.join(means)}")
+        return "; ".join(parts)
 
 
 class Evaluate(EvaluationStage):
+    """Measure models on held-out rows and on benchmarks, with a 95% interval for each metric."""
+
     revision: ClassVar[int] = 2
     uses_device: ClassVar[bool] = False
     part_class: ClassVar[type[Stage]] = EvaluateModel
 
-    models: list[str] = Field([BASE], min_length=1)
+    models: list[str] = Field(
+        [BASE], min_length=1, description="The language models or reward models to measure. Each is a job of its own."
+    )
 
     @model_validator(mode="after")
-    def _distinct_models(self) -> Self:
-        for name in {name for name in self.models if self.models.count(name) > 1}:
-            raise ValueError(f"`models` lists {name} twice")
+    def _check_models_are_distinct(self) -> Self:
+        for name in self.models:
+            if self.models.count(name) > 1:
+                raise ValueError(f"`models` lists {name} twice")
         return self
 
     def inputs(self) -> list[Input]:
-        models = [Input(("models", i), name, MODELS, with_training_data=True) for i, name in enumerate(self.models)]
-        return [replace(one, passed_on=True) for one in (*super().inputs(), *models)]
+        models = [
+            Input(("models", index), name, MODELS, with_training_data=True) for index, name in enumerate(self.models)
+        ]
+        # A gate needs them all, to measure the champion in the same way.
+        return [replace(stage_input, passed_on=True) for stage_input in (*super().inputs(), *models)]
 
     def check_wiring(self, stages: Mapping[str, Stage]) -> None:
-        for name in () if self.metric_names() else self.models:
+        if self.metric_names():
+            return
+        # Only reward models have metrics without being given any.
+        for name in self.models:
             if name == BASE or (name in stages and stages[name].product() is Product.model):
                 raise SettingError((), f"measures nothing of {name}. Give it rewards, metrics, a judge or benchmarks.")
 
     def part(self, model: str, **changed: Any) -> EvaluateModel:
+        """Return this evaluation for a single model, with any settings `changed`."""
         return EvaluateModel(**self.model_dump(exclude={"models"}) | changed, model=model)
 
     def parts(self) -> dict[str, Stage]:
         return {name: self.part(name) for name in self.models}
 
     def run(self, context: Context) -> Result:
-        folders = {name: context.path(name) for name in self.models}
-        return _report(
-            self, context, {name: read_measurements(one / SCORES, one / ANSWERS)[name] for name, one in folders.items()}
-        )
+        """Gather the results of the jobs that measured each model."""
+        measurements = {}
+        for name in self.models:
+            folder = context.path(name)
+            measurements[name] = read_measurements(folder / SCORES, folder / ANSWERS)[name]
+        return _report(self, context, measurements)
 
 
 def _report(stage: EvaluationStage, context: Context, models: dict[str, Measurement]) -> Result:
+    """Write the evaluation's outputs, and return its metrics and its card."""
     write_measurements(context.out, models)
-    metrics: dict[str, Any] = defaultdict(dict)
-    for name, found in models.items():
-        for split, figures in found.figures().items():
-            metrics[split][name] = figures
-    blocks = [f"Means with 95% intervals. Every answer is in `{ANSWERS}`, and every score in `{SCORES}`."]
-    breakdown: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
-    for split, figures in metrics.items():
-        blocks += [f"## {split}", markdown.table(*comparison(figures))]
-        header, rows = changes({name: models[name].scores[split] for name in figures})
-        blocks += [markdown.table(header, rows)] if rows else []
-        for column in stage.by if split != BENCHMARKS else ():
-            groups = breakdown[split][column] = {name: models[name].breakdown(split, column) for name in figures}
-            lines = {f"{name}, {value}": one for name, values in groups.items() for value, one in values.items()}
-            blocks += [f"### By {markdown.escape(column)}", markdown.table(*comparison(lines))]
+    metrics: dict[str, Any] = defaultdict(dict)  # by split, then by model, then by metric
+    for name, measurement in models.items():
+        for split, summaries in measurement.figures().items():
+            metrics[split][name] = summaries
+
+    blocks = [f"Means with 95% intervals. Every completion is in `{ANSWERS}`, and every score in `{SCORES}`."]
+    breakdown: dict[str, Any] = defaultdict(dict)  # by split, column, model and the column's value
+    for split, by_model in metrics.items():
+        blocks += [f"## {split}", markdown.table(*comparison(by_model))]
+        header, rows = changes({name: models[name].scores[split] for name in by_model})
+        if rows:
+            blocks.append(markdown.table(header, rows))
+        if split == BENCHMARKS:
+            continue
+        for column in stage.by:
+            groups = {name: models[name].breakdown(split, column) for name in by_model}
+            breakdown[split][column] = groups
+            blocks += [f"### By {markdown.escape(column)}", _breakdown_table(groups)]
     if stage.by:
         write_json(context.out / "breakdown.json", breakdown)
     return Result(dict(metrics), "\n\n".join(blocks))
+
+
+def _breakdown_table(groups: dict[str, dict[str, Any]]) -> str:
+    """Return a table with a line for each model and each value of a column."""
+    lines = {}
+    for model, by_value in groups.items():
+        for value, summaries in by_value.items():
+            lines[f"{model}, {value}"] = summaries
+    return markdown.table(*comparison(lines))

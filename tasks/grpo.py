@@ -1,4 +1,4 @@
-"""Group relative policy optimisation: sample answers to each prompt, and move towards the better ones."""
+"""Group relative policy optimisation: sample rollouts of each prompt, and move towards the better ones."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,22 +18,36 @@ if TYPE_CHECKING:
     from burnish.training.job import TrainingJob
     from burnish.training.trainer import BaseTrainer
 
+# A function or class in one of the user's files, as file.py:name.
 InFile = Annotated[str, Field(pattern=r"^.+\.py:\w+$")]
-_TURNS = 4
+_DEFAULT_TURNS = 4
 
 
 class Grpo(RewardedStage):
-    tools: list[InFile] = Field(default_factory=list)
-    environment: InFile | None = None
-    max_turns: int = Field(_TURNS, ge=2)  # of the model's, in one answer
+    """Train with GRPO: several scored rollouts of each prompt, which may call tools."""
+
+    tools: list[InFile] = Field(
+        default_factory=list, description="Functions that the model may call, each as `file.py:function`."
+    )
+    environment: InFile | None = Field(
+        None,
+        description="A class, as `file.py:Class`, whose public methods the model may call. Each rollout gets a new "
+        "instance.",
+    )
+    max_turns: int = Field(
+        _DEFAULT_TURNS,
+        ge=2,
+        description="The most turns that the model takes in one rollout with `tools` or an `environment`.",
+    )
 
     @property
     def is_multi_turn(self) -> bool:
+        """Whether a rollout may have several turns, with the results of tools between them."""
         return bool(self.tools or self.environment)
 
     @model_validator(mode="after")
-    def _has_turns(self) -> Self:
-        if self.max_turns != _TURNS and not self.is_multi_turn:
+    def _check_max_turns(self) -> Self:
+        if self.max_turns != _DEFAULT_TURNS and not self.is_multi_turn:
             raise ValueError("`max_turns` needs `tools` or an `environment`")
         return self
 
@@ -44,15 +58,16 @@ class Grpo(RewardedStage):
         return MultiTurnGrpoTrainer if self.is_multi_turn else GrpoTrainer
 
     def files(self) -> dict[Key, str]:
-        named: dict[Key, str | None] = {("tools", index): one for index, one in enumerate(self.tools)}
-        named["environment",] = self.environment
-        return super().files() | {key: one.rpartition(":")[0] for key, one in named.items() if one}
+        references: dict[Key, str] = {("tools", index): tool for index, tool in enumerate(self.tools)}
+        if self.environment:
+            references[("environment",)] = self.environment
+        return super().files() | {key: reference.rpartition(":")[0] for key, reference in references.items()}
 
     def needs_verifying(self) -> bool:
         return super().needs_verifying() or self.is_multi_turn
 
     def verify(self, root: Path) -> None:
-        Toolbox(root, self.tools, self.environment, Resources().reward_timeout)
+        Toolbox(root, self.tools, self.environment, Resources().reward_timeout)  # raises if a tool cannot be loaded
         super().verify(root)
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
@@ -61,8 +76,9 @@ class Grpo(RewardedStage):
         return super().check_resources(resources, device_type)
 
     def records(self, context: Context, split: str = "train") -> Iterator[Record]:
-        listed = {"tools": self._toolbox(context).schemas} if self.is_multi_turn else {}
-        return (record | listed for record in super().records(context, split))
+        """Return a split's rows. In a multi-turn stage, the stage's tools replace a row's own."""
+        tools = {"tools": self._toolbox(context).schemas} if self.is_multi_turn else {}
+        return (record | tools for record in super().records(context, split))
 
     def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         self._try_template(job)
@@ -74,7 +90,7 @@ class Grpo(RewardedStage):
         self._try_template(job)
 
     def _try_template(self, job: "TrainingJob") -> None:
-        """The model's first call of a tool may come hours into training."""
+        """Check now that the chat template can write a tool's result. The first real call may be hours away."""
         if self.is_multi_turn:
             result_tokens(job.encoder, [{"role": "tool", "name": "tool", "content": "result"}])
 

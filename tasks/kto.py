@@ -1,4 +1,4 @@
-"""Kahneman-Tversky optimisation: learn from answers marked good or bad, which need not come in pairs."""
+"""Kahneman-Tversky optimisation: learn from completions marked good or bad, which need not come in pairs."""
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class Kto(OfflineStage):
+    """Train with KTO on completions that are labelled good or bad."""
+
     dataset_type: ClassVar = "unpaired"
     token_format: ClassVar = "unpaired"
 

@@ -1,4 +1,4 @@
-"""Online DPO: the model answers each prompt twice, and rewards or a judge choose between the two."""
+"""Online DPO: the model completes each prompt twice, and rewards or a judge choose between the two rollouts."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -17,17 +17,23 @@ if TYPE_CHECKING:
 
 
 class OnlineDpo(RewardedStage):
-    rewards: list[Reward] = Field(default_factory=list)
-    judge: Judge | None = None
+    """Train with DPO on pairs of the model's own rollouts, ranked by rewards or by a judge."""
+
+    rewards: list[Reward] = Field(
+        default_factory=list, description="Rewards whose weighted sum ranks the two rollouts. Give these or a `judge`."
+    )
+    judge: Judge | None = Field(
+        None, description="A judge that picks the better of the two rollouts, in place of `rewards`."
+    )
 
     @model_validator(mode="after")
-    def _one_referee(self) -> Self:
+    def _check_rewards_or_judge(self) -> Self:
         if bool(self.rewards) == bool(self.judge):
             raise ValueError("give one of `rewards` and `judge`")
         if self.judge and self.judge.against != BASE:
-            raise ValueError("here the judge compares the model's own answers; remove `judge.against`")
+            raise ValueError("here the judge compares the model's own completions; remove `judge.against`")
         if self.judge and self.validation:
-            raise ValueError("`validation` needs `rewards`, since a judge gives no figure for one answer")
+            raise ValueError("`validation` needs `rewards`, since a judge gives no score for a single completion")
         return self
 
     def method(self) -> "type[BaseTrainer]":

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 
 class Orpo(PairStage):
+    """Train on preference pairs with ORPO, which does SFT in the same loss and needs no reference model."""
+
     token_format: ClassVar = "pairs"
 
     def method(self) -> "type[BaseTrainer]":

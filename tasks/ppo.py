@@ -1,4 +1,4 @@
-"""Proximal policy optimisation: one answer to each prompt, with a value model as its baseline."""
+"""Proximal policy optimisation: one rollout of each prompt, with a value model as its baseline."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -20,13 +20,24 @@ if TYPE_CHECKING:
 
 
 class Ppo(RewardedStage):
+    """Train with PPO: one scored rollout of each prompt, with a value model as the baseline."""
+
     roles: ClassVar = {"value_model": "critic"}
 
-    value_model: str | None = Field(None, min_length=1)  # a reward model. By default, a head on the policy.
-    train_layers: PositiveInt | None = None
+    value_model: str | None = Field(
+        None,
+        min_length=1,
+        description="A reward model with the policy's vocabulary, from which a separate value model starts. "
+        "By default the value is a linear head on the policy.",
+    )
+    train_layers: PositiveInt | None = Field(
+        None,
+        description="Train only this many blocks at the top of the model, and of the value model. By default all "
+        "train. It does not go with `lora`.",
+    )
 
     @model_validator(mode="after")
-    def _one_way_to_freeze(self) -> Self:
+    def _check_train_layers(self) -> Self:
         if self.train_layers and self.lora is not None:
             raise ValueError("give `train_layers` or `lora`, which has `layers_to_transform` for this")
         return self
@@ -42,16 +53,19 @@ class Ppo(RewardedStage):
         return super().check_resources(resources, device_type)
 
     def inputs(self) -> list[Input]:
-        value = [Input(("value_model",), self.value_model, (Product.reward_model,))] if self.value_model else []
-        return [*super().inputs(), *value]
+        if self.value_model:
+            return [*super().inputs(), Input(("value_model",), self.value_model, (Product.reward_model,))]
+        return super().inputs()
 
     def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
         return super().workload(source, rows).trained_with(has_reference=True, top_blocks=self.train_layers)
 
     def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
-        value = self.load_aux_model(context, job, "value_model", "score", is_trained=True) if self.value_model else None
-        own = {"value_model": value, "train_layers": self.train_layers}
-        return super().trainer_arguments(context, job, prompts) | own
+        value_model = None
+        if self.value_model:
+            value_model = self.load_aux_model(context, job, "value_model", "score", is_trained=True)
+        arguments = super().trainer_arguments(context, job, prompts)
+        return arguments | {"value_model": value_model, "train_layers": self.train_layers}
 
     def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
         from burnish.models.loading import empty_model
@@ -59,5 +73,5 @@ class Ppo(RewardedStage):
 
         super().check_before_training(context, job, prompts)
         self.require_same_tokens(context, job, "value_model")
-        if self.train_layers:
+        if self.train_layers:  # a trial on a model without weights, which raises if it lacks such blocks
             train_only_top(empty_model(job.source, "language"), self.train_layers)

@@ -12,6 +12,8 @@ from burnish.plugins import Use
 
 
 class Prepare(Stage, PrepareSettings):
+    """Read, clean and split the rows of files, Hub datasets or earlier stages into a dataset."""
+
     runs_in_check: ClassVar[bool] = True
 
     def product(self) -> Product:
@@ -26,14 +28,17 @@ class Prepare(Stage, PrepareSettings):
         return [Input((), BASE, (Product.model,)), *stages]
 
     def files(self) -> dict[Key, str]:
-        sources = self.all_sources()
-        return super().files() | {(*key, "path"): one.path for key, one in sources if one.path and not one.stage}
+        # The `path` of a source with a `stage` lies inside that stage's output.
+        paths = {(*key, "path"): source.path for key, source in self.all_sources() if source.path and not source.stage}
+        return super().files() | paths
 
     def plugin_uses(self) -> list[Use]:
         return [("shape", source.shape) for _, source in self.all_sources() if source.shape]
 
     def hub_datasets(self) -> list[HubDataset]:
-        return [HubDataset((*key, "hub"), one.hub, one.revision) for key, one in self.all_sources() if one.hub]
+        return [
+            HubDataset((*key, "hub"), source.hub, source.revision) for key, source in self.all_sources() if source.hub
+        ]
 
     def outputs(self) -> list[str]:
         return ["data", "rejected.jsonl"]
@@ -43,9 +48,11 @@ class Prepare(Stage, PrepareSettings):
         from burnish.data.tokenization.encoder import Encoder
 
         def locate(source: Source) -> tuple[Path, str | None]:
+            """Return the folder from which a source's path counts, and its commit if it is on the Hub."""
             if source.hub:
                 return context.root, context.dataset_commits[HubDataset((), source.hub, source.revision).name]
-            return context.path(source.stage) if source.stage else context.root, None
+            folder = context.path(source.stage) if source.stage else context.root
+            return folder, None
 
         base = context.model(BASE)
         encoder = Encoder.load(base.location, context.chat, **base.options)

@@ -1,4 +1,4 @@
-"""A process reward model, which scores each step of an answer."""
+"""A process reward model, which scores each reasoning step of a completion."""
 
 from typing import TYPE_CHECKING, ClassVar
 
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class Prm(OfflineStage):
+    """Train a process reward model on reasoning steps that are labelled right or wrong."""
+
     dataset_type: ClassVar = "steps"
     token_format: ClassVar = "steps"
     starts_from: ClassVar = (Product.model, Product.reward_model)

@@ -1,4 +1,4 @@
-"""A Bradley-Terry reward model: learn to score each chosen answer above its rejected one."""
+"""A Bradley-Terry reward model: learn to score each chosen completion above its rejected one."""
 
 from typing import TYPE_CHECKING, ClassVar
 
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class RewardModel(PairStage):
+    """Train a Bradley-Terry reward model on preference pairs, from a language model or another reward model."""
+
     token_format: ClassVar = "scored_pairs"
     starts_from: ClassVar = (Product.model, Product.reward_model)
 

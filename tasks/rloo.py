@@ -1,4 +1,4 @@
-"""REINFORCE leave-one-out: an answer's baseline is the mean reward of the other answers to its prompt."""
+"""REINFORCE leave-one-out: a rollout's baseline is the mean reward of the other rollouts of its prompt."""
 
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 
 class Rloo(RewardedStage):
+    """Train with RLOO: a REINFORCE loss on several scored rollouts of each prompt."""
+
     def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.rloo import RlooTrainer
 

@@ -1,11 +1,12 @@
-"""Make training data from a model's own answers: the best against the worst, or the best alone."""
+"""Make training data from a model's own completions: the best against the worst, or the best alone."""
 
 from collections import Counter
 from dataclasses import replace
+from operator import itemgetter
 from statistics import fmean
 from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from burnish.data.records import Record, Shape, as_context
 from burnish.errors import UserError
@@ -21,13 +22,19 @@ if TYPE_CHECKING:
 
 
 class Sample(InferenceStage):
-    n: PositiveInt = 4
-    keep: Literal["pairs", "best"] = "pairs"
+    """Make a dataset from a model's own completions, ranked by rewards. All rows go to its train split."""
+
+    n: PositiveInt = Field(4, description="How many completions to generate for each prompt.")
+    keep: Literal["pairs", "best"] = Field(
+        "pairs",
+        description="`pairs` keeps the best completion against the worst, and drops prompts whose completions tie. "
+        "`best` keeps the best one as a demonstration.",
+    )
 
     @model_validator(mode="after")
-    def _answers_can_differ(self) -> Self:
+    def _check_completions_can_differ(self) -> Self:
         if self.keep == "pairs" and (self.n < 2 or self.generation.temperature == 0):
-            raise ValueError("pairs need answers that differ, so `n` of 2 or more and a temperature above 0")
+            raise ValueError("pairs need completions that differ, so `n` of 2 or more and a temperature above 0")
         return self
 
     def uses_input_names(self) -> bool:
@@ -54,28 +61,34 @@ class Sample(InferenceStage):
         encoder = load_encoder(context.model(self.model), context.chat)
         prompts = self.prompts(context, self.model, encoder)
         scorer = self.scorer(context, prompts, encoder)
-        answers, records = [], []
+        lines = []  # of answers.jsonl
+        records = []
         dropped: Counter[str] = Counter()
         for group in self.scored_rollouts(context, encoder, prompts, scorer, self.n):
-            answers += [rollout_row(*scored) for scored in group]
-            scored = [(rollout, score.total) for rollout, score in group if score.total is not None]
-            # Training would end a cut-off answer with a stop token, and teach the model to stop there.
-            whole = [one for one in scored if one[0].token_ids[-1] in encoder.stop_ids and one[0].text.strip()]
+            lines += [rollout_row(rollout, score) for rollout, score in group]
             if context.is_smoke:
-                # Two steps of training seldom give answers that stop or differ, and later stages need rows.
-                first = group[0][0]
+                # Two steps of training seldom give completions that stop or differ, and later stages need rows.
+                first, _ = group[0]
                 records.append(
                     self._record(replace(first, text=f"{first.text} a"), replace(first, text=f"{first.text} b"))
                 )
                 continue
-            if not whole:
-                dropped["no answer was whole and scored"] += 1
+            scored = [(rollout, score.total) for rollout, score in group if score.total is not None]
+            # Training would end a cut-off completion with a stop token, and teach the model to stop there.
+            finished = [
+                (rollout, reward)
+                for rollout, reward in scored
+                if rollout.token_ids[-1] in encoder.stop_ids and rollout.text.strip()
+            ]
+            if not finished:
+                dropped["no completion was both finished and scored"] += 1
                 continue
-            best, worst = max(whole, key=lambda one: one[1]), min(scored, key=lambda one: one[1])
-            if self.keep == "pairs" and (best[1] <= worst[1] or best[0].text == worst[0].text):
-                dropped["the answers tied"] += 1
+            best, best_reward = max(finished, key=itemgetter(1))
+            worst, worst_reward = min(scored, key=itemgetter(1))
+            if self.keep == "pairs" and (best_reward <= worst_reward or best.text == worst.text):
+                dropped["the completions tied"] += 1
                 continue
-            records.append(self._record(best[0], worst[0]))
+            records.append(self._record(best, worst))
 
         reasons = "; ".join(f"for {count}, {reason}" for reason, count in dropped.items())
         if not records:
@@ -84,19 +97,22 @@ class Sample(InferenceStage):
                 "or `generation.max_new_tokens`, or use a reward with partial credit."
             )
         write_splits(context.out / "data", {"train": records})
-        write_lines(context.out / "answers.jsonl", answers)
-        reward = fmean(answer["reward"] for answer in answers if answer["reward"] is not None)
+        write_lines(context.out / "answers.jsonl", lines)
         metrics = {
             "prompts": len(prompts),
-            "answers": len(answers),
+            "answers": len(lines),
             "rows_train": len(records),
-            "reward": reward,
+            "reward": fmean(line["reward"] for line in lines if line["reward"] is not None),
+            "prompts_dropped": dropped.total(),
         }
-        summary = f"{len(records)} rows from {len(prompts)} prompts" + (f" ({reasons})" if reasons else "")
-        card = f"{summary}. {markdown.escape(self.model)} wrote the answers, and the stage's rewards ranked them."
-        return Result(metrics | {"prompts_dropped": dropped.total()} | scorer.report(context.reporter), card, summary)
+        summary = f"{len(records)} rows from {len(prompts)} prompts"
+        if reasons:
+            summary += f" ({reasons})"
+        card = f"{summary}. {markdown.escape(self.model)} wrote the completions, and the stage's rewards ranked them."
+        return Result(metrics | scorer.report(context.reporter), card, summary)
 
     def _record(self, best: "Rollout", worst: "Rollout") -> Record:
+        """Return a demonstration or a pair, with the other columns of the prompt's row."""
         rest = {name: value for name, value in best.row.items() if name != "prompt"}
         if self.keep == "best":
             return {**rest, "messages": as_context(best.row["prompt"]) + best.completion}

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from burnish.data.tokenization.chat import Supervise
 from burnish.kinds.training import OfflineStage
@@ -14,16 +14,28 @@ Packing = Literal["bfd", "wrapped"]
 
 
 class Sft(OfflineStage):
+    """Fine-tune on demonstrations or raw text (SFT)."""
+
     dataset_type: ClassVar = "demonstrations"
     token_format: ClassVar = "demonstrations"
 
-    supervise: Supervise = "assistant"
-    packing: Packing | None = None
+    supervise: Supervise = Field(
+        "assistant",
+        description="Which tokens are in the loss: every `assistant` turn, only the `last` one, or `all` tokens up to "
+        "the end of the last one.",
+    )
+    packing: Packing | None = Field(
+        None,
+        description="Pack examples into rows of `max_length` tokens. `bfd` (or `true`) keeps each example whole, and "
+        "`wrapped` joins them end to end and cuts anywhere, which suits raw text.",
+    )
 
     @field_validator("packing", mode="before", json_schema_input_type=Packing | bool | None)
     @classmethod
-    def _switch_packing(cls, value: Any) -> Any:
-        return ("bfd" if value else None) if isinstance(value, bool) else value
+    def _accept_boolean_packing(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return "bfd" if value else None
+        return value
 
     def layout(self) -> tuple[Supervise, Packing | None]:
         return self.supervise, self.packing

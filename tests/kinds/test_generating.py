@@ -32,7 +32,7 @@ def test_best_of_n_gives_demonstrations(tmp_path, tuned, requests_data):
 
 def test_no_pairs_at_all_is_an_error(tmp_path, tuned, requests_data):
     reward_file(tmp_path, "def flat(completions):\n    return [1] * len(completions)\n")
-    with pytest.raises(UserError, match=r"None of the 30 prompts gave pairs: .*the answers tied"):
+    with pytest.raises(UserError, match=r"None of the 30 prompts gave pairs: .*the completions tied"):
         run("sample", SAMPLE | {"rewards": ["rewards.py:flat"]}, tmp_path, base=tuned, data=requests_data)
 
 

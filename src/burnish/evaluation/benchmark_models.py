@@ -21,21 +21,27 @@ _FIRST_LENGTH = 4096
 
 
 class TransformersModel(HFLM):
-    """Sizes each batch from its requests' lengths. The harness's own `auto` tries the model's whole context."""
+    """The harness's Transformers model, with each batch sized from the lengths of its requests.
+
+    The harness's own `batch_size="auto"` tries the model's whole context instead.
+    """
 
     def __init__(self, model: Any, tokenizer: Any, hardware: Hardware, note: Callable[[str], None]) -> None:
         super().__init__(model, tokenizer=tokenizer, batch_size=MAX_COMPLETIONS)
-        self.hardware, self.note = hardware, note
+        self.hardware = hardware
+        self.note = note
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[Any]:
         lengths = [len(context) + len(continuation) for _, context, continuation in requests]
         return self._by_length(super()._loglikelihood_tokens, requests, lengths, self.hardware.batch_tokens)
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[Any]:
-        lengths = [
-            len(self.tok_encode(context)) + normalize_gen_kwargs(options, self.max_gen_toks)["max_gen_toks"]
-            for context, options in (request.args for request in requests)
-        ]
+        """Generate a text for each request, in batches whose keys and values fit in memory."""
+        lengths = []
+        for request in requests:
+            context, options = request.args
+            new_tokens = normalize_gen_kwargs(options, self.max_gen_toks)["max_gen_toks"]
+            lengths.append(len(self.tok_encode(context)) + new_tokens)
         # Scoring holds every token's logits. Generation holds only keys and values, as the built-in sampler does.
         tokens = self.hardware.cached_tokens or tokens_that_fit(self.model, free_memory(self.hardware.device))
         return self._by_length(super().generate_until, requests, lengths, tokens)
@@ -43,7 +49,7 @@ class TransformersModel(HFLM):
     def _by_length(
         self, run: Callable[[list[Any]], list[Any]], requests: Sequence[Any], lengths: Sequence[int], tokens: int
     ) -> list[Any]:
-        """Run requests of like length together, in batches of about that many tokens."""
+        """Run requests of similar length together, in batches of about `tokens` tokens."""
         groups = defaultdict(list)
         for index, length in enumerate(lengths):
             groups[length.bit_length()].append(index)
@@ -51,10 +57,12 @@ class TransformersModel(HFLM):
         for indices in groups.values():
             longest = min(self.max_length, max(lengths[index] for index in indices))
             rows = min(MAX_COMPLETIONS, max(1, tokens // longest))
-            results.update(zip(indices, self._in_batches(run, [requests[i] for i in indices], rows), strict=True))
+            outputs = self._in_batches(run, [requests[index] for index in indices], rows)
+            results.update(zip(indices, outputs, strict=True))
         return [results[index] for index in range(len(requests))]
 
     def _in_batches(self, run: Callable[[list[Any]], list[Any]], requests: list[Any], rows: int) -> list[Any]:
+        """Run the requests in batches of `rows`, and halve that whenever the device runs out of memory."""
         while True:
             self.batch_size_per_gpu = rows
             try:
@@ -67,13 +75,17 @@ class TransformersModel(HFLM):
 
 
 class VllmModel(HFLM):
-    """Tokenises as the harness does for Transformers, on a model without weights, and has vLLM compute."""
+    """The harness's model on vLLM.
+
+    It wraps a Transformers model without weights, so that requests are tokenised exactly as they are without vLLM.
+    """
 
     def __init__(self, plan: VllmLauncher, sampler: VllmSampler, seed: int) -> None:
         super().__init__(
             empty_model(plan.source, "language"), tokenizer=plan.encoder.tokenizer, batch_size=MAX_COMPLETIONS
         )
-        self.plan, self.seed = plan, seed
+        self.plan = plan
+        self.seed = seed
         self.sampler: VllmSampler | None = sampler
         self.context_length = self.max_length
         # The harness scores one token more than its `max_length`, and vLLM one less than the context.
@@ -82,7 +94,8 @@ class VllmModel(HFLM):
     @classmethod
     def start(cls, plan: VllmLauncher, seed: int) -> "VllmModel | None":
         """Start vLLM, or return None if the stage samples without it."""
-        if (sampler := plan.start_scoring(_FIRST_LENGTH)) is None:
+        sampler = plan.start_scoring(_FIRST_LENGTH)
+        if sampler is None:
             return None
         try:
             return cls(plan, sampler, seed)
@@ -91,11 +104,13 @@ class VllmModel(HFLM):
             raise
 
     def close(self) -> None:
+        """Stop vLLM."""
         if self.sampler:
             self.sampler.close()
         self.sampler = None
 
     def _sampler_for(self, longest: int) -> VllmSampler:
+        """Return a vLLM that takes `longest` tokens, restarting it for the next power of two if necessary."""
         if self.sampler is None or longest > self.sampler.launch.max_length:
             self.close()
             self.sampler = self.plan.start_scoring(2 ** (longest - 1).bit_length())
@@ -108,20 +123,24 @@ class VllmModel(HFLM):
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         sequences = [(context + continuation)[-self.max_length - 1 :] for _, context, continuation in requests]
-        sampler, results = self._sampler_for(max(map(len, sequences), default=0) + 1), []
+        sampler = self._sampler_for(max(map(len, sequences), default=0) + 1)
+        results = []
         for (*_texts, continuation), reply in zip(requests, sampler.score(sequences), strict=True):
             last = slice(-len(continuation), None)
-            results.append((sum(reply.log_probs[last]), reply.tokens[last] == continuation))
+            is_greedy = reply.tokens[last] == continuation
+            results.append((sum(reply.log_probs[last]), is_greedy))
         return results
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
+        """Generate a text for each request. Those with the same options go to vLLM together."""
         groups = defaultdict(list)
         for index, request in enumerate(requests):
             groups[repr(request.args[1])].append(index)
         texts: dict[int, str] = {}
         for indices in groups.values():
             contexts = {index: requests[index].args[0] for index in indices}
-            texts.update(zip(indices, self._generate(contexts, requests[indices[0]].args[1]), strict=True))
+            options = requests[indices[0]].args[1]
+            texts.update(zip(indices, self._generate(contexts, options), strict=True))
         return [texts[index] for index in range(len(requests))]
 
     def _generate(self, contexts: dict[int, str], task_options: dict[str, Any]) -> list[str]:
@@ -129,20 +148,23 @@ class VllmModel(HFLM):
         end = self.tok_decode(self.eot_token_id, skip_special_tokens=False)
         stops = [stop for stop in handle_stop_sequences(options.pop("until"), eos=end) if stop]
         generation = _generation(options)
-        if (room := self.context_length - generation.max_new_tokens) < 1:
+        room = self.context_length - generation.max_new_tokens
+        if room < 1:
             raise SettingError(
                 ("task",),
                 f"asks for {generation.max_new_tokens} new tokens, and the model's context has {self.context_length}. "
                 "Lower the task's `max_gen_toks`.",
             )
-        asked = [SampleRequest(self.tok_encode(text)[-room:], (self.seed, index)) for index, text in contexts.items()]
-        sampler = self._sampler_for(max(len(one.prompt) for one in asked) + generation.max_new_tokens)
-        replies = sampler.sample_with_log_probs(asked, generation, stop_texts=stops)
+        requests = [
+            SampleRequest(self.tok_encode(text)[-room:], (self.seed, index)) for index, text in contexts.items()
+        ]
+        sampler = self._sampler_for(max(len(request.prompt) for request in requests) + generation.max_new_tokens)
+        replies = sampler.sample_with_log_probs(requests, generation, stop_texts=stops)
         return [postprocess_generated_text(self.tok_decode(reply.tokens), stops, None) for reply in replies]
 
 
 def _generation(options: dict[str, Any]) -> Generation:
-    """Translate a task's `generation_kwargs`."""
+    """Turn a task's `generation_kwargs` into a `Generation`."""
     options["max_new_tokens"] = options.pop("max_gen_toks")
     options["temperature"] = options.get("temperature", 1.0) if options.pop("do_sample") else 0.0
     if options.get("num_beams") == 1:

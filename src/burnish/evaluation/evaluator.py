@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from burnish.data.records import Record, Shape, answer_text, can_convert, convert_record, prompt_key, shape_of
-from burnish.data.tokenization import encoder
+from burnish.data.tokenization.encoder import IGNORED, TokenSequence, Unencodable
 from burnish.engine.likelihood import LikelihoodScorer, count_targets
 from burnish.engine.probe import try_attach_engine
 from burnish.errors import SettingError, UserError, suggest, under
@@ -27,188 +27,242 @@ from burnish.models.loading import (
     load_encoder,
     load_model,
 )
-from burnish.scoring.completions import rollout_row
+from burnish.scoring.completions import Prompt, rollout_row
 from burnish.scoring.functions import Rollout
 from burnish.scoring.memo import Memo
+from burnish.scoring.scorer import Score
 from burnish.system.storage import digest
 
-# A split's name, and an answer to one of its prompts.
+# A split's name, and a completion of one of its prompts.
 ScoredRollouts = tuple[str, Rollout]
 
 
 class Evaluator:
+    """Computes every metric of an evaluation for one model, row by row."""
+
     def __init__(self, stage: ModelEvaluation, context: Context) -> None:
-        self.stage, self.context, self.note = stage, context, context.reporter.note
+        self.stage = stage
+        self.context = context
+        self.note = context.reporter.note
         self.source = context.model(stage.model)
         self.encoder = load_encoder(self.source, context.chat_for(stage.model))
         self.splits = stage.splits_read(context)
-        self.found = Measurement(groups={column: {} for column in stage.by})
+        self.found = Measurement(groups={column: {} for column in stage.by})  # filled in by `take`
 
     def take(self) -> Measurement:
+        """Measure the model, and return its scores and its completions."""
         stage = self.stage
         if stage.by:
             stage.check_columns(self.context)
         if is_reward_model(load_config(self.source)):
-            self._pairs()
+            self._measure_pair_accuracy()
             return self.found
         if not stage.metric_names():
             raise SettingError(
                 (), f"measures nothing of {stage.model}. Give it rewards, metrics, a judge or benchmarks."
             )
-        answered = self._answers() if stage.needs_completions() else []
+        rollouts = self._generate_and_score() if stage.needs_completions() else []
         if stage.judge:
-            self._duels(answered)
+            self._measure_win_rate(rollouts)
         if "loss" in stage.metrics:
-            self._loss()
+            self._measure_loss()
         if "kl" in stage.metrics:
-            self._divergence(answered)
-        self._benchmarks()
-        order = stage.metric_names()
-        self.found.scores = {
-            split: {name: self.found.scores[split][name] for name in order if name in self.found.scores[split]}
-            for split in (*self.splits, BENCHMARKS)
-            if split in self.found.scores
-        }
+            self._measure_kl(rollouts)
+        self._run_benchmarks()
+        self._sort_scores()
         return self.found
 
+    def _sort_scores(self) -> None:
+        """Put the splits and the metrics in the order in which the settings name them."""
+        names = self.stage.metric_names()
+        ordered = {}
+        for split in (*self.splits, BENCHMARKS):
+            if split in self.found.scores:
+                metrics = self.found.scores[split]
+                ordered[split] = {name: metrics[name] for name in names if name in metrics}
+        self.found.scores = ordered
+
     def _add(self, split: str, metric: str, row: Record, value: float, is_cost: bool = False) -> None:
-        self.found.series(split, metric, is_cost).add(key := row_id(row), prompt_key(row), value)
-        for column, values in self.found.groups.items():
-            values[key] = str(row.get(column, ""))
+        """Record a metric's value for a row, and the row's group in each column of `by`."""
+        key = row_id(row)
+        self.found.series(split, metric, is_cost).add(key, prompt_key(row), value)
+        for column, groups in self.found.groups.items():
+            groups[key] = str(row.get(column, ""))
 
     def _rows(self) -> Iterator[tuple[str, Record]]:
-        return ((split, record) for split in self.splits for record in self.stage.records(self.context, split))
+        for split in self.splits:
+            for record in self.stage.records(self.context, split):
+                yield split, record
 
-    def _answers(self) -> list[ScoredRollouts]:
-        stage, context, answered = self.stage, self.context, []
-        asked = [
-            (split, one) for split in self.splits for one in stage.prompts(context, stage.model, self.encoder, split)
-        ]
-        scorer = stage.scorer(context, prompts := [prompt for _, prompt in asked], self.encoder)
+    def _generate_and_score(self) -> list[ScoredRollouts]:
+        """Generate `n` completions for each prompt. Record their rewards, `length`, `stops` and pass@k."""
+        stage, context = self.stage, self.context
+        split_prompts: list[tuple[str, Prompt]] = []
+        for split in self.splits:
+            split_prompts += [(split, prompt) for prompt in stage.prompts(context, stage.model, self.encoder, split)]
+        prompts = [prompt for _, prompt in split_prompts]
+        scorer = stage.scorer(context, prompts, self.encoder)
+
+        rollouts = []
         groups = stage.scored_rollouts(context, self.encoder, prompts, scorer, stage.n)
-        for group, (split, prompt) in zip(groups, asked, strict=True):
+        for group, (split, prompt) in zip(groups, split_prompts, strict=True):
             for rollout, score in group:
-                answered.append((split, rollout))
-                line = {"model": stage.model, "split": split, "row": row_id(prompt.row), **rollout_row(rollout, score)}
-                self.found.answers.append(line)
-                own = {"length": len(rollout.token_ids), "stops": rollout.token_ids[-1] in self.encoder.stop_ids}
-                for metric, value in (score.parts | {name: own[name] for name in own if name in stage.metrics}).items():
-                    if value is not None:
-                        self._add(split, metric, prompt.row, value)
-            for name, k in stage.passes().items():
-                scores = [score.parts.get(stage.rewards[0].metric) for _, score in group]
-                if len(failed := [score < 1 for score in scores if score is not None]) >= k:
-                    self._add(split, name, prompt.row, pass_at(k, failed))
+                rollouts.append((split, rollout))
+                self._add_completion(split, prompt.row, rollout, score)
+            self._add_pass_rates(split, prompt.row, [score for _, score in group])
+
         if stage.rewards:
             scorer.report(context.reporter)
         for reward in stage.rewards:
-            if not any(reward.metric in measured for measured in self.found.scores.values()):
-                raise UserError(f"The reward {reward.metric} scored none of the {len(answered)} answers.")
-        return answered
+            if not any(reward.metric in metrics for metrics in self.found.scores.values()):
+                raise UserError(f"The reward {reward.metric} scored none of the {len(rollouts)} completions.")
+        return rollouts
 
-    def _duels(self, answered: Sequence[ScoredRollouts]) -> None:
-        results = pairwise_results(self.stage, self.context, [rollout for _, rollout in answered])
+    def _add_completion(self, split: str, row: Record, rollout: Rollout, score: Score) -> None:
+        line = {"model": self.stage.model, "split": split, "row": row_id(row), **rollout_row(rollout, score)}
+        self.found.answers.append(line)
+        values = dict(score.parts)
+        if "length" in self.stage.metrics:
+            values["length"] = len(rollout.token_ids)
+        if "stops" in self.stage.metrics:
+            values["stops"] = rollout.token_ids[-1] in self.encoder.stop_ids
+        for metric, value in values.items():
+            if value is not None:
+                self._add(split, metric, row, value)
+
+    def _add_pass_rates(self, split: str, row: Record, scores: Sequence[Score]) -> None:
+        """Record pass@k for one prompt. A completion passes if the first reward gives it at least 1."""
+        for name, k in self.stage.passes().items():
+            rewards = [score.parts.get(self.stage.rewards[0].metric) for score in scores]
+            failed = [reward < 1 for reward in rewards if reward is not None]
+            if len(failed) >= k:
+                self._add(split, name, row, pass_at(k, failed))
+
+    def _measure_win_rate(self, rollouts: Sequence[ScoredRollouts]) -> None:
+        results = pairwise_results(self.stage, self.context, [rollout for _, rollout in rollouts])
         for index, share in results.items():
-            split, rollout = answered[index]
+            split, rollout = rollouts[index]
             self._add(split, UNREADABLE, rollout.row, share is None, is_cost=True)
-            self.found.answers[index]["scores"] = self.found.answers[index]["scores"] | {WIN_RATE: share}
+            line = self.found.answers[index]
+            line["scores"] = line["scores"] | {WIN_RATE: share}
             if share is not None:
                 self._add(split, WIN_RATE, rollout.row, share)
 
-    def _loss(self) -> None:
-        limit, kept, left_out = context_length(load_config(self.source)), [], 0
-        if (is_split := self.context.resources.tensor_parallel > 1) and limit:
+    def _measure_loss(self) -> None:
+        """Record each row's mean cross-entropy over the tokens of its own completions."""
+        uses_vllm = self.context.resources.tensor_parallel > 1
+        limit = context_length(load_config(self.source))
+        if uses_vllm and limit:
             limit -= 1  # vLLM adds a token to what it scores
-        for split, record in self._rows():
-            if not can_convert(shape_of(record), "demonstrations"):
-                raise SettingError(("metrics",), f"has loss, and {self.stage.data} has rows without an answer.")
-            try:
-                sequences = self.encoder.demonstration(convert_record(record, "demonstrations")[0])
-            except encoder.Unencodable:
-                sequences = []
-            if sequences and all(len(one.input_ids) <= (limit or len(one.input_ids)) for one in sequences):
-                kept.append((split, _as_prompt(record), sequences))
-            else:
-                left_out += 1
-        if not kept:
-            raise SettingError(("metrics",), f"has loss, and {self.stage.model} can read none of the rows whole.")
-        if left_out:
-            self.note(f"The loss leaves out {left_out} rows that the model cannot read whole.")
-        read = self._losses_by_vllm if is_split else self._reader(self.stage.model).losses
-        losses = iter(self._shared("loss", [one for *_, sequences in kept for one in sequences], read))
-        for split, row, sequences in kept:
+        rows = self._encode_demonstrations(limit)
+        compute = self._losses_by_vllm if uses_vllm else self._likelihood_scorer(self.stage.model).losses
+        all_sequences = [sequence for _, _, sequences in rows for sequence in sequences]
+        losses = iter(self._across_ranks("loss", all_sequences, compute))
+        for split, row, sequences in rows:
             total = sum(next(losses) for _ in sequences)
             self._add(split, "loss", row, total / sum(map(count_targets, sequences)), is_cost=True)
 
-    def _losses_by_vllm(self, sequences: Sequence[encoder.TokenSequence]) -> Iterator[float]:
-        plan = self.stage.vllm_plan(self.context, self.stage.model, self.encoder)
-        sampler = plan.start_scoring(max(len(one.input_ids) for one in sequences) + 1)
+    def _encode_demonstrations(self, limit: int | None) -> list[tuple[str, Record, list[TokenSequence]]]:
+        """Return the split, the row and the sequences of each row that can be encoded in `limit` tokens."""
+        rows = []
+        left_out = 0
+        for split, record in self._rows():
+            if not can_convert(shape_of(record), "demonstrations"):
+                raise SettingError(("metrics",), f"has loss, and {self.stage.data} has rows without a completion.")
+            try:
+                sequences = self.encoder.demonstration(convert_record(record, "demonstrations")[0])
+            except Unencodable:
+                sequences = []
+            fits = not limit or all(len(sequence.input_ids) <= limit for sequence in sequences)
+            if sequences and fits:
+                rows.append((split, _as_prompt(record), sequences))
+            else:
+                left_out += 1
+        if not rows:
+            raise SettingError(("metrics",), f"has loss, and {self.stage.model} can read none of the rows whole.")
+        if left_out:
+            self.note(f"The loss leaves out {left_out} rows that the model cannot read whole.")
+        return rows
+
+    def _losses_by_vllm(self, sequences: Sequence[TokenSequence]) -> Iterator[float]:
+        launcher = self.stage.vllm_plan(self.context, self.stage.model, self.encoder)
+        token_ids = [sequence.input_ids for sequence in sequences]
+        sampler = launcher.start_scoring(max(map(len, token_ids)) + 1)
         assert sampler is not None, "a split model has no other sampler"
         with closing(sampler):
-            for one, reply in zip(sequences, sampler.score([one.input_ids for one in sequences]), strict=True):
-                scored = zip(reply.log_probs, one.labels[1:], strict=True)
-                yield -sum(log_prob for log_prob, label in scored if label != encoder.IGNORED)
+            for sequence, reply in zip(sequences, sampler.score(token_ids), strict=True):
+                labelled = zip(reply.log_probs, sequence.labels[1:], strict=True)
+                yield -sum(log_prob for log_prob, label in labelled if label != IGNORED)
 
-    def _shared(
-        self, what: str, items: Sequence[encoder.TokenSequence], read: Callable[[Any], Iterator[float]]
+    def _across_ranks(
+        self, metric: str, sequences: Sequence[TokenSequence], compute: Callable[[Any], Iterator[float]]
     ) -> list[float]:
-        def with_progress(own: Sequence[encoder.TokenSequence]) -> list[float]:
-            found = []
-            for value in read(own):
-                found.append(value)
-                self.context.reporter.progress(len(found), len(own), what)
-            return found
+        """Return `compute`'s value for every sequence, with each rank computing a share of them."""
 
-        return self.context.world.share(items, with_progress)
+        def with_progress(share: Sequence[TokenSequence]) -> list[float]:
+            values = []
+            for value in compute(share):
+                values.append(value)
+                self.context.reporter.progress(len(values), len(share), metric)
+            return values
 
-    def _divergence(self, answered: Sequence[ScoredRollouts]) -> None:
+        return self.context.world.share(sequences, with_progress)
+
+    def _measure_kl(self, rollouts: Sequence[ScoredRollouts]) -> None:
+        """Record each completion's mean KL divergence from the model that this one was trained from."""
         if ORIGIN not in self.context.inputs:
             self.note(f"{self.stage.model} has no kl, since no stage here trained it from another model.")
             return
         sequences = []
-        for _, rollout in answered:
-            prompt, answer = self.encoder.prompt(rollout.row), list(rollout.token_ids)
-            sequences.append(encoder.TokenSequence(prompt + answer, [encoder.IGNORED] * len(prompt) + answer))
-        totals = self._shared(
-            "kl", sequences, partial(self._reader(self.stage.model).divergences, self._reader(ORIGIN))
-        )
-        for (split, rollout), total in zip(answered, totals, strict=True):
+        for _, rollout in rollouts:
+            prompt = self.encoder.prompt(rollout.row)
+            completion = list(rollout.token_ids)
+            sequences.append(TokenSequence(prompt + completion, [IGNORED] * len(prompt) + completion))
+        model = self._likelihood_scorer(self.stage.model)
+        origin = self._likelihood_scorer(ORIGIN)
+        totals = self._across_ranks("kl", sequences, partial(model.divergences, origin))
+        for (split, rollout), total in zip(rollouts, totals, strict=True):
             self._add(split, "kl", rollout.row, total / len(rollout.token_ids), is_cost=True)
 
-    def _pairs(self) -> None:
+    def _measure_pair_accuracy(self) -> None:
+        """Record how often a reward model prefers the chosen side of a pair, and how often that side is longer."""
         if not self.splits or any(shape_of(record) is not Shape.pair for _, record in self._rows()):
             raise SettingError(
                 ("data",), f"must hold preference pairs, to measure the reward model {self.stage.model}."
             )
-        model, rows = self.stage.reward_model(self.context, self.stage.model), list(self._rows())
+        model = self.stage.reward_model(self.context, self.stage.model)
+        rows = list(self._rows())
         sides = [Rollout(row, answer_text(row[side][-1]), ()) for _, row in rows for side in ("chosen", "rejected")]
         scores = model(sides, {})
         for index, (split, row) in enumerate(rows):
-            if (chosen := scores[2 * index]) is not None and (rejected := scores[2 * index + 1]) is not None:
-                self._add(split, PAIR_ACCURACY, row, win_share(chosen, rejected))
-                self._add(
-                    split, LONGER_WINS, row, win_share(len(sides[2 * index].text), len(sides[2 * index + 1].text))
-                )
+            chosen, rejected = sides[2 * index : 2 * index + 2]
+            chosen_score, rejected_score = scores[2 * index : 2 * index + 2]
+            if chosen_score is not None and rejected_score is not None:
+                self._add(split, PAIR_ACCURACY, row, win_share(chosen_score, rejected_score))
+                self._add(split, LONGER_WINS, row, win_share(len(chosen.text), len(rejected.text)))
         if not self.found.scores:
             raise SettingError(("data",), f"has no pair that {self.stage.model} can read whole.")
         if None in scores:
-            self.note(f"Pairs are left out for {scores.count(None)} answers that the model cannot read whole.")
+            self.note(f"The model cannot read {scores.count(None)} completions whole, so their pairs are left out.")
 
-    def _benchmarks(self) -> None:
+    def _run_benchmarks(self) -> None:
         stage, context = self.stage, self.context
-        vllm, indices = stage.vllm_plan(context, stage.model, self.encoder), range(len(stage.benchmarks))
+        vllm = stage.vllm_plan(context, stage.model, self.encoder)
         with closing(Harness(partial(self._load, stage.model), vllm, context.root, context.seed)) as harness:
-            # The harness takes a task whole, so the ranks share the tasks.
-            found = context.world.share(indices, lambda own: [self._benchmark(harness, index) for index in own])
-        for benchmark, series in zip(stage.benchmarks, found, strict=True):
+            # The harness runs a task as a whole, so the ranks share out the tasks and not their rows.
+            results = context.world.share(
+                range(len(stage.benchmarks)), lambda indices: [self._run_benchmark(harness, index) for index in indices]
+            )
+        for benchmark, series in zip(stage.benchmarks, results, strict=True):
             self.found.scores.setdefault(BENCHMARKS, {})[benchmark.name] = series
 
-    def _benchmark(self, harness: Harness, index: int) -> Series:
-        stage, context, benchmark = self.stage, self.context, self.stage.benchmarks[index]
+    def _run_benchmark(self, harness: Harness, index: int) -> Series:
+        """Return the chosen metric of a benchmark. All of its metrics are cached, so another choice runs nothing."""
+        stage, context = self.stage, self.context
+        benchmark = stage.benchmarks[index]
         context.reporter.progress(index, len(stage.benchmarks), benchmark.name)
-        memo = Memo(
-            context.cache / "benchmarks" / f"{digest(context.content_id(stage.model), self.encoder.digest)}.jsonl"
-        )
+        model_key = digest(context.content_id(stage.model), self.encoder.digest)
+        memo = Memo(context.cache / "benchmarks" / f"{model_key}.jsonl")
         files = [context.file_id(file) for file in (*benchmark.files(), *stage.deps)]
         machine = [context.device, version("lm_eval"), *stage.precision_key(context, stage.model)]
         if context.resources.samples_with_vllm(context.device):
@@ -221,23 +275,27 @@ class Evaluator:
                 context.watch.check_inputs()
                 memo.add(key, {name: asdict(series) for name, series in metrics.items()})
             known = memo.known[key]
-            if (metric := benchmark.metric or next(iter(known))) not in known:
+            metric = benchmark.metric or next(iter(known))
+            if metric not in known:
                 raise SettingError(("metric",), f"is {metric}, which the task lacks.{suggest(metric, known)}")
         return Series(**known[metric])
 
     def _load(self, name: str) -> Any:
         release_unused_models()
-        source, hardware = self.context.model(name), self.stage.hardware_for(self.context, name)
+        source = self.context.model(name)
+        hardware = self.stage.hardware_for(self.context, name)
         model = load_model(source, "language", hardware.dtype, hardware.device)
         fit_to_tokenizer(model, load_encoder(source, self.context.chat_for(name)))
         return model
 
-    def _reader(self, name: str) -> LikelihoodScorer:
+    def _likelihood_scorer(self, name: str) -> LikelihoodScorer:
         model = self._load(name)
         engine = try_attach_engine(model, self.context.reporter) if self.context.resources.shared_prefix else None
         return LikelihoodScorer(model, engine, 2 * self.context.hardware().batch_tokens)
 
 
 def _as_prompt(record: Record) -> Record:
-    """With the `solution`, by which a breakdown may go."""
-    return record | convert_record(record, "prompts")[0] if can_convert(shape_of(record), "prompts") else record
+    """Add the columns that a row has when it is read as a prompt, since `by` may name `solution`."""
+    if can_convert(shape_of(record), "prompts"):
+        return record | convert_record(record, "prompts")[0]
+    return record

@@ -23,67 +23,100 @@ if TYPE_CHECKING:
 
 HeldOut = Literal["validation", "test"]
 MODELS = (Product.model, Product.reward_model)
+# What `metrics` may list, besides pass@k.
 METRICS = ("loss", "length", "stops", "kl")
-WIN_RATE, UNREADABLE, PAIR_ACCURACY, LONGER_WINS = "win_rate", "unreadable", "pair_accuracy", "longer_wins"
+# The metrics that a judge gives.
+WIN_RATE = "win_rate"
+UNREADABLE = "unreadable"
+# The metrics of a reward model.
+PAIR_ACCURACY = "pair_accuracy"
+LONGER_WINS = "longer_wins"
 
 
 class EvaluationStage(ScoringStage):
+    """What an evaluation measures, and on which rows. Its subclasses add the model or the models."""
+
     default_temperature: ClassVar[float] = 0.0
 
-    data: str = ""
-    rewards: list[Reward] = Field(default_factory=list)
-    metrics: list[str] = Field(default_factory=list)
-    judge: Judge | None = None
-    benchmarks: list[Benchmark] = Field(default_factory=list)
-    by: list[str] = Field(default_factory=list)
-    splits: list[HeldOut] = Field(["validation", "test"], min_length=1)
-    n: PositiveInt = 1
+    data: str = Field("", description="The stage that made the dataset. Only `benchmarks` can do without one.")
+    rewards: list[Reward] = Field(
+        default_factory=list, description="Rewards that score each completion. Each becomes a metric of its own."
+    )
+    metrics: list[str] = Field(
+        default_factory=list, description="Further metrics, out of `loss`, `length`, `stops`, `kl` and `pass@K`."
+    )
+    judge: Judge | None = Field(
+        None, description="A judge that compares each completion with a rival's, which gives the metric `win_rate`."
+    )
+    benchmarks: list[Benchmark] = Field(
+        default_factory=list, description="Tasks of lm-evaluation-harness to run. They need the `benchmarks` extra."
+    )
+    by: list[str] = Field(default_factory=list, description="Columns by which every metric is broken down.")
+    splits: list[HeldOut] = Field(
+        ["validation", "test"], min_length=1, description="The splits to measure on. `limit` applies to each."
+    )
+    n: PositiveInt = Field(
+        1,
+        description="How many completions to generate for each prompt. They are greedy unless "
+        "`generation.temperature` is set, which more than one needs.",
+    )
 
     @field_validator("by", "metrics", mode="before", json_schema_input_type=str | list[str])
     @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
+    def _accept_single_name(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _can_be_measured(self) -> Self:
+    def _check_metrics(self) -> Self:
         if self.n > 1 and not self.generation.temperature:
-            raise ValueError("greedy answers are all alike; set `generation.temperature`, or remove `n`")
-        if not self.data and (self.rewards or self.metrics or self.judge or self.by or not self.benchmarks):
+            raise ValueError("greedy completions are all alike; set `generation.temperature`, or remove `n`")
+        needs_data = self.rewards or self.metrics or self.judge or self.by or not self.benchmarks
+        if needs_data and not self.data:
             raise ValueError("`data` is missing, and only `benchmarks` do without it")
-        for name in (name for name in self.metrics if name not in (*METRICS, *self.passes())):
-            raise ValueError(f"{name} is not a metric.{suggest(name, [*METRICS, 'pass@1'])} Rewards go in `rewards`")
+        for name in self.metrics:
+            if name not in METRICS and name not in self.passes():
+                hint = suggest(name, [*METRICS, "pass@1"])
+                raise ValueError(f"{name} is not a metric.{hint} Rewards go in `rewards`")
         for name, k in self.passes().items():
             if k > self.n or not self.rewards:
                 raise ValueError(f"{name} needs `n` of at least {k}, and a first reward that says what passes")
-        for name in (name for name in self.metric_names() if self.metric_names().count(name) > 1):
-            raise ValueError(f"two metrics are called {name}; remove one, or give it a `label`")
+        names = self.metric_names()
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two metrics are called {name}; remove one, or give it a `label`")
         return self
 
     def for_smoke(self) -> Self:
-        few = [one.model_copy(update={"limit": 2}) for one in self.benchmarks]
-        return super().for_smoke().model_copy(update={"benchmarks": few})
+        short = [benchmark.model_copy(update={"limit": 2}) for benchmark in self.benchmarks]
+        return super().for_smoke().model_copy(update={"benchmarks": short})
 
     def passes(self) -> dict[str, int]:
-        return {name: int(name[5:]) for name in self.metrics if re.fullmatch(r"pass@[1-9]\d*", name)}
+        """Return each pass@k metric's name with its k."""
+        names = [name for name in self.metrics if re.fullmatch(r"pass@[1-9]\d*", name)]
+        return {name: int(name.removeprefix("pass@")) for name in names}
 
     def metric_names(self) -> list[str]:
-        """Those of a language model, the main one first."""
-        judged = [WIN_RATE, UNREADABLE] if self.judge else []
-        return [*(one.metric for one in self.rewards), *judged, *self.metrics, *(one.name for one in self.benchmarks)]
+        """Return the names of the metrics that a language model gets, the primary metric first."""
+        names = [reward.metric for reward in self.rewards]
+        if self.judge:
+            names += [WIN_RATE, UNREADABLE]
+        return names + self.metrics + [benchmark.name for benchmark in self.benchmarks]
 
     def needs_completions(self) -> bool:
+        """Return whether the model must generate for the dataset's prompts, which `loss` alone does not need."""
         return bool(self.rewards or self.judge or set(self.metrics) - {"loss"})
 
     def product(self) -> Product:
         return Product.evaluation
 
     def outputs(self) -> list[str]:
-        return [ANSWERS, SCORES, *(["breakdown.json"] if self.by else [])]
+        return [ANSWERS, SCORES, "breakdown.json"] if self.by else [ANSWERS, SCORES]
 
     def inputs(self) -> list[Input]:
-        inputs = [one for one in super().inputs() if one.key != ("data",)]
-        dataset_type: DatasetType = "prompts" if self.needs_completions() else "demonstrations"
-        inputs += [Input(("data",), self.data, (Product.dataset,), dataset_type)] if self.data else []
+        inputs = [inherited for inherited in super().inputs() if inherited.key != ("data",)]
+        if self.data:
+            dataset_type: DatasetType = "prompts" if self.needs_completions() else "demonstrations"
+            inputs.append(Input(("data",), self.data, (Product.dataset,), dataset_type))
         if self.judge and self.judge.model:
             inputs.append(Input(("judge", "model"), self.judge.model, MODELS))
         if self.judge and self.judge.against != SOLUTION:
@@ -91,12 +124,11 @@ class EvaluationStage(ScoringStage):
         return inputs
 
     def files(self) -> dict[Key, str]:
-        tasks = {
-            ("benchmarks", i, "task", j): file
-            for i, one in enumerate(self.benchmarks)
-            for j, file in enumerate(one.files())
-        }
-        return super().files() | tasks
+        task_files: dict[Key, str] = {}
+        for index, benchmark in enumerate(self.benchmarks):
+            for file_index, file in enumerate(benchmark.files()):
+                task_files["benchmarks", index, "task", file_index] = file
+        return super().files() | task_files
 
     def needs_verifying(self) -> bool:
         return super().needs_verifying() or bool(self.benchmarks)
@@ -110,18 +142,21 @@ class EvaluationStage(ScoringStage):
         super().verify(root)
 
     def filled_splits(self, context: Context, splits: Sequence[HeldOut]) -> list[HeldOut]:
+        """Return those of `splits` in which the dataset has any rows."""
         from burnish.data.store import count_rows
 
         return [split for split in dict.fromkeys(splits) if self.data and count_rows(context.path(self.data), split)]
 
 
 class ModelEvaluation(EvaluationStage, InferenceStage):
+    """An evaluation of a single model."""
+
     checks_training_data: ClassVar[bool] = True
     roles: ClassVar = {"judge": "afterwards"}
 
     def inputs(self) -> list[Input]:
         model = Input(("model",), self.model, MODELS, with_training_data=True, with_origin="kl" in self.metrics)
-        return [model if one.key == ("model",) else one for one in super().inputs()]
+        return [model if inherited.key == ("model",) else inherited for inherited in super().inputs()]
 
     @abstractmethod
     def measure(self, context: Context) -> Measurement:
@@ -136,7 +171,10 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
         return super().check_resources(resources, device_type)
 
     def hardware_for(self, context: Context, model: str) -> "Hardware":
-        """Hold the measured model, and those it is compared with, as their files are: those weights are what ships."""
+        """Return the device and the precision in which to hold a model.
+
+        The measured model, and those it is compared with, keep the type of their files: those weights are what ships.
+        """
         from burnish.models.weight_files import stored_dtype
 
         if model not in (self.model, ORIGIN, self.judge and self.judge.against):
@@ -144,6 +182,7 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
         return context.hardware().for_measuring(stored_dtype(context.model(model)), context.resources.precision)
 
     def splits_read(self, context: Context) -> list[str]:
+        """Return the splits to measure on. Raise if there are none, or if the model was trained on their prompts."""
         splits = self.filled_splits(context, self.splits)
         if self.data and not splits:
             raise SettingError(
@@ -163,13 +202,14 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
         if self.judge and self.judge.endpoint:
             from burnish.scoring.judges import Endpoint
 
-            Endpoint(self.judge, context.reporter.note)
+            Endpoint(self.judge, context.reporter.note)  # raises if its key is missing
         return super().estimate_on_data(context) if self.needs_completions() else self.estimate_from_config(context)
 
     def asked(self, prompts: int, longest: int) -> "RolloutSize | None":
         return super().asked(prompts, longest) if self.needs_completions() else None
 
     def check_columns(self, context: Context) -> None:
+        """Raise a `SettingError` if `by` names a column that the rows lack."""
         from burnish.scoring.functions import columns_of
 
         columns = columns_of([record for split in self.splits_read(context) for record in self.records(context, split)])
@@ -178,12 +218,13 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
                 raise SettingError(("by", index), f"is {column}, which the data lacks.{suggest(column, columns)}")
 
     def _refuse_leaks(self, context: Context, split: str) -> None:
+        """Raise a `UserError` if the model was trained on any prompt of this split."""
         from burnish.data.store import prompt_keys
 
-        asked = {prompt_key(record): record for record in self.records(context, split)}
+        held_out = {prompt_key(record): record for record in self.records(context, split)}
         for name, location in context.training_data.items():
             trained = prompt_keys(context.root / str(location.path), "train", earlier_turns=True)
-            if leaked := [record for key, record in asked.items() if key in trained]:
+            if leaked := [record for key, record in held_out.items() if key in trained]:
                 raise UserError(
                     f"{len(leaked)} of the {split} prompts of {self.data} are in the train split of {name}, on which "
                     f"{self.model} is trained, so its score would mean nothing. "

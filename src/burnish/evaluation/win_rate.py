@@ -1,4 +1,4 @@
-"""Set a model's answers against others, before a judge. Importing this imports torch."""
+"""Have a judge compare a model's completions with a rival's, for `win_rate`. Importing this imports torch."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,64 +23,79 @@ from burnish.scoring.reward_model import ModelReward
 from burnish.scoring.settings import SOLUTION, Judge
 from burnish.system.storage import digest
 
-# Takes a model, its encoder and the most tokens of a question with its reply.
+# Opens a sampler, given a model's name, its encoder, and the most tokens in a question with its reply.
 OpenSampler = Callable[[str, Encoder, int], AbstractContextManager[Sampler]]
 
 
 def pairwise_results(stage: ModelEvaluation, context: Context, ours: Sequence[Rollout]) -> dict[int, float | None]:
-    """By index, for each answer that has a rival: 1 for a win, 0.5 for a tie, None for an unreadable verdict."""
+    """Judge each completion that has a rival, and return the results by its index in `ours`.
+
+    A win is 1, a tie 0.5, a loss 0 and an unreadable verdict None. Identical completions count as a tie, without
+    calling the judge.
+    """
     judge = stage.judge
     assert judge is not None
-    rivals = _rivals(stage, judge, context, ours)
+    rivals = _rival_texts(stage, judge, context, ours)
     differing = [index for index, text in rivals.items() if text.strip() != ours[index].text.strip()]
     pairs = [(ours[index], Rollout(ours[index].row, rivals[index], ())) for index in differing]
-    shares = _referee(stage, judge, context, partial(stage.sampler, context))(pairs) if pairs else []
+    shares = _pairwise_judge(stage, judge, context, partial(stage.sampler, context))(pairs) if pairs else []
     if shares and shares.count(None) == len(shares):
-        raise SettingError(("judge",), f"gave no verdict that could be read, on {len(shares)} pairs of answers.")
+        raise SettingError(("judge",), f"gave no verdict that could be read, on {len(shares)} pairs of completions.")
     if None in shares:
         context.reporter.note(f"{shares.count(None)} of {len(rivals)} verdicts were unreadable, and are left out.")
     return dict.fromkeys(rivals, 0.5) | dict(zip(differing, shares, strict=True))
 
 
-def _rivals(stage: ModelEvaluation, judge: Judge, context: Context, ours: Sequence[Rollout]) -> dict[int, str]:
+def _rival_texts(stage: ModelEvaluation, judge: Judge, context: Context, ours: Sequence[Rollout]) -> dict[int, str]:
+    """Return the text with which each of our completions is compared, by index. Some may have none."""
+    rivals = {}
     if judge.against == SOLUTION:
-        found = {index: str(one.row[SOLUTION]) for index, one in enumerate(ours) if one.row.get(SOLUTION) is not None}
-        if not found:
+        for index, rollout in enumerate(ours):
+            if rollout.row.get(SOLUTION) is not None:
+                rivals[index] = str(rollout.row[SOLUTION])
+        if not rivals:
             raise SettingError(("judge", "against"), f"is {SOLUTION}, and no row of {stage.data} has one.")
-        return found
+        return rivals
+
     source = context.model(judge.against)
     encoder = load_encoder(source, context.chat_for(judge.against))
-    rows = (one.row for one in ours[:: stage.n])
+    rows = (rollout.row for rollout in ours[:: stage.n])
     prompts = encode_prompts(rows, encoder, context_length(load_config(source)), context.reporter)
-    texts = defaultdict(list)
+    texts_by_row = defaultdict(list)
     for chunk in stage.answers(context, judge.against, encoder, prompts, stage.n):
         for rollout in chunk:
-            texts[row_id(rollout.row)].append(rollout.text)
-    return {index: left.pop(0) for index, one in enumerate(ours) if (left := texts[row_id(one.row)])}
+            texts_by_row[row_id(rollout.row)].append(rollout.text)
+    for index, rollout in enumerate(ours):
+        if unused := texts_by_row[row_id(rollout.row)]:
+            rivals[index] = unused.pop(0)
+    return rivals
 
 
 def persistent_judge(stage: ScoringStage, judge: Judge, context: Context) -> PairwiseJudge:
-    """For a stage that asks at every step. A local judge stays loaded, in the built-in sampler."""
+    """Return a judge for a stage that calls it at every step. A local model stays loaded, in the built-in sampler."""
 
     @cache
     def loaded(model: str, encoder: Encoder) -> Sampler:
-        hardware, shared = context.hardware(), context.resources.shared_prefix
-        return load_sampler(context.model(model), encoder, hardware, shared, context.reporter)
+        shared_prefix = context.resources.shared_prefix
+        return load_sampler(context.model(model), encoder, context.hardware(), shared_prefix, context.reporter)
 
-    return _referee(stage, judge, context, lambda model, encoder, _: nullcontext(loaded(model, encoder)))
+    return _pairwise_judge(stage, judge, context, lambda model, encoder, _: nullcontext(loaded(model, encoder)))
 
 
-def _referee(stage: ScoringStage, judge: Judge, context: Context, opened: OpenSampler) -> PairwiseJudge:
+def _pairwise_judge(stage: ScoringStage, judge: Judge, context: Context, open_sampler: OpenSampler) -> PairwiseJudge:
+    """Return a function that compares pairs with a reward model, a local language model or an endpoint."""
     if judge.model and is_reward_model(load_config(context.model(judge.model))):
-        return partial(_by_scores, stage.reward_model(context, judge.model))
-    who = [judge.endpoint, judge.name, judge.args]
+        return partial(_compare_by_reward, stage.reward_model(context, judge.model))
     if judge.model:
-        who = [context.content_id(judge.model), judge.generation.model_dump()]
-    memo = Memo(context.cache / "verdicts" / f"{digest(*who)}.jsonl")
-    ask = _asking(judge, context, opened)
+        judge_id = digest(context.content_id(judge.model), judge.generation.model_dump())
+    else:
+        judge_id = digest(judge.endpoint, judge.name, judge.args)
+    memo = Memo(context.cache / "verdicts" / f"{judge_id}.jsonl")
+    ask = _ask_function(judge, context, open_sampler)
 
     def verdicts(pairs: Sequence[tuple[Rollout, Rollout]]) -> list[float | None]:
-        return wins([CompletionPair(a.row["prompt"], a.text, b.text) for a, b in pairs], judge, ask, memo)
+        texts = [CompletionPair(ours.row["prompt"], ours.text, theirs.text) for ours, theirs in pairs]
+        return wins(texts, judge, ask, memo)
 
     if judge.model:
         return lambda pairs: context.world.share(pairs, verdicts)
@@ -89,35 +104,42 @@ def _referee(stage: ScoringStage, judge: Judge, context: Context, opened: OpenSa
 
 
 def win_share(ours: float, theirs: float) -> float:
+    """Return 1 if our score is the higher, 0.5 for a tie, and otherwise 0."""
     return 0.5 if ours == theirs else float(ours > theirs)
 
 
-def _by_scores(model: ModelReward, pairs: list[tuple[Rollout, Rollout]]) -> list[float | None]:
+def _compare_by_reward(model: ModelReward, pairs: list[tuple[Rollout, Rollout]]) -> list[float | None]:
     scores = model([side for pair in pairs for side in pair], {})
-    both = zip(scores[::2], scores[1::2], strict=True)
-    return [None if a is None or b is None else win_share(a, b) for a, b in both]
+    paired = zip(scores[::2], scores[1::2], strict=True)
+    return [None if ours is None or theirs is None else win_share(ours, theirs) for ours, theirs in paired]
 
 
-def _asking(judge: Judge, context: Context, opened: OpenSampler) -> Ask:
+def _ask_function(judge: Judge, context: Context, open_sampler: OpenSampler) -> Ask:
+    """Return a function that puts questions to the judge. One that is too long for it gets an empty reply."""
     if judge.model is None:
         return Endpoint(judge, context.reporter.note)
-    model, source = judge.model, context.model(judge.model)
-    # The recipe's system prompt is for the model under test.
-    encoder, limit = load_encoder(source, ChatFormat()), context_length(load_config(source))
+    model = judge.model
+    source = context.model(model)
+    # The recipe's system prompt is for the model under test, so the judge keeps its own chat format.
+    encoder = load_encoder(source, ChatFormat())
+    limit = context_length(load_config(source))
 
-    def ask(questions: list[str], rollout: int) -> list[str]:
-        prompts = {one: encoder.prompt({"prompt": [{"role": "user", "content": one}]}) for one in questions}
-        prompts = {one: ids for one, ids in prompts.items() if limit is None or len(ids) < limit}
+    def ask(questions: list[str], earlier_tries: int) -> list[str]:
+        prompts = {}
+        for question in questions:
+            token_ids = encoder.prompt({"prompt": [{"role": "user", "content": question}]})
+            if limit is None or len(token_ids) < limit:
+                prompts[question] = token_ids
         requests = [
-            SampleRequest(ids, (context.seed, rollout, int(digest(one)[:15], 16))) for one, ids in prompts.items()
+            SampleRequest(token_ids, (context.seed, earlier_tries, int(digest(question)[:15], 16)))
+            for question, token_ids in prompts.items()
         ]
-        # Asked again, a greedy judge would say the same.
-        generation = judge.generation.model_copy(
-            update={"temperature": judge.generation.temperature or min(rollout, 1)}
-        )
+        # A greedy judge would repeat its unreadable reply, so a retry samples at temperature 1.
+        temperature = judge.generation.temperature or min(earlier_tries, 1)
+        generation = judge.generation.model_copy(update={"temperature": temperature})
         longest = max(map(len, prompts.values()), default=0) + generation.max_new_tokens
-        with opened(model, encoder, longest) as sampler:
+        with open_sampler(model, encoder, longest) as sampler:
             replies = dict(zip(prompts, map(encoder.answer, sampler(requests, generation)), strict=True))
-        return [replies.get(one, "") for one in questions]
+        return [replies.get(question, "") for question in questions]
 
     return ask
