@@ -46,7 +46,7 @@ def run_tulu(recipe):
         recipe = re.sub("hub: " + hub.replace("*", "[^,]+"), f"path: {path}", recipe)
     Path("params/mine.yaml").write_text(re.sub("(?m)^model: .*", "model: model", recipe))
     graph = read_graph(Workspace(Path.cwd()), Path.cwd() / "params" / "mine.yaml")
-    runner = UntilTraining(graph, list(graph.steps), (), Display(StringIO()), "")
+    runner = UntilTraining(graph, list(graph.jobs), (), Display(StringIO()), "")
     for name in [*runner.early, "sft"]:
         runner.run(name)
 

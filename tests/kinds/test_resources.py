@@ -83,5 +83,5 @@ def test_a_checkpoint_interval_reaches_the_stage_only_if_the_recipe_sets_it(chec
     check("{}", "sft", "resources: {checkpoint_minutes: 10}")
     workspace = Workspace(Path.cwd())
     write_specs(graph := read_graph(workspace, Path.cwd() / "params" / "mine.yaml"))
-    given = {name: read_job_resources(workspace, step.spec)[1].model_fields_set for name, step in graph.steps.items()}
+    given = {name: read_job_resources(workspace, step.spec)[1].model_fields_set for name, step in graph.jobs.items()}
     assert given == {"data": set(), "fit": {"checkpoint_minutes"}}

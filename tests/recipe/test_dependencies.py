@@ -31,7 +31,7 @@ def deps_of(stage, top=""):
     recipe = f"model: model\n{top}\nstages:\n  data: {{kind: prepare, sources: [rows.jsonl]}}\n  it: {stage}\n"
     write({"params/mine.yaml": recipe})
     graph = read_graph(Workspace(Path.cwd()), Path.cwd() / "params" / "mine.yaml")
-    return set(graph.steps["it"].spec.deps) - {"model", "out/mine/data/data"}
+    return set(graph.jobs["it"].spec.deps) - {"model", "out/mine/data/data"}
 
 
 def command_deps(cmd):
@@ -161,7 +161,7 @@ def test_cached_scores_are_keyed_by_all_that_is_behind_a_file(named, edited):
 def test_a_model_that_is_gathered_from_parts_can_be_reused():
     write({"params/mine.yaml": "model: model\nstages:\n  it: {kind: evaluate, models: [base], benchmarks: [piqa]}\n"})
     workspace = Workspace(Path.cwd())
-    step = read_graph(workspace, Path.cwd() / "params" / "mine.yaml").steps["it"]
+    step = read_graph(workspace, Path.cwd() / "params" / "mine.yaml").jobs["it"]
 
     class GathersAModel(type(step.stage)):
         def product(self):

@@ -31,8 +31,8 @@ def graph_of(text, parent=PARENT):
 def test_mappings_merge_null_removes_and_another_kind_replaces(burnish):
     stages = "{sft: {lora: null, trainer: {warmup_steps: 5}}, dpo: null, eval: {kind: command, cmd: 'true'}}"
     graph = graph_of(f"extends: parent\nstages: {stages}\n")
-    assert list(graph.steps) == ["data", "sft", "eval"]
-    assert graph.steps["sft"].spec.settings == {"data": "data", "trainer": {"learning_rate": 1e-3, "warmup_steps": 5}}
+    assert list(graph.jobs) == ["data", "sft", "eval"]
+    assert graph.jobs["sft"].spec.settings == {"data": "data", "trainer": {"learning_rate": 1e-3, "warmup_steps": 5}}
     assert dvc_stages(graph)["plan"]["params"] == [{"params/mine.yaml": None}, {"params/parent.yaml": None}]
 
 
@@ -59,7 +59,7 @@ def test_a_mistake_is_placed_in_the_file_that_has_it(burnish, text, parent, mess
 
 def test_whoever_reads_an_adapter_depends_on_its_base_too(burnish):
     stages = "{sft: {save: adapter}, dpo: {lora: true, keep_checkpoints: 1}, eval: {models: [dpo, dpo/step-3]}}"
-    steps = graph_of(f"extends: parent\nstages: {stages}\n").steps
+    steps = graph_of(f"extends: parent\nstages: {stages}\n").jobs
     assert "out/mine/sft/model" not in steps["sft"].outs
     kept = steps["eval--dpo_step-3"].spec
     assert [one.path for one in kept.inputs["dpo/step-3"].chain()] == [

@@ -29,7 +29,7 @@ def graph_of(text):
 
 def changed(old, new):
     assert old in SMOKE
-    before, after = graph_of(SMOKE).steps, graph_of(SMOKE.replace(old, new)).steps
+    before, after = graph_of(SMOKE).jobs, graph_of(SMOKE.replace(old, new)).jobs
     return [name for name in after if name not in before or before[name].spec.text() != after[name].spec.text()]
 
 
@@ -79,11 +79,11 @@ def test_an_edit_changes_the_identity_of_its_own_steps_alone(burnish):
     assert changed("seed: 0", "resources: {micro_batch: 1}  # the default seed") == []
     assert changed("learning_rate: 1e-3, beta: 0.1", "beta: 0.10, learning_rate: 0.001") == []
     assert changed("kind: dpo,", "kind: dpo, batch_size: 8, resources: {shared_prefix: false},") == []
-    assert changed("Reply in JSON.", "Be brief.") == [name for name in graph_of(SMOKE).steps if name != "tiny"]
+    assert changed("Reply in JSON.", "Be brief.") == [name for name in graph_of(SMOKE).jobs if name != "tiny"]
 
 
 def test_each_model_is_evaluated_apart_and_checked_against_the_data_behind_it(burnish):
-    steps = graph_of(SMOKE).steps
+    steps = graph_of(SMOKE).jobs
     assert set(steps["eval--base"].needs) == {"data", "tiny"}
     assert set(steps["eval--sft"].spec.training_data) == {"data"}
     assert set(steps["eval--grpo"].spec.training_data) == {"data", "pairs"}
@@ -93,7 +93,7 @@ def test_each_model_is_evaluated_apart_and_checked_against_the_data_behind_it(bu
 def test_a_glob_is_watched_through_its_folder(burnish):
     Path("data/2026").mkdir(parents=True)
     Path("data/2026/week.jsonl").touch()
-    assert "data" in graph_of(SMOKE.replace("rows.jsonl", "'data/*/*.jsonl'")).steps["data"].spec.deps
+    assert "data" in graph_of(SMOKE.replace("rows.jsonl", "'data/*/*.jsonl'")).jobs["data"].spec.deps
 
 
 def calls_to_build(rounds):
@@ -105,7 +105,7 @@ def calls_to_build(rounds):
     recipe = graph_of("model: model\nstages:\n  " + "\n  ".join(stages)).recipe
     with cProfile.Profile() as profile:
         graph = build_graph(recipe, read_pins(recipe))
-    assert len(graph.steps[f"eval--dpo{rounds}"].spec.training_data) == rounds + 1
+    assert len(graph.jobs[f"eval--dpo{rounds}"].spec.training_data) == rounds + 1
     return pstats.Stats(profile).total_calls
 
 

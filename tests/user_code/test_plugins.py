@@ -57,7 +57,7 @@ def activate(tmp_path):
 def test_a_stage_depends_on_the_plugins_that_it_uses_and_no_others(burnish):
     for name, text in {"parts.py": PARTS, "dpo.py": IMPORT + TRAINER, "params/mine.yaml": RECIPE}.items():
         Path(name).write_text(text)
-    steps = read_graph(Workspace(Path.cwd()), Path("params/mine.yaml").absolute()).steps
+    steps = read_graph(Workspace(Path.cwd()), Path("params/mine.yaml").absolute()).jobs
     assert {name: [path for path in step.spec.deps if path.endswith(".py")] for name, step in steps.items()} == {
         **{name: [] for name in ("data", "sft")},
         **{name: ["parts.py"] for name in ("pairs", "eval--dpo", "eval", "release")},

@@ -1,1 +1,1 @@
-"""From a recipe file to a graph of steps and its dvc.yaml."""
+"""Read a recipe file, and turn it into a graph of jobs and its dvc.yaml."""

@@ -1,4 +1,4 @@
-"""A recipe's text as data, with the line of every key."""
+"""Parse a recipe's text, merge in what it extends, and find the line of any key."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from burnish.system.secrets import redact, variable_in
 
 
 def parse_yaml(text: str) -> Any:
-    """YAML 1.2, as DVC reads it. Under 1.1, `1e-5` is text and `no` is false."""
+    """Parse text as YAML 1.2, as DVC does. Under 1.1, `1e-5` is text and `no` is false."""
     return yaml_reader().load(text)
 
 
@@ -31,22 +31,27 @@ def _no_break_hint(text: str) -> str:
 
 @dataclass(frozen=True)
 class Document:
+    """The text of one recipe file. It can say on which line any setting stands, for error messages."""
+
     name: str  # as messages give it
     text: str
     parent: "Document | None" = None  # the recipe that it extends
 
     @classmethod
     def read(cls, file: Path, name: str) -> Self:
+        """Read a recipe file, which must be UTF-8."""
         try:
             text = file.read_bytes().decode("utf-8-sig")
         except UnicodeDecodeError:
-            text = "\0"
-        if "\0" in text:
+            text = None
+        # UTF-16 without a byte order mark can decode as UTF-8, with a NUL beside each letter.
+        if text is None or "\0" in text:
             raise UserError(f"{name} is not UTF-8 text, which DVC needs. Save it as UTF-8.")
         return cls(name, text)
 
     @cached_property
     def data(self) -> dict[str, Any]:
+        """This file's own settings, parsed. It raises a `UserError` for bad YAML, or for a secret in the text."""
         try:
             data = unshared(parse_yaml(self.text))
         except TooManyRepeats as error:
@@ -59,22 +64,27 @@ class Document:
             raise UserError(f"{place}: this is not valid YAML: {problem}.{_no_break_hint(self.text)}") from error
         if not isinstance(data, dict):
             raise UserError(f"{self.name} is not a recipe: it needs the keys `model` and `stages`.")
+        self._refuse_secrets()
+        return data
+
+    def _refuse_secrets(self) -> None:
         for number, line in enumerate(self.text.splitlines(), 1):
             if redact(line) != line and not line.lstrip().startswith("#"):
-                source = f" (the value of ${name})" if (name := variable_in(line)) else ""
+                variable = variable_in(line)
+                source = f" (the value of ${variable})" if variable else ""
                 raise UserError(
                     f"{self.name}:{number}: this line holds a token or password{source}, which dvc.lock and MLflow "
                     "would keep. Have your script read it from an environment variable."
                 )
-        return data
 
     @cached_property
     def whole(self) -> dict[str, Any]:
-        """With what it inherits."""
-        own = {key: value for key, value in self.data.items() if key != "extends"}
-        return _merged(self.parent.whole, own) if self.parent else own
+        """The settings merged with those of the recipe that it extends."""
+        settings = {key: value for key, value in self.data.items() if key != "extends"}
+        return _merged(self.parent.whole, settings) if self.parent else settings
 
     def chain(self) -> "list[Document]":
+        """Return this document, followed by the one that it extends, and so on."""
         return [self, *(self.parent.chain() if self.parent else ())]
 
     @cached_property
@@ -82,8 +92,12 @@ class Document:
         return yaml_reader().compose(self.text)
 
     def find(self, key: Key) -> tuple[int, Node | None]:
-        """The line of the key, or of as much of it as is written, and its value's node if all of it is."""
-        node, line = self._root, self._root.start_mark.line
+        """Return the line of a key, and the node of its value.
+
+        If the key is not written in this file, return the line of its nearest ancestor that is, and None.
+        """
+        node = self._root
+        line = node.start_mark.line
         for part in key:
             if isinstance(node, MappingNode):
                 children = {name.value: (name, value) for name, value in node.value if isinstance(name.value, str)}
@@ -97,10 +111,19 @@ class Document:
         return line + 1, node
 
     def error(self, error: SettingError) -> UserError:
-        """In the file that has the most of the key."""
-        keys = (error.key[:length] for length in range(len(error.key), -1, -1))
-        document = next(one for key in keys for one in self.chain() if one.find(key)[1] is not None)
-        return UserError(f"{document.name}:{document.find(error.key)[0]}: {error}")
+        """Return the error with the file and the line of its setting in front."""
+        document = self._file_with(error.key)
+        line, _ = document.find(error.key)
+        return UserError(f"{document.name}:{line}: {error}")
+
+    def _file_with(self, key: Key) -> "Document":
+        """Return the first document of the chain that has the key, or failing that its nearest ancestor."""
+        for length in range(len(key), 0, -1):
+            for document in self.chain():
+                _, node = document.find(key[:length])
+                if node is not None:
+                    return document
+        return self
 
     @contextmanager
     def placing(self, *key: str | int) -> Iterator[None]:
@@ -111,12 +134,16 @@ class Document:
             raise self.error(SettingError((*key, *error.key), error.problem)) from error
 
 
-def _merged(inherited: Any, own: Any) -> Any:
-    """Mappings merge, null removes, and anything else replaces. So does a stage of another kind."""
-    if not (isinstance(inherited, dict) and isinstance(own, dict)) or own.get("kind") not in (
-        None,
-        inherited.get("kind"),
-    ):
-        return own
-    both = inherited | {key: _merged(inherited.get(key), value) for key, value in own.items()}
-    return {key: value for key, value in both.items() if not (key in inherited and own.get(key, ...) is None)}
+def _merged(inherited: Any, override: Any) -> Any:
+    """Apply `extends` to one value. Mappings merge, null removes a key, and anything else replaces."""
+    if not (isinstance(inherited, dict) and isinstance(override, dict)):
+        return override
+    if override.get("kind") not in (None, inherited.get("kind")):
+        return override  # a stage of another kind inherits nothing
+    merged = dict(inherited)
+    for key, value in override.items():
+        if value is None and key in inherited:
+            del merged[key]
+        else:
+            merged[key] = _merged(inherited.get(key), value)
+    return merged

@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE`: change a recipe's text and keep its comments."""
+"""Apply `--set KEY=VALUE` to a recipe's text, keeping its comments."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -13,9 +13,10 @@ from burnish.recipe.document import Document, parse_yaml
 
 
 def parse_assignment(assignment: str, flag: str = "--set") -> tuple[str, Any]:
+    """Split `KEY=VALUE` into the dotted key and the value, which is parsed as YAML."""
     dotted, equals, text = assignment.partition("=")
     if not (equals and all(dotted.split("."))):
-        example = ", such as stages.dpo.trainer.beta=0.2" * (flag == "--set")
+        example = ", such as stages.dpo.trainer.beta=0.2" if flag == "--set" else ""
         raise UserError(f"{flag} {assignment}: write KEY=VALUE{example}.")
     try:
         return dotted, parse_yaml(text)
@@ -26,33 +27,40 @@ def parse_assignment(assignment: str, flag: str = "--set") -> tuple[str, Any]:
 
 
 def with_setting(document: Document, assignment: str) -> Document:
-    """Change one setting and no other, whatever shares its value through an anchor."""
-    (dotted, value), text = parse_assignment(assignment), assignment.partition("=")[2]
+    """Return the document with one setting changed. Settings that shared its value through an anchor keep theirs."""
+    dotted, value = parse_assignment(assignment)
+    value_text = assignment.partition("=")[2]
     key = _full_key(document, dotted)
     wanted = unshared(document.data)
     _assign(wanted, key, value, assignment)
     if repr(wanted) == repr(document.data):  # as text, since to Python 1 equals true
         return document
-    own = replace(document, text=detached(document.text, key))
+    without_aliases = replace(document, text=detached(document.text, key))
+    # Take the first way of editing whose result parses to exactly what is wanted.
     for edit in (_replaced, _rewritten):
         with suppress(YAMLError):
-            if (edited := edit(own, key, text)) and parse_yaml(edited) == wanted:
+            edited = edit(without_aliases, key, value_text)
+            if edited and parse_yaml(edited) == wanted:
                 return replace(document, text=edited)
     raise UserError(f"--set {assignment}: {document.name} cannot be changed in that setting alone. Edit it by hand.")
 
 
 def _replaced(document: Document, key: Key, text: str) -> str | None:
     """Replace the value's text, if it is written already. That keeps the file's spacing too."""
-    if (node := document.find(key)[1]) is None:
+    _, node = document.find(key)
+    if node is None:
         return None
     return document.text[: node.start_mark.index] + text + document.text[node.end_mark.index :]
 
 
 def _rewritten(document: Document, key: Key, text: str) -> str:
-    yaml, written = YAML(), StringIO()
-    yaml.preserve_quotes, yaml.width = True, 4096
+    """Set the value by loading and dumping the whole file, which keeps its comments but not all of its spacing."""
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    yaml.width = 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
-    tree, data = yaml.load(document.text), document.data
+    tree = yaml.load(document.text)
+    data = document.data
     # What a merge key brings in belongs to its anchor, so the edit goes into a copy.
     for depth, part in enumerate(key[:-1], 1):
         data = data[int(part)] if isinstance(data, list) else data.get(str(part)) or {}
@@ -60,22 +68,26 @@ def _rewritten(document: Document, key: Key, text: str) -> str:
             _assign(tree, key[:depth], yaml.load(inline(data)), text)
             break
     _assign(tree, key, yaml.load(text), text)
+    written = StringIO()
     yaml.dump(tree, written)
     return written.getvalue()
 
 
 def _full_key(document: Document, dotted: str) -> Key:
-    """`stages.` may be left out."""
+    """Return the key from the top of the recipe, adding the leading `stages` that users may leave out."""
     key = tuple(dotted.split("."))
     stages = document.whole.get("stages")
-    is_stage = isinstance(stages, dict) and key[0] in stages and len(key) > 1 and key[0] not in document.whole
-    key = ("stages", *key) if is_stage else key
-    if key[0] == "stages" and len(key) > 2 and isinstance(stages, dict) and key[1] not in stages:
+    if not isinstance(stages, dict):
+        return key
+    if len(key) > 1 and key[0] in stages and key[0] not in document.whole:
+        key = ("stages", *key)
+    if key[0] == "stages" and len(key) > 2 and key[1] not in stages:
         raise UserError(f"--set {dotted}: the recipe has no stage {key[1]}.{suggest(key[1], map(str, stages))}")
     return key
 
 
 def _assign(tree: Any, key: Key, value: Any, assignment: str) -> None:
+    """Set a key in nested data, creating mappings on the way. `assignment` is for the error message."""
     for depth, part in enumerate(key, 1):
         if isinstance(tree, list) and str(part).isdigit() and int(part) < len(tree):
             part = int(part)

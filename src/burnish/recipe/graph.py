@@ -1,13 +1,14 @@
-"""A recipe as steps. A step is one DVC stage: a stage of the recipe, or a part of one."""
+"""Turn a recipe into a graph of jobs. A job is one DVC stage: a stage of the recipe, or a part of one."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 from burnish import plugins
 from burnish.core.settings import Resources
-from burnish.errors import SettingError
+from burnish.errors import Key, SettingError
 from burnish.kinds.context import Location
 from burnish.kinds.dataset import check_shapes
 from burnish.kinds.stage import BASE, ORIGIN, RECEIPT, Input, Product, Stage
@@ -19,27 +20,34 @@ from burnish.recipe.spec import Spec
 from burnish.user_code.imports import imported_by
 
 COMMON_OUTPUTS = ("metrics.json", "README.md", "manifest.json")
+# A job that gathers parts reads all of their outputs but these.
+_NOT_GATHERED = ("README.md", "manifest.json")
 
 
 def outputs_of(stage: Stage) -> list[str]:
+    """Return the names of all of a stage's outputs, including those that every stage has."""
     return [*stage.outputs(), *COMMON_OUTPUTS]
 
 
 @dataclass(frozen=True)
 class Job:
+    """One node of the graph, which runs in a process of its own and is cached on its own."""
+
     spec: Spec
     stage: Stage
     resources: Resources
-    needs: tuple[str, ...]  # steps
+    needs: tuple[str, ...]  # the jobs that must finish first
     is_frozen: bool = False
-    named_by: Mapping[str, str | None] | None = None  # for a step of a try, the hashes that went into its name
+    named_by: Mapping[str, str | None] | None = None  # for a job of a try, the hashes that went into its name
 
     @property
     def name(self) -> str:
+        """The job's name in the graph."""
         return self.spec.name
 
     @property
     def spec_file(self) -> str:
+        """The path at which `burnish plan` writes the job's spec."""
         return f"{self.spec.plan_folder}/{self.spec.job}.json"
 
     @property
@@ -49,17 +57,20 @@ class Job:
 
     @property
     def outs(self) -> list[str]:
+        """The paths of the job's outputs, from the workspace."""
         return [f"{self.spec.folder}/{name}" for name in outputs_of(self.stage)]
 
 
 @dataclass(frozen=True)
 class Graph:
+    """A recipe's jobs, and everything from outside that its lock file must pin."""
+
     recipe: Recipe
     jobs: dict[str, Job]  # each after those that it needs
     hub_references: list[HubReference]
 
     def upstream(self, names: Iterable[str]) -> list[str]:
-        """These steps and all that they need, in order."""
+        """Return these jobs and all that they need, in the graph's order."""
         wanted = set(names)
         for name in reversed(self.jobs):
             if name in wanted:
@@ -67,7 +78,7 @@ class Graph:
         return [name for name in self.jobs if name in wanted]
 
     def frozen_models(self) -> list[Job]:
-        """Return the frozen steps whose models hold the recipe's chat format as it was when they were trained."""
+        """Return the frozen jobs whose models hold the recipe's chat format as it was when they were trained."""
         frozen = (job for job in self.jobs.values() if job.is_frozen and job.stage.uses_chat)
         return [job for job in frozen if job.stage.product() is Product.model]
 
@@ -76,50 +87,70 @@ class Graph:
         return [job for job in self.jobs.values() if job.stage.needs_registry()]
 
     def side_effect_jobs(self) -> list[str]:
-        """Return the releases, and the steps after them that run no model. No cache may stand in for those."""
-        after: set[str] = set()
+        """Return the gates, and the jobs after them that run no model. These must never be taken from a cache."""
+        from_gate_on: set[str] = set()
         for name, job in self.jobs.items():
-            if job.stage.needs_registry() or after.intersection(job.needs) or self._reads_receipt(job):
-                after.add(name)
+            if job.stage.needs_registry() or from_gate_on.intersection(job.needs) or self._reads_receipt(job):
+                from_gate_on.add(name)
         return [
             name
             for name, job in self.jobs.items()
-            if name in after and (job.stage.needs_registry() or not job.stage.uses_device)
+            if name in from_gate_on and (job.stage.needs_registry() or not job.stage.uses_device)
         ]
 
     def _reads_receipt(self, job: Job) -> bool:
-        """Return whether the step's deps hold a receipt or its folder, as when one recipe deploys another's release."""
+        """Return whether the job's deps hold a receipt or its folder, as when one recipe deploys another's release."""
         paths = (self.recipe.workspace.root / path for path in job.spec.deps)
         return any(
-            one.match(f"out/*/*/{RECEIPT}") or (one.match("out/*/*") and (one / RECEIPT).exists()) for one in paths
+            path.match(f"out/*/*/{RECEIPT}") or (path.match("out/*/*") and (path / RECEIPT).exists()) for path in paths
         )
 
     def jobs_of(self, stage: str) -> list[str]:
+        """Return the names of the jobs that make up a stage of the recipe."""
         return [name for name, job in self.jobs.items() if job.spec.stage == stage]
 
 
 def build_graph(recipe: Recipe, pins: Pins) -> Graph:
+    """Resolve every name and path in a recipe, and return its graph. What `pins` lacks stays unpinned."""
     return _Builder(recipe, pins).graph()
 
 
 def locate_model(graph: Graph, name: str, pins: Pins) -> Location:
-    """As a stage that named it would get it."""
+    """Return the location that a stage would get if it named this model."""
     builder = _Builder(graph.recipe, pins)
-    builder.graph()
-    return builder.with_base(builder.locate(name, Input((), name, (Product.model, Product.reward_model))))
+    builder.graph()  # which finds every stage's inputs, as `with_base` needs
+    location = builder.locate(name, Input((), name, (Product.model, Product.reward_model)))
+    return builder.with_base(location)
+
+
+@dataclass
+class _Reads:
+    """All that one job reads, while it is being collected."""
+
+    inputs: dict[str, Location]
+    files: dict[Key, str]  # the user's files, folders and globs, by the setting that names each
+    plugin_uses: list[plugins.Use]
+    training_data: dict[str, Location] = field(default_factory=dict)
+    # The kind and settings, and the paths of the outputs, of the inputs that are wanted `with_settings`.
+    stages: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)
+    stage_outputs: list[str] = field(default_factory=list)
 
 
 class _Builder:
+    """Builds a graph in two passes: it locates every stage's inputs, and then makes each stage's jobs in order."""
+
     def __init__(self, recipe: Recipe, pins: Pins) -> None:
-        self.recipe, self.pins = recipe, pins
+        self.recipe = recipe
+        self.pins = pins
         self.stages = {name: entry.stage for name, entry in recipe.entries.items()}
         self.references: list[HubReference] = []
-        self.inputs: dict[str, dict[str, Location]] = {}
+        self.inputs: dict[str, dict[str, Location]] = {}  # by stage, then by the input's name
         self.lineages: dict[str, list[str]] = {}
         self.past_data: dict[str, dict[str, Location]] = {}  # what trained each past run's model, by its path
 
     def graph(self) -> Graph:
-        resolve(self.recipe, Input((), BASE, (Product.model,)))
+        """Build the graph, raising a `UserError` for any reference that is wrong."""
+        resolve(self.recipe, Input((), BASE, (Product.model,)))  # checked even if no stage reads it
         for name, stage in self.stages.items():
             with self.recipe.placing(name):
                 self.inputs[name] = {wanted.name: self.locate(name, wanted) for wanted in stage.inputs()}
@@ -131,121 +162,172 @@ class _Builder:
         return Graph(self.recipe, jobs, self.references)
 
     def locate(self, stage: str, wanted: Input) -> Location:
-        found = resolve(self.recipe, wanted)
-        if found.stage and wanted.dataset_type:
-            check_shapes(wanted.key, found.stage, self.stages[found.stage].shapes() or (), wanted.dataset_type)
+        """Return where one of a stage's inputs is, and note it in `references` if it needs a pin."""
+        location = resolve(self.recipe, wanted)
+        if location.stage and wanted.dataset_type:
+            shapes = self.stages[location.stage].shapes() or ()
+            check_shapes(wanted.key, location.stage, shapes, wanted.dataset_type)
         is_base = wanted.name == BASE
         key = ("model",) if is_base else ("stages", stage, *wanted.key)
-        if found.path and found.path.startswith(f"{past_runs.FOLDER}/"):
-            self.references.append(
-                HubReference("run", name := found.path.removeprefix(f"{past_runs.FOLDER}/"), key, ())
-            )
-            if pin := self.pins.get("run", {}).get(name):
-                with self.recipe.document.placing(*key):
-                    found = past_runs.pinned_location(pin, name, wanted.accepts)
-                self.past_data[str(found.path)] = {
-                    one: Location(path=path) for one, path in pin["training_data"].items()
-                }
-        if found.hub is None:
-            return found
-        self.references.append(HubReference("model", found.hub, key, (BASE if is_base else stage,)))
-        return Location(hub=found.hub.partition("@")[0], commit=self.pins["model"].get(found.hub))
+        if _is_from_past_run(location):
+            location = self._pinned_past_run(location, key, wanted)
+        if location.hub is None:
+            return location
+        self.references.append(HubReference("model", location.hub, key, (BASE if is_base else stage,)))
+        return Location(hub=location.hub.partition("@")[0], commit=self.pins["model"].get(location.hub))
 
-    def with_base(self, found: Location) -> Location:
-        """Once every stage's inputs are known, and known to form no cycle."""
-        base = found.stage and self.stages[found.stage].merges_into(str(found.path).rpartition("/")[2])
-        return found.model_copy(update={"base": self.with_base(self.inputs[str(found.stage)][base])}) if base else found
+    def _pinned_past_run(self, location: Location, key: Key, wanted: Input) -> Location:
+        """Return the real location of a `STAGE@RUN`, or the placeholder `location` if it has no pin yet."""
+        name = str(location.path).removeprefix(f"{past_runs.FOLDER}/")
+        self.references.append(HubReference("run", name, key, ()))
+        pin = self.pins.get("run", {}).get(name)
+        if not pin:
+            return location
+        with self.recipe.document.placing(*key):
+            pinned = past_runs.pinned_location(pin, name, wanted.accepts)
+        self.past_data[str(pinned.path)] = {
+            dataset: Location(path=path) for dataset, path in pin["training_data"].items()
+        }
+        return pinned
+
+    def with_base(self, location: Location) -> Location:
+        """If the location is a bare LoRA adapter, return it with the model into which it is merged.
+
+        Call this only once every stage's inputs are known, and known to form no cycle.
+        """
+        if not location.stage:
+            return location
+        output = str(location.path).rpartition("/")[2]
+        base = self.stages[location.stage].merges_into(output)
+        if not base:
+            return location
+        return location.model_copy(update={"base": self.with_base(self.inputs[location.stage][base])})
 
     def _needs(self, stage: str) -> list[str]:
-        return [found.stage for found in self.inputs[stage].values() if found.stage]
+        return [location.stage for location in self.inputs[stage].values() if location.stage]
 
     def _order(self) -> list[str]:
-        """As written, except that a stage comes after those that it needs."""
+        """Return the stages in the recipe's order, except that each comes after those that it needs."""
         try:
             TopologicalSorter({name: self._needs(name) for name in self.stages}).prepare()
         except CycleError as error:
             cycle = error.args[1][::-1]
             problem = f"is part of a cycle: {' needs '.join(cycle)}. Change one of these references."
             raise self.recipe.document.error(SettingError(("stages", cycle[0]), problem)) from None
-        return list(dict.fromkeys(before for name in self.stages for before in self._lineage(name)))
+        return list(dict.fromkeys(earlier for name in self.stages for earlier in self._lineage(name)))
 
     def _lineage(self, stage: str) -> list[str]:
-        """Return the stage after everything behind it. It is cached: each round of sample and DPO doubles the paths."""
+        """Return every stage upstream of this one, in order, and then the stage itself.
+
+        The result is cached, because each round of `sample` and `dpo` doubles the number of paths.
+        """
         if stage not in self.lineages:
-            behind = (before for need in self._needs(stage) for before in self._lineage(need))
-            self.lineages[stage] = list(dict.fromkeys([*behind, stage]))
+            upstream = (earlier for need in self._needs(stage) for earlier in self._lineage(need))
+            self.lineages[stage] = list(dict.fromkeys([*upstream, stage]))
         return self.lineages[stage]
 
-    def _jobs(self, name: str) -> Iterator[Job]:
-        stage, folder = self.stages[name], stage_folder(self.recipe, name)
+    def _jobs(self, name: str) -> list[Job]:
+        """Return a stage's one job, or else a job for each of its parts and one that gathers them."""
+        stage = self.stages[name]
+        folder = stage_folder(self.recipe, name)
         parts: dict[str, Job] = {}
         for label, part in stage.parts().items():
             slug = re.sub(r"[^\w-]+", "_", label).strip("_")
-            job = self._reading_job(name, f"{name}{PART_SEPARATOR}{slug}", f"{folder}/parts/{slug}", part)
-            for other in (other for other in parts if parts[other].name.lower() == job.name.lower()):
-                raise SettingError((), f"has {other} and {label}, whose names are too alike. Rename one.")
+            job = self._working_job(name, f"{name}{PART_SEPARATOR}{slug}", f"{folder}/parts/{slug}", part)
+            for other_label, other in parts.items():
+                if other.name.lower() == job.name.lower():
+                    raise SettingError((), f"has {other_label} and {label}, whose names are too alike. Rename one.")
             parts[label] = job
-        yield from parts.values()
         if not parts:
-            yield self._reading_job(name, name, folder, stage)
-            return
-        inputs = {label: Location(stage=job.name, path=job.spec.folder) for label, job in parts.items()}
-        deps = [path for job in parts.values() for path in job.outs if not path.endswith(COMMON_OUTPUTS[1:])]
-        origins = plugins.origins(self._plugin_uses(name, stage))
-        deps += [file for file, version in origins.items() if version is None]
-        deps += self._imports(plugins.source_files(self._plugin_uses(name, stage), self.recipe.workspace.root))
-        yield self._job(name, name, folder, stage, inputs=inputs, deps=deps, plugins=origins)
+            return [self._working_job(name, name, folder, stage)]
+        return [*parts.values(), self._gathering_job(name, folder, stage, parts)]
 
-    def _reading_job(self, name: str, job: str, folder: str, stage: Stage) -> Job:
-        inputs = {wanted.name: self.inputs[name][wanted.name] for wanted in stage.inputs()}
-        training_data: dict[str, Location] = {}
-        files, stages, outputs = dict(stage.files()), {}, []
+    def _gathering_job(self, name: str, folder: str, stage: Stage, parts: dict[str, Job]) -> Job:
+        """Return the job that reads only the outputs of a stage's parts."""
+        inputs = {label: Location(stage=job.name, path=job.spec.folder) for label, job in parts.items()}
+        deps = [path for job in parts.values() for path in job.outs if not path.endswith(_NOT_GATHERED)]
         uses = self._plugin_uses(name, stage)
-        for wanted in stage.inputs():
-            training_data |= self._training_data(inputs[wanted.name]) if wanted.with_training_data else {}
-            if (source := inputs[wanted.name].stage) is None:
-                continue
-            behind, theirs = self.stages[source], self.inputs[source]
-            for one in (one for one in behind.inputs() if one.passed_on):
-                inputs[one.name] = theirs[one.name]
-                training_data |= self._training_data(theirs[one.name]) if one.with_training_data else {}
-            for one in (one for one in behind.inputs() if wanted.with_origin and one.key == ("model",)):
-                inputs[ORIGIN] = theirs[one.name]
-            if wanted.with_settings:
-                stages[source] = self.recipe.entries[source].kind, behind.model_dump(mode="json", exclude_defaults=True)
-                uses += self._plugin_uses(source, behind)
-                outputs += [f"{stage_folder(self.recipe, source)}/{output}" for output in behind.outputs()]
-                files |= {(*wanted.key, *key): pattern for key, pattern in behind.files().items()}
         origins = plugins.origins(uses)
-        files |= {("plugins", file): file for file, version in origins.items() if version is None}
-        if stage.uses_chat and (template := self.recipe.chat.template_file()):
-            files["chat_template",] = str(template)
-        inputs = {key: self.with_base(found) for key, found in inputs.items()}
-        paths = [one.path for found in (*inputs.values(), *training_data.values()) for one in found.chain() if one.path]
-        paths += outputs + [path for key, one in files.items() for path in dependencies(self.recipe, key, one)]
-        for model in (one for found in inputs.values() for one in found.chain() if one.path and not one.stage):
-            if not str(model.path).startswith(f"{past_runs.FOLDER}/"):
-                paths += dependencies(self.recipe, (), str(model.path))
-        paths += self._imports([*files.values(), *plugins.source_files(uses, self.recipe.workspace.root)])
+        deps += [file for file, version in origins.items() if version is None]
+        deps += self._imports(plugins.source_files(uses, self.recipe.workspace.root))
+        return self._job(name, name, folder, stage, inputs=inputs, deps=deps, plugins=origins)
+
+    def _working_job(self, name: str, job: str, folder: str, stage: Stage) -> Job:
+        """Return a job that reads the inputs of the stage `name`. `stage` is that stage, or one of its parts."""
+        reads = self._reads(name, stage)
+        deps = self._deps(reads)
         commits = {}
         for dataset in stage.hub_datasets():
             self.references.append(HubReference("dataset", dataset.name, ("stages", name, *dataset.key), (name,)))
             commits[dataset.name] = self.pins["dataset"].get(dataset.name)
-        deps = list(dict.fromkeys(paths))
         return self._job(
             name,
             job,
             folder,
             stage,
-            inputs=inputs,
+            inputs=reads.inputs,
             deps=deps,
-            training_data=training_data,
+            training_data=reads.training_data,
             dataset_commits=commits,
-            stages=stages,
-            plugins=origins,
+            stages=reads.stages,
+            plugins=plugins.origins(reads.plugin_uses),
         )
 
+    def _reads(self, name: str, stage: Stage) -> _Reads:
+        inputs = {wanted.name: self.inputs[name][wanted.name] for wanted in stage.inputs()}
+        reads = _Reads(inputs, dict(stage.files()), self._plugin_uses(name, stage))
+        for wanted in stage.inputs():
+            location = reads.inputs[wanted.name]
+            if wanted.with_training_data:
+                reads.training_data |= self._training_data(location)
+            if location.stage is not None:
+                self._add_from_producer(reads, wanted, location.stage)
+        for file, version in plugins.origins(reads.plugin_uses).items():
+            if version is None:
+                reads.files["plugins", file] = file
+        template = self.recipe.chat.template_file()
+        if stage.uses_chat and template:
+            reads.files[("chat_template",)] = str(template)
+        reads.inputs = {input_name: self.with_base(location) for input_name, location in reads.inputs.items()}
+        return reads
+
+    def _add_from_producer(self, reads: _Reads, wanted: Input, name: str) -> None:
+        """Add what a job gets from the stage `name`, which makes one of its inputs. See the flags of `Input`."""
+        producer, locations = self.stages[name], self.inputs[name]
+        for its_input in producer.inputs():
+            if its_input.passed_on:
+                reads.inputs[its_input.name] = locations[its_input.name]
+                if its_input.with_training_data:
+                    reads.training_data |= self._training_data(locations[its_input.name])
+        if wanted.with_origin:
+            for its_input in producer.inputs():
+                if its_input.key == ("model",):
+                    reads.inputs[ORIGIN] = locations[its_input.name]
+        if wanted.with_settings:
+            settings = producer.model_dump(mode="json", exclude_defaults=True)
+            reads.stages[name] = (self.recipe.entries[name].kind, settings)
+            reads.plugin_uses += self._plugin_uses(name, producer)
+            reads.stage_outputs += [f"{stage_folder(self.recipe, name)}/{output}" for output in producer.outputs()]
+            reads.files |= {(*wanted.key, *key): pattern for key, pattern in producer.files().items()}
+
+    def _deps(self, reads: _Reads) -> list[str]:
+        """Return every path that DVC must watch for a job. Their order is part of the job's identity."""
+        inputs = _with_bases(reads.inputs.values())
+        training_data = _with_bases(reads.training_data.values())
+        paths = [location.path for location in (*inputs, *training_data) if location.path]
+        paths += reads.stage_outputs
+        for key, pattern in reads.files.items():
+            paths += dependencies(self.recipe, key, pattern)
+        for location in inputs:
+            is_users_folder = location.path and not location.stage and not _is_from_past_run(location)
+            if is_users_folder:
+                paths += dependencies(self.recipe, (), str(location.path))
+        plugin_files = plugins.source_files(reads.plugin_uses, self.recipe.workspace.root)
+        paths += self._imports([*reads.files.values(), *plugin_files])
+        return list(dict.fromkeys(paths))
+
     def _imports(self, patterns: Iterable[str]) -> list[str]:
+        """Return the paths to watch for the modules that these files import."""
         modules = imported_by(self.recipe.workspace.root, patterns)
         return [path for module in modules for path in dependencies(self.recipe, (), module)]
 
@@ -254,38 +336,48 @@ class _Builder:
         return [("kind", kind), ("trainer", kind), *stage.plugin_uses()]
 
     def _training_data(self, model: Location) -> dict[str, Location]:
-        data = dict(self.past_data.get(str(model.path), {}))
-        trained = (
-            [name for name in self._lineage(model.stage) if self.stages[name].product().output == "model"]
-            if model.stage
-            else []
-        )
-        for found in (found for name in trained for found in self.inputs[name].values()):
-            data |= self.past_data.get(str(found.path), {})
-            if found.stage and self.stages[found.stage].product() is Product.dataset:
-                data[found.stage] = found
-        return data
+        """Return every dataset on which a model was trained, through any number of stages and past runs."""
+        datasets = dict(self.past_data.get(str(model.path), {}))
+        if not model.stage:
+            return datasets
+        for name in self._lineage(model.stage):
+            if self.stages[name].product().output != "model":
+                continue
+            for location in self.inputs[name].values():
+                datasets |= self.past_data.get(str(location.path), {})
+                if location.stage and self.stages[location.stage].product() is Product.dataset:
+                    datasets[location.stage] = location
+        return datasets
 
     def _job(self, name: str, job: str, folder: str, stage: Stage, **reads: object) -> Job:
-        recipe, entry = self.recipe, self.recipe.entries[name]
-        shared = {"seed": recipe.seed, "chat": recipe.chat, "trust_remote_code": recipe.trust_remote_code}
-        spec = Spec.model_validate(
-            {
-                "format": 1,
-                "recipe": recipe.name,
-                "stage": name,
-                "step": job,
-                "folder": folder,
-                "kind": entry.kind,
-                "revision": entry.stage.revision,
-                "settings": stage.model_dump(mode="json", exclude_defaults=True),
-                **(shared if stage.uses_chat else {}),
-                "is_smoke": recipe.is_smoke and not entry.is_frozen and (stage.uses_device or bool(stage.parts())),
-                **reads,
-            }
-        )
-        # As under DVC, nothing upstream reaches through a frozen stage.
-        needs = [
-            one.stage for found in spec.inputs.values() for one in found.chain() if one.stage and not entry.is_frozen
-        ]
-        return Job(spec, stage, entry.resources, tuple(dict.fromkeys(needs)), entry.is_frozen)
+        """Return a job of the stage `name`. `reads` are the fields of its spec that say what it reads."""
+        recipe = self.recipe
+        entry = recipe.entries[name]
+        fields = {
+            "format": 1,
+            "recipe": recipe.name,
+            "stage": name,
+            "step": job,
+            "folder": folder,
+            "kind": entry.kind,
+            "revision": entry.stage.revision,
+            "settings": stage.model_dump(mode="json", exclude_defaults=True),
+            "is_smoke": recipe.is_smoke and not entry.is_frozen and (stage.uses_device or bool(stage.parts())),
+            **reads,
+        }
+        if stage.uses_chat:
+            fields |= {"seed": recipe.seed, "chat": recipe.chat, "trust_remote_code": recipe.trust_remote_code}
+        spec = Spec.model_validate(fields)
+        # As under DVC, a frozen stage needs nothing, so no change upstream reaches through it.
+        inputs = [] if entry.is_frozen else _with_bases(spec.inputs.values())
+        needs = dict.fromkeys(location.stage for location in inputs if location.stage)
+        return Job(spec, stage, entry.resources, tuple(needs), entry.is_frozen)
+
+
+def _with_bases(locations: Iterable[Location]) -> list[Location]:
+    """Return the locations, with each adapter followed by the models under it."""
+    return [link for location in locations for link in location.chain()]
+
+
+def _is_from_past_run(location: Location) -> bool:
+    return location.path is not None and location.path.startswith(f"{past_runs.FOLDER}/")

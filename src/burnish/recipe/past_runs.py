@@ -1,4 +1,4 @@
-"""`STAGE@RUN`: the model that a stage made in an earlier run, pinned by its content."""
+"""Resolve `STAGE@RUN`, the model that a stage made in an earlier run, and pin it by its content."""
 
 import re
 from pathlib import PurePosixPath
@@ -17,74 +17,101 @@ _NAME = re.compile(r"(?P<stage>[^/@]+)(?P<step>/step-\d+)?@(?P<run>\d{1,6})")
 
 
 def is_past(name: str) -> bool:
+    """Return whether a name has the form `STAGE@RUN` or `STAGE/step-N@RUN`."""
     return bool(_NAME.fullmatch(name))
 
 
 def pin_past(workspace: Workspace, name: str) -> dict[str, Any]:
-    """All that a clone without this history needs. `objects` says where each output was when it was made."""
+    """Return the lock file's entry for a past run's model. It holds all that a clone without this history needs.
+
+    Its `objects` give, by hash, the path that each output had when it was made.
+    """
     match = _NAME.fullmatch(name)
     assert match is not None
+    stage, kept_step, number = match["stage"], match["step"], match["run"]
     try:
-        run = History(workspace.stores).run(int(match["run"]))
+        run = History(workspace.stores).run(int(number))
     except UserError as error:
         raise SettingError((), f"is {name}. {error}") from error
-    stage, models = match["stage"], run.stages("model", "reward_model")
+    models = run.stages("model", "reward_model")
     if stage not in models:
-        raise SettingError((), f"is {name}, and run {match['run']} made no model {stage}.{suggest(stage, models)}")
-    job, objects = run.record.jobs[stage], {}
-    output = f"checkpoints{match['step']}" if match["step"] else "model" if "model" in job.outs else "adapter"
+        raise SettingError((), f"is {name}, and run {number} made no model {stage}.{suggest(stage, models)}")
+    jobs = run.record.jobs
+    job = jobs[stage]
+    if kept_step:
+        output = f"checkpoints{kept_step}"
+    elif "model" in job.outs:
+        output = "model"
+    else:
+        output = "adapter"
     if output.partition("/")[0] not in job.outs:
         raise SettingError((), f"is {name}, and in that run {stage} kept no steps.")
 
-    def path_of(folder: str, inside: str) -> str:
-        name, slash, rest = inside.partition("/")
-        md5 = next(one for one in run.record.jobs.values() if one.folder == folder).outs[name]
-        objects[md5] = f"{folder}/{name}"
+    objects: dict[str, str] = {}
+
+    def pinned_path(folder: str, inside: str) -> str:
+        """Return where a path inside a job's folder will be restored, and note its output in `objects`."""
+        output_name, slash, rest = inside.partition("/")
+        owner = next(other for other in jobs.values() if other.folder == folder)
+        md5 = owner.outs[output_name]
+        objects[md5] = f"{folder}/{output_name}"
         return f"{FOLDER}/{md5}{slash}{rest}"
 
-    def moved(location: dict[str, Any]) -> dict[str, Any]:
-        if "stage" not in location:
-            return location
-        folder = next(one.folder for one in run.record.jobs.values() if location["path"].startswith(f"{one.folder}/"))
-        own = {"path": path_of(folder, location["path"].removeprefix(f"{folder}/"))}
-        return own | ({"base": moved(location["base"])} if "base" in location else {})
+    def pinned_base(base: dict[str, Any]) -> dict[str, Any]:
+        """Return the location of an adapter's base, with the outputs of the run's stages pinned too."""
+        if "stage" not in base:
+            return base
+        folder = next(other.folder for other in jobs.values() if base["path"].startswith(f"{other.folder}/"))
+        pinned: dict[str, Any] = {"path": pinned_path(folder, base["path"].removeprefix(f"{folder}/"))}
+        if "base" in base:
+            pinned["base"] = pinned_base(base["base"])
+        return pinned
 
     spec = run.read(stage, "manifest.json")["spec"]
-    # It keeps the chat format with which it was made, if it was made with one.
-    location = {"path": path_of(job.folder, output), "has_own_format": spec["kind"] != "command"}
-    if output == "adapter" or (match["step"] and "adapter" in job.outs):
-        location["base"] = moved(spec["inputs"][spec["settings"].get("model", "base")])
-    data = {f"{one}@{match['run']}": path_of(run.record.jobs[one].folder, "data") for one in _trained_on(run, stage)}
-    for earlier in _pins_behind(run, stage):
+    # The model keeps the chat format with which it was made. A `command` makes it without one.
+    location = {"path": pinned_path(job.folder, output), "has_own_format": spec["kind"] != "command"}
+    if output == "adapter" or (kept_step and "adapter" in job.outs):
+        location["base"] = pinned_base(spec["inputs"][spec["settings"].get("model", "base")])
+    data = {f"{dataset}@{number}": pinned_path(jobs[dataset].folder, "data") for dataset in _trained_on(run, stage)}
+    for earlier in _earlier_pins(run, stage):
         data |= earlier["training_data"]
         objects |= earlier["objects"]
     return {"product": job.product, "location": location, "training_data": data, "objects": objects}
 
 
 def pinned_location(pin: dict[str, Any], name: str, accepts: tuple[Product, ...]) -> Location:
-    if Product[pin["product"]] not in accepts:
-        raise SettingError((), f"is {name}, which is a {Product[pin['product']]}. It must be a {accepts[0]}.")
+    """Return the location that a pin holds. Raise a `SettingError` if its product is not among `accepts`."""
+    product = Product[pin["product"]]
+    if product not in accepts:
+        raise SettingError((), f"is {name}, which is a {product}. It must be a {accepts[0]}.")
     return Location.model_validate(pin["location"])
 
 
 def _upstream(run: Run, stage: str) -> list[str]:
-    """Return the stage and every finished step behind it, each once."""
-    jobs, found = run.record.jobs, [stage]
-    for name in found:
-        found += [one for one in jobs[name].after if jobs[one].outs and one not in found]
-    return found
+    """Return the stage and every finished job upstream of it, each once."""
+    jobs = run.record.jobs
+    names = [stage]
+    for name in names:  # the list grows as it is read
+        names += [need for need in jobs[name].after if jobs[need].outs and need not in names]
+    return names
 
 
-def _pins_behind(run: Run, stage: str) -> list[dict[str, Any]]:
-    """Those of the still earlier runs' models from which this one comes."""
+def _earlier_pins(run: Run, stage: str) -> list[dict[str, Any]]:
+    """Return the pins of the models, from still earlier runs, from which this stage's model comes."""
     lock = run.record.code.get(str(PurePosixPath(run.record.file).with_suffix(".lock")))
     pins = read_json(run.history.kept(lock)).get("run", {}).values() if lock else ()
-    specs = (run.read(name, "manifest.json")["spec"] for name in _upstream(run, stage))
-    paths = {one.get("path") for spec in specs for one in spec.get("inputs", {}).values()}
-    return [pin for pin in pins if pin["location"]["path"] in paths]
+    paths_read = set()
+    for name in _upstream(run, stage):
+        inputs = run.read(name, "manifest.json")["spec"].get("inputs", {})
+        paths_read |= {location.get("path") for location in inputs.values()}
+    return [pin for pin in pins if pin["location"]["path"] in paths_read]
 
 
 def _trained_on(run: Run, stage: str) -> list[str]:
+    """Return the run's dataset stages on which this stage's model was trained, directly or not."""
     jobs = run.record.jobs
-    trained = (jobs[name] for name in _upstream(run, stage) if jobs[name].product in ("model", "reward_model"))
-    return sorted({one for job in trained for one in job.after if jobs[one].outs and jobs[one].product == "dataset"})
+    datasets = set()
+    for name in _upstream(run, stage):
+        if jobs[name].product in ("model", "reward_model"):
+            datasets |= {need for need in jobs[name].after if jobs[need].outs and jobs[need].product == "dataset"}
+    return sorted(datasets)

@@ -1,4 +1,4 @@
-"""What the names and paths in a recipe refer to."""
+"""Resolve the names and paths in a recipe to stages, folders, Hub ids and the paths that DVC watches."""
 
 import difflib
 import glob
@@ -20,11 +20,15 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 
 
 def stage_folder(recipe: Recipe, stage: str) -> str:
+    """Return the folder of a stage's outputs, from the workspace."""
     return f"out/{recipe.name}/{stage}"
 
 
 def resolve(recipe: Recipe, wanted: Input) -> Location:
-    """For a model on the Hub, `hub` is as the recipe wrote it and `commit` is not yet set. Nor is a past run's path."""
+    """Return the location that an input's name refers to, before any pins are applied.
+
+    So for a Hub model, `hub` is as the recipe wrote it and `commit` is not set. A past run gets a placeholder path.
+    """
     name = wanted.name
     if name == BASE:
         if Product.model not in wanted.accepts:
@@ -33,21 +37,13 @@ def resolve(recipe: Recipe, wanted: Input) -> Location:
             if recipe.model == BASE:
                 raise SettingError(("model",), "is base, which is the name for this very model. Give a Hub id.")
             return resolve(recipe, Input(("model",), recipe.model, (Product.model,)))
-    stage, _, kept = name.partition("/") if _KEPT_STEP.fullmatch(name) else (name, "", "")
-    if entry := recipe.entries.get(stage):
-        product = entry.stage.product()
-        if product not in wanted.accepts:
-            raise SettingError(wanted.key, f"is {name}, which makes {_a(product)}. {_choices(recipe, wanted)}")
-        if kept and "checkpoints" not in entry.stage.outputs():
-            raise SettingError(wanted.key, f"is {name}, and {stage} keeps no steps. Give it `keep_checkpoints`.")
-        # A smoke run stops long before that step.
-        output = f"checkpoints/{kept}" if kept and not recipe.is_smoke else entry.stage.main_output()
-        is_foreign = product in _MODELS and not entry.stage.uses_chat
-        return Location(stage=stage, path=f"{stage_folder(recipe, stage)}/{output}", is_foreign=is_foreign)
+    stage, kept_step = name.split("/") if _KEPT_STEP.fullmatch(name) else (name, "")
+    if stage in recipe.entries:
+        return _stage_output(recipe, wanted, stage, kept_step)
     if past_runs.is_past(name) and set(wanted.accepts) & set(_MODELS):
         return Location(path=f"{past_runs.FOLDER}/{name}")
     known = [*recipe.entries, BASE]
-    if not set(wanted.accepts) <= set(_MODELS):
+    if not set(wanted.accepts) <= set(_MODELS):  # only a model can come from outside the recipe
         hint = suggest(name, known) if difflib.get_close_matches(name, known) else f" {_choices(recipe, wanted)}"
         raise SettingError(wanted.key, f"is {name}, which is not a stage.{hint}")
     return _outside_model(recipe, wanted, known)
@@ -64,9 +60,11 @@ def dependencies(recipe: Recipe, key: Key, pattern: str) -> list[str]:
     # DVC takes no globs, and a list of today's matches would miss tomorrow's file.
     while not (root / path).exists() and glob.has_magic(str(path)):
         path = path.parent
-    watched = _watchable(recipe, key, path)
-    unhashed = (path / one.relative_to(root / path) for one in unhashed_paths(root, root / path, files))
-    return [watched, *(_watchable(recipe, key, one) for one in unhashed)]
+    watched = [_watchable(recipe, key, path)]
+    # DVC's hash of a folder skips linked folders and ignored files, so those are listed one by one.
+    for skipped in unhashed_paths(root, root / path, files):
+        watched.append(_watchable(recipe, key, path / skipped.relative_to(root / path)))
+    return watched
 
 
 def template_deps(recipe: Recipe) -> list[str]:
@@ -75,8 +73,26 @@ def template_deps(recipe: Recipe) -> list[str]:
     return dependencies(recipe, ("chat_template",), str(file)) if file else []
 
 
+def _stage_output(recipe: Recipe, wanted: Input, name: str, kept_step: str) -> Location:
+    """Return the location of the main output of the stage `name`, or of a step that it keeps, such as `step-40`."""
+    stage = recipe.entries[name].stage
+    product = stage.product()
+    if product not in wanted.accepts:
+        raise SettingError(
+            wanted.key, f"is {wanted.name}, which makes {_with_article(product)}. {_choices(recipe, wanted)}"
+        )
+    if kept_step and "checkpoints" not in stage.outputs():
+        raise SettingError(wanted.key, f"is {wanted.name}, and {name} keeps no steps. Give it `keep_checkpoints`.")
+    # A smoke run stops long before that step.
+    output = f"checkpoints/{kept_step}" if kept_step and not recipe.is_smoke else stage.main_output()
+    is_foreign = product in _MODELS and not stage.uses_chat
+    return Location(stage=name, path=f"{stage_folder(recipe, name)}/{output}", is_foreign=is_foreign)
+
+
 def _outside_model(recipe: Recipe, wanted: Input, stages: list[str]) -> Location:
-    name, root = wanted.name, recipe.workspace.root
+    """Return the location of a model that no stage makes, which is a folder or a Hub id."""
+    name = wanted.name
+    root = recipe.workspace.root
     folder = Path(name).expanduser()
     if (root / folder).is_dir():
         if not (root / folder / "config.json").is_file():
@@ -90,25 +106,27 @@ def _outside_model(recipe: Recipe, wanted: Input, stages: list[str]) -> Location
 
 
 def _watchable(recipe: Recipe, key: Key, path: Path) -> str:
+    """Return a path as DVC is given it. Refuse one that holds the recipe or overlaps its outputs."""
     root = recipe.workspace.root
-    whole = Path(os.path.normpath(root / path))
-    if (root / "out" / recipe.name).resolve().is_relative_to(whole.resolve()):
+    full_path = Path(os.path.normpath(root / path))
+    if (root / "out" / recipe.name).resolve().is_relative_to(full_path.resolve()):
         raise SettingError(
             key,
             "makes DVC watch a folder that holds this recipe's outputs. Put the files in a folder such as data/.",
         )
-    if recipe.file.is_relative_to(whole):
+    if recipe.file.is_relative_to(full_path):
         raise SettingError(key, "makes DVC watch the recipe's own folder. Put the files in a folder such as data/.")
-    if whole.is_relative_to(root / "out" / recipe.name):
+    if full_path.is_relative_to(root / "out" / recipe.name):
         raise SettingError(key, "is among this recipe's own outputs. Name the stage that makes it instead.")
-    return recipe.workspace.relative(whole) if whole.is_relative_to(root) else os.path.normpath(path)
+    return recipe.workspace.relative(full_path) if full_path.is_relative_to(root) else os.path.normpath(path)
 
 
 def _choices(recipe: Recipe, wanted: Input) -> str:
+    """Return a sentence that says what an input must be, and which stages would do."""
     fitting = [name for name, entry in recipe.entries.items() if entry.stage.product() in wanted.accepts]
-    needs = f"It must be {' or '.join(map(_a, wanted.accepts))}"
+    needs = f"It must be {' or '.join(map(_with_article, wanted.accepts))}"
     return f"{needs}: {', '.join(fitting)}." if fitting else f"{needs}, and no stage of this recipe makes one."
 
 
-def _a(product: Product) -> str:
+def _with_article(product: Product) -> str:
     return f"{'an' if product[0] in 'aeiou' else 'a'} {product}"

@@ -1,4 +1,4 @@
-"""A step's identity, as `plan` writes it and the stage process reads it."""
+"""A job's spec: the file that `burnish plan` writes, and that the job's process reads in place of the recipe."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -18,7 +18,11 @@ from burnish.user_code.imports import refuse_untracked_imports
 
 
 class Spec(Settings):
-    """Defaults are left out of its text, so that a new setting does not make old stages stale."""
+    """All that decides a job's outputs, apart from the content of its `deps`.
+
+    DVC reruns the job when the spec's text changes. Defaults are left out of that text, so that a new setting does
+    not make old jobs stale.
+    """
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
@@ -26,7 +30,7 @@ class Spec(Settings):
     recipe: str
     stage: str
     job: str = Field(alias="step")  # the stored key, which is part of every job's identity
-    folder: str
+    folder: str  # of its outputs
     kind: str
     revision: int
     settings: dict[str, Any]
@@ -38,14 +42,15 @@ class Spec(Settings):
     dataset_commits: dict[str, str | None] = Field(default_factory=dict)
     # The kind and settings of each input that is wanted with them.
     stages: dict[str, tuple[str, dict[str, Any]]] = Field(default_factory=dict)
-    plugins: dict[str, str | None] = Field(default_factory=dict)  # packages with their versions, and files
-    variant: str = ""  # for a step of a try, a hash of all that it reads
+    plugins: dict[str, str | None] = Field(default_factory=dict)  # packages with their versions, and files with None
+    variant: str = ""  # for a job of a try, a hash of all that it reads
     is_smoke: bool = False
     # Every path whose content is part of the identity.
     deps: list[str] = Field(default_factory=list)
 
     @classmethod
     def read(cls, file: Path) -> Self:
+        """Read a spec from the file that `burnish plan` wrote."""
         try:
             return cls.model_validate_json(file.read_bytes())
         except (OSError, ValidationError) as error:
@@ -53,16 +58,20 @@ class Spec(Settings):
 
     @property
     def name(self) -> str:
+        """The job's name in the graph. In a variant it ends with `~HASH`."""
         return f"{self.job}~{self.variant}" if self.variant else self.job
 
     @property
     def plan_folder(self) -> str:
+        """The folder that holds this spec's file."""
         return f"{self.folder}/{PLAN}" if self.variant else f"out/{self.recipe}/{PLAN}"
 
     def data(self) -> dict[str, Any]:
+        """Return the spec as JSON data, without defaults and with its keys sorted."""
         return _sorted(self.model_dump(mode="json", exclude_defaults=True))
 
     def text(self) -> str:
+        """Return the content of the spec's file."""
         return as_json(self.data())
 
     def activate_plugins(self, root: Path) -> None:
@@ -71,18 +80,24 @@ class Spec(Settings):
         activate(root, [file for file, version in self.plugins.items() if version is None])
 
     def load_input_stages(self) -> dict[str, Stage]:
+        """Return the settings of the input stages that the job reads `with_settings`."""
         return {name: load_kind(kind).model_validate(settings) for name, (kind, settings) in self.stages.items()}
 
     def load_stage(self) -> Stage:
+        """Return the job's settings as an instance of its kind, or of the kind's `part_class`."""
         kind = load_kind(self.kind)
         if kind.revision != self.revision:
             raise UserError("Another version of burnish planned this stage. Run `burnish plan`, then try again.")
         is_part = self.job != self.stage
-        return (kind.part_class if is_part and kind.part_class else kind).model_validate(self.settings)
+        stage_class = kind.part_class if is_part and kind.part_class else kind
+        return stage_class.model_validate(self.settings)
 
 
 def _sorted(value: Any, keep_order: bool = False) -> Any:
-    """The order of keys in a recipe means nothing, except in what is handed on to templates and rewards."""
+    """Sort the keys of nested data, so that reordering a recipe's keys reruns nothing.
+
+    `args` and `template_args` keep their order, since rewards and templates may depend on it.
+    """
     if isinstance(value, dict):
         names = list(value) if keep_order else sorted(value)
         return {name: _sorted(value[name], keep_order or name in ("args", "template_args")) for name in names}

@@ -1,4 +1,4 @@
-"""A sweep's `KEY=a,b,c` arguments, as the `--set` assignments of each trial."""
+"""Turn a sweep's `KEY=a,b,c` and `KEY=low..high` arguments into the `--set` assignments of each trial."""
 
 import math
 import random
@@ -11,43 +11,36 @@ from ruamel.yaml import YAML, YAMLError
 from burnish.errors import UserError
 
 _NUMBER = r"-?\d*\.?\d+(?:e-?\d+)?"
+_RANGE = re.compile(rf"({_NUMBER})\.\.({_NUMBER})")
+# Drawing gives up after this many draws for each trial, since a narrow range may hold too few distinct values.
+_DRAWS_PER_TRIAL = 1000
 
 
 def trials_of(axes: Sequence[str], budget: int | None, seed: int) -> list[list[str]]:
-    """The whole grid, or `budget` distinct draws from it."""
-    values = dict(map(_axis, axes))
+    """Return the assignments of each trial: the whole grid, or `budget` distinct random draws from it."""
+    values = dict(map(_parse_axis, axes))
     if len(values) < len(axes) or not axes:
         raise UserError("Give each key to sweep once, as in dpo.trainer.beta=0.05,0.1,0.2.")
-    ranges = {
-        key: span
-        for key, texts in values.items()
-        if (span := re.fullmatch(f"({_NUMBER})\\.\\.({_NUMBER})", ",".join(texts)))
-    }
+    ranges = {}
+    for key, texts in values.items():
+        if match := _RANGE.fullmatch(",".join(texts)):
+            ranges[key] = match.groups()
     if ranges and budget is None:
         raise UserError(f"{next(iter(ranges))} has a range, from which only --random N can draw.")
-    if budget is None or (not ranges and budget >= math.prod(map(len, values.values()))):
-        chosen = list(product(*values.values()))
+    grid_size = math.prod(map(len, values.values()))
+    if budget is None or (not ranges and budget >= grid_size):
+        trials = list(product(*values.values()))
     else:
-        chance = random.Random(seed)
-        drawn: dict[tuple[str, ...], None] = {}
-        for _ in range(1000 * budget):
-            drawn[
-                tuple(
-                    _draw(chance, *ranges[key].groups()) if key in ranges else chance.choice(texts)
-                    for key, texts in values.items()
-                )
-            ] = None
-            if len(drawn) == budget:
-                break
-        chosen = list(drawn)
-    return [[f"{key}={text}" for key, text in zip(values, one, strict=True)] for one in chosen]
+        trials = _draw_trials(values, ranges, budget, random.Random(seed))
+    return [[f"{key}={text}" for key, text in zip(values, trial, strict=True)] for trial in trials]
 
 
-def _axis(argument: str) -> tuple[str, list[str]]:
-    """Commas inside brackets or quotes part nothing."""
+def _parse_axis(argument: str) -> tuple[str, list[str]]:
+    """Return an argument's key and the text of each distinct value. Commas in brackets or quotes do not split."""
     key, _, listed = argument.partition("=")
+    text = f"[{listed}]"
     try:
-        nodes = YAML(typ="safe", pure=True).compose(text := f"[{listed}]").value
+        nodes = YAML(typ="safe", pure=True).compose(text).value
     except YAMLError:
         nodes = []
     if not (key and nodes):
@@ -55,10 +48,24 @@ def _axis(argument: str) -> tuple[str, list[str]]:
     return key, list(dict.fromkeys(text[node.start_mark.index : node.end_mark.index] for node in nodes))
 
 
-def _draw(chance: random.Random, *ends: str) -> str:
-    """Evenly in the logarithm if the range spans a factor of ten."""
+def _draw_trials(
+    values: dict[str, list[str]], ranges: dict[str, tuple[str, ...]], budget: int, rng: random.Random
+) -> list[tuple[str, ...]]:
+    trials: dict[tuple[str, ...], None] = {}  # a set that keeps its order
+    for _ in range(_DRAWS_PER_TRIAL * budget):
+        trial = tuple(
+            _draw_from_range(rng, *ranges[key]) if key in ranges else rng.choice(texts) for key, texts in values.items()
+        )
+        trials[trial] = None
+        if len(trials) == budget:
+            break
+    return list(trials)
+
+
+def _draw_from_range(rng: random.Random, *ends: str) -> str:
+    """Draw a number: log-uniformly if the range spans a factor of ten, and a whole one if both ends are whole."""
     low, high = sorted(map(float, ends))
-    value = (
-        math.exp(chance.uniform(math.log(low), math.log(high))) if 0 < 10 * low <= high else chance.uniform(low, high)
-    )
-    return str(round(value)) if all(end.lstrip("-").isdecimal() for end in ends) else f"{value:.3g}"
+    is_wide = 0 < 10 * low <= high
+    value = math.exp(rng.uniform(math.log(low), math.log(high))) if is_wide else rng.uniform(low, high)
+    is_whole = all(end.lstrip("-").isdecimal() for end in ends)
+    return str(round(value)) if is_whole else f"{value:.3g}"

@@ -1,6 +1,7 @@
-"""A variant of a recipe as steps that stand beside the recipe's own, and share those that are the same.
+"""Run a variant of a recipe, such as a try, a sweep's trial or a smoke run, without touching the recipe's outputs.
 
-A variant's step is named by a hash of all that it reads. So variants share it too, and it is never stale.
+A variant reuses the recipe's jobs where they are the same. Each of its other jobs is named by a hash of all that it
+reads. So variants share those jobs with each other, and such a job is never stale.
 """
 
 from collections.abc import Callable, Collection
@@ -13,13 +14,15 @@ from burnish.recipe.loading import Recipe
 from burnish.recipe.spec import Spec
 from burnish.system.storage import digest
 
+# The folder under out/RECIPE/ that holds the outputs of variants.
 FOLDER = ".tries"
 
 
 def for_smoke(recipe: Recipe) -> Recipe:
+    """Return the recipe with every stage that is not frozen cut down to a few rows and steps."""
     entries = {
-        name: one if one.is_frozen else replace(one, stage=one.stage.for_smoke())
-        for name, one in recipe.entries.items()
+        name: entry if entry.is_frozen else replace(entry, stage=entry.stage.for_smoke())
+        for name, entry in recipe.entries.items()
     }
     return replace(recipe, entries=entries, is_smoke=True)
 
@@ -27,54 +30,78 @@ def for_smoke(recipe: Recipe) -> Recipe:
 def beside(
     variant: Graph, main: Graph, current: Collection[str], hash_of: Callable[[str], str | None], nonce: str
 ) -> Graph:
-    """`current` are the steps of `main` that are up to date. To share another would replace its outputs."""
-    placed: dict[str, Job] = {}
+    """Return the variant's graph with each job either shared with `main`, or moved to a folder of its own.
+
+    `current` names the jobs of `main` that are up to date. Only those are shared, since running a stale one would
+    replace the recipe's outputs. `hash_of` gives a path's hash, and `nonce` is new for each run.
+    """
+    placed: dict[str, Job] = {}  # by the name that the job had in `variant`
     for name, job in variant.jobs.items():
-        # What follows a release acts on the world.
-        follows_release = any(need not in placed or placed[need].stage.needs_registry() for need in job.needs)
-        if follows_release or (job.stage.needs_registry() and not variant.recipe.is_smoke):
+        # A gate and what follows it act on the world, so they are left out. Only a smoke run tries the gate itself.
+        follows_gate = any(need not in placed or placed[need].stage.needs_registry() for need in job.needs)
+        if follows_gate or (job.stage.needs_registry() and not variant.recipe.is_smoke):
             continue
-        spec = job.spec if job.is_frozen else _reading(job, variant, placed)
+        spec = job.spec if job.is_frozen else _with_moved_inputs(job.spec, variant, placed)
         if any(placed[need].spec.is_smoke for need in job.needs):
             spec = spec.model_copy(update={"is_smoke": True})
-        if name in current and _is_same(replace(job, spec=spec), main.jobs[name]):
+        rewired = replace(job, spec=spec)
+        if name in current and _is_same(rewired, main.jobs[name]):
             placed[name] = replace(main.jobs[name], needs=job.needs)
         elif job.is_frozen:
             raise UserError(
                 f"{job.spec.stage} is frozen, so it cannot run or change. Add --set {job.spec.stage}.frozen=false."
             )
         else:
-            prefix = f"out/{spec.recipe}/{FOLDER}/"
-            hashes = {path: hash_of(path) for path in spec.deps if not path.startswith(prefix)}
-            tag = digest(spec.data(), [*hashes.values()], job.stage.always_runs() and nonce, spec.is_smoke and nonce)[
-                :10
-            ]
-            spec = spec.model_copy(update={"variant": tag, "folder": f"{prefix}{name}~{tag}"})
             needs = tuple(placed[need].name for need in job.needs)
-            placed[name] = replace(job, spec=spec, needs=needs, named_by=hashes)
+            placed[name] = _in_own_folder(replace(rewired, needs=needs), hash_of, nonce)
     return replace(variant, jobs={job.name: job for job in placed.values()})
 
 
-def _is_same(ours: Job, theirs: Job) -> bool:
-    if ours.is_frozen:
-        return (ours.spec.kind, ours.spec.settings) == (theirs.spec.kind, theirs.spec.settings)
-    return ours.spec.data() == theirs.spec.data()
-
-
-def _reading(job: Job, variant: Graph, placed: dict[str, Job]) -> Spec:
-    """Its spec, with each input where it now is."""
-    # A part's folder lies inside its stage's.
-    folders = sorted(((variant.jobs[name].spec.folder, one.spec.folder) for name, one in placed.items()), reverse=True)
-
-    def path(old: str) -> str:
-        return next((new + old.removeprefix(was) for was, new in folders if f"{old}/".startswith(f"{was}/")), old)
-
-    def location(old: Location) -> Location:
-        if old.stage in placed and placed[old.stage].is_frozen:
-            return old  # an adapter, with the base that it had
-        moved = {"stage": placed[old.stage].name, "path": path(str(old.path))} if old.stage in placed else {}
-        return old.model_copy(update={**moved, "base": old.base and location(old.base)})
-
+def _in_own_folder(job: Job, hash_of: Callable[[str], str | None], nonce: str) -> Job:
+    """Return the job with a name and a folder that hold a hash of all that it reads."""
     spec = job.spec
-    inputs, data = ({name: location(one) for name, one in group.items()} for group in (spec.inputs, spec.training_data))
-    return spec.model_copy(update={"inputs": inputs, "training_data": data, "deps": list(map(path, spec.deps))})
+    tries = f"out/{spec.recipe}/{FOLDER}/"
+    # The path of another variant job's output already holds that job's hash.
+    hashes = {path: hash_of(path) for path in spec.deps if not path.startswith(tries)}
+    # The nonce gives a new name to a job that must run every time.
+    always_nonce = nonce if job.stage.always_runs() else False
+    smoke_nonce = nonce if spec.is_smoke else False
+    tag = digest(spec.data(), list(hashes.values()), always_nonce, smoke_nonce)[:10]
+    spec = spec.model_copy(update={"variant": tag, "folder": f"{tries}{job.name}~{tag}"})
+    return replace(job, spec=spec, named_by=hashes)
+
+
+def _is_same(job: Job, main_job: Job) -> bool:
+    if job.is_frozen:
+        return (job.spec.kind, job.spec.settings) == (main_job.spec.kind, main_job.spec.settings)
+    return job.spec.data() == main_job.spec.data()
+
+
+def _with_moved_inputs(spec: Spec, variant: Graph, placed: dict[str, Job]) -> Spec:
+    """Return the spec with each input pointing to where its job has been placed."""
+    # In reverse order, so that a part's folder is tried before its stage's, which contains it.
+    moves = sorted(((variant.jobs[name].spec.folder, job.spec.folder) for name, job in placed.items()), reverse=True)
+
+    def moved_path(path: str) -> str:
+        for old_folder, new_folder in moves:
+            if f"{path}/".startswith(f"{old_folder}/"):
+                return new_folder + path.removeprefix(old_folder)
+        return path
+
+    def moved(location: Location) -> Location:
+        changes: dict[str, object] = {}
+        if location.stage in placed:
+            job = placed[location.stage]
+            if job.is_frozen:
+                return location  # a frozen adapter keeps the base that it had
+            changes = {"stage": job.name, "path": moved_path(str(location.path))}
+        changes["base"] = moved(location.base) if location.base else None
+        return location.model_copy(update=changes)
+
+    return spec.model_copy(
+        update={
+            "inputs": {name: moved(location) for name, location in spec.inputs.items()},
+            "training_data": {name: moved(location) for name, location in spec.training_data.items()},
+            "deps": [moved_path(path) for path in spec.deps],
+        }
+    )

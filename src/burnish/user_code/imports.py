@@ -31,19 +31,29 @@ def imported_files(root: Path, files: Sequence[str], search_path: Iterable[Path]
 
     A name may lead to several files, since the order of `sys.path` is not known here. All of them count.
     """
-    entries = [path for file in files if is_file(path := absolute(root, file))]
-    folders = [*search_path, *(folder for entry in entries for folder in _folders_above(entry, root))]
-    found = list(entries)
-    for file in found:
+    paths = [absolute(root, file) for file in files]
+    entries = [path for path in paths if is_file(path)]
+    folders = list(search_path)
+    for entry in entries:
+        folders += _folders_above(entry, root)
+    reached = list(entries)
+    for file in reached:  # the list grows as it is read
         tree = _parse(file.read_bytes())
         folders = list(dict.fromkeys([*folders, *_added_to_sys_path(tree, file, root)]))
-        found += [one for one in dict.fromkeys(_imports(tree, file, folders, root)) if one not in found]
-    elsewhere = [path.parent for file in files if not (path := root / Path(file).expanduser()).is_relative_to(root)]
-    return sorted(portable(path, root, elsewhere) for path in found[len(entries) :])
+        for module in _imports(tree, file, folders, root):
+            if module not in reached:
+                reached.append(module)
+    # Here `..` is not expanded, so only a path that the user wrote as an absolute one lies outside the workspace.
+    as_written = [root / Path(file).expanduser() for file in files]
+    named_absolutely = [path.parent for path in as_written if not path.is_relative_to(root)]
+    return sorted(portable(path, root, named_absolutely) for path in reached[len(entries) :])
 
 
 def portable(path: Path, root: Path, named_absolutely: Iterable[Path]) -> str:
-    """Return a path from the workspace, unless it lies outside, in a place that the user named by its absolute path."""
+    """Return a path relative to the workspace, so that it survives a move of the workspace.
+
+    A path outside the workspace stays absolute if it lies in a place that the user named by an absolute path.
+    """
     is_fixed = not path.is_relative_to(root) and any(map(path.is_relative_to, named_absolutely))
     return str(path) if is_fixed else os.path.relpath(path, root)
 
@@ -56,6 +66,7 @@ def module_files(name: str, folder: Path) -> Iterator[Path]:
 
 
 def absolute(folder: Path, path: str) -> Path:
+    """Return `path` as seen from `folder`, with `~` and `..` expanded but links left as they are."""
     return Path(os.path.normpath(folder / os.path.expanduser(path)))  # noqa: PTH111
 
 
@@ -76,10 +87,15 @@ def refuse_untracked_imports(root: Path, deps: Sequence[str]) -> None:
 
 
 class _ImportGuard:
+    """An import hook that finds nothing itself. It only raises when tracked code imports an untracked module."""
+
     def __init__(self, root: Path, deps: Sequence[str]) -> None:
-        self.root, self.deps = root, [(root / path).resolve() for path in deps]
+        self.root = root
+        self.deps = [(root / path).resolve() for path in deps]
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
+        """Raise a `UserError` for an untracked import, and otherwise leave the search to Python."""
+        # The importer is the nearest caller outside the import machinery and burnish.
         frame = inspect.currentframe()
         while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("importlib", "burnish"):
             frame = frame.f_back
@@ -99,17 +115,21 @@ class _ImportGuard:
 
 
 def _is_ours(module: str) -> bool:
-    """burnish's own checkout is a workspace too. A kind's revision stands for its code."""
+    """Return whether a module is burnish's own.
+
+    Those are never dependencies, even when burnish's checkout is the workspace: a kind's revision stands for its code.
+    """
     return module.partition(".")[0] == "burnish"
 
 
 def _folders_above(file: Path, root: Path) -> list[Path]:
+    """Return the file's folder, and those above it up to the workspace."""
     return [file.parent, *(folder for folder in file.parents[1:] if folder.is_relative_to(root)), root]
 
 
 @lru_cache(maxsize=256)
 def _parse(source: bytes) -> ast.Module:
-    """A script for another version of Python may not parse, and then only its lines of imports are read."""
+    """Parse a file. If that fails, as it may for another version of Python, parse only its import statements."""
     with suppress(SyntaxError, ValueError):
         return ast.parse(source)
     body = []
@@ -120,8 +140,10 @@ def _parse(source: bytes) -> ast.Module:
 
 
 def _strings(node: ast.AST) -> list[str]:
-    found = (one for one in ast.walk(node) if isinstance(one, ast.Constant) and isinstance(one.value, str))
-    return [str(one.value) for one in sorted(found, key=lambda one: (one.lineno, one.col_offset))]
+    """Return the string literals under a node, in the order of the source."""
+    constants = [child for child in ast.walk(node) if isinstance(child, ast.Constant)]
+    constants.sort(key=lambda constant: (constant.lineno, constant.col_offset))
+    return [constant.value for constant in constants if isinstance(constant.value, str)]
 
 
 def _added_to_sys_path(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
@@ -129,20 +151,23 @@ def _added_to_sys_path(tree: ast.Module, file: Path, root: Path) -> Iterator[Pat
     for node in ast.walk(tree):
         is_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
         if is_call and ast.unparse(node).startswith("sys.path."):
-            yield from (absolute(folder, str(Path(*_strings(node)))) for folder in _folders_above(file, root))
+            added = str(Path(*_strings(node)))
+            yield from (absolute(folder, added) for folder in _folders_above(file, root))
 
 
 def _imports(tree: ast.Module, file: Path, folders: list[Path], root: Path) -> Iterator[Path]:
+    """Yield the user's files that one file may import or run. Absolute imports are looked for in `folders`."""
     for name, level in _imported_names(tree):
         if level:
             package = absolute(file, "../" * level)
             yield from module_files(f"{package.name}.{name}", package.parent)
         elif not _is_ours(name):
-            searched = [*folders, *_importable_from(name.partition(".")[0], root)]
-            yield from (one for folder in searched for one in module_files(name, folder) if not is_installed(one))
-    # Such as those for runpy, `spec_from_file_location` or a subprocess.
-    for name in (name for name in _strings(tree) if name.endswith(".py")):
-        yield from (one for folder in (file.parent, root) if is_file(one := absolute(folder, name)))
+            for folder in (*folders, *_importable_from(name.partition(".")[0], root)):
+                yield from (module for module in module_files(name, folder) if not is_installed(module))
+    # Files that a string names, as for runpy, `spec_from_file_location` or a subprocess.
+    for text in _strings(tree):
+        if text.endswith(".py"):
+            yield from filter(is_file, (absolute(file.parent, text), absolute(root, text)))
 
 
 def _imported_names(tree: ast.Module) -> Iterator[tuple[str, int]]:
@@ -166,5 +191,8 @@ def _importable_from(package: str, root: Path) -> list[Path]:
         return []
     if spec is None:
         return []
-    places = spec.submodule_search_locations or ([spec.origin] if spec.origin and spec.has_location else [])
-    return [folder for place in places if (folder := absolute(root, place).parent).is_relative_to(root)]
+    places = list(spec.submodule_search_locations or ())
+    if not places and spec.origin and spec.has_location:
+        places = [spec.origin]
+    folders = [absolute(root, place).parent for place in places]
+    return [folder for folder in folders if folder.is_relative_to(root)]

@@ -4,7 +4,6 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
@@ -12,48 +11,57 @@ from burnish.user_code.imports import absolute, imported_files, is_file, is_inst
 
 _SHELL = (".sh", ".bash", ".zsh")
 _SCRIPTS = (*_SHELL, ".py", ".sql", ".js", ".mjs", ".ts", ".R", ".r", ".rb", ".pl", ".jl", ".awk", ".jq")
-# shlex would refuse a lone quote, which a comment or a here-document may hold.
+# One shell word, or a `>`. shlex would refuse a lone quote, which a comment or a here-document may hold.
 _TOKEN = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|[^\s;|&<>()`"'\\])+|>""")
+# Ways to write the working folder, and the folder of the running script.
 _HERE = re.compile(r"""\$\(pwd\)|`pwd`""")
 _SCRIPTS_FOLDER = re.compile(r"""\$\(dirname "?\$\{?(0|BASH_SOURCE(\[0])?)}?"?\)""")
 
 
 def scripts_in(command: str, root: Path) -> list[str]:
-    """Return their paths, which count from the workspace."""
+    """Return the paths, from the workspace, of the scripts that a command names and the modules that those import."""
     search = _Search(root)
     search.read(command)
-    named = {portable(file, root, search.named_absolutely): file for file in search.found}
+    named = {portable(file, root, search.named_absolutely): file for file in search.scripts}
     python = [name for name, file in named.items() if _language(file) == "python"]
     return [*named, *imported_files(root, python, [*search.folders, *search.python_path])]
 
 
 class _Search:
-    """The command is not run, so a name counts in every folder that it has entered so far."""
+    """A search for scripts in a shell command.
+
+    The command is not run, so its working folder is not known. A name is looked for in every folder entered so far.
+    """
 
     def __init__(self, root: Path) -> None:
-        self.root, self.folders = root, [root]
+        self.root = root
+        self.folders = [root]
         self.variables = {**os.environ, "PWD": "."}
         self.python_path: list[Path] = []
         self.named_absolutely: list[Path] = []
-        self.found: list[Path] = []
+        self.scripts: list[Path] = []
 
     def read(self, text: str) -> None:
+        """Add the scripts that shell text names to `scripts`."""
+        text = _HERE.sub(".", text.replace("\\\n", ""))
         before = ""
-        for token in _TOKEN.findall(_HERE.sub(".", text.replace("\\\n", ""))):
-            word = Template("".join(shlex.split(token))).safe_substitute(self.variables)
+        for token in _TOKEN.findall(text):
+            unquoted = "".join(shlex.split(token))
+            word = Template(unquoted).safe_substitute(self.variables)
             if before in ("cd", "pushd"):
                 self.folders += [path for path in self._paths(word) if path.is_dir() and path not in self.folders]
             elif before == "-m" and all(part.isidentifier() for part in word.split(".")):
-                for file in (file for folder in self._module_folders() for file in _run_as_module(word, folder)):
-                    self._add(file)
+                self._add_module(word)
             elif before != ">":  # what the command writes is no input
                 self._read_word(word)
             # A quoted word may be a command itself, as in `sh -c '...'` and "$(cat q.sql)".
-            if re.search(r"""["']""", token) and _TOKEN.findall(inner := "".join(shlex.split(token))) != [inner]:
-                self.read(inner)
+            is_quoted = "'" in token or '"' in token
+            if is_quoted and _TOKEN.findall(unquoted) != [unquoted]:
+                self.read(unquoted)
             before = token
 
     def _read_word(self, word: str) -> None:
+        """Note any variable that a word assigns, and add any script that it names."""
         name, is_assigned, value = word.partition("=")
         if is_assigned and name.isidentifier():
             self.variables[name] = value
@@ -64,9 +72,18 @@ class _Search:
             for path in self._paths(candidate):
                 self._add(path)
 
+    def _add_module(self, name: str) -> None:
+        """Add the files that `python -m NAME` runs."""
+        for folder in self._module_folders():
+            for file in module_files(f"{name}.__main__", folder):
+                self._add(file)
+
     def _module_folders(self) -> list[Path]:
-        inherited = (self._paths(one) for one in self.variables.get("PYTHONPATH", "").split(os.pathsep))
-        return [*self.folders, *(path for paths in inherited for path in paths if path.is_relative_to(self.root))]
+        """Return the folders in which `python -m` may find one of the user's modules."""
+        folders = list(self.folders)
+        for entry in self.variables.get("PYTHONPATH", "").split(os.pathsep):
+            folders += [path for path in self._paths(entry) if path.is_relative_to(self.root)]
+        return folders
 
     def _paths(self, word: str) -> list[Path]:
         """Return the existing paths that a word may stand for. Only a glob for scripts is expanded."""
@@ -80,23 +97,22 @@ class _Search:
         return existing
 
     def _add(self, file: Path) -> None:
-        if file in self.found or not is_file(file) or is_installed(file):
+        """Add a file if it is a script, and read it in turn if it is a shell script of the workspace."""
+        if file in self.scripts or not is_file(file) or is_installed(file):
             return
         is_inside = file.is_relative_to(self.root)
         if file.suffix in _SCRIPTS or (is_inside and _shebang(file)):
-            self.found.append(file)
-            # One from elsewhere, such as conda.sh, names half the machine.
+            self.scripts.append(file)
+            # A shell script from elsewhere, such as conda.sh, is not followed: it would name half the machine.
             if is_inside and _language(file) == "shell":
                 lines = file.read_text(errors="replace").splitlines()
                 text = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
-                self.read(_SCRIPTS_FOLDER.sub(lambda _: os.path.relpath(file.parent, self.root), text))
-
-
-def _run_as_module(name: str, folder: Path) -> Iterator[Path]:
-    return module_files(f"{name}.__main__", folder)
+                folder = os.path.relpath(file.parent, self.root)
+                self.read(_SCRIPTS_FOLDER.sub(lambda _: folder, text))
 
 
 def _shebang(file: Path) -> bytes:
+    """Return a file's `#!` line, or nothing if it has none."""
     if not os.access(file, os.R_OK):
         return b""
     with file.open("rb") as opened:
