@@ -38,7 +38,10 @@ def check(burnish, tiny):
         (["{activation_offloading: true}"], "needs a CUDA device"),
         (["{devices: 2, strategy: fsdp}", "sft", "trainer: {optim: adamw_bnb_8bit}"], "cannot shard"),
         (["{devices: 2, strategy: fsdp}", "ppo", REWARDED], "must be ddp for ppo"),
-        (["{devices: 2, context_parallel: 2, sampler: vllm}", "grpo", REWARDED], "vLLM cannot follow ranks that"),
+        (
+            ["{devices: 2, context_parallel: 2, sampler: vllm}", "grpo", REWARDED],
+            "vLLM does not work with `context_parallel`",
+        ),
         (["{devices: 2, sampler_devices: 1}", "grpo", REWARDED], "is for a stage in one process"),
         (["{}", "sft", "quantize: nf4"], "`quantize` needs `lora`"),
         (["{}", "sft", "quantize: nf4, lora: {use_dora: true}"], "does not go with `lora.use_dora`"),
@@ -80,5 +83,5 @@ def test_a_checkpoint_interval_reaches_the_stage_only_if_the_recipe_sets_it(chec
     check("{}", "sft", "resources: {checkpoint_minutes: 10}")
     workspace = Workspace(Path.cwd())
     write_specs(graph := read_graph(workspace, Path.cwd() / "params" / "mine.yaml"))
-    given = {name: read_job_resources(workspace, step.spec)[1].model_fields_set for name, step in graph.steps.items()}
+    given = {name: read_job_resources(workspace, step.spec)[1].model_fields_set for name, step in graph.jobs.items()}
     assert given == {"data": set(), "fit": {"checkpoint_minutes"}}
