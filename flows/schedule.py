@@ -33,6 +33,8 @@ from burnish.system.secrets import redact
 from burnish.system.servers import Server, choose_port
 from burnish.system.storage import try_lock
 
+__all__ = ["scheduled_run"]
+
 _POLL_SECONDS = 5
 
 

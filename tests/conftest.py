@@ -27,6 +27,19 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_smoke.py")
 
 
+@pytest.fixture
+def activate(tmp_path):
+    """Yield a function that activates a plugin file with the given text, until the test ends."""
+    from burnish import plugins
+
+    def call(text):
+        (tmp_path / "mine.py").write_text(text)
+        plugins.activate(tmp_path, ["mine.py"])
+
+    yield call
+    plugins.activate(tmp_path, [])
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The smoke recipe's random model."""

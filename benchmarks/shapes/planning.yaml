@@ -1,4 +1,4 @@
-# Not to be run: the two folders hold only the shapes of Llama 3.1. See docs/memory.md.
+# Not to be run: the two folders hold only the shapes of Llama 3.1. See docs/guides/memory.md.
 model: benchmarks/shapes/llama-3.1-8b
 resources: {devices: 8}
 stages:

@@ -3,7 +3,7 @@
     python benchmarks/speed --data ../shared/data --device cpu
 
 Every run has a fresh process and empty caches. TRL's options are first tried one by one; then the fastest of them
-and burnish run in turn. docs/speed.md has the method. What need be done only once (a briefly tuned model for the
+and burnish run in turn. docs/results.md has the method. What need be done only once (a briefly tuned model for the
 SNIPS answers, and the trials of TRL's options) is kept in --work: delete that folder to do it again.
 """
 
@@ -214,7 +214,7 @@ def main() -> None:
     if missing := [
         name for name in ("snips", "gsm8k", "pandalm", "qa_feedback") if not (arguments.data / name).is_dir()
     ]:
-        parser.error(f"{arguments.data} has no folder {missing[0]}; docs/speed.md says what it holds")
+        parser.error(f"{arguments.data} has no folder {missing[0]}; docs/results.md says what it holds")
     arguments.scale = arguments.scale or (1 if arguments.device == "cpu" else 16)
     arguments.work = arguments.work.absolute()
     # The results of other workloads, devices and models stay.

@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+__all__ = ["AnswerTimeout", "BurnishError", "SettingError", "UserError"]
+
 # The path to a setting in a recipe, such as ("stages", "dpo", "rewards", 0).
 Key = tuple[str | int, ...]
 

@@ -1,4 +1,4 @@
-"""The pipeline against MLflow and Prefect on a real PostgreSQL, started by the commands of docs/clusters.md."""
+"""The pipeline against MLflow and Prefect on a real PostgreSQL, started by the commands of docs/guides/clusters.md."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from burnish.system.servers import HOST, free_port, started
 
 pytestmark = pytest.mark.cluster
 
-COMMANDS = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "clusters.md").read_text(), re.DOTALL)
+COMMANDS = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "guides" / "clusters.md").read_text(), re.DOTALL)
 SHORT = """\
 model: tiny
 system: Reply in JSON.

@@ -50,7 +50,8 @@ def public_names(body):
             names.append(node.name)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names += [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
+            assigned = [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
+            names += ast.literal_eval(node.value) if assigned == ["__all__"] else assigned
     return [name for name in names if not name.startswith("_")]
 
 
@@ -99,7 +100,9 @@ def test_an_old_name_is_the_same_object_however_it_is_imported():
     program = (
         "from burnish.training.sampling import Rewarded, Sampling\n"
         "from burnish.training.adapter import *\n"
+        "from burnish.kinds.stage import *\n"
         "from burnish import team\n"
+        "assert Survey is Estimate\n"
         "import burnish.training.own, burnish.training.trainer as new\n"
         "assert Adapter is new.BaseTrainer and burnish.training.own.OwnTrainer is new.CustomTrainer\n"
         "assert issubclass(Rewarded, Sampling) and Rewarded.headline == 'reward' and team.Team().is_first\n"

@@ -3,8 +3,6 @@
 import pytest
 from stage_runs import painting_pairs, run, store
 
-from burnish import plugins
-
 IMPORT = "from burnish import plugins\n"
 OLD_HOOKS = f"""{IMPORT}
 class Halving:  # a mixin that inherits from nothing of burnish's
@@ -82,14 +80,7 @@ class Reinforce(RewardedStage):
 ONLINE = {"rewards": ["json_fields"], "generation": {"max_new_tokens": 20}, "trainer": {"max_steps": 2}}
 
 
-@pytest.fixture(autouse=True)
-def activate(tmp_path):
-    def call(text):
-        (tmp_path / "mine.py").write_text(text)
-        plugins.activate(tmp_path, ["mine.py"])
-
-    yield call
-    plugins.activate(tmp_path, [])
+pytestmark = pytest.mark.usefixtures("activate")
 
 
 def test_the_released_manuals_method_learns_with_its_own_weights(

@@ -44,6 +44,16 @@ FILES = {
 
 
 @pytest.fixture(scope="module")
+def toy_plugin(tmp_path_factory, toy_plugin):
+    """The toy kinds with that release's imports, which work with both its code and today's."""
+    folder = shutil.copytree(toy_plugin, tmp_path_factory.mktemp("released plugin"), dirs_exist_ok=True)
+    for file in folder.glob("*.py"):
+        text = file.read_text().replace("burnish.system.storage", "burnish.storage")
+        file.write_text(text.replace("burnish.metrics.measurement", "burnish.scoring.measurement"))
+    return folder
+
+
+@pytest.fixture(scope="module")
 def released_workspace(tmp_path_factory, released_code, empty_workspace, toy_plugin, prefect_url, tiny):
     """Return a shell and a backup of its home. Version 2 is the champion, and version 3 was rolled back."""
     root = tmp_path_factory.mktemp("home") / "workspace"

@@ -1,5 +1,6 @@
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from stage_runs import ROOT
@@ -20,7 +21,7 @@ def test_burnish_works_outside_the_checkout(tmp_path, origin):
     outside("venv/bin/pip", "install", "--no-deps", str(target))
     shutil.rmtree(tmp_path / "clone")
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "libraries.pth").write_text(str(next(path for path in sys.path if path.endswith("site-packages"))))
+    (packages / "libraries.pth").write_text(str(Path(pytest.__file__).parents[1]))
     assert str(packages) in outside("venv/bin/python", "-c", "import burnish.tasks.sft as kind; print(kind.__file__)")
 
     burnish = str(tmp_path / "venv" / "bin" / "burnish")

@@ -1,4 +1,4 @@
-"""The commands of docs/nightly.md, and three nights, on a tiny model."""
+"""The commands of docs/guides/nightly.md, and three nights, on a tiny model."""
 
 import csv
 import json
@@ -13,7 +13,7 @@ from loopback import listening
 from stage_runs import ROOT, painting_rows
 from workspaces import Shell, wait_until
 
-PAGE = (ROOT / "docs" / "nightly.md").read_text()
+PAGE = (ROOT / "docs" / "guides" / "nightly.md").read_text()
 RECIPE = re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1]
 COMMANDS = [
     shlex.split(line, comments=True)

@@ -31,7 +31,7 @@ stages:
 
 @pytest.mark.slow
 def test_the_documented_method_installs_and_runs(shell, tiny, tmp_path):
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)[0]
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/plugins.md").read_text(), re.DOTALL)[0]
     shell.write("../package/unlikely.py", example)
     shell.write("../package/pyproject.toml", PACKAGE)
     install = ("install", "--no-deps", "--no-build-isolation", "--no-index", "--target", str(tmp_path / "site"))

@@ -181,7 +181,7 @@ def test_past_the_last_attention_only_supervised_tokens_are_computed():
 
 
 def test_the_docs_list_which_architectures_are_accelerated():
-    rows = [line.split("|") for line in (ROOT / "docs" / "engine.md").read_text().splitlines()]
+    rows = [line.split("|") for line in (ROOT / "docs/concepts/engine.md").read_text().splitlines()]
     listed = {row[1].strip(): set(re.findall(r"`(\w+)`", row[2])) for row in rows if len(row) == 4}
     assert listed["accelerated"] == {name for name, (_, is_run) in ARCHITECTURES.items() if is_run}
     assert listed["plain pass"] == set(ARCHITECTURES) - listed["accelerated"]

@@ -257,7 +257,7 @@ GRPO_OPTIONS = [
     {"temperature": 0.7},
     {"entropy_coef": 0.1},
     {"beta": 0.5, **SYNCED},
-    # GSPO, DAPO and Dr. GRPO, as docs/methods.md has them.
+    # GSPO, DAPO and Dr. GRPO, as docs/reference/methods.md has them.
     {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2, "epsilon": 3e-4},
     {"epsilon_high": 0.28, "mask_truncated_completions": True, "num_iterations": 2},
     {"loss_type": "dr_grpo", "scale_rewards": "none"},

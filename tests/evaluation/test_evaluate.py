@@ -18,6 +18,7 @@ from burnish.kinds.stage import ORIGIN
 from burnish.models import loading
 from burnish.sampling import sampler
 from burnish.scoring.judges import read_verdict
+from burnish.scoring.memo import Memo
 from burnish.system import retries
 from burnish.system.storage import read_json, write_lines
 
@@ -222,7 +223,9 @@ def test_a_local_model_judges(tmp_path, tiny, tuned, requests_data):
     }
     ran = run("evaluate", settings, tmp_path, base=tiny, tuned=tuned, umpire=umpire, data=requests_data)
     assert means(ran) == {"win_rate": 0.5, "unreadable": 0}
-    assert (next(tmp_path.glob("cache/verdicts/*")).read_text().count("0.5")) == 8
+    (folder,) = tmp_path.glob("cache/verdicts/*")
+    verdicts = Memo(folder.with_suffix(".jsonl")).known
+    assert [verdicts[key] for key in verdicts] == [0.5] * 8
 
 
 def test_a_model_is_freed_before_the_next_is_loaded(tmp_path, tiny, tuned, requests_data, monkeypatch, request):

@@ -46,7 +46,7 @@ def test_the_quickstarts_data_is_what_its_generator_writes():
 
 
 def documented_recipes():
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     blocks = [block for page in pages for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
     return [block for block in blocks if re.search("^model:", block, re.MULTILINE) and "\nstages:" in block]
 

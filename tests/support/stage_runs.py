@@ -64,11 +64,13 @@ class Recorder:
     points: dict = field(default_factory=dict)
     on_step: object = None
     on_progress: object = None
+    details: list = field(default_factory=list)
 
     def note(self, message):
         self.notes.append(message)
 
     def progress(self, done, total, detail=""):
+        self.details.append(detail)
         if self.on_progress:
             self.on_progress(done, total, detail)
 

@@ -112,12 +112,12 @@ class Shell:
         self("git", "add", ".")
         self("git", "commit", "--quiet", "-m", "Work")
 
-    def row_index(self):
+    def ledger(self):
         return (self.home / "ledger").read_text().splitlines() if (self.home / "ledger").exists() else []
 
     def ran(self):
         """What the toy kinds have done since the last call."""
-        lines, seen = self.row_index(), self._seen
+        lines, seen = self.ledger(), self._seen
         self._seen = len(lines)
         return lines[seen:]
 
@@ -128,7 +128,7 @@ class Shell:
         wait_until(
             lambda: (
                 process.poll() is not None
-                or any(line.startswith(f"{name} holds") for line in self.row_index()[self._seen :])
+                or any(line.startswith(f"{name} holds") for line in self.ledger()[self._seen :])
             )
         )
         assert process.poll() is None, process.communicate()

@@ -163,7 +163,7 @@ def test_an_unscored_answer_is_left_out_of_its_groups_baseline(tmp_path, tuned, 
     # Counted as 0, the missing scores would make the mean 3.5.
     assert ran.curve("reward") == pytest.approx([6.0005, 6.0005])
     assert ran.metrics["unscored"] == 16
-    assert ran.reporter.said("16 answers are unscored, since odd gave no score")
+    assert ran.reporter.said("16 completions are unscored, since odd gave no score")
 
 
 def test_sampling_masks_and_metrics_share_the_stop_tokens(tmp_path, tuned, requests_data):

@@ -4,14 +4,13 @@ from pathlib import Path
 import pytest
 from stage_runs import ROOT, painting_pairs, run, store
 
-from burnish import plugins
 from burnish.data.readers.read import read_source
 from burnish.data.sources import Source
 from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc.plan import read_graph
 from burnish.system.storage import write_lines
 
-METHOD, TRAINER = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)[:2]
+METHOD, TRAINER = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/plugins.md").read_text(), re.DOTALL)[:2]
 IMPORT = "from burnish import plugins\n"
 PARTS = f"""{IMPORT}
 @plugins.reward
@@ -44,14 +43,7 @@ stages:
 """
 
 
-@pytest.fixture(autouse=True)
-def activate(tmp_path):
-    def call(text):
-        (tmp_path / "mine.py").write_text(text)
-        plugins.activate(tmp_path, ["mine.py"])
-
-    yield call
-    plugins.activate(tmp_path, [])
+pytestmark = pytest.mark.usefixtures("activate")
 
 
 def test_a_stage_depends_on_the_plugins_that_it_uses_and_no_others(burnish):

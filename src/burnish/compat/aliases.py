@@ -51,6 +51,8 @@ class _PatchingLoader(SourceFileLoader):
         super().exec_module(module)
         name = module.__name__.removeprefix(_PREFIX)
         vars(module)["__getattr__"] = partial(_look_up, name)
+        if "__all__" in vars(module):  # for `import *`
+            vars(module)["__all__"].extend(NAMES.get(name, {}))
         for path, renamed in _entries_of(name, ARGUMENTS):
             class_name, _, function = path.rpartition(".")
             owner = getattr(module, class_name) if class_name else module

@@ -213,6 +213,7 @@ NAMES: dict[str, dict[str, str]] = {
         "find_turn_marks": "find_turn_markers",
     },
     "data.render_template": {"Template": "ChatTemplate"},
+    "data.preparation": {"Report": "PrepareReport"},
     "data.report": {"Report": "PrepareReport"},
     "data.shaping": {"Shaper": "RowNormalizer"},
     "data.spool": {"Spool": "RecordSpool"},

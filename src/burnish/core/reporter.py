@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+__all__ = ["Reporter"]
+
 
 class Reporter(Protocol):
     """Where a running stage sends its messages, progress and metrics, without knowing who listens."""

@@ -15,6 +15,8 @@ from typing import Any, Protocol, TypeVar
 
 from burnish.errors import Interrupted
 
+__all__ = ["World"]
+
 T = TypeVar("T")
 R = TypeVar("R")
 

@@ -18,6 +18,8 @@ from burnish.data.hashing import seeded_order
 from burnish.data.records import FIELDS, Message, Record, Shape, extra_columns, shape_of, turn_keys
 from burnish.errors import UserError
 
+__all__ = ["read_split"]
+
 SPLITS = ("train", "validation", "test")
 FORMAT_VERSION = b"1"
 _VERSION_KEY = b"burnish.format"

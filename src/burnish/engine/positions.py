@@ -8,6 +8,8 @@ from transformers import PreTrainedModel
 from burnish.engine.log_probs import summarise
 from burnish.errors import UserError
 
+__all__ = ["Predictions", "predictions"]
+
 
 class Predictions(NamedTuple):
     """A model's outputs at the positions that predict a target, with one row for each."""

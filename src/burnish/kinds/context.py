@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from burnish.kinds.stage import Stage
     from burnish.models.hardware import Hardware
 
+__all__ = ["Context", "Location"]
+
 
 class Location(Settings):
     """Where an input is: a path from the workspace, or a pinned commit on the Hub."""

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from burnish.training.job import TrainingJob
     from burnish.training.memory.workload import RowLengths, Workload
 
+__all__ = ["OnlineStage", "RewardedStage"]
+
 
 class OnlineStage(GeneratingStage, TrainingStage):
     """A stage that trains on the model's own rollouts. Its dataset supplies only the prompts."""

@@ -23,6 +23,8 @@ from burnish.plugins import Use
 if TYPE_CHECKING:
     from burnish.training.memory.workload import Role, Workload
 
+__all__ = ["Estimate", "Input", "Product", "Result", "Stage"]
+
 BASE = "base"  # what stages call the recipe's model
 RECEIPT = "receipt.json"  # a gate's verdict
 ORIGIN = ".origin"  # the name of the input that `Input.with_origin` adds

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from burnish.training.memory.workload import RowLengths, Workload
     from burnish.training.trainer import BaseTrainer
 
+__all__ = ["OfflineStage", "PairStage", "TrainingStage"]
+
 # The most tokens in a packed row, and in any row for a model that states no limit.
 DEFAULT_LENGTH = 2048
 # A stage fails if more than this share of its rows cannot be encoded.

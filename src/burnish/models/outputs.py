@@ -7,7 +7,7 @@ import torch
 
 from burnish.models.precision import in_float32
 
-# Relative to the largest output. Rounding stays well below these; see docs/engine.md.
+# Relative to the largest output. Rounding stays well below these; see docs/concepts/engine.md.
 FLOAT32_TOLERANCE = 5e-5
 HALF_TOLERANCE = 5e-2
 PROBE_TOKENS = 128  # of a real row, on which two models are compared

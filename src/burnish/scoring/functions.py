@@ -18,6 +18,8 @@ from burnish.scoring.builtin import BUILTINS
 from burnish.scoring.settings import Reward, named_rewards
 from burnish.user_code.loading import load_callable, located
 
+__all__ = ["AnswerTimeout"]
+
 _JUNK = "purple monkey dishwasher"
 _SELF_TEST_ROWS = 16
 

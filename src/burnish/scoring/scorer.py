@@ -14,6 +14,8 @@ from burnish.errors import UserError, suggest
 from burnish.scoring.functions import FunctionReward, Rollout, columns_of
 from burnish.scoring.settings import Reward
 
+__all__ = ["Score", "Scorer"]
+
 
 class RewardFunction(Protocol):
     """A loaded reward, either a function or a model. It returns a score or None for each rollout."""

@@ -17,6 +17,8 @@ from burnish.user_code.loading import load_callable
 if TYPE_CHECKING:
     from burnish.data.tokenization.encoder import Encoder
 
+__all__ = ["ToolError"]
+
 
 class ToolError(Exception):
     """A tool raises this to tell the model what was wrong with its call. Any other error stops the stage."""

@@ -15,6 +15,8 @@ from burnish.data.tokenization.encoder import Encoder
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
 
+__all__ = ["TrainingJob"]
+
 
 @dataclass(frozen=True)
 class TrainingJob:

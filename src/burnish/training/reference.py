@@ -21,6 +21,8 @@ from burnish.training.batching import Batch, select
 from burnish.training.job import TrainingJob
 from burnish.training.trainer import BaseTrainer, is_placed_late
 
+__all__ = ["LiveReference", "PrecomputedReference"]
+
 _ROWS_AT_ONCE = 256
 
 

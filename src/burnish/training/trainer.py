@@ -38,6 +38,8 @@ from burnish.training.distributed.state_dict import load_weights, save_weights
 from burnish.training.distributed.strategy import Strategy
 from burnish.training.job import TrainingJob
 
+__all__ = ["BaseTrainer", "CustomTrainer"]
+
 
 def is_placed_late(args: TrainingArguments) -> bool:
     """Return `TrainingJob.is_placed_late` inside a trainer's constructor, which has no job yet."""

@@ -38,7 +38,7 @@ def test_public_file_loads_without_settings(name, shape, count):
 def test_published_pairs_with_empty_rejected_answers_are_prepared_with_a_warning(workspace):
     report = workspace.prepare(str(PUBLIC_DATA / "pandalm"), dedup="none")
     assert (report.metrics()["rows_train"], report.metrics()["dropped_rejected"]) == (887, 1)
-    assert "In 51 pairs the rejected answer is empty" in report.card()
+    assert "In 51 pairs the rejected completion is empty" in report.card()
 
 
 @needs_public_data

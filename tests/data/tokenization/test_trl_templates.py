@@ -24,7 +24,7 @@ from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import UserError
 
 TEMPLATES = {name: path for name, path in named_templates().items() if name != "chatml"}
-DOCS = Path(__file__).parents[3] / "docs" / "tokens.md"
+DOCS = Path(__file__).parents[3] / "docs" / "concepts" / "tokens.md"
 
 # Each part says one word of this form, so that it can be found wherever a template puts it.
 WORD = re.compile(r"Said[A-Z]\b")

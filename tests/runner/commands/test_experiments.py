@@ -130,7 +130,7 @@ def test_an_edit_during_a_try_fails_the_job_that_would_read_it(shell):
     shell.write("code.py", "first = 1\n")
     (shell.home / "hold-rows").touch()
     running = shell.start(*RUN, "--try")
-    wait_until(shell.row_index)
+    wait_until(shell.ledger)
     shell.write("code.py", "second = 2\n")
     shell.release("rows")
     assert "code.py has changed since this try began" in shell.finish(running, 1)
@@ -211,7 +211,7 @@ def test_the_loop_on_the_smoke_recipe(tmp_path):
         "--set",
         "eval.models=[grpo, grpo@1]",
     ) == ["eval--grpo", "eval--grpo_1"]
-    assert computed.said.count("Going on after the 38 answers") == 2
+    assert computed.said.count("Reusing 38 completions") == 2
 
     assert computed("restore", "1", "--set-aside") == []
     assert (shell.root / "out/smoke/grpo/model/model.safetensors").read_bytes() == first

@@ -129,7 +129,7 @@ def test_an_input_edited_during_a_stage_is_never_recorded_as_used(shell):
     # Even an edit that is undone in time may have been read.
     (shell.home / "hold-rows").touch()
     process = shell.start(*REPRO)
-    wait_until(shell.row_index)
+    wait_until(shell.ledger)
     shell.write("data/rows.txt", "a\nb\n")
     shell.release("rows")
     assert "rows.txt was edited while the stage ran" in shell.finish(process, status=255)
@@ -224,8 +224,8 @@ def test_stages_run_side_by_side_each_on_a_device_of_its_own(shell):
     shell.write(RECIPE, BRANCHES)
     (shell.home / "hold-other").touch()
     process = shell.hold("sft", *RUN, PATH=f"{smi.parent}:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES=None)
-    wait_until(lambda: sum(" holds" in line for line in shell.row_index()) == 2)
-    assert {line.split()[-1] for line in shell.row_index() if " holds" in line} == {"cudaGPU-a", "cudaGPU-b"}
+    wait_until(lambda: sum(" holds" in line for line in shell.ledger()) == 2)
+    assert {line.split()[-1] for line in shell.ledger() if " holds" in line} == {"cudaGPU-a", "cudaGPU-b"}
     for name in ("sft", "other"):
         shell.release(name)
     shell.finish(process)

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from worlds import SGD, gap, largest_update, on_ranks, run_ranks, tensor_gap
 
 from burnish.errors import BurnishError, SettingError
+from burnish.scoring.memo import Memo
 from burnish.training.batching import partition
 
 ONLINE = {"rewards": ["json_fields"], "generation": SHORT, "batch_size": 3}
@@ -189,9 +190,10 @@ def test_sampling_and_evaluating_share_their_rows(tmp_path, inputs):
         alone = run(kind, settings, tmp_path / kind, **given)
         together = run_ranks(kind, settings, tmp_path / f"{kind}-2", resources={"devices": 2}, **given)
         assert together.answers == alone.answers
-        # An answer that both ranks had sampled would be there twice.
-        (memo,) = (tmp_path / f"{kind}-2").glob("cache/answers/*/answers.jsonl")
-        assert len(memo.read_text().strip().splitlines()) == len(alone.answers)
+        # A rank reports each completion that it samples. The first has 5 of 9 prompts, or 3 of 5.
+        assert 0 < together.reporter.details.count("completions") <= 0.6 * len(alone.answers)
+        (folder,) = (tmp_path / f"{kind}-2").glob("cache/answers/*")
+        assert len(Memo(folder / "answers.jsonl").known) == len(alone.answers)
     assert together.metrics["test"]["base"]["loss"] == pytest.approx(alone.metrics["test"]["base"]["loss"], rel=1e-5)
 
 

@@ -24,8 +24,6 @@ from burnish.errors import UserError
 if TYPE_CHECKING:
     from burnish.data.tokenization.encoder import Encoder
 
-__all__ = ["PrepareReport", "prepare"]
-
 _PHASES = 4
 
 

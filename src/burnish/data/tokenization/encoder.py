@@ -25,6 +25,8 @@ from burnish.data.tokenization.tokenizer import (
 )
 from burnish.errors import UserError
 
+__all__ = ["Encoder"]
+
 # The label of a token that the loss skips.
 IGNORED = -100
 # Raise this when a change of code alters tokens or masks: it is part of every cache key.

@@ -1,4 +1,4 @@
-"""Estimate the memory and disk that a stage needs, by adding up what it holds. docs/memory.md has the terms."""
+"""Estimate the memory and disk that a stage needs, by adding up what it holds. docs/guides/memory.md has the terms."""
 
 from typing import NamedTuple
 

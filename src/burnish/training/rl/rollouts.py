@@ -23,6 +23,8 @@ from burnish.system.storage import write_lines
 from burnish.training.rl.weight_sync import VllmWeightSync
 from burnish.training.trainer import BaseTrainer
 
+__all__ = ["Generated", "RolloutManager"]
+
 # Training stops after this many batches of rollouts in a row that teach nothing.
 PATIENCE = 20
 # A float32 gradient and Adam's two moments.

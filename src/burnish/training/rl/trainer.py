@@ -26,6 +26,8 @@ from burnish.training.reference import LiveReference
 from burnish.training.rl.rollouts import RolloutManager, prompt_dataset
 from burnish.training.trainer import BaseTrainer
 
+__all__ = ["OnlineTrainer"]
+
 
 class OnlineTrainer(BaseTrainer):
     """Train on batches of prompts, for which `self.rollouts` generates and scores completions.
