@@ -410,7 +410,7 @@ def _columns_and_roles(dataset: Keys) -> dict[str, Any]:
         column = dataset.take(key)
         if column not in (None, standard_name):
             columns[standard_name] = column
-    roles = {}
+    roles: dict[str, str] = {}
     for role, speakers in dataset.take("roles", default={}).items():
         roles |= {speaker: role for speaker in speakers if speaker != role}
     return _without_none({"columns": columns or None, "roles": roles or None})

@@ -27,7 +27,7 @@ from burnish.recipe.schema import description_of, trainer_config_class
 Model = type[BaseModel]
 
 # The base classes whose settings are listed once, for all of their kinds. Each comes after its own bases.
-_SHARED: dict[type[Stage], str] = {
+_SHARED: dict[Model, str] = {
     DatasetStage: "Reading a dataset",
     TrainingStage: "Training",
     OfflineStage: "Offline training",
@@ -168,9 +168,10 @@ def _summary(model: Model) -> str:
     return " ".join((model.__doc__ or "").partition("\n\n")[0].split())
 
 
-def _unshared_rows(model: type[Stage]) -> list[str]:
+def _unshared_rows(model: Model) -> list[str]:
     """Return the rows of the settings that a class adds to its shared bases, or in which it differs from them."""
-    bases = [base for base in (Stage, *_SHARED) if base is not model and issubclass(model, base)]
+    candidates: list[Model] = [Stage, *_SHARED]
+    bases = [base for base in candidates if base is not model and issubclass(model, base)]
     shared = {row for base in bases for row in _rows(base)}
     return [row for row in _rows(model) if row not in shared]
 

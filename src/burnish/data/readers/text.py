@@ -140,7 +140,7 @@ def text_rows(path: Path, encoding: str | None = None) -> Iterator[RawRow]:
         for is_blank, lines in groupby(numbered_lines, key=lambda numbered: numbered[1].isspace()):
             if is_blank:
                 continue
-            texts = [_join_paragraph(lines)] if has_paragraphs else lines
+            texts = [_join_paragraph(lines)] if has_paragraphs else lines  # noqa: B031 (only one side runs)
             for number, text in texts:
                 yield as_raw_row(number, {"text": text.removesuffix("\n")})
 

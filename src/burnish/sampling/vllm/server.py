@@ -68,7 +68,7 @@ class VllmServer(VllmSampler):
     def serve(self, orders: Sequence[VllmRequest], replied: Callable[[int, VllmOutput], None]) -> None:
         pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
         try:
-            pending = {
+            pending: dict[Future[Any], Callable[[Any], None]] = {
                 pool.submit(self._reply, prompt, fields): partial(replied, index)
                 for index, (prompt, fields) in enumerate(orders)
             }

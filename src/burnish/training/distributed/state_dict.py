@@ -52,7 +52,7 @@ def load_weights(tensors: Tensors, folder: Path) -> None:
 def save_optimizer(optimizer: Any, folder: Path, world: World) -> None:
     """Write the optimiser's state. Sharded tensors are saved apart, and None takes their place in the main file."""
     saved = optimizer.state_dict()
-    shards = {}
+    shards: Tensors = {}
     saved["state"] = {index: dict(state) for index, state in saved["state"].items()}
     for index, state in saved["state"].items():
         for name, value in list(state.items()):
@@ -70,7 +70,7 @@ def load_optimizer(optimizer: Any, folder: Path) -> None:
     if not (folder / _OPTIMIZER).exists():
         raise other_layout(folder)
     saved = torch.load(folder / _OPTIMIZER, map_location="cpu", weights_only=True, mmap=True)
-    shards = {}
+    shards: Tensors = {}
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for index, state in saved["state"].items():
         for name, value in state.items():
