@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -17,7 +18,15 @@ from burnish.kinds.context import Context
 from burnish.kinds.generating import check_sampler
 from burnish.kinds.resources import check_tensor_parallel
 from burnish.kinds.stage import BASE, RECEIPT, Input, Product, Result, Stage
-from burnish.metrics.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements, write_measurements
+from burnish.metrics.measurement import (
+    ANSWERS,
+    BENCHMARKS,
+    SCORES,
+    Measurement,
+    read_measurements,
+    with_unscored_at_worst,
+    write_measurements,
+)
 from burnish.metrics.tables import changes, comparison, with_interval
 from burnish.system import markdown
 from burnish.system.storage import digest, read_json, write_json
@@ -145,7 +154,8 @@ class Promote(Stage, Gate):
                 # Its own means leave out unscored completions, which the gate counts as the worst score.
                 outputs = context.path(self.evaluation).parent
                 measurements = read_measurements(outputs / SCORES, outputs / ANSWERS)
-                means = {model: measurements[model].on(split)[metric].worst_mean(None, is_cost) for model in means}
+                filled = with_unscored_at_worst([measurements[model].on(split)[metric] for model in means])
+                means = {model: fmean(series.values) for model, series in zip(means, filled, strict=True)}
             sign = -1 if is_cost else 1
             # A tie goes to the model listed last.
             return split, metric, max(reversed(means), key=lambda model: sign * means[model])

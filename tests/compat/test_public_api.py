@@ -4,7 +4,7 @@ import ast
 import re
 from importlib import import_module
 
-from stage_runs import ROOT, run
+from stage_runs import ROOT, reward_file, run
 
 PAGE = (ROOT / "docs" / "api.md").read_text()
 
@@ -36,5 +36,7 @@ def test_the_modules_declare_all_that_the_page_names():
 def test_the_pages_rollout_manager_is_used(tmp_path, activate, tuned, requests_data):
     (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     activate(example)
-    settings = {"rewards": ["json_fields"], "generation": {"max_new_tokens": 5}, "trainer": {"max_steps": 1}}
+    reward_file(tmp_path, "def varied(completions):\n    return list(range(len(completions)))\n")
+    settings = {"rewards": ["rewards.py:varied"], "generation": {"max_new_tokens": 5}}
+    settings["trainer"] = {"max_steps": 1, "learning_rate": 1e-3}
     assert run("grpo", settings, tmp_path, base=tuned, data=requests_data).curve("longest") == [5]

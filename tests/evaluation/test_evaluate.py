@@ -98,7 +98,7 @@ def test_pass_at_k_and_a_breakdown(tmp_path, tuned):
 def test_a_new_scorer_or_more_rows_generate_nothing_again(tmp_path, tuned, requests_data, monkeypatch):
     first = run("evaluate", ON_TEST | {"rewards": ["json_match"]}, tmp_path, base=tuned, data=requests_data).answers
     both = run("evaluate", {"generation": SHORT, "rewards": ["json_match"]}, tmp_path, base=tuned, data=requests_data)
-    assert both.reporter.said("after the 20 answers")
+    assert both.reporter.said("Reusing 20 completions")
     monkeypatch.delattr(sampler, "load_model")
     again = run("evaluate", ON_TEST | {"rewards": ["json_fields"]}, tmp_path, base=tuned, data=requests_data)
     assert [one["answer"] for one in again.answers] == [one["answer"] for one in first]

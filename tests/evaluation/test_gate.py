@@ -39,8 +39,11 @@ def test_unscored_answers_count_against_the_candidate_in_every_rule(metric):
     assert "is 0.200, below the minimum" in least.says
 
 
-def test_unscored_answers_do_not_win_the_choice_of_the_candidate(tmp_path):
-    models = {"honest": measurement([0] * 60 + [1] * 140), "evasive": measurement([1] * 40 + [None] * 160)}
+@pytest.mark.parametrize(
+    ("honest", "evasive"), [([0] * 60 + [1] * 140, [1] * 40 + [None] * 160), ([-5, 0, 0], [-1, None, None])]
+)
+def test_unscored_answers_do_not_win_the_choice_of_the_candidate(tmp_path, honest, evasive):
+    models = {"honest": measurement(honest), "evasive": measurement(evasive)}
     write_measurements(tmp_path, models)
     results = {"test": {name: one.figures()["test"] for name, one in models.items()}}
     given = {"inputs": {"eval": Location(path="metrics.json")}}

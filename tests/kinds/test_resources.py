@@ -75,7 +75,7 @@ def test_a_split_that_cannot_be_made_is_refused(check, monkeypatch, resources, s
 def test_check_says_how_a_stage_will_use_its_ranks(check):
     resources = "{devices: 2, strategy: fsdp, context_parallel: 2}"
     assert "over 2 ranks, packed or not" in check(resources, "sft", "packing: true").out
-    assert "each rank holds the whole model and answers some" in check(resources, "sample", REWARDED).out
+    assert "each rank holds the whole model and takes a share of the rows" in check(resources, "sample", REWARDED).out
 
 
 def test_a_checkpoint_interval_reaches_the_stage_only_if_the_recipe_sets_it(check):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness_tasks import row_scores
 from peft import LoraConfig, get_peft_model
-from stage_runs import CHAT, ROOT, Recorder, reward_file, run
+from stage_runs import CHAT, ROOT, Recorder, painting_rows, reward_file, run, store
 from transformers import AutoModelForCausalLM
 from worlds import on_ranks
 
@@ -144,6 +144,15 @@ def test_vllm_sleeps_through_each_step_and_follows_qlora(engines, tmp_path, tiny
     ran = run("grpo", settings, tmp_path, resources=VLLM, reporter=reporter, base=tiny, data=requests_data)
     assert set(seen) == {2}
     assert max(ran.curve("sampler_gap")) < 1e-4
+
+
+def test_vllm_has_room_for_a_validation_prompt_that_is_longer_than_any_in_training(engines, tmp_path, tiny):
+    reward_file(tmp_path, VARIED)
+    long = {"messages": [{"role": "user", "content": "Paint " * 100}, {"role": "assistant", "content": "No."}]}
+    data = store(tmp_path / "rows", train=painting_rows()[:6], validation=[long])
+    ran = run("grpo", GRPO | {"validation": {"every": 3}}, tmp_path, resources=VLLM, base=tiny, data=data)
+    assert engines[0].arguments["max_model_len"] > 100 + GRPO["generation"]["max_new_tokens"]
+    assert "validation/reward" in ran.metrics
 
 
 @pytest.mark.parametrize(

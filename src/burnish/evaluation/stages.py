@@ -67,7 +67,7 @@ class EvaluationStage(ScoringStage):
         return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _check_metrics(self) -> Self:
+    def _can_be_measured(self) -> Self:
         if self.n > 1 and not self.generation.temperature:
             raise ValueError("greedy completions are all alike; set `generation.temperature`, or remove `n`")
         needs_data = self.rewards or self.metrics or self.judge or self.by or not self.benchmarks

@@ -13,21 +13,19 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_valida
 from burnish import plugins
 from burnish.core.settings import Resources, SaveDtype, Validation
 from burnish.data.records import DatasetType
-from burnish.data.store import count_rows
 from burnish.data.tokenization.chat import Supervise
-from burnish.data.tokenization.dataset import EncodedSplit, encode_split
-from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import SettingError, suggest
 from burnish.kinds.context import Context, Location
 from burnish.kinds.dataset import SMOKE_ROWS, DatasetStage
 from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.resources import check_quantising, check_training
 from burnish.kinds.stage import BASE, Estimate, Input, Product, Result
-from burnish.models.loading import context_length, load_config
 from burnish.system import markdown
 from burnish.system.storage import read_json, write_json
 
 if TYPE_CHECKING:
+    from burnish.data.tokenization.dataset import EncodedSplit
+    from burnish.data.tokenization.encoder import Encoder
     from burnish.data.tokenization.packing import Packing
     from burnish.data.tokenization.rows import TokenFormat
     from burnish.models.source import ModelSource
@@ -174,6 +172,8 @@ class TrainingStage(DatasetStage):
 
         Return None if the stage does not validate, or if that dataset has not been made yet.
         """
+        from burnish.data.store import count_rows
+
         if self.validation is None:
             return None
         data = self.validation.data or self.data
@@ -426,12 +426,15 @@ class PairStage(OfflineStage):
 
 
 def encode_rows(
-    stage: OfflineStage, context: Context, encoder: Encoder, split: str = "train"
-) -> tuple[EncodedSplit, int]:
+    stage: OfflineStage, context: Context, encoder: "Encoder", split: str = "train"
+) -> "tuple[EncodedSplit, int]":
     """Tokenise a split as the stage's settings say, and report what was dropped or cut.
 
     Return the encoded rows and the length limit that was applied.
     """
+    from burnish.data.tokenization.dataset import encode_split
+    from burnish.models.loading import context_length, load_config
+
     supervise, packing = stage.layout()
     model_limit = context_length(load_config(context.model(stage.model)))
     if model_limit and stage.max_length and stage.max_length > model_limit:
@@ -463,6 +466,8 @@ def encode_rows(
 
 def _check_refusals(stage: OfflineStage, context: Context, faults: dict[str, int], split: str) -> None:
     """Raise if too many rows cannot be encoded at all. Rows dropped for their length do not count."""
+    from burnish.data.store import count_rows
+
     rows = count_rows(context.path(stage.data), split) - stage.skip
     rows = min(rows, stage.limit or rows)
     count = sum(faults.values())

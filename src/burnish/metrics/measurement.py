@@ -96,6 +96,16 @@ class GateSeries(Series):
         return ours.minus(theirs)
 
 
+def with_unscored_at_worst(contenders: Sequence[GateSeries]) -> list[Series]:
+    """Return copies to rank by, in which each unscored completion has the worst score of any contender."""
+    everyone = Series()
+    for series in contenders:
+        everyone.rows += series.rows
+        everyone.prompts += series.prompts
+        everyone.values += series.values
+    return [_filled(series, everyone, series.is_cost, needs_rivals_rows=False) for series in contenders]
+
+
 def _filled(series: Series, rival: Series, is_high_bad: bool, needs_rivals_rows: bool) -> Series:
     """Return a copy in which what is missing has the worst score: 0 or 1, unless either side has a worse one.
 

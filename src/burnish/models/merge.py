@@ -42,8 +42,9 @@ def ties(
 ) -> torch.Tensor:
     """Merge by TIES: keep each model's largest changes from `base`, elect a sign, and average those that have it."""
     changes = [tensor - base for tensor in tensors]
+    dropped = base.numel() - ceil(density * base.numel())
     for change in changes:
-        threshold = change.abs().flatten().kthvalue(base.numel() - ceil(density * base.numel()) + 1).values
+        threshold = change.abs().flatten().kthvalue(dropped + 1).values
         change.mul_(change.abs() >= threshold)
     sign = linear(changes, shares).sign()
     total, weight = torch.zeros_like(base), torch.zeros_like(base)

@@ -143,10 +143,11 @@ def _text_pairs(completions: list[CompletionMessages], solutions: list[Any]) -> 
 def _bare_words(text: str) -> list[str]:
     """Return the words without case, punctuation and articles.
 
-    A number keeps its minus sign and decimal point. A lone "A" stays too, since it is a choice and not an article.
+    A number keeps its minus sign and decimal point, and the mark in "1/2", "3-4" or "1:30". A lone "A" stays too, since
+    it is a choice and not an article.
     """
-    # The split puts the signs and points to keep at the odd indices.
-    pieces = re.split(r"((?<!\w)-(?=\d)|\.(?=\d))", normalise(text))
+    # The split puts the marks to keep at the odd indices.
+    pieces = re.split(r"((?<!\w)-(?=\d)|\.(?=\d)|(?<=\d)[-/:](?=\d))", normalise(text))
     pieces[::2] = map(_without_punctuation, pieces[::2])
     words = "".join(pieces).split()
     return [word for word in words if word not in ("a", "an", "the")] or words or [text]

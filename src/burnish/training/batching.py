@@ -52,8 +52,9 @@ class MicroBatcher:
             # The distinct tokens of a micro-batch that starts here, for each example at which it could end.
             tokens = (lengths - shared)[start * sides :].cumsum()[sides - 1 :: sides]
             tokens = tokens[tokens <= limit]
-            # Each pass has a fixed cost too. The square breaks ties towards micro-batches of even size.
-            costs = tokens + limit / 16 + tokens**2 / (64 * limit) + least_cost[start + 1 :][: len(tokens)]
+            cost_of_a_pass = limit / 16
+            tie_break = tokens**2 / (64 * limit)  # towards micro-batches of even size
+            costs = tokens + cost_of_a_pass + tie_break + least_cost[start + 1 :][: len(tokens)]
             least_cost[start] = costs.min()
             stops[start] = start + 1 + int(costs.argmin())
         bounds = [0]

@@ -195,7 +195,7 @@ class BaseTrainer(Trainer):
 
     @override
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        """Also let the strategy wrap the optimiser: this is the last call before a checkpoint's is loaded."""
+        """Create the scheduler, and let the strategy wrap the optimiser before a checkpoint's state is loaded."""
         wrapped = self.strategy.stepping(self.optimizer, self.args.max_grad_norm)
         scheduler = super().create_scheduler(num_training_steps, optimizer)
         self.optimizer = wrapped
@@ -330,6 +330,10 @@ class BaseTrainer(Trainer):
             )
 
     # Validation.
+
+    def is_lower_better(self) -> bool:
+        """Return whether validation should keep the step with the lowest `primary_metric`, and not the highest."""
+        return self.primary_metric == "loss"
 
     def prepare_validation(self, held_out: Any) -> None:
         """Keep the validation rows. This runs right after `set_up`, so the model is still the stage's input."""

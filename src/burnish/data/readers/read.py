@@ -156,7 +156,10 @@ def _detect_shape(file: SourceFile, rows: list[RawRow], source: Source) -> Shape
 
 def _check_columns(file: str, columns: dict[str, None], source: Source, *, has_records: bool) -> None:
     """Refuse a file that lacks a column that the source names, or whose columns cannot make any record."""
-    named_by_setting: dict[str, list[str | None]] = {"columns": list(source.columns.values()), "where": list(source.where)}
+    named_by_setting: dict[str, list[str | None]] = {
+        "columns": list(source.columns.values()),
+        "where": list(source.where),
+    }
     for setting, names in named_by_setting.items():
         for name in names:
             if name is not None and find_column(name, columns) is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from burnish.errors import BurnishError, UserError, suggest
 from burnish.evaluation.stages import EvaluationStage
-from burnish.metrics.measurement import Series
+from burnish.metrics.measurement import GateSeries, Series, with_unscored_at_worst
 from burnish.metrics.tables import as_change, with_interval
 from burnish.recipe.graph import Graph
 from burnish.runner.pipeline.experiments import Experiments, Trial
@@ -98,7 +98,7 @@ def _ranked_by(graph: Graph, asked: str | None) -> tuple[str, str]:
 
 def _best_models(trials: list[Trial], asked: str | None) -> list[_Measured]:
     """Return each trial's best model, of those that the sweep changes. A model that all trials share would tie them."""
-    by_trial = [_measured_models(trial, asked) for trial in trials if not trial.error]
+    by_trial = _measured_models([trial for trial in trials if not trial.error], asked)
     shared_jobs = set()
     if len(by_trial) > 1:
         jobs_by_trial = [{model.job for model in models} for models in by_trial]
@@ -111,15 +111,27 @@ def _best_models(trials: list[Trial], asked: str | None) -> list[_Measured]:
     return best
 
 
-def _measured_models(trial: Trial, asked: str | None) -> list[_Measured]:
-    """Return the trial's models that have validation scores on the metric to rank by."""
+def _measured_models(trials: list[Trial], asked: str | None) -> list[list[_Measured]]:
+    """Return each trial's models that have validation scores on the metric to rank by.
+
+    As at the gate, an unscored completion counts as the worst score.
+    """
+    by_trial = [_validation_scores(trial, asked) for trial in trials]
+    filled = iter(with_unscored_at_worst([series for scores in by_trial for series in scores.values()]))
+    return [
+        [_Measured(trial, model, job, next(filled)) for model, job in scores]
+        for trial, scores in zip(trials, by_trial, strict=True)
+    ]
+
+
+def _validation_scores(trial: Trial, asked: str | None) -> dict[tuple[str, str | None], GateSeries]:
+    """Return a trial's scores on the metric to rank by, for each model and the job that evaluated it."""
     assert trial.graph is not None and trial.run is not None
     evaluation, metric = _ranked_by(trial.graph, asked)
     # The evaluation's own job gathers one job for each model.
     parts = next(job for job in trial.graph.jobs.values() if job.spec.job == evaluation).spec.inputs
-    models = []
-    for model, measurement in trial.run.measurements(evaluation).items():
-        series = measurement.scores.get(_SPLIT, {}).get(metric)
-        if series:
-            models.append(_Measured(trial, model, parts[model].stage, series))
-    return models
+    return {
+        (model, parts[model].stage): measurement.on(_SPLIT)[metric]
+        for model, measurement in trial.run.measurements(evaluation).items()
+        if metric in measurement.scores.get(_SPLIT, {})
+    }

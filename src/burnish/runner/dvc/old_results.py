@@ -5,6 +5,7 @@ burnish's own records name it as an output. `dvc gc` cannot do this job: it dele
 and keeps either the whole run cache or none of it.
 """
 
+import os
 import subprocess
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -83,7 +84,8 @@ def _named_in_git(root: Path) -> set[str]:
 
 
 def _git_lines(root: Path, *arguments: str) -> list[str]:
-    done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True, check=False)
+    in_english = os.environ | {"LC_ALL": "C"}
+    done = subprocess.run(["git", *arguments], cwd=root, env=in_english, capture_output=True, text=True, check=False)
     # `git grep` exits with 1 when nothing matches, and with 0 even if it could not read a file.
     if done.returncode > 1 or "error:" in done.stderr:
         raise BurnishError(f"Nothing was deleted, since git cannot say which results it names: {done.stderr.strip()}")

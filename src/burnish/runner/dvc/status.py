@@ -41,30 +41,32 @@ class Freshness:
         self.lock = read_lock(dvc_path(graph)) if has_dvc(self.root) else {}
         self.hash_of = Hasher(self.root)
 
-    def by_job(self) -> dict[str, Status]:
-        """Return each job's status. A job that needs a stale or running job is stale too."""
+    def by_job(self, names_own_stage: bool = True) -> dict[str, Status]:
+        """Return each job's status. A job that needs a stale or running job is stale too.
+
+        Without `names_own_stage`, the reasons leave out that a job follows another of the same stage.
+        """
+        stage_of = {job: stage for stage in self.graph.recipe.entries for job in self.graph.jobs_of(stage)}
         statuses: dict[str, Status] = {}
         for name, job in self.graph.jobs.items():
             if JobFiles(self.graph.recipe.workspace, job.spec.recipe, name).is_running():
                 statuses[name] = Status("running", [])
                 continue
             waiting = [need for need in job.needs if statuses[need].state != "fresh"]
-            why = self.reasons(job, ignoring=waiting) + [f"it follows {need}" for need in waiting]
+            named = [need for need in waiting if names_own_stage or stage_of.get(need) != stage_of.get(name)]
+            why = self.reasons(job, ignoring=waiting) + [f"it follows {need}" for need in named]
             if name not in self.lock:
                 why = why[:1]  # "it has not run" says enough
-            statuses[name] = Status("stale" if why else "fresh", why)
+            statuses[name] = Status("stale" if why or waiting else "fresh", why)
         return statuses
 
     def by_stage(self) -> dict[str, Status]:
         """Return the status of each stage of the recipe. A stage is running or stale if one of its jobs is."""
-        jobs = self.by_job()
+        jobs = self.by_job(names_own_stage=False)
         stages = {}
         for stage in self.graph.recipe.entries:
             names = self.graph.jobs_of(stage)
-            # That one of the stage's jobs follows another says nothing about the stage.
-            internal = [f"it follows {name}" for name in names]
-            reasons = [reason for name in names for reason in jobs[name].why if reason not in internal]
-            why = list(dict.fromkeys(reasons))
+            why = list(dict.fromkeys(reason for name in names for reason in jobs[name].why))
             states = {jobs[name].state for name in names}
             if "running" in states:
                 stages[stage] = Status("running", why)

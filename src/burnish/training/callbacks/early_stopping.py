@@ -97,7 +97,7 @@ class ValidationCallback(TrainerCallback):
 
     def _best(self, scores: dict[int, float]) -> int:
         """Return the step with the best score. In a tie, that is the earliest."""
-        choose = min if self.trainer.primary_metric == "loss" else max
+        choose = min if self.trainer.is_lower_better() else max
         return choose(scores, key=scores.__getitem__)
 
     def _save(self, step: int) -> None:

@@ -79,7 +79,8 @@ class RolloutManager:
         )
         if not self.vllm:
             return
-        longest = max(len(prompt.token_ids) for prompt in self.prompts) + self.generation.max_new_tokens
+        prompts = [*self.prompts, *(job.held_out or [])]
+        longest = max(len(prompt.token_ids) for prompt in prompts) + self.generation.max_new_tokens
         vllm = self.vllm.start(longest, self._start_weight_sync, completions_per_rank, self._bytes_of_first_step())
         if vllm:
             undo.callback(self._stop_vllm, vllm)
@@ -198,7 +199,7 @@ class RolloutManager:
                 f"For {PATIENCE} generations every completion was cut off at {self.generation.max_new_tokens} tokens. "
                 "Raise `generation.max_new_tokens`, or teach the model to stop with an `sft` stage first."
             )
-        if all(step.get("frac_reward_zero_std") == 1 or step.get("reward", 0) is None for step in recent):
+        if all(map(_taught_nothing, recent)):
             raise BurnishError(
                 f"For {PATIENCE} generations no prompt had completions with different rewards, so there is nothing to "
                 "learn from. Use a reward with partial credit, more `trainer.num_generations`, a higher "
@@ -226,3 +227,9 @@ class RolloutManager:
 def _prompt_key(request: SampleRequest) -> tuple[int, ...]:
     """Return the key that keeps a prompt's completions on one rank, where they share its cache."""
     return tuple(request.prompt)
+
+
+def _taught_nothing(logs: dict[str, Any]) -> bool:
+    """Return whether a step's logs show that no prompt had rollouts with different rewards."""
+    is_all_unscored = "reward" in logs and logs["reward"] is None
+    return is_all_unscored or logs.get("frac_reward_zero_std") == 1
