@@ -24,7 +24,7 @@ class EvaluateModel(ModelEvaluation):
     def measure(self, context: Context) -> Measurement:
         from burnish.evaluation.evaluator import Evaluator
 
-        return Evaluator(self, context).take()
+        return Evaluator(self, context).measure()
 
     def run(self, context: Context) -> Result:
         replica = replica_context(context)
@@ -99,7 +99,7 @@ def _report(stage: EvaluationStage, context: Context, models: dict[str, Measurem
     write_measurements(context.out, models)
     metrics: dict[str, Any] = defaultdict(dict)  # by split, then by model, then by metric
     for name, measurement in models.items():
-        for split, summaries in measurement.figures().items():
+        for split, summaries in measurement.summaries().items():
             metrics[split][name] = summaries
 
     blocks = [f"Means with 95% intervals. Every completion is in `{ANSWERS}`, and every score in `{SCORES}`."]

@@ -127,7 +127,7 @@ class Promote(Stage, Gate):
 
         scores = {split: by_model[candidate] for split, by_model in results.items() if candidate in by_model}
         if verdict.sides:
-            scores |= verdict.sides[candidate].figures()
+            scores |= verdict.sides[candidate].summaries()
         best_score = with_interval(results[chosen_on][candidate][metric])
         explanation = _explanation(f"{candidate} has the best {metric} on {chosen_on}: {best_score}.", verdict)
 
@@ -154,7 +154,7 @@ class Promote(Stage, Gate):
                 # Its own means leave out unscored completions, which the gate counts as the worst score.
                 outputs = context.path(self.evaluation).parent
                 measurements = read_measurements(outputs / SCORES, outputs / ANSWERS)
-                filled = with_unscored_at_worst([measurements[model].on(split)[metric] for model in means])
+                filled = with_unscored_at_worst([measurements[model].for_gate(split)[metric] for model in means])
                 means = {model: fmean(series.values) for model, series in zip(means, filled, strict=True)}
             sign = -1 if is_cost else 1
             # A tie goes to the model listed last.
@@ -214,7 +214,9 @@ class Promote(Stage, Gate):
             rival = BASE
             rival_scores = compared.of_model(BASE)
         verdict.sides = {rival: rival_scores, candidate: candidate_scores}
-        verdict.checks = self.checks(verdict.metric, candidate_scores.on(split), rival_scores.on(split), rival)
+        verdict.checks = self.checks(
+            verdict.metric, candidate_scores.for_gate(split), rival_scores.for_gate(split), rival
+        )
         if self.margin is not None and verdict.champion:
             verdict.checks += self._margin_checks(verdict, compared, verdict.champion, context, number)
 
@@ -226,18 +228,18 @@ class Promote(Stage, Gate):
         `number` is the candidate's, if it has been a version before.
         """
         metric, split = verdict.metric, compared.split
-        candidate_scores = verdict.sides[verdict.candidate].on(split)
+        candidate_scores = verdict.sides[verdict.candidate].for_gate(split)
         checks = []
         best, best_scores = compared.best_champion(champion, metric)
         verdict.best_champion = best
         if best.number not in (champion.number, number):
             rival = f"version {best.number}, the best earlier champion,"
-            checks += Gate(margin=self.margin).checks(metric, candidate_scores, best_scores.on(split), rival)
+            checks += Gate(margin=self.margin).checks(metric, candidate_scores, best_scores.for_gate(split), rival)
         # A version that another gate replaced needs a significant gain to come back. Two gates that share a name
         # would otherwise take turns for ever, each within the margin of the other.
         is_from_other_gate = champion.tags.get(versions.GATE) not in (None, self._gate_id(context))
         if number and number < champion.number and is_from_other_gate:
-            champion_scores = compared.of_champion(champion).on(split)
+            champion_scores = compared.of_champion(champion).for_gate(split)
             (gain,) = Gate().checks(metric, candidate_scores, champion_scores, "the champion")
             checks.append(Check(gain.passed, f"It is version {number}, which another gate replaced. {gain.says}"))
         return checks
@@ -258,7 +260,7 @@ class Promote(Stage, Gate):
         card = model_card(name, lineage, explanation, {self.evaluation: scores}, is_timed=True)
         tags = {versions.MODEL: candidate, versions.CONTENT: context.content_id(candidate)}
         if verdict.comparison:
-            tags[versions.EXAM] = verdict.comparison.exam
+            tags[versions.EXAM] = verdict.comparison.evaluation_digest
         number = registry.find(name, verdict.identity)
         if not number:
             number = registry.register(name, verdict.identity, context.served_folder(candidate), card, tags, scores)
@@ -267,7 +269,7 @@ class Promote(Stage, Gate):
 
         registry.attach(version, versions.LINEAGE, json.dumps(lineage))
         if verdict.comparison:
-            scores_file = versions.EXAM_FILE.format(verdict.comparison.exam)
+            scores_file = versions.EXAM_FILE.format(verdict.comparison.evaluation_digest)
             registry.attach(version, scores_file, as_text(verdict.sides[candidate]))
             registry.attach(version, versions.TRAINED_PROMPTS, json.dumps(verdict.comparison.trained_prompts()))
         if adapter := context.adapter(candidate):
@@ -345,10 +347,10 @@ def _explanation(choice: str, verdict: _Verdict) -> str:
         blocks.append("\n".join(lines))
     if verdict.comparison:
         split = verdict.comparison.split
-        scores = {model: side.on(split) for model, side in verdict.sides.items()}
+        scores = {model: side.for_gate(split) for model, side in verdict.sides.items()}
         summaries = {}
         for model, metrics in scores.items():
-            summaries[model] = {metric: series.figure() for metric, series in metrics.items()}
+            summaries[model] = {metric: series.summary() for metric, series in metrics.items()}
         blocks += [f"On {split}:", markdown.table(*comparison(summaries))]
         if len(scores) > 1:
             blocks.append(markdown.table(*changes(scores)))
@@ -363,7 +365,7 @@ def _metrics(verdict: _Verdict, champion: Version | None, scores: dict[str, Any]
         if verdict.metric in summaries:
             metrics[split] = {verdict.metric: summaries[verdict.metric]}
     if verdict.comparison and len(verdict.sides) > 1:
-        rival, candidate = (side.on(verdict.comparison.split) for side in verdict.sides.values())
+        rival, candidate = (side.for_gate(verdict.comparison.split) for side in verdict.sides.values())
         paired = {metric: series.minus(rival[metric]) for metric, series in candidate.items() if metric in rival}
         metrics["change"] = {metric: change for metric, change in paired.items() if change}
     return metrics

@@ -23,7 +23,7 @@ def measurement(values, completions_each=1):
 
 
 def measured(values, completions_each=1):
-    return measurement(values, completions_each).on("test")
+    return measurement(values, completions_each).for_gate("test")
 
 
 CHAMPION = measured([0] * 60 + [1] * 140)
@@ -45,7 +45,7 @@ def test_unscored_answers_count_against_the_candidate_in_every_rule(metric):
 def test_unscored_answers_do_not_win_the_choice_of_the_candidate(tmp_path, honest, evasive):
     models = {"honest": measurement(honest), "evasive": measurement(evasive)}
     write_measurements(tmp_path, models)
-    results = {"test": {name: one.figures()["test"] for name, one in models.items()}}
+    results = {"test": {name: one.summaries()["test"] for name, one in models.items()}}
     given = {"inputs": {"eval": Location(path="metrics.json")}}
     given["stages"] = {"eval": load_kind("evaluate")(data="data", rewards=[{"name": "json_valid", "label": "right"}])}
     context = Context("test", tmp_path, tmp_path, tmp_path, tmp_path, None, **given)

@@ -37,7 +37,7 @@ def test_no_pairs_at_all_is_an_error(tmp_path, tuned, requests_data):
 
 
 def test_a_cut_off_answer_is_never_taught(tmp_path, tuned, requests_data):
-    with pytest.raises(UserError, match="no answer was whole"):
+    with pytest.raises(UserError, match="no completion was both finished and scored"):
         run(
             "sample",
             SAMPLE | {"keep": "best", "generation": {"max_new_tokens": 2, "top_k": 2}},

@@ -37,7 +37,7 @@ def measured(*values):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_names_are_drawn_as_typed_whatever_the_users_matplotlibrc_says():
-    summaries = dict.fromkeys(ODD_NAMES, measured(0, 1, 1).series("test", "reward").figure())
+    summaries = dict.fromkeys(ODD_NAMES, measured(0, 1, 1).series("test", "reward").summary())
     with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):
         drawn = charts.graph({name: job(name) for name in ODD_NAMES}), charts.whiskers("reward", summaries)
         assert matplotlib.rcParams["svg.fonttype"] == "path"

@@ -16,7 +16,7 @@ from rich.text import Text
 from burnish.cli.app import to_stderr
 from burnish.data.readers.files import encoding_notes
 from burnish.data.readers.read import ParsedRow, read_source
-from burnish.data.records import DESCRIPTIONS, FIELDS, Record, answer_text, extra_columns, shape_of
+from burnish.data.records import DESCRIPTIONS, FIELDS, Record, extra_columns, shape_of, turn_text
 from burnish.data.sources import Source, matching_files
 from burnish.data.tokenization.chat import ChatFormat, Supervise
 from burnish.errors import SettingError, UserError
@@ -201,7 +201,7 @@ def _print_record(console: Console, record: Record) -> None:
         if isinstance(value, list) and isinstance(value[0], dict):
             for turn in value:
                 label = turn["role"] if name in ("messages", "prompt") else name
-                console.print(Text.assemble((f"{label}: ", "cyan"), answer_text(turn)))
+                console.print(Text.assemble((f"{label}: ", "cyan"), turn_text(turn)))
         else:
             console.print(Text.assemble((f"{name}: ", "cyan"), str(value)))
 

@@ -21,7 +21,7 @@ Model = Annotated[
 ]
 
 
-class Engine(StrEnum):
+class ServeBackend(StrEnum):
     """The choices of `serve --engine`."""
 
     auto = "auto"
@@ -69,8 +69,8 @@ def serve(
     model: Model,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port on 127.0.0.1. By default, 8000.")] = None,
     engine: Annotated[
-        Engine, typer.Option(help="The server to use. auto picks vLLM if it is installed and there is a GPU.")
-    ] = Engine.auto,
+        ServeBackend, typer.Option(help="The server to use. auto picks vLLM if it is installed and there is a GPU.")
+    ] = ServeBackend.auto,
     recipe: RecipeOption = None,
     name: RegisteredName = None,
 ) -> None:

@@ -212,7 +212,7 @@ def _print_changed_completions(section: Mapping[str, Any], display: Display) -> 
 
 def print_rescored(found: "Rescored", display: Display) -> None:
     """Print a reward's means, and the completions that it scores lowest and highest."""
-    header, rows = comparison({group: {found.metric: series.figure()} for group, series in found.series.items()})
+    header, rows = comparison({group: {found.metric: series.summary()} for group, series in found.series.items()})
     print_table(display.console, ["completions of", *header[1:]], rows)
     lowest_first = found.answers
     if len({score for score, _ in lowest_first}) == 1:

@@ -100,10 +100,10 @@ def convert_record(record: Record, dataset_type: DatasetType) -> list[Record]:
     other_columns = {name: value for name, value in record.items() if name not in FIELDS[shape]}
     if dataset_type == "prompts" and shape is not Shape.prompt:
         completion = _last_completion(record)
-        converted = {"prompt": prompt_of(record), "solution": answer_text(completion)}
+        converted = {"prompt": prompt_of(record), "solution": turn_text(completion)}
         # `solution` holds only the text of a turn that has both text and tool calls.
         if completion["content"] and completion.get("tool_calls"):
-            converted["solution_calls"] = answer_text({**completion, "content": ""})
+            converted["solution_calls"] = turn_text({**completion, "content": ""})
         return [converted | other_columns]
     if dataset_type == "demonstrations" and shape is Shape.pair:
         return [{"messages": as_context(record["prompt"]) + record["chosen"], **other_columns}]
@@ -120,12 +120,12 @@ def as_context(messages: list[Message]) -> list[Message]:
     return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
 
 
-def is_answer(message: Message) -> bool:
+def is_supervised_turn(message: Message) -> bool:
     """Return whether this is an assistant's turn to train on."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def answer_text(message: Message) -> str:
+def turn_text(message: Message) -> str:
     """Return a turn's text. For a turn that only calls tools, return the calls as JSON."""
     if message["content"] or not message.get("tool_calls"):
         return message["content"]
@@ -149,7 +149,7 @@ def _last_completion(record: Record) -> Message:
 
 def _last_completion_index(messages: list[Message]) -> int:
     for index in range(len(messages) - 1, -1, -1):
-        if is_answer(messages[index]):
+        if is_supervised_turn(messages[index]):
             return index
     raise UserError("A conversation has no assistant turn to learn from. Add one, or remove the row.")
 

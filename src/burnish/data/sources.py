@@ -18,7 +18,7 @@ Scalar = bool | int | float | str | None
 
 
 class Source(Shorthand):
-    """Where rows come from, and how to read them. A recipe may give just the path, as a string."""
+    """Where rows come from, and how to read them."""
 
     bare_field: ClassVar[str] = "path"
 
@@ -35,10 +35,12 @@ class Source(Shorthand):
     )
     stage: str | None = Field(default=None, min_length=1, description="The name of a stage whose output is read.")
     config: str | None = Field(
-        default=None, description="The configuration (subset) of a `hub` dataset. None means its default one."
+        default=None,
+        description="The configuration (subset) of a `hub` dataset. Leaving it unset means its default one.",
     )
     revision: str | None = Field(
-        default=None, description="The branch, tag or commit of a `hub` dataset. None means its main branch."
+        default=None,
+        description="The branch, tag or commit of a `hub` dataset. Leaving it unset means its main branch.",
     )
     split: str | None = Field(
         default=None,
@@ -47,13 +49,13 @@ class Source(Shorthand):
     )
     encoding: str | None = Field(
         default=None,
-        description="The encoding of the source's text files, such as `cp1250` or `shift_jis`. None means UTF-8 or, "
-        "for a file that is not, a guess between UTF-16 and Windows-1252 that is reported in a note.",
+        description="The encoding of the source's text files, such as `cp1250` or `shift_jis`. Leaving it unset means "
+        "UTF-8 or, for a file that is not, a guess between UTF-16 and Windows-1252 that is reported in a note.",
     )
     delimiter: str | None = Field(
         default=None,
-        description="The character between the cells of the source's CSV and TSV files, or `tab`. None means "
-        "whichever of comma, semicolon, tab and vertical bar splits the header into known column names.",
+        description="The character between the cells of the source's CSV and TSV files, or `tab`. Leaving it unset "
+        "means whichever of comma, semicolon, tab and vertical bar splits the header into known column names.",
     )
     shape: str | None = Field(
         default=None,
@@ -77,8 +79,8 @@ class Source(Shorthand):
     )
     limit: PositiveInt | None = Field(
         default=None,
-        description="How many rows to keep over all splits, as a seeded sample of those left after cleaning. None "
-        "keeps them all.",
+        description="How many rows to keep over all splits, as a seeded sample of those left after cleaning. Leaving "
+        "it unset keeps them all.",
     )
     weight: PositiveFloat | None = Field(
         default=None,
@@ -87,8 +89,8 @@ class Source(Shorthand):
     )
     into: Split | None = Field(
         default=None,
-        description="The one split that all of this source's rows go to: `train`, `validation` or `test`. None lets "
-        "the stage divide them.",
+        description="The one split that all of this source's rows go to: `train`, `validation` or `test`. Leaving it "
+        "unset lets the stage divide them.",
     )
 
     @field_validator("roles", mode="before")

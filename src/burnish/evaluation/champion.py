@@ -41,7 +41,7 @@ class ChampionComparison:
         self.measuring = measuring
         self.revision = revision
         self.evaluated = read_measurements(outputs / SCORES, outputs / ANSWERS)
-        self.exam = self._digest()  # the key under which a version's scores on this evaluation are stored
+        self.evaluation_digest = self._digest()  # the key under which a version's scores on this evaluation are stored
         self._champions: dict[int, Measurement] = {}
 
     def of_model(self, name: str) -> Measurement:
@@ -63,7 +63,7 @@ class ChampionComparison:
     def _stored_or_measured(self, champion: Version) -> Measurement:
         context, registry = self.context, self.context.registry
         assert registry is not None
-        file = EXAM_FILE.format(self.exam)
+        file = EXAM_FILE.format(self.evaluation_digest)
         stored = registry.attachment(champion, file)
         if stored is not None:
             return Measurement.from_data(json.loads(stored))
@@ -97,8 +97,8 @@ class ChampionComparison:
         return best, best_scores
 
     def _is_better(self, scores: Measurement, rival_scores: Measurement, metric: str) -> bool:
-        series = scores.on(self.split).get(metric)
-        rival_series = rival_scores.on(self.split).get(metric)
+        series = scores.for_gate(self.split).get(metric)
+        rival_series = rival_scores.for_gate(self.split).get(metric)
         if series is None or rival_series is None:
             return False
         change = series.minus(rival_series)

@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from burnish.data.records import Record, Shape, answer_text, can_convert, convert_record, prompt_key, shape_of
+from burnish.data.records import Record, Shape, can_convert, convert_record, prompt_key, shape_of, turn_text
 from burnish.data.tokenization.encoder import IGNORED, TokenSequence, Unencodable
 from burnish.engine.likelihood import LikelihoodScorer, count_targets
 from burnish.engine.probe import try_attach_engine
@@ -47,9 +47,9 @@ class Evaluator:
         self.source = context.model(stage.model)
         self.encoder = load_encoder(self.source, context.chat_for(stage.model))
         self.splits = stage.splits_read(context)
-        self.found = Measurement(groups={column: {} for column in stage.by})  # filled in by `take`
+        self.found = Measurement(groups={column: {} for column in stage.by})  # filled in by `measure`
 
-    def take(self) -> Measurement:
+    def measure(self) -> Measurement:
         """Measure the model, and return its scores and its completions."""
         stage = self.stage
         if stage.by:
@@ -185,7 +185,7 @@ class Evaluator:
         return rows
 
     def _losses_by_vllm(self, sequences: Sequence[TokenSequence]) -> Iterator[float]:
-        launcher = self.stage.vllm_plan(self.context, self.stage.model, self.encoder)
+        launcher = self.stage.vllm_launcher(self.context, self.stage.model, self.encoder)
         token_ids = [sequence.input_ids for sequence in sequences]
         sampler = launcher.start_scoring(max(map(len, token_ids)) + 1)
         assert sampler is not None, "a split model has no other sampler"
@@ -232,7 +232,7 @@ class Evaluator:
             )
         model = self.stage.reward_model(self.context, self.stage.model)
         rows = list(self._rows())
-        sides = [Rollout(row, answer_text(row[side][-1]), ()) for _, row in rows for side in ("chosen", "rejected")]
+        sides = [Rollout(row, turn_text(row[side][-1]), ()) for _, row in rows for side in ("chosen", "rejected")]
         scores = model(sides, {})
         for index, (split, row) in enumerate(rows):
             chosen, rejected = sides[2 * index : 2 * index + 2]
@@ -247,7 +247,7 @@ class Evaluator:
 
     def _run_benchmarks(self) -> None:
         stage, context = self.stage, self.context
-        vllm = stage.vllm_plan(context, stage.model, self.encoder)
+        vllm = stage.vllm_launcher(context, stage.model, self.encoder)
         with closing(Harness(partial(self._load, stage.model), vllm, context.root, context.seed)) as harness:
             # The harness runs a task as a whole, so the ranks share out the tasks and not their rows.
             results = context.world.share(

@@ -23,7 +23,7 @@ class DatasetStage(Stage):
     )
     skip: NonNegativeInt = Field(
         0,
-        description="First pass over the rows that a `limit` of this size would take, so that a later stage can "
+        description="Leave out the rows that a `limit` of this size would take, so that a later stage can "
         "get rows that an earlier one has not seen.",
     )
 

@@ -78,7 +78,7 @@ class GeneratingStage(DatasetStage):
         """Return the device and the precision in which the stage holds one of its frozen models."""
         return context.hardware()
 
-    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmLauncher":
+    def vllm_launcher(self, context: Context, model: str, encoder: "Encoder") -> "VllmLauncher":
         """Return a launcher that can start vLLM for a model. Nothing is started yet."""
         from burnish.sampling.vllm.start import VllmLauncher
 
@@ -201,8 +201,10 @@ class InferenceStage(ScoringStage):
     def extra_devices(self, resources: Resources, device_type: str) -> int:
         return super().extra_devices(resources, device_type) + check_tensor_parallel(resources, device_type)
 
-    def vllm_plan(self, context: Context, model: str, encoder: "Encoder") -> "VllmLauncher":
-        return replace(super().vllm_plan(context, model, encoder), tensor_parallel=context.resources.tensor_parallel)
+    def vllm_launcher(self, context: Context, model: str, encoder: "Encoder") -> "VllmLauncher":
+        return replace(
+            super().vllm_launcher(context, model, encoder), tensor_parallel=context.resources.tensor_parallel
+        )
 
     def splits_read(self, context: Context) -> list[str]:
         """Return the splits whose prompts the stage reads."""
@@ -311,7 +313,7 @@ class InferenceStage(ScoringStage):
         @cache
         def loaded() -> Sampler:
             release_unused_models()
-            vllm = self.vllm_plan(context, model, encoder).start(longest)
+            vllm = self.vllm_launcher(context, model, encoder).start(longest)
             if vllm:
                 undo.callback(vllm.close)
             hardware = self.hardware_for(context, model)

@@ -77,7 +77,7 @@ class OnlineStage(GeneratingStage, TrainingStage):
 
     def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         """Return the keyword arguments that this kind's trainer gets besides the common ones."""
-        vllm = None if self._why_not_vllm(context.resources) else self.vllm_plan(context, self.model, job.encoder)
+        vllm = None if self._why_not_vllm(context.resources) else self.vllm_launcher(context, self.model, job.encoder)
         return {"prompts": prompts, "generation": self.decoding(), "vllm": vllm}
 
     def run(self, context: Context) -> Result:

@@ -168,7 +168,7 @@ class Stage(Settings):
         """Return whether its outputs depend on what its input stages are called. If not, a rename reuses them."""
         return self.product().output != Product.model.output
 
-    def moved(self, out: Path, inputs: Mapping[str, Location]) -> None:
+    def fix_reused_paths(self, out: Path, inputs: Mapping[str, Location]) -> None:
         """Correct the paths inside outputs that were reused from another stage with the same inputs."""
 
     def shapes(self) -> set[Shape] | None:

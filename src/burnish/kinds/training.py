@@ -161,7 +161,7 @@ class TrainingStage(DatasetStage):
         }
         return super().for_smoke().model_copy(update=changes)
 
-    def moved(self, out: Path, inputs: Mapping[str, Location]) -> None:
+    def fix_reused_paths(self, out: Path, inputs: Mapping[str, Location]) -> None:
         if self.lora is not None and self.save == "model":
             base = inputs[self.model]
             file = out / "adapter" / "adapter_config.json"

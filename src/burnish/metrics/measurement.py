@@ -49,7 +49,7 @@ class Series:
             is_cost=self.is_cost,
         )
 
-    def figure(self) -> MetricSummary:
+    def summary(self) -> MetricSummary:
         """Return the mean with its 95% interval."""
         from burnish.metrics.intervals import estimate  # SciPy is slow to import
 
@@ -146,14 +146,14 @@ class Measurement:
         """Return a metric's series on a split, adding an empty one if there is none yet."""
         return self.scores.setdefault(split, {}).setdefault(metric, Series(is_cost=is_cost))
 
-    def figures(self) -> dict[str, dict[str, MetricSummary]]:
+    def summaries(self) -> dict[str, dict[str, MetricSummary]]:
         """Return each mean with its interval, by split and then by metric."""
         summaries = {}
         for split, metrics in self.scores.items():
-            summaries[split] = {metric: series.figure() for metric, series in metrics.items()}
+            summaries[split] = {metric: series.summary() for metric, series in metrics.items()}
         return summaries
 
-    def on(self, split: str) -> dict[str, GateSeries]:
+    def for_gate(self, split: str) -> dict[str, GateSeries]:
         """Return a split's metrics and the benchmarks, as the gate sees them."""
         split_metrics = self.scores.get(split, {})
         lines = [line for line in self.answers if line["split"] == split]
@@ -182,7 +182,7 @@ class Measurement:
             for index, row in enumerate(series.rows):
                 indices_by_value[self.groups[column][row]].append(index)
             for value, indices in indices_by_value.items():
-                summaries[value][metric] = series.at(indices).figure()
+                summaries[value][metric] = series.at(indices).summary()
         return dict(sorted(summaries.items()))
 
     @classmethod

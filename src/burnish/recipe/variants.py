@@ -27,7 +27,7 @@ def for_smoke(recipe: Recipe) -> Recipe:
     return replace(recipe, entries=entries, is_smoke=True)
 
 
-def beside(
+def place_variant(
     variant: Graph, main: Graph, current: Collection[str], hash_of: Callable[[str], str | None], nonce: str
 ) -> Graph:
     """Return the variant's graph with each job either shared with `main`, or moved to a folder of its own.

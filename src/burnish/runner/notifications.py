@@ -65,7 +65,9 @@ class HookEvent:
     event: str  # the name of a field of `Hooks`
     text: str
     facts: dict[str, Any] = field(default_factory=dict)
-    untold: Path | None = None  # the file that marks a verdict as pending. It is deleted once the hooks were called.
+    pending_marker: Path | None = (
+        None  # the file that marks a verdict as pending. It is deleted once the hooks were called.
+    )
 
 
 def mark_pending(workspace: Workspace, run_uid: str) -> None:
@@ -114,8 +116,8 @@ def dispatch(
             has_failed = True
             if event.event != "failure":
                 queue.append(HookEvent("failure", f"{recipe}: {fault}"))
-        if event.untold:
-            event.untold.unlink(missing_ok=True)
+        if event.pending_marker:
+            event.pending_marker.unlink(missing_ok=True)
     return has_failed
 
 

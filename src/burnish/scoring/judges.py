@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import httpx
 
-from burnish.data.records import Message, answer_text
+from burnish.data.records import Message, turn_text
 from burnish.errors import BurnishError, SettingError
 from burnish.scoring.functions import Rollout
 from burnish.scoring.memo import Memo
@@ -90,7 +90,7 @@ def read_verdict(reply: str) -> float | None:
 
 
 def _question(judge: Judge, prompt: list[Message], a: str, b: str) -> str:
-    conversation = "\n".join(f"{turn['role']}: {answer_text(turn)}" for turn in prompt)
+    conversation = "\n".join(f"{turn['role']}: {turn_text(turn)}" for turn in prompt)
     return _QUESTION.format(criteria=judge.criteria, conversation=conversation, a=a, b=b)
 
 

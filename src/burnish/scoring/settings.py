@@ -24,7 +24,7 @@ def named_rewards() -> dict[str, Callable[..., Any]]:
 
 
 class Reward(Shorthand):
-    """One reward: a function or a reward model. A bare string is its `name`."""
+    """One reward: a function or a reward model."""
 
     bare_field: ClassVar[str] = "name"
 
@@ -50,7 +50,7 @@ class Reward(Shorthand):
     label: str | None = Field(
         default=None,
         min_length=1,
-        description="The reward's name in metrics. None uses the name of the function or the model.",
+        description="The reward's name in metrics. Leaving it unset uses the name of the function or the model.",
     )
     self_test: bool = Field(
         default=True,
@@ -98,7 +98,7 @@ class Reward(Shorthand):
 
 
 class Judge(Shorthand):
-    """A model or an endpoint that decides which of two completions is the better. A bare string is its `model`."""
+    """A model or an endpoint that decides which of two completions is the better."""
 
     bare_field: ClassVar[str] = "model"
 
@@ -123,7 +123,8 @@ class Judge(Shorthand):
         "a fixed version.",
     )
     key_variable: str | None = Field(
-        default=None, description="The environment variable that holds the endpoint's API key. None sends no key."
+        default=None,
+        description="The environment variable that holds the endpoint's API key. Leaving it unset sends no key.",
     )
     args: dict[str, JsonValue] = Field(
         default_factory=dict, description="Further fields for each request to the endpoint, such as `temperature`."
@@ -156,7 +157,7 @@ class Judge(Shorthand):
 
 
 class Benchmark(Shorthand):
-    """One task of lm-evaluation-harness. A bare string is its `task`."""
+    """One task of lm-evaluation-harness."""
 
     bare_field: ClassVar[str] = "task"
 
@@ -164,16 +165,17 @@ class Benchmark(Shorthand):
         min_length=1, description="The name of a task of lm-evaluation-harness, or the path of a task's YAML file."
     )
     shots: NonNegativeInt | None = Field(
-        default=None, description="How many few-shot examples go into each prompt. None uses the task's own number."
+        default=None,
+        description="How many few-shot examples go into each prompt. Leaving it unset uses the task's own number.",
     )
     limit: PositiveInt | None = Field(
-        default=None, description="The most rows to evaluate. None evaluates all of them."
+        default=None, description="The most rows to evaluate. Leaving it unset evaluates all of them."
     )
     chat: bool = Field(default=False, description="Whether the prompts go through the model's chat template.")
     metric: str | None = Field(
         default=None,
         description="Which of the task's metrics to report, with its filter if it has one, as in "
-        "`exact_match,strict-match`. None uses the task's first.",
+        "`exact_match,strict-match`. Leaving it unset uses the task's first.",
     )
     allow_code_execution: bool = Field(
         default=False,
@@ -183,7 +185,7 @@ class Benchmark(Shorthand):
     label: str | None = Field(
         default=None,
         min_length=1,
-        description="The benchmark's name in metrics and in a gate's rules. None uses the task's name.",
+        description="The benchmark's name in metrics and in a gate's rules. Leaving it unset uses the task's name.",
     )
 
     @property

@@ -20,17 +20,17 @@ def with_retries(call: Callable[[], T], what: str, note: Callable[[str], None]) 
     """
 
     def announce(state: RetryCallState) -> None:
-        note(f"Could not {what}: {passing_cause(_error_of(state))}. Trying again in {state.upcoming_sleep:g} s.")
+        note(f"Could not {what}: {transient_cause(_error_of(state))}. Trying again in {state.upcoming_sleep:g} s.")
 
     def give_up(state: RetryCallState) -> NoReturn:
         error = _error_of(state)
-        message = f"Could not {what}, in {state.attempt_number} tries: {passing_cause(error)}."
+        message = f"Could not {what}, in {state.attempt_number} tries: {transient_cause(error)}."
         if isinstance(error, BurnishError):
             message = f"{message} {error}".strip()
         raise BurnishError(message) from error
 
     retrying = Retrying(
-        retry=retry_if_exception(lambda error: isinstance(error, Exception) and passing_cause(error) is not None),
+        retry=retry_if_exception(lambda error: isinstance(error, Exception) and transient_cause(error) is not None),
         stop=stop_after_attempt(len(PAUSES) + 1),
         wait=wait_chain(*map(wait_fixed, PAUSES)),
         before_sleep=announce,
@@ -53,7 +53,7 @@ def _status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def passing_cause(error: BaseException | None) -> str | None:
+def transient_cause(error: BaseException | None) -> str | None:
     """Describe the transient network fault behind `error`, or return None if a retry would not help.
 
     Clients wrap the network's errors in their own, so this follows the chain of causes. The description holds no URL.

@@ -63,8 +63,8 @@ class MicroBatcher:
         return bounds
 
 
-def partition(examples: Sequence[Example], hands: int) -> list[list[int]]:
-    """Divide the examples among `hands` ranks, so that each gets about as many distinct tokens.
+def partition(examples: Sequence[Example], ranks: int) -> list[list[int]]:
+    """Divide the examples among `ranks` ranks, so that each gets about as many distinct tokens.
 
     Each rank gets a slice of the examples in the prefix tree's order. With few examples, some slices are empty.
     """
@@ -77,8 +77,8 @@ def partition(examples: Sequence[Example], hands: int) -> list[list[int]]:
     # Every rank computes the prefix that all examples share, so it does not count towards any rank's load.
     costs[order[0]] -= min(shared_length(examples[order[0]][0], examples[order[-1]][0]), costs[order[0]])
     costs = costs[order] + 1
-    rank_of_example = ((costs.cumsum() - costs / 2) * hands / costs.sum()).astype(int)
-    return [order[rank_of_example == rank].tolist() for rank in range(hands)]
+    rank_of_example = ((costs.cumsum() - costs / 2) * ranks / costs.sum()).astype(int)
+    return [order[rank_of_example == rank].tolist() for rank in range(ranks)]
 
 
 class _Overlaps:

@@ -120,7 +120,7 @@ class ModelExporter:
     def _on_main_process(self, work: Callable[[WeightSource], T]) -> T | None:
         """Run `work` in the main process. The other ranks send their shard of each weight when it asks for that."""
         world = self.job.world
-        self.trainer.strategy.settle()
+        self.trainer.strategy.reshard()
         tensors = self.trainer.unwrapped_model.state_dict()
         if not world.is_main_process:
             while (name := world.broadcast(lambda: _NO_MORE_WEIGHTS)) != _NO_MORE_WEIGHTS:

@@ -86,9 +86,7 @@ class PrecomputedReference(BaseTrainer):
             log_probs = self.compute_ref_log_probs(
                 self.model, select(batch, micro_batch, len(batch["input_ids"]) // self.sides)
             )
-            done = min(
-                len(order), done + len(micro_batch) * self.job.world.size // self.micro_batch_scheduler.ranks_a_part
-            )
+            done = min(len(order), done + len(micro_batch) * self.job.world.size // self.micro_batch_scheduler.cp_size)
             self.job.reporter.progress(done, len(order), "reference")
             return torch.stack([column for column in log_probs if column is not None], dim=1)
 
@@ -107,9 +105,9 @@ class LiveReference(BaseTrainer):
     commit or its new tokens.
     """
 
-    def __init__(self, args: Any, is_read: bool = True, **arguments: Any) -> None:
-        """Copy the model for the reference, unless the loss does not read one (`is_read`) or LoRA is used."""
-        is_copied = is_read and arguments["peft_config"] is None
+    def __init__(self, args: Any, needs_reference: bool = True, **arguments: Any) -> None:
+        """Copy the model for the reference, unless the loss does not read one (`needs_reference`) or LoRA is used."""
+        is_copied = needs_reference and arguments["peft_config"] is None
         is_synced = args.sync_ref_model
         if is_synced and not is_copied:
             raise SettingError(("trainer", "sync_ref_model"), "needs a `trainer.beta` above 0, and no `lora`.")

@@ -189,7 +189,7 @@ def _ready_trainer(
 
     before = None if job.is_placed_late else first_outputs()
     trainer = build_trainer(job, method, model, dataset, **arguments)
-    strategy.take(trainer.model, trainer.aux_models())
+    strategy.prepare_models(trainer.model, trainer.aux_models())
     trainer.strategy = strategy
     if before is None:
         with nullcontext() if job.lora is None else trainer.model.disable_adapter():

@@ -131,9 +131,9 @@ class BaseTrainer(Trainer):
         self, examples: Sequence[Example], compute: Callable[[list[int]], torch.Tensor]
     ) -> torch.Tensor:
         """Run a pass without gradients in micro-batches. `compute` returns one row for each example it is given."""
-        return self.micro_batch_scheduler.rows(examples, compute).to(self.args.device)
+        return self.micro_batch_scheduler.map_micro_batches(examples, compute).to(self.args.device)
 
-    def share_random_state(self) -> None:
+    def sync_random_state(self) -> None:
         """Give every rank the main process's random state, before they draw something that must agree."""
         torch.set_rng_state(self.job.world.broadcast(torch.get_rng_state))
 
@@ -190,13 +190,13 @@ class BaseTrainer(Trainer):
 
     @override
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        self.strategy.settle()
+        self.strategy.reshard()
         return super().create_optimizer(model)
 
     @override
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Create the scheduler, and let the strategy wrap the optimiser before a checkpoint's state is loaded."""
-        wrapped = self.strategy.stepping(self.optimizer, self.args.max_grad_norm)
+        wrapped = self.strategy.wrap_optimizer(self.optimizer, self.args.max_grad_norm)
         scheduler = super().create_scheduler(num_training_steps, optimizer)
         self.optimizer = wrapped
         return scheduler
@@ -231,7 +231,7 @@ class BaseTrainer(Trainer):
             self._take_metrics(logged)
         self._require_finite("loss", loss)
         # The next epoch's order may be drawn from it.
-        self.share_random_state()
+        self.sync_random_state()
         return loss
 
     def _accumulate(self, model: torch.nn.Module, batch: Batch, logged: dict[str, int]) -> torch.Tensor | None:
@@ -257,9 +257,9 @@ class BaseTrainer(Trainer):
                 self.strategy.backward(loss * (0 if is_filler else 1 / copies), index + 1 == len(passes))
             except (RuntimeError, MemoryError) as error:
                 if self.full_batch_reason():
-                    self.micro_batch_scheduler.shrink(1, error, "a batch that cannot be split")
+                    self.micro_batch_scheduler.halve_or_raise(1, error, "a batch that cannot be split")
                 else:
-                    self.micro_batch_scheduler.shrink(len(micro_batch), error)
+                    self.micro_batch_scheduler.halve_or_raise(len(micro_batch), error)
                 is_out_of_memory = True
                 break
             if is_filler:
@@ -271,7 +271,7 @@ class BaseTrainer(Trainer):
         # The sum then includes an incomplete gradient, so every rank starts the step again.
         if any(self.job.world.gather(is_out_of_memory)):
             return None
-        loss, metrics = progress.of_all(self._take_metrics(logged), self.job.world, copies)
+        loss, metrics = progress.reduce(self._take_metrics(logged), self.job.world, copies)
         for name, values in metrics.items():
             self._metrics["train"][name] += values
         return loss.to(self.args.device)
@@ -284,8 +284,8 @@ class BaseTrainer(Trainer):
         if self.full_batch_reason():
             return [list(range(len(examples)))], [], self.job.world.size
         scheduler = self.micro_batch_scheduler
-        micro_batches, fillers = scheduler.own(examples, self.examples_with_gradient(batch, len(examples)))
-        return micro_batches, fillers, scheduler.ranks_a_part
+        micro_batches, fillers = scheduler.assign(examples, self.examples_with_gradient(batch, len(examples)))
+        return micro_batches, fillers, scheduler.cp_size
 
     def _stepped_weights(self) -> list[torch.Tensor]:
         """List the optimiser's weights in the model's order, so that DDP's buckets fill one after another."""
@@ -375,7 +375,7 @@ class BaseTrainer(Trainer):
 
     def changing_in_model(self) -> dict[str, torch.Tensor]:
         """Return the model's tensors that training can change: trained weights and stored buffers."""
-        self.strategy.settle()
+        self.strategy.reshard()
         stored = self.model.state_dict().keys()
         trained = {name: weight.data for name, weight in self.model.named_parameters() if weight.requires_grad}
         buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in stored}

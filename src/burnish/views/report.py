@@ -54,7 +54,7 @@ def results_section(title: str, split: str, models: dict[str, Measurement]) -> d
     summaries = {}
     by_metric: dict[str, dict[str, MetricSummary]] = defaultdict(dict)
     for name, metrics in series.items():
-        summaries[name] = {metric: values.figure() for metric, values in metrics.items()}
+        summaries[name] = {metric: values.summary() for metric, values in metrics.items()}
         for metric, summary in summaries[name].items():
             by_metric[metric][name] = summary
 

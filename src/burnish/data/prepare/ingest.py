@@ -21,7 +21,7 @@ from burnish.data.prepare.token_counts import length_of
 from burnish.data.readers.cells import BadRow, as_text
 from burnish.data.readers.columns import find_column
 from burnish.data.readers.read import ParsedRow, RawChunk, no_rows_error, parse_chunk, read_chunks
-from burnish.data.records import FIELDS, Record, Shape, answer_text, extra_columns, shape_of
+from burnish.data.records import FIELDS, Record, Shape, extra_columns, shape_of, turn_text
 from burnish.data.sources import Source
 from burnish.data.store import SPLITS, to_batch
 from burnish.errors import UserError
@@ -175,4 +175,4 @@ def _side_lengths(record: Record, shape: Shape) -> list[int]:
     """Return the characters in a pair's chosen and rejected completions, or zeros for any other shape."""
     if shape is not Shape.pair:
         return [0, 0]
-    return [sum(len(answer_text(turn)) for turn in record[side]) for side in ("chosen", "rejected")]
+    return [sum(len(turn_text(turn)) for turn in record[side]) for side in ("chosen", "rejected")]

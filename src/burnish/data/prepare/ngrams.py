@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.data.records import FIELDS, Record, answer_text, normalise, shape_of
+from burnish.data.records import FIELDS, Record, normalise, shape_of, turn_text
 
 # Thai, Japanese and Chinese put no spaces between words, so each of their characters counts as one.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
@@ -37,5 +37,5 @@ def texts_of(record: Record) -> list[tuple[str, str]]:
         elif name == "completions":
             texts.append(("assistant", "\n".join(record[name])))
         elif name not in ("label", "labels"):
-            texts += [(turn["role"], answer_text(turn)) for turn in record[name]]
+            texts += [(turn["role"], turn_text(turn)) for turn in record[name]]
     return texts

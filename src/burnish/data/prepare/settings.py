@@ -20,7 +20,7 @@ class Decontamination(Settings):
         default=None,
         ge=3,
         description="Also drop rows that share this many consecutive words with a prompt of `sources` or of the test "
-        "split; 13 is a common choice. None matches whole prompts only.",
+        "split; 13 is a common choice. Leaving it unset matches whole prompts only.",
     )
 
     @model_validator(mode="after")
@@ -56,7 +56,7 @@ class PrepareSettings(Settings):
     split_by: str | None = Field(
         default=None,
         description="A column, such as a customer's id, whose equal values keep rows in the same split; a row without "
-        "a value is rejected. None keeps rows with the same prompt together.",
+        "a value is rejected. Leaving it unset keeps rows with the same prompt together.",
     )
     max_rejected: float = Field(
         default=0.05,
@@ -67,7 +67,7 @@ class PrepareSettings(Settings):
     max_length: PositiveInt | None = Field(
         default=None,
         description="Drop rows that have a sequence of more tokens than this, counted with the base model's "
-        "tokenizer. None keeps rows of any length.",
+        "tokenizer. Leaving it unset keeps rows of any length.",
     )
     dedup: Literal["none", "exact", "near"] = Field(
         default="exact",

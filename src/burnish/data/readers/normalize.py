@@ -14,7 +14,7 @@ from burnish.data.readers.messages import (
     read_tools,
     text_message,
 )
-from burnish.data.records import DESCRIPTIONS, Message, Record, Shape, as_context, is_answer, shape_of
+from burnish.data.records import DESCRIPTIONS, Message, Record, Shape, as_context, is_supervised_turn, shape_of
 from burnish.data.sources import Source
 
 # A leftover column with one of these names would change the record's shape, so it gets the prefix `original_`.
@@ -124,9 +124,9 @@ class _Row:
             if turns[-1]["role"] != "assistant":
                 raise BadRow("the labelled conversation does not end in an assistant turn. Remove its last turn.")
             return self._with_completion(turns[:-1], turns[-1:])
-        if not any(map(is_answer, turns)):
+        if not any(map(is_supervised_turn, turns)):
             raise BadRow("every assistant turn has `weight: 0`, so nothing is learned. Remove the row.")
-        if not any(map(is_answer, turns[1:])):
+        if not any(map(is_supervised_turn, turns[1:])):
             raise BadRow("the assistant's turn has no prompt before it. Add the user's turn.")
         return {"messages": turns}
 
@@ -235,7 +235,7 @@ def _checked_prompt(prompt: list[Message]) -> list[Message]:
 
 
 def _checked_completion(completion: list[Message]) -> list[Message]:
-    if not completion or completion[0]["role"] != "assistant" or not any(map(is_answer, completion)):
+    if not completion or completion[0]["role"] != "assistant" or not any(map(is_supervised_turn, completion)):
         raise BadRow("a completion does not start with an assistant's turn to learn from. Fix its role or weight.")
     return completion
 

@@ -24,13 +24,13 @@ class ChatFormat(Settings):
 
     system: str | None = Field(
         default=None,
-        description="The system prompt for rows that have none of their own. None leaves the model's default, if it "
-        "has one.",
+        description="The system prompt for rows that have none of their own. Leaving it unset leaves the model's "
+        "default, if it has one.",
     )
     chat_template: str | None = Field(
         default=None,
         description="A template to use in place of the model's: `chatml`, the name of one that TRL ships, or the path "
-        "of a `.jinja` file. None uses the model's own.",
+        "of a `.jinja` file. Leaving it unset uses the model's own.",
     )
     template_args: dict[str, JsonValue] = Field(
         default_factory=dict, description="Variables for the chat template, such as `{enable_thinking: false}`."

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from burnish.data.records import Message, Record, Shape, is_answer, shape_of
+from burnish.data.records import Message, Record, Shape, is_supervised_turn, shape_of
 from burnish.data.tokenization.chat import ChatFormat, Supervise, split_defaults
 from burnish.data.tokenization.renderer import Renderer
 from burnish.data.tokenization.template import Tools, Unencodable
@@ -152,7 +152,7 @@ class Encoder:
             ids, labels = sequences[-1]
             ids.extend(new_prompt_ids + completion_ids)
             labels.extend(new_prompt_ids if supervise == "all" else [IGNORED] * len(new_prompt_ids))
-            labels.extend(completion_ids if is_answer(messages[index]) else [IGNORED] * len(completion_ids))
+            labels.extend(completion_ids if is_supervised_turn(messages[index]) else [IGNORED] * len(completion_ids))
         if not all(sequence.has_targets() for sequence in sequences):
             raise Unencodable("the chat template leaves it no token to learn from")
         return sequences
@@ -174,7 +174,7 @@ class Encoder:
         ends = []
         for step in steps:
             # Each is tokenised alone, so that no token spans two reasoning steps.
-            ids = ids + self._text_tokenizer.encode(self._text_tokenizer.defuse(f"{step.strip()}\n"))
+            ids = ids + self._text_tokenizer.encode(self._text_tokenizer.escape_control_tokens(f"{step.strip()}\n"))
             ends.append(len(ids) - 1)
         return ids, ends
 
@@ -248,7 +248,7 @@ class Encoder:
         # The template would add it too, but then it would be neither defused nor checked for being left out.
         if self._system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
-        return self._text_tokenizer.defuse(messages), self._text_tokenizer.defuse(tools)
+        return self._text_tokenizer.escape_control_tokens(messages), self._text_tokenizer.escape_control_tokens(tools)
 
     def _turn(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[int]]:
         """Return the tokens of the prompt, and those of the last message up to its stop token."""
@@ -266,7 +266,7 @@ class Encoder:
         return self._turn(*self._defused(record["prompt"] + answer, record.get("tools")))
 
     def _raw_text(self, text: str) -> TokenSequence:
-        body = self._text_tokenizer.encode(self._text_tokenizer.defuse(text))
+        body = self._text_tokenizer.encode(self._text_tokenizer.escape_control_tokens(text))
         if not body:
             raise Unencodable("its text is empty")
         ids = [*self._leading_ids, *body, self._end_of_text]
@@ -276,7 +276,7 @@ class Encoder:
 def _turns_to_encode(messages: list[Message], supervise: Supervise) -> list[int]:
     """Return the indices of the assistant turns that are each rendered after their own prompt."""
     # From 1, since a greeting that opens the conversation has no prompt.
-    supervised = [index for index in range(1, len(messages)) if is_answer(messages[index])]
+    supervised = [index for index in range(1, len(messages)) if is_supervised_turn(messages[index])]
     if not supervised:
         raise Unencodable("it has no assistant turn to learn from")
     if supervise == "last":
@@ -293,7 +293,7 @@ def _prompt_and_completion(prompt_ids: list[int], completion_ids: list[int]) -> 
 
 def _has_zero_weight_turn(messages: list[Message]) -> bool:
     """Return whether any assistant turn has `weight: 0`."""
-    return any(message["role"] == "assistant" and not is_answer(message) for message in messages)
+    return any(message["role"] == "assistant" and not is_supervised_turn(message) for message in messages)
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from burnish.data.tokenization.template import Unencodable
-from burnish.data.tokenization.word_cache import Words, keeps_words_apart, token_ids
+from burnish.data.tokenization.word_cache import WordCache, keeps_words_apart, token_ids
 
-# `defuse` puts this mark after the first character of a typed control token, and `encode` splits the text there.
-# It is a lone surrogate, which no UTF-8 text holds.
+# `escape_control_tokens` puts this mark after the first character of a typed control token, and `encode` splits the
+# text there. It is a lone surrogate, which no UTF-8 text holds.
 _BREAK = "\udb7e"
 # The mark as it comes out of a template that writes tool calls as ASCII JSON, or with Python's repr.
 _ESCAPED_BREAK = ascii(_BREAK).strip("'")
@@ -47,20 +47,20 @@ class TextTokenizer:
             and not any(token.content in other.content[1:] for other in added)
         ]
         self._cut = re.compile(f"({any_of(cuts).pattern})")
-        self._words = Words(backend) if keeps_words_apart(backend) else None
+        self._words = WordCache(backend) if keeps_words_apart(backend) else None
         self._cache: dict[str, list[int]] = {}
         self._cached_characters = 0
 
-    def defuse(self, value: Any) -> Any:
+    def escape_control_tokens(self, value: Any) -> Any:
         """Return `value` with each control token in its strings marked, so that it is tokenised as plain text."""
         if isinstance(value, str):
             if not value.isascii():
                 _require_unicode(value)
             return self._control_starts.sub(rf"\g<0>{_BREAK}", value) if self._control.search(value) else value
         if isinstance(value, dict):
-            return {self.defuse(key): self.defuse(item) for key, item in value.items()}
+            return {self.escape_control_tokens(key): self.escape_control_tokens(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.defuse(item) for item in value]
+            return [self.escape_control_tokens(item) for item in value]
         return value
 
     def encode(self, text: str) -> list[int]:
@@ -108,7 +108,7 @@ class TextTokenizer:
 
 
 def _pieces(text: str) -> list[str]:
-    """Split text at the marks that `defuse` put in, removing them."""
+    """Split text at the marks that `escape_control_tokens` put in, removing them."""
     return text.replace(_ESCAPED_BREAK, _BREAK).split(_BREAK)
 
 

@@ -39,7 +39,7 @@ def token_ids(backend: Tokenizer, text: str) -> list[int]:
     return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
-class Words(dict[str, tuple[int, ...]]):
+class WordCache(dict[str, tuple[int, ...]]):
     """A cache from each word to the tokens that it has after a space. Use it only if `keeps_words_apart`."""
 
     def __init__(self, backend: Tokenizer) -> None:

@@ -196,7 +196,7 @@ def _put_back(workspace: Workspace, job: Job, record: JobRecord, cache: DvcCache
         manifest["inputs"] = dict(zip(job.spec.deps, manifest["inputs"].values(), strict=False))
         manifest["spec"] = job.spec.data() | {"revision": manifest["spec"]["revision"]}
         write_json(folder / "manifest.json", manifest)
-        job.stage.moved(folder, job.spec.inputs)
+        job.stage.fix_reused_paths(folder, job.spec.inputs)
     JobFiles(workspace, job.spec.recipe, job.name).unfinished.unlink(missing_ok=True)
     return manifest
 

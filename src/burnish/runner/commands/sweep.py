@@ -38,7 +38,7 @@ class _Measured(NamedTuple):
 
     def merit(self) -> float:
         """Return its mean, with the sign chosen so that higher is better."""
-        mean = self.series.figure()["mean"]
+        mean = self.series.summary()["mean"]
         return -mean if self.series.is_cost else mean
 
 
@@ -57,7 +57,7 @@ def sweep(trying: Experiments, variants: Sequence[Sequence[str]], metric: str | 
         rows = []
         for rank, (trial, model, _, series) in enumerate(ranked, 1):
             gap = as_change(series.minus(best.series)) if rank > 1 else ""
-            rows.append([str(rank), *_identify(trial), model, with_interval(series.figure()), gap])
+            rows.append([str(rank), *_identify(trial), model, with_interval(series.summary()), gap])
         for trial in failed:
             rows.append(["", *_identify(trial), "", "failed", str(trial.error)[:200]])
 
@@ -65,7 +65,7 @@ def sweep(trying: Experiments, variants: Sequence[Sequence[str]], metric: str | 
         columns = zip(*rows, strict=True)
         journal.write("table", name="ranking.json", columns=dict(zip(header, columns, strict=True)))
         record_card(journal, f"{table(header, rows)}\n\nTo adopt the best trial:\n\n    {adoption}\n")
-        journal.metrics({"best": best.series.figure()})
+        journal.metrics({"best": best.series.summary()})
     return Ranking(header, rows, adoption)
 
 
@@ -131,7 +131,7 @@ def _validation_scores(trial: Trial, asked: str | None) -> dict[tuple[str, str |
     # The evaluation's own job gathers one job for each model.
     parts = next(job for job in trial.graph.jobs.values() if job.spec.job == evaluation).spec.inputs
     return {
-        (model, parts[model].stage): measurement.on(_SPLIT)[metric]
+        (model, parts[model].stage): measurement.for_gate(_SPLIT)[metric]
         for model, measurement in trial.run.measurements(evaluation).items()
         if metric in measurement.scores.get(_SPLIT, {})
     }

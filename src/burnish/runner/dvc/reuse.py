@@ -79,7 +79,7 @@ class SharedResult:
         self.objects.fetch(*sources.pop("manifest.json"), manifest_file)
         for name, source in sources.items():
             self.objects.fetch(*source, draft / name)
-        self.stage.moved(draft, self.spec.inputs)
+        self.stage.fix_reused_paths(draft, self.spec.inputs)
         manifest = read_json(manifest_file)
         return Result(read_json(draft / "metrics.json"), manifest["card"], manifest["summary"]), manifest
 

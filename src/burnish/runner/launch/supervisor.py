@@ -124,7 +124,7 @@ def _raise_first(failures: list[Failure], stop: Interrupted | None, ranks: int) 
     if stop and (first.is_death or isinstance(first.error, Interrupted)):
         raise stop
     # The cause lets `with_retries` recognise a transient network error, whose own chain stayed in the rank.
-    cause = ConnectionError(first.passing_cause) if first.passing_cause else None
+    cause = ConnectionError(first.transient_cause) if first.transient_cause else None
     if isinstance(first.error, SettingError | Interrupted):
         raise first.error from cause
     raise type(first.error)(f"Rank {first.rank} of {ranks}: {first.error}") from cause

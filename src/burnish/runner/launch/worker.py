@@ -21,7 +21,7 @@ from burnish.recipe.spec import Spec
 from burnish.runner.launch import devices
 from burnish.runner.processes import lifecycle
 from burnish.system.environment import turn_off_usage_reports
-from burnish.system.retries import passing_cause
+from burnish.system.retries import transient_cause
 
 # An event is a name and its content:
 #   "note", "progress", "metrics": the arguments of the `Reporter` method with that name
@@ -88,7 +88,7 @@ class Failure:
     details: str = ""  # a traceback or the rank's last output, for the log
     is_death: bool = False  # the process ended without reporting an error
     is_echo: bool = False  # it only lost its connection to a rank that had failed first
-    passing_cause: str | None = None  # describes the error if it is a transient one of the network
+    transient_cause: str | None = None  # describes the error if it is a transient one of the network
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def _failure(rank: int, error: BaseException) -> Failure:
         error if isinstance(error, BurnishError) else BurnishError(text),
         details=traceback.format_exc(),
         is_echo=is_echo,
-        passing_cause=None if is_echo else passing_cause(error),
+        transient_cause=None if is_echo else transient_cause(error),
     )
 
 

@@ -14,7 +14,7 @@ from burnish.errors import BurnishError, UserError
 from burnish.recipe.editing import with_setting
 from burnish.recipe.graph import Graph, Job, build_graph
 from burnish.recipe.loading import load_recipe, read_document
-from burnish.recipe.variants import beside, for_smoke
+from burnish.recipe.variants import for_smoke, place_variant
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.dvc import repo
@@ -218,7 +218,7 @@ class Experiments:
             wanted = graph.upstream(targets_of(graph, self.stage)) if self.stage else list(graph.jobs)
             graph = replace(graph, jobs={name: graph.jobs[name] for name in wanted})
             try:
-                trial.graph = beside(graph, main, up_to_date, freshness.hash_of, nonce)
+                trial.graph = place_variant(graph, main, up_to_date, freshness.hash_of, nonce)
             except UserError as error:
                 _reject(trial, error)
 

@@ -147,7 +147,7 @@ def _copy_version(registry: ProjectRegistry, record: ChampionRecord, version: Re
     attachments = registry.root / record.folder(version.number, ATTACHMENTS)
     scores_file = attachments / versions.EXAM_FILE.format(copy.tags.get(versions.EXAM))
     if scores_file.exists():
-        version.scores = Measurement.from_data(read_json(scores_file)).figures()
+        version.scores = Measurement.from_data(read_json(scores_file)).summaries()
     if copy.digest is None:  # it was registered by hand
         version.tags[versions.CONTENT] = version.files[WEIGHTS]
 

@@ -29,11 +29,11 @@ class DeepSpeedStrategy(Strategy):
         open_default_group(self.world, undo)
         self.undo = undo
 
-    def take(self, model: torch.nn.Module, aux_models: Sequence[torch.nn.Module]) -> None:
-        super().take(model, aux_models)
+    def prepare_models(self, model: torch.nn.Module, aux_models: Sequence[torch.nn.Module]) -> None:
+        super().prepare_models(model, aux_models)
         self.model = model
 
-    def stepping(self, optimizer: Any, max_grad_norm: float) -> "_Stepping":
+    def wrap_optimizer(self, optimizer: Any, max_grad_norm: float) -> "_Stepping":
         # Each rank sees one device. Accelerate must not find this variable, or it would distribute the trainer too.
         os.environ |= {"LOCAL_RANK": "0", "DS_ACCELERATOR": self.job.hardware.device.type}
         try:

@@ -27,11 +27,11 @@ class FsdpStrategy(Strategy):
         open_default_group(self.world, undo)
         self.mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, job.hardware.device.type)  # type: ignore[arg-type]
 
-    def take(self, model: Any, aux_models: Sequence[Any]) -> None:
+    def prepare_models(self, model: Any, aux_models: Sequence[Any]) -> None:
         job = self.job
         device = job.hardware.device
         self.adapter = {weight for weight in model.parameters() if weight.requires_grad and job.lora is not None}
-        place(model, job.weights_dtype, device, self.shrink, job.hardware.dtype)
+        place(model, job.weights_dtype, device, self.compress_block, job.hardware.dtype)
         for aux_model in aux_models:
             place(aux_model.requires_grad_(False), job.frozen_dtype, device, self._shard, job.hardware.dtype)
         self.blocks = [module for module in model.modules() if isinstance(module, FSDPModule)]
@@ -44,8 +44,8 @@ class FsdpStrategy(Strategy):
         for any_model in (model, *aux_models):
             any_model.get_input_embeddings().register_forward_pre_hook(lambda *_: self.root.unshard())
 
-    def shrink(self, block: torch.nn.Module) -> None:
-        super().shrink(block)
+    def compress_block(self, block: torch.nn.Module) -> None:
+        super().compress_block(block)
         self._shard(block)
 
     def _shard(self, module: torch.nn.Module, reshard_after_forward: bool = True) -> Any:
@@ -74,11 +74,11 @@ class FsdpStrategy(Strategy):
     def run(self, compute: Callable[[], T]) -> T:
         return self.root(compute)
 
-    def settle(self) -> None:
+    def reshard(self) -> None:
         self.root.reshard()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def unsharded(self) -> Iterator[None]:
         self.root.unshard()
         for block in self.blocks:
             block.set_reshard_after_forward(False)

@@ -21,17 +21,17 @@ class MicroBatchScheduler:
 
     micro_batcher: MicroBatcher
     world: World
-    ranks_a_part: int  # how many consecutive ranks compute each micro-batch together, under context parallelism
+    cp_size: int  # how many consecutive ranks compute each micro-batch together, under context parallelism
     in_lockstep: bool  # whether all ranks must make the same number of passes
     reporter: Reporter
 
-    def own(self, examples: Sequence[Example], wanted: Sequence[int]) -> tuple[list[MicroBatch], list[MicroBatch]]:
+    def assign(self, examples: Sequence[Example], wanted: Sequence[int]) -> tuple[list[MicroBatch], list[MicroBatch]]:
         """Return this rank's micro-batches of the examples `wanted`, and its fillers.
 
         A filler is a pass over the shortest example. It keeps this rank in step with one that has more micro-batches.
         """
-        group = self.world.rank // self.ranks_a_part
-        groups = self.world.size // self.ranks_a_part
+        group = self.world.rank // self.cp_size
+        groups = self.world.size // self.cp_size
         assigned = wanted
         if groups > 1:
             assigned = [wanted[i] for i in partition([examples[i] for i in wanted], groups)[group]]
@@ -40,12 +40,14 @@ class MicroBatchScheduler:
         shortest = min(wanted, key=lambda i: sum(map(len, examples[i])))
         return micro_batches, [[shortest]] * (passes - len(micro_batches))
 
-    def rows(self, examples: Sequence[Example], compute: Callable[[MicroBatch], torch.Tensor]) -> torch.Tensor:
+    def map_micro_batches(
+        self, examples: Sequence[Example], compute: Callable[[MicroBatch], torch.Tensor]
+    ) -> torch.Tensor:
         """Call `compute` on each of this rank's micro-batches, and return all the ranks' results in the batch's order.
 
         `compute` returns one row for each example of its micro-batch.
         """
-        micro_batches, fillers = self.own(examples, range(len(examples)))
+        micro_batches, fillers = self.assign(examples, range(len(examples)))
         results: list[torch.Tensor] = []
         order: list[int] = []
         while micro_batches or fillers:
@@ -53,7 +55,7 @@ class MicroBatchScheduler:
             try:
                 result = compute(current)
             except (RuntimeError, MemoryError) as error:
-                self.shrink(len(current), error)
+                self.halve_or_raise(len(current), error)
                 remaining = [index for micro_batch in micro_batches for index in micro_batch]
                 micro_batches = self._cut(examples, remaining)
                 continue
@@ -64,12 +66,12 @@ class MicroBatchScheduler:
                 fillers.pop()
         if self.world.size > 1:
             # The ranks of a context-parallel group have the same results, so one of each group is read.
-            gathered = self.world.gather((order, [result.cpu() for result in results]))[:: self.ranks_a_part]
+            gathered = self.world.gather((order, [result.cpu() for result in results]))[:: self.cp_size]
             order = [index for rank_order, _ in gathered for index in rank_order]
             results = [result for _, rank_results in gathered for result in rank_results]
         return torch.cat(results)[np.argsort(order)]
 
-    def shrink(self, examples: int, error: BaseException, what: str = "one row") -> None:
+    def halve_or_raise(self, examples: int, error: BaseException, what: str = "one row") -> None:
         """Halve the micro-batches after `error` in a pass over that many examples. Raise if that cannot help."""
         if not is_out_of_memory(error):
             raise error
@@ -78,7 +80,7 @@ class MicroBatchScheduler:
                 f"Out of memory on {what}. Set `resources.gradient_checkpointing: true`, use `lora`, "
                 "or lower `max_length` or `batch_size`. `burnish check` tells what would fit."
             ) from error
-        if self.in_lockstep or self.ranks_a_part > 1:
+        if self.in_lockstep or self.cp_size > 1:
             raise BurnishError(
                 f"Out of memory on {examples} rows at once, in a pass that the ranks make together and so cannot try "
                 f"again. Set `resources.micro_batch: {examples // 2}` and run again; the batch size stays the same."
@@ -108,13 +110,13 @@ class StepProgress:
         self.shares.append(share)
         self.losses.append(loss.detach())
 
-    def of_all(self, figures: Metrics, world: World, copies: int) -> tuple[torch.Tensor, Metrics]:
-        """Return the whole batch's loss and metrics, from all ranks' progress and this rank's metrics (`figures`).
+    def reduce(self, rank_metrics: Metrics, world: World, copies: int) -> tuple[torch.Tensor, Metrics]:
+        """Return the whole batch's loss and metrics, from all ranks' progress and this rank's metrics (`rank_metrics`).
 
         `copies` consecutive ranks have computed the same micro-batches.
         """
         sent = replace(self, losses=[loss.cpu() for loss in self.losses]) if world.size > 1 else self
-        ranks = world.gather((sent, figures))
+        ranks = world.gather((sent, rank_metrics))
         if len({progress.batch_digest for progress, _ in ranks}) > 1:
             raise BurnishError("The ranks were given different batches, so their gradients would not add up.")
         shares: list[float] = []

@@ -33,12 +33,12 @@ class Strategy:
         self.job, self.world = job, job.world
         self._reducer: GradientReducer | None = None
 
-    def take(self, model: torch.nn.Module, aux_models: Sequence[torch.nn.Module]) -> None:
+    def prepare_models(self, model: torch.nn.Module, aux_models: Sequence[torch.nn.Module]) -> None:
         """Take over the trainer's model and the frozen models that its loss reads, placing them if that is left."""
         if self.job.is_placed_late:
-            place(model, self.job.weights_dtype, self.job.hardware.device, self.shrink)
+            place(model, self.job.weights_dtype, self.job.hardware.device, self.compress_block)
 
-    def shrink(self, block: torch.nn.Module) -> None:
+    def compress_block(self, block: torch.nn.Module) -> None:
         """Make a block smaller as soon as it reaches the device, by quantising or sharding it."""
         if self.job.quantize:
             quantize_block(block, self.job.quantize)
@@ -82,14 +82,14 @@ class Strategy:
         """Clip the gradient to the norm `most`, and return its norm before clipping."""
         return state_dict.whole(torch.nn.utils.clip_grad_norm_(model.parameters(), most))
 
-    def settle(self) -> None:
+    def reshard(self) -> None:
         """Make the model's parameters those that the optimiser updates, and not FSDP's gathered copies."""
 
-    def alone(self) -> AbstractContextManager[object]:
+    def unsharded(self) -> AbstractContextManager[object]:
         """Return a context in which each rank can run the model any number of times, without the other ranks."""
         return nullcontext()
 
-    def stepping(self, optimizer: Any, max_grad_norm: float) -> Any:
+    def wrap_optimizer(self, optimizer: Any, max_grad_norm: float) -> Any:
         """Return the object that the trainer should step in place of `optimizer`."""
         return optimizer
 

@@ -15,7 +15,7 @@ from burnish.training.trainer import BaseTrainer
 
 
 class _Dpo(DPOTrainer, BaseTrainer):
-    """What DPO with a precomputed reference and DPO with a live one have in common."""
+    """The base class of both DPO trainers: with a precomputed reference, and with a live one."""
 
     config_class = DPOConfig
     sides = 2

@@ -172,7 +172,7 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
         batch = {
             "input_ids": pad(rows, self.processing_class.pad_token_id),
             "attention_mask": mask,
-            "is_answer": mask.bool() & (torch.arange(mask.shape[1]) >= starts),
+            "is_supervised_turn": mask.bool() & (torch.arange(mask.shape[1]) >= starts),
             "scores": torch.tensor(np.nan_to_num(scores[scored]), dtype=torch.float32),
             "is_scored": torch.tensor(is_scored[scored]),
         }
@@ -182,13 +182,15 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
     def _with_advantages(self, batch: Batch) -> Batch:
         """Add each token's log-probability, value, return and advantage under the model as it is now."""
         args = self.args
-        is_completion = batch["is_answer"]
+        is_completion = batch["is_supervised_turn"]
 
         def read(micro_batch: list[int]) -> torch.Tensor:
             rows = select(batch, micro_batch, len(is_completion))
             of_policy, of_reference = self.reference.both(partial(self._predictions, rows))
             per_token = torch.stack([of_policy.log_probs, of_reference.log_probs, self._values(rows, of_policy)], dim=1)
-            return per_token.new_zeros(*rows["is_answer"].shape, 3).index_put((rows["is_answer"],), per_token)
+            return per_token.new_zeros(*rows["is_supervised_turn"].shape, 3).index_put(
+                (rows["is_supervised_turn"],), per_token
+            )
 
         with evaluating(self.model), self.accelerator.autocast():
             log_probs, reference, values = self.in_micro_batches(self.examples(batch), read).unbind(dim=2)
@@ -206,21 +208,23 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
 
     def _predictions(self, batch: Batch, model: torch.nn.Module) -> Predictions:
         ids, mask = batch["input_ids"], batch["attention_mask"]
-        return predictions(model, ids, mask, batch["is_answer"], self.rollouts.generation.temperature or 1)
+        return predictions(model, ids, mask, batch["is_supervised_turn"], self.rollouts.generation.temperature or 1)
 
     def _values(self, batch: Batch, policy: Predictions) -> torch.Tensor:
         """Return the critic's value of the state before each completion token."""
         if self.value_model is None:
             return self.critic(policy.hidden.float())[:, 0].float()
         scores = token_scores(self.value_model, batch["input_ids"], batch["attention_mask"])
-        return scores[:, :-1][batch["is_answer"][:, 1:]]
+        return scores[:, :-1][batch["is_supervised_turn"][:, 1:]]
 
     def example_weights(self, batch: Batch) -> np.ndarray:
-        return (batch["is_answer"].sum(dim=1) * batch["is_scored"]).cpu().numpy()
+        return (batch["is_supervised_turn"].sum(dim=1) * batch["is_scored"]).cpu().numpy()
 
     @override
     def compute_loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        old = {name: batch[name][batch["is_answer"]] for name in ("log_probs", "values", "returns", "advantages")}
+        old = {
+            name: batch[name][batch["is_supervised_turn"]] for name in ("log_probs", "values", "returns", "advantages")
+        }
         with self.accelerator.autocast():
             current = self._predictions(batch, model)
             values = self._values(batch, current)
@@ -232,32 +236,34 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
         return policy.mean() + self.args.vf_coef * value.mean()
 
 
-def token_rewards(scores: torch.Tensor, kl: torch.Tensor, is_answer: torch.Tensor, kl_coef: float) -> torch.Tensor:
+def token_rewards(
+    scores: torch.Tensor, kl: torch.Tensor, is_supervised_turn: torch.Tensor, kl_coef: float
+) -> torch.Tensor:
     """Return each token's reward: a KL penalty at every completion token, plus the completion's score at its last."""
-    is_last = is_answer & (is_answer.cumsum(dim=1) == is_answer.sum(dim=1, keepdim=True))
-    return scores[:, None] * is_last - kl_coef * kl * is_answer
+    is_last = is_supervised_turn & (is_supervised_turn.cumsum(dim=1) == is_supervised_turn.sum(dim=1, keepdim=True))
+    return scores[:, None] * is_last - kl_coef * kl * is_supervised_turn
 
 
 def advantages_of(
-    rewards: torch.Tensor, values: torch.Tensor, is_answer: torch.Tensor, gamma: float, lam: float
+    rewards: torch.Tensor, values: torch.Tensor, is_supervised_turn: torch.Tensor, gamma: float, lam: float
 ) -> torch.Tensor:
     """Return each token's advantage, by generalised advantage estimation.
 
     All tensors are [completions, columns]. After a completion's last token the value is 0.
     """
-    values = values * is_answer
-    td_errors = (rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values) * is_answer
+    values = values * is_supervised_turn
+    td_errors = (rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values) * is_supervised_turn
     advantages = torch.zeros_like(td_errors)
     later = torch.zeros_like(td_errors[:, 0])
-    for column in reversed(is_answer.any(dim=0).nonzero().flatten().tolist()):
+    for column in reversed(is_supervised_turn.any(dim=0).nonzero().flatten().tolist()):
         advantages[:, column] = later = td_errors[:, column] + gamma * lam * later
-    return advantages * is_answer
+    return advantages * is_supervised_turn
 
 
-def whitened(values: torch.Tensor, is_answer: torch.Tensor, keep_mean: bool = False) -> torch.Tensor:
+def whitened(values: torch.Tensor, is_supervised_turn: torch.Tensor, keep_mean: bool = False) -> torch.Tensor:
     """Scale the completion tokens' values to a variance of 1, and shift their mean to 0 unless `keep_mean` is set."""
-    variance, mean = torch.var_mean(values[is_answer], correction=0)
-    return ((values - mean) / (variance + 1e-8).sqrt() + mean * keep_mean) * is_answer
+    variance, mean = torch.var_mean(values[is_supervised_turn], correction=0)
+    return ((values - mean) / (variance + 1e-8).sqrt() + mean * keep_mean) * is_supervised_turn
 
 
 def policy_losses(log_probs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, clip: float) -> torch.Tensor:

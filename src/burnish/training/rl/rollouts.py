@@ -90,7 +90,7 @@ class RolloutManager:
         trainer = self.trainer
         if trainer.job.resources.sampler_devices:
             return 0
-        trainer.strategy.settle()
+        trainer.strategy.reshard()
         trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         trained += trainer.further_state().values()
         shards = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in trained]
@@ -126,7 +126,7 @@ class RolloutManager:
         """
         trainer = self.trainer
         packing = packed_weights(trainer.unwrapped_model) if repacks else nullcontext()
-        with trainer.strategy.alone(), trainer.accelerator.autocast(), packing:
+        with trainer.strategy.unsharded(), trainer.accelerator.autocast(), packing:
             return trainer.job.world.share(requests, lambda own: self.sampler(own, generation), _prompt_key)
 
     def greedy_rollouts(self, prompts: Sequence[Prompt], greedy: Generation) -> list[Rollout]:

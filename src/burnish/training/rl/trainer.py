@@ -112,7 +112,7 @@ class OnlineTrainer(BaseTrainer):
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
         batch = super()._generate_and_score_completions(inputs)
         # TRL shuffles the batch next, and a sampler or a reward may have drawn other random numbers on each rank.
-        self.share_random_state()
+        self.sync_random_state()
         return batch
 
     @override
@@ -147,7 +147,14 @@ class GroupTrainer(OnlineTrainer, LiveReference):
         # TRL only counts these: `_calculate_rewards` does the scoring.
         reward_funcs = [scorer] * len(scorer.rewards)
         super().__init__(
-            prompts, generation, vllm, scorer, args=args, reward_funcs=reward_funcs, is_read=bool(beta), **arguments
+            prompts,
+            generation,
+            vllm,
+            scorer,
+            args=args,
+            reward_funcs=reward_funcs,
+            needs_reference=bool(beta),
+            **arguments,
         )
         self.beta = args.beta = beta
         self.reward_func_names = [reward.metric for reward in scorer.rewards]

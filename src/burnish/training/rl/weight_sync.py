@@ -101,7 +101,7 @@ class VllmWeightSync:
 
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         # Between passes FSDP may hold gathered copies of the weights, which it has rounded to the nearest.
-        self.trainer.strategy.settle()
+        self.trainer.strategy.reshard()
         return weights_for_vllm(self.trainer.model, self.sampler.launch.hardware.dtype)
 
     def _link(self) -> Any:
