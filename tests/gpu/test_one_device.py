@@ -10,7 +10,7 @@ from statistics import fmean
 import pytest
 import stage_runs
 import torch
-from engine.test_architectures import ARCHITECTURES, branching_sequences, gradient, padded, random_model
+from architectures import ARCHITECTURES, branching_sequences, gradient, padded, random_model
 from safetensors.torch import load_file
 from stage_runs import SHORT, Recorder, painting_pairs, painting_rows, reward_file, store
 from stages.test_methods import LIKES_RED, LORA, ONE_LAYER, margin

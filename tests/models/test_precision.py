@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from engine.test_architectures import random_model
+from architectures import random_model
 from safetensors.torch import load_file, save_file
 from stage_runs import SHORT, bfloat16_copy, context, reward_file, run
 from transformers import AutoConfig, AutoModelForCausalLM

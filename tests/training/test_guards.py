@@ -130,8 +130,8 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(tmp
 @pytest.mark.parametrize(
     ("score", "generation", "message"),
     [
-        ("1.0", SHORT, "no prompt had answers with different rewards"),
-        ("len(c[0]['content'])", {"max_new_tokens": 2}, "every answer was cut off"),
+        ("1.0", SHORT, "no prompt had completions with different rewards"),
+        ("len(c[0]['content'])", {"max_new_tokens": 2}, "every completion was cut off"),
     ],
 )
 def test_grpo_stops_when_it_has_long_had_nothing_to_learn_from(
