@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # DVC's stages call `burnish`, and so do the tests.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-slow test-cluster test-gpu test-vllm lint bench
+.PHONY: install run test test-slow test-all test-wide test-cluster test-gpu test-vllm lint bench
 
 install: .venv/.installed
 
@@ -21,6 +22,7 @@ SOURCES := $(shell find $(FOLDERS) -maxdepth 1 -type f ! -name '*.pyc' | sort | 
 
 .venv/.installed: .venv/.dependencies .venv/.sources-$(SOURCES)
 	$(BIN)/pip install --quiet --no-deps --editable . --config-settings editable_mode=strict
+	$(BIN)/python -m compileall -q build
 	touch $@
 
 run: install
@@ -33,7 +35,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
 
 # Not among the `dev` extra: once DeepSpeed is installed, Accelerate imports it in every stage.
 .venv/.deepspeed: .venv/.dependencies
@@ -41,7 +43,15 @@ test: lint
 	touch $@
 
 test-slow: install .venv/.deepspeed
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
+
+# In this order, so that the quick tests run without DeepSpeed on a fresh machine.
+test-all:
+	$(MAKE) test
+	$(MAKE) test-slow
+
+test-wide: install .venv/.deepspeed
+	$(PYTEST) -m wide
 
 .venv/.cluster: .venv/.dependencies
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[postgres]' --config-settings editable_mode=strict

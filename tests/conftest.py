@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -25,6 +26,11 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The longest test goes first, so that no worker is left idle at the end."""
     items.sort(key=lambda item: item.path.name != "test_smoke.py")
+
+
+def pytest_collection_finish():
+    """Keep what has been imported out of the garbage collection that ends each training run."""
+    gc.freeze()
 
 
 @pytest.fixture

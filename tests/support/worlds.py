@@ -1,5 +1,6 @@
 """Run a stage as real processes over gloo. They are forked from one that has done the imports, which takes no time."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -53,6 +54,7 @@ def on_ranks(ranks, function, *arguments, backend="gloo"):
 
 
 def _rank(rank, ranks, backend, folder, line, function, arguments):
+    gc.freeze()  # or else a collection would copy every page that the fork shares
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     # NCCL needs a GPU for each rank. Over gloo they can share one.
     if backend == "nccl":

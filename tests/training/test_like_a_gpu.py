@@ -62,7 +62,7 @@ def test_the_double_refuses_what_cuda_refuses():
 @pytest.mark.parametrize(
     ("kind", "lora"),
     [
-        pytest.param(kind, lora, marks=[pytest.mark.slow] if lora and kind not in WITH_LORA_TOO else [])
+        pytest.param(kind, lora, marks=[pytest.mark.wide] if lora and kind not in WITH_LORA_TOO else [])
         for kind in TRAINING_KINDS
         for lora in (False, True)
     ],

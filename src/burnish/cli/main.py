@@ -1,5 +1,6 @@
 """The `burnish` command: its entry point, the list of its commands, and those that set up and run a recipe."""
 
+import gc
 import io
 import logging
 import os
@@ -343,6 +344,8 @@ def _with_bare_refresh(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
+    # Importing torch or MLflow would otherwise set off several full garbage collections, which free nothing.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     turn_off_usage_reports()
     # Once installed, DeepSpeed is imported with any model, and would say this in the midst of a command's output.
     logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())

@@ -152,7 +152,7 @@ def test_turning_thinking_off_mends_a_refusal(name):
     assert_right(encoder, record, encoder.demonstration(record))
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_saved_defaults_equal_explicit_ones(name):
     plain, chat = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8")), [user("SaidA")]

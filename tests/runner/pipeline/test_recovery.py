@@ -29,25 +29,25 @@ def retraining(shell):
     return shell
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+def wide(*values):
+    return pytest.param(*values, marks=pytest.mark.wide)
 
 
 @pytest.mark.parametrize(
     ("command", "victim", "number"),
     [
-        slow(RUN, "group", signal.SIGINT),
-        slow(RUN, "first", signal.SIGKILL),
+        pytest.param(RUN, "group", signal.SIGINT, marks=pytest.mark.slow),
+        wide(RUN, "first", signal.SIGKILL),
         (RUN, "stage", signal.SIGKILL),
         (REPRO, "first", signal.SIGKILL),
-        slow(RUN, "first", signal.SIGTERM),
-        slow(RUN, "group", signal.SIGKILL),
-        slow(RUN, "repro", signal.SIGKILL),
-        slow(RUN, "repro", signal.SIGTERM),
-        slow(RUN, "stage", signal.SIGTERM),
-        slow(REPRO, "group", signal.SIGINT),
-        slow(REPRO, "group", signal.SIGKILL),
-        slow(REPRO, "stage", signal.SIGKILL),
+        wide(RUN, "first", signal.SIGTERM),
+        wide(RUN, "group", signal.SIGKILL),
+        wide(RUN, "repro", signal.SIGKILL),
+        wide(RUN, "repro", signal.SIGTERM),
+        wide(RUN, "stage", signal.SIGTERM),
+        wide(REPRO, "group", signal.SIGINT),
+        wide(REPRO, "group", signal.SIGKILL),
+        wide(REPRO, "stage", signal.SIGKILL),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )

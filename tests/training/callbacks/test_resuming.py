@@ -58,7 +58,7 @@ def stopped_after(step, kind, settings, folder, **options):
 QUICK = ("sft with lora", "reward", "dpo", "ppo, reusing answers", "grpo with a reference")
 
 
-@pytest.mark.parametrize("method", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in METHODS])
+@pytest.mark.parametrize("method", [x if x in QUICK else pytest.param(x, marks=pytest.mark.wide) for x in METHODS])
 def test_a_resumed_run_ends_with_the_unbroken_runs_weights(tmp_path, inputs, method):
     kind, settings = METHODS[method]
     unbroken = run(kind, settings, tmp_path / "unbroken", **inputs(kind))

@@ -18,8 +18,8 @@ FSDP, ZERO = DDP | {"strategy": "fsdp"}, DDP | {"strategy": "deepspeed"}
 SFT = "sft", {"trainer": ADAM}
 
 
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.slow)
+def wide(*case):
+    return pytest.param(*case, marks=pytest.mark.wide)
 
 
 def stop(method, folder, resources, given):
@@ -32,15 +32,15 @@ def stop(method, folder, resources, given):
     ("method", "first", "then"),
     [
         (SFT, FSDP, FSDP),
-        slow(SFT, DDP, DDP),
-        slow(SFT, ZERO, ZERO),
-        slow(SFT, ONE, FSDP),
-        slow(SFT, FSDP, ONE),
-        slow(SFT, FSDP, FSDP | {"devices": 3}),
-        slow(("sft", {"trainer": ADAM, "lora": True, "quantize": "nf4"}), FSDP, ONE),
-        slow(("sft", {"trainer": ADAM | {"optim": "adamw_bnb_8bit"}}), DDP, DDP),
-        slow(("dpo", {"trainer": ADAM | {"sync_ref_model": True, "ref_model_sync_steps": 2}}), FSDP, FSDP),
-        slow(("grpo", {"trainer": ADAM, "rewards": ["json_fields"], "generation": SHORT}), FSDP, FSDP),
+        wide(SFT, DDP, DDP),
+        wide(SFT, ZERO, ZERO),
+        wide(SFT, ONE, FSDP),
+        wide(SFT, FSDP, ONE),
+        wide(SFT, FSDP, FSDP | {"devices": 3}),
+        wide(("sft", {"trainer": ADAM, "lora": True, "quantize": "nf4"}), FSDP, ONE),
+        wide(("sft", {"trainer": ADAM | {"optim": "adamw_bnb_8bit"}}), DDP, DDP),
+        wide(("dpo", {"trainer": ADAM | {"sync_ref_model": True, "ref_model_sync_steps": 2}}), FSDP, FSDP),
+        wide(("grpo", {"trainer": ADAM, "rewards": ["json_fields"], "generation": SHORT}), FSDP, FSDP),
     ],
     ids=str,
 )
@@ -73,7 +73,7 @@ def test_a_checkpoint_that_lacks_a_shard_is_skipped(tmp_path, inputs):
     assert min(resumed.reporter.points) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 @pytest.mark.parametrize("lora", [None, {"r": 4}])
 @pytest.mark.parametrize("resources", [DDP, FSDP, ZERO], ids=str)
 def test_the_best_and_the_kept_steps_are_those_of_one_process(tmp_path, inputs, resources, lora):

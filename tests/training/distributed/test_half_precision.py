@@ -19,7 +19,7 @@ FSDP = {"devices": 2, "strategy": "fsdp"}
     [
         ("reward", {"lora": True}, {}),
         *(
-            pytest.param(*case, marks=pytest.mark.slow)
+            pytest.param(*case, marks=pytest.mark.wide)
             for case in [
                 ("sft", {"lora": True}, {}),
                 ("sft", {"trainer": {"max_steps": 4, "learning_rate": 2e-4}}, FSDP),

@@ -51,8 +51,10 @@ QUICK = {
     ("sft qlora", "fsdp"),
     ("sft packed", "context"),
 }
+SLOW = {("sft", "deepspeed"), ("dpo", "all at once"), ("grpo", "fsdp"), ("ppo", "ddp")}
+MARKS = dict.fromkeys(QUICK, ()) | dict.fromkeys(SLOW, pytest.mark.slow)
 CASES = [
-    pytest.param(method, layout, marks=() if (method, layout) in QUICK else pytest.mark.slow)
+    pytest.param(method, layout, marks=MARKS.get((method, layout), pytest.mark.wide))
     for method in METHODS
     for layout in LAYOUTS
     if method != "ppo" or "strategy" not in LAYOUTS[layout]
@@ -111,7 +113,7 @@ GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1}
 NO_DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 @pytest.mark.parametrize("layout", ["fsdp", "context"])
 @pytest.mark.parametrize(
     ("name", "kind", "sizes"),

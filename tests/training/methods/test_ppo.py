@@ -159,7 +159,7 @@ def test_rows_padded_on_the_left_are_moved_to_the_start():
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("gpt2", "running_mean") else pytest.param(name, marks=pytest.mark.slow)
+        name if name in ("gpt2", "running_mean") else pytest.param(name, marks=pytest.mark.wide)
         for name in ARCHITECTURES
     ],
 )
