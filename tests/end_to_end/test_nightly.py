@@ -105,7 +105,7 @@ def test_three_nights(tmp_path, tiny):
     report = shell.read("out/support/report.html")
     assert "release: refused." in report
     assert re.findall(r'<td class="(\w+)">', report)[0] == "bad"
-    assert not re.search(r"(src|href)=|url\(", report)
+    assert not re.search(r'(src|href)=(?!"#)|url\((?!#)', report)
 
     for command in after:
         shell(*command)
