@@ -380,6 +380,7 @@ def first(tmp_path_factory, empty_workspace, warm_env):
     return shell
 
 
+@pytest.mark.slow
 def test_a_tour_of_every_action(first, tmp_path):
     """A short random sequence leaves most actions out."""
     world = Team(first, tmp_path / "home")
@@ -405,6 +406,7 @@ def test_a_tour_of_every_action(first, tmp_path):
         world.teardown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", SEQUENCES)
 def test_a_team_can_trust_the_champion(first, tmp_path, monkeypatch, number):
     # Hypothesis also draws constants from whichever of our modules are imported, and a seed would not replay.

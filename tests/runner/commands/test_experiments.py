@@ -16,6 +16,7 @@ def weights(shell, stage, recipe="toy"):
     return shell.read(f"out/{recipe}/{stage}/model/weights.txt")
 
 
+@pytest.mark.slow
 def test_a_try_replaces_nothing_is_adopted_without_work_and_is_undone_by_restore(shell):
     recipe = SHORT_CHAIN.replace("name: sft", "name: sft, deps: [code.py]")
     shell.write(RECIPE, recipe)

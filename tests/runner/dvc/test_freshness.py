@@ -19,6 +19,7 @@ def assert_nothing_to_do(shell):
     assert shell.ran() == []
 
 
+@pytest.mark.slow
 def test_every_way_in_agrees_and_only_what_changed_runs(shell):
     assert shell.status()["sft"] == {"state": "stale", "why": ["it has not run"]}
     shell("burnish", "run", "--stage", "sft")

@@ -56,6 +56,7 @@ def test_an_output_that_dvc_ignores_is_refused_and_not_lost(shell):
     assert (shell.ran(), shell.read("out/toy/sft/model/weights.txt")) == (["rows", "sft"], "a b sft=0.1")
 
 
+@pytest.mark.slow
 def test_renaming_a_stage_trains_nothing(shell):
     shell.write(RECIPE, SHORT_CHAIN)
     repro(shell)

@@ -25,6 +25,7 @@ def set_remote(shell, settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["folder", "s3"])
 def test_a_fresh_clone_trains_nothing(shell, kind, request):
     set_remote(shell, request.getfixturevalue(kind))

@@ -12,6 +12,7 @@ from worlds import gap
 FSDP = "{devices: 2, strategy: fsdp, checkpoint_steps: 1}"
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_all_and_the_next_run_goes_on(shell, tiny):
     furnish(shell, tiny, FSDP)
     process, rank = held(shell, "burnish", "run")
@@ -68,6 +69,7 @@ def test_ranks_end_with_a_killed_stage(shell, tiny):
     wait_until(lambda: shell.processes() == [], 20)
 
 
+@pytest.mark.slow
 def test_without_a_cluster_ray_is_started_here(shell, tiny):
     furnish(shell, tiny, "{launcher: ray}")
     said = shell("burnish", "run")

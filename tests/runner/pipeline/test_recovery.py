@@ -103,6 +103,7 @@ def test_work_that_was_finished_but_not_recorded_is_not_done_again(shell):
     assert (shell.ran(), shell.stale()) == (["rows", "sft"], [])
 
 
+@pytest.mark.slow
 def test_failures_keep_the_last_good_model_and_leak_no_secret(retraining):
     shell, token = retraining, "tok-0123456789abcdef"
     (shell.home / "fail-sft").touch()
@@ -187,6 +188,7 @@ def test_a_dvc_lock_that_a_kill_cut_short_is_made_again_without_training(retrain
     assert (shell.ran(), shell.stale(), shell.read(WEIGHTS)) == ([], [], "a b sft=0.1")
 
 
+@pytest.mark.slow
 def test_files_of_dvcs_that_a_kill_has_torn_block_nothing(retraining):
     shell = retraining
     shell(*REPRO)

@@ -44,6 +44,7 @@ def registered(shell):
     return int(shell.mlflow().get_model_version_by_alias("toy", "champion").version)
 
 
+@pytest.mark.slow
 def test_the_champion_travels_with_a_clone_and_leaves_it_clean(shell):
     shell("dvc", "remote", "add", "--default", "store", str(shell.home / "remote"))
     shell(*RUN)
@@ -74,6 +75,7 @@ def test_the_champion_travels_with_a_clone_and_leaves_it_clean(shell):
     assert "give its `promote` stage `name: toy`" in shell(*RUN, "params/renamed.yaml", status=2)
 
 
+@pytest.mark.slow
 def test_what_follows_a_release_runs_after_every_rollback(shell):
     shell.write("params/toy.yaml", RECIPE + SHIP)
     shell(*RUN)
@@ -122,6 +124,7 @@ def test_a_run_without_the_old_store_still_refuses_a_worse_model(shell, loss):
     assert shipped_weights(shell) == "sft=0.8"
 
 
+@pytest.mark.slow
 def test_a_moved_workspace_exports_while_read_only_what_clean_has_left(shell):
     shell(*RUN)
     shell(*RUN, "--set", "sft.beta=0.9")
