@@ -37,15 +37,17 @@ lint: install
 test: lint
 	$(PYTEST)
 
-# Not among the `dev` extra: once DeepSpeed is installed, Accelerate imports it in every stage.
+# Not among the `dev` extra: once DeepSpeed is installed, Accelerate imports it in every stage,
+# which takes seconds. So it is installed as late as possible.
 .venv/.deepspeed: .venv/.dependencies
 	$(BIN)/pip install --quiet --constraint constraints.txt deepspeed
 	touch $@
 
-test-slow: install .venv/.deepspeed
-	$(PYTEST) -m slow
+test-slow: install
+	$(PYTEST) -m slow -k 'not deepspeed'
+	$(MAKE) .venv/.deepspeed
+	$(PYTEST) -m slow -k deepspeed
 
-# In this order, so that the quick tests run without DeepSpeed on a fresh machine.
 test-all:
 	$(MAKE) test
 	$(MAKE) test-slow

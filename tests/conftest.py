@@ -24,8 +24,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest test goes first, so that no worker is left idle at the end."""
-    items.sort(key=lambda item: item.path.name != "test_smoke.py")
+    """The longest tests run the smoke recipe. They go first, so that no worker is left idle at the end."""
+    items.sort(key=lambda item: "smoke_recipe" not in item.name)
 
 
 def pytest_collection_finish():
