@@ -11,10 +11,9 @@ import pytest
 import stage_runs
 import torch
 from architectures import ARCHITECTURES, branching_sequences, gradient, padded, random_model
+from method_cases import LIKES_RED, LORA, METHODS, ONE_LAYER, margin, stopped_after
 from safetensors.torch import load_file
 from stage_runs import SHORT, Recorder, painting_pairs, painting_rows, reward_file, store
-from stages.test_methods import LIKES_RED, LORA, ONE_LAYER, margin
-from stages.test_resuming import METHODS, stopped_after
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.models.llama import modeling_llama
 from trl.trainer.utils import add_fused_lm_head

@@ -2,6 +2,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from method_cases import EPOCHS, GRPO, METHODS, stopped_after
 from stage_runs import SHORT, Recorder, edit_json, run
 from transformers import MixtralConfig, MixtralForCausalLM
 
@@ -9,34 +10,6 @@ from burnish.core.watch import Watch
 from burnish.errors import Interrupted
 from burnish.training.callbacks import checkpoints
 from burnish.training.trainer import BaseTrainer
-
-EPOCHS = {"learning_rate": 1e-3, "num_train_epochs": 3}
-GRPO = {"rewards": ["json_fields"], "generation": SHORT, "limit": 12, "batch_size": 4}
-METHODS = {
-    "sft": ("sft", {"limit": 20, "trainer": EPOCHS}),
-    "sft with lora": ("sft", {"limit": 20, "lora": {"lora_dropout": 0.1}, "trainer": EPOCHS}),
-    "reward": ("reward", {"limit": 20, "trainer": EPOCHS}),
-    "reward with lora": ("reward", {"limit": 20, "lora": True, "trainer": EPOCHS}),
-    "dpo": ("dpo", {"limit": 20, "trainer": EPOCHS}),
-    "dpo grouped by prompt": ("dpo", {"limit": 20, "group_by_prompt": True, "trainer": EPOCHS}),
-    "dpo with lora": ("dpo", {"limit": 20, "lora": True, "trainer": EPOCHS}),
-    "kto": ("kto", {"limit": 10, "trainer": EPOCHS}),
-    "orpo": ("orpo", {"limit": 20, "trainer": EPOCHS}),
-    "bco": ("bco", {"limit": 10, "trainer": EPOCHS}),
-    "dpo with a synced reference": (
-        "dpo",
-        {"limit": 20, "trainer": EPOCHS | {"sync_ref_model": True, "ref_model_sync_steps": 2}},
-    ),
-    "rloo": ("rloo", GRPO | {"trainer": EPOCHS}),
-    "distill": ("distill", {"teacher": "tiny", "generation": SHORT, "limit": 12, "batch_size": 4, "trainer": EPOCHS}),
-    "online_dpo": ("online_dpo", GRPO | {"trainer": EPOCHS}),
-    "ppo, reusing answers": ("ppo", GRPO | {"train_layers": 1, "trainer": EPOCHS | {"num_iterations": 3}}),
-    "grpo with a reference": ("grpo", GRPO | {"trainer": EPOCHS | {"beta": 0.1}}),
-    "grpo with lora, reusing answers": (
-        "grpo",
-        GRPO | {"lora": True, "trainer": EPOCHS | {"beta": 0.1, "num_iterations": 3}},
-    ),
-}
 
 
 @pytest.fixture
@@ -46,13 +19,6 @@ def inputs(tmp_path, tiny, tuned, requests_data, pairs_data):
     edit_json(base / "config.json", attention_dropout=0.1)
     on_pairs = ("reward", "dpo", "kto", "orpo", "bco")
     return lambda kind: {"base": base, "tiny": tiny, "data": pairs_data if kind in on_pairs else requests_data}
-
-
-def stopped_after(step, kind, settings, folder, **options):
-    watch = Watch()
-    reporter = Recorder(on_step=lambda done: done == step and watch.stop("Stopped by SIGTERM."))
-    with pytest.raises(Interrupted, match="SIGTERM"):
-        run(kind, settings, folder, watch=watch, reporter=reporter, **options)
 
 
 QUICK = ("sft with lora", "reward", "dpo", "ppo, reusing answers", "grpo with a reference")

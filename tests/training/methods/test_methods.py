@@ -7,28 +7,12 @@ from statistics import fmean
 import pytest
 import torch
 from loopback import listening
+from method_cases import LIKES_RED, LORA, ONE_LAYER, log_probs, margin
 from stage_runs import SHORT, Recorder, context, painting_pairs, painting_rows, reward_file, run, stage, store, turn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from burnish.errors import BurnishError, SettingError
 from burnish.scoring.functions import Rollout
-
-LORA = {"r": 8, "lora_alpha": 32}
-# One layer learns more slowly than the whole model.
-ONE_LAYER = {"learning_rate": 1e-2, "num_train_epochs": 8, "kl_coef": 0.01}
-LIKES_RED = "def red(completions, **_):\n    return [float('red' in c[0]['content']) for c in completions]\n"
-
-
-def log_probs(folder, conversations):
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    encoded = [tokenizer.apply_chat_template(one, return_tensors="pt")["input_ids"] for one in conversations]
-    return torch.tensor([-model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in encoded])
-
-
-def margin(folder):
-    unseen = painting_pairs()[48:68]
-    chosen, rejected = (log_probs(folder, [one["prompt"] + one[x] for one in unseen]) for x in ("chosen", "rejected"))
-    return (chosen - rejected).mean()
 
 
 @pytest.mark.parametrize(
