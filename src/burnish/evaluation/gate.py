@@ -1,7 +1,7 @@
 """The gate's rules: what a candidate must show in order to replace the champion.
 
 The rival is the model that the candidate is judged against: the champion, or `base` while there is none. The
-`promote` kind picks the candidate and its rivals, and refuses a version that was rolled back.
+`promote` kind, in `tasks/promote.py`, picks the candidate and its rivals, and refuses a version that was rolled back.
 """
 
 from collections.abc import Iterator, Mapping
