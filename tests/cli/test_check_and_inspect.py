@@ -111,6 +111,16 @@ def test_inspect_marks_the_trained_tokens_and_overlong_rows(burnish, monkeypatch
     assert '\x1b[1;32m{"thing"' in burnish(*arguments).out
 
 
+def test_inspect_takes_an_encoding_and_a_delimiter(burnish):
+    Path("czech.csv").write_text("prompt~completion\nKde je řeka?~Tady.\n", encoding="cp1250")
+    arguments = ("inspect", "czech.csv", "--json", "--delimiter", "~")
+    assert "pass --encoding" in burnish(*arguments).err
+    said = burnish(*arguments, "--encoding", "cp1250")
+    assert (lines(said)[0]["record"]["messages"][0]["content"], said.err) == ("Kde je řeka?", "")
+    refused = burnish(*arguments, "--encoding", "nonsense")
+    assert (refused.status, refused.err.split()[0]) == (2, "--encoding")
+
+
 def test_inspect_prints_any_text_in_an_ascii_locale(tmp_path):
     Path("some.jsonl").write_text('{"text": "Zoë"}', encoding="utf-8")
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}

@@ -82,11 +82,17 @@ def inspect(
         Path | None, typer.Option(help="Use this recipe's model, chat format and source settings.")
     ] = None,
     as_json: AsJson = False,
+    encoding: Annotated[
+        str | None, typer.Option(help="The file's text encoding, such as cp1250. By default it is guessed.")
+    ] = None,
+    delimiter: Annotated[
+        str | None, typer.Option(help="The character between a CSV file's cells, or `tab`. By default it is guessed.")
+    ] = None,
 ) -> None:
     """Show how a data file's rows are read, and which are rejected."""
     from burnish.cli.inspect import show_rows
 
-    show_rows(file, model, max_length, rows, recipe, as_json)
+    show_rows(file, model, max_length, rows, recipe, as_json, encoding, delimiter)
 
 
 @app.command(rich_help_panel=_PREPARE)
