@@ -122,6 +122,8 @@ def test_a_model_must_beat_base_then_the_champion_and_a_rollback_is_for_good(nig
     assert nights.champion().number == 1
     with pytest.raises(UserError, match="has the versions 1, 2"):
         nights.roll_back(7)
+    with pytest.raises(UserError, match="`--to` brings back a version that was rolled back: 2"):
+        nights.roll_back(None)
     nights.roll_back(2)
     assert {one.number: one.is_rejected for one in nights.registry.mlflow.versions("test")} == {1: True, 2: False}
 
@@ -147,6 +149,21 @@ def test_the_champion_is_measured_again_only_when_its_rows_change(nights, tuned,
         assert "on 24 rows" in nights({"sft": better}, min={"json_fields": 2})["checks"][0]["says"]
         assert nights.said("Measuring the champion, version 1") == is_measured
         assert nights.said("leaves out 3 prompts that the champion was trained on")
+
+
+def test_a_trained_prompt_is_left_out_even_if_the_champions_completion_went_unscored(nights, tuned, better, tmp_path):
+    rows = painting_rows()
+    trained = [row["messages"][:-1] for row in rows[60:63]]
+    (file := tmp_path / "mine.py").write_text(
+        f"def mine(prompts, **_):\n    return [None if prompt in {trained} else 1 for prompt in prompts]\n"
+    )
+    evaluation = {"rewards": [f"{file}:mine"], "splits": ["test"]}
+    assert nights({"sft": tuned}, evaluation, margin=0.5, trained_on={"data": nights.data})["outcome"] == "promoted"
+
+    nights.data = store(tmp_path / "moved", train=rows[:50], test=[*rows[60:63], *rows[124:]])
+    says = nights({"sft": better}, evaluation)["checks"][0]["says"]
+    assert f"on {len(rows[124:])} rows" in says
+    assert "its rival's" not in says
 
 
 def test_a_champions_scores_are_not_kept_across_an_edit_of_a_plugins_reward(nights, tuned, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from burnish import plugins
-from burnish.data.records import Record, convert_record
+from burnish.data.records import Record, convert_record, prompt_key
 from burnish.evaluation.stages import HeldOut, ModelEvaluation
 from burnish.kinds.context import Context, Location
 from burnish.kinds.stage import BASE
@@ -80,7 +80,8 @@ class ChampionComparison:
     def best_champion(self, champion: Version, metric: str) -> tuple[Version, Measurement]:
         """Return the best of the champion and those before it on these rows, with its scores.
 
-        Each version is tagged with the best one before it, so as a rule only that one has to be measured.
+        Each version is tagged with the best one before it, so as a rule only that one has to be measured. A champion
+        that lacks the tag gets it here.
         """
         registry = self.context.registry
         assert registry is not None
@@ -133,7 +134,9 @@ class ChampionComparison:
         assert self.context.registry is not None
         trained = set(json.loads(self.context.registry.attachment(champion, TRAINED_PROMPTS) or "[]"))
         metrics = measurement.scores.get(self.split, {}) if self.split != BENCHMARKS else {}
-        seen = {prompt for series in metrics.values() for prompt in series.prompts} & trained
+        # A row whose completions all went unscored is among the answers, but in no series.
+        answered = [prompt_key({"prompt": line["prompt"]}) for line in measurement.answers]
+        seen = {*answered, *(prompt for series in metrics.values() for prompt in series.prompts)} & trained
         if not seen:
             return measurement
         self.context.reporter.note(f"The comparison leaves out {len(seen)} prompts that the champion was trained on.")
@@ -142,6 +145,8 @@ class ChampionComparison:
             if unseen := [index for index, prompt in enumerate(series.prompts) if prompt not in seen]:
                 kept[name] = series.at(unseen)
         measurement.scores[self.split] = kept
+        lines = zip(measurement.answers, answered, strict=True)
+        measurement.answers = [line for line, prompt in lines if prompt not in seen]
         return measurement
 
     def _digest(self) -> str:

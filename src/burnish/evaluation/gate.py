@@ -88,7 +88,7 @@ class Gate(Settings):
         if self.margin is None:
             return Check(False, f"{finding}: {'significantly worse' if most_gain < 0 else 'no significant gain'}.")
         if least_gain >= -self.margin:
-            return Check(True, f"{finding}: no worse, within the margin of {self.margin:g}.")
+            return Check(True, f"{finding}: any loss is within the margin of {self.margin:g}.")
         return Check(False, f"{finding}: it may be worse by more than the margin of {self.margin:g}.")
 
 

@@ -202,8 +202,7 @@ def _pass_at_series(k: int, reward: GateSeries) -> GateSeries:
         failures_by_row[row, prompt].append(value < 1)
     passes = GateSeries()
     for (row, prompt), failed in failures_by_row.items():
-        if len(failed) >= k:  # a row that is left out of the comparison keeps only its unscored completions
-            passes.add(row, prompt, pass_at(k, failed))
+        passes.add(row, prompt, pass_at(k, failed))
     return passes
 
 

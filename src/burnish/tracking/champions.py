@@ -94,7 +94,10 @@ class ChampionRecord(BaseModel):
         for number in (int(champion.tags.get(REPLACED, 0)), *range(champion.number - 1, 0, -1)):
             if number in known and REJECTED not in known[number].tags:
                 return known[number]
-        raise UserError(f"Version {champion.number} of {self.name} has no earlier champion to go back to.")
+        problem = f"Version {champion.number} of {self.name} has no earlier champion to go back to."
+        if rejected := [str(number) for number, version in known.items() if REJECTED in version.tags]:
+            problem += f" `--to` brings back a version that was rolled back: {', '.join(rejected)}."
+        raise UserError(problem)
 
 
 def record_path(name: str) -> str:
