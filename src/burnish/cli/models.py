@@ -106,6 +106,7 @@ def export(
     from burnish.runner.commands.export import adapter_base, export_to_folder, export_to_hub
     from burnish.runner.commands.models import finished_model
     from burnish.runner.display import Display
+    from burnish.runner.dvc.repo import git
 
     if (folder is None) == (hub is None):
         raise UserError("Say where to export the model: give either a folder or --hub ID.")
@@ -114,6 +115,8 @@ def export(
         if target:
             export_to_folder(finished, target, adapter)
             destination = str(folder)
+            if git(target, "ls-files", "--others", "--exclude-standard"):
+                to_stderr(f"git does not ignore {folder}. Add it to .gitignore, or `git add .` will take the weights.")
         else:
             destination = export_to_hub(finished, str(hub), adapter, public, to_stderr)
         message = f"Exported {model} to {destination}."
@@ -138,7 +141,8 @@ def rollback(
     rejected, champion = versions.rollback(load_graph(recipe), name, to, to_stderr)
     print(
         f"Version {champion.number} of {champion.name} is the champion. Version {rejected.number} will not be "
-        "promoted again. Restart whatever serves the champion, and commit champions/."
+        "promoted again. Restart whatever serves the champion, or let `burnish run` deploy it. "
+        "Then commit champions/ together with dvc.lock."
     )
 
 

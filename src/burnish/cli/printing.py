@@ -126,7 +126,7 @@ def print_garbage(litter: "Sequence[Garbage]", is_deleted: bool) -> None:
 def print_history(runs: list[Run]) -> None:
     """Print one line for each run."""
     if not runs:
-        print("No run is recorded yet. Start one with `burnish run`.")
+        print("No run is recorded yet. `burnish run` is recorded when it computes something in this workspace.")
         return
     header = ("run", "started", "recipe", "command or change", "model: metric", "validation", "test", "outcome")
     print_table(Console(), header, [_history_row(summarize_run(run)) for run in runs])

@@ -56,7 +56,8 @@ def test_the_champion_travels_with_a_clone_and_leaves_it_clean(shell):
     shell.ran()
     assert "is not in DVC's cache, on a DVC remote or in MLflow" in offline(*RUN, "--no-remote", status=1)
     clone = clone_of(shell, "clone")
-    assert "everything is up to date" in clone(*RUN, "--on-refusal", "touch ../heard")
+    said = clone(*RUN, "--on-refusal", "touch ../heard")
+    assert "Pulled" in said and "everything is up to date" in said
     assert (shell.ran(), clone("git", "status", "--porcelain")) == ([], "")
     assert not (shell.home / "heard").exists(), "the verdict was announced where it was reached"
     assert (shipped_weights(clone), registered(clone)) == ("sft=0.8", 1)
@@ -70,6 +71,13 @@ def test_the_champion_travels_with_a_clone_and_leaves_it_clean(shell):
     assert "everything is up to date" in shell(*RUN)
     assert shell("git", "status", "--porcelain") == ""
     assert (shipped_weights(shell), registered(shell), shell.dvc_stale()) == ("sft=0.9", 2, [])
+
+    # A rollback rewrites the receipt, which a new clone must be able to pull.
+    shell("burnish", "rollback")
+    assert receipt(shell)["summary"] == "The champion of toy has changed since this verdict."
+    shell.commit()
+    (late := clone_of(shell, "late"))("dvc", "pull")
+    assert shipped_weights(late) == "sft=0.8"
 
     (shell.root / "params/toy.yaml").rename(shell.root / "params/renamed.yaml")
     assert "give its `promote` stage `name: toy`" in shell(*RUN, "params/renamed.yaml", status=2)
@@ -118,7 +126,8 @@ def test_a_run_without_the_old_store_still_refuses_a_worse_model(shell, loss):
         shell.env["MLFLOW_TRACKING_URI"] = f"sqlite:///{shell.home}/new.db"
     else:
         shutil.rmtree(shell.root / ".burnish")
-    shell("burnish", "export", "champion", "../exported")
+    assert "git does not ignore inside" in shell("burnish", "export", "champion", "inside")
+    assert "git" not in shell("burnish", "export", "champion", "../exported")
     assert shell.read("../exported/weights.txt").strip() == "sft=0.8"
     assert "Version 1 of toy stays the champion" in shell(*RUN, "--set", "sft.beta=0.4")
     assert shipped_weights(shell) == "sft=0.8"

@@ -71,6 +71,8 @@ def point_receipts(root: Path, overrule: str | None = None) -> list[Path]:
         if not is_known and record.name != overrule:
             continue
         updated = receipt | _champion_fields(record)
+        if updated["version"] != receipt["version"]:
+            updated["summary"] = f"The champion of {record.name} has changed since this verdict."
         if updated != receipt:
             write_json(file, updated)
             DvcCache(root).add(str(file))  # an output that is not in the cache counts as an edit by the user
@@ -78,11 +80,13 @@ def point_receipts(root: Path, overrule: str | None = None) -> list[Path]:
     return changed
 
 
-def lock_receipts(root: Path, files: list[Path]) -> None:
-    """Record changed receipts in dvc.lock. Otherwise `dvc checkout` would bring back the previous champion.
+def lock_receipts(root: Path, files: list[Path]) -> list[Path]:
+    """Record changed receipts in dvc.lock, and return the lock files that changed.
 
-    Their jobs' dependencies are removed from dvc.lock, so that the jobs stay stale. No job may be running.
+    Otherwise `dvc checkout` would bring back the previous champion. The jobs' dependencies are removed from dvc.lock,
+    so that the jobs stay stale. No job may be running.
     """
+    rewritten = []
     hashes = {file.relative_to(root).as_posix(): DvcCache(root).hash_of(file) for file in files}
     for lock in lock_files(root):
         entries = read_lock(lock)
@@ -92,3 +96,5 @@ def lock_receipts(root: Path, files: list[Path]) -> None:
             entry.pop("deps", None)
         if changed:
             write_lock(lock, entries)
+            rewritten.append(lock)
+    return rewritten

@@ -61,11 +61,14 @@ class Remote:
         hashes = list(hashes)
         if not hashes:
             return
+        pulled = 0
         with self._pulling() as repo:
             # The first pass gets each folder's listing, and the second gets the files that it lists.
             for _ in range(2):
                 if missing := [md5 for md5 in _with_files(repo, hashes) if not _object_path(repo, md5).exists()]:
-                    repo.cloud.pull(_hash_infos(missing))
+                    pulled += len(repo.cloud.pull(_hash_infos(missing)).transferred)
+        if pulled:
+            self.note(f"Pulled {pulled} files from {self.name}.")
 
     def fetch_result(self, dvc_file: Path, job: str) -> None:
         """Fetch the job's result, if any clone has run it on the same inputs. `dvc repro` then restores it."""

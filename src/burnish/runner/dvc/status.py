@@ -132,7 +132,7 @@ class Freshness:
             yield from self._spec_changes(job) or added[:3] or ["its settings changed"]
         for path in job.spec.deps:
             if path in deps and not path.startswith(skipped) and self.hash_of(path) != deps[path]:
-                yield f"{path} changed"
+                yield f"{path} changed" if (self.root / path).exists() else f"{path} is missing"
 
     def _output_reasons(self, job: Job, outs: dict[str, str]) -> Iterator[str]:
         current = {path: self.hash_of(path) for path in job.outs if path in outs}

@@ -1,11 +1,13 @@
 """Find, check, roll back and reconcile the released models of a recipe."""
 
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 
 from burnish.errors import UserError
 from burnish.kinds.stage import Stage
 from burnish.recipe.graph import Graph
 from burnish.recipe.spec import Spec
+from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc import repo
 from burnish.runner.dvc.receipts import lock_receipts, point_receipts, read_receipt
 from burnish.runner.dvc.recovery import exclusive_workspace
@@ -116,8 +118,9 @@ def rollback(graph: Graph, name: str | None, to: int | None, note: Callable[[str
             champion = record.version(record.champion)
             assert rejected is not None and champion is not None
             registry.check_out(record, champion.number, WEIGHTS)
-        lock_receipts(workspace.root, point_receipts(workspace.root))
+        locks = lock_receipts(workspace.root, point_receipts(workspace.root))
         registry.publish(name)
+        _push_receipts(workspace, locks, note)
     return rejected, champion
 
 
@@ -137,6 +140,15 @@ def reconcile_release(graph: Graph, name: str | None, keep: str | None, note: Ca
             if not registry.mlflow.versions(name):
                 raise UserError(f"--keep mlflow: MLflow at {registry.mlflow.address} has no version of {name}.")
             adopt_registry(registry, name)
-        lock_receipts(workspace.root, point_receipts(workspace.root, overrule=name if keep else None))
+        locks = lock_receipts(workspace.root, point_receipts(workspace.root, overrule=name if keep else None))
         reconcile(registry, name)
+        _push_receipts(workspace, locks, note)
     return registry.version(name, ALIAS)
+
+
+def _push_receipts(workspace: Workspace, locks: list[Path], note: Callable[[str], None]) -> None:
+    """Push the outputs in lock files whose receipts were rewritten, or `dvc pull` would fail in a clone."""
+    remote = Remote(workspace, note)
+    for lock in locks:
+        if fault := remote.push(lock.with_suffix(".yaml")):
+            note(fault)
