@@ -32,6 +32,8 @@ pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
 run = partial(stage_runs.run, device=DEVICE)
 FULL_AND_LORA = pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+# With a small beta, online DPO on this model sometimes collapses before it finds the reward.
+STEADY_DPO = {"learning_rate": 1e-3, "beta": 1.0, "num_train_epochs": 8}
 
 
 def bfloat16(enabled=True):
@@ -200,7 +202,7 @@ def test_a_process_reward_model_finds_the_wrong_step(tmp_path, tuned):
         ("grpo", {"trainer": {"num_train_epochs": 2, "beta": 0.01}}),
         ("grpo", {"trainer": {"num_train_epochs": 2}, "lora": LORA}),
         ("rloo", {"trainer": {"num_generations": 4, "num_train_epochs": 3, "beta": 0.01}}),
-        ("online_dpo", {"batch_size": 16, "trainer": {"num_train_epochs": 5}, "validation": {"keep": "last"}}),
+        ("online_dpo", {"batch_size": 16, "trainer": STEADY_DPO, "validation": {"keep": "last"}}),
         ("ppo", {"batch_size": 32, "trainer": {"num_train_epochs": 6, "kl_coef": 0.01}}),
         ("ppo", {"batch_size": 32, "trainer": {"num_train_epochs": 6, "kl_coef": 0.01}, "lora": LORA}),
         ("ppo", {"batch_size": 32, "trainer": ONE_LAYER, "train_layers": 1}),
