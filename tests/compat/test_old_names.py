@@ -8,10 +8,11 @@ import subprocess
 import sys
 
 import pytest
-from stage_runs import context
+from stage_runs import context, stage
 
 from burnish.compat.moved import ARGUMENTS, REMOVED
 from burnish.core.world import World
+from burnish.models.source import ModelSource
 
 # These run a program when imported, or import vLLM.
 NOT_IMPORTABLE = {"burnish.__main__", "burnish.engine.vllm_loader"}
@@ -119,3 +120,15 @@ def test_a_renamed_field_can_be_read_and_replaced(tmp_path):
 def test_a_name_that_never_existed_is_still_an_error():
     with pytest.raises(ImportError, match="Adaptor"):
         from burnish.training.adapter import Adaptor  # noqa: F401
+
+
+def test_the_old_functions_for_sizing_give_what_the_stage_gives(tiny):
+    from burnish.kinds.sizing import trainer_config, training_workload, with_answers
+    from burnish.training.workload import Rows
+
+    grpo, source = stage("grpo", {"rewards": ["json_fields"], "batch_size": 4}), ModelSource(str(tiny), None)
+    new_tokens = grpo.generation.max_new_tokens
+    alone = training_workload(grpo, source, Rows(10 + new_tokens, 20 + new_tokens))
+    assert alone.answers is None
+    assert with_answers(alone, grpo, new_tokens) == grpo.workload(source, Rows(10, 20 + new_tokens))
+    assert trainer_config(grpo).num_generations == grpo.trainer_config().num_generations

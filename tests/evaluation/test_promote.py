@@ -23,6 +23,7 @@ from burnish.system.servers import free_port
 from burnish.system.storage import read_json, write_json
 from burnish.tracking import server
 from burnish.tracking.registry import MlflowRegistry
+from burnish.tracking.rollback import roll_back
 from burnish.tracking.store import experiment_id, open_client, tracking_uri
 
 ASK = """
@@ -126,6 +127,10 @@ def test_a_model_must_beat_base_then_the_champion_and_a_rollback_is_for_good(nig
         nights.roll_back(None)
     nights.roll_back(2)
     assert {one.number: one.is_rejected for one in nights.registry.mlflow.versions("test")} == {1: True, 2: False}
+
+    old, new = roll_back(nights.registry.mlflow, "test", 1)  # as a program for the first release calls it
+    assert (old.number, new.number, nights.champion().number, nights.registry.record("test").champion) == (2, 1, 1, 1)
+    roll_back(nights.registry.mlflow, "test", 2)
 
     card = ModelCard.load(nights.registry.mlflow.download(nights.champion(), tmp_path).with_name("model_card.md"))
     assert {result.dataset_split for result in card.data.eval_results} == {"validation", "test"}

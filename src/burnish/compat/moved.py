@@ -253,6 +253,9 @@ NAMES: dict[str, dict[str, str]] = {
         "anatomy_of": "model_dims_of",
         "second_models": "aux_models_of",
         "sized": "with_memory_estimate",
+        "trainer_config": "compat.functions:trainer_config",
+        "training_workload": "compat.functions:training_workload",
+        "with_answers": "kinds.online:with_rollouts",
         "with_second_models": "with_aux_models",
     },
     "kinds.stage": {"Survey": "Estimate"},
@@ -263,6 +266,7 @@ NAMES: dict[str, dict[str, str]] = {
     "models.quantising": {"quantise": "quantize_block"},
     "models.saving": {"Expected": "models.save_check:Expected", "check_saved": "models.save_check:check_saved"},
     "recipe.graph": {"Step": "Job"},
+    "recipe.references": {"dependency": "compat.functions:dependency"},
     "recipe.variants": {"beside": "place_variant"},
     "retries": {"passing_cause": "transient_cause"},
     "recipe.importing": {"Import": "ConfigImport"},
@@ -298,6 +302,7 @@ NAMES: dict[str, dict[str, str]] = {
     "scoring.reward_model": {"Encoded": "TokenizedConversation"},
     "scoring.scorer": {"Judge": "RewardFunction"},
     "team": {"Mirror": "SharedStorage", "Team": "World"},
+    "tracking.rollback": {"roll_back": "compat.functions:roll_back"},
     "tracking.history": {"StepRecord": "JobRecord", "headline": "summarize_run"},
     "training.activations": {"Pass": "MicroBatchSize"},
     "training.adapter": {"Adapter": "BaseTrainer"},
@@ -526,11 +531,4 @@ EXTENDED: dict[str, str] = {
 }
 
 # Internals that no manual offered, and that are gone. Old `module:name` -> what to use instead.
-REMOVED: dict[str, str] = {
-    "kinds.sizing:trainer_config": "`TrainingStage.trainer_config`",
-    "kinds.sizing:training_workload": "`TrainingStage.workload`",
-    "kinds.sizing:with_answers": "`OnlineStage.workload`",
-    "recipe.references:dependency": "`burnish.recipe.references.dependencies`",
-    "runner.ranks:RankProcess": "`burnish.runner.launch.elastic`",
-    "tracking.rollback:roll_back": "`burnish rollback`, which also updates the record in champions/",
-}
+REMOVED: dict[str, str] = {"runner.ranks:RankProcess": "`burnish.runner.launch.elastic`"}

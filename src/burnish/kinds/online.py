@@ -97,19 +97,12 @@ class OnlineStage(GeneratingStage, TrainingStage):
 
     def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
         """Describe what the stage holds in memory. `rows` are the prompts', and each completion is at its longest."""
-        from burnish.training.memory.workload import RolloutSize, RowLengths
+        from burnish.training.memory.workload import RowLengths
 
         new_tokens = self.generation.max_new_tokens
         mean = (rows.mean if rows else ASSUMED_PROMPT) + new_tokens
         longest = rows.longest if rows else ASSUMED_PROMPT + new_tokens
-        sides = self.trainer_class().sides
-        config = self.trainer_config()
-        per_prompt = sides * getattr(config, "num_generations", 1)
-        count = per_prompt * self.batch_size * (getattr(config, "steps_per_generation", None) or 1)
-        completion_share = new_tokens / mean
-        repeated_share = (1 - completion_share) * (1 - 1 / per_prompt)  # all but the first copy of each prompt
-        workload = super().workload(source, RowLengths(sides * mean, sides * longest, completion_share, repeated_share))
-        return replace(workload, answers=RolloutSize(count, longest - new_tokens, new_tokens, per_prompt))
+        return with_rollouts(super().workload(source, RowLengths(mean, longest)), self, new_tokens)
 
     def estimate_on_data(self, context: Context) -> Estimate:
         from burnish.kinds.workload import with_aux_models
@@ -172,3 +165,20 @@ class RewardedStage(ScoringStage, OnlineStage):
 
     def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
         self.scorer(context, prompts, job.encoder, with_models=False)  # for its self-test
+
+
+def with_rollouts(work: "Workload", stage: TrainingStage, new_tokens: int) -> "Workload":
+    """Add an online stage's rollouts to a workload whose rows are each one prompt with its longest completion."""
+    from burnish.training.memory.workload import RolloutSize, RowLengths
+
+    assert work.training is not None
+    mean, longest = work.training.rows.mean, work.training.rows.longest
+    sides = stage.trainer_class().sides
+    config = stage.trainer_config()
+    per_prompt = sides * getattr(config, "num_generations", 1)
+    count = per_prompt * stage.batch_size * (getattr(config, "steps_per_generation", None) or 1)
+    completion_share = new_tokens / mean
+    repeated_share = (1 - completion_share) * (1 - 1 / per_prompt)  # all but the first copy of each prompt
+    rows = RowLengths(sides * mean, sides * longest, completion_share, repeated_share)
+    rollouts = RolloutSize(count, longest - new_tokens, new_tokens, per_prompt)
+    return replace(work.trained_with(rows=rows), answers=rollouts)

@@ -46,7 +46,7 @@ class MlflowRegistry:
         `check_inputs` raises if that job's inputs have been edited. It is called after files have been copied and
         before the copy is uploaded.
         """
-        self._stores = stores
+        self.stores = stores
         self._journal = journal
         self.check_inputs = check_inputs
         self.address = redact(os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri(stores))
@@ -110,7 +110,7 @@ class MlflowRegistry:
         with self._transferring():
             # A store on this machine is read in place.
             target = None if version.source.startswith(("file:", "/")) else str(scratch)
-            folder = Path(download_artifacts(version.source, dst_path=target, tracking_uri=tracking_uri(self._stores)))
+            folder = Path(download_artifacts(version.source, dst_path=target, tracking_uri=tracking_uri(self.stores)))
         if not (folder / "model").is_dir():
             raise BurnishError(f"Version {version.number} of {version.name} holds no Transformers model.")
         return folder / "model"
@@ -125,7 +125,7 @@ class MlflowRegistry:
             (folder / CARD).touch()  # it stays empty if the version has no card
             if CARD in self._files(version):
                 with self._calling():
-                    download_artifacts(f"{version.source}/{CARD}", None, None, str(folder), tracking_uri(self._stores))
+                    download_artifacts(f"{version.source}/{CARD}", None, None, str(folder), tracking_uri(self.stores))
         return folder
 
     def lacks_files(self, version: Version) -> bool:
@@ -153,7 +153,7 @@ class MlflowRegistry:
             wanted = by_number.get(last + 1)
             with self._calling():
                 # Each version needs a run to hold its files.
-                in_experiment = experiment_id(self._client, experiment, self._stores)
+                in_experiment = experiment_id(self._client, experiment, self.stores)
                 run = self._client.create_run(in_experiment, run_name=f"{name} v{last + 1}").info
                 self._client.set_terminated(run.run_id)
                 tags = {**(wanted.tags if wanted else {}), PENDING: "true"}
@@ -235,13 +235,13 @@ class MlflowRegistry:
     @cached_property
     def _client(self) -> "MlflowClient":
         require_supported_registry()
-        return open_client(self._stores)
+        return open_client(self.stores)
 
     def _files(self, version: Version) -> list[str]:
         from mlflow.artifacts import list_artifacts
 
         with self._calling():
-            artifacts = list_artifacts(version.source, tracking_uri=tracking_uri(self._stores))
+            artifacts = list_artifacts(version.source, tracking_uri=tracking_uri(self.stores))
         return [Path(artifact.path).name for artifact in artifacts]
 
     def _create_version(
@@ -257,12 +257,12 @@ class MlflowRegistry:
         return _version(self._client.create_model_version(name, source, run_id, dict(tags), description=description))
 
     def _upload_model(self, run_id: str | None, folder: Path, card: str) -> None:
-        with self._transferring(), tempfile.TemporaryDirectory(dir=self._stores, prefix="snapshot-") as scratch:
+        with self._transferring(), tempfile.TemporaryDirectory(dir=self.stores, prefix="snapshot-") as scratch:
             _save_for_mlflow(folder, snapshot := Path(scratch, "model"), card)
             self._upload(run_id, snapshot, "model")
 
     def _upload_folder(self, run_id: str | None, folder: Path, name: str) -> None:
-        with self._transferring(), tempfile.TemporaryDirectory(dir=self._stores, prefix="snapshot-") as scratch:
+        with self._transferring(), tempfile.TemporaryDirectory(dir=self.stores, prefix="snapshot-") as scratch:
             self._upload(run_id, shutil.copytree(folder, Path(scratch, "folder")), name)
 
     def _upload(self, run_id: str | None, snapshot: Path, name: str) -> None:

@@ -103,10 +103,14 @@ def rollback(graph: Graph, name: str | None, to: int | None, note: Callable[[str
 
     Return the rejected version and the new champion.
     """
-    workspace = graph.recipe.workspace
-    name = registered_name(graph, name)
+    registry = ProjectRegistry(graph.recipe.workspace, graph.recipe.name, note)
+    return roll_back_record(registry, registered_name(graph, name), to)
+
+
+def roll_back_record(registry: ProjectRegistry, name: str, to: int | None) -> tuple[Version, Version]:
+    """Roll the model `name` back in its record, and then in the receipts and MLflow."""
+    workspace, note = registry.workspace, registry.note
     with exclusive_workspace(workspace, note):
-        registry = ProjectRegistry(workspace, graph.recipe.name, note)
         # Not `reconcile`, which needs the present champion's weights. A rollback must work even if they are lost.
         read_or_adopt(registry, name)
         with registry.editing(name) as record:
