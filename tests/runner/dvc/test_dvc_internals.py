@@ -147,7 +147,9 @@ def test_a_result_comes_back_from_the_remote_through_the_run_cache(repo, tmp_pat
     for name in ("in.txt", "dvc.yaml"):
         (tmp_path / name).write_text((root / name).read_text())
     (tmp_path / ".dvc/config").write_text(f"[core]\nremote = s\n['remote \"s\"']\nurl = {repo.cloud.get_remote().path}")
-    Remote(Workspace(tmp_path), pytest.fail).fetch_result(tmp_path / "dvc.yaml", "copy")
+    notes = []
+    Remote(Workspace(tmp_path), notes.append).fetch_result(tmp_path / "dvc.yaml", "copy")
+    assert notes == ["Pulled 1 file from s."]
     assert Hasher(tmp_path).object_path(Hasher(root)("out.txt")).read_text() == "rows"
 
 

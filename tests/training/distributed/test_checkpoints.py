@@ -92,8 +92,8 @@ def test_qlora_trains_on_4_bits_and_is_merged_into_the_full_weights(tmp_path, ti
     settings = {"lora": {"target_modules": ["q_proj", "down_proj"]}, "quantize": "nf4", "trainer": trainer}
     ran = run("sft", settings, tmp_path, base=tiny, data=requests_data)
     assert ran.curve("loss")[-1] < ran.curve("loss")[0] - 0.1
-    # Four bits move this random model's outputs by 0.19 before it has learnt anything.
-    assert 0.1 < ran.metrics["quantisation_gap"] < 0.3
+    # Four bits move this random model's outputs by 0.08 to 0.19, depending on the CPU. Without them it would be 0.
+    assert 0.03 < ran.metrics["quantisation_gap"] < 0.3
     before, after = (AutoModelForCausalLM.from_pretrained(one).state_dict() for one in (tiny, ran.out / "model"))
     changed = {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"q_proj", "down_proj"}

@@ -68,7 +68,7 @@ class Remote:
                 if missing := [md5 for md5 in _with_files(repo, hashes) if not _object_path(repo, md5).exists()]:
                     pulled += len(repo.cloud.pull(_hash_infos(missing)).transferred)
         if pulled:
-            self.note(f"Pulled {pulled} files from {self.name}.")
+            self.note(f"Pulled {pulled} {'file' if pulled == 1 else 'files'} from {self.name}.")
 
     def fetch_result(self, dvc_file: Path, job: str) -> None:
         """Fetch the job's result, if any clone has run it on the same inputs. `dvc repro` then restores it."""
