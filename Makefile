@@ -12,9 +12,12 @@ install: .venv/.installed
 FOLDERS := $(shell find src/burnish flows tasks params -type d ! -name __pycache__)
 SOURCES := $(shell find $(FOLDERS) -maxdepth 1 -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
 
+# pip would compile the libraries on one core, which takes minutes. Like pip, this passes over the few files that
+# are not valid Python, such as templates.
 .venv/.dependencies: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
 .venv/.sources-$(SOURCES):

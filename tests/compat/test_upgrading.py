@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from warm_commands import warm_commands
 from workspaces import Shell
 
 pytestmark = pytest.mark.slow
@@ -55,7 +56,7 @@ def toy_plugin(tmp_path_factory, toy_plugin):
 
 @pytest.fixture(scope="module")
 def released_workspace(tmp_path_factory, released_code, empty_workspace, toy_plugin, prefect_url, tiny):
-    """Return a shell and a backup of its home. Version 2 is the champion, and version 3 was rolled back."""
+    """Yield a shell and a backup of its home. Version 2 is the champion, and version 3 was rolled back."""
     root = tmp_path_factory.mktemp("home") / "workspace"
     shutil.copytree(empty_workspace, root, ignore=shutil.ignore_patterns(".burnish"))
     shutil.copytree(tiny, root / "base-model")
@@ -70,7 +71,8 @@ def released_workspace(tmp_path_factory, released_code, empty_workspace, toy_plu
     assert receipt(old)["path"] == "out/toy/sft/model"
     old.commit()
     old("cp", "-a", old.home, backup := tmp_path_factory.mktemp("backup") / "home")
-    return shell, backup
+    with warm_commands(tmp_path_factory.mktemp("warm"), shell.env) as env:
+        yield Shell(root, env), backup
 
 
 @pytest.fixture

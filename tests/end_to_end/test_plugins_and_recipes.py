@@ -73,6 +73,7 @@ def test_a_recipe_runs_from_a_flow_of_the_users(shell, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 @pytest.mark.parametrize("name", ["zephyr", "tulu", "rlhf"])
 def test_a_recipe_for_gpus_runs_on_a_tiny_model_and_made_up_rows(shell, tiny, name):
     recipe = parse_yaml((ROOT / "params" / f"{name}.yaml").read_text()) | {"model": "tiny"}

@@ -29,7 +29,6 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from hypothesis.strategies._internal.featureflags import FeatureFlags
-from warm_commands import warm_commands
 from workspaces import Shell, wait_until
 
 STEPS, SEED = int(os.environ.get("BURNISH_TEST_STEPS", "12")), int(os.environ.get("BURNISH_TEST_SEED", "0"))
@@ -357,13 +356,6 @@ class Team(RuleBasedStateMachine):
     def go_to(self, place):
         self.left_behind[self.shell.root] = listing(self.shell.root)
         self.shell = Shell(place, self.shell.env)
-
-
-@pytest.fixture(scope="module")
-def warm_env(tmp_path_factory, toy_plugin, prefect_url):
-    env = {"PYTHONPATH": str(toy_plugin), "PREFECT_API_URL": prefect_url}
-    with warm_commands(tmp_path_factory.mktemp("warm"), env) as env:
-        yield env
 
 
 @pytest.fixture(scope="module")

@@ -43,12 +43,24 @@ def empty_workspace(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="session")
+def warm_env(tmp_path_factory, toy_plugin, prefect_url):
+    """The environment in which burnish and DVC start with their imports done."""
+    from warm_commands import warm_commands
+
+    env = {"PYTHONPATH": str(toy_plugin), "PREFECT_API_URL": prefect_url, "HF_HUB_OFFLINE": "1"}
+    with warm_commands(tmp_path_factory.mktemp("warm"), env) as env:
+        yield env
+
+
 @pytest.fixture
-def shell(tmp_path, empty_workspace, toy_plugin, prefect_url):
+def shell(request, tmp_path, empty_workspace, toy_plugin, prefect_url):
     from workspaces import CHAIN, Shell
 
     root = shutil.copytree(empty_workspace, tmp_path / "workspace")
     shell = Shell(root, {"PYTHONPATH": str(toy_plugin), "PREFECT_API_URL": prefect_url, "TMPDIR": str(tmp_path)})
+    if request.node.get_closest_marker("warm"):
+        shell.env |= request.getfixturevalue("warm_env")
     shell.write("params/toy.yaml", CHAIN)
     shell.write("data/rows.txt", "a\nb\n")
     shell.write("base-model/config.json", "{}")

@@ -3,6 +3,9 @@
 A command starts as it always does. This module, as its `sitecustomize`, then hands its arguments, environment and
 streams to a fork, and waits. The waiting process stands for the fork: it passes signals on, ends with the fork's
 status, and takes the fork with it when it is killed.
+
+A fork has the server's privileges and whatever the libraries read from the environment on import. So tests of
+signals, permissions and start-up run their commands cold.
 """
 
 import marshal
@@ -16,13 +19,14 @@ SOCKET = "WARM_COMMANDS_SOCKET"
 MODULES = ("burnish", "dvc", "burnish.tracking.shipper")
 # What the commands import, much of it lazily. One that is missing here only costs time.
 PACKAGES = """
-    burnish.cli burnish.evaluation burnish.kinds burnish.runner burnish.tasks burnish.views
-    dvc.commands dvc.repo dvc.stage
+    burnish.cli burnish.evaluation burnish.kinds burnish.runner burnish.tasks burnish.training.methods
+    burnish.views dvc.commands dvc.repo dvc.stage
 """
 LIBRARIES = """
     burnish.flows.pipeline configobj dulwich.ignore dulwich.index dulwich.worktree dvc.cachemgr dvc.cli.parser
     dvc.data_cloud dvc_data.hashfile.build dvc_data.hashfile.checkout dvc_data.hashfile.state email.policy networkx
-    prefect.flow_engine prefect.task_engine tabulate toy_evaluation toy_kinds
+    prefect.flow_engine prefect.task_engine tabulate
+    burnish.training.train transformers.models.llama.modeling_llama
 """
 
 
@@ -69,15 +73,9 @@ def _warm_up():
 
     from burnish.tracking.store import open_client
 
-    # Modules that need these are left out, since they would make each fork slow.
-    heavy = dict.fromkeys(["ray", "torch", "transformers"])
-    sys.modules.update(heavy)
     for package in PACKAGES.split():
         for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
-            with suppress(ModuleNotFoundError):
-                importlib.import_module(module.name)
-    for name in heavy:
-        del sys.modules[name]
+            importlib.import_module(module.name)
     for name in LIBRARIES.split():
         importlib.import_module(name)
     open_client(Path.cwd()).search_registered_models()
@@ -101,6 +99,7 @@ def _serve():
 
 def _run(connection):
     import atexit
+    import logging
     import runpy
     import threading
     import traceback
@@ -116,6 +115,9 @@ def _run(connection):
     os.environ.clear()
     os.environ.update(env)
     sys.argv, fork, exit_now = [name, *arguments], os.getpid(), os._exit
+    if name == "dvc":
+        # Prefect's handler, which DVC on its own would not have, prints DVC's errors again with a traceback.
+        logging.root.handlers.clear()
 
     def end_with_the_waiting_process():
         with suppress(OSError):

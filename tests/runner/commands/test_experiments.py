@@ -17,6 +17,7 @@ def weights(shell, stage, recipe="toy"):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_a_try_replaces_nothing_is_adopted_without_work_and_is_undone_by_restore(shell):
     recipe = SHORT_CHAIN.replace("name: sft", "name: sft, deps: [code.py]")
     shell.write(RECIPE, recipe)
@@ -63,6 +64,7 @@ def test_a_try_replaces_nothing_is_adopted_without_work_and_is_undone_by_restore
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_frozen_stages_past_models_and_extended_recipes(shell):
     shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, frozen: true"))
     assert "frozen is set, but the stage has to run: it has not run" in shell(*RUN, status=2)
@@ -94,6 +96,7 @@ def test_frozen_stages_past_models_and_extended_recipes(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_a_result_that_is_being_taken_survives_another_jobs_clearing_up(shell):
     shell.write(RECIPE, "model: base-model\nstages:\n  one: {kind: command, cmd: echo a > $BURNISH_OUT/a}\n")
     shell.write("params/more.yaml", "extends: toy\n")
@@ -108,6 +111,7 @@ def test_a_result_that_is_being_taken_survives_another_jobs_clearing_up(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_a_try_leaves_stale_outputs_alone_and_can_be_restored_and_cleaned(shell):
     shell(*RUN)
     shell.commit()
@@ -126,6 +130,7 @@ def test_a_try_leaves_stale_outputs_alone_and_can_be_restored_and_cleaned(shell)
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_an_edit_during_a_try_fails_the_job_that_would_read_it(shell):
     shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, deps: [code.py]"))
     shell.write("code.py", "first = 1\n")
@@ -138,6 +143,7 @@ def test_an_edit_during_a_try_fails_the_job_that_would_read_it(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_a_pinned_try_reaches_a_clone(shell, tmp_path):
     shell.write(RECIPE, SHORT_CHAIN)
     shell(*RUN, "--try", "--set", "sft.beta=0.5")
@@ -151,10 +157,10 @@ def test_a_pinned_try_reaches_a_clone(shell, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_loop_on_the_smoke_recipe(tmp_path):
+def test_the_loop_on_the_smoke_recipe(tmp_path, warm_env):
     """As docs/guides/experiments.md teaches it."""
     Shell(tmp_path)("burnish", "init", "workspace", "--recipe", "smoke")
-    shell, seen = Shell(tmp_path / "workspace", {"HF_HUB_OFFLINE": "1"}), set()
+    shell, seen = Shell(tmp_path / "workspace", warm_env), set()
 
     def computed(*command, status=0):
         """The jobs that the command computed, and did not take from elsewhere."""

@@ -25,6 +25,8 @@ def clean(shell):
     return notes
 
 
+@pytest.mark.slow
+@pytest.mark.warm
 def test_clean_deletes_only_old_results_that_nothing_else_holds(shell):
     from dvc.repo import Repo
 
@@ -86,6 +88,8 @@ def test_clean_deletes_only_old_results_that_nothing_else_holds(shell):
     assert [shell.read(path) for path in notes] == ["mine"] * 4
 
 
+@pytest.mark.slow
+@pytest.mark.warm
 def test_a_try_changes_no_stage_that_shares_the_setting(shell):
     shell.write(RECIPE, SHORT_CHAIN.replace("sft:  {", "sft: &sft {") + "  dpo: {<<: *sft, name: dpo, after: sft}\n")
     shell("burnish", "run", "--try", "--set", "sft.beta=0.5")
@@ -93,6 +97,8 @@ def test_a_try_changes_no_stage_that_shares_the_setting(shell):
     assert weights.read_text() == "a b sft=0.5 dpo=0.1"
 
 
+@pytest.mark.slow
+@pytest.mark.warm
 def test_restore_reverts_what_other_recipes_use_only_when_told(shell):
     parent = "model: base-model\nstages:\n  make: {kind: command, cmd: ./make.sh, deps: [make.sh]}\n"
     script = "#!/bin/sh\necho 1 > $BURNISH_OUT/one\n"

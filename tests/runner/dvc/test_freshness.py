@@ -62,6 +62,7 @@ def test_every_way_in_agrees_and_only_what_changed_runs(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_a_rerun_with_the_same_product_leaves_later_stages_fresh(shell):
     shell.write(RECIPE, SHORT_CHAIN)
     shell("burnish", "run")
@@ -159,6 +160,7 @@ def test_odd_names_paths_and_texts_stay_text(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_a_command_feeds_later_stages_and_can_always_run(shell):
     shell.write("export.py", "import os, shutil\nshutil.copy('outside.txt', os.environ['BURNISH_OUT'])\n")
     shell.write("outside.txt", "one")
@@ -183,6 +185,7 @@ def test_a_command_feeds_later_stages_and_can_always_run(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_clean_keeps_the_last_results_and_frees_the_rest(shell):
     shell.write(RECIPE, SHORT_CHAIN.replace("name: sft", "name: sft, beta: 1"))
     shell("burnish", "plan")

@@ -29,6 +29,8 @@ def repro(shell, status=0):
     return shell("dvc", "repro", status=status)
 
 
+@pytest.mark.slow
+@pytest.mark.warm
 def test_an_edit_of_a_module_a_linked_folder_or_an_ignored_file_makes_a_stage_stale(shell):
     shell.write(RECIPE, WITH_PLUGIN)
     shell.write("mine.py", PLUGIN.format("__import__('help' + 'er')"))
@@ -47,6 +49,7 @@ def test_an_edit_of_a_module_a_linked_folder_or_an_ignored_file_makes_a_stage_st
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_an_output_that_dvc_ignores_is_refused_and_not_lost(shell):
     shell.write(RECIPE, SHORT_CHAIN)
     shell.write(".dvcignore", shell.read(".dvcignore") + "*.txt\n")
@@ -57,6 +60,7 @@ def test_an_output_that_dvc_ignores_is_refused_and_not_lost(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_renaming_a_stage_trains_nothing(shell):
     shell.write(RECIPE, SHORT_CHAIN)
     repro(shell)
@@ -85,6 +89,8 @@ def run_as_the_first_release(shell):
     assert shell.ran() == ["rows"]
 
 
+@pytest.mark.slow
+@pytest.mark.warm
 def test_an_upgrade_keeps_a_result_unless_a_newly_tracked_file_was_edited(shell):
     run_as_the_first_release(shell)
     shell.commit()
@@ -102,6 +108,8 @@ def test_an_upgrade_keeps_a_result_unless_a_newly_tracked_file_was_edited(shell)
     assert shell.status()["rows"]["why"] == ["helper.py changed"]
 
 
+@pytest.mark.slow
+@pytest.mark.warm
 def test_an_edited_template_is_refused_while_a_model_is_frozen(shell):
     shell.write("chat.jinja", "{{ messages }}")
     stage = "  sft: {kind: toy-fit, name: sft, after: base, frozen: false}\n"

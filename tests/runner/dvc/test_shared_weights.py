@@ -49,6 +49,8 @@ def is_sound(cache):
     return objects and all(hashlib.md5(one.read_bytes()).hexdigest() == one.parent.name + one.name for one in objects)
 
 
+@pytest.mark.slow
+@pytest.mark.warm
 def test_weights_are_stored_once_and_an_edit_in_place_is_set_aside_and_never_spreads(shell):
     shell.write(RECIPE, TWO_MODELS)
     workspace, original = Workspace(shell.root), "a b sft=0.1"
@@ -88,6 +90,8 @@ def test_weights_are_stored_once_and_an_edit_in_place_is_set_aside_and_never_spr
     assert is_sound(shell.root / ".dvc" / "cache") and is_sound(shell.home / "remote")
 
 
+@pytest.mark.slow
+@pytest.mark.warm
 def test_a_workspace_of_copies_shrinks_and_stays_fresh_and_the_users_own_files_are_left(shell):
     workspace, copy = Workspace(shell.root), Path("out/toy/sft/mine/model.safetensors")
     shell("burnish", "plan")
@@ -107,6 +111,7 @@ def test_a_workspace_of_copies_shrinks_and_stays_fresh_and_the_users_own_files_a
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_plain_dvc_shares_a_stages_inputs_and_its_other_commands_behave(shell):
     shell.write(RECIPE, TWO_MODELS)
     shell("burnish", "plan")
@@ -153,6 +158,7 @@ def test_plain_dvc_shares_a_stages_inputs_and_its_other_commands_behave(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_tries_restores_and_other_recipes_add_no_copies_and_clean_counts_what_it_frees(shell):
     first, second = "a b sft=0.1", "a b sft=0.5"
     shell(*RUN)

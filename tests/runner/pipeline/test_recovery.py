@@ -202,9 +202,9 @@ def test_files_of_dvcs_that_a_kill_has_torn_block_nothing(retraining):
 
 
 @pytest.mark.slow
-def test_checkpoints_stay_when_the_recipe_keeps_them_and_old_outputs_go(tmp_path):
+def test_checkpoints_stay_when_the_recipe_keeps_them_and_old_outputs_go(tmp_path, warm_env):
     Shell(tmp_path)("burnish", "init", "smoke", "--recipe", "smoke")
-    shell = Shell(tmp_path / "smoke")
+    shell = Shell(tmp_path / "smoke", warm_env)
     keeping = "sft.resources={checkpoint_steps: 20, keep_checkpoints: 2}"
     shell(*RUN, "--stage", "sft", "--set", keeping, "--set", "sft.lora=true")
     kept = shell.root / ".burnish/checkpoints/smoke/sft"

@@ -45,6 +45,7 @@ def registered(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_the_champion_travels_with_a_clone_and_leaves_it_clean(shell):
     shell("dvc", "remote", "add", "--default", "store", str(shell.home / "remote"))
     shell(*RUN)
@@ -84,6 +85,7 @@ def test_the_champion_travels_with_a_clone_and_leaves_it_clean(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_what_follows_a_release_runs_after_every_rollback(shell):
     shell.write("params/toy.yaml", RECIPE + SHIP)
     shell(*RUN)
@@ -105,6 +107,7 @@ def test_what_follows_a_release_runs_after_every_rollback(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 @pytest.mark.parametrize("dep", ["out/toy/release/receipt.json", "out/toy/release"])
 def test_so_does_another_recipe_that_reads_the_receipt(shell, dep):
     shell(*RUN)
@@ -119,6 +122,7 @@ def test_so_does_another_recipe_that_reads_the_receipt(shell, dep):
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 @pytest.mark.parametrize("loss", ["new store", "no .burnish"])
 def test_a_run_without_the_old_store_still_refuses_a_worse_model(shell, loss):
     shell(*RUN)
