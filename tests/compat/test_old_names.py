@@ -6,11 +6,14 @@ import importlib
 import inspect
 import subprocess
 import sys
+from contextlib import closing
 
+import psutil
 import pytest
+from launch_jobs import probe_spec
 from stage_runs import context, stage
 
-from burnish.compat.moved import ARGUMENTS, REMOVED
+from burnish.compat.moved import ARGUMENTS
 from burnish.core.world import World
 from burnish.models.source import ModelSource
 
@@ -62,10 +65,7 @@ def test_every_module_and_public_name_can_be_imported(released_code):
         module = importlib.import_module(name)
         for public in public_names(tree.body):
             count += 1
-            if f"{name.removeprefix('burnish.')}:{public}" in REMOVED:
-                with pytest.raises(ImportError, match=r"is gone\. Use "):
-                    getattr(module, public)
-            elif not hasattr(module, public):
+            if not hasattr(module, public):
                 missing.append(f"{name}.{public}")
     assert missing == []
     assert count > 700
@@ -132,3 +132,15 @@ def test_the_old_functions_for_sizing_give_what_the_stage_gives(tiny):
     assert alone.answers is None
     assert with_answers(alone, grpo, new_tokens) == grpo.workload(source, Rows(10, 20 + new_tokens))
     assert trainer_config(grpo).num_generations == grpo.trainer_config().num_generations
+
+
+def test_a_rank_process_runs_its_stage_and_ends_when_closed(tmp_path):
+    from burnish.runner.rank import Meeting
+    from burnish.runner.ranks import RankProcess, order_for, supervise
+
+    given = context(tmp_path)
+    order = dataclasses.replace(order_for(probe_spec(tmp_path), given), meeting=Meeting(tmp_path / "meeting"))
+    with closing(RankProcess(order, {"CUDA_VISIBLE_DEVICES": "GPU-b"})) as process:
+        (seen,) = supervise(process.exchange, given).metrics["ranks"]
+    assert (process.rank, seen["gpus"]) == (0, ["GPU-b"])
+    assert not psutil.pid_exists(seen["pid"])

@@ -71,6 +71,7 @@ def released_workspace(tmp_path_factory, released_code, empty_workspace, toy_plu
     assert receipt(old)["path"] == "out/toy/sft/model"
     old.commit()
     old("cp", "-a", old.home, backup := tmp_path_factory.mktemp("backup") / "home")
+    # Not `warm_env`, whose server has today's toy kinds on its path.
     with warm_commands(tmp_path_factory.mktemp("warm"), shell.env) as env:
         yield Shell(root, env), backup
 

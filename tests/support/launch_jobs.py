@@ -12,6 +12,13 @@ from burnish.runner.launch import devices
 from burnish.runner.launch.launch import launch
 
 
+def probe_spec(folder, kind="probe", settings=None):
+    """Copy the plugin into the folder, and return a spec of one of its kinds."""
+    shutil.copy(ROOT / "tests" / "support" / "toy" / "probes.py", folder)
+    names = dict.fromkeys(("recipe", "stage", "step", "folder", "kind"), kind)
+    return Spec(format=1, revision=1, settings=settings or {}, plugins={"probes.py": None}, **names)
+
+
 def launch_probe(_, folder, kind="probe", settings=None, resources=None, variables=None, gpus=("GPU-a", "GPU-b")):
     """Return what each rank saw, on a machine with these GPUs."""
     for name in ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -19,9 +26,7 @@ def launch_probe(_, folder, kind="probe", settings=None, resources=None, variabl
     os.environ |= variables or {}
     tempfile.tempdir = str(folder)  # for the GPUs' locks
     devices._cuda = lambda: [devices.Device("cuda", name) for name in gpus]
-    shutil.copy(ROOT / "tests" / "support" / "toy" / "probes.py", folder)
-    names = dict.fromkeys(("recipe", "stage", "step", "folder", "kind"), kind)
-    spec = Spec(format=1, revision=1, settings=settings or {}, plugins={"probes.py": None}, **names)
+    spec = probe_spec(folder, kind, settings)
     spec.activate_plugins(folder)
     on_stop = signal.getsignal(signal.SIGTERM)
     with launch(spec.load_stage(), spec, context(folder, resources=resources), folder) as launched:

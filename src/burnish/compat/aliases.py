@@ -14,10 +14,10 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any
 
-from burnish.compat.moved import ARGUMENTS, EXTENDED, MEMBERS, MODULES, NAMES, REMOVED
+from burnish.compat.moved import ARGUMENTS, EXTENDED, MEMBERS, MODULES, NAMES
 
 _PREFIX = "burnish."
-_PATCHED = {*NAMES, *EXTENDED, *(key.partition(":")[0] for key in (*MEMBERS, *ARGUMENTS, *REMOVED))}
+_PATCHED = {*NAMES, *EXTENDED, *(key.partition(":")[0] for key in (*MEMBERS, *ARGUMENTS))}
 
 
 def install() -> None:
@@ -69,8 +69,6 @@ def _entries_of(module: str, table: dict[str, dict[str, str]]) -> list[tuple[str
 
 def _look_up(module: str, name: str) -> Any:
     """Return what `name` of the first release's `module` is now."""
-    if advice := REMOVED.get(f"{module}:{name}"):
-        raise ImportError(f"{_PREFIX}{module}.{name} was internal, and is gone. Use {advice}.")
     home, renamed = MODULES.get(module, module), NAMES.get(module, {})
     if name in renamed:
         other_home, _, new_name = renamed[name].rpartition(":")

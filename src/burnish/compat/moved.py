@@ -280,7 +280,11 @@ NAMES: dict[str, dict[str, str]] = {
     "runner.objects": {"Objects": "DvcCache", "bring_back": "fetch_past_outputs", "bring_back_past": "fetch_past_runs"},
     "runner.planning": {"read_circumstances": "read_job_resources"},
     "runner.rank": {"Meeting": "Rendezvous", "Order": "WorkerArgs"},
-    "runner.ranks": {"Exchange": "runner.launch.worker:Exchange", "order_for": "worker_args_for"},
+    "runner.ranks": {
+        "Exchange": "runner.launch.worker:Exchange",
+        "RankProcess": "compat.ranks:RankProcess",
+        "order_for": "worker_args_for",
+    },
     "runner.ray_here": {"started_here": "local_ray"},
     "runner.recording": {"note_outputs": "record_run_outputs"},
     "runner.recovery": {"alone_in": "exclusive_workspace", "tidy": "recover_if_idle"},
@@ -406,6 +410,7 @@ MEMBERS: dict[str, dict[str, str]] = {
     "runner.dvc.status:Freshness": {"by_step": "by_job"},
     "runner.job.execute:JobReporter": {"step": "job"},
     "runner.job_files:JobFiles": {"step": "job"},
+    "runner.launch.worker:Failure": {"passing_cause": "transient_cause"},
     "runner.launch.worker:WorkerArgs": {"leads_node": "is_local_main_process"},
     "runner.notifications:HookEvent": {"untold": "pending_marker"},
     "sampling.vllm.base:VllmSampler": {"rollouts": "sample_with_log_probs"},
@@ -529,6 +534,3 @@ EXTENDED: dict[str, str] = {
     "training.job": "compat.job",
     "training.rl.trainer": "compat.online",
 }
-
-# Internals that no manual offered, and that are gone. Old `module:name` -> what to use instead.
-REMOVED: dict[str, str] = {"runner.ranks:RankProcess": "`burnish.runner.launch.elastic`"}
