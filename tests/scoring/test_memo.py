@@ -1,7 +1,11 @@
 import json
+import sqlite3
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+
+from diskcache import Cache
 
 from burnish.scoring.judges import CompletionPair, wins
 from burnish.scoring.memo import Memo
@@ -63,6 +67,21 @@ def test_values_survive_from_processes_that_write_at_once_and_are_killed(tmp_pat
     assert known["old"] == 1
     for name in "abcd":
         assert [known[f"{name} {number}"] for number in range(50)] == [[number] for number in range(50)]
+
+
+def test_opening_waits_for_a_write_that_starts_in_the_middle_of_it(tmp_path, monkeypatch):
+    file = tmp_path / "answers.jsonl"
+    Memo(file).add("key", 1)
+    writer = sqlite3.connect(tmp_path / "answers.cache" / "cache.db", isolation_level=None, check_same_thread=False)
+
+    def while_another_writes(cache):
+        monkeypatch.undo()
+        writer.execute("BEGIN EXCLUSIVE")
+        threading.Timer(0.3, writer.close).start()
+        cache.drop_tag_index()
+
+    monkeypatch.setattr(Cache, "drop_tag_index", while_another_writes)
+    assert Memo(file).known["key"] == 1
 
 
 def test_a_mapping_keeps_its_order(tmp_path):

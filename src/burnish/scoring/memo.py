@@ -1,11 +1,13 @@
 """Keep results that are costly to compute on disk: completions, a judge's verdicts and benchmark scores."""
 
 import json
+import sqlite3
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from diskcache import Cache, JSONDisk
+from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
 
 # Other processes wait for a transaction, so a long file is imported in several.
 _LINES_PER_TRANSACTION = 1000
@@ -19,14 +21,7 @@ class Memo:
     """
 
     def __init__(self, file: Path) -> None:
-        # SQLite's write-ahead log and memory mapping do not work on a volume that several machines share.
-        self.known = Cache(
-            file.with_suffix(".cache"),
-            disk=JSONDisk,
-            eviction_policy="none",
-            sqlite_journal_mode="truncate",
-            sqlite_mmap_size=0,
-        )
+        self.known = _open_cache(file.with_suffix(".cache"))
         if file.exists():
             self._import_json_lines(file)
 
@@ -48,3 +43,14 @@ class Memo:
                         key, value = json.loads(line)
                         self.add(key, value)
         self.add(marker, True)
+
+
+def _is_busy(error: BaseException) -> bool:
+    return isinstance(error, sqlite3.OperationalError) and "database is locked" in str(error)
+
+
+# One statement in diskcache's constructor does not wait for another process's write, as all the others do.
+@retry(retry=retry_if_exception(_is_busy), wait=wait_random(0, 0.05), stop=stop_after_delay(120), reraise=True)
+def _open_cache(folder: Path) -> Cache:
+    # SQLite's write-ahead log and memory mapping do not work on a volume that several machines share.
+    return Cache(folder, disk=JSONDisk, eviction_policy="none", sqlite_journal_mode="truncate", sqlite_mmap_size=0)
