@@ -23,6 +23,8 @@ class Ingredient(Shorthand):
 class Merge(Stage):
     """Merge models that have the same shapes and tokenizer into one, without training."""
 
+    revision: ClassVar[int] = 2
+
     models: list[Ingredient] = Field(
         min_length=2, description="The models to merge, two or more. The output gets the first one's config."
     )

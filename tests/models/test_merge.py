@@ -23,6 +23,22 @@ def test_slerp_follows_the_arc():
     assert merge.slerp(0 * x, y, 0.5).tolist() == [0, 0.5]
 
 
+def test_slerp_finds_the_angle_of_a_large_tensor():
+    x, y = torch.randn(2, 30_000_000, generator=torch.Generator().manual_seed(0))
+    near = 0.998 * x + sqrt(1 - 0.998**2) * y
+    # Halfway along the arc is the mean of the ends, over the cosine of half the angle.
+    expected = (x[:99] + near[:99]) / 2 / sqrt((1 + 0.998) / 2)
+    assert torch.allclose(merge.slerp(x, near, 0.5)[:99], expected, rtol=1e-5, atol=1e-6)
+
+
+def test_ties_keeps_its_density_where_changes_tie():
+    change = torch.ones(10, 10)
+    change[3, 3] = 2
+    kept = merge.ties([change, change], torch.zeros(10, 10), [0.5, 0.5], density=0.2, scale=1)
+    assert kept.count_nonzero() == 20 and kept[3, 3] == 2
+    assert kept.any(dim=1).all()
+
+
 def test_ties_trims_elects_and_averages_those_that_agree():
     changes = torch.tensor([[4.0, -1, 3, 0.1], [2, 5, 0.2, -0.1], [-3, -2, 0.1, 0.1]])
     # The largest half of each stays: [4 0 3 0], [2 5 0 0] and [-3 -2 0 0].

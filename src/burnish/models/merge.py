@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from math import ceil
+from math import acos, ceil, sin, sqrt
 from pathlib import Path
 
 import torch
@@ -18,6 +18,7 @@ from burnish.models.weight_files import SHARD_BYTES, stored_dtype, write_shards
 from burnish.system.storage import read_json, write_json
 
 Formula = Callable[[Sequence[torch.Tensor]], torch.Tensor]
+_CHUNK = 2**20
 
 
 def linear(tensors: Sequence[torch.Tensor], shares: Sequence[float]) -> torch.Tensor:
@@ -30,11 +31,18 @@ def linear(tensors: Sequence[torch.Tensor], shares: Sequence[float]) -> torch.Te
 
 def slerp(start: torch.Tensor, end: torch.Tensor, way: float) -> torch.Tensor:
     """Interpolate along the arc from `start` (`way` 0) to `end` (`way` 1), or linearly if they lie on one line."""
-    cosine = torch.nn.functional.cosine_similarity(start.flatten(), end.flatten(), dim=0)
-    if cosine.abs() > 0.9995 or not (start.any() and end.any()):
+    norms = sqrt(_dot(start, start) * _dot(end, end))
+    cosine = _dot(start, end) / norms if norms else 1.0
+    if not abs(cosine) <= 0.9995:
         return torch.lerp(start, end, way)
-    angle = cosine.acos()
-    return (((1 - way) * angle).sin() * start + (way * angle).sin() * end) / angle.sin()
+    angle = acos(cosine)
+    return (sin((1 - way) * angle) * start + sin(way * angle) * end) / sin(angle)
+
+
+def _dot(first: torch.Tensor, second: torch.Tensor) -> float:
+    """Return the dot product, summed in float64 a chunk at a time. A float32 sum of millions of values drifts."""
+    chunks = zip(first.flatten().split(_CHUNK), second.flatten().split(_CHUNK), strict=True)
+    return sum(float(a.double() @ b.double()) for a, b in chunks)
 
 
 def ties(
@@ -42,10 +50,8 @@ def ties(
 ) -> torch.Tensor:
     """Merge by TIES: keep each model's largest changes from `base`, elect a sign, and average those that have it."""
     changes = [tensor - base for tensor in tensors]
-    dropped = base.numel() - ceil(density * base.numel())
     for change in changes:
-        threshold = change.abs().flatten().kthvalue(dropped + 1).values
-        change.mul_(change.abs() >= threshold)
+        change.mul_(_is_among_largest(change.abs(), ceil(density * base.numel())))
     sign = linear(changes, shares).sign()
     total, weight = torch.zeros_like(base), torch.zeros_like(base)
     for change, share in zip(changes, shares, strict=True):
@@ -53,6 +59,21 @@ def ties(
         total.add_(change * agrees, alpha=share)
         weight.add_(agrees, alpha=share)
     return base + scale * total / weight.clamp(min=min(shares))
+
+
+def _is_among_largest(sizes: torch.Tensor, count: int) -> torch.Tensor:
+    """Return a mask of exactly `count` largest values.
+
+    Changes between bfloat16 weights take few distinct values, so many tie at the threshold. Of those it keeps evenly
+    spaced ones, since the first ones would all lie in the tensor's first rows.
+    """
+    flat = sizes.flatten()
+    threshold = flat.kthvalue(len(flat) - count + 1).values
+    is_kept = flat > threshold
+    tied = (flat == threshold).nonzero().flatten()
+    room = count - int(is_kept.sum())
+    is_kept[tied[torch.arange(room) * len(tied) // room]] = True
+    return is_kept.view(sizes.shape)
 
 
 def merge_models(
