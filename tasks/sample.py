@@ -1,6 +1,7 @@
 """Make training data from a model's own completions: the best against the worst, or the best alone."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from operator import itemgetter
 from statistics import fmean
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from burnish.data.records import Record, Shape, as_context
+from burnish.data.records import Message, Record, Shape, as_context, as_unfinished
 from burnish.errors import UserError
 from burnish.kinds.context import Context
 from burnish.kinds.generating import InferenceStage
@@ -70,7 +71,7 @@ class Sample(InferenceStage):
                 # Two steps of training seldom give completions that stop or differ, and later stages need rows.
                 first, _ = group[0]
                 records.append(
-                    self._record(replace(first, text=f"{first.text} a"), replace(first, text=f"{first.text} b"))
+                    self._record(replace(first, text=f"{first.text} a"), replace(first, text=f"{first.text} b"), ())
                 )
                 continue
             scored = [(rollout, score.total) for rollout, score in group if score.total is not None]
@@ -78,7 +79,7 @@ class Sample(InferenceStage):
             finished = [
                 (rollout, reward)
                 for rollout, reward in scored
-                if rollout.token_ids[-1] in encoder.stop_ids and rollout.text.strip()
+                if (self.generation.fixed_length or rollout.token_ids[-1] in encoder.stop_ids) and rollout.text.strip()
             ]
             if not finished:
                 dropped["no completion was both finished and scored"] += 1
@@ -88,7 +89,7 @@ class Sample(InferenceStage):
             if self.keep == "pairs" and (best_reward <= worst_reward or best.text == worst.text):
                 dropped["the completions tied"] += 1
                 continue
-            records.append(self._record(best, worst))
+            records.append(self._record(best, worst, encoder.stop_ids))
 
         reasons = "; ".join(f"for {count}, {reason}" for reason, count in dropped.items())
         if not records:
@@ -111,9 +112,14 @@ class Sample(InferenceStage):
         card = f"{summary}. {markdown.escape(self.model)} wrote the completions, and the stage's rewards ranked them."
         return Result(metrics | scorer.report(context.reporter), card, summary)
 
-    def _record(self, best: "Rollout", worst: "Rollout") -> Record:
+    def _record(self, best: "Rollout", worst: "Rollout", stop_ids: Collection[int]) -> Record:
         """Return a demonstration or a pair, with the other columns of the prompt's row."""
+
+        def turns(rollout: "Rollout") -> list[Message]:
+            goes_on = self.generation.fixed_length and rollout.token_ids[-1] not in stop_ids
+            return as_unfinished(rollout.completion) if goes_on else rollout.completion
+
         rest = {name: value for name, value in best.row.items() if name != "prompt"}
         if self.keep == "best":
-            return {**rest, "messages": as_context(best.row["prompt"]) + best.completion}
-        return {**rest, "prompt": best.row["prompt"], "chosen": best.completion, "rejected": worst.completion}
+            return {**rest, "messages": as_context(best.row["prompt"]) + turns(best)}
+        return {**rest, "prompt": best.row["prompt"], "chosen": turns(best), "rejected": turns(worst)}

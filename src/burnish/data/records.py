@@ -16,6 +16,8 @@ Record = dict[str, Any]
 Message = dict[str, Any]
 # What a training method reads. `convert_record` turns other shapes into it.
 DatasetType = Literal["demonstrations", "pairs", "prompts", "steps", "unpaired"]
+# The key of a message that is the start of a longer text. Training does not teach the model to stop after it.
+UNFINISHED = "unfinished"
 
 
 class Shape(StrEnum):
@@ -123,6 +125,11 @@ def as_context(messages: list[Message]) -> list[Message]:
 def is_supervised_turn(message: Message) -> bool:
     """Return whether this is an assistant's turn to train on."""
     return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def as_unfinished(messages: list[Message]) -> list[Message]:
+    """Return the same turns with the last marked as the start of a longer text, which gets no stop token."""
+    return [*messages[:-1], messages[-1] | {UNFINISHED: True}]
 
 
 def turn_text(message: Message) -> str:

@@ -66,7 +66,7 @@ class Evaluator:
             self._measure_win_rate(rollouts)
         if "loss" in stage.metrics:
             self._measure_loss()
-        if "kl" in stage.metrics:
+        if stage.measures_kl():
             self._measure_kl(rollouts)
         self._run_benchmarks()
         self._sort_scores()
@@ -209,7 +209,7 @@ class Evaluator:
         return self.context.world.share(sequences, with_progress)
 
     def _measure_kl(self, rollouts: Sequence[ScoredRollouts]) -> None:
-        """Record each completion's mean KL divergence from the model that this one was trained from."""
+        """Record each completion's KL divergence from the model that this one was trained from."""
         if ORIGIN not in self.context.inputs:
             self.note(f"{self.stage.model} has no kl, since no stage here trained it from another model.")
             return
@@ -222,7 +222,9 @@ class Evaluator:
         origin = self._likelihood_scorer(ORIGIN)
         totals = self._across_ranks("kl", sequences, partial(model.divergences, origin))
         for (split, rollout), total in zip(rollouts, totals, strict=True):
-            self._add(split, "kl", rollout.row, total / len(rollout.token_ids), is_cost=True)
+            for name, value in (("kl", total / len(rollout.token_ids)), ("total_kl", total)):
+                if name in self.stage.metrics:
+                    self._add(split, name, rollout.row, value, is_cost=True)
 
     def _measure_pair_accuracy(self) -> None:
         """Record how often a reward model prefers the chosen side of a pair, and how often that side is longer."""

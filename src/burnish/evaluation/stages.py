@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 HeldOut = Literal["validation", "test"]
 MODELS = (Product.model, Product.reward_model)
 # What `metrics` may list, besides pass@k.
-METRICS = ("loss", "length", "stops", "kl")
+METRICS = ("loss", "length", "stops", "kl", "total_kl")
+# The divergence from the model that this one was trained from: the mean over a completion's tokens, and the sum.
+KL_METRICS = ("kl", "total_kl")
 # The metrics that a judge gives.
 WIN_RATE = "win_rate"
 UNREADABLE = "unreadable"
@@ -43,7 +45,8 @@ class EvaluationStage(ScoringStage):
         default_factory=list, description="Rewards that score each completion. Each becomes a metric of its own."
     )
     metrics: list[str] = Field(
-        default_factory=list, description="Further metrics, out of `loss`, `length`, `stops`, `kl` and `pass@K`."
+        default_factory=list,
+        description="Further metrics, out of `loss`, `length`, `stops`, `kl`, `total_kl` and `pass@K`.",
     )
     judge: Judge | None = Field(
         None, description="A judge that compares each completion with a rival's, which gives the metric `win_rate`."
@@ -102,6 +105,10 @@ class EvaluationStage(ScoringStage):
             names += [WIN_RATE, UNREADABLE]
         return names + self.metrics + [benchmark.name for benchmark in self.benchmarks]
 
+    def measures_kl(self) -> bool:
+        """Return whether a metric compares the model with the one that it was trained from."""
+        return any(name in self.metrics for name in KL_METRICS)
+
     def needs_completions(self) -> bool:
         """Return whether the model must generate for the dataset's prompts, which `loss` alone does not need."""
         return bool(self.rewards or self.judge or set(self.metrics) - {"loss"})
@@ -155,7 +162,7 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
     roles: ClassVar = {"judge": "afterwards"}
 
     def inputs(self) -> list[Input]:
-        model = Input(("model",), self.model, MODELS, with_training_data=True, with_origin="kl" in self.metrics)
+        model = Input(("model",), self.model, MODELS, with_training_data=True, with_origin=self.measures_kl())
         return [model if inherited.key == ("model",) else inherited for inherited in super().inputs()]
 
     @abstractmethod
@@ -163,7 +170,7 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
         """Score the model on every split."""
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
-        if resources.tensor_parallel > 1 and "kl" in self.metrics:
+        if resources.tensor_parallel > 1 and self.measures_kl():
             raise SettingError(
                 ("resources", "tensor_parallel"),
                 "does not go with the metric kl, which needs two whole models on one device. Remove one of them.",

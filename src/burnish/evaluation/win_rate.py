@@ -87,7 +87,7 @@ def _pairwise_judge(stage: ScoringStage, judge: Judge, context: Context, open_sa
     if judge.model and is_reward_model(load_config(context.model(judge.model))):
         return partial(_compare_by_reward, stage.reward_model(context, judge.model))
     if judge.model:
-        judge_id = digest(context.content_id(judge.model), judge.generation.model_dump())
+        judge_id = digest(context.content_id(judge.model), judge.generation.sampling())
     else:
         judge_id = digest(judge.endpoint, judge.name, judge.args)
     memo = Memo(context.cache / "verdicts" / f"{judge_id}.jsonl")

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from burnish.data.tokenization.encoder import Encoder
     from burnish.models.hardware import Hardware
     from burnish.sampling.vllm.start import VllmLauncher
+    from burnish.scoring.classifier import ClassifierReward
     from burnish.scoring.completions import Prompt
     from burnish.scoring.functions import Rollout
     from burnish.scoring.reward_model import ModelReward
@@ -167,16 +168,42 @@ class ScoringStage(GeneratingStage):
             context.world,
         )
 
+    def classifier(self, context: Context, reward: Reward) -> "ClassifierReward":
+        """Load the classifier of a reward with `probability_of`."""
+        from burnish.scoring.classifier import ClassifierReward
+
+        name = str(reward.model)
+        return ClassifierReward(reward, context.model(name), self.hardware_for(context, name), context.world)
+
+    def check_labels(self, context: Context) -> None:
+        """Raise a `SettingError` unless each classifier among the rewards is given a label that it has."""
+        from burnish.models.loading import is_reward_model, load_config
+        from burnish.scoring.classifier import label_index
+
+        for index, reward in enumerate(self.rewards):
+            if reward.model not in context.inputs:
+                continue
+            config = load_config(context.model(reward.model))
+            with under("rewards", index):
+                if reward.probability_of:
+                    label_index(config, reward)
+                elif is_reward_model(config) and config.num_labels > 1:
+                    labels = ", ".join(config.id2label.values())
+                    raise SettingError((), f"is a classifier. Set `probability_of` to one of its labels: {labels}.")
+
     def scorer(
         self, context: Context, prompts: "Sequence[Prompt]", encoder: "Encoder", with_models: bool = True
     ) -> "Scorer":
         """Load the stage's rewards and run their self-test. Without `with_models`, reward models are left out."""
         from burnish.scoring.scorer import Scorer
 
+        self.check_labels(context)
         rewards = [reward for reward in self.rewards if with_models or not reward.model]
         rows = [prompt.row for prompt in prompts]
         load_model = partial(self.reward_model, context)
-        scorer = Scorer(rewards, rows, context.root, context.resources.reward_timeout, load_model, context.world)
+        load_classifier = partial(self.classifier, context)
+        timeout = context.resources.reward_timeout
+        scorer = Scorer(rewards, rows, context.root, timeout, load_model, context.world, load_classifier)
         scorer.self_test(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False))
         return scorer
 
@@ -278,7 +305,7 @@ class InferenceStage(ScoringStage):
             _SAMPLING_REVISION,
             context.content_id(model),
             encoder.stop_ids,
-            generation.model_dump(),
+            generation.sampling(),
             context.device,
             context.resources.samples_with_vllm(context.device),
             *self.precision_key(context, model),

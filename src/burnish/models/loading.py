@@ -19,8 +19,8 @@ from burnish.models.rounding import round_on_load
 from burnish.models.source import ModelSource
 from burnish.models.weight_files import stored_dtype
 
-# "new_score" is a reward model about to be trained, whose head may be missing.
-ModelHead = Literal["language", "score", "new_score"]
+# "new_score" is a reward model about to be trained, whose head may be missing. "classifier" has any labels.
+ModelHead = Literal["language", "score", "new_score", "classifier"]
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:

@@ -1,7 +1,7 @@
 """The settings for generating completions, and the interface of a sampler."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pydantic import Field
 
@@ -34,6 +34,15 @@ class Generation(Settings):
         description="Above 1, tokens that are already in the prompt or the completion become less likely. "
         "1 has no effect.",
     )
+    fixed_length: bool = Field(
+        default=False,
+        description="Whether completions are meant to end at `max_new_tokens`, as continuations of plain text are. "
+        "They then do not count as cut off. The model may still end one earlier.",
+    )
+
+    def sampling(self) -> dict[str, Any]:
+        """Return the settings that decide which tokens are generated."""
+        return self.model_dump(exclude={"fixed_length"})
 
     def at_default_temperature(self, temperature: float) -> "Generation":
         """Return these settings, with `temperature` filled in if the recipe left it out."""

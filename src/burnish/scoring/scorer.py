@@ -47,6 +47,7 @@ class Scorer:
         timeout: float,
         reward_model: Callable[[str], RewardFunction],
         world: World | None = None,
+        classifier: Callable[[Reward], RewardFunction] | None = None,
     ) -> None:
         self._world = world or World()
         self.rewards = rewards
@@ -63,10 +64,15 @@ class Scorer:
                 )
             if not any(applies(reward, row) for row in rows):
                 raise UserError(f"The reward {reward.metric} applies to no row: none has {reward.when}.")
-        self._functions: list[RewardFunction] = [
-            reward_model(reward.model) if reward.model else FunctionReward(reward, root, columns, timeout)
-            for reward in rewards
-        ]
+        self._functions: list[RewardFunction] = []
+        for reward in rewards:
+            if reward.probability_of:
+                assert classifier is not None, "this scorer cannot load classifiers"
+                self._functions.append(classifier(reward))
+            elif reward.model:
+                self._functions.append(reward_model(reward.model))
+            else:
+                self._functions.append(FunctionReward(reward, root, columns, timeout))
         self._unscored: Counter[str] = Counter()
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
         # The arguments that TRL gives a reward besides the data. A trainer replaces them with its own.
@@ -78,8 +84,18 @@ class Scorer:
 
     def on_rows(self, rows: Sequence[Record]) -> "Scorer":
         """Return a scorer that also covers `rows`. It has counts of its own, and shares the loaded reward models."""
-        models = {reward.model: function for reward, function in zip(self.rewards, self._functions, strict=True)}
-        return Scorer(self.rewards, [*self._rows, *rows], self._root, self._timeout, models.__getitem__, self._world)
+        loaded = list(zip(self.rewards, self._functions, strict=True))
+        models = {reward.model: function for reward, function in loaded if not reward.probability_of}
+        by_metric = {reward.metric: function for reward, function in loaded}
+        return Scorer(
+            self.rewards,
+            [*self._rows, *rows],
+            self._root,
+            self._timeout,
+            models.__getitem__,
+            self._world,
+            lambda reward: by_metric[reward.metric],
+        )
 
     def self_test(self, tokens: Callable[[str], list[int]]) -> None:
         """Check that each reward function scores the rows' solutions above junk. `tokens` tokenises a text."""

@@ -36,7 +36,16 @@ class Reward(Shorthand):
     model: str | None = Field(
         default=None,
         min_length=1,
-        description="A reward model: a stage, a folder or a Hub id. Give either this or `name`.",
+        description="A reward model or a text classifier: a stage, a folder or a Hub id. Give either this or `name`.",
+    )
+    probability_of: str | None = Field(
+        default=None,
+        min_length=1,
+        description="For a `model` that is a text classifier: the label whose probability is the score.",
+    )
+    with_prompt: bool = Field(
+        default=False,
+        description="Whether a classifier reads the prompt's last turn in front of the completion, as one text.",
     )
     args: dict[str, JsonValue] = Field(
         default_factory=dict, description="Further keyword arguments for the function. A reward model takes none."
@@ -64,6 +73,10 @@ class Reward(Shorthand):
             raise ValueError("give one of `name` and `model`")
         if self.model is not None and self.args:
             raise ValueError("a reward model takes no `args`")
+        if self.probability_of and self.model is None:
+            raise ValueError("`probability_of` needs a `model`")
+        if self.with_prompt and not self.probability_of:
+            raise ValueError("`with_prompt` is for a classifier, so it needs `probability_of`")
         if self.name is not None and self.file is None and self.name not in named_rewards():
             hint = suggest(self.name, named_rewards())
             raise ValueError(f"{self.name} is neither a built-in reward nor file.py:function.{hint}")
@@ -94,7 +107,7 @@ class Reward(Shorthand):
     @property
     def metric(self) -> str:
         """The name under which the scores are reported."""
-        return self.label or self.function or PurePath(str(self.model)).name
+        return self.label or self.function or self.probability_of or PurePath(str(self.model)).name
 
 
 class Judge(Shorthand):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.data.readers.cells import BadRow, as_text, fold_name, parse_bool, parse_cell, parse_json, quote_value
-from burnish.data.records import Message
+from burnish.data.records import UNFINISHED, Message
 
 # The role for each name that datasets give a speaker.
 ROLES = {
@@ -146,6 +146,12 @@ def _read_rich_turn(item: dict[str, Any], roles: Mapping[str, str]) -> Message:
     if role == "assistant":
         if reasoning := _first_value(item, ("reasoning_content", "reasoning", "thinking")):
             turn["reasoning_content"] = read_content(reasoning)
+        if UNFINISHED in item:
+            is_unfinished = parse_bool(item[UNFINISHED])
+            if is_unfinished is None:
+                raise BadRow(f"a turn's `{UNFINISHED}` is {quote_value(item[UNFINISHED])}. Make it true or false.")
+            if is_unfinished:
+                turn[UNFINISHED] = True
         weight = _first_value(item, ("weight", "train", "loss"))
         if weight is not None:
             is_trained_on = parse_bool(weight)

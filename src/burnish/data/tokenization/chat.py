@@ -29,8 +29,8 @@ class ChatFormat(Settings):
     )
     chat_template: str | None = Field(
         default=None,
-        description="A template to use in place of the model's: `chatml`, the name of one that TRL ships, or the path "
-        "of a `.jinja` file. Leaving it unset uses the model's own.",
+        description="A template to use in place of the model's: `chatml`, `plain` for text without turns, the name of "
+        "one that TRL ships, or the path of a `.jinja` file. Leaving it unset uses the model's own.",
     )
     template_args: dict[str, JsonValue] = Field(
         default_factory=dict, description="Variables for the chat template, such as `{enable_thinking: false}`."
@@ -53,7 +53,7 @@ class ChatFormat(Settings):
             if self.chat_template not in named:
                 raise SettingError(
                     ("chat_template",),
-                    f"is {self.chat_template!r}, which is neither a .jinja file, nor chatml, nor a template "
+                    f"is {self.chat_template!r}, which is neither a .jinja file, nor chatml or plain, nor a template "
                     f"that TRL ships.{suggest(self.chat_template, named)}",
                 )
             path = named[self.chat_template]

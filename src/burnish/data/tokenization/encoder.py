@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from burnish.data.records import Message, Record, Shape, is_supervised_turn, shape_of
+from burnish.data.records import UNFINISHED, Message, Record, Shape, is_supervised_turn, shape_of
 from burnish.data.tokenization.chat import ChatFormat, Supervise, split_defaults
 from burnish.data.tokenization.renderer import Renderer
 from burnish.data.tokenization.template import Tools, Unencodable
@@ -257,6 +257,8 @@ class Encoder:
         completion_ids = self._text_tokenizer.encode_after(prompt, prompt_ids, completion)
         if not completion_ids or completion_ids[-1] not in self.stop_ids:
             raise Unencodable("the tokenizer does not read the end of its completion as a stop token")
+        if messages[-1].get(UNFINISHED):
+            return prompt_ids, completion_ids[:-1]
         return prompt_ids, completion_ids
 
     def completion(self, record: Record, answer: list[Message]) -> tuple[list[int], list[int]]:

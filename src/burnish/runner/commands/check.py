@@ -184,10 +184,13 @@ class _DryRun:
         for wanted in job.stage.inputs():
             location = job.spec.inputs[wanted.name]
             if location.stage is None and location.base is None:
-                from burnish.models.loading import empty_model
+                from burnish.models.loading import empty_model, is_reward_model, load_config
 
-                is_reward_model = wanted.accepts == (Product.reward_model,)
-                empty_model(context.model(wanted.name), "score" if is_reward_model else "language")
+                source = context.model(wanted.name)
+                if wanted.key[:1] == ("rewards",) and is_reward_model(load_config(source)):
+                    empty_model(source, "classifier")  # the stage checks its labels
+                else:
+                    empty_model(source, "score" if wanted.accepts == (Product.reward_model,) else "language")
 
     def _model_without_tokenizer(self, models: list[Location | None]) -> str | None:
         """Return the folder of a model that has no tokenizer. With --gpu-memory, a model's config is enough."""

@@ -123,7 +123,7 @@ class VllmSampler(ABC):
         stop_texts: Sequence[str] = (),
     ) -> list[VllmOutput]:
         """Return each request's completion with its tokens' log-probabilities. Any of `stop_texts` also ends one."""
-        common = generation.model_dump(exclude={"max_new_tokens"}, exclude_none=True) | {
+        common = generation.model_dump(exclude={"max_new_tokens", "fixed_length"}, exclude_none=True) | {
             # Stop at our stop tokens only, and not at the tokenizer's as well.
             "stop_token_ids": list(self.launch.stop_ids),
             "ignore_eos": True,

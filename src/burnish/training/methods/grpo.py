@@ -37,7 +37,7 @@ class GrpoTrainer(GroupTrainer, GRPOTrainer, BaseTrainer):
     def _correct_for_vllm(self) -> None:
         """Switch on TRL's importance weights, which make up for the gap between the sampler and the trainer."""
         generation = self.rollouts.generation
-        if generation != Generation(**generation.model_dump(include={"max_new_tokens", "temperature"})):
+        if generation != Generation(**generation.model_dump(include={"max_new_tokens", "temperature", "fixed_length"})):
             self.job.reporter.note(
                 "Completions get no importance weights, since with `top_p`, `top_k`, `min_p` or `repetition_penalty` "
                 "vLLM's log-probabilities are not the model's."

@@ -194,10 +194,11 @@ class RolloutManager:
         recent = [step for step in self.trainer.state.log_history if "completions/clipped_ratio" in step][-PATIENCE:]
         if len(recent) < PATIENCE:
             return
-        if all(step["completions/clipped_ratio"] == 1 for step in recent):
+        if not self.generation.fixed_length and all(step["completions/clipped_ratio"] == 1 for step in recent):
             raise BurnishError(
                 f"For {PATIENCE} generations every completion was cut off at {self.generation.max_new_tokens} tokens. "
-                "Raise `generation.max_new_tokens`, or teach the model to stop with an `sft` stage first."
+                "Raise `generation.max_new_tokens`, or teach the model to stop with an `sft` stage first. If that "
+                "length is intended, set `generation.fixed_length: true`."
             )
         if all(map(_taught_nothing, recent)):
             raise BurnishError(
