@@ -29,9 +29,31 @@ def remove_dropout(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-        for name, value in vars(module).items():
-            if isinstance(value, float) and ("dropout" in name or name in ("layerdrop", "jitter_noise")):
-                setattr(module, name, 0.0)
+        for name in _dropout_rates(module):
+            setattr(module, name, 0.0)
+
+
+@contextmanager
+def without_dropout(model: torch.nn.Module) -> Iterator[None]:
+    """Call `remove_dropout`, and during the block also zero the config's rates, which some layers read at each pass."""
+    remove_dropout(model)
+    configs = {id(module.config): module.config for module in model.modules() if hasattr(module, "config")}
+    rates = [(config, name, rate) for config in configs.values() for name, rate in _dropout_rates(config).items()]
+    for config, name, _ in rates:
+        setattr(config, name, 0.0)
+    try:
+        yield
+    finally:  # the config is saved with the model
+        for config, name, rate in rates:
+            setattr(config, name, rate)
+
+
+def _dropout_rates(owner: object) -> dict[str, float]:
+    return {
+        name: value
+        for name, value in getattr(owner, "__dict__", {}).items()
+        if isinstance(value, float) and ("dropout" in name or name in ("layerdrop", "jitter_noise"))
+    }
 
 
 @torch.no_grad()

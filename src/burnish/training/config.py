@@ -46,8 +46,9 @@ _OWNED = {
     "torch_empty_cache_steps max_tool_calling_iterations": "It does not work with burnish's training step.",
 }
 
-# Where we differ from TRL's defaults. Its three epochs would surprise someone who asked for none.
-_DEFAULTS = {"num_train_epochs": 1}
+# Where we differ from TRL's defaults. Its three epochs would surprise someone who asked for none. With dropout, two
+# passes over one completion give different log-probabilities, and their ratio is noise.
+_DEFAULTS = {"num_train_epochs": 1, "disable_dropout": True}
 
 
 def owned_fields(config: type[TrainingArguments]) -> dict[str, str]:
@@ -77,7 +78,7 @@ def checked_options(options: Mapping[str, Any], config: type[TrainingArguments])
         for loss in losses if isinstance(losses, list) else [losses]:
             if loss not in choices:
                 raise SettingError(("loss_type",), f"cannot be {loss!r}.{suggest(loss, choices)}")
-    return _DEFAULTS | checked
+    return {name: value for name, value in _DEFAULTS.items() if name in fields} | checked
 
 
 def build_config(config: type[TrainingArguments], options: Mapping[str, Any], **ours: Any) -> TrainingArguments:

@@ -31,7 +31,7 @@ from burnish.engine.probe import try_attach_engine
 from burnish.engine.shared_prefix import SharedPrefix
 from burnish.errors import BurnishError, SettingError
 from burnish.models.loading import ModelHead
-from burnish.models.outputs import evaluating
+from burnish.models.outputs import evaluating, without_dropout
 from burnish.training.batching import Batch, Example, MicroBatcher, PromptGroupedSampler, examples_of, select
 from burnish.training.distributed.schedule import MicroBatch, MicroBatchScheduler, StepProgress
 from burnish.training.distributed.state_dict import load_weights, save_weights
@@ -106,6 +106,10 @@ class BaseTrainer(Trainer):
         """Return the frozen models that the loss reads, such as a reference or a teacher. FSDP shards them too."""
         return []
 
+    def disables_dropout(self) -> bool:
+        """Return whether the model trains without any dropout, as a loss that compares two passes needs."""
+        return getattr(self.args, "disable_dropout", False)
+
     def can_resume_here(self) -> bool:
         """Return whether a checkpoint of the current step would resume exactly."""
         return True
@@ -160,6 +164,10 @@ class BaseTrainer(Trainer):
         if "strategy" not in vars(self):
             self.strategy = Strategy(job, undo)
         undo.callback(self.strategy.release_buckets)
+        if self.disables_dropout():
+            undo.enter_context(without_dropout(self.model))
+            if (job.lora or {}).get("lora_dropout"):
+                job.reporter.note("`lora.lora_dropout` has no effect, since this method trains without dropout.")
         cp_size = job.resources.context_parallel
         self._cp_group = job.world.subgroup(cp_size) if cp_size > 1 else None
         self.engine = self.attach_engine(self.unwrapped_model, undo)

@@ -42,8 +42,21 @@ def test_clipping_only_ever_makes_a_loss_worse():
     assert values.tolist() == pytest.approx([0.32, 2, 0.405])
 
 
+def test_adding_a_constant_to_the_reward_changes_nothing(tmp_path, tuned, requests_data):
+    def trained(shift):
+        folder = tmp_path / str(shift)
+        reward_file(folder, f"def constant(completions):\n    return [{shift}] * len(completions)\n")
+        settings = {"rewards": ["json_fields", "rewards.py:constant"], "generation": SHORT, "limit": 32}
+        return run("ppo", settings | {"trainer": {"learning_rate": 1e-3}}, folder, base=tuned, data=requests_data)
+
+    plain, shifted = trained(0), trained(-1)
+    for name in ("grad_norm", "value_loss"):
+        assert shifted.curve(name) == pytest.approx(plain.curve(name), rel=1e-2)
+    assert [line["answer"] for line in shifted.answers] == [line["answer"] for line in plain.answers]
+
+
 def test_the_first_loss_is_that_of_the_scores_alone(tmp_path, tuned, requests_data):
-    """With no KL yet, values of 0 and `lam: 1`, each token's advantage and return are its answer's score."""
+    """With no KL yet and `lam: 1`, each token's advantage is its completion's score less the batch's mean."""
     options = {"max_steps": 1, "learning_rate": 1e-3, "lam": 1, "whiten_advantages": False, "missing_eos_penalty": 2}
     settings = {"generation": {"max_new_tokens": 15}, "batch_size": 16, "trainer": options}
     (tmp_path / "seen.py").write_text(
@@ -54,7 +67,8 @@ def test_the_first_loss_is_that_of_the_scores_alone(tmp_path, tuned, requests_da
     ran = run("ppo", settings, tmp_path, base=tuned, data=requests_data, resources={"micro_batch": 3})
     stop = transformers.AutoTokenizer.from_pretrained(tuned).convert_tokens_to_ids("<|end|>")
     answers = read_json(tmp_path / "seen.py.json")
-    scores = torch.tensor([len(ids) / 10 - 2 * (ids[-1] != stop) for ids in answers for _ in ids])
+    scores = torch.tensor([len(ids) / 10 - 2 * (ids[-1] != stop) for ids in answers])
+    scores = (scores - scores.mean()).repeat_interleave(torch.tensor([len(ids) for ids in answers]))
     assert len({ids[-1] == stop for ids in answers}) == 2
     assert ran.curve("loss") == pytest.approx([float(-scores.mean() + 0.1 * scores.square().mean() / 2)], rel=1e-5)
 
@@ -140,7 +154,7 @@ def test_dropout_and_checkpointing_change_nothing(tmp_path, tuned, requests_data
 def test_a_batch_without_a_score_teaches_nothing_and_stops_nothing(tmp_path, tuned, requests_data):
     body = "def late(completion_ids, trainer_state):\n"
     reward_file(
-        tmp_path, body + "    return [len(ids) if trainer_state.global_step else None for ids in completion_ids]\n"
+        tmp_path, body + "    return [sum(ids) % 7 if trainer_state.global_step else None for ids in completion_ids]\n"
     )
     settings = {"rewards": ["rewards.py:late"], "generation": SHORT, "limit": 16, "trainer": {"learning_rate": 1e-3}}
     ran = run("ppo", settings, tmp_path, base=tuned, data=requests_data)

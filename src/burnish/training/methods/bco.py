@@ -14,7 +14,6 @@ from trl.trainer.utils import hash_module
 from typing_extensions import override
 
 from burnish.engine.positions import predictions
-from burnish.models.outputs import remove_dropout
 from burnish.training.batching import Batch
 from burnish.training.reference import PrecomputedReference
 from burnish.training.trainer import CustomTrainer
@@ -27,7 +26,7 @@ class BCOConfig(TrainingArguments):
     learning_rate: float = field(default=1e-6, metadata={"help": "The initial learning rate."})
     beta: float = field(default=0.1, metadata={"help": "The scale of the log-ratio to the reference, as in DPO."})
     baseline_decay: float = field(
-        default=0.9, metadata={"help": "The decay of the moving averages of good and of bad completions' rewards."}
+        default=0.99, metadata={"help": "The decay of the moving averages of good and of bad completions' rewards."}
     )
 
     def __post_init__(self) -> None:
@@ -46,10 +45,12 @@ class BcoTrainer(CustomTrainer, PrecomputedReference):
         self.rows_digest = rows_digest
         self._precompute_model_hash = hash_module(arguments["model"])
         super().__init__(**arguments)
-        remove_dropout(self.model)
         # The mean rewards of bad and of good completions. Before the first step every reward is 0.
         self.mean_rewards = torch.zeros(2, device=self.args.device)
         self._rewards: dict[int, float] = {}  # by row, since a micro-batch may be computed twice
+
+    def disables_dropout(self) -> bool:
+        return True
 
     def reference_settings(self) -> list[Any]:
         return ["bco"]

@@ -13,7 +13,7 @@ from trl.trainer.utils import pad
 from typing_extensions import override
 
 from burnish.engine.positions import Predictions, predictions, token_scores
-from burnish.models.outputs import PROBE_TOKENS, evaluating, outputs_on, remove_dropout, tolerance
+from burnish.models.outputs import PROBE_TOKENS, evaluating, outputs_on, tolerance, without_dropout
 from burnish.models.precision import hold_in_bfloat16
 from burnish.scoring.completions import Prompt
 from burnish.training.batching import Batch, select
@@ -34,7 +34,7 @@ class PPOConfig(TrainingArguments):
 
     learning_rate: float = field(default=3e-6, metadata={"help": "The policy's initial learning rate."})
     value_learning_rate: float | None = field(
-        default=None, metadata={"help": "The value model's initial learning rate. If unset, the policy's."}
+        default=None, metadata={"help": "The value model's initial learning rate. None is the policy's."}
     )
     num_iterations: int = field(default=2, metadata={"help": "Optimiser steps on each batch of rollouts."})
     kl_coef: float = field(default=0.05, metadata={"help": "The weight of the KL penalty in each token's reward."})
@@ -44,7 +44,8 @@ class PPOConfig(TrainingArguments):
     )
     vf_coef: float = field(default=0.1, metadata={"help": "The weight of the value loss."})
     gamma: float = field(default=1.0, metadata={"help": "The discount factor for each token, from 0 to 1."})
-    lam: float = field(default=0.95, metadata={"help": "The lambda of generalised advantage estimation, from 0 to 1."})
+    # Below 1, early tokens' advantages lean on the values, and untrained values turn the reward into a push on length.
+    lam: float = field(default=1.0, metadata={"help": "The lambda of generalised advantage estimation, from 0 to 1."})
     whiten_rewards: bool = field(
         default=False, metadata={"help": "Whether to scale a batch's rewards to a variance of 1, keeping their mean."}
     )
@@ -84,8 +85,9 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
             train_only_top(self.model, train_layers)
         if train_layers and value_model:
             train_only_top(value_model.base_model, train_layers)
-        for model in (self.model, self.critic):
-            remove_dropout(model)
+
+    def disables_dropout(self) -> bool:
+        return True
 
     def collate(self, rows: list[dict[str, Any]]) -> list[Prompt]:
         return [self.rollouts.prompts[row["row"]] for row in rows]
@@ -96,6 +98,7 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         self.reference = self._reference(job)
         super().set_up(job, undo)
+        undo.enter_context(without_dropout(self.critic))
         if isinstance(self.reference, CopiedReference):
             self.attach_engine(self.reference.model, undo)
             if job.hardware.bfloat16:
@@ -153,7 +156,11 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
         """Return the current batch of rollouts, generating a new one every `num_iterations` steps."""
         if self.state.global_step % self.steps_per_rollout() == 0 or not self._batch:
             self.rollouts.check_learning()
-            self._batch = self._with_advantages(self._scored_rollouts(prompts))
+            batch = self._scored_rollouts(prompts)
+            if self.state.global_step == 0 and self.value_model is None:
+                # The values start at the scores' level, so that adding a constant to a reward changes nothing.
+                self.critic.bias.data.fill_(batch["scores"].mean())
+            self._batch = self._with_advantages(batch)
         return self._batch
 
     def _scored_rollouts(self, prompts: Sequence[Prompt]) -> Batch:
