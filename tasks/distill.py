@@ -7,6 +7,7 @@ from pydantic import Field
 
 from burnish.errors import SettingError
 from burnish.kinds.context import Context
+from burnish.kinds.defaults import Defaults
 from burnish.kinds.online import OnlineStage
 from burnish.kinds.stage import Input, Product
 
@@ -22,6 +23,7 @@ class Distill(OnlineStage):
     """Distil a teacher into the model, on completions that the model generates itself."""
 
     roles: ClassVar = {"teacher": "companion"}
+    defaults: ClassVar = Defaults(rate=5e-5, warms_up=True)
 
     teacher: str = Field(
         min_length=1, description="The model to learn from. It must have the same vocabulary as `model`."

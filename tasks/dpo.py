@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import model_validator
 
+from burnish.kinds.defaults import Defaults
 from burnish.kinds.training import PairStage
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ class Dpo(PairStage):
     """Train on preference pairs with direct preference optimisation (DPO)."""
 
     token_format: ClassVar = "pairs"
+    defaults: ClassVar = Defaults(rate=2e-6, warms_up=True)
 
     @model_validator(mode="after")
     def _check_losses_are_comparable(self) -> Self:
@@ -29,6 +31,9 @@ class Dpo(PairStage):
         from burnish.training.methods.dpo import DpoTrainer, LiveDpoTrainer
 
         return LiveDpoTrainer if self.trainer.get("sync_ref_model") else DpoTrainer
+
+    def can_monitor(self) -> bool:
+        return not self.trainer.get("sync_ref_model")
 
     def trainer_arguments(self, encoded: "EncodedSplit") -> dict[str, Any]:
         return {} if self.trainer.get("sync_ref_model") else {"rows_digest": encoded.digest}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -10,6 +10,7 @@ from burnish.core.settings import Resources
 from burnish.data.records import Record
 from burnish.errors import Key, SettingError
 from burnish.kinds.context import Context
+from burnish.kinds.defaults import Defaults
 from burnish.kinds.online import RewardedStage
 from burnish.scoring.tools import Toolbox, result_tokens
 
@@ -25,6 +26,8 @@ _DEFAULT_TURNS = 4
 
 class Grpo(RewardedStage):
     """Train with GRPO: several scored rollouts of each prompt, which may call tools."""
+
+    defaults: ClassVar = Defaults(rate=2e-6)
 
     tools: list[InFile] = Field(
         default_factory=list, description="Functions that the model may call, each as `file.py:function`."

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from burnish.kinds.defaults import Defaults
 from burnish.kinds.training import OfflineStage
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ class Kto(OfflineStage):
 
     dataset_type: ClassVar = "unpaired"
     token_format: ClassVar = "unpaired"
+    defaults: ClassVar = Defaults(rate=2e-6, warms_up=True)
 
     def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.kto import KtoTrainer

@@ -1,11 +1,12 @@
 """Online DPO: the model completes each prompt twice, and rewards or a judge choose between the two rollouts."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from burnish.kinds.context import Context
+from burnish.kinds.defaults import Defaults
 from burnish.kinds.online import RewardedStage
 from burnish.kinds.stage import BASE, Input, Product
 from burnish.scoring.settings import Judge, Reward
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 class OnlineDpo(RewardedStage):
     """Train with DPO on pairs of the model's own rollouts, ranked by rewards or by a judge."""
+
+    defaults: ClassVar = Defaults(rate=2e-6)
 
     rewards: list[Reward] = Field(
         default_factory=list, description="Rewards whose weighted sum ranks the two rollouts. Give these or a `judge`."

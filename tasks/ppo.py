@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from burnish.core.settings import Resources
 from burnish.errors import SettingError
 from burnish.kinds.context import Context
+from burnish.kinds.defaults import Choice, DataSize, Defaults
 from burnish.kinds.online import RewardedStage
 from burnish.kinds.stage import Input, Product
 
@@ -18,11 +19,15 @@ if TYPE_CHECKING:
     from burnish.training.memory.workload import RowLengths, Workload
     from burnish.training.trainer import BaseTrainer
 
+# How many times the policy's learning rate the value gets. At the same rate it lags too far behind to be a baseline.
+_VALUE_FACTOR = 10
+
 
 class Ppo(RewardedStage):
     """Train with PPO: one scored rollout of each prompt, with a value model as the baseline."""
 
     roles: ClassVar = {"value_model": "critic"}
+    defaults: ClassVar = Defaults(rate=2e-6, also=("lam", "value_learning_rate"))
 
     value_model: str | None = Field(
         None,
@@ -46,6 +51,18 @@ class Ppo(RewardedStage):
         from burnish.training.methods.ppo import PpoTrainer
 
         return PpoTrainer
+
+    def choices(self, source: "ModelSource", size: DataSize | None) -> dict[str, Choice]:
+        choices = super().choices(source, size)
+        if "value_learning_rate" in self.trainer:
+            return choices
+        chosen = choices.get("trainer.learning_rate")
+        rate = chosen.value if chosen else self.checked_trainer()["learning_rate"]
+        if self.value_model and self.lora is not None:  # its whole weights train, and LoRA's rate is high for those
+            factor, reason = 1, "as the policy's rate"
+        else:
+            factor, reason = _VALUE_FACTOR, f"as {_VALUE_FACTOR} times the policy's rate"
+        return choices | {"trainer.value_learning_rate": Choice(rate and float(f"{factor * rate:.6g}"), reason)}
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
         if resources.strategy != "ddp":

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, ClassVar
 
+from burnish.kinds.defaults import Defaults
 from burnish.kinds.stage import Product
 from burnish.kinds.training import OfflineStage
 
@@ -14,6 +15,7 @@ class Prm(OfflineStage):
 
     dataset_type: ClassVar = "steps"
     token_format: ClassVar = "steps"
+    defaults: ClassVar = Defaults(rate=1e-5, warms_up=True)
     starts_from: ClassVar = (Product.model, Product.reward_model)
 
     def product(self) -> Product:

@@ -14,6 +14,7 @@ from burnish.core.settings import Resources
 from burnish.errors import BurnishError, Key, SettingError, UserError, suggest
 from burnish.evaluation.champion import ChampionComparison, as_text
 from burnish.evaluation.gate import Check, Gate
+from burnish.evaluation.stages import KL_METRICS
 from burnish.kinds.context import Context
 from burnish.kinds.generating import check_sampler
 from burnish.kinds.resources import check_tensor_parallel
@@ -34,7 +35,7 @@ from burnish.tasks.evaluate import Evaluate
 from burnish.tracking import versions
 from burnish.tracking.versions import ALIAS, Version
 from burnish.views.cards import model_card
-from burnish.views.lineage import lineage_of
+from burnish.views.lineage import labels_of, lineage_of
 
 
 @dataclass
@@ -102,8 +103,8 @@ class Promote(Stage, Gate):
         for key, name in named.items():
             if name not in known:
                 raise SettingError(key, f"is {name}, which {self.evaluation} does not measure.{suggest(name, known)}")
-            if name == "kl" and key[0] in ("metric", "max_drop"):
-                raise SettingError(key, "is kl, which has no value for the champion. Limit it with `max`.")
+            if name in KL_METRICS and key[0] in ("metric", "max_drop"):
+                raise SettingError(key, f"is {name}, which has no value for the champion. Limit it with `max`.")
 
     def check_data(self, context: Context) -> None:
         """Check the test rows, which the gate measures itself if the evaluation leaves them out."""
@@ -138,7 +139,7 @@ class Promote(Stage, Gate):
         receipt = self._receipt(verdict, context, name, champion)
         write_json(context.out / RECEIPT, receipt)
         card = f"{markdown.escape(receipt['summary'])}\n\n{explanation}"
-        return Result(_metrics(verdict, champion, scores), card, receipt["summary"])
+        return Result(_metrics(verdict, champion, scores), card, receipt["summary"], _champion_facts(verdict, context))
 
     def _choose(self, results: dict[str, Any], context: Context) -> tuple[str, str, str]:
         """Return the split, the metric and the best model. Choosing on validation keeps its test score unbiased."""
@@ -304,6 +305,14 @@ class Promote(Stage, Gate):
             "summary": _summary(verdict, name, champion),
             "checks": [check._asdict() for check in verdict.checks],
         }
+
+
+def _champion_facts(verdict: _Verdict, context: Context) -> dict[str, Any]:
+    """Return the labels on which the rival champion was trained, if it had any, for the diagnosis."""
+    if not (verdict.champion and context.registry):
+        return {}
+    labels = labels_of(json.loads(context.registry.attachment(verdict.champion, versions.LINEAGE) or "[]"))
+    return {"champion_labels": labels} if labels else {}
 
 
 def _number_of(version: Version | None) -> int | None:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, ClassVar
 
+from burnish.kinds.defaults import Defaults
 from burnish.kinds.stage import Product
 from burnish.kinds.training import PairStage
 
@@ -13,6 +14,7 @@ class RewardModel(PairStage):
     """Train a Bradley-Terry reward model on preference pairs, from a language model or another reward model."""
 
     token_format: ClassVar = "scored_pairs"
+    defaults: ClassVar = Defaults(rate=5e-6, warms_up=True)
     starts_from: ClassVar = (Product.model, Product.reward_model)
 
     def product(self) -> Product:

@@ -1,7 +1,8 @@
 """REINFORCE leave-one-out: a rollout's baseline is the mean reward of the other rollouts of its prompt."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
+from burnish.kinds.defaults import Defaults
 from burnish.kinds.online import RewardedStage
 
 if TYPE_CHECKING:
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
 
 class Rloo(RewardedStage):
     """Train with RLOO: a REINFORCE loss on several scored rollouts of each prompt."""
+
+    defaults: ClassVar = Defaults(rate=2e-6)
 
     def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.rloo import RlooTrainer

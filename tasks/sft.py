@@ -4,7 +4,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from burnish.data.labels import count_labels
 from burnish.data.tokenization.chat import Supervise
+from burnish.kinds.context import Context
+from burnish.kinds.defaults import Defaults
 from burnish.kinds.training import OfflineStage
 
 if TYPE_CHECKING:
@@ -18,6 +21,7 @@ class Sft(OfflineStage):
 
     dataset_type: ClassVar = "demonstrations"
     token_format: ClassVar = "demonstrations"
+    defaults: ClassVar = Defaults(rate=5e-5, warms_up=True, repeats=True)
 
     supervise: Supervise = Field(
         "assistant",
@@ -39,6 +43,10 @@ class Sft(OfflineStage):
 
     def layout(self) -> tuple[Supervise, Packing | None]:
         return self.supervise, self.packing
+
+    def data_facts(self, context: Context) -> dict[str, Any]:
+        labels = count_labels(self.records(context))
+        return {"labels": labels} if labels else {}
 
     def method(self) -> "type[BaseTrainer]":
         from burnish.training.methods.sft import SftTrainer

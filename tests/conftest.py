@@ -76,7 +76,7 @@ def tuned(tmp_path_factory, tiny, requests_data):
     """A model that knows the answers' format, and often gets their fields wrong."""
     from stage_runs import run
 
-    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 8}}
+    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 8, "warmup_steps": 0}}
     return run("sft", settings, tmp_path_factory.mktemp("tuned"), base=tiny, data=requests_data).out / "model"
 
 

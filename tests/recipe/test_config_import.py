@@ -119,7 +119,7 @@ def imported(burnish, tiny, tmp_path):
             {
                 "lora": {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": ["q_proj"]},
                 "overlong": "truncate",
-                "trainer": {"num_train_epochs": 3, "learning_rate": 2e-4, "loss_type": "hinge"},
+                "trainer": {"num_train_epochs": 3, "learning_rate": 2e-4, "warmup_steps": 0, "loss_type": "hinge"},
             },
             ["bf16"],
         ),
@@ -131,7 +131,7 @@ def imported(burnish, tiny, tmp_path):
             {
                 "rewards": ["think_format"],
                 "generation": {"max_new_tokens": 512},
-                "trainer": {"num_train_epochs": 3, "learning_rate": 2e-4, "steps_per_generation": 2},
+                "trainer": {"num_train_epochs": 3, "learning_rate": 2e-4, "warmup_steps": 0, "steps_per_generation": 2},
             },
             [],
         ),

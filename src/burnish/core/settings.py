@@ -30,6 +30,12 @@ class Shorthand(Settings):
         return described
 
 
+# A stage's settings as it really trained with them. Each dotted name has a "value", and its "source" in words.
+EffectiveSettings = dict[str, dict[str, Any]]
+FROM_RECIPE = "the recipe"
+BURNISH_DEFAULT = "burnish's default"
+CHOSEN = "chosen by burnish"  # which is followed by the reason
+
 Precision = Literal["auto", "bfloat16", "float32"]
 SaveDtype = Literal["auto", "bfloat16", "float32"]
 
@@ -96,6 +102,11 @@ class Resources(Settings):
         default=0,
         description="How many of the last checkpoints for resuming stay in `.burnish/checkpoints/` after the stage has "
         "succeeded. To keep steps as models, use the stage's own `keep_checkpoints`.",
+    )
+    monitor_rows: NonNegativeInt = Field(
+        default=64,
+        description="On how many validation rows an offline stage without `validation` measures its loss, six times in "
+        "all, for the diagnosis. That does not change the model. 0 turns it off.",
     )
     reward_timeout: PositiveFloat = Field(
         default=300, description="The most seconds that one call of a reward function may take."

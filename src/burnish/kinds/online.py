@@ -10,6 +10,7 @@ from burnish.core.settings import Resources
 from burnish.data.records import DatasetType
 from burnish.errors import SettingError
 from burnish.kinds.context import Context
+from burnish.kinds.defaults import DataSize
 from burnish.kinds.generating import ASSUMED_PROMPT, GeneratingStage, ScoringStage
 from burnish.kinds.stage import Estimate, Result
 from burnish.kinds.training import TrainingStage
@@ -86,11 +87,16 @@ class OnlineStage(GeneratingStage, TrainingStage):
 
         job = self.job(context)
         prompts = self.prompts(context, self.model, job.encoder)
+        job, settings = self.job_with_choices(job, DataSize(self._steps_in_epoch(len(prompts))))
         if validation_stage := self.on_validation(context):
             job = replace(job, held_out=validation_stage.prompts(context, self.model, job.encoder, "validation"))
         arguments = self.trainer_arguments(context, job, prompts)
         metrics = train(job, self.trainer_class(), prompt_dataset(prompts), prompts[0].token_ids, **arguments)
-        return self.result({"rows": len(prompts), **metrics}, context.out)
+        return replace(self.result({"rows": len(prompts), **metrics}, context.out), facts={"settings": settings})
+
+    def _steps_in_epoch(self, prompts: int) -> int:
+        default_iterations = getattr(self.trainer_class().config_class, "num_iterations", 1)
+        return prompts // self.batch_size * self.checked_trainer().get("num_iterations", default_iterations)
 
     def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
         """Raise for the mistakes that `burnish check` can find without loading any weights."""
@@ -114,11 +120,8 @@ class OnlineStage(GeneratingStage, TrainingStage):
         self.check_before_training(context, job, prompts)
         self.on_validation(context)  # raises if there are no validation rows
         lengths = [len(prompt.token_ids) for prompt in prompts]
-        default_iterations = getattr(self.trainer_class().config_class, "num_iterations", 1)
-        iterations = self.trainer.get("num_iterations", default_iterations)
-        batches = len(prompts) // self.batch_size * int(str(iterations))
         longest = max(lengths) + self.generation.max_new_tokens
-        estimate = self.estimate(job, len(prompts), sum(lengths), longest, batches)
+        estimate = self.estimate(job, len(prompts), sum(lengths), longest, self._steps_in_epoch(len(prompts)))
         return with_aux_models(estimate, self, context)
 
     def require_same_tokens(self, context: Context, job: "TrainingJob", setting: str) -> None:

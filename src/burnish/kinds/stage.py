@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
-from burnish.core.settings import Resources, Settings
+from burnish.core.settings import EffectiveSettings, Resources, Settings
 from burnish.data.records import DatasetType, Shape
 from burnish.errors import Key
 from burnish.kinds.context import Context, Location
@@ -90,6 +90,8 @@ class Result:
     metrics: dict[str, Any] = field(default_factory=dict)
     card: str = ""  # Markdown
     summary: str = ""  # one line for the terminal
+    # JSON for the manifest and the lineage. Training stages give their effective "settings", and `sft` its "labels".
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Estimate:
     memory: int | None = None  # bytes on the device of the largest rank
     disk: int = 0
     workload: "Workload | None" = None  # lets `check` estimate the memory for other resources and devices
+    settings: EffectiveSettings = field(default_factory=dict)
 
 
 class Stage(Settings):
@@ -159,6 +162,10 @@ class Stage(Settings):
     def merges_into(self, output: str) -> str | None:
         """Return the name of the input that `output` adapts, or None if that output is not a bare LoRA adapter."""
         return None
+
+    def default_revisions(self) -> dict[str, int]:
+        """Return, by setting, the revision of each changed default that it relies on. They are part of its identity."""
+        return {}
 
     def for_smoke(self) -> Self:
         """Return the stage cut down to a few rows and steps, for a smoke run."""

@@ -11,12 +11,21 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from burnish import plugins
-from burnish.core.settings import Resources, SaveDtype, Validation
+from burnish.core.settings import (
+    BURNISH_DEFAULT,
+    CHOSEN,
+    FROM_RECIPE,
+    EffectiveSettings,
+    Resources,
+    SaveDtype,
+    Validation,
+)
 from burnish.data.records import DatasetType
 from burnish.data.tokenization.chat import Supervise
-from burnish.errors import SettingError, suggest
+from burnish.errors import SettingError, UserError, suggest, under
 from burnish.kinds.context import Context, Location
 from burnish.kinds.dataset import SMOKE_ROWS, DatasetStage
+from burnish.kinds.defaults import REVISIONS, Choice, DataSize, Defaults, choose, count_steps
 from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.resources import check_quantising, check_training
 from burnish.kinds.stage import BASE, Estimate, Input, Product, Result
@@ -39,6 +48,8 @@ __all__ = ["OfflineStage", "PairStage", "TrainingStage"]
 DEFAULT_LENGTH = 2048
 # A stage fails if more than this share of its rows cannot be encoded.
 MOST_REFUSED = 0.05
+# How often a stage without `validation` measures its validation loss, after doing so at step 0.
+_MONITORED_STEPS = 5
 
 
 class TrainingStage(DatasetStage):
@@ -48,6 +59,7 @@ class TrainingStage(DatasetStage):
     shares_work: ClassVar[bool] = True
     dataset_type: ClassVar[DatasetType]  # how it reads its dataset
     starts_from: ClassVar[tuple[Product, ...]] = (Product.model,)  # what `model` may be
+    defaults: ClassVar[Defaults | None] = None  # without them, its config's own defaults and PEFT's apply
 
     model: str = Field(
         BASE,
@@ -59,7 +71,8 @@ class TrainingStage(DatasetStage):
     )
     trainer: dict[str, JsonValue] = Field(
         default_factory=dict,
-        description="Fields of the method's config class in TRL or Transformers, such as `learning_rate`.",
+        description="Fields of the method's config class in TRL or Transformers. burnish chooses `learning_rate`, "
+        "`warmup_steps` and `num_train_epochs` unless they are set here.",
     )
     lora: dict[str, JsonValue] | None = Field(
         None,
@@ -150,6 +163,59 @@ class TrainingStage(DatasetStage):
 
     def merges_into(self, output: str) -> str | None:
         return self.model if self.lora is not None and output != "model" else None
+
+    def default_revisions(self) -> dict[str, int]:
+        left_out = self.defaults.left_out(self.trainer, self.lora) if self.defaults else []
+        return {name: REVISIONS[name] for name in left_out}
+
+    def choices(self, source: "ModelSource", size: DataSize | None) -> dict[str, Choice]:
+        """Choose the settings that the recipe leaves out, for this model and this much data."""
+        from burnish.models import lora
+        from burnish.models.loading import empty_model
+
+        if self.defaults is None:
+            return {}
+        adapter = None
+        if self.lora is not None:
+            with under("lora"):
+                adapter = {name: value for name, value in lora.checked_options(self.lora).items() if name in self.lora}
+
+        def width() -> int:
+            return empty_model(source, self.trainer_class().model_head).get_input_embeddings().weight.shape[1]
+
+        return choose(self.defaults, self.checked_trainer(), adapter, width, size)
+
+    def checked_trainer(self, trainer: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Return `trainer`, or else the stage's own, with each value converted to the type of its field."""
+        from burnish.training.config import checked_options
+
+        trainer = self.trainer if trainer is None else trainer
+        with under("trainer"):
+            checked = checked_options(trainer, self.trainer_class().config_class)
+        return {name: checked[name] for name in trainer}
+
+    def with_choices(self, source: "ModelSource", size: DataSize | None) -> tuple[Self, EffectiveSettings]:
+        """Return a copy of the stage with the chosen settings filled in, and its effective settings."""
+        from burnish.training.effective import effective_settings
+
+        is_default = self.batch_size == type(self).model_fields["batch_size"].default
+        settings = effective_settings(self.trainer_class().config_class, self.trainer, self.lora)
+        settings["batch_size"] = {"value": self.batch_size, "source": BURNISH_DEFAULT if is_default else FROM_RECIPE}
+        filled: dict[str, dict[str, Any]] = {}
+        for name, (value, reason) in self.choices(source, size).items():
+            settings[name] = {"value": value, "source": f"{CHOSEN} {reason}"}
+            section, _, field = name.partition(".")
+            if value is not None:
+                filled.setdefault(section, dict(getattr(self, section)))[field] = value
+        return self.model_copy(update=filled), settings
+
+    def job_with_choices(self, job: "TrainingJob", size: DataSize) -> "tuple[TrainingJob, EffectiveSettings]":
+        """Fill the chosen settings into `job`, and say what they are. Return it with the effective settings."""
+        filled, settings = self.with_choices(job.source, size)
+        if chosen := [f"{name} {one['value']}" for name, one in settings.items() if one["source"].startswith(CHOSEN)]:
+            job.reporter.note(f"Chose {', '.join(chosen)}.")
+        lora = None if job.lora is None else (filled.lora or {}) | job.lora
+        return replace(job, trainer=filled.trainer | job.trainer, lora=lora), settings
 
     def for_smoke(self) -> Self:
         """Return the stage cut down to two steps. The batches keep their size, so that a lack of memory shows."""
@@ -285,8 +351,9 @@ class TrainingStage(DatasetStage):
     def estimate_from_config(self, context: Context) -> Estimate:
         from burnish.kinds.workload import with_aux_models
 
-        workload = self.workload(context.model(self.model), None)
-        return with_aux_models(Estimate(workload=workload), self, context)
+        source = context.model(self.model)
+        _, settings = self.with_choices(source, None)
+        return with_aux_models(Estimate(workload=self.workload(source, None), settings=settings), self, context)
 
     def estimate_without_rows(self, job: "TrainingJob") -> Estimate:
         """Estimate memory and disk for rows of the assumed length, leaving out auxiliary models."""
@@ -302,15 +369,17 @@ class TrainingStage(DatasetStage):
         longest: int,
         batches: int,
         lengths: "RowLengths | None" = None,
+        completion_tokens: float = 0,
     ) -> Estimate:
         """Estimate steps, memory and disk from the size of the data. `batches` counts those of one epoch."""
         from burnish.kinds.workload import with_memory_estimate
         from burnish.training.memory.workload import RowLengths
 
-        config = self.trainer_config()
-        steps = config.max_steps if config.max_steps > 0 else ceil(batches * config.num_train_epochs)
+        size = DataSize(batches, completion_tokens)
+        filled, settings = self.with_choices(job.source, size)
+        estimate = Estimate(rows, tokens, count_steps(filled.checked_trainer(), size), settings=settings)
         workload = self.workload(job.source, lengths or RowLengths(tokens / rows, longest))
-        return with_memory_estimate(Estimate(rows, tokens, steps), workload, job.hardware, job.resources)
+        return with_memory_estimate(estimate, workload, job.hardware, job.resources)
 
     def result(self, metrics: dict[str, float], out: Path | None = None) -> Result:
         """Return the stage's result, with its card and summary, for the metrics that training gave."""
@@ -358,17 +427,30 @@ class OfflineStage(TrainingStage):
         """Return the keyword arguments that this kind's trainer gets besides the common ones."""
         return {}
 
+    def data_facts(self, context: Context) -> dict[str, Any]:
+        """Return what the manifest should record of the training rows. See `Result.facts`."""
+        return {}
+
+    def can_monitor(self) -> bool:
+        """Return whether the stage measures its validation loss even without `validation`."""
+        return self.defaults is not None  # a plugin's own trainer may be unable to validate
+
     def run(self, context: Context) -> Result:
         from burnish.training.label_check import check_labels, first_kept
         from burnish.training.train import train
 
         job = self.job(context)
         encoded, max_length = context.world.main_process_first(partial(encode_rows, self, context, job.encoder))
+        size = self._size_of(encoded)
+        job, settings = self.job_with_choices(job, size)
         if validation_stage := self.on_validation(context):
             held_out, _ = context.world.main_process_first(
                 partial(encode_rows, validation_stage, context, job.encoder, "validation")
             )
             job = replace(job, held_out=held_out)
+        elif monitored := context.world.main_process_first(partial(self._monitored_rows, context, job.encoder)):
+            every = ceil((count_steps(self.checked_trainer(job.trainer), size) or 1) / _MONITORED_STEPS)
+            job = replace(job, held_out=monitored, validation=Validation(every=every, keep="last"))
         dataset = encoded.dataset()
         first_row = dataset[0]
         probe_ids: list[int] = []
@@ -388,7 +470,24 @@ class OfflineStage(TrainingStage):
             "rows_dropped": sum(encoded.dropped.values()),
             "rows_truncated": encoded.truncated,
         }
-        return self.result({**counts, **metrics}, context.out)
+        result = self.result({**counts, **metrics}, context.out)
+        return replace(result, facts={"settings": settings, **self.data_facts(context)})
+
+    def _size_of(self, encoded: "EncodedSplit") -> DataSize:
+        return DataSize(ceil(encoded.rows / self.batch_size), encoded.supervised_tokens / encoded.rows)
+
+    def _monitored_rows(self, context: Context, encoder: "Encoder") -> "EncodedSplit | None":
+        """Encode the validation rows on which a stage without `validation` is measured. Return None if it is not."""
+        from burnish.data.store import count_rows
+
+        limit = context.resources.monitor_rows
+        if context.is_smoke or not (limit and self.can_monitor() and count_rows(context.path(self.data), "validation")):
+            return None
+        try:
+            return encode_rows(self.model_copy(update={"limit": limit, "skip": 0}), context, encoder, "validation")[0]
+        except UserError as error:
+            context.reporter.note(f"The validation loss is not measured. {error}")
+            return None
 
     def estimate_on_data(self, context: Context) -> Estimate:
         from burnish.kinds.workload import row_lengths_of, with_aux_models
@@ -399,8 +498,10 @@ class OfflineStage(TrainingStage):
         self.on_validation(context)  # raises if there are no validation rows
         encoded, _ = encode_rows(self, context, job.encoder)
         lengths = row_lengths_of(encoded)
-        batches = ceil(encoded.rows / self.batch_size)
-        estimate = self.estimate(job, encoded.rows, encoded.tokens, lengths.longest, batches, lengths)
+        batches, completion_tokens = self._size_of(encoded)
+        estimate = self.estimate(
+            job, encoded.rows, encoded.tokens, lengths.longest, batches, lengths, completion_tokens
+        )
         return with_aux_models(estimate, self, context)
 
 
@@ -497,6 +598,8 @@ def training_result(stage: TrainingStage, metrics: dict[str, float], out: Path |
     summary = f"{metrics['steps']} steps, {primary_metric} {metrics[f'final/{primary_metric}']:.3f}"
     if stage.validation:
         summary += f"; kept step {metrics['kept_step']}, at {metrics[f'validation/{primary_metric}']:.3f} on validation"
+    elif "validation/loss" in metrics:
+        summary += f"; validation loss {metrics['validation/initial_loss']:.3f} to {metrics['validation/loss']:.3f}"
 
     kept_steps = [folder.name for folder in out.glob("checkpoints/*")] if out else []
     if kept_steps:

@@ -31,6 +31,8 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     checked = {"target_modules": "all-linear", **check_fields(options, LoraConfig, "LoRA", OWNED)}
     if checked.get("r", 1) < 1:
         raise SettingError(("r",), "must be at least 1.")
+    if checked.get("lora_alpha", 1) <= 0:
+        raise SettingError(("lora_alpha",), "must be above 0.")
     try:
         LoraConfig(**checked)
     except (ValueError, TypeError, ImportError) as error:

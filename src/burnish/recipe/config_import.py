@@ -309,7 +309,11 @@ class ConfigImport:
 
         config_class = self._config_class()
         # The other tool's defaults, where ours differ.
-        trainer: dict[str, Any] = {"lr_scheduler_type": "cosine"} if self.is_axolotl else {"num_train_epochs": 3}
+        trainer: dict[str, Any]
+        if self.is_axolotl:
+            trainer = {"lr_scheduler_type": "cosine", "num_train_epochs": 1, "warmup_steps": 0.03}
+        else:
+            trainer = {"learning_rate": config_class.learning_rate, "num_train_epochs": 3, "warmup_steps": 0}
         for key, value in list(self.keys.left.items()):
             name = _TRAINER.get(key, key)
             try:

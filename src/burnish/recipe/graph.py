@@ -362,6 +362,7 @@ class _Builder:
             "kind": entry.kind,
             "revision": entry.stage.revision,
             "settings": stage.model_dump(mode="json", exclude_defaults=True),
+            "defaults": stage.default_revisions(),
             "is_smoke": recipe.is_smoke and not entry.is_frozen and (stage.uses_device or bool(stage.parts())),
             **reads,
         }

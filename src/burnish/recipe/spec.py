@@ -16,6 +16,8 @@ from burnish.recipe.loading import PLAN
 from burnish.system.storage import as_json
 from burnish.user_code.imports import refuse_untracked_imports
 
+PLANNED_BY_ANOTHER_VERSION = "Another version of burnish planned this stage. Run `burnish plan`, then try again."
+
 
 class Spec(Settings):
     """All that decides a job's outputs, apart from the content of its `deps`.
@@ -34,6 +36,7 @@ class Spec(Settings):
     kind: str
     revision: int
     settings: dict[str, Any]
+    defaults: dict[str, int] = Field(default_factory=dict)  # see `Stage.default_revisions`
     seed: int = 0
     chat: ChatFormat = ChatFormat()
     trust_remote_code: bool = False
@@ -87,7 +90,7 @@ class Spec(Settings):
         """Return the job's settings as an instance of its kind, or of the kind's `part_class`."""
         kind = load_kind(self.kind)
         if kind.revision != self.revision:
-            raise UserError("Another version of burnish planned this stage. Run `burnish plan`, then try again.")
+            raise UserError(PLANNED_BY_ANOTHER_VERSION)
         is_part = self.job != self.stage
         stage_class = kind.part_class if is_part and kind.part_class else kind
         return stage_class.model_validate(self.settings)

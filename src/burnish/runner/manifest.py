@@ -56,6 +56,8 @@ def write_records(folder: Path, spec: Spec, result: Result, hashes: Mapping[str,
         "spec": spec.data(),
         "card": result.card,
     }
+    if result.facts:
+        manifest["facts"] = result.facts
     card = _card(spec, result, hashes)
     product = spec.load_stage().product()
     if product not in (Product.evaluation, Product.release):

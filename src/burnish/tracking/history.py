@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from burnish.core.settings import EffectiveSettings
 from burnish.errors import UserError
 from burnish.metrics.measurement import ANSWERS, SCORES, Measurement, read_measurements
 from burnish.system.storage import read_json, write_bytes, write_json
@@ -137,6 +138,11 @@ class Run:
         if SCORES not in outs:
             return {}
         return read_measurements(self.history.kept(outs[SCORES]), self.history.kept(outs[ANSWERS]))
+
+    def effective_settings(self) -> dict[str, EffectiveSettings]:
+        """Return the settings with which each stage trained. Stages from earlier releases did not record them."""
+        facts = {stage: self.read(stage, "manifest.json").get("facts", {}) for stage in self.stages()}
+        return {stage: known["settings"] for stage, known in facts.items() if "settings" in known}
 
     def results_of(self, model: str) -> dict[str, dict[str, Any]]:
         """Return the results of `model` in this run, by evaluation, split and metric."""

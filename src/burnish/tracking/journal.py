@@ -67,6 +67,11 @@ def now() -> int:
     return time.time_ns() // 10**6
 
 
+def as_params(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return nested values as MLflow's params, which are texts under dotted names."""
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in flatten(values).items()}
+
+
 class Journal:
     """The open journal of one MLflow run."""
 
@@ -123,7 +128,7 @@ def open_run(
     If MLflow already has a run with this `uid`, that run is continued. `parent` is the uid of the parent run.
     """
     with _journal(outbox, uid) as journal:
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in flatten(params).items()}
+        texts = as_params(params)
         journal.write("start", uid=uid, experiment=experiment, name=name, parent=parent, params=texts, tags=tags)
         try:
             yield journal

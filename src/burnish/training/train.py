@@ -233,6 +233,7 @@ def _run(trainer: BaseTrainer, job: TrainingJob) -> ValidationCallback:
     trainer.add_callback(SyncStopCallback(job.world))
     job.watch.start_working()
     with job.watch.deferring():
+        validation.validate_input()
         try:
             trainer.train(resume_from_checkpoint=checkpoints.newest())
         except (Interrupted, VllmFailure) as error:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from burnish.core.settings import FROM_RECIPE
 from burnish.metrics.tables import with_interval
 from burnish.system.markdown import escape, table
 from burnish.views.lineage import Link
@@ -99,7 +100,11 @@ def _sections(stages: list[Link], is_timed: bool) -> Iterator[str]:
     yield "## Settings"
     for link in reversed(stages):
         yield f"### {escape(link['stage'])}"
-        yield table(("setting", "value"), link["settings"].items())
+        given = {name: {"value": value, "source": FROM_RECIPE} for name, value in link["settings"].items()}
+        settings = given | link.get("facts", {}).get("settings", {})
+        yield table(
+            ("setting", "value", "from"), [(name, one["value"], one["source"]) for name, one in settings.items()]
+        )
 
 
 def _stages_table(stages: list[Link], is_timed: bool) -> str:

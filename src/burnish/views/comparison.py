@@ -2,9 +2,10 @@
 
 import difflib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from burnish.core.settings import CHOSEN, FROM_RECIPE, EffectiveSettings
 from burnish.metrics.measurement import Measurement
 from burnish.tracking.history import History
 from burnish.views.report import completions_section, results_section
@@ -22,6 +23,11 @@ class Side:
     models: dict[str, Measurement]  # by evaluation and model, such as "eval: sft"
     main: str | None  # the model that stands for this side when models cannot be matched by name
     is_version: bool = False
+    effective: EffectiveSettings = field(default_factory=dict)  # of its training stages, by "STAGE.KEY"
+
+    def values(self) -> dict[str, Any]:
+        """Return every setting that is known, whether the recipe gave it or not."""
+        return self.settings | {name: setting["value"] for name, setting in self.effective.items()}
 
 
 def compare(a: Side, b: Side, history: History) -> dict[str, Any]:
@@ -78,10 +84,12 @@ def _settings_table(a: Side, b: Side) -> _Table:
     """Return the settings that differ."""
     stages = {_stage_of(name) for side in _sides_in_scope(a, b) for name in side.settings}
     rows = []
-    for name in a.settings | b.settings:
-        before, after = _setting_text(a, name), _setting_text(b, name)
-        if _stage_of(name) in stages and before != after:
-            rows.append([name, before, after])
+    before, after = a.values(), b.values()
+    # A library's default that only one side has recorded, as against a run of an earlier release, is no difference.
+    chosen = [name for side in (a, b) for name, setting in side.effective.items() if CHOSEN in setting["source"]]
+    for name in dict.fromkeys([*a.settings, *b.settings, *chosen, *(name for name in before if name in after)]):
+        if _stage_of(name) in stages and before.get(name, ...) != after.get(name, ...):
+            rows.append([name, _setting_text(a, name), _setting_text(b, name)])
     return ["setting", a.label, b.label], rows
 
 
@@ -90,6 +98,9 @@ def _stage_of(setting: str) -> str:
 
 
 def _setting_text(side: Side, name: str) -> str:
+    setting = side.effective.get(name)
+    if setting and setting["source"] != FROM_RECIPE:
+        return f"{setting['value']} ({setting['source']})"
     if name in side.settings:
         return str(side.settings[name])
     has_stage = any(_stage_of(other) == _stage_of(name) for other in side.settings)

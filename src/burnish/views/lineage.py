@@ -3,6 +3,7 @@
 Each manifest keeps its own copy of the lineage, since the earlier stages may run again.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,15 @@ def trace(root: Path, manifest: Mapping[str, Any], metrics: Mapping[str, Any]) -
         "counts": {name: metrics[name] for name in _COUNTS if isinstance(metrics.get(name), int)},
         **{name: manifest.get(name) for name in ("seconds", "device", "precision", "command", "git")},
     }
+    if "facts" in manifest:
+        own_link["facts"] = manifest["facts"]
     return [*earlier, own_link]
+
+
+def labels_of(lineage: list[Link]) -> dict[str, int]:
+    """Return how often each label occurs in a model's SFT data, or nothing unless all of that data is labels."""
+    counts = [link.get("facts", {}).get("labels") for link in lineage if link.get("settings", {}).get("kind") == "sft"]
+    return dict(sum(map(Counter, counts), Counter())) if all(counts) else {}
 
 
 def _base_model(spec: Mapping[str, Any], inputs: Mapping[str, list[Link]]) -> dict[str, Any]:

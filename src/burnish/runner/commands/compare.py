@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from burnish.core.settings import EffectiveSettings
 from burnish.errors import UserError
 from burnish.metrics.measurement import Measurement
 from burnish.recipe.graph import Graph
@@ -73,7 +74,13 @@ def _run_side(run: Run) -> Side:
     # The gate's candidate stands for the run. Without one, the last model evaluated does.
     candidates = [run.read(stage, "receipt.json").get("candidate") for stage in run.stages("release")]
     main = [name for name in models if name.partition(": ")[2] in candidates] or list(models)
-    return Side(f"run {record.number}", record.settings, files | record.code, models, main[-1] if main else None)
+    effective = _by_dotted_name(run.effective_settings())
+    main_model = main[-1] if main else None
+    return Side(f"run {record.number}", record.settings, files | record.code, models, main_model, effective=effective)
+
+
+def _by_dotted_name(by_stage: dict[str, EffectiveSettings]) -> EffectiveSettings:
+    return {f"{stage}.{name}": setting for stage, settings in by_stage.items() for name, setting in settings.items()}
 
 
 def _version_side(registry: Registry, version: versions.Version, shared_evaluations: list[str]) -> Side:
@@ -92,4 +99,6 @@ def _version_side(registry: Registry, version: versions.Version, shared_evaluati
         files |= link["datasets"] | link["files"]
     files |= {link["base"]["name"]: link["base"]["commit"] for link in links if "commit" in link["base"]}
     models = {str(version.model): Measurement.from_data(json.loads(scores))} if scores else {}
-    return Side(f"version {version.number}", settings, files, models, next(iter(models), None), is_version=True)
+    effective = _by_dotted_name({link["stage"]: link.get("facts", {}).get("settings", {}) for link in links})
+    main_model = next(iter(models), None)
+    return Side(f"version {version.number}", settings, files, models, main_model, is_version=True, effective=effective)

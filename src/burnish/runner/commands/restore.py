@@ -194,7 +194,8 @@ def _put_back(workspace: Workspace, job: Job, record: JobRecord, cache: DvcCache
     manifest = read_json(folder / "manifest.json")
     if record.folder != job.spec.folder:  # a try's outputs, which name the try's paths
         manifest["inputs"] = dict(zip(job.spec.deps, manifest["inputs"].values(), strict=False))
-        manifest["spec"] = job.spec.data() | {"revision": manifest["spec"]["revision"]}
+        as_made = {"revision": manifest["spec"]["revision"], "defaults": manifest["spec"].get("defaults", {})}
+        manifest["spec"] = job.spec.model_copy(update=as_made).data()
         write_json(folder / "manifest.json", manifest)
         job.stage.fix_reused_paths(folder, job.spec.inputs)
     JobFiles(workspace, job.spec.recipe, job.name).unfinished.unlink(missing_ok=True)

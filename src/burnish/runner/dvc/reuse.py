@@ -81,7 +81,8 @@ class SharedResult:
             self.objects.fetch(*source, draft / name)
         self.stage.fix_reused_paths(draft, self.spec.inputs)
         manifest = read_json(manifest_file)
-        return Result(read_json(draft / "metrics.json"), manifest["card"], manifest["summary"]), manifest
+        metrics = read_json(draft / "metrics.json")
+        return Result(metrics, manifest["card"], manifest["summary"], manifest.get("facts", {})), manifest
 
     def _has_had(self, entry: dict[str, Any]) -> bool:
         if "specs" in entry:

@@ -149,11 +149,28 @@ class Freshness:
         except (OSError, ValueError, KeyError):
             return []
         before, after = _facts(old), _facts(job.spec)
-        return [
+        changes = [
             f"{name} changed from {_shown(before, name)} to {_shown(after, name)}"
             for name in after | before
             if before.get(name, ...) != after.get(name, ...)
         ]
+        if defaults := _changed_defaults(old, job.spec):
+            changes.append(f"burnish has a new default for {', '.join(sorted(defaults))}")
+        return changes
+
+
+def _changed_defaults(old: Spec, new: Spec) -> list[str]:
+    """Return the settings that both specs leave to a default, where that default has changed."""
+
+    def was_left_out(name: str) -> bool:
+        section, _, field = name.partition(".")
+        # A stage without `trainer` leaves all of it out, while one without `lora` uses none of it.
+        given = old.settings.get(section, {} if section == "trainer" else None)
+        return given is not None and field not in given
+
+    return [
+        name for name, revision in new.defaults.items() if old.defaults.get(name) != revision and was_left_out(name)
+    ]
 
 
 def _facts(spec: Spec) -> dict[str, Any]:

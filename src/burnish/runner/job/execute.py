@@ -19,7 +19,7 @@ from burnish.kinds.context import Context
 from burnish.kinds.dataset import check_dataset
 from burnish.kinds.stage import RECEIPT, Result, Stage
 from burnish.recipe.graph import outputs_of
-from burnish.recipe.spec import Spec
+from burnish.recipe.spec import PLANNED_BY_ANOTHER_VERSION, Spec
 from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc.ignore import refuse_ignored_outputs
 from burnish.runner.dvc.plan import has_side_effects
@@ -109,6 +109,8 @@ class Execution:
         """Run the job, and return its one-line summary."""
         root = self.workspace.root
         stage = self.spec.load_stage()
+        if stage.default_revisions() != self.spec.defaults:
+            raise UserError(PLANNED_BY_ANOTHER_VERSION)
         hashes = {path: self.watch.hashes[root / path] for path in self.spec.deps}
         fingerprint = digest(self.spec.data(), hashes)
         drop_recorded_work(self.workspace)

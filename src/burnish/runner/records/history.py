@@ -18,7 +18,7 @@ from burnish.system.secrets import redact
 from burnish.system.storage import read_json, write_text
 from burnish.tracking.history import History, JobRecord, Run, RunRecord, summarize_run
 from burnish.tracking.journal import Journal, Outbox, amending
-from burnish.tracking.outputs import record_card
+from burnish.tracking.outputs import record_card, record_defaults
 from burnish.views.cards import model_card
 from burnish.views.lineage import lineage_of
 
@@ -134,6 +134,10 @@ def publish(run: Run, graph: Graph, journal: Journal) -> None:
     journal.metrics({"candidate": means})
     for stage in run.stages():
         journal.metrics({stage: run.read(stage, "metrics.json")})
+    for stage, settings in run.effective_settings().items():
+        # A frozen stage may have trained with a default that the recipe has set since, and a param has one value.
+        left_out = [name for name in settings if "." in name and f"{stage}.{name}" not in record.settings]
+        record_defaults(journal, {f"stages.{stage}.{name}": settings[name] for name in left_out})
     for stage, card in write_views(run, graph, journal.text).items():
         if record.is_try and stage in graph.jobs:  # a job that the try shares with the recipe keeps its own card
             continue

@@ -16,7 +16,7 @@ _VALIDATIONS = 10  # in a run, unless the recipe sets `validation.every`
 class ValidationCallback(TrainerCallback):
     """Validate, stop early, and save the weights of the best step and of the steps that `keep_checkpoints` asks for.
 
-    It has no state of its own: a resumed run finds the earlier validation scores in the trainer's log.
+    It needs no checkpoint: a resumed run finds the earlier validation scores in the trainer's log.
     """
 
     def __init__(self, trainer: BaseTrainer, checkpoints: CheckpointCallback) -> None:
@@ -25,6 +25,13 @@ class ValidationCallback(TrainerCallback):
         self.job = trainer.job
         self.folder = trainer.job.checkpoints.with_name("kept")
         self.name = f"validation/{trainer.primary_metric}"
+        self.initial_score: float | None = None
+
+    def validate_input(self) -> None:
+        """Validate at step 0, for comparison. Call it before a checkpoint is loaded. That step is never kept."""
+        if self.job.validation:
+            self.initial_score = self.job.world.gather(self.trainer.validate())[0]
+            self.job.reporter.metrics({self.name: self.initial_score}, 0)
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         step = state.global_step
@@ -80,11 +87,14 @@ class ValidationCallback(TrainerCallback):
         return self._best(self._scores()) if keeps_best else self.trainer.state.global_step
 
     def metrics(self) -> dict[str, float]:
-        """Return the final step and its validation score, or nothing if the stage does not validate."""
-        if not self.job.validation:
+        """Return the final step, its validation score and that of step 0, or nothing if the stage does not validate."""
+        if self.initial_score is None:
             return {}
-        step = self.final_step()
-        return {"kept_step": step, self.name: self._scores()[step]}
+        step, scores = self.final_step(), self._scores()
+        if step not in scores:  # a callback stopped training between two validations
+            scores[step] = self.job.world.gather(self.trainer.validate())[0]
+        initial_name = f"validation/initial_{self.trainer.primary_metric}"
+        return {"kept_step": step, initial_name: self.initial_score, self.name: scores[step]}
 
     def _spaced_steps(self) -> list[int]:
         """Return the evenly spaced steps that `keep_checkpoints` asks for."""
