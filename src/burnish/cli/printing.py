@@ -15,13 +15,17 @@ from burnish.data.records import questions
 from burnish.kinds.stage import Product
 from burnish.metrics.measurement import BENCHMARKS
 from burnish.metrics.tables import comparison, with_interval
-from burnish.recipe.graph import Graph
+from burnish.recipe.graph import Graph, Job
 from burnish.runner.display import Display, size
+from burnish.runner.dvc.repo import Hasher
 from burnish.runner.dvc.status import Freshness, Status
 from burnish.system.secrets import redact
 from burnish.system.storage import read_json
-from burnish.tracking.history import Run, summarize_run
+from burnish.tracking.history import History, Run, summarize_run
 from burnish.tracking.store import tracking_uri
+from burnish.views.diagnosis import Finding, diagnose
+from burnish.views.effective import settings_table
+from burnish.views.gains import changes_from_input, input_models
 
 if TYPE_CHECKING:
     from burnish.runner.commands.check import CheckReport
@@ -62,14 +66,18 @@ def print_status(statuses: Mapping[str, Status], as_json: bool) -> None:
 def print_results(graph: Graph, display: Display) -> None:
     """Print the evaluations that are up to date, and where to find the model, the report and MLflow."""
     workspace = graph.recipe.workspace
-    up_to_date = [graph.jobs[name] for name in Freshness(graph).current() if name in graph.recipe.entries]
+    current = [name for name in Freshness(graph).current() if name in graph.recipe.entries]
+    up_to_date = [graph.jobs[name] for name in current]
+    run = _run_behind(graph, up_to_date)
     last_model = None
     for job in up_to_date:
         path = f"{job.spec.folder}/{job.stage.main_output()}"
         if job.stage.product() is Product.evaluation:
-            _print_evaluation(job.name, read_json(workspace.root / path), display)
+            _print_evaluation(job.name, read_json(workspace.root / path), display, run)
         elif job.stage.product() is Product.model:
             last_model = path
+    if run:
+        _print_findings([finding for finding in diagnose(run) if finding.stage in current], display)
 
     gates = [job for job in up_to_date if job.stage.needs_registry()]
     lines = [_verdict_line(read_json(workspace.root / job.receipt)) for job in gates]
@@ -82,12 +90,38 @@ def print_results(graph: Graph, display: Display) -> None:
     display.say("\n" + "\n".join(lines))
 
 
-def _print_evaluation(stage: str, metrics: Mapping[str, Any], display: Display) -> None:
-    """Print an evaluation's metrics.json, as one table for each split."""
+def _run_behind(graph: Graph, jobs: list[Job]) -> Run | None:
+    """Return the newest run in the history that ended with the outputs that these jobs have now."""
+    workspace = graph.recipe.workspace
+    history = History(workspace.stores)
+    hash_of = Hasher(workspace.root)
+    manifests = {job.name: hash_of(f"{job.spec.folder}/manifest.json") for job in jobs}
+    for run in map(history.run, reversed(history.numbers())):
+        recorded = {name: job.outs.get("manifest.json") for name, job in run.record.jobs.items()}
+        if manifests.items() <= recorded.items() and run.record.recipe == graph.recipe.name and not run.record.is_try:
+            return run
+    return None
+
+
+def _print_findings(findings: list[Finding], display: Display) -> None:
+    if findings:
+        display.say("\nDiagnosis")
+    for finding in findings:
+        display.note(finding.stage, str(finding))
+
+
+def _print_evaluation(stage: str, metrics: Mapping[str, Any], display: Display, run: Run | None) -> None:
+    """Print an evaluation's metrics.json as a table for each split, with each model's change from its input."""
+    measurements = run.measurements(stage) if run else {}
     for split, models in metrics.items():
         label = split if split == BENCHMARKS else f"{split} split"
         display.say(f"\n{stage}, {label}: means with 95% intervals")
         print_table(display.console, *comparison(models))
+        scores = {name: model.scores[split] for name, model in measurements.items() if split in model.scores}
+        header, rows = changes_from_input(scores, input_models(run) if run else {})
+        if rows:
+            display.say("")
+            print_table(display.console, header, rows)
 
 
 def _verdict_line(receipt: Mapping[str, Any]) -> str:
@@ -102,13 +136,17 @@ def _verdict_line(receipt: Mapping[str, Any]) -> str:
 
 
 def print_check_report(checkup: "CheckReport", display: Display) -> None:
-    """Print each job's estimates, and then the notes and warnings."""
+    """Print each job's estimates and training settings, and then the notes and warnings."""
     rows = []
     for name, estimate in checkup.estimates.items():
         counts = ["" if count is None else f"{count:,}" for count in (estimate.rows, estimate.tokens, estimate.steps)]
         memory = " of ".join(size(count) for count in (estimate.memory, checkup.memory.get(name)) if count)
         rows.append([name, *counts, memory, checkup.remarks.get(name, "")])
     print_table(display.console, ("job", "rows", "tokens", "steps", "estimated memory", ""), rows)
+    header, rows = settings_table({name: estimate.settings for name, estimate in checkup.estimates.items()})
+    if rows:
+        display.say("")
+        print_table(display.console, header, rows)
     for name, note in checkup.notes:
         display.note(name, note)
     for warning in checkup.warnings:
@@ -161,7 +199,8 @@ def print_trial(trial: "Trial", display: Display) -> None:
     run = trial.run
     assert run is not None
     for stage in run.stages("evaluation"):
-        _print_evaluation(stage, run.read(stage, "metrics.json"), display)
+        _print_evaluation(stage, run.read(stage, "metrics.json"), display, run)
+    _print_findings(diagnose(run), display)
     record = run.record
     display.say(f"\nThis try is run {record.number}. Report: out/{record.recipe}/try.{record.number}/report.html")
     past_records = [past.record for past in run.history.runs()]

@@ -1,7 +1,7 @@
 """Render a run's report, or a comparison, as one HTML page that needs no other file."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -12,12 +12,26 @@ from burnish.metrics.measurement import BENCHMARKS, Measurement, MetricSummary
 from burnish.metrics.tables import changes, comparison
 from burnish.system.secrets import redact
 from burnish.tracking.history import Run
+from burnish.tracking.outputs import at_step_zero
 from burnish.views import charts
 from burnish.views.completions import side_by_side
+from burnish.views.diagnosis import diagnose
+from burnish.views.effective import settings_table
+from burnish.views.gains import changes_from_input, input_models
 
 _CURVES = ("loss", "reward", "accuracy", "rewards/accuracies", "kl", "validation/loss", "validation/reward")
 # The sections that a page may leave out.
-_OPTIONAL_SECTIONS = ("error", "graph", "receipts", "differences", "results", "curves", "completions")
+_OPTIONAL_SECTIONS = (
+    "error",
+    "graph",
+    "receipts",
+    "findings",
+    "differences",
+    "results",
+    "curves",
+    "settings",
+    "completions",
+)
 # How many worse, better and tied completions are shown, of each.
 _MOST_OF_A_KIND = 40
 
@@ -36,9 +50,11 @@ def run_report(run: Run) -> str:
         facts=[record.started.replace("T", " "), record.command, commit, record.status],
         error=record.error,
         receipts=receipts,
+        findings=diagnose(run),
         graph=charts.graph(record.jobs),
         results=list(_results(run)),
         curves=list(_curves(run)),
+        settings=settings_table(run.effective_settings()),
         completions=_completions(run, receipts),
     )
 
@@ -48,8 +64,13 @@ def page(**sections: Any) -> str:
     return redact(_template().render(dict.fromkeys(_OPTIONAL_SECTIONS) | sections))
 
 
-def results_section(title: str, split: str, models: dict[str, Measurement]) -> dict[str, Any]:
-    """Return one split's section: a chart for each metric, and tables of the means, the changes and any breakdowns."""
+def results_section(
+    title: str, split: str, models: dict[str, Measurement], inputs: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """Return one split's section: a chart for each metric, and tables of the means, the changes and any breakdowns.
+
+    `inputs` gives the model from which each stage started.
+    """
     series = {name: model.scores[split] for name, model in models.items() if split in model.scores}
     summaries = {}
     by_metric: dict[str, dict[str, MetricSummary]] = defaultdict(dict)
@@ -59,6 +80,9 @@ def results_section(title: str, split: str, models: dict[str, Measurement]) -> d
             by_metric[metric][name] = summary
 
     tables = [comparison(summaries), changes(series)]
+    header, rows = changes_from_input(series, inputs or {})
+    if any(source != next(iter(series)) for _, source, *_ in rows):  # or else the table above says the same
+        tables.append((header, rows))
     if split != BENCHMARKS:
         first_model = next(iter(models.values()))
         for column in first_model.groups:
@@ -106,12 +130,14 @@ def _results(run: Run) -> Iterator[dict[str, Any]]:
         models = run.measurements(stage)
         splits = dict.fromkeys(split for model in models.values() for split in model.scores)
         for split in splits:
-            yield results_section(stage, split, models)
+            yield results_section(stage, split, models, input_models(run))
 
 
 def _curves(run: Run) -> Iterator[charts.Chart]:
     for stage in run.stages():
         steps = run.read(stage, "curves.json") or []
+        if steps:
+            steps.insert(0, {"step": 0} | at_step_zero(run.read(stage, "metrics.json")))
         for metric in _CURVES:
             points = [(step["step"], step[metric]) for step in steps if metric in step]
             if points:

@@ -34,6 +34,7 @@ from burnish.system.storage import digest, try_lock
 from burnish.tracking.history import History, Run
 from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import shipping
+from burnish.views.diagnosis import Finding, diagnose
 
 
 def run_stage(workspace: Workspace, spec_file: Path) -> int:
@@ -68,6 +69,7 @@ def _under_plain_dvc(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[st
     # All jobs of one `dvc repro` derive the same uid from its process, and so share one parent run in MLflow.
     dvc = lifecycle.starting_dvc()
     uid = digest(dvc.pid, dvc.create_time(), str(files.workspace.root))[:32]
+    findings: list[Finding] = []  # those that this job has brought to light
     try:
         with ExitStack() as stack:
             stack.enter_context(shipping(Outbox(files.workspace.stores), display.say))
@@ -81,8 +83,10 @@ def _under_plain_dvc(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[st
             summary, watch = _execute(files, spec, spec_file, display, uid)
             if graph and run:
                 earlier = {name: "ran" for name, job in run.record.jobs.items() if job.outcome == "ran"}
+                told = diagnose(run) if earlier else []
                 record_run_outputs(run, graph, earlier | {spec.job: "ran"})
                 publish(run, graph, journal)
+                findings = [finding for finding in diagnose(run) if finding not in told]
         # Waiting for MLflow can take a while. DVC hashes the inputs only after we exit, so check them once more.
         watch.check_inputs()
         files.mark_succeeded()
@@ -90,6 +94,8 @@ def _under_plain_dvc(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[st
         display.ended(spec.job, str(error), "red")
         return error.exit_status
     display.ended(spec.job, f"done in {duration(time.monotonic() - started)}. {summary}".strip(), "green")
+    for finding in findings:
+        display.note(finding.stage, str(finding))
     return 0
 
 
