@@ -181,7 +181,7 @@ class ScoringStage(GeneratingStage):
         from burnish.scoring.classifier import label_index
 
         for index, reward in enumerate(self.rewards):
-            if reward.model not in context.inputs:
+            if reward.model is None or reward.model not in context.inputs:
                 continue
             config = load_config(context.model(reward.model))
             with under("rewards", index):

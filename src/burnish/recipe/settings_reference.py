@@ -49,14 +49,17 @@ setting is unset, and its description says what happens then.
 Wherever a setting names a model, it takes `base`, a stage, a Hub id (also as `ID@REVISION`), a folder, \
 `STAGE@RUN` for an earlier run's model, or `STAGE/step-N` for a kept step. Paths count from the workspace."""
 
+# The fields whose default in the config's class a stage never gets.
+_CHOSEN = ("learning_rate", "value_learning_rate")
 _PASSED_THROUGH_TEXT = """\
 `trainer` and `lora` pass their keys on to other libraries, so the installed versions decide which keys exist.
 
 - `trainer` takes the fields of the config class that each kind names above. All of these extend Transformers' \
 `TrainingArguments`, which has `learning_rate`, `lr_scheduler_type`, `warmup_steps`, `max_steps` and `optim`. \
-The defaults are those of the class, except that `num_train_epochs` is 1.
+The defaults are those of the class, except that `disable_dropout` is true and that burnish \
+[chooses](../concepts/defaults.md) the learning rate, the warm-up and the epochs.
 - `lora` takes the fields of `peft.LoraConfig`, such as `r` and `lora_alpha`. The defaults are PEFT's, except that \
-`target_modules` is every linear layer but the head.
+`target_modules` is every linear layer but the head and `lora_alpha` is 32.
 
 To read a class's fields with their defaults, give its name to pydoc:
 
@@ -148,7 +151,9 @@ def _trainer_note(config: Any) -> str:
         package = config.__module__.rpartition(".")[0].removesuffix(".trainer")
         return f"Its {trainer} takes the fields of `{package}.{config.__name__}`."
     declared = inspect.get_annotations(config)
-    fields = [field for field in dataclasses.fields(config) if field.name in declared]
+    fields = [field for field in dataclasses.fields(config) if field.name in declared and field.name not in _CHOSEN]
+    if not fields:
+        return f"Its {trainer} takes the fields of `TrainingArguments`."
     defaults = ", ".join(f"`{field.name}: {_as_yaml(field.default)}`" for field in fields)
     return (
         f"Its {trainer} takes the fields of `{config.__module__}.{config.__name__}`, which adds these defaults to "

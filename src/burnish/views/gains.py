@@ -23,7 +23,7 @@ def changes_from_input(
     metrics = list(dict.fromkeys(metric for series in models.values() for metric in series))
     rows = []
     for model, series in models.items():
-        source = inputs.get(model.partition("/")[0])
+        source = inputs.get(model.partition("/")[0], "")
         if source in models and series.keys() & models[source].keys():
             before = models[source]
             cells = [

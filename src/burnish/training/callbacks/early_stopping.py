@@ -30,7 +30,7 @@ class ValidationCallback(TrainerCallback):
     def validate_input(self) -> None:
         """Validate at step 0, for comparison. Call it before a checkpoint is loaded. That step is never kept."""
         if self.job.validation:
-            self.initial_score = self.job.world.gather(self.trainer.validate())[0]
+            self.initial_score = self._validate()
             self.job.reporter.metrics({self.name: self.initial_score}, 0)
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -46,8 +46,7 @@ class ValidationCallback(TrainerCallback):
             return
 
         scores = self._scores()
-        # Every rank takes the main process's score, so that rounding cannot make them decide differently.
-        scores[step] = self.job.world.gather(self.trainer.validate())[0]
+        scores[step] = self._validate()
         self.trainer._metrics["train"][self.name].append(scores[step])
         best = self._best(scores)
         if best == step and validation.keep == "best":
@@ -57,6 +56,15 @@ class ValidationCallback(TrainerCallback):
         if validation.patience and validations_since_best >= validation.patience and not is_last_step:
             self.job.reporter.note(f"Stopping at step {step}, since {self.name} has not improved since step {best}.")
             control.should_training_stop = True
+
+    def on_train_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Validate the last step too, if another callback has stopped training between two validations."""
+        if self.job.validation and state.global_step not in self._scores():
+            state.log_history.append({"step": state.global_step, self.name: self._validate()})
+
+    def _validate(self) -> float:
+        # Every rank takes the main process's score, so that rounding cannot make them decide differently.
+        return self.job.world.gather(self.trainer.validate())[0]
 
     def _remove_superseded(self, best: int, scores: dict[int, float]) -> None:
         """Delete the saved weights of earlier best steps that cannot be needed again."""
@@ -90,11 +98,9 @@ class ValidationCallback(TrainerCallback):
         """Return the final step, its validation score and that of step 0, or nothing if the stage does not validate."""
         if self.initial_score is None:
             return {}
-        step, scores = self.final_step(), self._scores()
-        if step not in scores:  # a callback stopped training between two validations
-            scores[step] = self.job.world.gather(self.trainer.validate())[0]
+        step = self.final_step()
         initial_name = f"validation/initial_{self.trainer.primary_metric}"
-        return {"kept_step": step, initial_name: self.initial_score, self.name: scores[step]}
+        return {"kept_step": step, initial_name: self.initial_score, self.name: self._scores()[step]}
 
     def _spaced_steps(self) -> list[int]:
         """Return the evenly spaced steps that `keep_checkpoints` asks for."""
