@@ -13,6 +13,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from burnish.core.settings import Resources
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.kinds.context import Context, Location
 from burnish.kinds.registry import load_kind
@@ -88,9 +89,8 @@ def measure(arguments, root):
         "data": Location(stage="data", path="data/data"),
         "sft": Location(stage="sft", path="sft/model"),
     }
-    context = Context(
-        "defaults", root, root, root, root / "cache", Quiet(), inputs=inputs, chat=ChatFormat(system=system)
-    )
+    chat, resources = ChatFormat(system=system), Resources(precision=arguments.precision)
+    context = Context("defaults", *[root] * 3, root / "cache", Quiet(), inputs=inputs, chat=chat, resources=resources)
     split_by = "group" if "group" in rows[0] else None
     run_stage(context, "data", "prepare", sources=["rows.jsonl"], validation=0.1, test=0.3, split_by=split_by)
 
@@ -127,6 +127,7 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--rows", type=int, default=300)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--precision", choices=("bfloat16", "float32"), default="bfloat16")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--rate", type=float)
     parser.add_argument("--epochs", type=float)

@@ -18,7 +18,7 @@ stages:
     data: data
     limit: 200
     batch_size: 8
-    trainer: {learning_rate: 3e-4, warmup_steps: 2}
+    trainer: {learning_rate: 3e-4, num_train_epochs: 1}
 
   # The SFT model answers prompts that it has not seen, and its best answer to each is paired with its worst.
   pairs:

@@ -35,7 +35,7 @@ def lines(said):
 def test_check_counts_rows_tokens_and_steps_and_leaves_no_outputs(burnish):
     said = burnish("check", recipe=RECIPE)
     assert said.status == 0, said.err
-    assert re.search(r"sft +106 +[\d,]+ +11 +[\d.]+ [MG]B of [\d.]+ GB", said.out)
+    assert re.search(r"sft +106 +[\d,]+ +44 +[\d.]+ [MG]B of [\d.]+ GB", said.out)
     assert re.search(r"pairs +7 ", said.out)
     assert re.search(r"eval--dpo +38 ", said.out)
     assert "more is known once pairs has run" in said.out

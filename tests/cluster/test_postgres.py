@@ -25,7 +25,7 @@ system: Reply in JSON.
 stages:
   tiny: {kind: command, cmd: python params/smoke/make_model.py, output: model}
   data: {kind: prepare, sources: [{path: params/smoke/requests.jsonl}], validation: 0.15, test: 0.15}
-  sft: {kind: sft, data: data, batch_size: 8, trainer: {learning_rate: 1e-2, num_train_epochs: 6}}
+  sft: {kind: sft, data: data, batch_size: 8, trainer: {learning_rate: 1e-2, num_train_epochs: 6, warmup_steps: 0}}
   eval: {kind: evaluate, models: [base, sft], data: data, rewards: [json_fields], generation: {max_new_tokens: 24}}
   release: {kind: promote, evaluation: eval}
 """

@@ -212,7 +212,7 @@ def test_a_local_model_judges(tmp_path, tiny, tuned, requests_data):
     rows = [
         {"messages": [turn("user", f"{'x' * n} for a tie."), turn("assistant", "[[C]]")]} for n in range(0, 640, 40)
     ]
-    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 25}}
+    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 25, "warmup_steps": 0}}
     umpire = (
         run("sft", settings, tmp_path / "umpire", base=tiny, data=store(tmp_path / "rows", train=rows)).out / "model"
     )

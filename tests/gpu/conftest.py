@@ -26,5 +26,6 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tuned(tmp_path_factory, tiny, requests_data):
     """Trained on the GPU, since Accelerate keeps to the device that a process has first used."""
-    settings, folder = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 8}}, tmp_path_factory.mktemp("tuned")
+    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 8, "warmup_steps": 0}}
+    folder = tmp_path_factory.mktemp("tuned")
     return run("sft", settings, folder, device="cuda", base=tiny, data=requests_data).out / "model"

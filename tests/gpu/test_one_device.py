@@ -105,7 +105,8 @@ def test_training_attends_through_the_kernel_in_bfloat16_and_recomputes(
     calls, attend = [], Branches.__call__
     monkeypatch.setattr(Branches, "__call__", lambda *given: calls.append(given[3].dtype) or attend(*given))
     counts, reporter = [], Recorder(on_step=lambda _: counts.append(Counter(calls)) or calls.clear())
-    run("sft", {"lora": lora, "trainer": {"max_steps": 2}}, tmp_path, reporter=reporter, base=tiny, data=requests_data)
+    settings, resources = {"lora": lora, "trainer": {"max_steps": 2}}, {"monitor_rows": 0}
+    run("sft", settings, tmp_path, resources=resources, reporter=reporter, base=tiny, data=requests_data)
     # Two layers, each computed twice.
     assert counts[1] == {torch.bfloat16: 4}
     assert not reporter.said("kernel is not used")

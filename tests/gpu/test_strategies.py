@@ -104,7 +104,7 @@ def test_the_launcher_gives_each_rank_its_gpu(tmp_path, tiny, requests_data):
     given = context(tmp_path, device="cuda", resources=resources, base=tiny, data=requests_data)
     with local_ranks(worker_args_for(spec, given), ids) as exchange:
         supervise(exchange, given)
-    losses = [point["loss"] for point in given.reporter.points.values()]
+    losses = [point["loss"] for point in given.reporter.points.values() if "loss" in point]
     assert losses[-1] < losses[0] - 0.3
 
 

@@ -114,7 +114,7 @@ def test_the_next_stage_trains_on_the_update_and_saves_all_of_it(
         set_up(trainer, *arguments)
 
     monkeypatch.setattr(BaseTrainer, "set_up", watched)
-    settings = {"lora": lora, "trainer": {"max_steps": 1, "learning_rate": 1e-7}}
+    settings = {"lora": lora and {"lora_alpha": 8}, "trainer": {"max_steps": 1, "learning_rate": 1e-7}}
     ran = run("sft", settings, tmp_path, resources=HALF, base=exact, data=requests_data)
     assert kept(seen) == pytest.approx(1, abs=0.05)
     before, after = weights(exact), weights(ran.out / "model")

@@ -40,7 +40,7 @@ def model(tmp_path_factory, tiny, requests_data):
     config = AutoConfig.from_pretrained(tiny, head_dim=32)
     AutoModelForCausalLM.from_config(config).save_pretrained(base)
     AutoTokenizer.from_pretrained(tiny).save_pretrained(base)
-    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 8}}
+    settings = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 8, "warmup_steps": 0}}
     return run("sft", settings, tmp_path_factory.mktemp("tuned"), base=base, data=requests_data).out / "model"
 
 

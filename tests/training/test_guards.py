@@ -29,7 +29,7 @@ def in_each_mlp(act):
 @pytest.mark.parametrize("packing", [False, True])
 def test_batches_must_carry_the_labels_that_inspect_shows(tmp_path, tuned, requests_data, packing):
     settings = FEW | {"packing": packing}
-    run("sft", settings, tmp_path, base=tuned, data=requests_data)
+    run("sft", settings, tmp_path, resources={"monitor_rows": 0}, base=tuned, data=requests_data)
     (cached,) = tmp_path.glob("cache/tokens/*/rows.arrow")
     table = pa.ipc.open_stream(cached.read_bytes()).read_all()
     cached.unlink()
@@ -92,7 +92,7 @@ def test_lora_must_match_the_model_and_start_from_it(tmp_path, tuned, pairs_data
 
 def test_a_loss_that_is_not_finite_stops_training(tmp_path, tuned, requests_data):
     with pytest.raises(BurnishError, match=r"The loss is (nan|inf) at step [23]"):
-        run("sft", {"trainer": {"learning_rate": 1e38}}, tmp_path, base=tuned, data=requests_data)
+        run("sft", {"trainer": {"learning_rate": 1e38, "warmup_steps": 0}}, tmp_path, base=tuned, data=requests_data)
 
 
 @pytest.mark.parametrize("max_grad_norm", [0, 1])

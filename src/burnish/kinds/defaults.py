@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from math import ceil, sqrt
 from typing import Any, NamedTuple
 
+__all__ = ["Defaults"]
+
 # Raise a setting's number when its rule changes. The stages that leave that setting out then become stale.
 REVISIONS = {
     "trainer.learning_rate": 1,

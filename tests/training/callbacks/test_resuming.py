@@ -35,7 +35,7 @@ def test_a_resumed_run_ends_with_the_unbroken_runs_weights(tmp_path, inputs, met
     shutil.rmtree(tmp_path / "broken" / "cache", ignore_errors=True)
     resumed = run(kind, settings, tmp_path / "broken", **inputs(kind))
     assert resumed.reporter.said(f"Resuming from step {resumed_at}.")
-    assert min(resumed.reporter.points) == resumed_at + 1
+    assert min(resumed.reporter.points.keys() - {0}) == resumed_at + 1  # at 0, the input model is validated
     assert resumed.weights == unbroken.weights
     assert resumed.curve("loss") == unbroken.curve("loss")
 
@@ -133,7 +133,7 @@ def test_the_interval_follows_the_cost_of_a_checkpoint_unless_it_is_set(
 
     monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: now[-1]))
     monkeypatch.setattr(BaseTrainer, "_save_checkpoint", slow_save)
-    reporter = Recorder(on_step=lambda _: now.append(now[-1] + 60))
+    reporter = Recorder(on_step=lambda step: now.append(now[-1] + (60 if step else 0)))
     settings = {"batch_size": 1, "trainer": {"max_steps": 7}}
     run("sft", settings, tmp_path, resources=resources, reporter=reporter, base=tiny, data=requests_data)
     assert saved == steps

@@ -50,7 +50,7 @@ def test_a_stage_goes_on_under_the_same_or_other_resources(tmp_path, inputs, met
     is_sharded = first == FSDP and "lora" not in method[1]
     assert len(list(checkpoint.glob("*/*.distcp"))) == (4 if is_sharded else 0)
     resumed = run_ranks(*method, tmp_path, resources=then, **given)
-    assert list(resumed.reporter.points) == [3, 4, 5]
+    assert [step for step in resumed.reporter.points if step] == [3, 4, 5]
     unbroken = run_ranks(*method, tmp_path / "unbroken", resources=then, **given)
     assert gap(resumed.out / "model", unbroken.out / "model") <= (0 if first == then else 1e-5)
 
@@ -70,7 +70,7 @@ def test_a_checkpoint_that_lacks_a_shard_is_skipped(tmp_path, inputs):
     next(stop(SFT, tmp_path, FSDP, inputs("sft")).glob("optimizer/__1_*")).unlink()
     resumed = run_ranks(*SFT, tmp_path, resources=FSDP, **inputs("sft"))
     assert resumed.reporter.said("step 2, which is not whole")
-    assert min(resumed.reporter.points) == 1
+    assert 1 in resumed.reporter.points
 
 
 @pytest.mark.wide
@@ -88,8 +88,9 @@ def test_the_best_and_the_kept_steps_are_those_of_one_process(tmp_path, inputs, 
 
 
 def test_qlora_trains_on_4_bits_and_is_merged_into_the_full_weights(tmp_path, tiny, requests_data):
-    trainer = {"learning_rate": 2e-2, "optim": "adamw_bnb_8bit"}
-    settings = {"lora": {"target_modules": ["q_proj", "down_proj"]}, "quantize": "nf4", "trainer": trainer}
+    trainer = {"learning_rate": 2e-2, "optim": "adamw_bnb_8bit", "num_train_epochs": 1, "warmup_steps": 0}
+    lora = {"target_modules": ["q_proj", "down_proj"], "lora_alpha": 8}
+    settings = {"lora": lora, "quantize": "nf4", "trainer": trainer}
     ran = run("sft", settings, tmp_path, base=tiny, data=requests_data)
     assert ran.curve("loss")[-1] < ran.curve("loss")[0] - 0.1
     # Four bits move this random model's outputs by 0.08 to 0.19, depending on the CPU. Without them it would be 0.

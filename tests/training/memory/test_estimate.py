@@ -277,7 +277,7 @@ def test_check_says_that_it_cannot_see_a_cluster(burnish, tiny_recipe, monkeypat
     monkeypatch.setattr(devices, "is_on_cluster", lambda _: True)
     said = burnish("check", recipe=tiny_recipe.replace("RESOURCES", "{devices: 8}"))
     assert "The cluster's devices cannot be seen from here" in said.out
-    assert re.search(r"sft +\d+ +[\d,]+ +2 +[\d.]+ [MG]B of 80.0 GB", burnish("check", "--gpu-memory", 80).out)
+    assert re.search(r"sft +\d+ +[\d,]+ +8 +[\d.]+ [MG]B of 80.0 GB", burnish("check", "--gpu-memory", 80).out)
 
 
 def test_check_warns_if_the_ram_cannot_hold_what_the_gpus_have_trained(burnish, tiny_recipe, monkeypatch):

@@ -122,7 +122,7 @@ def test_a_local_judge_without_verdicts_teaches_nothing_and_says_so(tmp_path, tu
 
 
 def test_ppos_value_model_starts_from_a_reward_model_and_learns(tmp_path, tuned, requests_data, reward_model):
-    options = {"learning_rate": 1e-5, "value_learning_rate": 1e-3, "num_iterations": 6}
+    options = {"learning_rate": 1e-5, "value_learning_rate": 1e-4, "num_iterations": 6}
     settings = {"limit": 8, "generation": SHORT, "rewards": ["json_fields"], "trainer": options}
     given = {"base": tuned, "data": requests_data, "rm": reward_model}
     fresh = run("ppo", settings, tmp_path / "fresh", **given).curve("value_loss")
