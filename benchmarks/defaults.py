@@ -94,6 +94,8 @@ def measure(arguments, root):
     split_by = "group" if "group" in rows[0] else None
     run_stage(context, "data", "prepare", sources=["rows.jsonl"], validation=0.1, test=0.3, split_by=split_by)
 
+    # After the split is made, so that every seed has the same test split.
+    context = replace(context, seed=arguments.seed)
     trainer = {"learning_rate": arguments.rate, "num_train_epochs": arguments.epochs}
     trainer = {name: value for name, value in trainer.items() if value}
     trained = run_stage(context, "sft", "sft", data="data", limit=arguments.rows, lora=arguments.lora, trainer=trainer)
@@ -108,6 +110,7 @@ def measure(arguments, root):
         "model": arguments.model,
         "rows": trained.metrics["rows"],
         "lora": arguments.lora,
+        "seed": arguments.seed,
         "is_default": not trainer,
         "rate": trained.facts["settings"]["trainer.learning_rate"]["value"],
         "epochs": trained.facts["settings"]["trainer.num_train_epochs"]["value"],
@@ -129,6 +132,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", choices=("bfloat16", "float32"), default="bfloat16")
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rate", type=float)
     parser.add_argument("--epochs", type=float)
     started = time.monotonic()

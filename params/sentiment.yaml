@@ -20,6 +20,7 @@ stages:
     validation: 0
     test: 0
 
+  # Online methods, which learn from the classifier's scores of their own completions.
   ppo:
     kind: ppo
     <<: &task
@@ -29,12 +30,61 @@ stages:
         - model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
           probability_of: POSITIVE
           with_prompt: true
-    batch_size: 48
-    train_layers: 2
-    trainer: {learning_rate: 3e-4, kl_coef: 0.02}
+          label: positive
+    limit: 1280
+    batch_size: 32
+    trainer: {learning_rate: 4e-5, kl_coef: 0.03, num_iterations: 1}
 
+  grpo:
+    kind: grpo
+    <<: *task
+    limit: 560
+    batch_size: 16
+    trainer: {learning_rate: 4e-5, beta: 0.04, num_generations: 4}
+
+  rloo:
+    kind: rloo
+    <<: *task
+    limit: 560
+    batch_size: 16
+    trainer: {learning_rate: 4e-5, beta: 0.02, num_generations: 4}
+
+  online_dpo:
+    kind: online_dpo
+    <<: *task
+    limit: 960
+    batch_size: 24
+    trainer: {learning_rate: 4e-5, beta: 0.15}
+
+  # Offline methods, which learn from completions of the base model that the classifier has ranked.
+  pairs: {kind: sample, <<: *task, limit: 640, n: 4, keep: pairs}
+  best:  {kind: sample, <<: *task, limit: 640, n: 8, keep: best}
+
+  dpo:   {kind: dpo, data: pairs, trainer: {learning_rate: 3e-5}}
+  kto:   {kind: kto, data: pairs, batch_size: 16, trainer: {learning_rate: 3e-5}}
+  bco:   {kind: bco, data: pairs, batch_size: 16, trainer: {learning_rate: 3e-5}}
+  orpo:  {kind: orpo, data: pairs, trainer: {learning_rate: 5e-5, beta: 1}}
+  simpo: {kind: cpo, data: pairs, trainer: {learning_rate: 2e-5, loss_type: simpo, cpo_alpha: 0, beta: 2}}
+  best_of_8: {kind: sft, data: best, trainer: {learning_rate: 1e-4, num_train_epochs: 1}}
+
+  # RLHF, which never sees the classifier: a reward model learns from people's rewrites, and GRPO from that model.
+  rewrites: {kind: prepare, sources: [{stage: convert, path: pairs.jsonl}], validation: 0.1, test: 0.2}
+  reward:   {kind: reward, data: rewrites}
+  ranking:  {kind: evaluate, models: [reward], data: rewrites, splits: [test]}
+
+  rlhf:
+    kind: grpo
+    <<: *task
+    rewards: [{model: reward}]
+    limit: 400
+    batch_size: 16
+    trainer: {learning_rate: 5e-5, beta: 0.04, num_generations: 4}
+
+  # To tune a setting, measure on the dev reviews instead: --set 'eval.splits=[validation]'.
   eval:
     kind: evaluate
     <<: *task
-    models: [base, ppo]
+    models: [base, ppo, grpo, rloo, online_dpo, dpo, kto, bco, orpo, simpo, best_of_8, rlhf]
+    splits: [test]
+    n: 2
     metrics: [total_kl, loss]
