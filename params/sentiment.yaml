@@ -33,7 +33,7 @@ stages:
           label: positive
     limit: 1280
     batch_size: 32
-    trainer: {learning_rate: 4e-5, kl_coef: 0.03, num_iterations: 1}
+    trainer: {learning_rate: 4.5e-5, kl_coef: 0.02, num_iterations: 1}
 
   grpo:
     kind: grpo
@@ -54,7 +54,7 @@ stages:
     <<: *task
     limit: 960
     batch_size: 24
-    trainer: {learning_rate: 4e-5, beta: 0.15}
+    trainer: {learning_rate: 4.5e-5, beta: 0.12}
 
   # Offline methods, which learn from completions of the base model that the classifier has ranked.
   pairs: {kind: sample, <<: *task, limit: 640, n: 4, keep: pairs}
