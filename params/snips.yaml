@@ -19,44 +19,34 @@ stages:
     validation: 0.04
     test: 0
 
-  # SFT in two rounds: a quick one, then other rows with larger batches at half the rate.
   sft:
     kind: sft
     data: data
-    limit: 4000
-    batch_size: 8
-    trainer: {learning_rate: 4e-4, warmup_steps: 20}
-
-  sft2:
-    kind: sft
-    model: sft
-    data: data
-    skip: 4000
-    limit: 6000
-    batch_size: 16
-    trainer: {learning_rate: 2e-4, warmup_steps: 10}
+    limit: 12000
+    batch_size: 32
+    trainer: {learning_rate: 2.5e-4, num_train_epochs: 3}
 
   # From here on, prompts that SFT has not seen: on its own rows the model makes too few mistakes to learn from.
   pairs:
     kind: sample
-    model: sft2
+    model: sft
     data: data
-    skip: 10000
-    limit: 400
+    skip: 12000
+    limit: 600
     n: 4
     rewards: [json_fields]
     generation: {max_new_tokens: 100}
 
   reward:
     kind: reward
-    model: sft2
+    model: sft
     data: pairs
     lora: {r: 16}
     trainer: {learning_rate: 1e-3}
 
   dpo:
     kind: dpo
-    model: sft2
+    model: sft
     data: pairs
     lora: {r: 16, lora_alpha: 32}
     trainer: {learning_rate: 6e-4, beta: 0.1}
@@ -65,8 +55,8 @@ stages:
     kind: grpo
     model: dpo
     data: data
-    skip: 10400
-    limit: 256
+    skip: 12600
+    limit: 320
     batch_size: 32
     rewards: [json_fields, json_match, {model: reward, weight: 0.01}]
     generation: {max_new_tokens: 100}
@@ -74,7 +64,7 @@ stages:
 
   pick:
     kind: evaluate
-    models: [sft2, dpo, grpo]
+    models: [sft, dpo, grpo]
     data: data
     splits: [validation]
     rewards: [json_match, json_fields]
@@ -87,7 +77,7 @@ stages:
 
   eval:
     kind: evaluate
-    models: [base, sft2, dpo, grpo]
+    models: [base, sft, dpo, grpo]
     data: data
     splits: [test]
     rewards: [json_match, exact_match, json_fields]

@@ -143,6 +143,13 @@ class TreeLayout:
                 if reason is None:
                     return self.branches(query, key, value, kernel.scale)
                 self.remarks.add(f"The variable-length attention kernel is not used, since {reason}.")
+            if value.is_cpu and value.dtype == torch.bfloat16:
+                # On short blocks, the CPU's backward kernel takes 2.5 times as long in bfloat16 as in float32.
+                with torch.autocast("cpu", enabled=False):
+                    return in_blocks(kernel, query.float(), key.float(), value.float()).to(value.dtype)
+            return in_blocks(kernel, query, key, value)
+
+        def in_blocks(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             # One gather and a split, since each slice's backward would fill a tensor of the full size.
             keys, values = (x.index_select(2, self.keys).split(self.key_counts, dim=2) for x in (key, value))
             blocks = zip(query.split(query_counts, dim=2), keys, values, masks(), strict=True)
