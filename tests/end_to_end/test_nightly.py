@@ -21,7 +21,7 @@ COMMANDS = [
     for line in block.splitlines()
 ]
 # A random model needs far more training than a pretrained one.
-FOR_TINY = "learning_rate: 1e-2, num_train_epochs: 12"
+FOR_TINY = "sft: {kind: sft, data: data, trainer: {learning_rate: 1e-2, num_train_epochs: 12}}"
 
 
 def append(file, rows, header=False):
@@ -36,7 +36,7 @@ def test_three_nights(tmp_path, tiny):
     (init, *by_hand, schedule), after = COMMANDS[:5], COMMANDS[5:]
     Shell(tmp_path)(*init)
     shell = Shell(tmp_path / init[-1], {"HF_HUB_OFFLINE": "1"})
-    recipe = re.sub("^model: .*", f"model: {tiny}", RECIPE, flags=re.MULTILINE).replace("learning_rate: 3e-4", FOR_TINY)
+    recipe = re.sub("sft: {.*", FOR_TINY, re.sub("^model: .*", f"model: {tiny}", RECIPE, flags=re.MULTILINE))
     shell.write("params/support.yaml", recipe.replace("max_new_tokens: 128", "max_new_tokens: 24"))
     append(shell.root / "data/tickets.csv", rows[:-4], header=True)
     append(weekly := shell.root / "data/weekly.csv", rows[-4:], header=True)

@@ -1,7 +1,7 @@
 """Say what went wrong in a run's training, and which setting to change. A healthy run has no findings.
 
-It reads only what the history keeps of a run, so it computes nothing and makes no stage stale. The limits were set so
-that the runs of benchmarks/defaults.py near the best learning rate are quiet. docs/guides/diagnose.md lists them.
+It reads only what the history keeps of a run, so it computes nothing and makes no stage stale. The limits were set by
+the runs of benchmarks/defaults.py, and docs/guides/diagnose.md lists them.
 """
 
 from collections.abc import Iterator

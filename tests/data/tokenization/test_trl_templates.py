@@ -23,7 +23,7 @@ from burnish.data.tokenization.chat import ChatFormat, named_templates
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import UserError
 
-TEMPLATES = {name: path for name, path in named_templates().items() if name != "chatml"}
+TEMPLATES = {name: path for name, path in named_templates().items() if name not in ("chatml", "plain")}
 DOCS = Path(__file__).parents[3] / "docs" / "concepts" / "tokens.md"
 
 # Each part says one word of this form, so that it can be found wherever a template puts it.
