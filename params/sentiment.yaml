@@ -31,9 +31,8 @@ stages:
           probability_of: POSITIVE
           with_prompt: true
           label: positive
-    limit: 1280
     batch_size: 32
-    trainer: {learning_rate: 4.5e-5, kl_coef: 0.02, num_iterations: 1}
+    trainer: {max_steps: 88, learning_rate: 3.4e-5, kl_coef: 0.025, num_iterations: 1}
 
   grpo:
     kind: grpo
@@ -45,9 +44,8 @@ stages:
   rloo:
     kind: rloo
     <<: *task
-    limit: 560
     batch_size: 16
-    trainer: {learning_rate: 4e-5, beta: 0.02, num_generations: 4}
+    trainer: {max_steps: 52, learning_rate: 3.4e-5, beta: 0.02, num_generations: 4}
 
   online_dpo:
     kind: online_dpo
