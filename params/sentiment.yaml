@@ -86,3 +86,5 @@ stages:
     splits: [test]
     n: 2
     metrics: [total_kl, loss]
+    # GPT-2's logits are so large that their rounding to bfloat16 would count as KL divergence.
+    resources: {precision: float32}
