@@ -66,9 +66,15 @@ stages:
   best_of_8: {kind: sft, data: best, trainer: {learning_rate: 1e-4, num_train_epochs: 1}}
 
   # RLHF, which never sees the classifier: a reward model learns from people's rewrites, and GRPO from that model.
-  rewrites: {kind: prepare, sources: [{stage: convert, path: pairs.jsonl}], validation: 0.1, test: 0.2}
-  reward:   {kind: reward, data: rewrites}
-  ranking:  {kind: evaluate, models: [reward], data: rewrites, splits: [test]}
+  rewrites:
+    kind: prepare
+    sources: [{stage: convert, path: pairs.jsonl}]
+    decontaminate: {sources: [{stage: openings, split: test}, {stage: openings, split: validation}]}
+    validation: 0.1
+    test: 0.2
+
+  reward:  {kind: reward, data: rewrites}
+  ranking: {kind: evaluate, models: [reward], data: rewrites, splits: [test]}
 
   rlhf:
     kind: grpo
