@@ -40,16 +40,22 @@ lint: install
 test: lint
 	$(PYTEST)
 
-# Not among the `dev` extra: once DeepSpeed is installed, Accelerate imports it in every stage,
-# which takes seconds. So it is installed as late as possible.
-.venv/.deepspeed: .venv/.dependencies
-	$(BIN)/pip install --quiet --constraint constraints.txt deepspeed
+# Not among the `dev` extra: once DeepSpeed and W&B are installed, Accelerate and TRL import them in every stage,
+# which takes seconds. So they are installed as late as possible.
+.venv/.deepspeed .venv/.wandb: .venv/.%: .venv/.dependencies
+	$(BIN)/pip install --quiet --constraint constraints.txt $*
 	touch $@
 
-test-slow: install
-	$(PYTEST) -m slow -k 'not deepspeed'
-	$(MAKE) .venv/.deepspeed
-	$(PYTEST) -m slow -k deepspeed
+# For the tests of the web UIs, which are skipped without it. Only root can install Debian's.
+.venv/.chromium: .venv/.dependencies
+	command -v chromium || [ "$$(id -u)" != 0 ] || ! command -v apt-get || \
+		{ apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium > /dev/null; }
+	touch $@
+
+test-slow: install .venv/.chromium
+	$(PYTEST) -m slow -k 'not deepspeed and not wandb'
+	$(MAKE) .venv/.deepspeed .venv/.wandb
+	$(PYTEST) -m slow -k 'deepspeed or wandb'
 
 test-all:
 	$(MAKE) test

@@ -7,7 +7,10 @@ stages:
     params:
       - params/quickstart.yaml:
     outs:
-      - out/quickstart/plan:
+      - out/quickstart/plan/.digest:
+          cache: false
+          persist: true
+      - out/quickstart/plan/data.json:
           cache: false
           persist: true
   data:
@@ -18,10 +21,9 @@ stages:
     outs:
       - out/quickstart/data/data
       - out/quickstart/data/rejected.jsonl
+      - out/quickstart/data/metrics.json
       - out/quickstart/data/README.md
       - out/quickstart/data/manifest.json
-    metrics:
-      - out/quickstart/data/metrics.json
   sft:
     cmd: burnish stage out/quickstart/plan/sft.json
     deps:
@@ -30,10 +32,9 @@ stages:
     outs:
       - out/quickstart/sft/model
       - out/quickstart/sft/curves.json
+      - out/quickstart/sft/metrics.json
       - out/quickstart/sft/README.md
       - out/quickstart/sft/manifest.json
-    metrics:
-      - out/quickstart/sft/metrics.json
   pairs:
     cmd: burnish stage out/quickstart/plan/pairs.json
     deps:
@@ -43,10 +44,9 @@ stages:
     outs:
       - out/quickstart/pairs/data
       - out/quickstart/pairs/answers.jsonl
+      - out/quickstart/pairs/metrics.json
       - out/quickstart/pairs/README.md
       - out/quickstart/pairs/manifest.json
-    metrics:
-      - out/quickstart/pairs/metrics.json
   reward:
     cmd: burnish stage out/quickstart/plan/reward.json
     deps:
@@ -57,10 +57,9 @@ stages:
       - out/quickstart/reward/model
       - out/quickstart/reward/adapter
       - out/quickstart/reward/curves.json
+      - out/quickstart/reward/metrics.json
       - out/quickstart/reward/README.md
       - out/quickstart/reward/manifest.json
-    metrics:
-      - out/quickstart/reward/metrics.json
   dpo:
     cmd: burnish stage out/quickstart/plan/dpo.json
     deps:
@@ -71,10 +70,9 @@ stages:
       - out/quickstart/dpo/model
       - out/quickstart/dpo/adapter
       - out/quickstart/dpo/curves.json
+      - out/quickstart/dpo/metrics.json
       - out/quickstart/dpo/README.md
       - out/quickstart/dpo/manifest.json
-    metrics:
-      - out/quickstart/dpo/metrics.json
   grpo:
     cmd: burnish stage out/quickstart/plan/grpo.json
     deps:
@@ -87,10 +85,9 @@ stages:
       - out/quickstart/grpo/adapter
       - out/quickstart/grpo/curves.json
       - out/quickstart/grpo/answers.jsonl
+      - out/quickstart/grpo/metrics.json
       - out/quickstart/grpo/README.md
       - out/quickstart/grpo/manifest.json
-    metrics:
-      - out/quickstart/grpo/metrics.json
   eval--base:
     cmd: burnish stage out/quickstart/plan/eval--base.json
     deps:
@@ -99,10 +96,9 @@ stages:
     outs:
       - out/quickstart/eval/parts/base/answers.jsonl
       - out/quickstart/eval/parts/base/scores.json
+      - out/quickstart/eval/parts/base/metrics.json
       - out/quickstart/eval/parts/base/README.md
       - out/quickstart/eval/parts/base/manifest.json
-    metrics:
-      - out/quickstart/eval/parts/base/metrics.json
   eval--sft:
     cmd: burnish stage out/quickstart/plan/eval--sft.json
     deps:
@@ -112,10 +108,9 @@ stages:
     outs:
       - out/quickstart/eval/parts/sft/answers.jsonl
       - out/quickstart/eval/parts/sft/scores.json
+      - out/quickstart/eval/parts/sft/metrics.json
       - out/quickstart/eval/parts/sft/README.md
       - out/quickstart/eval/parts/sft/manifest.json
-    metrics:
-      - out/quickstart/eval/parts/sft/metrics.json
   eval--dpo:
     cmd: burnish stage out/quickstart/plan/eval--dpo.json
     deps:
@@ -126,10 +121,9 @@ stages:
     outs:
       - out/quickstart/eval/parts/dpo/answers.jsonl
       - out/quickstart/eval/parts/dpo/scores.json
+      - out/quickstart/eval/parts/dpo/metrics.json
       - out/quickstart/eval/parts/dpo/README.md
       - out/quickstart/eval/parts/dpo/manifest.json
-    metrics:
-      - out/quickstart/eval/parts/dpo/metrics.json
   eval--grpo:
     cmd: burnish stage out/quickstart/plan/eval--grpo.json
     deps:
@@ -140,10 +134,9 @@ stages:
     outs:
       - out/quickstart/eval/parts/grpo/answers.jsonl
       - out/quickstart/eval/parts/grpo/scores.json
+      - out/quickstart/eval/parts/grpo/metrics.json
       - out/quickstart/eval/parts/grpo/README.md
       - out/quickstart/eval/parts/grpo/manifest.json
-    metrics:
-      - out/quickstart/eval/parts/grpo/metrics.json
   eval:
     cmd: burnish stage out/quickstart/plan/eval.json
     deps:
@@ -163,10 +156,9 @@ stages:
     outs:
       - out/quickstart/eval/answers.jsonl
       - out/quickstart/eval/scores.json
+      - out/quickstart/eval/metrics.json
       - out/quickstart/eval/README.md
       - out/quickstart/eval/manifest.json
-    metrics:
-      - out/quickstart/eval/metrics.json
   release:
     cmd: burnish stage out/quickstart/plan/release.json
     deps:
@@ -184,10 +176,15 @@ stages:
           persist: true
       - out/quickstart/release/answers.jsonl
       - out/quickstart/release/scores.json
+      - out/quickstart/release/metrics.json
       - out/quickstart/release/README.md
       - out/quickstart/release/manifest.json
+  summary:
+    cmd: burnish summarize out/quickstart/summary.json out/quickstart/eval/metrics.json --metric json_match
+    deps:
+      - out/quickstart/eval/metrics.json
     metrics:
-      - out/quickstart/release/metrics.json
+      - out/quickstart/summary.json
 plots:
   - out/quickstart/sft/curves.json:
       x: step

@@ -1,1 +1,1 @@
-"""The Prefect flows that run a recipe once or on a schedule, and the servers behind `burnish ui`."""
+"""Prefect flows that run a recipe once, on a schedule or within your own flow, and `burnish ui`."""

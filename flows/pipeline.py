@@ -1,29 +1,36 @@
-"""The Prefect flow of a recipe, with a task for each job. DVC decides what is stale, so Prefect caches nothing."""
+"""Run a recipe's jobs as the tasks of a Prefect flow."""
 
-import logging
 import os
+import threading
 import time
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+from uuid import UUID
 
 import httpx
-from prefect import flow, task
-from prefect.cache_policies import NO_CACHE
+from prefect import flow
 from prefect.client.orchestration import get_client
-from prefect.context import get_run_context
+from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import TerminationSignal
 from prefect.futures import wait
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelled, Completed, Failed
-from prefect.task_runners import ThreadPoolTaskRunner
 
 from burnish.errors import BurnishError, Interrupted
+from burnish.flows.artifacts import TaskArtifacts, logging_to_prefect, quiet_console, show_results, surviving_outage
+from burnish.flows.events import announce
+from burnish.flows.job_task import job_task
 from burnish.flows.server import prefect_api
+from burnish.runner.notifications import failure_event, pending_verdicts
 from burnish.runner.pipeline.scheduler import JobRunner
-from burnish.runner.processes.lifecycle import on_stop_signals
+from burnish.runner.processes.lifecycle import STOPPED_BY_SIGNAL, on_stop_signals
+from burnish.system.secrets import redact
 
 _SECONDS_BETWEEN_POLLS = 5
+_SECONDS_FOR_IDLE_TASKS = 10
 # Set where a flow run is to be queued again after SIGTERM, as Prefect's Kubernetes worker does for a pod.
 _EVICTABLE = "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"
 EVICTED = "The flow run was told to end."
@@ -34,42 +41,26 @@ class Evicted(Interrupted):
 
 
 def schedule(runner: JobRunner) -> None:
-    """Run the runner's jobs, each as soon as those that it waits for are done. The outcomes are left in the runner."""
+    """Run the runner's jobs in a new flow run, as `burnish run` does. The outcomes are left in the runner."""
     recipe = runner.graph.recipe
 
-    @task(cache_policy=NO_CACHE, persist_result=False)
-    def run_job(name: str) -> None:
-        runner.run(name)
-
-    @flow(
-        name=f"burnish {recipe.name}",
-        task_runner=ThreadPoolTaskRunner(len(runner.todo)),
-        persist_result=False,
-    )
+    @flow(name=f"burnish {recipe.name}", flow_run_name=lambda: runner.title, persist_result=False)
     def pipeline() -> Any:
-        futures: dict[str, Any] = {}
-        # Set our handlers again: Prefect has put in its own, which would end the flow before the jobs had saved.
-        # An evictable pod keeps Prefect's. Without it Prefect kills the flow at once, and the pod ends with it.
-        if not os.environ.get(_EVICTABLE):
-            on_stop_signals(runner.stop)
-        try:
-            later = [name for name in runner.todo if name not in runner.early]
-            for name in (*runner.early, *later):
-                earlier = [futures[other] for other in runner.waits_for(name)]
-                futures[name] = run_job.with_options(name=name, task_run_name=name).submit(name, wait_for=earlier)
-            _wait_or_cancel(list(futures.values()), runner)
-        except TerminationSignal:
-            runner.stop(EVICTED, Evicted)
-            wait(list(futures.values()))
-            raise
-        except BaseException:
-            # Cancelling does not reach the processes of submitted tasks.
-            runner.stop("Stopped by Prefect.")
-            raise
-        return _final_state(futures, runner)
+        with logging_to_prefect(runner.display):
+            run_tasks(runner)
+        failure = None if runner.stop_reason else runner.first_failure()
+        if not runner.is_experiment:
+            for event in pending_verdicts(runner.graph):
+                announce(recipe.name, event)
+            if failure:
+                announce(recipe.name, failure_event(recipe.name, failure))
+        if runner.stop_reason:
+            return Cancelled(message=runner.stop_reason)
+        return Failed(message=redact(str(failure))) if failure else Completed()
 
-    _keep_off_the_terminal()
+    on_stop_signals(runner.stop)
     with (
+        quiet_console(),
         prefect_api(recipe.workspace.stores, lambda: runner.stop_reason) as url,
         temporary_settings({PREFECT_API_URL: url}),
     ):
@@ -88,40 +79,84 @@ def schedule(runner: JobRunner) -> None:
             APILogWorker.drain_all(timeout=10)
 
 
-def _final_state(futures: dict[str, Any], runner: JobRunner) -> Any:
-    """Return the flow's Prefect state. A task that failed without the runner knowing is recorded as a failure."""
-    if runner.stop_reason:
-        return Cancelled(message=runner.stop_reason)
+def name_flow_run(name: str) -> None:
+    """Rename the current flow run."""
+    flow_run = FlowRunContext.get().flow_run
+    if flow_run.name != name:
+        with get_client(sync_client=True) as client:
+            client.set_flow_run_name(flow_run.id, name)
+        flow_run.name = name  # from which events take it
+
+
+def run_tasks(runner: JobRunner) -> None:
+    """Run the runner's jobs as tasks of the current flow run, each as soon as those that it waits for are done."""
+    # Prefect has put in its own handler, which would end the flow before the jobs had saved. An evictable pod keeps
+    # it, or else Prefect kills the flow at once. Only the main thread can have handlers.
+    if not os.environ.get(_EVICTABLE) and threading.current_thread() is threading.main_thread():
+        on_stop_signals(runner.stop)
+    with surviving_outage(runner.display, "the run's name"):
+        name_flow_run(runner.title)
+    artifacts = TaskArtifacts(runner)
+    fresh = list(runner.outcomes)
+    later = [name for name in runner.todo if name not in runner.early]
+    futures: dict[str, Any] = {}
+    try:
+        for name in (*fresh, *runner.early, *later):
+            earlier = {*runner.graph.jobs[name].needs, *(() if name in fresh else runner.waits_for(name))}
+            wait_for = [futures[other] for other in futures if other in earlier]
+            futures[name] = job_task(runner, name, artifacts).submit(wait_for=wait_for)
+        _wait(list(futures.values()), runner, artifacts)
+    except TerminationSignal:
+        runner.stop(EVICTED, Evicted)
+        wait(list(futures.values()))
+        return
+    except BaseException:
+        # Cancelling does not reach the processes of submitted tasks.
+        runner.stop("Stopped by Prefect.")
+        raise
+    if not runner.stop_reason:
+        _record_crashes(futures, runner)
+        show_results(runner)
+
+
+def _record_crashes(futures: Mapping[str, Any], runner: JobRunner) -> None:
+    """Record as failures the tasks that ended badly without the runner knowing, as when Prefect gave no slot."""
     for name, future in futures.items():
-        if not future.state.is_completed() and not runner.failures:
-            runner.failures[name] = BurnishError(f"{name}: {future.state.message}")
-    failure = runner.first_failure()
-    return Failed(message=str(failure)) if failure else Completed()
+        state = future.state
+        is_explained = runner.failures and (name in runner.failures or state.is_pending() or not runner.keeps_going)
+        if not (state.is_completed() or is_explained):
+            runner.failures[name] = BurnishError(f"{runner.labels[name]}: {state.message}")
 
 
-def _wait_or_cancel(futures: list[Any], runner: JobRunner) -> None:
-    """Wait for the tasks, and stop the runner if the flow run is cancelled in Prefect's UI.
+def _wait(futures: list[Any], runner: JobRunner, artifacts: TaskArtifacts) -> None:
+    """Wait for the tasks and show their progress. Stop the runner if the flow run is cancelled in Prefect's UI.
 
     Unless a worker started the flow, nothing else acts on that cancellation.
     """
-    run_id = get_run_context().flow_run.id
-    last_poll = time.monotonic()
+    run_id = FlowRunContext.get().flow_run.id
+    last_poll = last_active = time.monotonic()
     while wait(futures, timeout=0.5).not_done:
+        if not (artifacts.is_idle() and (runner.stop_reason or "").startswith(STOPPED_BY_SIGNAL)):
+            last_active = time.monotonic()
+        elif time.monotonic() > last_active + _SECONDS_FOR_IDLE_TASKS:
+            _exit_at_once(runner, run_id)
         if time.monotonic() > last_poll + _SECONDS_BETWEEN_POLLS and not runner.stop_reason:
+            # An API that is down for a while is no reason to stop training.
+            with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+                state = client.read_flow_run(run_id).state
+                if state.is_cancelling() or state.is_cancelled():
+                    runner.stop("Cancelled in Prefect.")
+                artifacts.refresh()
             last_poll = time.monotonic()
-            try:
-                with get_client(sync_client=True) as client:
-                    state = client.read_flow_run(run_id).state
-            except httpx.HTTPError:
-                continue  # an API that is down for a while is no reason to stop training
-            if state.is_cancelling() or state.is_cancelled():
-                runner.stop("Cancelled in Prefect.")
 
 
-def _keep_off_the_terminal() -> None:
-    """Silence Prefect's console logging. Its logs still reach its API."""
-    loggers = [logging.root, *(logging.getLogger(name) for name in logging.root.manager.loggerDict)]
-    for logger in loggers:
-        for handler in logger.handlers:
-            if handler.name == "console":
-                handler.setLevel(logging.CRITICAL + 1)
+def _exit_at_once(runner: JobRunner, run_id: UUID) -> NoReturn:
+    """End the process after a stop signal, while tasks are still waiting for a slot or a retry.
+
+    Prefect cannot interrupt either wait, and would hold up a normal exit too. No job is running, so nothing is lost.
+    """
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        client.set_flow_run_state(run_id, Cancelled(message=runner.stop_reason), force=True)
+    runner.display.say(f"{runner.stop_reason} Run again to go on from where it stopped.")
+    runner.display.console.show_cursor()
+    os._exit(Interrupted.exit_status)

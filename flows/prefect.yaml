@@ -15,6 +15,14 @@ deployments:
     work_pool:
       name: burnish
     concurrency_limit: 1
+    triggers:
+      - name: New data for quickstart
+        expect: [burnish.data-changed]
+        match: {prefect.resource.id: burnish.recipe.quickstart}
+    triggers:
+      - name: New data for quickstart
+        expect: [burnish.data-changed]
+        match: {prefect.resource.id: burnish.recipe.quickstart}
     schedules:
       - cron: "0 2 * * *"
         timezone: UTC

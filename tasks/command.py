@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from burnish.errors import Key, SettingError, UserError
+from burnish.errors import Key, ScriptFailed, SettingError, UserError
 from burnish.kinds.context import Context
 from burnish.kinds.stage import Input, Product, Result, Stage
 from burnish.user_code.scripts import scripts_in
@@ -67,7 +67,7 @@ class Command(Stage):
         status, last_lines = self._call(context.root, self._environment(context, folder))
         if status:
             ending = f" It ended with:\n{last_lines}" if last_lines else ""
-            raise UserError(f"`{self.cmd}` failed with status {status}.{ending}")
+            raise ScriptFailed(f"`{self.cmd}` failed with status {status}.{ending}")
         files = [file for file in folder.rglob("*") if file.is_file()]
         if not files:
             raise UserError(f"`{self.cmd}` wrote nothing. Have it write into the folder that $BURNISH_OUT names.")

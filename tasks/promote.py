@@ -262,6 +262,9 @@ class Promote(Stage, Gate):
         tags = {versions.MODEL: candidate, versions.CONTENT: context.content_id(candidate)}
         if verdict.comparison:
             tags[versions.EXAM] = verdict.comparison.evaluation_digest
+        evaluation = context.stages.get(self.evaluation)
+        if isinstance(evaluation, Evaluate):
+            tags[versions.GENERATION] = evaluation.generation.model_dump_json(exclude_defaults=True)
         number = registry.find(name, verdict.identity)
         if not number:
             number = registry.register(name, verdict.identity, context.served_folder(candidate), card, tags, scores)

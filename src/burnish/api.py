@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import BurnishError, UserError, suggest
+from burnish.recipe.editing import as_assignments
 from burnish.recipe.workspace import Workspace
 from burnish.system.storage import read_json
 
@@ -56,6 +57,7 @@ class Pipeline:
         force: bool = False,
         settings: Mapping[str, Any] | None = None,
         say: Callable[[str], object] = print,
+        wait: bool = False,
     ) -> dict[str, Output]:
         """Run the stale stages as `burnish run` does, and return the outputs that are then up to date.
 
@@ -64,6 +66,7 @@ class Pipeline:
             force: Rerun `stage`, or else every stage, even if it is up to date.
             settings: Values by dotted key, which are written into the recipe's file as by `--set`.
             say: Called with each line of progress.
+            wait: Wait for any other run in the workspace to end, instead of failing.
 
         Raises:
             UserError: The recipe or its data is wrong.
@@ -74,8 +77,10 @@ class Pipeline:
             flags += ["--stage", stage]
         if force:
             flags.append("--force")
-        for key, value in (settings or {}).items():
-            flags += ["--set", f"{key}={json.dumps(value)}"]
+        if wait:
+            flags.append("--wait")
+        for assignment in as_assignments(settings):
+            flags += ["--set", assignment]
         command = self._command("run", *flags)
         lines = []
         with subprocess.Popen(

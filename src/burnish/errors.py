@@ -14,6 +14,7 @@ class BurnishError(Exception):
     """A run cannot go on, and the message says why."""
 
     exit_status = 1
+    is_worth_retrying = True  # whether a stage's `retries` apply
 
 
 class Interrupted(BurnishError):
@@ -24,6 +25,17 @@ class UserError(BurnishError):
     """The user's input is wrong. The message names the place, the cause and the fix."""
 
     exit_status = 2
+    is_worth_retrying = False
+
+
+class ScriptFailed(UserError):
+    """The user's script ended with an error. Its cause may pass, as when a database is down."""
+
+    is_worth_retrying = True
+
+
+class TimedOut(BurnishError):
+    """A stage took longer than its `resources.timeout_minutes`."""
 
 
 class CodeFault(Exception):

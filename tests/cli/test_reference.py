@@ -21,7 +21,7 @@ def flags_of(command):
 
 def test_each_command_has_the_flags_in_its_row():
     rows = re.findall(r"^\| `([a-z]+)\b(.*)", PAGE, re.MULTILINE)
-    assert {name for name, _ in rows} == COMMANDS.keys() - {"run", "stage"}
+    assert {name for name, _ in rows} == COMMANDS.keys() - {"run", "stage", "summarize"}
     for name, row in rows:
         assert flags_in(row) <= flags_of(COMMANDS[name]), name
 

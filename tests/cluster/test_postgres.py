@@ -193,7 +193,7 @@ def test_the_tracking_uri_can_name_the_database_itself(shell, postgres):
 
     ui = shell.start("burnish", "ui", "--mlflow-port", str(port := free_port()))
     page = f"http://{HOST}:{port}"
-    assert ui.stdout.readline() == f"MLflow: {page}\n"
+    assert ui.stdout.readline().startswith(f"MLflow: {page}/#/experiments/")
     assert MlflowClient(page, page).get_registered_model("direct").aliases == {"champion": "1"}
     output += " ".join(word for process in shell.processes() for word in process.cmdline())
     ui.terminate()

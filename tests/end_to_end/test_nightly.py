@@ -33,7 +33,7 @@ def append(file, rows, header=False):
 @pytest.mark.slow
 def test_three_nights(tmp_path, tiny):
     rows = [[turn["content"] for turn in row["messages"]] for row in painting_rows()]
-    (init, *by_hand, schedule), after = COMMANDS[:5], COMMANDS[5:]
+    (init, *by_hand, schedule), after = COMMANDS[:6], COMMANDS[6:]
     Shell(tmp_path)(*init)
     shell = Shell(tmp_path / init[-1], {"HF_HUB_OFFLINE": "1"})
     recipe = re.sub("sft: {.*", FOR_TINY, re.sub("^model: .*", f"model: {tiny}", RECIPE, flags=re.MULTILINE))

@@ -23,11 +23,11 @@ SHORT_CHAIN = "".join(CHAIN.splitlines(keepends=True)[:4])
 UNPRIVILEGED = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") if os.geteuid() == 0 else ()
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=180, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.1)
+        time.sleep(pause)
     return result
 
 

@@ -45,19 +45,6 @@ def test_names_are_drawn_as_typed_whatever_the_users_matplotlibrc_says():
         assert set(ODD_NAMES) <= set(texts(chart))
 
 
-def test_the_graph_has_an_edge_only_where_no_longer_path_implies_it():
-    jobs = {
-        "data": job("data"),
-        "sft": job("sft", "data"),
-        "reward": job("reward", "data"),
-        "eval--sft": job("eval", "sft", "data"),
-        "eval": job("eval", "eval--sft"),
-    }
-    columns, edges = charts._stage_layout(jobs)
-    assert columns == [["data"], ["sft", "reward"], ["eval"]]
-    assert edges == [("data", "reward"), ("data", "sft"), ("sft", "eval")]
-
-
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_long_curve_stays_small_and_a_single_point_is_drawn():
     assert len(charts.curve("loss", [(step, step % 7) for step in range(100_000)]).svg) < 20_000

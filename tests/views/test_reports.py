@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import signal
@@ -5,7 +6,7 @@ import signal
 import httpx
 import pytest
 from huggingface_hub import ModelCard
-from workspaces import SHORT_CHAIN, wait_until
+from workspaces import CHAIN, SHORT_CHAIN, wait_until
 
 RECIPE = "params/toy.yaml"
 
@@ -31,6 +32,29 @@ def test_dvcs_own_views_and_experiments_work(shell):
     assert first.data.params.keys() == second.data.params.keys()
     assert {"report.html", "sft.md"} <= {file.path for file in shell.mlflow().list_artifacts(second.info.run_id)}
     assert ModelCard(shell.read("out/toy/sft/README.md")).data.library_name == "transformers"
+
+
+@pytest.mark.slow
+@pytest.mark.warm
+def test_dvcs_tables_have_the_main_metric_and_an_experiment_can_set_a_default(shell):
+    shell.write(RECIPE, CHAIN + "  eval: {kind: toy-eval, models: [dpo, grpo]}\n")
+    shell("burnish", "run")
+    assert shell.dvc_stale() == []
+    assert shell("dvc", "dag", "--dot").count('"plan" ->') == 1
+    shell.commit()
+    shell.ran()
+    shell("dvc", "exp", "run", "--temp", "--name", "higher", "-S", f"{RECIPE}:++stages.grpo.beta=0.5")
+    assert shell.ran() == ["grpo"]
+    header, *rows = csv.reader(shell("dvc", "exp", "show", "--csv").splitlines())
+    first = header.index("grpo.test.accuracy")
+    assert header[first - 1 : first + 3] == ["parent", "grpo.test.accuracy", "dpo.test.accuracy", "model"]
+    assert next(row for row in rows if row[0] == "higher")[first] == "0.5"
+
+    # Only the first jobs' specs are outputs of `plan`. It must still run when git changes a later job's settings.
+    shell("burnish", "run", "--set", "grpo.beta=0.7")
+    shell("git", "checkout", ".")
+    shell("dvc", "repro")
+    assert json.loads(shell.read("out/toy/summary.json"))["grpo"] == {"test": {"accuracy": 0.1}}
 
 
 def test_a_failed_run_has_a_report_that_says_why(shell):

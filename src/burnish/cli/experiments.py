@@ -47,7 +47,7 @@ def sweep(
 
     burnish sweep dpo.trainer.beta=0.05,0.1,0.2
     """
-    from burnish.cli.printing import print_table
+    from burnish.cli.printing import mlflow_line, print_table
     from burnish.recipe.sweeps import trials_of
     from burnish.runner.commands.sweep import sweep as run_sweep
     from burnish.runner.display import Display
@@ -64,7 +64,8 @@ def sweep(
     ranking = run_sweep(experiments, variants, metric, shlex.join(["burnish", "sweep", *arguments]))
     display.say("\nThe trials, best first. Means and paired differences, with 95% intervals:")
     print_table(display.console, ranking.header, ranking.rows)
-    display.say(f"\nTo adopt the best trial, without training it again:\n  {ranking.adoption}")
+    display.say(f"\n{mlflow_line(workspace.stores, file.stem)}")
+    display.say(f"To adopt the best trial, without training it again:\n  {ranking.adoption}")
 
 
 def score(

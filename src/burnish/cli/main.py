@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from burnish.cli import experiments, models
+from burnish.cli import workspace as workspace_commands
 from burnish.cli.app import (
     AsJson,
     OnFailure,
@@ -52,18 +53,7 @@ _SHIP = "Use and release models"
 _FOR_DVC = "For plain DVC"
 
 
-@app.command(rich_help_panel=_PREPARE)
-def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make the workspace in.")],
-    recipe: Annotated[
-        str, typer.Option(help="The example recipe to start from, such as smoke, which is tiny.")
-    ] = "quickstart",
-) -> None:
-    """Make a workspace with git, DVC, an example recipe and sample data."""
-    from burnish.runner.commands.init import make_workspace
-
-    file = make_workspace(folder, recipe)
-    print(f"Made {folder}, with the recipe {file}. Next:\n\n  cd {folder}\n  burnish run")
+app.command(rich_help_panel=_PREPARE)(workspace_commands.init)
 
 
 @app.command(rich_help_panel=_PREPARE)
@@ -152,6 +142,9 @@ def run(
     on_failure: OnFailure = None,
     on_promotion: OnPromotion = None,
     on_refusal: OnRefusal = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait for any other run in the workspace to end, instead of failing.")
+    ] = False,
 ) -> None:
     """Run the recipe's stages that are not up to date.
 
@@ -176,9 +169,9 @@ def run(
                 "They take --set and --stage."
             )
         workspace, file = enter_workspace(recipe)
-        _run_variant(Experiments(workspace, file, display, in_prefect, stage, remote), assignments or (), smoke)
+        _run_variant(Experiments(workspace, file, display, in_prefect, stage, remote, wait), assignments or (), smoke)
         return
-    request = RunRequest(stage, force, assignments or (), refresh or (), hooks, remote)
+    request = RunRequest(stage, force, assignments or (), refresh or (), hooks, remote, wait)
     workspace, file = enter_workspace(recipe)
     graph = run_recipe(workspace, file, request, display, in_prefect)
     print_results(graph, display)
@@ -200,11 +193,11 @@ def _run_variant(experiments: "Experiments", assignments: Sequence[str], is_smok
 @app.command(rich_help_panel=_RUN)
 def schedule(
     cron: Annotated[
-        str,
+        str | None,
         typer.Option(
             help="When to run, as a cron expression. '0 2 * * *' is every night at 02:00.", show_default=False
         ),
-    ],
+    ] = None,
     recipe: RecipeArgument = None,
     timezone: Annotated[str, typer.Option(help="The time zone of --cron, such as Europe/Paris.")] = "UTC",
     port: Annotated[
@@ -219,10 +212,14 @@ def schedule(
     on_failure: OnFailure = None,
     on_promotion: OnPromotion = None,
     on_refusal: OnRefusal = None,
+    on_new_data: Annotated[
+        bool, typer.Option("--on-new-data", help="Run when one of the recipe's data files changes, and once now.")
+    ] = False,
 ) -> None:
-    """Run a recipe on a schedule, such as every night, until Ctrl-C.
+    """Run a recipe on a schedule or when its data changes, until Ctrl-C.
 
     Each run reads the recipe and the data again, and runs only what is stale.
+    Meanwhile you can also start a run, or one stage, from Prefect's UI.
     """
     from burnish.flows.schedule import cron_schedule, serve_recipe
     from burnish.runner.display import Display
@@ -231,14 +228,14 @@ def schedule(
     from burnish.runner.notifications import Hooks
 
     workspace, file = enter_workspace(recipe)
-    when = cron_schedule(cron, timezone)
+    when = None if cron is None else cron_schedule(cron, timezone)
     say = Display().say
     hooks = Hooks(on_failure or (), on_promotion or (), on_refusal or ())
     # Check the hooks and the recipe here, so that a mistake shows now and not at night.
     hooks.verify()
     Remote(workspace, say, remote).pull_sources()
     checked_graph(workspace, file, say)
-    serve_recipe(workspace, file, when, hooks, remote, port, say)
+    serve_recipe(workspace, file, when, hooks, remote, port, say, on_new_data)
 
 
 @app.command(rich_help_panel=_RUN)
@@ -276,6 +273,8 @@ def clean(
     print_garbage(garbage, is_deleted=yes)
 
 
+app.command(rich_help_panel=_RUN)(workspace_commands.dag)
+app.command(rich_help_panel=_PREPARE)(workspace_commands.default)
 app.command("import", rich_help_panel=_PREPARE)(experiments.import_config)
 app.command(rich_help_panel=_PREPARE)(experiments.schema)
 app.command(rich_help_panel=_TRY)(experiments.sweep)
@@ -293,13 +292,18 @@ def ui(
     prefect_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Prefect's port. By default 4200, or a free one.")
     ] = None,
+    recipe: Annotated[
+        Path | None,
+        typer.Argument(help="The recipe whose runs MLflow's link opens. By default, the one that ran last."),
+    ] = None,
 ) -> None:
     """Serve MLflow's and Prefect's web UIs on 127.0.0.1, until Ctrl-C."""
     from burnish.flows.dashboards import show
     from burnish.recipe.workspace import Workspace
     from burnish.runner.display import Display
 
-    show(Workspace.around(Path.cwd()).stores, mlflow_port, prefect_port, Display().say)
+    workspace, file = Workspace.of_recipe(recipe) if recipe else (Workspace.around(Path.cwd()), None)
+    show(workspace.stores, mlflow_port, prefect_port, Display().say, file.stem if file else None)
 
 
 for command in (models.chat, models.serve, models.export, models.rollback, models.reconcile):
@@ -337,6 +341,20 @@ def stage(spec: Annotated[Path, typer.Argument(help="The job's spec file, which 
     exit_status = run_stage(Workspace.around(Path.cwd()), spec)
     # Everything is on disk, and tearing torch down takes seconds.
     os._exit(exit_status)
+
+
+@app.command(rich_help_panel=_FOR_DVC)
+def summarize(
+    out: Annotated[Path, typer.Argument(help="The file to write.")],
+    evaluations: Annotated[list[Path], typer.Argument(help="Each evaluation's metrics.json.")],
+    metric: Annotated[
+        list[str] | None, typer.Option(help="A metric to keep. By default, each evaluation's first.")
+    ] = None,
+) -> None:
+    """Write the few metrics that DVC's tables show. DVC calls this."""
+    from burnish.metrics.summary import write_summary
+
+    write_summary(out, evaluations, metric or [])
 
 
 def _with_bare_refresh(arguments: list[str]) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -19,10 +20,10 @@ from burnish.recipe.graph import Graph, Job
 from burnish.runner.display import Display, size
 from burnish.runner.dvc.repo import Hasher
 from burnish.runner.dvc.status import Freshness, Status
-from burnish.system.secrets import redact
 from burnish.system.storage import read_json
 from burnish.tracking.history import History, Run, summarize_run
-from burnish.tracking.store import tracking_uri
+from burnish.tracking.links import runs_link
+from burnish.tracking.store import is_served
 from burnish.views.diagnosis import Finding, diagnose
 from burnish.views.effective import settings_table
 from burnish.views.gains import changes_from_input, input_models
@@ -86,8 +87,13 @@ def print_results(graph: Graph, display: Display) -> None:
     report = f"out/{graph.recipe.name}/report.html"
     if (workspace.root / report).exists():
         lines.append(f"Report: {report}")
-    lines.append(f"MLflow: {redact(tracking_uri(workspace.stores))}")
+    lines.append(mlflow_line(workspace.stores, graph.recipe.name))
     display.say("\n" + "\n".join(lines))
+
+
+def mlflow_line(stores: Path, recipe: str) -> str:
+    """Return the line with the link to a recipe's runs in MLflow."""
+    return f"MLflow{'' if is_served(stores) else ', while `burnish ui` runs'}: {runs_link(stores, recipe)}"
 
 
 def _run_behind(graph: Graph, jobs: list[Job]) -> Run | None:
@@ -203,10 +209,11 @@ def print_trial(trial: "Trial", display: Display) -> None:
     _print_findings(diagnose(run), display)
     record = run.record
     display.say(f"\nThis try is run {record.number}. Report: out/{record.recipe}/try.{record.number}/report.html")
-    past_records = [past.record for past in run.history.runs()]
-    real_runs = [past.number for past in past_records if past.recipe == record.recipe and not past.is_try]
-    if real_runs:
-        display.say(f"To compare it with the recipe's last run: burnish compare {real_runs[-1]} {record.number}")
+    display.say(mlflow_line(run.history.stores, record.recipe))
+    if baseline := run.baseline():
+        display.say(
+            f"To compare it with the recipe's last run: burnish compare {baseline.record.number} {record.number}"
+        )
     display.say(f"To adopt it, without training again: {shlex.join(['burnish', 'run', record.file, *trial.flags])}")
 
 

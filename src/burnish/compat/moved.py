@@ -191,6 +191,7 @@ MODULES: dict[str, str] = {
 NAMES: dict[str, dict[str, str]] = {
     "cli.app": {"enter": "enter_workspace", "graph_of": "load_graph"},
     "cli.chatting": {"converse": "chat_loop"},
+    "cli.main": {"init": "cli.workspace:init"},
     "cli.printing": {"print_checkup": "print_check_report", "print_litter": "print_garbage"},
     "cli.shipping": {"Engine": "ServeBackend"},
     "data.cells": {"truth": "parse_bool", "folded": "fold_name", "quoted": "quote_value"},

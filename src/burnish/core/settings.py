@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 
 class Settings(BaseModel):
@@ -102,6 +111,21 @@ class Resources(Settings):
         default=0,
         description="How many of the last checkpoints for resuming stay in `.burnish/checkpoints/` after the stage has "
         "succeeded. To keep steps as models, use the stage's own `keep_checkpoints`.",
+    )
+    retries: NonNegativeInt = Field(
+        default=0,
+        description="How many times Prefect starts a failed job again, from its last checkpoint. A mistake in the "
+        "recipe or the data is not retried.",
+    )
+    retry_delay_seconds: NonNegativeFloat = Field(default=10, description="Seconds to wait before each retry.")
+    timeout_minutes: PositiveFloat | None = Field(
+        default=None,
+        description="Minutes after which Prefect stops a job, which saves a checkpoint. Waiting for a device does not "
+        "count, and each retry gets the whole time again. If unset, there is no limit.",
+    )
+    report_to: list[Literal["tensorboard", "wandb"]] = Field(
+        default_factory=list,
+        description="Where metrics are logged besides MLflow. Each needs the extra of its name.",
     )
     monitor_rows: NonNegativeInt = Field(
         default=64,

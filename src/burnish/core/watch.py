@@ -16,7 +16,7 @@ class Watch:
 
     def __init__(self, paths: Iterable[Path] = (), hash_of: Callable[[Path], str | None] = str) -> None:
         self._hash_of = hash_of
-        self._stamps = {path: _stamp(path) for path in paths}
+        self._stamps = {path: stamp_of(path) for path in paths}
         self.hashes = {path: hash_of(path) for path in self._stamps}
         # A stage sets this once it has read everything. No edit can alter its result then, so it is left to finish.
         self.has_read_all = False
@@ -57,7 +57,7 @@ class Watch:
     def check_inputs(self) -> None:
         """Raise `Interrupted` if an input was edited. Only files whose size or time has changed are hashed again."""
         for path, stamp in self._stamps.items():
-            current = _stamp(path)
+            current = stamp_of(path)
             if current == stamp:
                 continue
             # While inputs are being read, even an edit that has been undone may have got in.
@@ -69,7 +69,7 @@ class Watch:
             self._stamps[path] = current
 
 
-def _stamp(path: Path) -> list[tuple[str, int, int]]:
+def stamp_of(path: Path) -> list[tuple[str, int, int]]:
     """Return the name, size and modification time of each file at or under `path`."""
     files = [str(path)]
     if path.is_dir():

@@ -105,6 +105,11 @@ class EvaluationStage(ScoringStage):
             names += [WIN_RATE, UNREADABLE]
         return names + self.metrics + [benchmark.name for benchmark in self.benchmarks]
 
+    def measures_validation(self) -> bool:
+        """Return whether anything is measured on the validation split. Benchmarks have their own rows."""
+        has_only_benchmarks = self.benchmarks and not (self.rewards or self.metrics or self.judge)
+        return bool(self.data and "validation" in self.splits and not has_only_benchmarks)
+
     def measures_kl(self) -> bool:
         """Return whether a metric compares the model with the one that it was trained from."""
         return any(name in self.metrics for name in KL_METRICS)

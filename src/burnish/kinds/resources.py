@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from burnish.core.settings import Resources
 from burnish.errors import Key, SettingError
 from burnish.kinds.context import Context
+from burnish.tracking.mirrors import MODULES
 
 # These update each element of a weight independently, so sharding the weight does not change the update.
 _SHARDABLE_OPTIMISERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop")
@@ -23,7 +24,9 @@ def require_extra(key: Key, module: str, extra: str) -> None:
 
 
 def check_launch(resources: Resources, device_type: str) -> None:
-    """Refuse a launcher or a number of processes that cannot work here."""
+    """Refuse a launcher, a number of processes or a mirror of the metrics that cannot work here."""
+    for index, mirror in enumerate(resources.report_to):
+        require_extra(("resources", "report_to", index), MODULES[mirror], mirror)
     if resources.launcher == "ray":
         require_extra(("resources", "launcher"), "ray", "ray")
     else:

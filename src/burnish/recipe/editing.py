@@ -1,5 +1,7 @@
 """Apply `--set KEY=VALUE` to a recipe's text, keeping its comments."""
 
+import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from io import StringIO
@@ -24,6 +26,11 @@ def parse_assignment(assignment: str, flag: str = "--set") -> tuple[str, Any]:
         raise UserError(f"{flag} {dotted}: {error.problem}.") from error
     except YAMLError as error:
         raise UserError(f"{flag} {assignment}: the value is not valid YAML. Put it in quotes.") from error
+
+
+def as_assignments(settings: Mapping[str, Any] | None) -> list[str]:
+    """Turn values by dotted key into `KEY=VALUE` texts."""
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in (settings or {}).items()]
 
 
 def with_setting(document: Document, assignment: str) -> Document:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from burnish.errors import UserError
+from burnish.evaluation.stages import EvaluationStage
 from burnish.kinds.context import Location
-from burnish.recipe.graph import Graph, Job
+from burnish.recipe.graph import Graph, Job, build_graph
 from burnish.recipe.loading import Recipe
+from burnish.recipe.pins import Pins
 from burnish.recipe.spec import Spec
 from burnish.system.storage import digest
 
@@ -25,6 +27,25 @@ def for_smoke(recipe: Recipe) -> Recipe:
         for name, entry in recipe.entries.items()
     }
     return replace(recipe, entries=entries, is_smoke=True)
+
+
+def for_sweep(graph: Graph, pins: Pins) -> Graph:
+    """Return only the jobs that a sweep ranks by: the evaluations of the validation split, and what they need.
+
+    Nothing is measured on the test split or on benchmarks, so their scores cannot sway the choice of a trial.
+    """
+    recipe = graph.recipe
+    narrowed = {
+        name: replace(entry, stage=entry.stage.model_copy(update={"splits": ["validation"], "benchmarks": []}))
+        for name, entry in recipe.entries.items()
+        if isinstance(entry.stage, EvaluationStage) and entry.stage.measures_validation() and not entry.is_frozen
+    }
+    if not narrowed:
+        return graph  # the sweep says what is missing
+    needed = {graph.jobs[name].spec.stage for name in graph.upstream(narrowed)}
+    entries = {name: narrowed.get(name, entry) for name, entry in recipe.entries.items() if name in needed}
+    # The history and MLflow describe the recipe as the user wrote it.
+    return replace(build_graph(replace(recipe, entries=entries), pins), recipe=recipe)
 
 
 def place_variant(

@@ -45,7 +45,11 @@ class Workspace:
             raise UserError(f"The recipe {recipe} does not exist.{suggest(str(recipe), names)}")
         default = workspace.default_recipe()
         if default is None:
-            listed = f"Name one: {', '.join(names)}." if names else "Write one in params/."
+            listed = (
+                f"Name one of {', '.join(names)}, or choose it with `burnish default`."
+                if names
+                else "Write one in params/."
+            )
             raise UserError(f"This workspace has no default recipe. {listed}")
         return workspace, default
 
@@ -76,11 +80,15 @@ class Workspace:
         them all.
         """
         at_root = self.root / "dvc.yaml"
-        in_pipelines = self.root / "pipelines" / recipe.stem / "dvc.yaml"
+        in_pipelines = self.in_pipelines(recipe)
         root_is_ours = not at_root.exists() or self.recipe_behind(at_root) is not None
         if root_is_ours and recipe == self.default_recipe() and not in_pipelines.exists():
             return at_root
         return in_pipelines
+
+    def in_pipelines(self, recipe: Path) -> Path:
+        """Return where a recipe's dvc.yaml belongs if it is not the default recipe."""
+        return self.root / "pipelines" / recipe.stem / "dvc.yaml"
 
     def relative(self, path: Path) -> str:
         """Return a path from the workspace's root, with forward slashes."""

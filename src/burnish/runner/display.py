@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
@@ -41,6 +41,8 @@ class _Bar:
     started: float
     last_line: float  # when its progress was last printed as a plain line
     task: TaskID
+    done: int = 0
+    text: str = ""
 
 
 class Display:
@@ -59,6 +61,8 @@ class Display:
             redirect_stderr=False,
             disable=not self.console.is_interactive,
         )
+        # Also gets every line, with its style. That includes lines of progress, which a terminal shows as bars.
+        self.copy_to: Callable[[str, str], None] = lambda *_: None
         self._bars: dict[str, _Bar] = {}
         self._lock = threading.Lock()
 
@@ -74,10 +78,12 @@ class Display:
     def say(self, message: str) -> None:
         """Print a message."""
         self.console.print(Text(redact(message)), soft_wrap=True)
+        self.copy_to(redact(message), "")
 
     def line(self, job: str, message: str, style: str = "") -> None:
         """Print a message after a job's name, in a Rich style."""
         self.console.print(Text.assemble((f"{job}: ", "bold"), (redact(message), style)), soft_wrap=True)
+        self.copy_to(f"{job}: {redact(message)}", style)
 
     def note(self, job: str, message: str) -> None:
         """Print a job's note, in yellow."""
@@ -99,9 +105,20 @@ class Display:
             parts.append(f"{duration(seconds_left)} left")
         text = "  ".join(filter(None, parts))
         self._progress.update(bar.task, completed=done, total=total, text=text)
-        if self._progress.disable and now > bar.last_line + _SECONDS_BETWEEN_LINES:
+        has_just_finished = bar.done < done == total
+        bar.done, bar.text = done, redact(text)
+        is_due = now > bar.last_line + _SECONDS_BETWEEN_LINES
+        if is_due:
             bar.last_line = now
+        if is_due and self._progress.disable:
             self.line(job, text)
+        elif is_due or has_just_finished:
+            self.copy_to(f"{job}: {bar.text}", "")
+
+    def progress_of(self, job: str) -> tuple[float, str] | None:
+        """Return the percentage and the text of a job's bar, or None if it has none."""
+        bar = self._bars.get(job)
+        return (100 * bar.done / bar.total, bar.text) if bar and bar.total else None
 
     def ended(self, job: str, message: str, style: str) -> None:
         """Remove a job's bar, and print how the job ended."""

@@ -44,7 +44,7 @@ class Hooks:
 
     def call(self, event: str, facts: dict[str, Any], root: Path, note: Callable[[str], None]) -> list[str]:
         """Call each hook of an event, even if an earlier one fails, and return a message for each that failed."""
-        body = map_strings(lambda text: shortened(storable(redact(text)), _LONGEST_TEXT), {"event": event, **facts})
+        body = _cleaned({"event": event, **facts})
         faults = []
         for hook in getattr(self, event):
             try:
@@ -65,9 +65,21 @@ class HookEvent:
     event: str  # the name of a field of `Hooks`
     text: str
     facts: dict[str, Any] = field(default_factory=dict)
-    pending_marker: Path | None = (
-        None  # the file that marks a verdict as pending. It is deleted once the hooks were called.
-    )
+    # The file that marks a verdict as pending. It is deleted once the hooks were called.
+    pending_marker: Path | None = None
+
+    def payload(self, recipe: str) -> dict[str, Any]:
+        """Return what is sent about the event."""
+        return _cleaned({"recipe": recipe, "text": self.text, **self.facts})
+
+
+def failure_event(recipe: str, error: Exception) -> HookEvent:
+    """Return the event for a run that `error` has ended."""
+    return HookEvent("failure", f"{recipe} failed: {error}")
+
+
+def _cleaned(facts: dict[str, Any]) -> dict[str, Any]:
+    return map_strings(lambda text: shortened(storable(redact(text)), _LONGEST_TEXT), facts)
 
 
 def mark_pending(workspace: Workspace, run_uid: str) -> None:
@@ -100,9 +112,14 @@ def pending_verdicts(graph: Graph) -> Iterator[HookEvent]:
 
 
 def dispatch(
-    news: list[HookEvent], hooks: Hooks, workspace: Workspace, recipe: str, say: Callable[[str], None]
+    news: list[HookEvent],
+    hooks: Hooks,
+    workspace: Workspace,
+    recipe: str,
+    say: Callable[[str], None],
+    announce: Callable[[HookEvent], None] = lambda _: None,
 ) -> bool:
-    """Call the hooks for each event, and return whether any hook failed.
+    """Call `announce` and the hooks for each event, and return whether any hook failed.
 
     When a promotion or refusal hook fails, the failure hooks are called too.
     """
@@ -110,8 +127,8 @@ def dispatch(
     queue = deque(news)
     while queue:
         event = queue.popleft()
-        facts = {"recipe": recipe, "text": event.text, **event.facts}
-        for fault in hooks.call(event.event, facts, workspace.root, say):
+        announce(event)
+        for fault in hooks.call(event.event, event.payload(recipe), workspace.root, say):
             say(fault)
             has_failed = True
             if event.event != "failure":

@@ -28,6 +28,10 @@ class JobRecord(BaseModel):
     outs: dict[str, str] = Field(default_factory=dict)
 
 
+# The word for people, for each outcome that is stored under another.
+OUTCOME_WORDS = {"restored": "cached", "reused": "cached", "up to date": "fresh"}
+
+
 class RunRecord(BaseModel):
     """One run of a pipeline, as stored in .burnish/history/NUMBER.json."""
 
@@ -48,6 +52,8 @@ class RunRecord(BaseModel):
     status: Literal["unfinished", "finished", "failed", "stopped"] = "unfinished"
     error: str | None = None
     code: dict[str, str] = Field(default_factory=dict)  # for each of the user's files, the hash of its kept copy
+    data: dict[str, str] = Field(default_factory=dict)  # the hash of each other file or folder of the user's
+    changed: str = ""  # how it differs from `Run.baseline`, in words
     settings: dict[str, Any] = Field(default_factory=dict)  # those that differ from the defaults, with dotted keys
     jobs: dict[str, JobRecord] = Field(default_factory=dict, alias="steps")  # stored under the key "steps"
 
@@ -118,6 +124,15 @@ class Run:
 
     record: RunRecord
     history: History
+
+    def baseline(self) -> "Run | None":
+        """Return the last run of the same recipe before this one, leaving out tries."""
+        for number in reversed(self.history.numbers()):
+            if number < self.record.number or not self.record.number:
+                run = self.history.run(number)
+                if run.record.recipe == self.record.recipe and not run.record.is_try:
+                    return run
+        return None
 
     def stages(self, *products: str) -> list[str]:
         """Return the stages that have outputs in this run, in order. With `products`, only those that make one."""

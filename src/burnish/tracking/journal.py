@@ -72,6 +72,16 @@ def as_params(values: Mapping[str, Any]) -> dict[str, str]:
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in flatten(values).items()}
 
 
+def as_metrics(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return the numbers among nested values as MLflow's metrics, under names that are joined with slashes."""
+    # MLflow refuses most punctuation in a name (as in "pass@1"), and a path segment that starts with . or /.
+    return {
+        re.sub(r"[^\w./ -]|(?<![^/])[./]", "_", name): value
+        for name, value in flatten(values, "/").items()
+        if isinstance(value, int | float)
+    }
+
+
 class Journal:
     """The open journal of one MLflow run."""
 
@@ -95,13 +105,7 @@ class Journal:
 
     def metrics(self, values: Mapping[str, Any], step: int = 0) -> None:
         """Log the numbers in `values` as metrics. Nested keys are joined with slashes."""
-        # MLflow refuses most punctuation in a name (as in "pass@1"), and a path segment that starts with . or /.
-        numbers = {
-            re.sub(r"[^\w./ -]|(?<![^/])[./]", "_", name): value
-            for name, value in flatten(values, "/").items()
-            if isinstance(value, int | float)
-        }
-        self.write("metrics", values=numbers, step=step)
+        self.write("metrics", values=as_metrics(values), step=step)
 
     def run_id(self) -> str | None:
         """Return MLflow's id for the run once the shipper has created it, or None if MLflow is down or slow."""

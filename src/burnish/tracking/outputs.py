@@ -11,6 +11,7 @@ from burnish.metrics.measurement import SCORES
 from burnish.system.markdown import without_front_matter
 from burnish.system.storage import read_json, read_lines
 from burnish.tracking.journal import Journal, as_params
+from burnish.tracking.tags import DESCRIPTION
 
 _SAMPLE_COMPLETIONS = 200  # at most this many go into MLflow's table
 
@@ -58,7 +59,7 @@ def record_defaults(journal: Journal, settings: EffectiveSettings) -> None:
 def record_card(journal: Journal, card: str) -> None:
     """Log a card as the run's README.md, and as the description that MLflow shows on the run's page."""
     journal.text("README.md", card)
-    journal.write("tags", tags={"mlflow.note.content": without_front_matter(card)})
+    journal.write("tags", tags={DESCRIPTION: without_front_matter(card)})
 
 
 def at_step_zero(metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
-from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from burnish.errors import BurnishError
 from burnish.system.markdown import without_front_matter
 from burnish.system.secrets import redact
+from burnish.tracking.flavours import save_for_mlflow
 from burnish.tracking.journal import Journal
 from burnish.tracking.store import (
     CALL_SECONDS,
@@ -26,7 +26,7 @@ from burnish.tracking.store import (
     require_supported_registry,
     tracking_uri,
 )
-from burnish.tracking.versions import ALIAS, CARD, DIGEST, PENDING, REVISION, Version
+from burnish.tracking.versions import ALIAS, CARD, DIGEST, GENERATION, PENDING, REVISION, Version
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -69,7 +69,7 @@ class MlflowRegistry:
             if run_id is None:
                 raise MlflowException("it does not have this stage's run")
             source = f"{self._client.get_run(run_id).info.artifact_uri}/model"
-        self._upload_model(run_id, folder, card)
+        self._upload_model(run_id, folder, card, tags)
         with self._calling():
             description = without_front_matter(card)[:5000]
             return self._create_version(name, source, run_id, {**tags, DIGEST: digest}, description).number
@@ -135,7 +135,7 @@ class MlflowRegistry:
     def upload(self, version: Version, model: Path, attachments: Path) -> None:
         """Upload the files of a version that `lacks_files`. It is tagged as pending until they have all arrived."""
         self.tag(version, PENDING, "true")
-        self._upload_model(version.run_id, model, (attachments / CARD).read_text(encoding="utf-8"))
+        self._upload_model(version.run_id, model, (attachments / CARD).read_text(encoding="utf-8"), version.tags)
         self._upload_folder(version.run_id, attachments, _ATTACHED)
         with self._calling():
             self._client.delete_model_version_tag(version.name, str(version.number), PENDING)
@@ -256,9 +256,9 @@ class MlflowRegistry:
                 raise
         return _version(self._client.create_model_version(name, source, run_id, dict(tags), description=description))
 
-    def _upload_model(self, run_id: str | None, folder: Path, card: str) -> None:
+    def _upload_model(self, run_id: str | None, folder: Path, card: str, tags: Mapping[str, str]) -> None:
         with self._transferring(), tempfile.TemporaryDirectory(dir=self.stores, prefix="snapshot-") as scratch:
-            _save_for_mlflow(folder, snapshot := Path(scratch, "model"), card)
+            save_for_mlflow(folder, snapshot := Path(scratch, "model"), card, tags.get(GENERATION))
             self._upload(run_id, snapshot, "model")
 
     def _upload_folder(self, run_id: str | None, folder: Path, name: str) -> None:
@@ -292,34 +292,6 @@ class MlflowRegistry:
                 f"MLflow at {self.address} cannot be used: {redact(str(error))[:300]}. "
                 "Finished stages are kept; run again when MLflow is back."
             ) from error
-
-
-def _save_for_mlflow(folder: Path, snapshot: Path, card: str) -> None:
-    """Copy a model's folder into MLflow's format. A plugin's model that is not Transformers' gets no flavour."""
-    if (folder / "config.json").is_file():
-        _save_transformers_flavour(folder, snapshot, card)
-    else:
-        shutil.copytree(folder, snapshot / "model")
-    # MLflow's own copy of the card lacks the front matter.
-    (snapshot / CARD).write_text(card, encoding="utf-8")
-
-
-def _save_transformers_flavour(folder: Path, snapshot: Path, card: str) -> None:
-    import mlflow.transformers
-    from huggingface_hub import ModelCard
-
-    requirements = [
-        f"{name}=={installed_version(name).partition('+')[0]}" for name in ("torch", "transformers", "accelerate")
-    ]
-    mlflow.transformers.save_model(
-        str(folder),
-        str(snapshot),
-        task="llm/v1/chat",
-        model_card=ModelCard(card, ignore_metadata_errors=True),
-        pip_requirements=requirements,
-    )
-    # MLflow mistakes the folder's path for a Hub id, and writes a file to say that it found no licence on the Hub.
-    (snapshot / "LICENSE.txt").unlink(missing_ok=True)
 
 
 def _version(entity: Any) -> Version:

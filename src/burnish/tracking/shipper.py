@@ -3,6 +3,7 @@
 import json
 import select
 import sys
+import time
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,10 @@ from burnish.system.secrets import redact
 from burnish.system.storage import is_locked, read_json, write_json, write_text
 from burnish.system.strings import map_strings, storable
 from burnish.tracking.journal import Outbox, now
+from burnish.tracking.runs_view import save_runs_view
 from burnish.tracking.store import CALL_SECONDS, experiment_id, open_client, request_timeout
+from burnish.tracking.system_metrics import SystemMetrics
+from burnish.tracking.tags import STAGE
 
 # Longer values are cut to these numbers of characters, which MLflow accepts.
 _LONGEST_PARAM = 6000
@@ -36,6 +40,9 @@ class Shipper:
     def __init__(self, outbox: Outbox, client: MlflowClient) -> None:
         self.outbox = outbox
         self.client = client
+        self._system = SystemMetrics()
+        if self._system.gpu_fault:
+            write_text(outbox.refusal, f"MLflow gets no metrics of the GPUs: {self._system.gpu_fault}")
 
     def ship_all(self) -> None:
         """Send all new events. Journals go oldest first, so that a parent run exists before its children."""
@@ -68,15 +75,21 @@ class Shipper:
                 )
             elif kind == "start":
                 state["run_id"] = self._start(events[0])
+                state["experiment"] = events[0]["experiment"]
+                state["is_job"] = STAGE in events[0]["tags"]
             elif kind == "amend":
                 experiment = experiment_id(self.client, events[0]["experiment"], self.outbox.stores)
                 state["run_id"] = self._find(experiment, events[0]["uid"])
             elif state["run_id"]:
                 self._log(state["run_id"], kind, events)
+            if kind in ("start", "end") and state.get("is_job") is False:
+                self._save_view(state["experiment"])
             state["offset"] += sum(sizes)
             if kind in ("end", "amend"):  # an amended run has ended already
                 state["ended"] = True
             write_json(state_file, state)
+        if state.get("is_job") and not (is_closed or state["ended"]):
+            self._log_system_metrics(state, state_file)
         if is_closed:
             if state["run_id"] and not state["ended"]:
                 self._log(state["run_id"], "end", [{"status": "KILLED", "time": now()}])
@@ -84,6 +97,21 @@ class Shipper:
                 journal.rename(journal.with_suffix(_DAMAGED))
             for path in (journal, state_file, writer):
                 path.unlink(missing_ok=True)
+
+    def _save_view(self, experiment: str) -> None:
+        try:
+            save_runs_view(self.client, experiment, self.outbox.stores)
+        except MlflowException as error:
+            if error.error_code not in ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED"):
+                raise
+            write_text(self.outbox.refusal, f"MLflow refused to save the view of the runs: {_first_line(error)}")
+
+    def _log_system_metrics(self, state: dict[str, Any], state_file: Path) -> None:
+        """Log the machine's load to a running job's run, if it is time for that."""
+        if values := self._system.sample_if_due(state.get("sampled", 0)):
+            step = state.get("samples", 0)
+            self._log(state["run_id"], "metrics", [{"values": values, "time": now(), "step": step}])
+            write_json(state_file, state | {"sampled": time.time(), "samples": step + 1})
 
     def _start(self, event: dict[str, Any]) -> str:
         """Create the run of a "start" event, or reopen it if MLflow has its uid. Return MLflow's id for it."""
@@ -133,12 +161,18 @@ class Shipper:
             case "text":
                 self.client.log_text(run_id, event["text"], event["name"])
             case "table":
-                self.client.log_table(run_id, event["columns"], event["name"])
+                self._log_table(run_id, event["columns"], event["name"])
             case "dataset":
                 dataset = Dataset(event["name"], event["digest"], "local", json.dumps({"uri": event["path"]}))
                 self.client.log_inputs(run_id, [DatasetInput(dataset)])
             case "end":
                 self.client.set_terminated(run_id, event["status"], event["time"])
+
+    def _log_table(self, run_id: str, columns: dict[str, list[Any]], name: str) -> None:
+        """Log a table, or replace the one of that name. MLflow's `log_table` would add the rows to it."""
+        if name in [artifact.path for artifact in self.client.list_artifacts(run_id)]:
+            self.client.log_dict(run_id, {"columns": list(columns), "data": []}, name)
+        self.client.log_table(run_id, columns, name)
 
 
 def _parsed(line: bytes) -> dict[str, Any]:

@@ -10,6 +10,7 @@ DIGEST = "burnish.digest"  # identifies the release: the model's content, with a
 MODEL = "burnish.model"  # the model's name in the recipe
 CONTENT = "burnish.content"  # identifies the model's content alone
 EXAM = "burnish.exam"  # identifies the evaluation that the gate judged it on
+GENERATION = "burnish.generation"  # the settings with which the gate generated, as JSON
 
 # Tags that promotions and rollbacks change.
 REPLACED = "burnish.replaced"  # the number of the champion before it

@@ -16,7 +16,7 @@ _OWNED = {
     "save_* resume_from_checkpoint ignore_data_skip enable_jit_checkpoint "
     "restore_callback_*": "Stages resume by themselves; see `resources.checkpoint_minutes`.",
     "report_to logging_* log_* disable_tqdm project trackio_* num_completions_to_print "
-    "include_num_input_tokens_seen": "Every step is logged to MLflow.",
+    "include_num_input_tokens_seen": "Every step is logged to MLflow, and to whatever `resources.report_to` names.",
     "eval_* *_eval per_device_eval_batch_size metric_for_best_model greater_is_better prediction_loss_only "
     "load_best_model_at_end include_for_metrics batch_eval_metrics": "Use `validation`, or an `evaluate` stage.",
     "seed data_seed": "Use the recipe's `seed`.",

@@ -7,11 +7,13 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import StringIO
+from itertools import pairwise
 from math import ceil
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from burnish.tracking.history import JobRecord
+from burnish.tracking.history import OUTCOME_WORDS, JobRecord
+from burnish.views import dag
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,9 +51,9 @@ class Chart(NamedTuple):
 
 def graph(jobs: Mapping[str, JobRecord]) -> Chart:
     """Draw a run's stages from left to right, with their outcomes."""
-    columns, edges = _stage_layout(jobs)
-    places = {name: (x, y) for x, column in enumerate(columns) for y, name in enumerate(column)}
+    columns, routes = dag.layout(dag.stage_graph({name: (job.stage, job.after) for name, job in jobs.items()}))
     rows = max(map(len, columns), default=1)
+    places = {name: (x, y) for x, column in enumerate(columns) for y, name in enumerate(column) if name is not None}
     longest_name = max(map(len, places), default=0)
     column_inches = max(1.3, 0.5 + 0.1 * longest_name)
     with _axes(width=column_inches * max(len(columns), 1), height=0.6 * rows) as axes:
@@ -59,28 +61,24 @@ def graph(jobs: Mapping[str, JobRecord]) -> Chart:
         axes.set_axis_off()
         boxes = {}
         for name, (x, y) in places.items():
-            outcome = jobs[name].outcome
+            outcome = OUTCOME_WORDS.get(jobs[name].outcome, jobs[name].outcome)
             fill, border = _BOX_COLOURS.get(outcome, _OTHER_BOX_COLOURS)
             box = {"boxstyle": "round,pad=0.6", "facecolor": fill, "edgecolor": border}
             boxes[name] = axes.text(x, y, f"{name}\n{outcome}", ha="center", va="center", linespacing=1.4, bbox=box)
-        for source, target in edges:
-            # From the middle of one box's right side to the middle of the other's left side.
-            arrow = {"arrowstyle": "->", "color": _RULE, "shrinkA": 6, "shrinkB": 6}
-            axes.annotate("", (0, 0.5), (1, 0.5), boxes[target], boxes[source], arrowprops=arrow, zorder=1)
+        for (source, target), gaps in routes.items():
+            # From the middle of one box's right side, through each gap, to the middle of the other's left side.
+            points: list[tuple[tuple[float, float], Any]] = [((1, 0.5), boxes[source])]
+            points += [((x + side, y), "data") for x, y in gaps for side in (-0.35, 0.35)]
+            points.append(((0, 0.5), boxes[target]))
+            for (start, start_frame), (end, end_frame) in pairwise(points):
+                arrow = {
+                    "arrowstyle": "-" if end_frame == "data" else "->",
+                    "color": _RULE,
+                    "shrinkA": 0 if start_frame == "data" else 6,
+                    "shrinkB": 0 if end_frame == "data" else 6,
+                }
+                axes.annotate("", end, start, end_frame, start_frame, arrowprops=arrow, zorder=1)
         return Chart("Stages", _svg(axes))
-
-
-def _stage_layout(jobs: Mapping[str, JobRecord]) -> tuple[list[list[str]], list[tuple[str, str]]]:
-    """Return the stages of each column, and the edges. An edge that a longer path implies is left out."""
-    import networkx
-
-    stages = [name for name, job in jobs.items() if name == job.stage]
-    order = networkx.DiGraph()
-    order.add_nodes_from(stages)
-    for job in jobs.values():
-        order.add_edges_from((jobs[name].stage, job.stage) for name in job.after if jobs[name].stage != job.stage)
-    columns = [sorted(column, key=stages.index) for column in networkx.topological_generations(order)]
-    return columns, sorted(networkx.transitive_reduction(order).edges)
 
 
 def curve(title: str, points: Sequence[tuple[float, float]]) -> Chart:

@@ -168,9 +168,9 @@ def test_the_loop_on_the_smoke_recipe(tmp_path, warm_env):
         runs = [run for run in shell.runs() if run.info.run_id not in seen and "burnish.stage" in run.data.tags]
         seen.update(run.info.run_id for run in runs)
         # The job that gathers an evaluation computes nothing.
-        runs = [run for run in runs if run.info.run_name != "eval"]
+        runs = [run for run in runs if run.info.run_name.split()[0] != "eval"]
         return sorted(
-            run.info.run_name
+            run.info.run_name.split()[0]
             for run in runs
             if not {"burnish.restored_from", "burnish.reused_from"} & run.data.tags.keys()
         )
@@ -205,7 +205,15 @@ def test_the_loop_on_the_smoke_recipe(tmp_path, warm_env):
     adoption = computed.said.splitlines()[-1].split()
     sweep = next(run for run in shell.runs() if " sweep " in run.info.run_name)
     assert adoption[-1] in sweep.data.tags["mlflow.note.content"]
-    assert computed(*adoption[1:]) == ["release"]
+    assert "eval--grpo (grpo.trainer.learning_rate=3e-3): done" in computed.said
+    assert (
+        "test" not in computed.said.replace(str(shell.root), "") and "~" not in computed.said.partition("best first")[2]
+    )
+    trials = [run for run in shell.runs() if run.data.tags.get("mlflow.parentRunId") == sweep.info.run_id]
+    assert "grpo (grpo.trainer.learning_rate=3e-3)" in [run.info.run_name for run in trials]
+    assert not [name for run in trials for name in run.data.metrics if "test/" in name]
+    # The adopted trial has yet to be measured on the test split.
+    assert computed(*adoption[1:]) == ["eval--grpo", "release"]
 
     assert computed("score", "rewards.py:short", "--on", "eval") == []
     assert "grpo, test" in computed.said

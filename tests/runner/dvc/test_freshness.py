@@ -42,7 +42,7 @@ def test_every_way_in_agrees_and_only_what_changed_runs(shell):
     assert weights(shell, "grpo") == "a b sft=0.1 dpo=0.2 grpo=0.1"
     assert_nothing_to_do(shell)
 
-    assert "restored from DVC's cache" in shell("burnish", "run", "--set", "stages.dpo.beta=0.1")
+    assert "dpo: cached." in shell("burnish", "run", "--set", "stages.dpo.beta=0.1")
     assert shell.ran() == []
     assert shell.read(RECIPE) == CHAIN
     assert (weights(shell, "grpo"), shell.read("out/toy/grpo/manifest.json")) == first

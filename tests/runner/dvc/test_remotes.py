@@ -40,10 +40,11 @@ def test_a_fresh_clone_trains_nothing(shell, kind, request):
 
     shell("git", "clone", "--quiet", ".", "../clone")
     clone = Shell(shell.home / "clone", shell.env)
-    assert "everything is up to date" in clone(*RUN)
+    said = clone(*RUN)
+    assert "sft: pulled." in said and "everything is up to date" in said
     assert (clone.read("data/rows.txt"), clone.read(WEIGHTS)) == ("a\nb\n", "a b sft=0.1")
     # No commit has this result. The run cache does.
-    assert "restored from DVC's cache" in clone(*RUN, "--set", "sft.beta=0.2")
+    assert "sft: pulled." in clone(*RUN, "--set", "sft.beta=0.2")
     assert (shell.ran(), clone.read(WEIGHTS)) == ([], "a b sft=0.2")
 
 

@@ -205,10 +205,12 @@ class Encoder:
         """Return a sampled completion as a message's text, without its stop token or what the template adds."""
         ids = list(ids)
         end = next((index for index, token in enumerate(ids) if token in self.stop_ids), len(ids))
-        text = self.decode(ids[:end])
-        if self._renderer is None:
-            return text
-        return text.removeprefix(self._renderer.marks.opening).removesuffix(self._renderer.marks.ending)
+        opening, ending = self.around_answer()
+        return self.decode(ids[:end]).removeprefix(opening).removesuffix(ending)
+
+    def around_answer(self) -> tuple[str, str]:
+        """Return the text that the template makes a model write before its answer, and after it."""
+        return (self._renderer.marks.opening, self._renderer.marks.ending) if self._renderer else ("", "")
 
     def save(self, folder: str | Path) -> None:
         """Save the tokenizer, with the chat format written into its template."""

@@ -65,7 +65,8 @@ def sweep(trying: Experiments, variants: Sequence[Sequence[str]], metric: str | 
         columns = zip(*rows, strict=True)
         journal.write("table", name="ranking.json", columns=dict(zip(header, columns, strict=True)))
         record_card(journal, f"{table(header, rows)}\n\nTo adopt the best trial:\n\n    {adoption}\n")
-        journal.metrics({"best": best.series.summary()})
+        summary = best.series.summary()
+        journal.metrics({"best": summary, "candidate": {_SPLIT: {metric_name: summary["mean"]}}})
     return Ranking(header, rows, adoption)
 
 
@@ -84,7 +85,7 @@ def _ranked_by(graph: Graph, asked: str | None) -> tuple[str, str]:
     evaluations = {
         name: stage.metric_names() or [_PAIR_METRIC]
         for name, stage in gated_first
-        if isinstance(stage, EvaluationStage) and stage.data and _SPLIT in stage.splits
+        if isinstance(stage, EvaluationStage) and stage.measures_validation()
     }
     if not evaluations:
         raise UserError("A sweep ranks on the validation split, so the recipe needs an `evaluate` stage that reads it.")

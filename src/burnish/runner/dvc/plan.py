@@ -11,7 +11,7 @@ from typing import Any
 
 from burnish.core.settings import Resources
 from burnish.errors import BurnishError, SettingError, UserError
-from burnish.recipe.dvc_file import dvc_path, dvc_text, wiring_digest
+from burnish.recipe.dvc_file import dvc_path, dvc_text, plan_digest_file, wiring_digest
 from burnish.recipe.graph import Graph, Job, build_graph
 from burnish.recipe.loading import PLAN, Recipe, load_recipe
 from burnish.recipe.pins import Pins, pin, read_pins
@@ -23,7 +23,7 @@ from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.repo import Hasher, read_lock
 from burnish.runner.dvc.verify import verify_stages
 from burnish.runner.job_files import remove
-from burnish.system.storage import read_json, write_json, write_text
+from burnish.system.storage import digest, read_json, write_json, write_text
 
 # It lies beside the specs. No job's name starts with a dot, so no spec can have this name.
 _CIRCUMSTANCES = ".circumstances.json"
@@ -108,7 +108,9 @@ def write_specs(graph: Graph) -> None:
     if side_effects := graph.side_effect_jobs():
         circumstances["side_effects"] = side_effects
     write_json(folder / _CIRCUMSTANCES, circumstances)
-    written = {folder / _CIRCUMSTANCES, *(root / job.spec_file for job in graph.jobs.values())}
+    digest_file = root / plan_digest_file(graph)
+    write_text(digest_file, digest(circumstances, [job.spec.text() for job in graph.jobs.values()]))
+    written = {folder / _CIRCUMSTANCES, digest_file, *(root / job.spec_file for job in graph.jobs.values())}
     for file in set(folder.iterdir()) - written:
         file.unlink()
 

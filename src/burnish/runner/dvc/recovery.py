@@ -9,7 +9,7 @@ A kill can leave three kinds of damage, which the next command repairs:
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -86,10 +86,18 @@ def set_aside_damaged_lock(graph: Graph, note: Callable[[str], None]) -> None:
         note(f"dvc.lock was damaged, and is now {workspace.relative(aside)}. Results come back from DVC's run cache.")
 
 
-def restore_outputs(graph: Graph, jobs: Iterable[Job], note: Callable[[str], None]) -> None:
+def restore_outputs(
+    graph: Graph,
+    jobs: Iterable[Job],
+    note: Callable[[str], None],
+    pulled: Collection[str] = (),
+    superseded: Collection[str] = (),
+) -> None:
     """Bring back the outputs of the last good run, for each of `jobs` that was interrupted or lacks an output.
 
     DVC deletes a job's outputs before it runs the job, so a failure or a kill leaves the job without any.
+    `pulled` has the hashes that came from a remote just now. The `superseded` jobs are marked as interrupted only
+    because dvc.lock names another result.
     """
     workspace = graph.recipe.workspace
     freshness = Freshness(graph)
@@ -113,10 +121,14 @@ def restore_outputs(graph: Graph, jobs: Iterable[Job], note: Callable[[str], Non
     # One call for all is quicker. If it fails, a call for each job shows which ones the cache lacks.
     are_all_back = len(lost) > 1 and check_out(*lost)
     for name in lost:
-        if are_all_back or check_out(name):
-            note(f"{name}: the outputs of its last good run are back.")
-        else:
+        if not (are_all_back or check_out(name)):
             note(f"{name}: DVC's cache does not have the outputs of its last run.")
+        elif any(out.get("md5") in pulled for out in freshness.lock[name]["outs"]):
+            note(f"{name}: pulled.")
+        elif name in superseded or not markers[name].exists():
+            note(f"{name}: cached.")
+        else:
+            note(f"{name}: the outputs of its last good run are back.")
     for marker in markers.values():
         marker.unlink(missing_ok=True)
     # A restored receipt may name an earlier champion.

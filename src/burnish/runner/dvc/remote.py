@@ -36,6 +36,7 @@ class Remote:
 
             self._config = Config(str(workspace.root / ".dvc"))
             self.name = self._config["core"].get("remote")
+        self.pulled: set[str] = set()  # the hashes that have been downloaded
         self._can_pull = self.name is not None
         self._has_run_cache = False
 
@@ -61,13 +62,13 @@ class Remote:
         hashes = list(hashes)
         if not hashes:
             return
-        pulled = 0
+        before = len(self.pulled)
         with self._pulling() as repo:
             # The first pass gets each folder's listing, and the second gets the files that it lists.
             for _ in range(2):
                 if missing := [md5 for md5 in _with_files(repo, hashes) if not _object_path(repo, md5).exists()]:
-                    pulled += len(repo.cloud.pull(_hash_infos(missing)).transferred)
-        if pulled:
+                    self.pulled.update(info.value for info in repo.cloud.pull(_hash_infos(missing)).transferred)
+        if pulled := len(self.pulled) - before:
             self.note(f"Pulled {pulled} {'file' if pulled == 1 else 'files'} from {self.name}.")
 
     def fetch_result(self, dvc_file: Path, job: str) -> None:

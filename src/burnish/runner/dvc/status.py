@@ -105,7 +105,10 @@ class Freshness:
         if entry is None:
             return False
         # dvc.lock holds the command with `${` escaped.
-        if entry.get("cmd", "").replace(r"\${", "${") != dvc_stages(self.graph)[PLAN]["cmd"]:
+        stage = dvc_stages(self.graph)[PLAN]
+        if entry.get("cmd", "").replace(r"\${", "${") != stage["cmd"]:
+            return False
+        if _hashes(entry, "outs").keys() != {path for out in stage["outs"] for path in out}:
             return False
         if entry.get("params") != {document.name: document.data for document in self.graph.recipe.document.chain()}:
             return False

@@ -6,9 +6,10 @@ with the same settings and inputs, or the stage's own `run`.
 
 import os
 import shutil
+import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from burnish.runner.dvc.repo import git_state
 from burnish.runner.dvc.reuse import SharedResult
 from burnish.runner.job_files import JobFiles, WorkFolder, drop_recorded_work, remove
 from burnish.runner.launch.launch import launch
-from burnish.runner.manifest import write_records
+from burnish.runner.manifest import settings_of, write_records
 from burnish.runner.notifications import mark_pending
 from burnish.runner.processes.events import NO_REMOTE, Listener
 from burnish.runner.records.mlflow_runs import open_job_run
@@ -38,6 +39,7 @@ from burnish.runner.release.versions import reconcile_stage
 from burnish.system.retries import with_retries
 from burnish.system.storage import digest, read_json, write_text
 from burnish.tracking.journal import Journal, new_uid
+from burnish.tracking.mirrors import Mirror, MirroredRun, mirroring
 from burnish.tracking.outputs import record_curves, record_outputs
 from burnish.tracking.registry import MlflowRegistry
 
@@ -49,6 +51,7 @@ class JobReporter:
     job: str
     listener: Listener
     journal: Journal | None = None  # None while the job is only being checked
+    mirrors: Sequence[Mirror] = ()
 
     def note(self, message: str) -> None:
         """Show a message to the user, and write it to the job's log."""
@@ -61,9 +64,11 @@ class JobReporter:
         self.listener.progress(self.job, done, total, detail)
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:
-        """Log the metrics of an optimiser step to MLflow."""
+        """Log the metrics of an optimiser step to MLflow and its mirrors."""
         if self.journal:
             self.journal.metrics(values, step)
+        for mirror in self.mirrors:
+            mirror.log(values, step)
 
 
 def context_for(workspace: Workspace, spec: Spec, resources: Resources, **rest: Any) -> Context:
@@ -92,6 +97,11 @@ def check_datasets(stage: Stage, context: Context) -> None:
             check_dataset(wanted.key, wanted.name, context.path(wanted.name), wanted.dataset_type)
 
 
+def _origin(spec: Mapping[str, Any]) -> str:
+    """Say which job made a result, given the spec in its manifest."""
+    return f"{spec['step']} in a try of {spec['recipe']}" if spec.get("variant") else spec["folder"]
+
+
 @dataclass(frozen=True)
 class Execution:
     """One run of one job, in the current process."""
@@ -104,6 +114,9 @@ class Execution:
     parent_run: str  # the uid of the pipeline's MLflow run
     command: str | None = None  # the command line that runs the job again
     is_forced: bool = False  # whether to compute it even if another job's result could be reused
+    title: str = ""  # of the pipeline's run, such as "support #12"
+    label: str = ""  # the job's name for people, if that is not its own
+    send: Callable[..., None] = lambda *_, **__: None  # sends an event to the flow
 
     def run(self) -> str:
         """Run the job, and return its one-line summary."""
@@ -121,7 +134,9 @@ class Execution:
         side_effects = has_side_effects(self.workspace, self.spec)
         shared = SharedResult(self.workspace, self.spec, stage, hashes, side_effects)
 
-        with open_job_run(self.workspace, self.spec, uid, self.parent_run, hashes) as journal:
+        with open_job_run(self.workspace, self.spec, uid, self.parent_run, hashes, self.label) as journal:
+            # MLflow may take a while to create the run, and must not hold the job up.
+            threading.Thread(target=self._send_run_id, args=[journal], daemon=True).start()
             reporter = JobReporter(self.spec.name, self.listener, journal)
             if work.finished.exists() and self._can_use_finished_work(stage, work, side_effects):
                 reporter.note("An earlier run had finished this work, and was stopped before DVC recorded it.")
@@ -145,6 +160,10 @@ class Execution:
             record_outputs(journal, work.draft)
         return read_json(work.draft / "manifest.json")["summary"]
 
+    def _send_run_id(self, journal: Journal) -> None:
+        if run_id := journal.run_id():
+            self.send("mlflow_run", id=run_id)
+
     def _reuse(
         self, shared: SharedResult, work: WorkFolder, reporter: JobReporter, journal: Journal
     ) -> tuple[Result, dict[str, Any]] | None:
@@ -155,7 +174,7 @@ class Execution:
         if taken is None:
             return None
         result, manifest = taken
-        reporter.note(f"Taking the same result from {manifest['spec']['folder']}.")
+        reporter.note(f"Taking the cached result of {_origin(manifest['spec'])}.")
         record_curves(journal, work.draft)
         journal.write("tags", tags={"burnish.reused_from": manifest["mlflow_run_id"] or manifest["run_uid"]})
         return result, {
@@ -189,6 +208,21 @@ class Execution:
     def _compute(
         self, stage: Stage, work: WorkFolder, reporter: JobReporter, journal: Journal
     ) -> tuple[Result, dict[str, Any]]:
+        """Run the stage, and log its metrics to the mirrors too if it runs a model."""
+        spec = self.spec
+        names = self.resources.report_to if stage.uses_device and not spec.is_smoke else []
+        run = MirroredRun(
+            journal.uid, spec.recipe, self.title or spec.recipe, self.label or spec.job, settings_of(spec)
+        )
+        with mirroring(names, self.workspace.stores, run, reporter.note) as mirrors:
+            result, facts = self._launch(stage, work, replace(reporter, mirrors=mirrors), journal)
+            for mirror in mirrors:
+                mirror.summarize(result.metrics)
+        return result, facts
+
+    def _launch(
+        self, stage: Stage, work: WorkFolder, reporter: JobReporter, journal: Journal
+    ) -> tuple[Result, dict[str, Any]]:
         """Run the stage, and return its result with the manifest's facts on the hardware and the time taken."""
         self._require_inputs()
         work.scratch.mkdir(exist_ok=True)
@@ -203,6 +237,7 @@ class Execution:
             watch=self.watch,
         )
         with launch(stage, self.spec, context, self.workspace.stores) as (context, run, waited):
+            self.send("working")
             started = time.monotonic()
             check_datasets(stage, context)
             result = self._run_with_retries(run, context)

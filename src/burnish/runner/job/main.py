@@ -10,7 +10,7 @@ import traceback
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from burnish.core.watch import Watch
 from burnish.errors import BurnishError, SettingError, UserError
@@ -25,10 +25,10 @@ from burnish.runner.dvc.shared_weights import require_intact_cache, share_weight
 from burnish.runner.job.execute import Execution
 from burnish.runner.job_files import JobFiles
 from burnish.runner.processes import lifecycle
-from burnish.runner.processes.events import FORCED, PARENT_RUN, EventWriter, Listener
+from burnish.runner.processes.events import FORCED, JOB_LABEL, PARENT_RUN, RUN_TITLE, EventWriter, Listener
 from burnish.runner.processes.reaper import reaping
 from burnish.runner.records.history import describe_run, publish, record_run_outputs, title_of
-from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
+from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params, run_params
 from burnish.system.secrets import redact
 from burnish.system.storage import digest, try_lock
 from burnish.tracking.history import History, Run
@@ -54,11 +54,21 @@ def _under_flow(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[str]) -
     events = EventWriter(stdout)
     events.send("started")
     try:
-        summary, _ = _execute(files, spec, spec_file, events, os.environ.pop(PARENT_RUN))
+        summary, _ = _execute(
+            files,
+            spec,
+            spec_file,
+            events,
+            os.environ.pop(PARENT_RUN),
+            title=os.environ.pop(RUN_TITLE, ""),
+            label=os.environ.pop(JOB_LABEL, ""),
+            send=events.send,
+        )
         files.mark_succeeded()
         events.send("finished", summary=summary)
     except BurnishError as error:
-        events.send("failed", message=redact(str(error)), status=error.exit_status)
+        message = redact(str(error))
+        events.send("failed", message=message, status=error.exit_status, is_worth_retrying=error.is_worth_retrying)
         return error.exit_status
     return 0
 
@@ -74,13 +84,16 @@ def _under_plain_dvc(files: JobFiles, spec: Spec, spec_file: Path, stdout: IO[st
         with ExitStack() as stack:
             stack.enter_context(shipping(Outbox(files.workspace.stores), display.say))
             graph, run = _pipeline_of(files.workspace, spec, uid, display)
-            params = recipe_params(graph.recipe) if graph else {}
+            params = recipe_params(graph.recipe) | run_params(run) if graph and run else {}
             title = title_of(run) if run else ""
             journal = stack.enter_context(
                 open_pipeline_run(files.workspace, spec.recipe, uid, params, "dvc repro", title)
             )
             stack.enter_context(display.live())
-            summary, watch = _execute(files, spec, spec_file, display, uid)
+            _, resources = read_job_resources(files.workspace, spec)
+            if resources.retries or resources.timeout_minutes:
+                display.note(spec.job, "Prefect does the retries and timeouts, so plain DVC has none.")
+            summary, watch = _execute(files, spec, spec_file, display, uid, title=title)
             if graph and run:
                 earlier = {name: "ran" for name, job in run.record.jobs.items() if job.outcome == "ran"}
                 told = diagnose(run) if earlier else []
@@ -118,8 +131,10 @@ def _pipeline_of(workspace: Workspace, spec: Spec, uid: str, display: Display) -
     return graph, run
 
 
-def _execute(files: JobFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str) -> tuple[str, Watch]:
-    """Run the job, and return its summary and the watch on its inputs.
+def _execute(
+    files: JobFiles, spec: Spec, spec_file: Path, listener: Listener, parent_run: str, **options: Any
+) -> tuple[str, Watch]:
+    """Run the job, and return its summary and the watch on its inputs. `options` are those of `Execution`.
 
     Every error comes out as a `BurnishError` that the user can act on.
     """
@@ -137,7 +152,7 @@ def _execute(files: JobFiles, spec: Spec, spec_file: Path, listener: Listener, p
         spec.activate_plugins(workspace.root)
         lifecycle.on_stop_signals(watch.stop)
         lifecycle.end_with_starters()
-        execution = Execution(workspace, spec, resources, watch, listener, parent_run, command, is_forced)
+        execution = Execution(workspace, spec, resources, watch, listener, parent_run, command, is_forced, **options)
         with reaping():
             return execution.run(), watch
     except Exception as error:

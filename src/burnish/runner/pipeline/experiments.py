@@ -14,7 +14,8 @@ from burnish.errors import BurnishError, UserError
 from burnish.recipe.editing import with_setting
 from burnish.recipe.graph import Graph, Job, build_graph
 from burnish.recipe.loading import load_recipe, read_document
-from burnish.recipe.variants import for_smoke, place_variant
+from burnish.recipe.pins import Pins
+from burnish.recipe.variants import for_smoke, for_sweep, place_variant
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.dvc import repo
@@ -28,13 +29,15 @@ from burnish.runner.job_files import remove
 from burnish.runner.pipeline.run import targets_of
 from burnish.runner.pipeline.scheduler import JobRunner
 from burnish.runner.records.history import describe_run, publish, record_run_outputs, title_of
-from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
+from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params, run_params
 from burnish.tracking.history import Run
 from burnish.tracking.journal import Journal, Outbox, new_uid
 from burnish.tracking.shipping import shipping
 
 # Decides when each of a runner's jobs starts, and returns once all have ended.
 Schedule = Callable[[JobRunner], None]
+# Returns the part of a graph that a smoke run or a sweep needs.
+CutDown = Callable[[Graph, Pins], Graph]
 
 
 @dataclass
@@ -55,6 +58,10 @@ class Trial:
         return flags
 
 
+def _for_smoke(graph: Graph, pins: Pins) -> Graph:
+    return build_graph(for_smoke(graph.recipe), pins)
+
+
 def _reject(trial: Trial, error: UserError) -> None:
     """Mark a trial as one that cannot run."""
     trial.graph = None
@@ -66,11 +73,29 @@ def _require_a_valid_trial(trials: Sequence[Trial]) -> None:
         raise trials[0].error or UserError("There is no trial.")
 
 
+def _labels(trials: Sequence[Trial], jobs: dict[str, Job]) -> dict[str, str]:
+    """Name each job by the settings that set it apart: those that its trials share, and the other trials do not."""
+    in_all_trials = set.intersection(*(set(trial.assignments) for trial in trials))
+    labels: dict[str, str] = {}
+    for name, job in jobs.items():
+        first, *others = (trial.assignments for trial in trials if trial.graph and name in trial.graph.jobs)
+        varied = [assignment for assignment in first if assignment not in in_all_trials]
+        shared = [assignment for assignment in varied if all(assignment in other for other in others)]
+        for settings in (shared, varied):
+            label = f"{job.spec.job} ({' '.join(settings)})" if settings else job.spec.job
+            if label not in labels.values():
+                break
+        labels[name] = label
+    return labels
+
+
 class VariantRunner(JobRunner):
     """A runner that starts jobs without DVC.
 
     A variant's folder is named by everything that the job reads, so the job is done once its outputs are there.
     """
+
+    is_experiment = True
 
     def _is_due(self, job: Job) -> bool:
         return True
@@ -97,6 +122,7 @@ class Experiments:
     schedule: Schedule
     stage: str | None = None  # run only this stage and what it needs
     uses_remote: bool = True
+    waits: bool = False  # whether to wait while another command holds the workspace, instead of failing
 
     def one(self, assignments: Sequence[str]) -> Trial:
         """Run one variant, as `burnish run --try` does, and record it in the history and in MLflow."""
@@ -104,7 +130,7 @@ class Experiments:
             assert trial.graph is not None
             trial.run = self._add_to_history(trial)
             with self._mlflow_run(trial.run, trial.graph) as journal:
-                runner = self._runner([trial], trial.run.record.uid)
+                runner = self._runner([trial], trial.run.record.uid, title_of(trial.run))
                 run_error = self._run(runner)
                 self._finish(trial, runner, run_error, journal)
         return trial
@@ -114,9 +140,9 @@ class Experiments:
 
         The outputs of the jobs that were cut down are deleted. The others stay, for the real run to reuse.
         """
-        with self._planned([assignments], is_smoke=True) as (trial,):
+        with self._planned([assignments], _for_smoke) as (trial,):
             uid = new_uid()
-            runner = self._runner([trial], uid)
+            runner = self._runner([trial], uid, f"{self.file.stem} smoke")
             try:
                 with open_pipeline_run(self.workspace, f"{self.file.stem} smoke", uid, {}, "burnish run --smoke"):
                     error = self._run(runner) or runner.first_failure()
@@ -136,7 +162,7 @@ class Experiments:
 
         `check` is called on each trial's graph before anything runs. A trial that fails does not end the others.
         """
-        with self._planned(variants) as trials:
+        with self._planned(variants, for_sweep) as trials:
             valid = [trial for trial in trials if trial.graph]
             for trial in valid:
                 assert trial.graph is not None
@@ -145,9 +171,10 @@ class Experiments:
             sweep_uid = new_uid()
             for trial in valid:
                 trial.run = self._add_to_history(trial, sweep_uid)
-            title = f"{recipe_name} sweep"
+            numbers = [trial.run.record.number for trial in valid if trial.run]
+            title = f"{recipe_name} sweep #{numbers[0]} to #{numbers[-1]}"
             with open_pipeline_run(self.workspace, recipe_name, sweep_uid, {}, command, title) as sweep_journal:
-                runner = self._runner(valid, sweep_uid)
+                runner = self._runner(valid, sweep_uid, title)
                 runner.keeps_going = True
                 run_error = self._run(runner)
                 for trial in valid:
@@ -162,14 +189,14 @@ class Experiments:
                 yield trials, sweep_journal
 
     @contextmanager
-    def _planned(self, variants: Sequence[Sequence[str]], is_smoke: bool = False) -> Iterator[list[Trial]]:
+    def _planned(self, variants: Sequence[Sequence[str]], cut_down: CutDown | None = None) -> Iterator[list[Trial]]:
         """Lock the workspace, and yield a trial for each variant. At least one of them can run."""
         workspace, say = self.workspace, self.display.say
-        with exclusive_workspace(workspace, say):
+        with exclusive_workspace(workspace, say, self.waits):
             repo.set_up(workspace.root)
             remote = Remote(workspace, say, self.uses_remote)
             remote.pull_sources()
-            trials = [self._load_trial(assignments, remote, is_smoke) for assignments in variants]
+            trials = [self._load_trial(assignments, remote, cut_down) for assignments in variants]
             self._verify(trials)
             _require_a_valid_trial(trials)
             self._place_beside_recipe(trials, remote)
@@ -180,7 +207,7 @@ class Experiments:
             with shipping(Outbox(workspace.stores), say):
                 yield trials
 
-    def _load_trial(self, assignments: Sequence[str], remote: Remote, is_smoke: bool) -> Trial:
+    def _load_trial(self, assignments: Sequence[str], remote: Remote, cut_down: CutDown | None) -> Trial:
         """Apply the assignments to the recipe in memory. The trial gets either a graph or an error."""
         trial = Trial(assignments)
         try:
@@ -189,7 +216,7 @@ class Experiments:
                 document = with_setting(document, assignment)
             graph, pins = pinned_graph(load_recipe(self.workspace, self.file, document), self.display.say)
             fetch_past_runs(graph, remote)
-            trial.graph = build_graph(for_smoke(graph.recipe), pins) if is_smoke else graph
+            trial.graph = cut_down(graph, pins) if cut_down else graph
         except UserError as error:
             _reject(trial, error)
         return trial
@@ -207,7 +234,7 @@ class Experiments:
         main = read_graph(self.workspace, self.file)
         set_aside_damaged_lock(main, self.display.say)
         remote.fetch(Freshness(main).missing_hashes(main.jobs))
-        restore_outputs(main, main.jobs.values(), self.display.say)
+        restore_outputs(main, main.jobs.values(), self.display.say, remote.pulled)
         freshness = Freshness(main)
         up_to_date = freshness.current()
         nonce = new_uid()
@@ -240,7 +267,7 @@ class Experiments:
             self.workspace,
             record.recipe,
             record.uid,
-            recipe_params(graph.recipe),
+            recipe_params(graph.recipe) | run_params(run),
             record.command,
             title_of(run),
             parent,
@@ -249,7 +276,7 @@ class Experiments:
             journal.text(self.file.name, record.text)
             yield journal
 
-    def _runner(self, trials: list[Trial], uid: str) -> VariantRunner:
+    def _runner(self, trials: list[Trial], uid: str, title: str) -> VariantRunner:
         """Return a runner for all the trials' jobs, and write the specs of those that have yet to run."""
         graphs = [trial.graph for trial in trials if trial.graph]
         jobs: dict[str, Job] = {}
@@ -262,7 +289,12 @@ class Experiments:
                     todo.append(name)
                 jobs[name] = job
         self.display.say(f"{self.file.stem}: {len(todo)} of {len(jobs)} jobs to run")
-        return VariantRunner(replace(graphs[0], jobs=jobs), todo, (), self.display, uid)
+        runner = VariantRunner(replace(graphs[0], jobs=jobs), todo, (), self.display, uid)
+        runner.title = title
+        runner.labels = _labels(trials, jobs)
+        runner.runs = [(trial.run, trial.graph) for trial in trials if trial.run and trial.graph]
+        runner.outcomes = {name: "up to date" for name, job in jobs.items() if not (name in todo or job.is_frozen)}
+        return runner
 
     def _run(self, runner: VariantRunner) -> BurnishError | None:
         return runner.run_all(self.schedule) if runner.todo else None

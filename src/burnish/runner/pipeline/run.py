@@ -28,12 +28,13 @@ from burnish.runner.dvc.recovery import exclusive_workspace, restore_outputs, se
 from burnish.runner.dvc.remote import Remote
 from burnish.runner.dvc.reuse import offer_locked_results
 from burnish.runner.dvc.status import Freshness
+from burnish.runner.dvc.summary import record_summary
 from burnish.runner.dvc.upgrade import record_newly_tracked
 from burnish.runner.job_files import JobFiles, drop_recorded_work
-from burnish.runner.notifications import HookEvent, Hooks, dispatch, pending_verdicts
+from burnish.runner.notifications import HookEvent, Hooks, dispatch, failure_event, pending_verdicts
 from burnish.runner.pipeline.scheduler import JobRunner
 from burnish.runner.records.history import describe_run, publish, record_run_outputs, title_of
-from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params
+from burnish.runner.records.mlflow_runs import open_pipeline_run, recipe_params, run_params
 from burnish.runner.release.versions import check_champions, check_registry
 from burnish.tracking.journal import Outbox, new_uid
 from burnish.tracking.shipping import ship_leftovers, shipping
@@ -51,6 +52,7 @@ class RunRequest:
     uses_remote: bool = True
     waits: bool = False  # whether to wait while another command holds the workspace, instead of failing
     command: str = "burnish run"  # as the history records it
+    announce: Callable[[HookEvent], None] = lambda _: None  # gets every event, as the hooks do
 
 
 def run_recipe(
@@ -71,10 +73,10 @@ def run_recipe(
             graph = _run(workspace, file, request, display, schedule, events)
     except Exception as error:
         if not isinstance(error, Interrupted):
-            events.append(HookEvent("failure", f"{file.stem} failed: {error}"))
-        dispatch(events, request.hooks, workspace, file.stem, display.say)
+            events.append(failure_event(file.stem, error))
+        dispatch(events, request.hooks, workspace, file.stem, display.say, request.announce)
         raise
-    has_hook_failed = dispatch(events, request.hooks, workspace, file.stem, display.say)
+    has_hook_failed = dispatch(events, request.hooks, workspace, file.stem, display.say, request.announce)
     if has_hook_failed:
         raise BurnishError("The run finished, but a hook failed.")
     return graph
@@ -103,7 +105,8 @@ def _run(
         # A bare --force passes over frozen stages. To name one with --stage is an error, raised in `_jobs_to_run`.
         forced = {name for name in targets if request.stage or not graph.jobs[name].is_frozen}
     todo = _jobs_to_run(graph, wanted, forced, display)
-    runner = JobRunner(graph, todo, forced, display, new_uid(), remote)
+    runner = JobRunner(graph, list(todo), forced, display, new_uid(), remote)
+    runner.reasons = todo
     runner.outcomes = {name: "up to date" for name in wanted if name not in todo and not graph.jobs[name].is_frozen}
     try:
         if todo:
@@ -175,21 +178,22 @@ def _write_plan(graph: Graph, wanted: list[str], remote: Remote, display: Displa
     """Write the plan, and bring back the outputs that are missing or superseded."""
     write_plan_files(graph, display.say)
     remote.fetch(Freshness(graph).missing_hashes(wanted))
-    _mark_superseded(graph, wanted, remote)
-    restore_outputs(graph, graph.jobs.values(), display.say)
+    superseded = _mark_superseded(graph, wanted, remote)
+    restore_outputs(graph, graph.jobs.values(), display.say, remote.pulled, superseded)
     check_frozen_formats(graph)  # again, since a clone had no manifests until now
     drop_recorded_work(graph.recipe.workspace)
     record_plan(graph)
 
 
-def _mark_superseded(graph: Graph, wanted: list[str], remote: Remote) -> None:
-    """Mark a job for checkout if dvc.lock names another result than the one on disk, as it does after `git pull`.
+def _mark_superseded(graph: Graph, wanted: list[str], remote: Remote) -> list[str]:
+    """Mark for checkout, and return, the jobs whose result on disk is not the one in dvc.lock, as after `git pull`.
 
     Running the job again would overwrite the other clone's result in dvc.lock, and that clone would then do the same.
     """
     workspace = graph.recipe.workspace
     lock = repo.read_lock(dvc_path(graph))
     cache = DvcCache(workspace.root)
+    superseded = []
     for name in wanted:
         if name not in lock:
             continue
@@ -204,6 +208,8 @@ def _mark_superseded(graph: Graph, wanted: list[str], remote: Remote) -> None:
         remote.fetch(recorded.values())
         if all(cache.is_cached(md5) for md5 in recorded.values()):
             JobFiles(workspace, graph.recipe.name, name).mark_unfinished()
+            superseded.append(name)
+    return superseded
 
 
 def record_plan(graph: Graph) -> None:
@@ -211,12 +217,17 @@ def record_plan(graph: Graph) -> None:
     _adopt_results(graph)  # again, now that missing outputs are back
     if not Freshness(graph).is_plan_fresh():
         repo.run_dvc(dvc_path(graph).parent, "repro", "--single-item", "--quiet", f"dvc.yaml:{PLAN}")
+    record_summary(graph)
 
 
-def _jobs_to_run(graph: Graph, wanted: list[str], forced: set[str], display: Display) -> list[str]:
-    """Return the wanted jobs that are stale or forced, and print why each must run."""
+def _jobs_to_run(graph: Graph, wanted: list[str], forced: set[str], display: Display) -> dict[str, str]:
+    """Return the wanted jobs that are stale or forced, each with the reason that it must run, and print them."""
     statuses = Freshness(graph).by_job()
-    todo = [name for name in wanted if name in forced or statuses[name].state != "fresh"]
+    todo = {
+        name: "; ".join(statuses[name].why or ["--force"])
+        for name in wanted
+        if name in forced or statuses[name].state != "fresh"
+    }
     frozen = [graph.jobs[name] for name in todo if graph.jobs[name].is_frozen]
     if frozen:
         why = "; ".join(statuses[frozen[0].name].why) or "--force names it"
@@ -227,8 +238,8 @@ def _jobs_to_run(graph: Graph, wanted: list[str], forced: set[str], display: Dis
         return todo
     display.say(f"{graph.recipe.name}: {len(todo)} of {len(wanted)} jobs to run")
     width = max(map(len, todo))
-    for name in todo:
-        display.say(f"  {name:<{width}}  {'; '.join(statuses[name].why or ['--force'])}")
+    for name, why in todo.items():
+        display.say(f"  {name:<{width}}  {why}")
     return todo
 
 
@@ -239,10 +250,12 @@ def _run_jobs(runner: JobRunner, request: RunRequest, schedule: Callable[[JobRun
     uid = runner.parent_run
     run = describe_run(graph, uid, request.command, request.assignments)
     run.history.save(run.record)
+    runner.title = title_of(run)
+    runner.runs = [(run, graph)]
     with (
         shipping(Outbox(recipe.workspace.stores), runner.display.say),
         open_pipeline_run(
-            recipe.workspace, recipe.name, uid, recipe_params(recipe), request.command, title_of(run)
+            recipe.workspace, recipe.name, uid, recipe_params(recipe) | run_params(run), request.command, title_of(run)
         ) as journal,
     ):
         journal.text(recipe.file.name, recipe.document.text)
@@ -251,3 +264,4 @@ def _run_jobs(runner: JobRunner, request: RunRequest, schedule: Callable[[JobRun
         publish(run, graph, journal)
         if error:
             raise error
+        record_summary(graph)

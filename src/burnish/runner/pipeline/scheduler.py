@@ -8,27 +8,28 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from burnish.errors import BurnishError, Interrupted, UserError
+from burnish.errors import BurnishError, Interrupted, ScriptFailed, TimedOut, UserError
 from burnish.kinds.context import Location
 from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Job
 from burnish.runner.display import Display, duration
 from burnish.runner.dvc.recovery import restore_outputs
 from burnish.runner.dvc.remote import Remote
-from burnish.runner.dvc.repo import dvc_command, dvc_environment
+from burnish.runner.dvc.repo import Hasher, dvc_command, dvc_environment
 from burnish.runner.dvc.shared_weights import require_intact_cache, share_weights
 from burnish.runner.dvc.status import Freshness
 from burnish.runner.job.execute import JobReporter, check_datasets, context_for
 from burnish.runner.job_files import JobFiles, drop_recorded_work
 from burnish.runner.launch.devices import devices_for
-from burnish.runner.processes.events import FLOW_PID, FORCED, NO_REMOTE, PARENT_RUN, parse_event
-from burnish.runner.processes.lifecycle import on_stop_signals
+from burnish.runner.processes.events import FLOW_PID, FORCED, JOB_LABEL, NO_REMOTE, PARENT_RUN, RUN_TITLE, parse_event
 from burnish.runner.processes.reaper import GRACE_SECONDS, reaping
 from burnish.runner.records.mlflow_runs import record_restored
 from burnish.system.storage import read_json
+from burnish.tracking.history import Run
 
 # How many lines from the end of DVC's output go into the error when DVC itself fails.
 _LINES_OF_DVC_OUTPUT = 12
@@ -39,6 +40,8 @@ class JobRunner:
 
     A scheduler calls `run` for each job in `todo`, from any thread, once the jobs that it `waits_for` have succeeded.
     """
+
+    is_experiment = False  # whether the jobs are those of a try, a sweep or a smoke run
 
     def __init__(
         self,
@@ -55,27 +58,36 @@ class JobRunner:
         self.display = display
         self.parent_run = parent_run  # the uid of the MLflow run that holds the jobs' runs
         self.remote = remote
+        self.title = graph.recipe.name  # the run's name for people, such as "support #12"
+        self.labels = {name: job.spec.job for name, job in graph.jobs.items()}  # the jobs' names for people
+        self.reasons: dict[str, str] = {}  # why each job has to run
+        self.runs: list[tuple[Run, Graph]] = []  # the entries in the history that the jobs belong to
         self.keeps_going = False  # whether, after a failure, the jobs that do not need the failed one still start
         self.outcomes: dict[str, str] = {}
         self.failures: dict[str, BurnishError] = {}
+        self.working: set[str] = set()  # the jobs that have their devices
+        self.mlflow_runs: dict[str, str] = {}  # MLflow's id for each job's run, once that exists
         self.stop_reason: str | None = None
         self._stop_error_class = Interrupted
         self._running: dict[str, subprocess.Popen[str]] = {}
+        self._timed_out: set[str] = set()
         self._lock = threading.Lock()
+        self.device_types: dict[str, str] = {}  # of the jobs to run that use a device
         self._checked: set[tuple[str, ...]] = set()  # jobs, each with the datasets against which it has passed
         # One more than the devices, so that the next job has done its imports when a device comes free.
-        self._device_slots = threading.Semaphore(self._device_count() + 1)
+        self._device_slots = threading.Semaphore(self._find_devices() + 1)
         # Jobs that need no model to have run go first, so that bad data is found before any training.
         self.early = [name for name in todo if not self._depends_on_a_device(name)]
 
-    def _device_count(self) -> int:
-        """Return the most devices that any of the jobs to run may choose from."""
+    def _find_devices(self) -> int:
+        """Fill in `device_types`, and return the most devices that any of the jobs to run may choose from."""
         count = 1
         for name in self.todo:
             job = self.graph.jobs[name]
             if job.stage.uses_device:
                 with self.graph.recipe.placing(job.spec.stage):
                     usable, _ = devices_for(job.stage, job.resources)
+                self.device_types[name] = usable[0].type
                 count = max(count, len(usable))
         return count
 
@@ -90,7 +102,6 @@ class JobRunner:
         """
         try:
             with reaping(), self.display.live():
-                on_stop_signals(self.stop)
                 schedule(self)
                 if self.stop_reason:
                     raise self._stop_error_class(f"{self.stop_reason} Run again to go on from where it stopped.")
@@ -115,20 +126,42 @@ class JobRunner:
     def _waits_for_early_jobs(self, name: str) -> bool:
         return name not in self.early and not self.keeps_going
 
-    def run(self, name: str) -> None:
-        """Run one job and record its outcome. Raise its error if it fails."""
+    def is_ending(self) -> bool:
+        """Return whether no further job may start, after a failure or a request to stop."""
+        return bool((self.failures and not self.keeps_going) or self.stop_reason)
+
+    def run(self, name: str, has_retries_left: bool = False) -> None:
+        """Run one job and record its outcome. Raise its error if it fails.
+
+        An error that the scheduler is going to retry is not recorded, so the other jobs go on.
+        """
         job = self.graph.jobs[name]
         with self._device_slots if job.stage.uses_device else nullcontext():
-            if (self.failures and not self.keeps_going) or self.stop_reason:
-                raise Interrupted(f"{name} did not start, since the run is ending.")
+            if self.is_ending():
+                raise Interrupted(f"{self.labels[name]} did not start, since the run is ending.")
             try:
                 if self._waits_for_early_jobs(name):
                     self._check_datasets()
                 self._run_if_stale(job)
             except BurnishError as error:
-                self.failures[name] = error
-                self.outcomes[name] = "stopped" if self.stop_reason else "failed"
+                if has_retries_left and error.is_worth_retrying and not self.is_ending():
+                    self.display.say(str(error))
+                    self.display.note(self.labels[name], f"Trying again in {job.resources.retry_delay_seconds:g} s.")
+                else:
+                    self.failures[name] = error
+                    self.outcomes[name] = "stopped" if self.stop_reason else "failed"
                 raise
+
+    def time_out(self, name: str) -> None:
+        """Ask one job to save its work and end with a `TimedOut` error. It is killed after the grace period."""
+        if process := self._running.get(name):
+            self._timed_out.add(name)
+            _signal_group(process, signal.SIGTERM)
+            _after_grace(partial(self._kill_if_running, process))
+
+    def _kill_if_running(self, process: subprocess.Popen[str]) -> None:
+        if process in self._running.values():
+            _signal_group(process, signal.SIGKILL)
 
     def stop(self, reason: str, error_class: type[Interrupted] = Interrupted) -> None:
         """Ask the running jobs to save their work and end. A second call, or the end of the grace period, kills them.
@@ -142,9 +175,7 @@ class JobRunner:
         for process in list(self._running.values()):
             _signal_group(process, signal.SIGTERM if is_first_request else signal.SIGKILL)
         if is_first_request:
-            timer = threading.Timer(GRACE_SECONDS, self.stop, [reason])
-            timer.daemon = True
-            timer.start()
+            _after_grace(partial(self.stop, reason))
 
     def _check_datasets(self) -> None:
         """Check the datasets that are ready against every job that will read them, so that no training is wasted."""
@@ -167,7 +198,7 @@ class JobRunner:
                 training_data=training_data,
                 out=unused_folder,
                 scratch=unused_folder,
-                reporter=JobReporter(job.name, self.display),
+                reporter=JobReporter(self.labels[name], self.display),
             )
             with self.graph.recipe.placing(job.spec.stage):
                 check_datasets(job.stage, context)
@@ -180,9 +211,10 @@ class JobRunner:
         return {name: location for name, location in locations.items() if location.stage not in unfinished}
 
     def _run_if_stale(self, job: Job) -> None:
+        label = self.labels[job.name]
         if not self._is_due(job):
             self.outcomes[job.name] = "up to date"
-            self.display.line(job.name, "up to date, since its inputs came out the same", "dim")
+            self.display.line(label, "up to date, since its inputs came out the same", "dim")
             return
         workspace = self.graph.recipe.workspace
         started = time.monotonic()
@@ -191,7 +223,7 @@ class JobRunner:
         status, events, output = self._run_process(job)
         if status:
             error = self._failure(job, events, output)
-            self.display.ended(job.name, "stopped" if self.stop_reason else "failed", "red")
+            self.display.ended(label, "stopped" if self.stop_reason else "failed", "red")
             self._clear_up(job, has_succeeded=False)
             raise error
         self._files(job).unfinished.unlink(missing_ok=True)
@@ -201,13 +233,17 @@ class JobRunner:
             self.outcomes[job.name] = "reused" if "made_in" in manifest else "ran"
             self._clear_up(job, has_succeeded=True)
             seconds = max(0, time.monotonic() - started - manifest["waited"])
-            self.display.ended(
-                job.name, f"done in {duration(seconds)}. {events['finished']['summary']}".strip(), "green"
-            )
+            how = "cached" if "made_in" in manifest else f"done in {duration(seconds)}"
+            self.display.ended(label, f"{how}. {events['finished']['summary']}".strip(), "green")
         else:  # DVC found the result in its run cache, and never started the job
-            self.outcomes[job.name] = "restored"
-            record_restored(workspace, job.spec, self.parent_run)
-            self.display.ended(job.name, "restored from DVC's cache", "green")
+            manifest_hash = Hasher(workspace.root)(f"{job.spec.folder}/manifest.json")
+            is_pulled = self.remote is not None and manifest_hash in self.remote.pulled
+            self.outcomes[job.name] = "pulled" if is_pulled else "restored"
+            if run_id := record_restored(workspace, job.spec, self.parent_run):
+                self.mlflow_runs[job.name] = run_id
+            self.display.ended(
+                label, f"{'pulled' if is_pulled else 'cached'}. {manifest.get('summary', '')}".strip(), "green"
+            )
 
     def _files(self, job: Job) -> JobFiles:
         return JobFiles(self.graph.recipe.workspace, job.spec.recipe, job.name)
@@ -236,6 +272,7 @@ class JobRunner:
 
     def _environment(self, job: Job) -> dict[str, str]:
         variables = {PARENT_RUN: self.parent_run, FLOW_PID: str(os.getpid())}
+        variables |= {RUN_TITLE: self.title, JOB_LABEL: self.labels[job.name]}
         if job.name in self.forced:
             variables[FORCED] = "1"
         if not (self.remote and self.remote.name):
@@ -259,6 +296,7 @@ class JobRunner:
             errors="replace",
             start_new_session=True,
         )
+        self._timed_out.discard(job.name)
         self._running[job.name] = process
         events: dict[str, Any] = {}
         last_lines: deque[str] = deque(maxlen=_LINES_OF_DVC_OUTPUT)
@@ -272,36 +310,57 @@ class JobRunner:
                     last_lines.append(line)
                 else:
                     events[event["event"]] = event
-                    self._show(job.name, event)
+                    self._receive(job.name, event)
             return process.wait(), events, "".join(last_lines).strip()
         finally:
             if process.poll() != 0:
                 _signal_group(process, signal.SIGKILL)
             del self._running[job.name]
+            self.working.discard(job.name)
 
-    def _show(self, job: str, event: dict[str, Any]) -> None:
+    def _receive(self, name: str, event: dict[str, Any]) -> None:
+        label = self.labels[name]
         match event["event"]:
             case "started":
-                self.display.line(job, "started", "dim")
+                self.display.line(label, "started", "dim")
+            case "working":
+                self.working.add(name)
+            case "mlflow_run":
+                self.mlflow_runs[name] = event["id"]
             case "note":
-                self.display.note(job, event["message"])
+                self.display.note(label, event["message"])
             case "progress":
-                self.display.progress(job, event["done"], event["total"], event["detail"])
+                self.display.progress(label, event["done"], event["total"], event["detail"])
 
     def _failure(self, job: Job, events: dict[str, Any], output: str) -> BurnishError:
         """Return the error that explains why the job's command failed."""
         if self.stop_reason:
             return Interrupted(self.stop_reason)
+        label = self.labels[job.name]
+        if job.name in self._timed_out:
+            return TimedOut(
+                f"{label} was stopped after its `resources.timeout_minutes` of {job.resources.timeout_minutes:g}. "
+                "Its next run goes on from its last checkpoint."
+            )
         if failed := events.get("failed"):
-            error_class = UserError if failed["status"] == UserError.exit_status else BurnishError
-            return error_class(f"{job.name}: {failed['message']}")
+            error_class: type[BurnishError] = BurnishError
+            if failed["status"] == UserError.exit_status:
+                error_class = ScriptFailed if failed["is_worth_retrying"] else UserError
+            return error_class(f"{label}: {failed['message']}")
         if "started" in events and "finished" not in events:
             log = self.graph.recipe.workspace.relative(self._files(job).log)
             return BurnishError(
-                f"{job.name} was killed, perhaps because memory ran out. Its log is {log}. Run again to go on from its "
+                f"{label} was killed, perhaps because memory ran out. Its log is {log}. Run again to go on from its "
                 "last checkpoint, with a smaller `resources.micro_batch` if memory was the cause."
             )
-        return BurnishError(f"{job.name}: DVC failed. It said:\n{output}")
+        return BurnishError(f"{label}: DVC failed. It said:\n{output}")
+
+
+def _after_grace(call: Callable[[], object]) -> None:
+    """Make the call when the grace period is over, unless this process has ended by then."""
+    timer = threading.Timer(GRACE_SECONDS, call)
+    timer.daemon = True
+    timer.start()
 
 
 def _signal_group(process: subprocess.Popen[str], number: int) -> None:

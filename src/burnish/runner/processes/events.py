@@ -5,6 +5,7 @@ that sets it apart from DVC's own lines.
 """
 
 import json
+import threading
 import time
 from contextlib import suppress
 from typing import IO, Any, Protocol
@@ -13,6 +14,8 @@ from typing import IO, Any, Protocol
 PARENT_RUN = "BURNISH_PARENT_RUN"  # the uid of the pipeline's MLflow run
 FLOW_PID = "BURNISH_FLOW_PID"  # the process id of `burnish run`
 FORCED = "BURNISH_FORCED"  # set if the job must be computed again
+RUN_TITLE = "BURNISH_RUN_TITLE"  # the pipeline run's name for people, such as "support #12"
+JOB_LABEL = "BURNISH_JOB_LABEL"  # the job's name for people
 NO_REMOTE = "BURNISH_NO_REMOTE"  # set if the run neither pulls nor pushes
 
 _PREFIX = "@burnish "
@@ -34,6 +37,7 @@ class EventWriter:
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
         self._last_progress = 0.0
+        self._lock = threading.Lock()
 
     def note(self, job: str, message: str) -> None:
         """Send a message for the user."""
@@ -48,7 +52,7 @@ class EventWriter:
     def send(self, event: str, **fields: Any) -> None:
         """Write one event."""
         # A killed reader must not crash the job, which still has a checkpoint to save.
-        with suppress(OSError):
+        with self._lock, suppress(OSError):
             self._stream.write(f"{_PREFIX}{json.dumps({'event': event, **fields})}\n")
             self._stream.flush()
 

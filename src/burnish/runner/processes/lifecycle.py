@@ -19,6 +19,9 @@ from burnish.runner.processes.events import FLOW_PID
 from burnish.runner.processes.reaper import GRACE_SECONDS
 from burnish.system.secrets import redact
 
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+STOPPED_BY_SIGNAL = "Stopped by SIG"  # how each message of `on_stop_signals` starts
+
 
 class _Redacting:
     """A text stream that masks secrets in what is written to it."""
@@ -56,10 +59,22 @@ def logging_to(log: Path) -> Iterator[IO[str]]:
 
 def on_stop_signals(stop: Callable[[str], None]) -> None:
     """Call `stop` with a message on SIGTERM, SIGINT or SIGHUP. Under `nohup`, SIGHUP stays ignored."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in _STOP_SIGNALS:
         if number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
             continue
         signal.signal(number, lambda received, _: stop(f"Stopped by {signal.Signals(received).name}."))
+
+
+@contextmanager
+def restoring_stop_signals() -> Iterator[None]:
+    """Put the present handlers of the stop signals back after the block, for a run inside the user's own program."""
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def stop_requests() -> list[str]:

@@ -19,15 +19,17 @@ from burnish.system.storage import read_json, write_text
 from burnish.tracking.history import History, JobRecord, Run, RunRecord, summarize_run
 from burnish.tracking.journal import Journal, Outbox, amending
 from burnish.tracking.outputs import record_card, record_defaults
+from burnish.tracking.tags import DESCRIPTION
 from burnish.views.cards import model_card
 from burnish.views.lineage import lineage_of
+from burnish.views.summary import changes_since_baseline, completions_table, description, main_curves, what_changed
 
 REPORT = "report.html"
 # The history keeps a copy of each dependency with one of these suffixes, and of these outputs of each job.
 _CODE = (".py", ".sh", ".sql", ".js", ".R", ".jinja", ".yaml", ".yml")
 _KEPT = ("metrics.json", "manifest.json", "curves.json", RECEIPT)
 # The outcomes after which a job's outputs belong to this run.
-_DONE = ("ran", "restored", "reused", "up to date")
+_DONE = ("ran", "restored", "pulled", "reused", "up to date")
 
 
 def describe_run(graph: Graph, uid: str, command: str, assignments: Sequence[str] = (), is_try: bool = False) -> Run:
@@ -61,7 +63,13 @@ def describe_run(graph: Graph, uid: str, command: str, assignments: Sequence[str
         settings=settings,
         jobs=jobs,
     )
-    return Run(record, history)
+    hash_of = Hasher(workspace.root)
+    for path in sorted({path for job in graph.jobs.values() for path in job.spec.deps} - record.code.keys()):
+        if not path.startswith("out/") and (md5 := hash_of(path)):
+            record.data[path] = md5
+    run = Run(record, history)
+    record.changed = what_changed(run)
+    return run
 
 
 def title_of(run: Run) -> str:
@@ -132,6 +140,13 @@ def publish(run: Run, graph: Graph, journal: Journal) -> None:
     summary = summarize_run(run)
     means = {split: {summary["metric"]: score.get("mean")} for split, score in summary["figures"].items()}
     journal.metrics({"candidate": means})
+    changes = changes_since_baseline(run)
+    journal.metrics({"change": {split: {summary["metric"]: change["mean"]} for split, change in changes.items()}})
+    journal.write("tags", tags={DESCRIPTION: description(run)})
+    if completions := completions_table(run):
+        journal.write("table", name="completions.json", columns=completions)
+    for step, values in main_curves(run):
+        journal.metrics({"curves": values}, step)
     for stage in run.stages():
         journal.metrics({stage: run.read(stage, "metrics.json")})
     for stage, settings in run.effective_settings().items():

@@ -1,0 +1,158 @@
+"""MLflow's `python_function` flavour of a released model, which decodes as the gate measured it.
+
+A copy of this file is saved with each version. It must import nothing from burnish, so that the model loads wherever
+MLflow, torch and Transformers are installed.
+"""
+
+import re
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, pipeline
+
+_BATCH_SIZE = 16
+# Goes into a control token that a user has typed, to split it in two. No UTF-8 text holds this lone surrogate.
+_BREAK = "\udb7e"
+_IGNORED = ("model", "stream", "custom_inputs")  # fields of a chat request that do not bear on the completion
+
+
+class ReleasedModel:
+    """A model that completes plain prompts and OpenAI-style chat requests.
+
+    `config` has the gate's settings under "decoding", and the chat template's "stop_ids", "opening" and "ending".
+    """
+
+    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
+        self.config = config
+        has_own_code = any(folder.glob("*.py"))
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=has_own_code)
+        has_gpu = torch.cuda.is_available()
+        self.model = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype="auto" if has_gpu else torch.float32,
+            device_map="auto" if has_gpu else None,
+            trust_remote_code=has_own_code,
+        )
+        # The model's own config may turn sampling or a repetition penalty on, which the gate did not use.
+        self.model.generation_config = GenerationConfig(
+            eos_token_id=config["stop_ids"], pad_token_id=config["stop_ids"][0]
+        )
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_starts = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'}).", re.DOTALL)
+
+    def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> list[Any]:
+        """Return a text for each plain prompt, or a chat completion for each request with `messages`.
+
+        `params`, and then a request's own fields, override the gate's settings.
+        """
+        inputs = _as_list(data)
+        settings = {**self.config["decoding"], **(params or {})}
+        if all(isinstance(text, str) for text in inputs):
+            prompts = [self._encode([{"role": "user", "content": text}]) for text in inputs]
+            return [text for text, _, _ in self._complete(prompts, settings)]
+        for number, item in enumerate(inputs, 1):
+            if not (isinstance(item, str) or (isinstance(item, Mapping) and "messages" in item)):
+                raise ValueError(
+                    f"Input {number} is {item!r:.80}, which is neither text nor a request with `messages`."
+                )
+        return [
+            self.predict(item, params)[0] if isinstance(item, str) else self._chat(item, settings) for item in inputs
+        ]
+
+    def get_raw_model(self) -> Any:
+        """Return the model as a Transformers pipeline, as MLflow's own wrapper does."""
+        return pipeline("text-generation", model=self.model, tokenizer=self.tokenizer)
+
+    def _chat(self, request: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        # In a DataFrame, a field that only some requests have is NaN in the others.
+        given = {name: value for name, value in request.items() if pd.isna(value) is not True}
+        known = {*defaults, "messages", "tools", "n", "stop", *_IGNORED}
+        if unknown := [name for name, value in given.items() if name not in known and value != 0]:
+            raise ValueError(f"{', '.join(unknown)} is not supported. A request may have {', '.join(sorted(known))}.")
+        tools = list(given["tools"]) if "tools" in given else None
+        prompt = self._encode(list(given["messages"]), tools)
+        completions = self._complete([prompt] * int(given.get("n", 1)), {**defaults, **given})
+        tokens = sum(length for _, length, _ in completions)
+        return {
+            "id": str(uuid.uuid4()),
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": given.get("model", ""),
+            "usage": {"prompt_tokens": len(prompt), "completion_tokens": tokens, "total_tokens": len(prompt) + tokens},
+            "choices": [
+                {"index": index, "finish_reason": reason, "message": {"role": "assistant", "content": text}}
+                for index, (text, _, reason) in enumerate(completions)
+            ],
+        }
+
+    def _encode(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> list[int]:
+        """Return a prompt's tokens. A control token in a message stays plain text, as it did in training."""
+        marked = [
+            {**message, "content": self._control_starts.sub(rf"\g<0>{_BREAK}", message["content"])}
+            if isinstance(message.get("content"), str)
+            else message
+            for message in messages
+        ]
+        text = self.tokenizer.apply_chat_template(marked, tools=tools, add_generation_prompt=True, tokenize=False)
+        return [
+            token for piece in text.split(_BREAK) for token in self.tokenizer.encode(piece, add_special_tokens=False)
+        ]
+
+    def _complete(self, prompts: list[list[int]], settings: Mapping[str, Any]) -> list[tuple[str, int, str]]:
+        """Return each prompt's completion, its number of tokens, and why it ended: "stop" or "length"."""
+        options = {"max_new_tokens": int(settings["max_tokens"]), "repetition_penalty": settings["repetition_penalty"]}
+        if settings["temperature"]:
+            options |= {name: float(settings[name]) for name in ("temperature", "top_p", "min_p")}
+            options |= {"do_sample": True, "top_k": int(settings["top_k"])}
+        stop = settings.get("stop", ())
+        stop_texts = [stop] if isinstance(stop, str) else list(stop)
+        # The penalty would count the padding as tokens that have appeared.
+        size = _BATCH_SIZE if settings["repetition_penalty"] == 1 else 1
+        completions = []
+        for start in range(0, len(prompts), size):
+            completions += [
+                self._decode(ids, stop_texts) for ids in self._generate(prompts[start : start + size], options)
+            ]
+        return completions
+
+    def _generate(self, prompts: list[list[int]], options: dict[str, Any]) -> list[list[int]]:
+        width = max(map(len, prompts))
+        pad = self.config["stop_ids"][0]
+        ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=self.model.device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
+        return self.model.generate(ids, attention_mask=mask, **options)[:, width:].tolist()
+
+    def _decode(self, ids: list[int], stop_texts: list[str]) -> tuple[str, int, str]:
+        end = next((index for index, token in enumerate(ids) if token in self.config["stop_ids"]), len(ids))
+        text = self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        text = text.removeprefix(self.config["opening"]).removesuffix(self.config["ending"])
+        cut = min((text.index(stop) for stop in stop_texts if stop in text), default=None)
+        has_stopped = end < len(ids) or cut is not None
+        return text[:cut], min(end + 1, len(ids)), "stop" if has_stopped else "length"
+
+
+def _as_list(data: Any) -> list[Any]:
+    """Return the prompts or the chat requests in any form of input."""
+    if isinstance(data, Mapping) and "messages" not in data:
+        data = pd.DataFrame({name: [value] if isinstance(value, str) else value for name, value in data.items()})
+    if isinstance(data, pd.DataFrame):
+        if "messages" in data:
+            return data.to_dict("records")
+        if "prompt" not in data and len(data.columns) != 1:
+            raise ValueError(f"Pass one column, or name one `prompt` or `messages`. The input has {list(data)}.")
+        return data["prompt" if "prompt" in data else data.columns[0]].tolist()
+    if isinstance(data, str | Mapping):
+        return [data]
+    items = data.tolist() if hasattr(data, "tolist") else list(data)
+    is_conversation = items and all(isinstance(item, Mapping) and "role" in item for item in items)
+    return [{"messages": items}] if is_conversation else items
+
+
+def _load_pyfunc(path: str, model_config: Mapping[str, Any]) -> ReleasedModel:
+    """Load the model. MLflow calls this function by its name."""
+    return ReleasedModel(Path(path) / "model", model_config)
