@@ -29,7 +29,12 @@ class Prepare(Stage, PrepareSettings):
 
     def files(self) -> dict[Key, str]:
         # The `path` of a source with a `stage` lies inside that stage's output.
-        paths = {(*key, "path"): source.path for key, source in self.all_sources() if source.path and not source.stage}
+        paths = {
+            (*key, setting): path
+            for key, source in self.all_sources()
+            for setting, path in (("path", source.path), ("paired_with", source.paired_with))
+            if path and not source.stage
+        }
         return super().files() | paths
 
     def plugin_uses(self) -> list[Use]:

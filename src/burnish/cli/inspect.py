@@ -69,9 +69,14 @@ def show_rows(
     has_many_files = len(matching_files(Path.cwd(), file)) > 1
     limit = rows or (math.inf if as_json else _ROWS_SHOWN)
     counts: Counter[str] = Counter()
+    warned: set[str] = set()
     for index, row in enumerate(read_source(options.source, Path.cwd())):
         if as_json and index >= limit:
             break
+        for note in row.notes:
+            if note not in warned:
+                warned.add(note)
+                to_stderr(note)
         result = _inspect_row(row, encoder, options.supervise, max_length)
         if as_json:
             print(json.dumps({"file": row.file, **result} if has_many_files else result, ensure_ascii=False))

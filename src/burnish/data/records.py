@@ -18,6 +18,12 @@ Message = dict[str, Any]
 DatasetType = Literal["demonstrations", "pairs", "prompts", "steps", "unpaired"]
 # The key of a message that is the start of a longer text. Training does not teach the model to stop after it.
 UNFINISHED = "unfinished"
+# The key of an assistant's message that lists slices of its text, as [start, end], which are not trained on.
+UNTRAINED = "untrained"
+# The column that holds a row's own variables for the chat template.
+TEMPLATE_ARGS = "chat_template_kwargs"
+# The file, in a dataset and in the models trained on it, with the template that made the prompts from columns.
+PROMPT_TEMPLATE = "prompt_template.jinja"
 
 
 class Shape(StrEnum):

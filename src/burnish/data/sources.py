@@ -4,9 +4,9 @@ import codecs
 import glob
 import os
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from burnish import plugins
 from burnish.core.settings import Shorthand
@@ -15,6 +15,27 @@ from burnish.errors import UserError, suggest
 Split = Literal["train", "validation", "test"]
 Role = Literal["system", "user", "assistant", "tool", "function_call"]
 Scalar = bool | int | float | str | None
+
+
+def _checked_column(column: Any) -> Any:
+    """Accept a position, which YAML reads as an integer, and check a template."""
+    if type(column) is int:
+        return str(column)
+    if isinstance(column, dict):
+        raise ValueError("YAML reads braces as a mapping. Put a template in quotes")
+    if isinstance(column, str) and "{" in column:
+        from jinja2 import TemplateError
+
+        from burnish.data.row_template import compiled
+
+        try:
+            compiled(column)
+        except TemplateError as error:
+            raise ValueError(f"the template is not valid Jinja: {error}") from None
+    return column
+
+
+_Column = Annotated[str | None, BeforeValidator(_checked_column, json_schema_input_type=str | int | None)]
 
 
 class Source(Shorthand):
@@ -42,10 +63,15 @@ class Source(Shorthand):
         default=None,
         description="The branch, tag or commit of a `hub` dataset. Leaving it unset means its main branch.",
     )
+    data_files: list[str] | None = Field(
+        default=None,
+        description="The files of a `hub` dataset to read, as names or globs. By default it reads them all.",
+    )
     split: str | None = Field(
         default=None,
         description="The part to read: a split of a dataset, a folder or a stage, a workbook's sheet, or the key of a "
-        "JSON file that holds the rows. For a Hub dataset, None means the split that `into` names, or else train.",
+        "JSON file that holds the rows. For a Hub dataset, None means the split that `into` names, or else train, "
+        "and a slice such as `train[:10%]` is allowed.",
     )
     encoding: str | None = Field(
         default=None,
@@ -62,10 +88,16 @@ class Source(Shorthand):
         description="The name of a plugin's function that rewrites each row before its columns are read. The "
         "built-in formats need none.",
     )
-    columns: dict[str, str | None] = Field(
+    columns: dict[str, _Column] = Field(
         default_factory=dict,
         description="Maps burnish's names to the file's columns, as in `{prompt: body}`; a name that burnish does not "
-        "know renames the column. `{label: null}` says that no column holds that part, whatever its name.",
+        "know renames the column. A value may also be a path such as `answers.0.text`, or a template such as "
+        "`'Classify: {{ text }}'`. `{label: null}` says that no column holds that part, whatever its name.",
+    )
+    paired_with: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A text file whose lines are the completions of the lines of `path`, as in a parallel corpus.",
     )
     roles: dict[str, Role] = Field(
         default_factory=dict,
@@ -81,6 +113,9 @@ class Source(Shorthand):
         default=None,
         description="How many rows to keep over all splits, as a seeded sample of those left after cleaning. Leaving "
         "it unset keeps them all.",
+    )
+    fraction: float | None = Field(
+        default=None, gt=0, le=1, description="Like `limit`, but as a share of the source's rows, from 0 to 1."
     )
     weight: PositiveFloat | None = Field(
         default=None,
@@ -141,10 +176,12 @@ class Source(Shorthand):
     def _one_origin(self) -> Self:
         if (self.hub is None) == (self.path is None and self.stage is None):
             raise ValueError("give one of `path`, `hub` and `stage` (`stage` may come with a `path` inside its output)")
-        if self.hub is None and (self.config is not None or self.revision is not None):
-            raise ValueError("`config` and `revision` belong to a `hub` source; remove them")
+        if self.hub is None and (self.config, self.revision, self.data_files) != (None, None, None):
+            raise ValueError("`data_files`, `config` and `revision` belong to a `hub` source; remove them")
         if self.hub is not None and (self.encoding is not None or self.delimiter is not None):
             raise ValueError("`encoding` and `delimiter` apply to files, not to a `hub` source; remove them")
+        if self.paired_with is not None and (self.path is None or self.split is not None):
+            raise ValueError("`paired_with` needs the `path` of one text file, and no `split`")
         return self
 
     @property

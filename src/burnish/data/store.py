@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from burnish.data.hashing import seeded_order
-from burnish.data.records import FIELDS, Message, Record, Shape, extra_columns, shape_of, turn_keys
+from burnish.data.records import FIELDS, PROMPT_TEMPLATE, Message, Record, Shape, extra_columns, shape_of, turn_keys
 from burnish.errors import UserError
 
 __all__ = ["read_split"]
@@ -98,6 +98,18 @@ def prompt_keys(folder: Path, split: str, *, earlier_turns: bool = False) -> set
         if earlier_turns:
             keys.update(file.read(["earlier_keys"])["earlier_keys"].combine_chunks().flatten().to_pylist())
     return keys
+
+
+def read_prompt_template(folder: Path) -> str | None:
+    """Return the template over columns that made a dataset's prompts, if one did."""
+    file = folder / PROMPT_TEMPLATE
+    return file.read_bytes().decode() if file.is_file() else None
+
+
+def write_prompt_template(folder: Path, template: str | None) -> None:
+    """Keep the template that made a dataset's prompts, if one did, for the models that are trained on it."""
+    if template is not None:
+        (folder / PROMPT_TEMPLATE).write_bytes(template.encode())
 
 
 def is_stored_split(path: Path) -> bool:

@@ -19,7 +19,7 @@ _KINDS = {Shape.pair: "dpo", Shape.unpaired: "kto", Shape.steps: "prm"}
 
 def starter_recipe(data: Path, path: str, model: str, columns: Mapping[str, str], note: Callable[[str], None]) -> str:
     """Return the text of a recipe that trains `model` on the file `data`, which the workspace has at `path`."""
-    records = _first_records(data, columns)
+    records = _first_records(data, columns, note)
     shape = Counter(map(shape_of, records)).most_common(1)[0][0]
     records = [record for record in records if shape_of(record) is shape]
     source = {"path": path, "columns": dict(columns)} if columns else {"path": path}
@@ -45,7 +45,7 @@ def starter_recipe(data: Path, path: str, model: str, columns: Mapping[str, str]
     return "\n".join(lines) + "\n"
 
 
-def _first_records(data: Path, columns: Mapping[str, str]) -> list[Record]:
+def _first_records(data: Path, columns: Mapping[str, str], note: Callable[[str], None]) -> list[Record]:
     try:
         source = validated(Source, {"path": data.name, "columns": dict(columns)}, "source")
         rows = list(islice(read_source(source, data.parent.absolute()), _ROWS_READ))
@@ -56,6 +56,8 @@ def _first_records(data: Path, columns: Mapping[str, str]) -> list[Record]:
         raise UserError(f"{error}{hint}") from error
     if not rows:
         raise no_rows_error(source)
+    for warning in dict.fromkeys(warning for row in rows for warning in row.notes):
+        note(warning)
     records = [row.record for row in rows if row.record]
     if not records:
         raise UserError(f"No row of {data} can be used. Row {rows[0].number}: {rows[0].rejected}")

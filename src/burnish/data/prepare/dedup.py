@@ -54,6 +54,7 @@ def drop_near_duplicates(row_index: RowIndex, spool: RecordSpool, similarity: fl
     for batch_signatures in map_on_all_cores(_signatures, batches):
         signatures[start : start + len(batch_signatures)] = batch_signatures
         start += len(batch_signatures)
+    signatures["labels"] ^= row_index["prose_key"][rows]
     row_index.drop(rows[_resembles_earlier(signatures, similarity) & ~benchmark[rows]], DropReason.near_duplicate)
 
 

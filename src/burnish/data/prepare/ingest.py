@@ -19,9 +19,10 @@ from burnish.data.prepare.row_index import FACTS, TRAIN, UNDECIDED, DropReason, 
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.prepare.token_counts import length_of
 from burnish.data.readers.cells import BadRow, as_text
-from burnish.data.readers.columns import find_column
-from burnish.data.readers.read import ParsedRow, RawChunk, no_rows_error, parse_chunk, read_chunks
-from burnish.data.records import FIELDS, Record, Shape, extra_columns, shape_of, turn_text
+from burnish.data.readers.expressions import value_of
+from burnish.data.readers.hints import unused_prose
+from burnish.data.readers.read import ParsedRow, RawChunk, accounted_for, no_rows_error, parse_chunk, read_chunks
+from burnish.data.records import FIELDS, TEMPLATE_ARGS, Record, Shape, extra_columns, shape_of, turn_text
 from burnish.data.sources import Source
 from burnish.data.store import SPLITS, to_batch
 from burnish.errors import UserError
@@ -45,6 +46,7 @@ class _IngestedChunk(NamedTuple):
     rejected: list[ParsedRow]
     filtered: int
     columns: set[str]
+    notes: list[str]
 
 
 @dataclass
@@ -53,6 +55,7 @@ class SourceStats:
 
     dropped: Counter[DropReason] = field(default_factory=Counter)
     other_columns: set[str] = field(default_factory=set)
+    notes: dict[str, None] = field(default_factory=dict)  # an ordered set
 
 
 def ingest(
@@ -70,6 +73,7 @@ def ingest(
             writer.write_batch(chunk.batch)
             rejections.add(chunk.rejected)
             stats[chunk.source].other_columns |= chunk.columns
+            stats[chunk.source].notes |= dict.fromkeys(chunk.notes)
             stats[chunk.source].dropped.update(
                 {DropReason.rejected: len(chunk.rejected), DropReason.filtered: chunk.filtered}
             )
@@ -119,7 +123,9 @@ class _ChunkIngester:
         records = []
         group_keys = []
         rejected = []
+        notes: list[str] = []
         for row in parse_chunk(chunk):
+            notes += row.notes
             try:
                 if row.record is None:
                     raise BadRow(row.rejected)
@@ -138,7 +144,9 @@ class _ChunkIngester:
         facts["is_benchmark"] = facts["split"] > TRAIN
         facts["prompt_key"] = batch["prompt_key"].to_numpy()
         facts["split_key"] = facts["prompt_key"] if split_by is None else group_keys
-        facts["content_key"] = list(map(_content_key, records, shapes))
+        named = accounted_for(chunk.source)
+        facts["prose_key"] = [_prose_key(record, named) for record in records]
+        facts["content_key"] = np.array(list(map(_content_key, records, shapes)), np.int64) ^ facts["prose_key"]
         if Shape.pair in shapes:
             chosen_lengths, rejected_lengths = np.array(list(map(_side_lengths, records, shapes))).T
             facts["longer_side"] = np.sign(chosen_lengths - rejected_lengths)
@@ -148,13 +156,12 @@ class _ChunkIngester:
             facts["drop_reason"][facts["longest"] > self.max_length] = DropReason.too_long
         filtered = len(chunk.rows) - len(records) - len(rejected)
         columns = {name for record in records for name in extra_columns(record)}
-        return _IngestedChunk(source, batch, facts, rejected, filtered, columns)
+        return _IngestedChunk(source, batch, facts, rejected, filtered, columns, notes)
 
 
 def _group_key(name: str, columns: Record) -> int:
     """Return a hash of the row's value in the `split_by` column."""
-    column = find_column(name, columns)
-    value = None if column is None else columns[column]
+    value = value_of(name, columns)
     group = "" if value is None else as_text(value).strip()
     if not group:
         raise BadRow(f"the row has no `{name}`, which `split_by` names. Fill it in, or correct the name.")
@@ -167,8 +174,14 @@ def _content_key(record: Record, shape: Shape) -> int:
     The user's columns are left out, since an id or a date does not make a row new. For a prompt alone they do count,
     since they tell the rewards what is right.
     """
-    names = record if shape is Shape.prompt else (*FIELDS[shape], "tools", "solution")
+    names = record if shape is Shape.prompt else (*FIELDS[shape], "tools", "solution", TEMPLATE_ARGS)
     return stable_hash(orjson.dumps({name: record.get(name) for name in names}, option=orjson.OPT_SORT_KEYS))
+
+
+def _prose_key(record: Record, named: dict[str, None]) -> int:
+    """Return a hash of the sentences in unused columns, or 0. Rows that differ in them may be different problems."""
+    prose = unused_prose(record, named) if len(record) > 1 else None
+    return stable_hash(orjson.dumps(prose, option=orjson.OPT_SORT_KEYS)) if prose else 0
 
 
 def _side_lengths(record: Record, shape: Shape) -> list[int]:

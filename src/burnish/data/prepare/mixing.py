@@ -21,12 +21,12 @@ def assign_splits(row_index: RowIndex, curation: PrepareSettings, seed: int) -> 
 
 
 def apply_limits(row_index: RowIndex, curation: PrepareSettings, seed: int) -> None:
-    """Keep a seeded sample of `limit` rows from each source that has a limit."""
+    """Keep a seeded sample of the rows of each source that has a `limit` or a `fraction`."""
     for index, source in enumerate(curation.sources):
-        if source.limit is not None:
-            _keep_sample(
-                source.limit, row_index.kept & (row_index["source"] == index), row_index, seed, DropReason.limit
-            )
+        rows = row_index.kept & (row_index["source"] == index)
+        counts = [source.limit, source.fraction and max(1, round(source.fraction * rows.sum()))]
+        if any(counts):
+            _keep_sample(int(min(filter(None, counts))), rows, row_index, seed, DropReason.limit)
 
 
 def apply_weights(row_index: RowIndex, curation: PrepareSettings, seed: int) -> None:

@@ -17,8 +17,10 @@ from burnish.data.prepare.rejections import Rejections
 from burnish.data.prepare.row_index import DropReason, RecordSpool, RowIndex
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.prepare.token_counts import count_tokens
+from burnish.data.readers.expressions import columns_in, is_template
 from burnish.data.records import DESCRIPTIONS
-from burnish.data.store import SPLITS
+from burnish.data.sources import Source
+from burnish.data.store import SPLITS, read_prompt_template, write_prompt_template
 from burnish.errors import UserError
 
 if TYPE_CHECKING:
@@ -56,7 +58,8 @@ def prepare(
 
         reporter.progress(3, _PHASES, "writing")
         spool.write_splits(out / "data", row_index)
-        warnings = _warnings(curation, row_index, rejections)
+        write_prompt_template(out / "data", _prompt_template(curation, locate))
+        warnings = [note for stats in source_stats for note in stats.notes] + _warnings(curation, row_index, rejections)
         tokens = None
         if encoder is not None and row_index.kept.any():
             try:
@@ -83,6 +86,19 @@ def prepare(
     for message in (report.summary(), *warnings):
         reporter.note(message)
     return report
+
+
+def _prompt_template(curation: PrepareSettings, locate: Locate) -> str | None:
+    """Return the template that made the prompts, if every source of training rows has the same one."""
+
+    def template_of(source: Source) -> str | None:
+        prompt = source.columns.get("prompt") or ""
+        if is_template(prompt) and columns_in(prompt):
+            return prompt
+        return read_prompt_template(locate(source)[0]) if source.stage else None
+
+    templates = {template_of(source) for source in curation.sources if source.into in (None, "train")}
+    return templates.pop() if len(templates) == 1 else None
 
 
 def _source_counts(row_index: RowIndex, index: int, name: str, commit: str | None, stats: SourceStats) -> SourceCounts:

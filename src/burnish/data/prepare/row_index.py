@@ -48,6 +48,8 @@ FACTS = np.dtype(
         ("split_key", np.int64),
         # Equal for exact duplicates.
         ("content_key", np.int64),
+        # A hash of the sentences in columns that the record does not use. Duplicates must agree in it.
+        ("prose_key", np.int64),
         # For a pair, 1 if the chosen completion is the longer, -1 if the rejected one is, and 0 if neither.
         ("longer_side", np.int8),
         ("is_rejected_side_empty", np.bool_),

@@ -26,7 +26,7 @@ class Decontamination(Settings):
     @model_validator(mode="after")
     def _sources_are_whole(self) -> Self:
         for source in self.sources:
-            if (source.limit, source.weight, source.into) != (None, None, None):
+            if any((source.limit, source.fraction, source.weight, source.into)):
                 raise ValueError(
                     f"{source.name} is protected whole and feeds no split; remove its `limit`, `weight` and `into`"
                 )

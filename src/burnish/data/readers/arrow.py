@@ -9,7 +9,18 @@ from burnish.data.readers.text import BadFile, seekable
 from burnish.data.sources import Source
 from burnish.errors import suggest
 
-_TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
+_TOOL_KEYS = (
+    "tools",
+    "functions",
+    "tool_calls",
+    "function_call",
+    "function_response",
+    "functionCall",
+    "functionResponse",
+    "toolConfig",
+    "toolUse",
+    "toolResult",
+)
 _MAX_GROUP_BYTES = 250_000_000
 _MAX_EXPANSION = 100  # text compresses 3 to 10 times
 
@@ -71,14 +82,18 @@ def hub_rows(source: Source, commit: str | None) -> Iterator[RawRow]:
     import datasets
     from datasets.exceptions import DatasetsError
 
+    # Only Datasets can read "train[:10%]" or "train+test".
+    sliced = source.split if set(source.split or "") & set("[+") else None
     try:
-        splits = datasets.load_dataset(source.hub, source.config, revision=commit or source.revision)
+        splits = datasets.load_dataset(
+            source.hub, source.config, data_files=source.data_files, split=sliced, revision=commit or source.revision
+        )
     except (DatasetsError, OSError, ValueError, RuntimeError) as error:
         raise BadFile(
             f"the dataset cannot be loaded ({error}). Check its id, `config` and `revision`, the network "
             "and, for a private or gated one, `hf auth login`."
         ) from error
-    dataset = splits[_chosen_split(list(splits), source)]
+    dataset = splits if sliced else splits[_chosen_split(list(splits), source)]
     yield from _raw_rows(_decode_dataset(dataset), dataset.data.schema)
 
 
@@ -102,7 +117,7 @@ def _decode_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
 
 def _raw_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[RawRow]:
     types = " ".join(f"{field.name} {field.type}" for field in schema)
-    has_tools = any(word in types for word in _TOOL_KEYS)
+    has_tools = any(word in types for word in (*_TOOL_KEYS, "input:"))
     for number, row in enumerate(rows, start=1):
         yield as_raw_row(number, _drop_tool_nulls(row, in_tool=False) if has_tools else row)
 
@@ -115,6 +130,7 @@ def _drop_tool_nulls(value: Any, *, in_tool: bool) -> Any:
     if isinstance(value, list):
         return [_drop_tool_nulls(item, in_tool=in_tool) for item in value]
     if isinstance(value, dict):
+        in_tool = in_tool or value.get("type") == "tool_use"  # Anthropic's call, with its arguments under `input`
         return {
             key: _drop_tool_nulls(item, in_tool=in_tool or key in _TOOL_KEYS)
             for key, item in value.items()

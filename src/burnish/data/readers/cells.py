@@ -121,11 +121,6 @@ def parse_bool(value: Any) -> bool | None:
     return None
 
 
-def fold_name(name: str) -> str:
-    """Normalise the name of a column or a role, so that `System Prompt` and `system-prompt` give `system_prompt`."""
-    return "_".join(re.findall(r"[^\s_\-\ufeff\u200b]+", name.casefold()))
-
-
 def quote_value(value: Any) -> str:
     """Return the start of a user's value, quoted and on one line, for use in a message."""
     text = as_text(value)

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from burnish.data.readers.cells import BadRow, fold_name
+from burnish.data.readers.cells import BadRow
+from burnish.data.readers.expressions import columns_in
+from burnish.data.row_template import find_column, fold_name
 
 # For each part, the column names that can hold it, in groups from most to least preferred.
 # The first group with a match wins. Two matches in that group are ambiguous.
@@ -16,7 +18,7 @@ PARTS: dict[str, tuple[tuple[str, ...], ...]] = {
     ),
     "completion": (("completion",), ("output", "response", "reply", "assistant"), ("answer",), ("target",)),
     "chosen": (("chosen",), ("chosen_response", "response_chosen")),
-    "rejected": (("rejected",), ("rejected_response", "response_rejected")),
+    "rejected": (("rejected",), ("rejected_response", "response_rejected", "rejected_messages")),
     "label": (("label",), ("kto_tag",)),
     "completions": (("completions",),),
     "labels": (("labels",),),
@@ -40,14 +42,6 @@ class ColumnMapping:
     renamed: dict[str, str]  # other columns, which the `columns` setting passes on under a new name
 
 
-def find_column(name: str, columns: Iterable[str]) -> str | None:
-    """Return the column with that name, else one that differs only in case and spacing, else None."""
-    if name in columns:
-        return name
-    wanted = fold_name(name)
-    return next((column for column in columns if fold_name(column) == wanted), None)
-
-
 def map_columns(columns: tuple[str, ...], mapping: Mapping[str, str | None]) -> ColumnMapping:
     """Match a row's columns to the parts of a record. `mapping`, the `columns` setting, overrides the usual names."""
     mapped: dict[str, str] = {}
@@ -58,9 +52,17 @@ def map_columns(columns: tuple[str, ...], mapping: Mapping[str, str | None]) -> 
     named_columns = list(mapped.items())
     named_columns += [(fold_name(column), column) for column in columns if column not in mapped.values()]
 
+    # A column that a template reads, such as `label`, has no meaning of its own, unless as the prompt or the solution.
+    read = {find_column(name, columns) for column in mapped.values() for name in columns_in(column)}
+    unread_columns = [
+        (name, column) for name, column in named_columns if column in mapped.values() or column not in read
+    ]
+
     parts: dict[str, str] = {}
     for part, groups in PARTS.items():
-        column = mapped.get(part) if part in mapping else _best_column(part, groups, named_columns)
+        may_be_read = part in ("prompt", "solution") or (part == "messages" and not mapping.get("prompt"))
+        candidates = named_columns if may_be_read else unread_columns
+        column = mapped.get(part) if part in mapping else _best_column(part, groups, candidates)
         if column:
             parts[part] = column
 
@@ -90,10 +92,10 @@ def _best_column(part: str, groups: tuple[tuple[str, ...], ...], named_columns: 
     return None
 
 
-def unknown_columns(columns: Iterable[str]) -> str:
-    """Return the message for columns of which none has a known name."""
+def unknown_columns(columns: Iterable[str], setting: str | None = None) -> str:
+    """Return the message for columns of which none has a known name. `setting` is the likeliest `columns`."""
     listed = ", ".join(f"`{name[:40]}`" for name in list(columns)[:12]) or "none"
     return (
         f"no column is recognised as a conversation, a prompt or text (found: {listed}). "
-        "Say which is which, as in `columns: {prompt: YOUR_COLUMN, completion: YOUR_COLUMN}`."
+        f"Say which is which, as in {setting or '`columns: {prompt: YOUR_COLUMN, completion: YOUR_COLUMN}`'}."
     )

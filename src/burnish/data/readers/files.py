@@ -14,7 +14,7 @@ from xml.etree.ElementTree import ParseError
 from burnish.data.readers import arrow, tables
 from burnish.data.readers.cells import RawRow, as_raw_row
 from burnish.data.readers.json import json_rows
-from burnish.data.readers.text import UTF8, BadFile, format_suffix, guess_encoding, read_head, text_rows
+from burnish.data.readers.text import UTF8, BadFile, format_suffix, guess_encoding, paired_rows, read_head, text_rows
 from burnish.data.sources import Source, matching_files, shown_path
 from burnish.data.store import SPLITS, is_stored_split, read_stored_file
 from burnish.errors import UserError, suggest
@@ -24,7 +24,8 @@ _DELIMITED_SUFFIXES = (".csv", ".tsv")
 _PLAIN_SUFFIXES = (".txt", ".md")
 _TEXT_SUFFIXES = (*_JSON_SUFFIXES, *_DELIMITED_SUFFIXES, *_PLAIN_SUFFIXES)
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|citation)(\..*)?|.*\.dvc|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success",
+    r"(readme|licen[cs]e|notice|citation)(\..*)?|.*\.dvc|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success"
+    r"|prompt_template\.jinja",
     re.IGNORECASE,
 )
 _DAMAGED_FILE_ERRORS = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, ParseError)
@@ -51,6 +52,8 @@ def source_files(source: Source, root: Path, commit: str | None) -> list[SourceF
     paths = matching_files(root, pattern)
     if source.stage is not None and not all(_is_inside(path, root) for path in paths):
         raise UserError(f"{source.name}: the path leaves that stage's output. Give one inside it.")
+    if source.paired_with is not None:
+        return [_paired_files(source, paths, root)]
     if not (root / pattern).is_file():
         paths = _data_paths(paths)
     files = []
@@ -71,7 +74,7 @@ def encoding_notes(source: Source, root: Path) -> list[str]:
         return []
     notes = []
     for file in source_files(source, root, None):
-        if file.path is not None and _has_format(file.path, _TEXT_SUFFIXES):
+        if file.path is not None and (source.paired_with or _has_format(file.path, _TEXT_SUFFIXES)):
             with _naming_file(file.name):
                 encoding = guess_encoding(file.path)
                 if encoding != UTF8:
@@ -148,6 +151,18 @@ def _source_file(path: Path, name: str, source: Source) -> SourceFile | None:
     return SourceFile(name, _with_named_errors(name, rows), is_prepared, into, path)
 
 
+def _paired_files(source: Source, paths: list[Path], root: Path) -> SourceFile:
+    """Return a source's `path` and its `paired_with` as one file of prompts and completions."""
+    others = matching_files(root, str(source.paired_with))
+    if len(paths) > 1 or len(others) > 1:
+        raise UserError(f"{source.name}: `path` and `paired_with` must each name one file. Make a source of each pair.")
+    if source.stage is not None and not _is_inside(others[0], root):
+        raise UserError(f"{source.name}: `paired_with` leaves that stage's output. Give a path inside it.")
+    name = _display_name(paths[0], root, source)
+    rows = paired_rows(paths[0], others[0], source.encoding)
+    return SourceFile(name, _with_named_errors(name, rows), into=source.into, path=paths[0])
+
+
 def _prepared_rows(path: Path) -> Iterator[RawRow]:
     for number, record in enumerate(read_stored_file(path), start=1):
         yield as_raw_row(number, record)
@@ -173,7 +188,8 @@ def _raw_rows(path: Path, source: Source) -> Iterator[RawRow]:
     else:
         raise BadFile(
             "the name does not say what the file holds. Save it as .jsonl, .json, .csv, .tsv, .xlsx, "
-            ".parquet, .txt or .md (with .gz or .zst if compressed), or leave it out with a glob."
+            ".parquet, .txt or .md (with .gz or .zst if compressed), or leave it out with a glob. If its lines "
+            "pair with another file's, name that one as the source's `paired_with`."
         )
 
 

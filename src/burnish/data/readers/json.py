@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from burnish.data.readers.cells import MAX_ROW_CHARACTERS, TOO_DEEP, RawRow, as_raw_row, fold_name
+from burnish.data.readers.cells import MAX_ROW_CHARACTERS, TOO_DEEP, RawRow, as_raw_row
 from burnish.data.readers.columns import KNOWN_NAMES
 from burnish.data.readers.messages import holds_messages
 from burnish.data.readers.text import (
@@ -25,6 +25,7 @@ from burnish.data.readers.text import (
     read_head,
     require_fits_in_memory,
 )
+from burnish.data.row_template import fold_name
 from burnish.errors import suggest
 
 _SEPARATORS = re.compile(r"[\s,]*")

@@ -1,10 +1,15 @@
 """Turn the columns of one row into a record."""
 
+import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from burnish.data.readers.cells import BadRow, fold_name, parse_bool, parse_cell, quote_value
+from burnish.data.readers.cells import BadRow, parse_bool, parse_cell, parse_json, quote_value
 from burnish.data.readers.columns import ColumnMapping, map_columns, unknown_columns
+from burnish.data.readers.expressions import value_of
 from burnish.data.readers.messages import (
     ROLES,
     holds_messages,
@@ -14,12 +19,25 @@ from burnish.data.readers.messages import (
     read_tools,
     text_message,
 )
-from burnish.data.records import DESCRIPTIONS, Message, Record, Shape, as_context, is_supervised_turn, shape_of
+from burnish.data.readers.vendors import with_usual_names
+from burnish.data.records import (
+    DESCRIPTIONS,
+    TEMPLATE_ARGS,
+    Message,
+    Record,
+    Shape,
+    as_context,
+    is_supervised_turn,
+    shape_of,
+)
+from burnish.data.row_template import find_column, fold_name
 from burnish.data.sources import Source
 
 # A leftover column with one of these names would change the record's shape, so it gets the prefix `original_`.
 _RESERVED = ("messages", "prompt", "chosen", "rejected", "completion", "completions", "tools")
 _MAX_CACHED_LAYOUTS = 1000
+_MEDIA_COLUMNS = frozenset(("images", "videos", "audios", "image", "video", "audio"))
+_MEDIA_PLACEHOLDER = re.compile(r"<(image|video|audio)>")
 
 
 class RowNormalizer:
@@ -30,6 +48,19 @@ class RowNormalizer:
         self._roles = ROLES | {fold_name(speaker): role for speaker, role in source.roles.items()}
         self._shape = shape
         self._layouts: dict[tuple[str, ...], ColumnMapping] = {}
+        self.unread_keys: set[str] = set()  # on the messages of the rows so far
+
+    def columns(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Return a row's columns under their usual names, with one more for each path or template in `columns`."""
+        added = {
+            expression: value_of(expression, fields)
+            for expression in self._mapping.values()
+            if expression is not None and find_column(expression, fields) is None
+        }
+        usual = with_usual_names(fields)
+        if usual is not fields:
+            usual |= {name: fields[name] for name in self._mapping.values() if name in fields and name not in usual}
+        return usual | {name: value for name, value in added.items() if value is not None} if added else usual
 
     def layout(self, fields: dict[str, Any]) -> ColumnMapping:
         """Return what a row's columns stand for. It is cached, since most rows of a file have the same columns."""
@@ -42,8 +73,9 @@ class RowNormalizer:
 
     def record(self, fields: dict[str, Any]) -> Record:
         """Return a row's record, or raise `BadRow`. Columns that are no part of the record are passed on with it."""
+        fields = self.columns(fields)
         layout = self.layout(fields)
-        row = _Row(fields, layout, self._roles)
+        row = _Row(fields, layout, self._roles, self.unread_keys)
         record = row.record(raw_text=self._shape is Shape.text)
         if self._shape is not None and shape_of(record) is not self._shape:
             raise BadRow(
@@ -67,16 +99,37 @@ class RowNormalizer:
                     record[name] = value
                 elif value is not None:
                     record[f"original_{name}"] = value
+        if len(record) > 1:
+            self._check_other_columns(record)
         return record
+
+    def _check_other_columns(self, record: Record) -> None:
+        """Check and convert, in place, those of the user's columns that bear on training."""
+        if record.get(TEMPLATE_ARGS) is not None:
+            record[TEMPLATE_ARGS] = _template_args(record[TEMPLATE_ARGS])
+        if isinstance(record.get("enable_thinking"), bool):  # verl's column
+            record[TEMPLATE_ARGS] = {"enable_thinking": record["enable_thinking"], **(record.get(TEMPLATE_ARGS) or {})}
+        if "margin" in record and "chosen" in record:
+            record["margin"] = _margin(record["margin"])
+        for name in _MEDIA_COLUMNS.intersection(record):
+            is_listed = isinstance(record[name], list if name.endswith("s") else dict)
+            is_needed = is_listed or _MEDIA_PLACEHOLDER.search(str(record))
+            if record[name] and is_needed and name not in self._mapping:
+                raise BadRow(
+                    f"the row has `{name}`, and burnish reads only text. Remove the row or, if its text stands "
+                    f"alone, set `columns: {{{name}: null}}`."
+                )
 
 
 class _Row:
     """One row, addressed by part. It tracks which columns have been used, since the rest are passed on."""
 
-    def __init__(self, fields: dict[str, Any], layout: ColumnMapping, roles: Mapping[str, str]) -> None:
+    def __init__(
+        self, fields: dict[str, Any], layout: ColumnMapping, roles: Mapping[str, str], unread: set[str]
+    ) -> None:
         self._fields = fields
         self._columns = layout.parts
-        self._roles = roles
+        self._messages = partial(read_messages, roles=roles, unread=unread)
         self.used: set[str] = set()
 
     def has(self, part: str) -> bool:
@@ -97,7 +150,7 @@ class _Row:
         if self.has("completions"):
             return self._reasoning_steps()
         if self.has("messages"):
-            turns = self._with_preamble(read_messages(self.take("messages"), self._roles))
+            turns = self._with_preamble(self._messages(self.take("messages")))
             if self.has("completion") and turns and turns[-1]["role"] != "assistant":
                 return self._with_completion(turns, self._completion("completion"))
             return self._conversation(turns)
@@ -110,7 +163,7 @@ class _Row:
         if self.has("text"):
             text = read_content(self.take("text"))
             if is_transcript(text) and not raw_text:
-                return self._conversation(self._with_preamble(read_messages(text, self._roles)))
+                return self._conversation(self._with_preamble(self._messages(text)))
             if text.strip():
                 return {"text": text}
         if any(part in self._columns for part in ("messages", "prompt", "text", "chosen")):
@@ -142,14 +195,15 @@ class _Row:
         return {"messages": prompt + completion}
 
     def _pair(self) -> Record:
-        for side in ("chosen", "rejected"):
-            if not self.has(side):
-                raise BadRow(f"the pair has no `{side}` completion. Add it, or name its column with `columns:`.")
-        chosen = self._completion("chosen")
+        context, chosen = self._chosen()
+        if not self.has("rejected"):
+            raise BadRow("the pair has no `rejected` completion. Add it, or name its column with `columns:`.")
         # The rejected side may be empty: raters do see empty completions, and reject them.
         rejected_value = self.take("rejected")
         is_empty = isinstance(rejected_value, str) and not rejected_value.strip()
         rejected = [{"role": "assistant", "content": ""}] if is_empty else self._completion("rejected")
+        if context and rejected and rejected[0]["role"] != "assistant":
+            chosen = context + chosen
         if _trimmed(chosen) == _trimmed(rejected):
             raise BadRow("the chosen and the rejected completion are the same. Remove the row.")
         if chosen and chosen[0]["role"] != "assistant":
@@ -161,16 +215,30 @@ class _Row:
             # A `prompt` column then adds only a system turn that the sides lack.
             prompt_column = self.take("prompt")
             if holds_messages(prompt_column) and prompt[0]["role"] != "system":
-                system_turns = [turn for turn in read_messages(prompt_column, self._roles) if turn["role"] == "system"]
+                system_turns = [turn for turn in self._messages(prompt_column) if turn["role"] == "system"]
                 prompt = system_turns + prompt
             prompt = self._with_preamble(prompt)
         else:
-            prompt = self._prompt()
+            prompt = self._with_preamble(context) if context else self._prompt()
         return {
             "prompt": _checked_prompt(prompt),
             "chosen": _checked_completion(chosen),
             "rejected": _checked_completion(rejected),
         }
+
+    def _chosen(self) -> tuple[list[Message], list[Message]]:
+        """Return a pair's chosen side, after the turns before it if they came in the same column."""
+        if self.has("chosen"):
+            return [], self._completion("chosen")
+        # ms-swift has a demonstration, with the rejected completion beside it.
+        is_beside = "chosen" not in self._columns and parse_bool(self.take("rejected")) is None
+        if is_beside and self.has("completion"):
+            return [], self._completion("completion")
+        if is_beside and self.has("messages"):
+            turns = self._messages(self.take("messages"))
+            if len(turns) > 1 and turns[-1]["role"] == "assistant":
+                return turns[:-1], turns[-1:]
+        raise BadRow("the pair has no `chosen` completion. Add it, or name its column with `columns:`.")
 
     def _reasoning_steps(self) -> Record:
         steps = _list(self.take("completions"), "completions")
@@ -185,11 +253,11 @@ class _Row:
 
     def _prompt(self) -> list[Message]:
         if not self.has("prompt"):
-            turns = read_messages(self.take("messages"), self._roles) if self.has("messages") else []
+            turns = self._messages(self.take("messages")) if self.has("messages") else []
             return self._with_preamble(turns)
         value = self.take("prompt")
         if holds_messages(value) or (is_transcript(value) and value.rstrip().endswith("Assistant:")):
-            return self._with_preamble(read_messages(value, self._roles))
+            return self._with_preamble(self._messages(value))
         if "input" in self._columns:
             pieces = (read_content(value), read_content(self.take("input")))
             value = "\n\n".join(piece for piece in pieces if piece.strip())
@@ -198,7 +266,7 @@ class _Row:
     def _completion(self, part: str) -> list[Message]:
         value = self.take(part)
         if holds_messages(value) or (part != "completion" and is_transcript(value)):
-            return read_messages(value, self._roles)
+            return self._messages(value)
         return [text_message("assistant", value)]
 
     def _with_preamble(self, turns: list[Message]) -> list[Message]:
@@ -217,7 +285,7 @@ class _Row:
 
     def _history(self, history: list[Any]) -> list[Message]:
         if holds_messages(history):
-            return read_messages(history, self._roles)
+            return self._messages(history)
         if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
             raise BadRow("`history` is not a list of [prompt, completion]. Fix it, or set `columns: {history: null}`.")
         turns = []
@@ -262,6 +330,27 @@ def _label(value: Any) -> bool:
             "judge the completion, set `columns: {label: null}`."
         )
     return label
+
+
+def _template_args(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        value = parse_json(value, f"`{TEMPLATE_ARGS}`") if value.strip() else {}
+    if not isinstance(value, dict):
+        raise BadRow(f"`{TEMPLATE_ARGS}` is {quote_value(value)}. Make it a JSON object.")
+    # Arrow gives each row the keys of the others, as nulls.
+    return {name: argument for name, argument in value.items() if argument is not None}
+
+
+def _margin(value: Any) -> float | None:
+    if value is None or value == "":
+        return None
+    with suppress(TypeError, ValueError):
+        if math.isfinite(float(value)):
+            return float(value)
+    raise BadRow(
+        f"the pair's `margin` is {quote_value(value)}. Make it a number or, if it is no margin for a reward model, "
+        "rename it, as in `columns: {remark: margin}`."
+    )
 
 
 def _list(value: Any, name: str) -> list[Any]:

@@ -4,7 +4,6 @@ Reading has two phases, so that the second can run on many cores: `read_chunks` 
 raw rows, and `parse_chunk` turns a chunk's rows into records. `read_source` does both in one process.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,10 +12,13 @@ from typing import Any
 
 from burnish import plugins
 from burnish.data.readers.cells import BadRow, RawRow, as_text, parse_bool, parse_json, quote_value
-from burnish.data.readers.columns import find_column, unknown_columns
+from burnish.data.readers.columns import unknown_columns
+from burnish.data.readers.expressions import columns_in, is_template, value_of
 from burnish.data.readers.files import SourceFile, source_files
+from burnish.data.readers.hints import notes_on, suggested_columns
 from burnish.data.readers.normalize import RowNormalizer
 from burnish.data.records import Record, Shape, shape_of
+from burnish.data.row_template import find_column
 from burnish.data.sources import Scalar, Source
 from burnish.errors import UserError, suggest
 from burnish.user_code.loading import located
@@ -35,6 +37,8 @@ class ParsedRow:
     rejected: str | None = None
     # The row's columns before normalising, from which `split_by` may take its value.
     fields: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    # Warnings about the row's file, each given with the first row that shows it.
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class RawChunk:
     into: str | None
     shape: Shape | None  # that every row must have; None if it is not known
     rows: list[RawRow]
+    notes: tuple[str, ...] = ()
 
 
 def read_source(source: Source, root: Path, commit: str | None = None) -> Iterator[ParsedRow]:
@@ -73,23 +78,37 @@ def read_chunks(source: Source, root: Path, commit: str | None) -> Iterator[RawC
             )
         shape = None
         for rows in _batched(file.rows):
+            notes: list[str] = []
             if shape is None and not file.is_prepared:
-                shape = _detect_shape(file, rows, source)
-            yield RawChunk(source, file.name, file.is_prepared, file.into, shape, rows)
+                shape, notes = _survey(file, rows, source)
+            yield RawChunk(source, file.name, file.is_prepared, file.into, shape, rows, tuple(notes))
 
 
 def parse_chunk(chunk: RawChunk) -> Iterator[ParsedRow]:
     """Yield a record or a rejection for each row of a chunk, leaving out the rows that `where` filters."""
     normalizer = RowNormalizer(chunk.source, chunk.shape)
     where = chunk.source.where
+    notes = chunk.notes
+    reported: set[str] = set()
     for number, raw in chunk.rows:
         try:
             fields = _row_fields(raw, chunk.source)
             if not where or _passes_where(fields, where):
                 record = fields if chunk.is_prepared else normalizer.record(fields)
-                yield ParsedRow(chunk.file, number, record, None, fields)
+                if len(normalizer.unread_keys) > len(reported):
+                    notes += tuple(_unread_note(chunk.file, key) for key in sorted(normalizer.unread_keys - reported))
+                    reported |= normalizer.unread_keys
+                yield ParsedRow(chunk.file, number, record, None, fields, notes)
+                notes = ()
         except BadRow as error:
             yield ParsedRow(chunk.file, number, None, str(error))
+
+
+def _unread_note(file: str, key: str) -> str:
+    return (
+        f"{file}: messages have the key {quote_value(key)}, which burnish does not read. If it marks turns that are "
+        "not to be trained on, give those `weight: 0`."
+    )
 
 
 def _batched(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
@@ -129,56 +148,90 @@ def _parse_row(raw: str | bytes | BadRow) -> dict[str, Any]:
     if isinstance(value, dict):
         return value
     if isinstance(value, list):
-        return {"messages": value}
+        is_conversation = all(isinstance(item, dict) or str(item).startswith("{") for item in value)
+        return {"messages": value} if is_conversation else {str(index): item for index, item in enumerate(value)}
     raise BadRow(f"the row is {quote_value(value)}, which has no columns. Make it a JSON object.")
 
 
-def _detect_shape(file: SourceFile, rows: list[RawRow], source: Source) -> Shape | None:
-    """Return the commonest shape among a file's first rows, and check their columns.
+def _survey(file: SourceFile, rows: list[RawRow], source: Source) -> tuple[Shape | None, list[str]]:
+    """Check the columns of a file's first rows. Return their commonest shape, and warnings about unused columns.
 
     If each row had a shape of its own, a row that has lost its completion or its label would pass as another shape.
     """
     normalizer = RowNormalizer(source)
-    shapes: Counter[Shape] = Counter()
-    columns: dict[str, None] = {}  # an ordered set
+    parsed = []
+    by_shape: dict[Shape, list[tuple[dict[str, Any], Record]]] = {}
     for _, raw in rows:
         with suppress(BadRow):
-            fields = _row_fields(raw, source)
-            columns.update(dict.fromkeys(fields))
+            parsed.append(fields := _row_fields(raw, source))
             if _passes_where(fields, source.where):
-                shapes[shape_of(normalizer.record(fields))] += 1
-    if columns:
-        _check_columns(file.name, columns, source, has_records=bool(shapes))
+                record = normalizer.record(fields)
+                by_shape.setdefault(shape_of(record), []).append((fields, record))
+    if parsed:
+        _check_named_columns(file.name, parsed, source)
+    if not by_shape:
+        if parsed:
+            _check_any_part(file.name, parsed, normalizer)
+        return None, []
     # A tie goes to the shape that has more parts.
     richest_first = (Shape.pair, Shape.steps, Shape.unpaired, Shape.demonstration, Shape.prompt, Shape.text)
-    return max(richest_first, key=shapes.__getitem__) if shapes else None
+    shape = max(richest_first, key=lambda shape: len(by_shape.get(shape, ())))
+    usable, records = zip(*by_shape[shape], strict=True)
+    parts = normalizer.layout(normalizer.columns(usable[0])).parts
+    return shape, [f"{file.name}: {note}" for note in notes_on(usable, records, parts, accounted_for(source))]
 
 
-def _check_columns(file: str, columns: dict[str, None], source: Source, *, has_records: bool) -> None:
-    """Refuse a file that lacks a column that the source names, or whose columns cannot make any record."""
-    named_by_setting: dict[str, list[str | None]] = {
-        "columns": list(source.columns.values()),
-        "where": list(source.where),
-    }
-    for setting, names in named_by_setting.items():
-        for name in names:
-            if name is not None and find_column(name, columns) is None:
+def accounted_for(source: Source) -> dict[str, None]:
+    """Return the columns that a source's settings name, as an ordered set. Leaving one unused is no oversight."""
+    read = [name for expression in source.columns.values() if expression for name in columns_in(expression)]
+    return dict.fromkeys([*source.columns, *read, *source.where])
+
+
+def _check_named_columns(file: str, rows: list[dict[str, Any]], source: Source) -> None:
+    """Refuse a file that lacks a column that the source names."""
+    columns = dict.fromkeys(name for row in rows for name in row)
+    for setting, expressions in (("columns", source.columns.values()), ("where", source.where)):
+        for expression in expressions:
+            if expression is None or find_column(expression, columns) is not None:
+                continue
+            if is_template(expression):
+                missing = [name for name in columns_in(expression) if find_column(name, columns) is None]
+            else:
+                missing = [] if any(_has_value(expression, row) for row in rows) else [expression]
+            if missing:
+                hint = suggest(missing[0], columns)
+                if setting == "columns" and " " in expression and not is_template(expression):
+                    hint += f' If it is the same text for every row, write "{{{{ {expression!r} }}}}".'
                 raise UserError(
-                    f"{file}: `{setting}` names the column `{name}`, which the first rows lack.{suggest(name, columns)}"
+                    f"{file}: `{setting}` names the column `{missing[0]}`, which the first rows lack.{hint}"
                 )
-    if not has_records:
+
+
+def _has_value(path: str, row: dict[str, Any]) -> bool:
+    with suppress(BadRow):
+        return value_of(path, row) is not None
+    return False
+
+
+def _check_any_part(file: str, rows: list[dict[str, Any]], normalizer: RowNormalizer) -> None:
+    """Refuse a file whose columns cannot make any record."""
+    columns: dict[str, Any] = {}
+    for row in rows:
         try:
-            parts = RowNormalizer(source).layout(columns).parts
-        except BadRow as error:
-            raise UserError(f"{file}: {error}") from None
-        if not parts.keys() & {"messages", "prompt", "chosen", "text"}:
-            raise UserError(f"{file}: {unknown_columns(columns)}")
+            columns |= normalizer.columns(row)
+        except BadRow:
+            return  # the rows' own rejections say more
+    try:
+        parts = normalizer.layout(columns).parts
+    except BadRow as error:
+        raise UserError(f"{file}: {error}") from None
+    if not parts.keys() & {"messages", "prompt", "chosen", "text"}:
+        raise UserError(f"{file}: {unknown_columns(columns, suggested_columns(rows))}")
 
 
 def _passes_where(fields: dict[str, Any], where: dict[str, Scalar | list[Scalar]]) -> bool:
     for name, wanted in where.items():
-        column = find_column(name, fields)
-        value = None if column is None else fields[column]
+        value = value_of(name, fields)
         choices = wanted if isinstance(wanted, list) else [wanted]
         if not any(_matches(value, choice) for choice in choices):
             return False

@@ -5,14 +5,16 @@ import datetime
 import io
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from burnish.data.readers.cells import MAX_ROW_CHARACTERS, BadRow, RawRow, as_raw_row, fold_name
+from burnish.data.readers.cells import MAX_ROW_CHARACTERS, BadRow, RawRow, as_raw_row
 from burnish.data.readers.columns import KNOWN_NAMES, unknown_columns
+from burnish.data.readers.expressions import columns_in
+from burnish.data.readers.hints import suggested_columns
 from burnish.data.readers.text import (
     MAX_WHOLE_BYTES,
     BadFile,
@@ -23,6 +25,7 @@ from burnish.data.readers.text import (
     seekable,
     too_large_error,
 )
+from burnish.data.row_template import fold_name
 from burnish.data.sources import Source
 from burnish.errors import suggest
 
@@ -173,7 +176,8 @@ def _cell_text(value: Any, number_format: str | None) -> str:
 
 def _find_header(top_rows: list[Cells], source: Source) -> _Header:
     """Return the first row with two known column names, or else the first with one. Titles may stand above it."""
-    known = KNOWN_NAMES | {fold_name(name) for name in source.columns.values() if name is not None}
+    named = [name for value in source.columns.values() if value is not None for name in (value, *columns_in(value))]
+    known = KNOWN_NAMES | set(map(fold_name, named))
     best = _Header(known_names=0, rows_above=0)
     for index, cells in enumerate(top_rows):
         names = {fold_name(cell[:100].strip(' "')) for cell in cells}
@@ -183,11 +187,14 @@ def _find_header(top_rows: list[Cells], source: Source) -> _Header:
     return best
 
 
-def _no_header(tables: Iterable[list[Cells]]) -> str:
+def _no_header(tables: Collection[list[Cells]]) -> str:
     """Return the message for a file without a header. It lists the fullest of the tables' first three rows."""
     first_rows = [cells for rows in tables for cells in rows[:3]]
     fullest = max(first_rows, key=lambda cells: sum(map(bool, cells)), default=[])
-    return f"{unknown_columns(fullest)} A table needs a header row."
+    table = next((rows for rows in tables if fullest in rows[:3]), [])
+    below = table[table.index(fullest) + 1 :] if table else []
+    setting = suggested_columns([dict(zip(map(str.strip, fullest), cells, strict=False)) for cells in below])
+    return f"{unknown_columns(fullest, setting)} A table needs a header row."
 
 
 def _rows_under_header(rows: Iterator[Cells | BadRow], header_index: int) -> Iterator[RawRow]:

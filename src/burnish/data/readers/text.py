@@ -3,7 +3,7 @@
 import codecs
 import io
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import IO
 
@@ -143,6 +143,19 @@ def text_rows(path: Path, encoding: str | None = None) -> Iterator[RawRow]:
             texts = [_join_paragraph(lines)] if has_paragraphs else lines  # noqa: B031 (only one side runs)
             for number, text in texts:
                 yield as_raw_row(number, {"text": text.removesuffix("\n")})
+
+
+def paired_rows(prompts: Path, completions: Path, encoding: str | None) -> Iterator[RawRow]:
+    """Yield a row for each line of one file, with the same line of the other as its completion."""
+    with open_text(prompts, encoding) as first, open_text(completions, encoding) as second:
+        for number, lines in enumerate(zip_longest(bounded_lines(first), bounded_lines(second)), start=1):
+            if not any(line and line.strip() for line in lines):
+                continue
+            if None in lines:
+                shorter = prompts if lines[0] is None else completions
+                raise BadFile(f"{shorter.name} ends before line {number:,}, and its pair goes on. Make them as long.")
+            prompt, completion = (line.removesuffix("\n") for line in lines)
+            yield as_raw_row(number, {"prompt": prompt, "completion": completion})
 
 
 def _join_paragraph(lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
