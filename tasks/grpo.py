@@ -12,6 +12,7 @@ from burnish.errors import Key, SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.defaults import Defaults
 from burnish.kinds.online import RewardedStage
+from burnish.scoring.responses import require_readable_calls
 from burnish.scoring.tools import Toolbox, result_tokens
 
 if TYPE_CHECKING:
@@ -93,9 +94,10 @@ class Grpo(RewardedStage):
         self._try_template(job)
 
     def _try_template(self, job: "TrainingJob") -> None:
-        """Check now that the chat template can write a tool's result. The first real call may be hours away."""
+        """Check now that the chat template suits tools. The first real call may be hours away."""
         if self.is_multi_turn:
             result_tokens(job.encoder, [{"role": "tool", "name": "tool", "content": "result"}])
+            require_readable_calls(job.encoder)
 
     def _toolbox(self, context: Context) -> Toolbox:
         return Toolbox(context.root, self.tools, self.environment, context.resources.reward_timeout)

@@ -55,7 +55,7 @@ class Sample(InferenceStage):
         return self._sample(replica) if replica else Result()
 
     def _sample(self, context: Context) -> Result:
-        from burnish.data.store import write_splits
+        from burnish.data.store import read_prompt_template, write_prompt_template, write_splits
         from burnish.models.loading import load_encoder
         from burnish.scoring.completions import rollout_row
 
@@ -79,7 +79,8 @@ class Sample(InferenceStage):
             finished = [
                 (rollout, reward)
                 for rollout, reward in scored
-                if (self.generation.fixed_length or rollout.token_ids[-1] in encoder.stop_ids) and rollout.text.strip()
+                if (self.generation.fixed_length or rollout.token_ids[-1] in encoder.stop_ids)
+                and rollout.response.reply.strip()
             ]
             if not finished:
                 dropped["no completion was both finished and scored"] += 1
@@ -89,7 +90,8 @@ class Sample(InferenceStage):
             if self.keep == "pairs" and (best_reward <= worst_reward or best.text == worst.text):
                 dropped["the completions tied"] += 1
                 continue
-            records.append(self._record(best, worst, encoder.stop_ids))
+            marks = encoder.marks_for(best.row)
+            records.append(self._record(best, worst, encoder.stop_ids, bool(marks and marks.thought)))
 
         reasons = "; ".join(f"for {count}, {reason}" for reason, count in dropped.items())
         if not records:
@@ -98,6 +100,7 @@ class Sample(InferenceStage):
                 "or `generation.max_new_tokens`, or use a reward with partial credit."
             )
         write_splits(context.out / "data", {"train": records})
+        write_prompt_template(context.out / "data", read_prompt_template(context.path(self.data)))
         write_lines(context.out / "answers.jsonl", lines)
         metrics = {
             "prompts": len(prompts),
@@ -112,12 +115,20 @@ class Sample(InferenceStage):
         card = f"{summary}. {markdown.escape(self.model)} wrote the completions, and the stage's rewards ranked them."
         return Result(metrics | scorer.report(context.reporter), card, summary)
 
-    def _record(self, best: "Rollout", worst: "Rollout", stop_ids: Collection[int]) -> Record:
-        """Return a demonstration or a pair, with the other columns of the prompt's row."""
+    def _record(
+        self, best: "Rollout", worst: "Rollout", stop_ids: Collection[int], has_reasoning_field: bool = False
+    ) -> Record:
+        """Return a demonstration or a pair, with the other columns of the prompt's row.
+
+        `has_reasoning_field` says that the chat template has a place for reasoning, so that it is stored apart.
+        """
 
         def turns(rollout: "Rollout") -> list[Message]:
             goes_on = self.generation.fixed_length and rollout.token_ids[-1] not in stop_ids
-            return as_unfinished(rollout.completion) if goes_on else rollout.completion
+            messages = rollout.completion
+            if has_reasoning_field and (response := rollout.response).reasoning:
+                messages = [{"role": "assistant", "content": response.reply, "reasoning_content": response.reasoning}]
+            return as_unfinished(messages) if goes_on else messages
 
         rest = {name: value for name, value in best.row.items() if name != "prompt"}
         if self.keep == "best":

@@ -5,6 +5,7 @@ from stage_runs import turn
 
 from burnish.data.records import convert_record
 from burnish.errors import SettingError, UserError
+from burnish.scoring import builtin
 from burnish.scoring.functions import Rollout
 from burnish.scoring.scorer import Scorer
 from burnish.scoring.settings import Reward
@@ -98,3 +99,52 @@ def test_wrong_arguments_are_refused_before_any_answer(name, args):
 def test_a_solution_without_a_result_is_an_error_and_no_zero():
     with pytest.raises(UserError, match="holds no result"):
         score("math_match", "4", "I do not know")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "solution", "score"),
+    [
+        ("exact_match", "<think>\nHm.\n</think>\n\nred", "red", 1),
+        ("exact_match", "Hm.</think>red", "<think>Well.</think> red", 1),
+        (
+            "exact_match",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>red",
+            "red",
+            1,
+        ),
+        ("json_match", '[THINK]Hm.[/THINK]{"a": 1}', '{"a": 1}', 1),
+        ("math_match", r"<think>Is it \boxed{8}?</think>The answer is 9.", "8", 0),
+        ("math_match", r"<think>Is it \boxed{8}? Wait", "8", 0),
+        ("math_match", r"<think>Hm.</think>9<think>Or \boxed{8}", "8", 0),
+        ("math_match", r"<think>Is it \boxed{9}?</think>The answer is 8.", "8", 1),
+        ("json_match", '{"tag": "</think>"}', '{"tag": "</think>"}', 1),
+        ("exact_match", "Use <think> tags", "Use <think> tags", 1),
+        ("tool_call_match", f"<tool_call>{CALL}</tool_call><tool_call>{{oops</tool_call>", CALL, 0),
+        ("think_format", "Hm.\n</think>\nred", None, 1),
+        ("think_format", "red<think>Hm.</think>", None, 0),
+        ("tool_call_match", "<think>Nothing to call", "[]", 0),
+    ],
+)
+def test_rewards_grade_the_reply_and_not_the_reasoning(name, text, solution, score):
+    assert builtin.BUILTINS[name]([[{"role": "assistant", "content": text}]], solution=[solution]) == [score]
+
+
+@pytest.mark.parametrize(("pattern", "score"), [(r"^\d$", 1), ("Hm|think|so", 0), ("^<think>.*</think>", 1)])
+def test_a_pattern_sees_the_reasoning_only_if_it_names_its_tag(pattern, score):
+    assert builtin.regex([[{"role": "assistant", "content": "<think>Hm.</think>9"}]], pattern=pattern) == [score]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[TOOL_CALLS]bus[ARGS]{"stop": "Mill"}',
+        ' to=functions.bus<|channel|>commentary json<|message|>{"stop": "Mill"}',
+        '<|channel|>commentary to=functions.bus <|constrain|>json<|message|>{"stop": "Mill"}',
+        "<tool_call>bus<arg_key>stop</arg_key><arg_value>Mill</arg_value></tool_call>",
+        '<|tool_call_begin|>functions.bus:0<|tool_call_argument_begin|>{"stop": "Mill"}<|tool_call_end|>',
+        '<|tools_prefix|>[{"bus": {"stop": "Mill"}}]<|tools_suffix|>',
+    ],
+)
+def test_tool_calls_are_read_in_a_models_own_form(text):
+    wanted = [f'{{"name": "bus", "arguments": {{"stop": "{stop}"}}}}' for stop in ("Mill", "Quay")]
+    assert builtin.tool_call_match([[{"role": "assistant", "content": text}]] * 2, wanted) == [1, 0]

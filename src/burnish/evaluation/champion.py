@@ -158,7 +158,7 @@ class ChampionComparison:
         files = [context.file_id(file) for file in stage.files().values()]
         for origin, package_version in plugins.origins(stage.plugin_uses()).items():
             files.append(package_version or context.file_id(origin))
-        chat = [context.chat.model_dump(), context.chat.template_text()] if scorers else None
+        chat = [context.chat.model_dump(exclude_defaults=True), context.chat.template_text()] if scorers else None
         settings = stage.model_dump(mode="json", exclude_defaults=True, exclude={"data"})
         code = [self.revision, version("lm_eval") if stage.benchmarks else []]
         scorer_ids = [context.content_id(name) for name in scorers]

@@ -35,9 +35,11 @@ def pairwise_results(stage: ModelEvaluation, context: Context, ours: Sequence[Ro
     """
     judge = stage.judge
     assert judge is not None
-    rivals = _rival_texts(stage, judge, context, ours)
-    differing = [index for index, text in rivals.items() if text.strip() != ours[index].text.strip()]
-    pairs = [(ours[index], Rollout(ours[index].row, rivals[index], ())) for index in differing]
+    rivals = _rivals(stage, judge, context, ours)
+    differing = [
+        index for index, rival in rivals.items() if rival.response.reply.strip() != ours[index].response.reply.strip()
+    ]
+    pairs = [(ours[index], rivals[index]) for index in differing]
     shares = _pairwise_judge(stage, judge, context, partial(stage.sampler, context))(pairs) if pairs else []
     if shares and shares.count(None) == len(shares):
         raise SettingError(("judge",), f"gave no verdict that could be read, on {len(shares)} pairs of completions.")
@@ -46,13 +48,13 @@ def pairwise_results(stage: ModelEvaluation, context: Context, ours: Sequence[Ro
     return dict.fromkeys(rivals, 0.5) | dict(zip(differing, shares, strict=True))
 
 
-def _rival_texts(stage: ModelEvaluation, judge: Judge, context: Context, ours: Sequence[Rollout]) -> dict[int, str]:
-    """Return the text with which each of our completions is compared, by index. Some may have none."""
+def _rivals(stage: ModelEvaluation, judge: Judge, context: Context, ours: Sequence[Rollout]) -> dict[int, Rollout]:
+    """Return the completion with which each of our completions is compared, by index. Some may have none."""
     rivals = {}
     if judge.against == SOLUTION:
         for index, rollout in enumerate(ours):
             if rollout.row.get(SOLUTION) is not None:
-                rivals[index] = str(rollout.row[SOLUTION])
+                rivals[index] = Rollout(rollout.row, str(rollout.row[SOLUTION]), ())
         if not rivals:
             raise SettingError(("judge", "against"), f"is {SOLUTION}, and no row of {stage.data} has one.")
         return rivals
@@ -61,12 +63,12 @@ def _rival_texts(stage: ModelEvaluation, judge: Judge, context: Context, ours: S
     encoder = load_encoder(source, context.chat_for(judge.against))
     rows = (rollout.row for rollout in ours[:: stage.n])
     prompts = encode_prompts(rows, encoder, context_length(load_config(source)), context.reporter)
-    texts_by_row = defaultdict(list)
+    by_row = defaultdict(list)
     for chunk in stage.answers(context, judge.against, encoder, prompts, stage.n):
         for rollout in chunk:
-            texts_by_row[row_id(rollout.row)].append(rollout.text)
+            by_row[row_id(rollout.row)].append(rollout)
     for index, rollout in enumerate(ours):
-        if unused := texts_by_row[row_id(rollout.row)]:
+        if unused := by_row[row_id(rollout.row)]:
             rivals[index] = unused.pop(0)
     return rivals
 
@@ -94,7 +96,9 @@ def _pairwise_judge(stage: ScoringStage, judge: Judge, context: Context, open_sa
     ask = _ask_function(judge, context, open_sampler)
 
     def verdicts(pairs: Sequence[tuple[Rollout, Rollout]]) -> list[float | None]:
-        texts = [CompletionPair(ours.row["prompt"], ours.text, theirs.text) for ours, theirs in pairs]
+        texts = [
+            CompletionPair(ours.row["prompt"], ours.response.reply, theirs.response.reply) for ours, theirs in pairs
+        ]
         return wins(texts, judge, ask, memo)
 
     if judge.model:

@@ -195,6 +195,7 @@ class ScoringStage(GeneratingStage):
         self, context: Context, prompts: "Sequence[Prompt]", encoder: "Encoder", with_models: bool = True
     ) -> "Scorer":
         """Load the stage's rewards and run their self-test. Without `with_models`, reward models are left out."""
+        from burnish.scoring.responses import require_readable_calls
         from burnish.scoring.scorer import Scorer
 
         self.check_labels(context)
@@ -205,6 +206,8 @@ class ScoringStage(GeneratingStage):
         timeout = context.resources.reward_timeout
         scorer = Scorer(rewards, rows, context.root, timeout, load_model, context.world, load_classifier)
         scorer.self_test(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False))
+        if any(reward.name == "tool_call_match" for reward in rewards) and any("tools" in row for row in rows):
+            require_readable_calls(encoder)
         return scorer
 
 

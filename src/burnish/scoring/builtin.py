@@ -1,6 +1,10 @@
-"""The built-in rewards. They have TRL's signature for reward functions, as a user's own do."""
+"""The built-in rewards. They have TRL's signature for reward functions, as a user's own do.
+
+They grade a completion's reply, which is what is left without its reasoning.
+"""
 
 import json
+import operator
 import re
 import unicodedata
 from collections import Counter
@@ -10,35 +14,50 @@ from typing import Any
 
 from burnish.data.records import normalise
 from burnish.scoring.maths import same_result
-from burnish.scoring.tool_calls import calls_in
+from burnish.scoring.responses import Response
 
 CompletionMessages = list[dict[str, Any]]
 Field = tuple[tuple[str, ...], str]
+Parsed = list[Response] | None
+
+_NAMES_REASONING_TAG = re.compile(r"think(?:ing)?\\?[>\]]|<\\?\|?channel", re.IGNORECASE)
 
 
-def exact_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
-    """Score 1 if the completion equals the solution, apart from space at either end."""
-    return [float(text == expected) for text, expected in _text_pairs(completions, solution)]
+def exact_match(
+    completions: list[CompletionMessages], solution: list[Any], parsed_completions: Parsed = None, **_: Any
+) -> list[float]:
+    """Score 1 if the reply equals the solution, apart from space at either end."""
+    return _compare(_responses(completions, parsed_completions), solution, operator.eq)
 
 
-def normalised_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
-    """Score 1 if the completion equals the solution, apart from case, spacing, punctuation and English articles."""
-    return [float(_bare_words(text) == _bare_words(expected)) for text, expected in _text_pairs(completions, solution)]
+def normalised_match(
+    completions: list[CompletionMessages], solution: list[Any], parsed_completions: Parsed = None, **_: Any
+) -> list[float]:
+    """Score 1 if the reply equals the solution, apart from case, spacing, punctuation and English articles."""
+    responses = _responses(completions, parsed_completions)
+    return _compare(responses, solution, lambda text, expected: _bare_words(text) == _bare_words(expected))
 
 
-def regex(completions: list[CompletionMessages], *, pattern: str, **_: Any) -> list[float]:
-    """Score 1 if the pattern is found anywhere in the completion."""
+def regex(
+    completions: list[CompletionMessages], *, pattern: str, parsed_completions: Parsed = None, **_: Any
+) -> list[float]:
+    """Score 1 if the pattern is found anywhere in the reply. One that names a reasoning tag sees the reasoning too."""
     compiled = re.compile(pattern)
-    return [float(bool(compiled.search(_text(completion)))) for completion in completions]
+    if _NAMES_REASONING_TAG.search(pattern):
+        return [float(bool(compiled.search(completion[-1]["content"].strip()))) for completion in completions]
+    responses = _responses(completions, parsed_completions)
+    return _compare(responses, [""] * len(responses), lambda text, _: bool(compiled.search(text)))
 
 
-def json_valid(completions: list[CompletionMessages], **_: Any) -> list[float]:
-    """Score 1 if the completion is only JSON."""
-    return _compare_json(completions, [{}] * len(completions), lambda *_: 1)
+def json_valid(completions: list[CompletionMessages], parsed_completions: Parsed = None, **_: Any) -> list[float]:
+    """Score 1 if the reply is only JSON."""
+    return _compare_json(_responses(completions, parsed_completions), [{}] * len(completions), lambda *_: 1)
 
 
-def json_schema(completions: list[CompletionMessages], *, schema: Any, **_: Any) -> list[float]:
-    """Score 1 if the completion is only JSON and meets the schema, which may be given as a file's path."""
+def json_schema(
+    completions: list[CompletionMessages], *, schema: Any, parsed_completions: Parsed = None, **_: Any
+) -> list[float]:
+    """Score 1 if the reply is only JSON and meets the schema, which may be given as a file's path."""
     from jsonschema import Draft202012Validator, SchemaError, validators
     from referencing import Registry
 
@@ -50,16 +69,22 @@ def json_schema(completions: list[CompletionMessages], *, schema: Any, **_: Any)
         raise ValueError(f"this is not a JSON Schema: {error.message}") from error
     # With an empty registry, a `$ref` to an address is an error and not a download.
     validator = validator_class(schema, registry=Registry())
-    return _compare_json(completions, [{}] * len(completions), lambda parsed, _: validator.is_valid(parsed))
+    responses = _responses(completions, parsed_completions)
+    return _compare_json(responses, [{}] * len(responses), lambda parsed, _: validator.is_valid(parsed))
 
 
-def json_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
-    """Score 1 if the completion is only JSON and equals the solution, in any order of keys."""
-    return _compare_json(completions, solution, lambda parsed, expected: _canonical(parsed) == _canonical(expected))
+def json_match(
+    completions: list[CompletionMessages], solution: list[Any], parsed_completions: Parsed = None, **_: Any
+) -> list[float]:
+    """Score 1 if the reply is only JSON and equals the solution, in any order of keys."""
+    responses = _responses(completions, parsed_completions)
+    return _compare_json(responses, solution, lambda parsed, expected: _canonical(parsed) == _canonical(expected))
 
 
-def json_fields(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
-    """Score the F1 over the fields of the completion's and the solution's JSON.
+def json_fields(
+    completions: list[CompletionMessages], solution: list[Any], parsed_completions: Parsed = None, **_: Any
+) -> list[float]:
+    """Score the F1 over the fields of the reply's and the solution's JSON.
 
     A field is a path of keys with its value. Each item of a list counts as one.
     """
@@ -69,34 +94,43 @@ def json_fields(completions: list[CompletionMessages], solution: list[Any], **_:
         expected_fields = Counter(_fields(expected))
         return 2 * (fields & expected_fields).total() / (fields.total() + expected_fields.total())
 
-    return _compare_json(completions, solution, f1)
+    return _compare_json(_responses(completions, parsed_completions), solution, f1)
 
 
 def tool_call_match(
-    completions: list[CompletionMessages], solution: list[Any], solution_calls: list[Any] | None = None, **_: Any
+    completions: list[CompletionMessages],
+    solution: list[Any],
+    solution_calls: list[Any] | None = None,
+    parsed_completions: Parsed = None,
+    **_: Any,
 ) -> list[float]:
     """Score 1 if the completion makes the solution's tool calls and no others, in any order."""
 
-    def calls(text: str) -> list[str]:
+    def calls(response: Response) -> list[str]:
         # The round trip through JSON makes 1.0 equal to 1.
-        return sorted(_canonical(json.loads(json.dumps(call), parse_float=_number)) for call in calls_in(text))
+        return sorted(_canonical(json.loads(json.dumps(call), parse_float=_number)) for call in response.calls)
 
+    scores = []
     # A turn with both text and calls has its calls in `solution_calls`.
     rows = zip(solution_calls or [None] * len(solution), solution, strict=True)
-    solutions = [row_calls or row_solution for row_calls, row_solution in rows]
-    return [float(calls(text) == calls(expected)) for text, expected in _text_pairs(completions, solutions)]
+    for response, (row_calls, row_solution) in zip(_responses(completions, parsed_completions), rows, strict=True):
+        expected = Response(_solution_text(row_calls or row_solution), tools=response.tools)
+        scores.append(
+            float(response.is_finished and not response.has_malformed_call and calls(response) == calls(expected))
+        )
+    return scores
 
 
-def math_match(completions: list[CompletionMessages], solution: list[Any], **_: Any) -> list[float]:
+def math_match(
+    completions: list[CompletionMessages], solution: list[Any], parsed_completions: Parsed = None, **_: Any
+) -> list[float]:
     """Score 1 if the final results are equal. Either side may mark its result as `#### n` or `\\boxed{n}`."""
-    return [float(same_result(text, expected)) for text, expected in _text_pairs(completions, solution)]
+    return _compare(_responses(completions, parsed_completions), solution, same_result)
 
 
-def think_format(completions: list[CompletionMessages], **_: Any) -> list[float]:
-    """Score 1 if the completion opens with one `<think>` block."""
-    from trl.rewards import think_format_reward
-
-    return think_format_reward(completions)
+def think_format(completions: list[CompletionMessages], parsed_completions: Parsed = None, **_: Any) -> list[float]:
+    """Score 1 if the completion opens with one reasoning block, and closes it. The prompt may have opened it."""
+    return [float(response.has_one_first_block) for response in _responses(completions, parsed_completions)]
 
 
 def length_penalty(
@@ -131,13 +165,17 @@ _ALL: tuple[Callable[..., list[float]], ...] = (
 BUILTINS = {reward.__name__: reward for reward in _ALL}
 
 
-def _text(completion: CompletionMessages) -> str:
-    return completion[-1]["content"].strip()
+def _responses(completions: list[CompletionMessages], parsed: Parsed) -> list[Response]:
+    """Return the parsed completions. A caller other than burnish passes only their text."""
+    return parsed or [Response.of_text(completion[-1]["content"]) for completion in completions]
 
 
-def _text_pairs(completions: list[CompletionMessages], solutions: list[Any]) -> Iterator[tuple[str, str]]:
-    for completion, solution in zip(completions, solutions, strict=True):
-        yield _text(completion), _solution_text(solution)
+def _compare(responses: list[Response], solutions: list[Any], is_right: Callable[[str, str], bool]) -> list[float]:
+    """Score each reply against its solution. Unfinished reasoning has no answer."""
+    return [
+        float(is_right(response.reply.strip(), _solution_text(solution)) and response.is_finished)
+        for response, solution in zip(responses, solutions, strict=True)
+    ]
 
 
 def _bare_words(text: str) -> list[str]:
@@ -160,25 +198,25 @@ def _without_punctuation(text: str) -> str:
 def _solution_text(solution: Any) -> str:
     if solution is None:
         raise ValueError("the row has no `solution`")
-    return solution.strip() if isinstance(solution, str) else json.dumps(solution, ensure_ascii=False)
+    if not isinstance(solution, str):
+        return json.dumps(solution, ensure_ascii=False)
+    return Response.of_text(solution).reply.strip() or solution.strip()
 
 
-def _compare_json(
-    completions: list[CompletionMessages], solutions: list[Any], compare: Callable[[Any, Any], float]
-) -> list[float]:
+def _compare_json(responses: list[Response], solutions: list[Any], compare: Callable[[Any, Any], float]) -> list[float]:
     """Return `compare(completion, solution)` for each pair, both parsed as JSON.
 
     A completion that is not JSON scores 0. A solution that is not JSON is an error.
     """
     scores = []
-    for completion, solution in zip(completions, solutions, strict=True):
+    for response, solution in zip(responses, solutions, strict=True):
         text = _solution_text(solution)
         try:
             expected = _parse(text)
         except ValueError as error:
             raise ValueError(f"the row's solution is not JSON: {text[:80]!r}") from error
         try:
-            scores.append(float(compare(_parse(_text(completion)), expected)))
+            scores.append(float(compare(_parse(response.reply.strip()), expected)))
         except (ValueError, RecursionError):
             scores.append(0.0)
     return scores

@@ -52,7 +52,8 @@ class ClassifierReward:
         return [scores.get(ids) for ids in rows]
 
     def _text(self, rollout: Rollout) -> str:
-        return turn_text(rollout.row["prompt"][-1]) + rollout.text if self.reward.with_prompt else rollout.text
+        reply = rollout.response.reply
+        return turn_text(rollout.row["prompt"][-1]) + reply if self.reward.with_prompt else reply
 
     @torch.no_grad()
     def _probabilities(self, rows: Sequence[tuple[int, ...]]) -> list[float]:

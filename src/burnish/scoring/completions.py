@@ -18,11 +18,13 @@ from burnish.errors import UserError
 from burnish.sampling.generation import Generation, Sampler, SampleRequest
 from burnish.scoring.functions import Rollout
 from burnish.scoring.memo import Memo
+from burnish.scoring.responses import parse_response
 from burnish.scoring.scorer import Score
 from burnish.system.storage import digest
 
 # For each rank. Completions are scored a chunk at a time, so that a faulty reward shows early.
 COMPLETIONS_AT_ONCE = 1024
+_SAVED_PARTS = ("reasoning", "reply", "is_finished", "has_one_first_block")
 
 
 class Prompt(NamedTuple):
@@ -99,9 +101,13 @@ def generate_rollouts(
         chunk = range(start, min(len(requests), start + chunk_size))
         chunk_ids = world.share(chunk, complete, key=lambda index: index // completions_each)
         watch.check_inputs()
-        yield [
-            Rollout(repeated[index].row, encoder.answer(ids), ids) for index, ids in zip(chunk, chunk_ids, strict=True)
-        ]
+        yield [rollout_of(repeated[index], ids, encoder) for index, ids in zip(chunk, chunk_ids, strict=True)]
+
+
+def rollout_of(prompt: Prompt, ids: list[int], encoder: Encoder) -> Rollout:
+    """Decode and parse the tokens that a model generated after a prompt."""
+    parsed = parse_response(encoder, prompt.row, prompt.token_ids, ids)
+    return Rollout(prompt.row, encoder.answer(ids), ids, parsed=parsed)
 
 
 def _sample_requests(prompts: Sequence[Prompt], seed: int) -> list[SampleRequest]:
@@ -129,6 +135,8 @@ def rollout_row(rollout: Rollout, score: Score) -> dict[str, Any]:
         "columns": extra_columns(rollout.row),
         "token_ids": list(rollout.token_ids),
     }
+    if (response := rollout.response).reasoning is not None:
+        line["parts"] = {name: getattr(response, name) for name in _SAVED_PARTS}
     if rollout.turns:
         line["turns"] = list(rollout.turns)
     if "tools" in rollout.row:

@@ -9,12 +9,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from burnish.data.records import Message, Record, extra_columns, questions
 from burnish.errors import AnswerTimeout, CodeFault, Interrupted, SettingError, UserError, suggest
 from burnish.scoring.builtin import BUILTINS
+from burnish.scoring.responses import Response
 from burnish.scoring.settings import Reward, named_rewards
 from burnish.user_code.loading import load_callable, located
 
@@ -37,6 +39,12 @@ class Rollout:
     token_ids: Sequence[int]
     turns: Sequence[Message] = ()  # with tools: the model's turns and the tools' results. `text` is the last.
     environment: Any = None
+    parsed: Response | None = None  # the last turn, as parsed with the model's chat template
+
+    @cached_property
+    def response(self) -> Response:
+        """The last turn's reasoning, content and tool calls."""
+        return self.parsed or Response.of_text(self.text, self.row.get("tools"))
 
     @property
     def completion(self) -> list[Message]:
@@ -139,6 +147,8 @@ class FunctionReward:
         arguments["prompts"] = [[dict(turn) for turn in rollout.row["prompt"]] for rollout in rollouts]
         arguments["completions"] = [rollout.completion for rollout in rollouts]
         arguments["completion_ids"] = [list(rollout.token_ids) for rollout in rollouts]
+        if "parsed_completions" in self._parameters:
+            arguments["parsed_completions"] = [rollout.response for rollout in rollouts]
         if any(rollout.environment is not None for rollout in rollouts):
             arguments["environments"] = [rollout.environment for rollout in rollouts]
         for name in _named_parameters(self.function):

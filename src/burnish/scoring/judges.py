@@ -14,6 +14,7 @@ from burnish.data.records import Message, turn_text
 from burnish.errors import BurnishError, SettingError
 from burnish.scoring.functions import Rollout
 from burnish.scoring.memo import Memo
+from burnish.scoring.responses import Response
 from burnish.scoring.settings import Judge
 from burnish.system.retries import with_retries
 from burnish.system.storage import digest
@@ -84,7 +85,7 @@ def read_verdict(reply: str) -> float | None:
 
     A reply that names several verdicts, as one that repeats the question does, has given none.
     """
-    reply = reply.rpartition("</think>")[2]
+    reply = Response.of_text(reply).reply
     letters = set(re.findall(r"\[\[([ABC])\]\]", reply) or re.findall(r"\A\W*([ABC])\W*\Z", reply))
     return _SHARE_OF_A[letters.pop()] if len(letters) == 1 else None
 

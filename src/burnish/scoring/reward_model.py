@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from burnish.core.reporter import Reporter
 from burnish.core.world import World
+from burnish.data.records import TEMPLATE_ARGS
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Unencodable
 from burnish.engine.positions import token_scores
@@ -85,7 +86,8 @@ class ModelReward:
                 lines = [line for line in rollout.text.split("\n") if line.strip()]
                 ids, step_ends = self.encoder.steps(row, lines or [""])
             else:
-                ids = self.encoder.conversation(row["prompt"] + rollout.completion, row.get("tools"))
+                messages = row["prompt"] + rollout.completion
+                ids = self.encoder.conversation(messages, row.get("tools"), row.get(TEMPLATE_ARGS))
         except Unencodable:
             return None
         limit = context_length(self.model.config)

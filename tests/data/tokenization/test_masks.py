@@ -163,13 +163,13 @@ def test_a_dropped_message_is_an_error_at_inference_and_in_scoring_too():
 
 
 def test_a_template_that_cuts_an_answer_is_refused():
-    encoder = tiny_encoder(TURNS.replace("m.content", "m.content.split('</think>')[-1]"))
+    encoder = tiny_encoder(TURNS.replace("m.content", "m.content.split('###')[-1]"))
     with pytest.raises(Unencodable, match="leaves out part of a completion"):
-        encoder.demonstration({"messages": [user("one?"), assistant("<think>pondering</think>first")]})
+        encoder.demonstration({"messages": [user("one?"), assistant("pondering###first")]})
 
 
 def test_a_generation_prompt_that_training_would_not_see_is_refused():
-    encoder = tiny_encoder(TURNS.replace("assistant\n{% endif", "assistant\n<think>{% endif"))
+    encoder = tiny_encoder(TURNS.replace("assistant\n{% endif", "assistant\nSure: {% endif"))
     with pytest.raises(Unencodable, match="would not match inference"):
         encoder.demonstration({"messages": CHAT})
 

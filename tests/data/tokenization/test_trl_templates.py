@@ -1,7 +1,8 @@
-"""Every chat template that the installed TRL ships is right or refused, judged by Transformers alone."""
+"""Every chat template that the installed TRL ships is right or refused, and its completions are read back."""
 
 import re
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import jinja2
@@ -22,6 +23,8 @@ from tiny_tokenizers import (
 from burnish.data.tokenization.chat import ChatFormat, named_templates
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import UserError
+from burnish.recipe.document import parse_yaml
+from burnish.scoring.responses import parse_response, require_readable_calls
 
 TEMPLATES = {name: path for name, path in named_templates().items() if name not in ("chatml", "plain")}
 DOCS = Path(__file__).parents[3] / "docs" / "concepts" / "tokens.md"
@@ -49,8 +52,8 @@ def turns_of(record):
     return [(messages[:index], turn) for index, turn in enumerate(messages) if turn["role"] == "assistant"]
 
 
-def can_be_trained(tokenizer, record):
-    """Whether the template writes every part, and each prompt the same with and without its answer."""
+def shows_every_part(tokenizer, record):
+    """Whether Transformers writes every part of each prompt and answer with this template."""
     options = {"tools": record.get("tools"), "tokenize": False}
     for before, answer in turns_of(record):
         try:
@@ -58,31 +61,36 @@ def can_be_trained(tokenizer, record):
             answered = tokenizer.apply_chat_template([*before, answer], **options)
         except (jinja2.TemplateError, TypeError):
             return False
-        if not answered.startswith(prompt) or words(answered) != words([before, answer, record.get("tools")]):
+        if words(prompt) != words([before, record.get("tools")]) or not words(answer) <= words(answered):
             return False
     return True
 
 
 def assert_right(encoder, record, sequences):
-    tokenizer, tools = encoder.tokenizer, record.get("tools")
+    tokenizer, tools, arguments = encoder.tokenizer, record.get("tools"), record.get("chat_template_kwargs", {})
     runs = [(one, start, end) for one in sequences for start, end in spans(one)]
     for (before, answer), (sequence, start, end) in zip(turns_of(record), runs, strict=True):
         prompt, (*body, stop) = sequence.input_ids[:start], sequence.labels[start:end]
-        assert prompt == plain_ids(tokenizer, before, tools=tools, add_generation_prompt=True)
-        assert prompt == encoder.prompt({"prompt": before, "tools": tools})
+        with suppress(TypeError):  # a few templates want a call's arguments as JSON text
+            assert prompt == plain_ids(tokenizer, before, tools=tools, add_generation_prompt=True, **arguments)
+        assert prompt == encoder.prompt(record | {"prompt": before})
         assert sequence.input_ids[start:end] == [*body, stop]
-        assert words(tokenizer.decode(body)) == words(answer)
         assert stop in encoder.stop_ids
         assert not set(body) & set(encoder.stop_ids)
 
+        parsed = parse_response(encoder, record, prompt, [*body, stop])
+        assert (parsed.reasoning or None, parsed.content) == (answer.get("reasoning_content"), answer["content"])
+        assert [call["function"] for call in parsed.tool_calls] == [
+            call["function"] for call in answer.get("tool_calls", ())
+        ]
+
         # The stop is what the template writes next: at the end of this turn, or to open the following one.
         following = tool_result("more") if "tool_calls" in answer else user("more")
-        answered = tokenizer.apply_chat_template([*before, answer], tools, tokenize=False)
-        if answered == tokenizer.decode(prompt + body):
-            continued = tokenizer.apply_chat_template([*before, answer, following], tools, tokenize=False)
-            assert continued.rpartition(max(words(answer)))[2].count(tokenizer.decode(stop)) == 1
-        else:
-            assert answered.startswith(tokenizer.decode([*prompt, *body, stop]))
+        with suppress(TypeError):
+            continued = tokenizer.apply_chat_template([*before, answer, following], tools, tokenize=False, **arguments)
+            answered = tokenizer.apply_chat_template([*before, answer], tools, tokenize=False, **arguments)
+            last_word = max(words(answer))
+            assert tokenizer.decode(stop) in answered.rpartition(last_word)[2] + continued.rpartition(last_word)[2]
 
 
 def outcome(name, record, encoder, tokenizer):
@@ -90,9 +98,12 @@ def outcome(name, record, encoder, tokenizer):
         sequences = encoder.demonstration(record)
     except UserError as reason:
         assert "chat template" in str(reason)
-        assert not can_be_trained(tokenizer, record), f"{name} was refused, though it can be trained"
+        if advice := re.search(r"`template_args: (.*?)`", str(reason)):
+            advised = record | {"chat_template_kwargs": parse_yaml(advice[1])}
+            assert_right(encoder, advised, encoder.demonstration(advised))
+            return "right"
+        assert not shows_every_part(tokenizer, record), f"{name} was refused, though it can be trained"
         return "refused"
-    assert can_be_trained(tokenizer, record)
     assert_right(encoder, record, sequences)
     return "right"
 
@@ -102,7 +113,7 @@ def outcomes(name):
     try:
         encoder = Encoder(tokenizer, ChatFormat())
     except UserError:
-        assert not can_be_trained(tokenizer, RECORDS["single-turn"])
+        assert not shows_every_part(tokenizer, RECORDS["single-turn"])
         return dict.fromkeys(RECORDS, "refused")
     return {kind: outcome(name, record, encoder, tokenizer) for kind, record in RECORDS.items()}
 
@@ -142,14 +153,88 @@ def test_well_known_formats_end_their_turns_as_expected(name, expected):
     assert encoder.answer(sequences[0].labels[slice(*spans(sequences[0])[0])]) == "SaidB"
 
 
-@pytest.mark.parametrize("name", ["glm4_7", "nemotron_3_nano"])
-def test_turning_thinking_off_mends_a_refusal(name):
-    record = RECORDS["multi-turn"]
-    with pytest.raises(UserError, match="turn thinking off"):
-        encoder_for(name).demonstration(record)
+@pytest.mark.parametrize(
+    ("name", "answer", "expected"),
+    [
+        ("deepseek_r1_distill", assistant("B", reasoning_content="A"), "A\n</think>\n\nB"),
+        ("deepseek_r1_distill", assistant("<think>\nA</think>B"), "A</think>B"),
+        ("deepseek_r1_distill", assistant("B"), "</think>\n\nB"),
+        ("glm4_7", assistant("B"), "</think>B"),
+        ("gemma4_v10", assistant("B"), "B"),
+        (
+            "gptoss",
+            assistant("B", reasoning_content="A"),
+            "<|channel|>analysis<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>B",
+        ),
+        ("template_opens_and_strips_thought", assistant("<think>\nHm.\n</think>red"), "Hm.\n</think>red"),
+        ("template_empty_thought", assistant("red"), "red"),
+    ],
+)
+def test_a_completion_continues_the_true_prompt_of_a_reasoning_model(name, answer, expected):
+    file = TEMPLATES.get(name, Path(__file__).with_name("templates") / f"{name}.jinja")
+    encoder = Encoder(tokenizer_for(file.read_text(encoding="utf-8")), ChatFormat())
+    prompt, completion = encoder.completion({"prompt": [user("Q")]}, [answer])
+    assert prompt == plain_ids(encoder.tokenizer, [user("Q")], add_generation_prompt=True)
+    assert encoder.decode(completion[:-1]) == expected
 
-    encoder = encoder_for(name, template_args={"enable_thinking": False})
+
+def test_the_advice_for_reasoning_under_a_prompt_that_turns_it_off_works():
+    record = RECORDS["with reasoning"]
+    with pytest.raises(UserError, match="enable_thinking: true"):
+        encoder_for("gemma4_v10").demonstration(record)
+    encoder = encoder_for("gemma4_v10", template_args={"enable_thinking": True})
     assert_right(encoder, record, encoder.demonstration(record))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3",
+        "qwen3_coder_v2",
+        "llama3_2",
+        "gptoss",
+        "glm4_7",
+        "mistral_large_4",
+        "gemma4",
+        "deepseekv3_v5",
+        "deepseekv4_1_flash",
+        "lfm2_v2",
+    ],
+)
+def test_a_call_with_arguments_of_every_type_is_read_back(name):
+    arguments = {"city": "Mill, Quay: {x}", "zip": "75001", "days": 7, "hot": True, "at": ["a", "b"], "box": {"x": 1.5}}
+    tools = weather_tools()
+    tools[0]["function"]["parameters"]["properties"]["zip"] = {"type": "string", "description": "Code"}
+    encoder, row = encoder_for(name), {"prompt": [user("Q")], "tools": tools}
+    if name == "deepseekv3_v5":  # it leaves the list of tools to the system prompt
+        del row["tools"]
+    parsed = parse_response(encoder, row, *encoder.completion(row, [tool_call(**arguments)]))
+    assert parsed.calls == [("weather", arguments)]
+
+
+def test_reasoning_that_the_prompt_opened_has_no_answer_until_it_closes():
+    encoder, row = encoder_for("qwen3_5_think"), {"prompt": [user("Q")]}
+
+    def parsed(text, row=row):
+        response = parse_response(
+            encoder, row, encoder.prompt(row), encoder.tokenizer.encode(text, add_special_tokens=False)
+        )
+        return response.reasoning, response.reply, response.is_finished
+
+    assert parsed("Is it 8?") == ("Is it 8?", "", False)
+    assert parsed("Is it 8?\n</think>\n\n9") == ("Is it 8?", "9", True)
+    assert parsed("9", row | {"chat_template_kwargs": {"enable_thinking": False}}) == (None, "9", True)
+
+
+def test_a_tokenizers_own_response_template_reads_a_form_that_burnish_does_not_know():
+    template = TEMPLATES["qwen2_5"].read_text().replace('{"name": "', '{"do": "')
+    encoder = Encoder(tokenizer_for(template), ChatFormat())
+    with pytest.raises(UserError, match="cannot read back"):
+        require_readable_calls(encoder)
+    call = {"function": {"name": "{content.do}", "arguments": "{content.arguments}"}}
+    calls = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json", "transform": call}
+    encoder.tokenizer.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": calls}}
+    require_readable_calls(encoder)
 
 
 @pytest.mark.wide

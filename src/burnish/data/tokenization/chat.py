@@ -16,7 +16,7 @@ from burnish.errors import SettingError, suggest
 # What the loss covers: every assistant turn, only the last, or the prompt's tokens too.
 Supervise = Literal["assistant", "last", "all"]
 
-_SET_FOR_EACH_CONVERSATION = ("messages", "tools", "documents", "add_generation_prompt")
+SET_FOR_EACH_CONVERSATION = ("messages", "tools", "documents", "add_generation_prompt")
 
 
 class ChatFormat(Settings):
@@ -34,6 +34,10 @@ class ChatFormat(Settings):
     )
     template_args: dict[str, JsonValue] = Field(
         default_factory=dict, description="Variables for the chat template, such as `{enable_thinking: false}`."
+    )
+    stop_tokens: list[str] = Field(
+        default_factory=list,
+        description="Further tokens that end a completion. Those of the chat template and of the model always do.",
     )
 
     def template_file(self) -> Path | None:
@@ -72,7 +76,7 @@ class ChatFormat(Settings):
         for name in self.template_args:
             if not name.isidentifier() or keyword.iskeyword(name):
                 raise SettingError(("template_args", name), "cannot be the name of a template's variable.")
-            if name in _SET_FOR_EACH_CONVERSATION:
+            if name in SET_FOR_EACH_CONVERSATION:
                 raise SettingError(("template_args", name), "comes from each conversation. Remove it.")
 
 

@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
@@ -20,14 +21,14 @@ from burnish.data.store import count_rows, read_split
 from burnish.data.tokenization.chat import Supervise
 from burnish.data.tokenization.encoder import IGNORED, Encoder
 from burnish.data.tokenization.packing import Packing, bounds_of, flat, pack, row_lengths
-from burnish.data.tokenization.rows import EncodedChunk, Overlong, RowEncoder, TokenFormat
+from burnish.data.tokenization.rows import MARGIN_BITS, EncodedChunk, Overlong, RowEncoder, TokenFormat
 from burnish.errors import UserError
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 # Raise this when a change of code alters the rows or the files.
-_REVISION = 2
+_REVISION = 3
 CHUNK_RECORDS = 500
 _ROWS_FILE = "rows.arrow"
 _COUNTS_FILE = "counts.json"
@@ -53,7 +54,12 @@ class EncodedSplit:
         """Open the rows as a memory-mapped `Dataset`."""
         from datasets import Dataset  # slow to import, and `check` needs only the counts
 
-        return Dataset.from_file(str(self.folder / _ROWS_FILE))
+        dataset = Dataset.from_file(str(self.folder / _ROWS_FILE))
+        if MARGIN_BITS not in dataset.column_names:
+            return dataset
+        margins = flat(dataset.data.table, MARGIN_BITS).view(np.float32)
+        dataset = dataset.remove_columns(MARGIN_BITS)
+        return dataset.add_column("margin", margins) if margins.any() else dataset
 
 
 def encode_split(

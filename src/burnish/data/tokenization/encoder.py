@@ -3,24 +3,40 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from burnish.data.records import UNFINISHED, Message, Record, Shape, is_supervised_turn, shape_of
-from burnish.data.tokenization.chat import ChatFormat, Supervise, split_defaults
+from burnish.data.records import (
+    PROMPT_TEMPLATE,
+    TEMPLATE_ARGS,
+    UNFINISHED,
+    UNTRAINED,
+    Message,
+    Record,
+    Shape,
+    is_supervised_turn,
+    shape_of,
+)
+from burnish.data.tokenization.chat import SET_FOR_EACH_CONVERSATION, ChatFormat, Supervise, split_defaults
+from burnish.data.tokenization.partial_masks import masked
+from burnish.data.tokenization.reasoning import split_reasoning
 from burnish.data.tokenization.renderer import Renderer
-from burnish.data.tokenization.template import Tools, Unencodable
-from burnish.data.tokenization.template_probes import find_turn_markers, sample_renderings
+from burnish.data.tokenization.template import ChatTemplate, Tools, Unencodable
+from burnish.data.tokenization.template_probes import TurnMarkers, find_turn_markers, sample_renderings, tag
 from burnish.data.tokenization.text_tokenizer import TextTokenizer, any_of
 from burnish.data.tokenization.tokenizer import (
     configured_stop_ids,
     install_format,
     leading_ids,
     load_tokenizer,
+    processor_files,
+    saved_prompt_template,
     template_of,
 )
 from burnish.errors import UserError
@@ -30,7 +46,8 @@ __all__ = ["Encoder"]
 # The label of a token that the loss skips.
 IGNORED = -100
 # Raise this when a change of code alters tokens or masks: it is part of every cache key.
-_REVISION = 1
+_REVISION = 2
+_RENDERERS_KEPT = 100
 
 
 class TokenSequence(NamedTuple):
@@ -70,7 +87,10 @@ class Encoder:
     ) -> Self:
         """Load the tokenizer of a Hub id or a folder, and give it the chat format."""
         tokenizer = load_tokenizer(model, revision, trust_remote_code)
-        return cls(tokenizer, chat, name=str(model), configured_stops=configured_stop_ids(model, revision))
+        encoder = cls(tokenizer, chat, name=str(model), configured_stops=configured_stop_ids(model, revision))
+        encoder.prompt_template = saved_prompt_template(model, revision)
+        encoder._processor_files = processor_files(model, revision)
+        return encoder
 
     def __init__(
         self,
@@ -85,8 +105,14 @@ class Encoder:
         self._name = name
         self.added_token_ids = install_format(tokenizer, chat)
         self._leading_ids = leading_ids(tokenizer)
-        declared_stops = [stop for stop in (tokenizer.eos_token_id, *configured_stops) if stop is not None]
-        self._renderer = self._probe_template(declared_stops) if tokenizer.chat_template else None
+        own_stops = tokenizer.convert_tokens_to_ids(chat.stop_tokens)
+        declared_stops = [stop for stop in (tokenizer.eos_token_id, *own_stops, *configured_stops) if stop is not None]
+        self._declared_stops = declared_stops
+        self._renderer = self._probe_template(template_of(tokenizer)) if tokenizer.chat_template else None
+        self._renderers_by_args: dict[str, Renderer] = {}
+        # The template over columns that made the training prompts. It is only carried along, and saved.
+        self.prompt_template: str | None = None
+        self._processor_files: dict[str, str] = {}  # of a multimodal model, likewise
 
         turn_ends = tokenizer.convert_tokens_to_ids(list(self._renderer.marks.stops)) if self._renderer else []
         self.stop_ids: list[int] = list(dict.fromkeys([*turn_ends, *declared_stops]))
@@ -114,13 +140,22 @@ class Encoder:
         parts += [self.tokenizer.special_tokens_map, self.stop_ids, self._leading_ids]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
+    @cached_property
+    def marker_ids(self) -> list[int]:
+        """The added tokens that the chat template writes, with the one that ends a completion."""
+        written = [token for text, token in self.tokenizer.get_added_vocab().items() if text in self._sample]
+        return sorted({*written, self.stop_ids[0]})
+
     def prompt(self, record: Record) -> list[int]:
         """Return the tokens of the record's prompt, as the model is given them at inference."""
-        return self._text_tokenizer.encode(self._chat.prompt(*self._defused(record["prompt"], record.get("tools"))))
+        text = self._chat(record.get(TEMPLATE_ARGS)).prompt(*self._defused(record["prompt"], record.get("tools")))
+        return self._text_tokenizer.encode(text)
 
-    def conversation(self, messages: list[Message], tools: Tools = None) -> list[int]:
+    def conversation(
+        self, messages: list[Message], tools: Tools = None, template_args: dict[str, Any] | None = None
+    ) -> list[int]:
         """Return the tokens of a whole conversation, as a reward model reads it."""
-        return self._text_tokenizer.encode(self._chat.whole(*self._defused(messages, tools)))
+        return self._text_tokenizer.encode(self._chat(template_args).whole(*self._defused(messages, tools)))
 
     def demonstration(self, record: Record, supervise: Supervise = "assistant") -> list[TokenSequence]:
         """Return the training sequences of a conversation or of raw text.
@@ -136,7 +171,7 @@ class Encoder:
 
         sequences = [TokenSequence([], [])]
         for index in turn_indices:
-            prompt_ids, completion_ids = self._turn(messages[: index + 1], tools)
+            prompt_ids, completion_ids = self._turn(messages[: index + 1], tools, record)
             shared = _shared_length(sequences[-1].input_ids, prompt_ids)
             is_rewritten = shared < len(sequences[-1].input_ids)
             if is_rewritten:
@@ -152,7 +187,7 @@ class Encoder:
             ids, labels = sequences[-1]
             ids.extend(new_prompt_ids + completion_ids)
             labels.extend(new_prompt_ids if supervise == "all" else [IGNORED] * len(new_prompt_ids))
-            labels.extend(completion_ids if is_supervised_turn(messages[index]) else [IGNORED] * len(completion_ids))
+            labels.extend(self._labels(record, index - len(messages), prompt_ids, completion_ids))
         if not all(sequence.has_targets() for sequence in sequences):
             raise Unencodable("the chat template leaves it no token to learn from")
         return sequences
@@ -203,10 +238,16 @@ class Encoder:
 
     def answer(self, ids: Iterable[int]) -> str:
         """Return a sampled completion as a message's text, without its stop token or what the template adds."""
-        ids = list(ids)
-        end = next((index for index, token in enumerate(ids) if token in self.stop_ids), len(ids))
         opening, ending = self.around_answer()
-        return self.decode(ids[:end]).removeprefix(opening).removesuffix(ending)
+        return self.decode(self.before_stop(ids)).removeprefix(opening).removesuffix(ending)
+
+    def before_stop(self, ids: Iterable[int]) -> list[int]:
+        """Return the tokens before the first stop token."""
+        return list(takewhile(lambda token: token not in self.stop_ids, ids))
+
+    def marks_for(self, record: Record) -> TurnMarkers | None:
+        """Return how the template opens and ends the record's completion, or None if there is no template."""
+        return self._chat(record.get(TEMPLATE_ARGS)).marks if self._renderer else None
 
     def around_answer(self) -> tuple[str, str]:
         """Return the text that the template makes a model write before its answer, and after it."""
@@ -217,22 +258,36 @@ class Encoder:
         self.tokenizer.backend_tokenizer.no_truncation()
         self.tokenizer.backend_tokenizer.no_padding()
         self.tokenizer.save_pretrained(folder)
+        for name, text in self._processor_files.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        if self.prompt_template is not None:
+            Path(folder, PROMPT_TEMPLATE).write_text(self.prompt_template, encoding="utf-8", newline="")
 
-    @property
-    def _chat(self) -> Renderer:
+    def _chat(self, template_args: Any) -> Renderer:
+        """Return the renderer for a row that has these variables of its own for the template."""
         if self._renderer is None:
             raise UserError(
                 f"{self._name} has no chat template, and the data holds conversations. "
                 "Set `chat_template` in the recipe, for example to chatml."
             )
-        return self._renderer
+        if not template_args:
+            return self._renderer
+        if not isinstance(template_args, dict) or not set(template_args).isdisjoint(SET_FOR_EACH_CONVERSATION):
+            raise Unencodable(f"its `{TEMPLATE_ARGS}` is not a mapping of the template's own variables")
+        key = json.dumps(template_args, sort_keys=True)
+        if key not in self._renderers_by_args:
+            if len(self._renderers_by_args) > _RENDERERS_KEPT:
+                self._renderers_by_args.clear()
+            template = self._renderer.template
+            variables = self._text_tokenizer.escape_control_tokens(template_args) | template.special_tokens
+            self._renderers_by_args[key] = self._probe_template(replace(template, special_tokens=variables))
+        return self._renderers_by_args[key]
 
-    def _probe_template(self, declared_ids: list[int]) -> Renderer:
+    def _probe_template(self, template: ChatTemplate) -> Renderer:
         """Find out how the template opens and ends turns, and return a renderer that knows it."""
-        template = template_of(self.tokenizer)
         added = any_of(token for token in self.tokenizer.get_added_vocab() if not token.isspace())
         # Only added tokens: the text of any other can stand in the middle of a completion.
-        tokens = self.tokenizer.convert_ids_to_tokens(declared_ids)
+        tokens = self.tokenizer.convert_ids_to_tokens(self._declared_stops)
         declared_stops = [token for token in tokens if token and added.fullmatch(token)]
         try:
             marks = find_turn_markers(template, added, declared_stops)
@@ -252,9 +307,26 @@ class Encoder:
             messages = [{"role": "system", "content": self._system}, *messages]
         return self._text_tokenizer.escape_control_tokens(messages), self._text_tokenizer.escape_control_tokens(tools)
 
-    def _turn(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[int]]:
+    def _labels(self, record: Record, index: int, prompt_ids: list[int], completion_ids: list[int]) -> list[int]:
+        """Return the labels of the tokens of one of a record's turns, without the parts not to be trained on."""
+        message = record["messages"][index]
+        if not is_supervised_turn(message):
+            return [IGNORED] * len(completion_ids)
+        if not message.get(UNTRAINED):
+            return completion_ids
+        # The same words may stand earlier, in the reasoning or in a call. A stand-in shows where the text starts,
+        # unless that text has a reasoning block of its own.
+        start = 0
+        if split_reasoning(message["content"]).reasoning is None:
+            stand_in = [*record["messages"][:index], message | {"content": tag("text", 0)}]
+            _, ids = self._turn(*self._defused(stand_in, record.get("tools")), record)
+            start = len(self.decode(ids).partition(tag("text", 0))[0].strip())
+        is_masked = masked(self._backend, prompt_ids, completion_ids, message["content"], message[UNTRAINED], start)
+        return [IGNORED if skips else token for token, skips in zip(completion_ids, is_masked, strict=True)]
+
+    def _turn(self, messages: list[Message], tools: Tools, record: Record) -> tuple[list[int], list[int]]:
         """Return the tokens of the prompt, and those of the last message up to its stop token."""
-        prompt, completion = self._chat.turn(messages, tools)
+        prompt, completion = self._chat(record.get(TEMPLATE_ARGS)).turn(messages, tools)
         prompt_ids = self._text_tokenizer.encode(prompt)
         completion_ids = self._text_tokenizer.encode_after(prompt, prompt_ids, completion)
         if not completion_ids or completion_ids[-1] not in self.stop_ids:
@@ -267,7 +339,9 @@ class Encoder:
         """Return the tokens of the record's prompt, and those of `answer`, which must be one assistant turn."""
         if [message["role"] for message in answer] != ["assistant"]:
             raise Unencodable("its completion is not one assistant turn, so other speakers' words would be trained on")
-        return self._turn(*self._defused(record["prompt"] + answer, record.get("tools")))
+        if answer[0].get(UNTRAINED):
+            raise Unencodable("a part of its completion is marked as not to be trained on, which only `sft` can do")
+        return self._turn(*self._defused(record["prompt"] + answer, record.get("tools")), record)
 
     def _raw_text(self, text: str) -> TokenSequence:
         body = self._text_tokenizer.encode(self._text_tokenizer.escape_control_tokens(text))
@@ -296,8 +370,11 @@ def _prompt_and_completion(prompt_ids: list[int], completion_ids: list[int]) -> 
 
 
 def _has_zero_weight_turn(messages: list[Message]) -> bool:
-    """Return whether any assistant turn has `weight: 0`."""
-    return any(message["role"] == "assistant" and not is_supervised_turn(message) for message in messages)
+    """Return whether any assistant turn has `weight: 0`, or a part that is not trained on."""
+    return any(
+        message["role"] == "assistant" and (UNTRAINED in message or not is_supervised_turn(message))
+        for message in messages
+    )
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:

@@ -1,15 +1,20 @@
 """Render a conversation's turn as text: the prompt as at inference, and the completion up to its stop token.
 
 The template needs no `{% generation %}` markers. The completion is whatever the template adds to the prompt's text when
-the conversation gains that one message.
+the conversation gains that one message. Where a template does not continue its own prompt in that way, the completion
+is assembled from the message's reasoning and its reply.
 """
 
 import re
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from burnish.data.records import Message
 from burnish.data.tokenization.template import ChatTemplate, Tools, Unencodable
 from burnish.data.tokenization.template_probes import (
+    ANSWER,
+    USER,
     MessageOutline,
     TurnMarkers,
     outline_of,
@@ -21,6 +26,8 @@ from burnish.data.tokenization.text_tokenizer import any_of
 from burnish.errors import UserError
 
 _OUTLINES_REMEMBERED = 10_000
+_THINKING_SWITCHES = (("enable_thinking", True), ("thinking", True), ("thinking_mode", "thinking"))
+_TAG = re.compile(r"<[^<>\s]*>")
 _TAG_OR_WORD = re.compile(r"<[^<>\s]*>|(\w+)")
 
 
@@ -54,19 +61,109 @@ class Renderer:
 
     def turn(self, messages: list[Message], tools: Tools) -> Turn:
         """Return the text of the last message, which is the assistant's, and of the prompt before it."""
-        prompt = self.template.render(messages[:-1], tools, as_prompt=True)
-        full_text = self.template.render(messages, tools)
         self._refuse_losses("turn", messages, tools)
-        if not full_text.startswith(prompt):
-            raise Unencodable(
-                "the chat template writes the prompt differently once the completion follows it, so training "
-                "would not match inference (if it opens a reasoning block, add `reasoning_content` or "
-                "turn thinking off in `template_args`; otherwise set another `chat_template`)"
-            )
-        completion = self._until_stop(full_text[len(prompt) :], messages[-1])
-        if not _has_every_word(completion, messages[-1].get("content") or ""):
-            raise Unencodable("the chat template leaves out part of a completion's text, such as its reasoning")
-        return Turn(prompt, completion)
+        turn = self._turn(messages, tools)
+        if not _has_every_word(turn.answer, messages[-1].get("content") or ""):
+            raise Unencodable("the chat template leaves out part of a completion's text")
+        return turn
+
+    def _turn(self, messages: list[Message], tools: Tools) -> Turn:
+        prompt = self.template.render(messages[:-1], tools, as_prompt=True)
+        message = messages[-1]
+        full_text = self.template.render(messages, tools)
+        completion = full_text[len(prompt) :]
+        if not (full_text.startswith(prompt) and self._has_right_reasoning(prompt, completion, message)):
+            completion = self._assembled(prompt, messages, tools)
+        return Turn(prompt, self._until_stop(completion, message))
+
+    def _has_right_reasoning(self, prompt: str, completion: str, message: Message) -> bool:
+        """Return whether a completion has the message's reasoning, and closes a block that the prompt opens."""
+        thought = self.marks.thought
+        if thought is None:
+            return True
+        reasoning = message.get("reasoning_content") or self._inline_thought(message)[0]
+        if thought.is_open_in(prompt):
+            if thought.closing.strip() not in completion or completion.lstrip().startswith(thought.opening.strip()):
+                return False
+        elif reasoning and thought.without_last_block(prompt) != prompt:
+            return False
+        return _has_every_word(completion, reasoning)
+
+    def _assembled(self, prompt: str, messages: list[Message], tools: Tools) -> str:
+        """Build the completion that follows `prompt` from its reasoning and its reply.
+
+        Many templates write a finished turn otherwise than a model does: they drop its reasoning, or the block that
+        their own generation prompt has opened.
+        """
+        *context, message = messages
+        thought = self.marks.thought
+        if thought is None:
+            return self._reply(context, message, tools)
+        inline, content = self._inline_thought(message)
+        reply = self._reply(context, {**message, "content": content, "reasoning_content": None}, tools)
+        block = inline or (message.get("reasoning_content") or "").strip()
+        if thought.is_open_in(prompt):
+            closing = thought.closing if block else thought.closing.lstrip()
+            return (inline or block + closing) + thought.header + reply
+        if not block:
+            return reply
+        if thought.without_last_block(prompt) != prompt:
+            raise Unencodable(f"it has reasoning, and the chat template's prompt turns thinking off ({self._advice()})")
+        return thought.opening + (inline or block + thought.closing) + thought.header + reply
+
+    def _inline_thought(self, message: Message) -> tuple[str, str]:
+        """Split a message's text after the reasoning block that it starts with. The opening marker is left out."""
+        assert self.marks.thought is not None
+        opening, closing, _ = self.marks.thought
+        content = message.get("content") or ""
+        before, found, after = content.partition(closing.strip())
+        reasoning = before.lstrip().removeprefix(opening.strip()).lstrip()
+        if not found or opening.strip() in reasoning:
+            return "", content
+        space = after[: len(after) - len(after.lstrip())]
+        return reasoning + found + space if reasoning else "", after.lstrip()
+
+    def _reply(self, context: list[Message], message: Message, tools: Tools) -> str:
+        """Return what the template writes for a message without reasoning, after the header of the assistant's turn."""
+        thought = self.marks.thought
+        # Some templates move the system prompt or the tools once a completion follows. One question is then safer.
+        for before, known_tools in (
+            (context, tools),
+            (probe_conversation(USER), tools),
+            (probe_conversation(USER), None),
+        ):
+            header = self.template.render(before, known_tools, as_prompt=True)
+            header = thought.without_last_block(header) if thought else header
+            full_text = self.template.render([*before, message], known_tools)
+            if full_text.startswith(header):
+                reply = full_text[len(header) :]
+                return thought.without_first_block(reply) if thought else reply
+        # Some add a whole turn of instructions to a prompt, and then open the assistant's as usual.
+        opened = self.template.render(probe_conversation(USER, ANSWER), tools).partition(tag("text", 1))[0]
+        full_text = self.template.render([*probe_conversation(USER), message], tools)
+        last_marker = "".join(_TAG.findall(opened)[-1:])
+        if (
+            last_marker
+            and opened.endswith(last_marker)
+            and header.endswith(last_marker)
+            and full_text.startswith(opened)
+        ):
+            return full_text[len(opened) :]
+        raise Unencodable(
+            "the chat template opens the assistant's turn differently in a prompt and in a conversation, so training "
+            "would not match inference (set another `chat_template`)"
+        )
+
+    def _advice(self) -> str:
+        """Say which variable of the template turns thinking on, after trying that it does."""
+        assert self.marks.thought is not None
+        for name, value in _THINKING_SWITCHES:
+            thinking = replace(self.template, special_tokens=self.template.special_tokens | {name: value})
+            with suppress(Unencodable):
+                prompt = thinking.render(probe_conversation(USER), as_prompt=True)
+                if self.marks.thought.is_open_in(prompt) or self.marks.thought.without_last_block(prompt) == prompt:
+                    return f"set `template_args: {{{name}: {str(value).lower()}}}`, or remove the reasoning"
+        return "set another `chat_template`, or remove the reasoning"
 
     def _until_stop(self, text: str, message: Message) -> str:
         """Cut `text` after its first stop token. If it has none, append the one that the template implies."""
@@ -91,10 +188,7 @@ class Renderer:
         tool_list = probe_tools() if tools else None
         lost = None
         if use == "turn":
-            context = self.template.render(chat[:-1], tool_list, as_prompt=True)
-            completion = self.template.render(chat, tool_list)
-            if completion.startswith(context):
-                completion = self._until_stop(completion[len(context) :], chat[-1])
+            context, completion = self._turn(chat, tool_list)
             lost = _lost_part(outlines[-1], len(outlines) - 1, completion, is_completion=True)
             outlines = outlines[:-1]
         else:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from burnish.data.records import Record, convert_record, prompt_key
+from burnish.data.records import TEMPLATE_ARGS, Record, convert_record, prompt_key
 from burnish.data.tokenization.chat import Supervise
 from burnish.data.tokenization.encoder import IGNORED, Encoder, TokenSequence, Unencodable
 from burnish.data.tokenization.packing import bounds_of, list_column
@@ -17,10 +17,12 @@ TokenFormat = Literal["demonstrations", "pairs", "scored_pairs", "steps", "unpai
 Overlong = Literal["drop", "truncate"]
 Row = tuple[list[int], ...]
 
+# A pair's margin as the 32 bits of its float, since every column is a list of such integers.
+MARGIN_BITS = "margin_bits"
 COLUMNS: dict[TokenFormat, tuple[str, ...]] = {
     "demonstrations": ("input_ids", "labels"),
     "pairs": ("prompt_ids", "chosen_ids", "rejected_ids"),
-    "scored_pairs": ("chosen_ids", "rejected_ids"),
+    "scored_pairs": ("chosen_ids", "rejected_ids", MARGIN_BITS),
     "steps": ("input_ids", "labels"),
     "unpaired": ("prompt_ids", "completion_ids", "is_good"),
 }
@@ -105,10 +107,12 @@ class RowEncoder:
             sides, was_truncated = self._fitted_sides(sides, len(prompt))
             return [(prompt, *sides)], was_truncated
         # A reward model reads each side as a whole conversation.
-        tools = record.get("tools")
-        sides = [self.encoder.conversation(record["prompt"] + record[side], tools) for side in ("chosen", "rejected")]
+        sides = [
+            self.encoder.conversation(record["prompt"] + record[side], record.get("tools"), record.get(TEMPLATE_ARGS))
+            for side in ("chosen", "rejected")
+        ]
         sides, was_truncated = self._fitted_sides(sides, 0)
-        return [tuple(sides)], was_truncated
+        return [(*sides, _margin_bits(record))], was_truncated
 
     def _demonstration(self, record: Record) -> tuple[list[Row], bool]:
         sequences = self.encoder.demonstration(record, self.supervise)
@@ -172,3 +176,10 @@ class RowEncoder:
 
     def _nothing_left(self) -> TooLong:
         return TooLong(f"its prompt alone fills max_length ({self.max_length})")
+
+
+def _margin_bits(pair: Record) -> list[int]:
+    try:
+        return np.array([pair.get("margin") or 0], np.float32).view(np.int32).tolist()
+    except (TypeError, ValueError):
+        raise Unencodable("its `margin` is not a number") from None

@@ -2,9 +2,11 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from burnish.data.records import Message
+from burnish.data.tokenization.reasoning import KNOWN_MARKERS, ThoughtMarkers
 from burnish.data.tokenization.template import ChatTemplate, Tools, Unencodable
 from burnish.data.tokenization.text_tokenizer import any_of
 
@@ -30,12 +32,18 @@ class TurnMarkers(NamedTuple):
     # What stands between the generation prompt and a completion's first word, and between its last and the stop.
     opening: str
     ending: str
+    thought: ThoughtMarkers | None = None
+    header: str = ""  # of the assistant's turn, which after a tool's result some templates leave to the model
 
 
 USER = MessageOutline("user")
 ANSWER = MessageOutline("assistant")
 CALL = MessageOutline("assistant", has_content=False, tool_calls=1)
 RESULT = MessageOutline("tool")
+THOUGHT = MessageOutline("assistant", has_reasoning=True)
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+_FIRST_TAG = re.compile(r"\s*(?:<[^<>]*>|\[[^\[\]]*\])\s*")
 
 
 def outline_of(message: Message) -> MessageOutline:
@@ -95,7 +103,7 @@ def sample_renderings(template: ChatTemplate) -> list[str]:
         ((USER,), None),
         ((MessageOutline("system"), USER, ANSWER, USER), None),
         ((USER, ANSWER), None),
-        ((USER, MessageOutline("assistant", has_reasoning=True)), None),
+        ((USER, THOUGHT), None),
         ((USER, CALL, RESULT), probe_tools()),
     ]:
         # Many templates take no system prompt, or no tools.
@@ -103,6 +111,58 @@ def sample_renderings(template: ChatTemplate) -> list[str]:
             as_prompt = outlines[-1].role != "assistant"
             texts.append(template.render(probe_conversation(*outlines), tools, as_prompt=as_prompt))
     return texts
+
+
+def with_its_terms(template: ChatTemplate) -> ChatTemplate:
+    """Return the template, set to get messages in the form that it reads. Templates differ in a few details."""
+
+    def shows(candidate: ChatTemplate, part: str, outlines: tuple[MessageOutline, ...], tools: Tools = None) -> bool:
+        with suppress(Unencodable):
+            return part in candidate.render(probe_conversation(*outlines), tools)
+        return False
+
+    question, argument, reasoning = tag("text", 0), tag("call0x", 1), tag("reasoning", 1)
+    if not shows(template, question, (USER,)) and shows(replace(template, needs_tool_list=True), question, (USER,)):
+        template = replace(template, needs_tool_list=True)
+    as_text = replace(template, has_text_arguments=True)
+    if not shows(template, argument, (USER, CALL), probe_tools()) and shows(
+        as_text, argument, (USER, CALL), probe_tools()
+    ):
+        template = as_text
+    by_key = (replace(template, reasoning_key=key) for key in _REASONING_KEYS)
+    return next((one for one in by_key if shows(one, reasoning, (USER, THOUGHT))), template)
+
+
+def find_thought_markers(template: ChatTemplate) -> ThoughtMarkers | None:
+    """Return the markers around the template's reasoning, or None if it has no place for any."""
+    known = next(
+        (
+            one
+            for one in KNOWN_MARKERS
+            if one.opening.split()[0] in template.source or one.closing.strip() in template.source
+        ),
+        None,
+    )
+    chat = probe_conversation(USER, THOUGHT)
+    question, reasoning, answer = tag("text", 0), tag("reasoning", 1), tag("text", 1)
+    try:
+        prompt = template.render(chat[:1], as_prompt=True).partition(question)[2]
+        plain = _between(template.render(probe_conversation(USER, ANSWER)), question, answer)
+        before, found, after = template.render(chat).partition(question)[2].partition(reasoning)
+    except Unencodable:
+        return known
+    between = after.partition(answer)[0]
+    if not found or not between.strip():
+        return known
+    if known and known.closing.strip() in between and (start := before.rfind(known.opening.strip())) >= 0:
+        return ThoughtMarkers(before[start:], between)
+    # The block opens with what follows the prompt or, if the prompt itself opens it, with what that adds.
+    opening = before[len(prompt) :] if before.startswith(prompt) and before != prompt else prompt.removeprefix(plain)
+    closing = _FIRST_TAG.match(between)
+    if not (opening.strip() and closing):
+        return known
+    header = between[closing.end() :].removesuffix(plain.removeprefix(prompt))
+    return ThoughtMarkers(opening, closing[0], header)
 
 
 def find_turn_markers(template: ChatTemplate, added: re.Pattern[str], declared_stops: list[str]) -> TurnMarkers:
@@ -142,9 +202,15 @@ def find_turn_markers(template: ChatTemplate, added: re.Pattern[str], declared_s
 
     all_stops = [*stops, *declared_stops]
     separators = frozenset([*all_stops, *added.findall(between), *added.findall(after_question)[:1], *before_result])
+    thought = find_thought_markers(template)
+    header = added.split(after_question, maxsplit=1)[-1].lstrip()
+    header = header if added.match(header) else ""
+    if thought and not (exchange.startswith(prompt) or thought.is_open_in(prompt)):
+        prompt = thought.without_last_block(prompt)
+        exchange = prompt + thought.without_first_block(exchange[len(prompt) :]) if exchange.startswith(prompt) else ""
     opening = exchange[len(prompt) :].partition(completion_tag)[0] if exchange.startswith(prompt) else ""
     ending = any_of(all_stops).split(after_completion)[0]
-    return TurnMarkers(stops, implied_stop, implied_call_stop, separators, opening, ending)
+    return TurnMarkers(stops, implied_stop, implied_call_stop, separators, opening, ending, thought, header)
 
 
 def _closing_token(closing: str, between: str, added: re.Pattern[str], declared: list[str]) -> str | None:

@@ -1,6 +1,7 @@
 """Load a model's tokenizer and give it the recipe's chat format."""
 
 import difflib
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +11,16 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
+from burnish.data.records import PROMPT_TEMPLATE
 from burnish.data.tokenization.chat import ChatDefaults, ChatFormat, split_defaults, with_defaults
 from burnish.data.tokenization.template import ChatTemplate, Unencodable
-from burnish.data.tokenization.template_probes import USER, probe_conversation, sample_renderings
+from burnish.data.tokenization.template_probes import USER, probe_conversation, sample_renderings, with_its_terms
 from burnish.errors import SettingError, UserError
 
 # How control tokens are spelled: <|im_end|>, <start_of_turn>, [INST], and the same with full-width bars.
 _MARKER = re.compile(r"<[^<>\s=]*[|\uff5c_][^<>\s=]*>|\[/?[A-Z_]{3,}\]")
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def load_tokenizer(model: str | Path, revision: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:
@@ -33,6 +37,9 @@ def load_tokenizer(model: str | Path, revision: str | None, trust_remote_code: b
             f"{model} has a {type(tokenizer).__name__}, which does not run on the `tokenizers` library. "
             "Use a copy of the model that has a tokenizer.json."
         )
+    # Some multimodal models have a template only for their processor.
+    if not tokenizer.chat_template and (text := _text_of(model, "chat_template.json", revision)):
+        tokenizer.chat_template = json.loads(text)["chat_template"]
     # How the files were found would otherwise be saved with them.
     for key in ("is_local", "local_files_only"):
         tokenizer.init_kwargs.pop(key, None)
@@ -48,9 +55,29 @@ def configured_stop_ids(model: str | Path, revision: str | None) -> list[int]:
 
 def template_of(tokenizer: PreTrainedTokenizerBase) -> ChatTemplate:
     """Return the tokenizer's chat template."""
-    return ChatTemplate(
-        tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[]), tokenizer.special_tokens_map
-    )
+    sources = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])
+    return with_its_terms(ChatTemplate(*sources, tokenizer.special_tokens_map))
+
+
+def saved_prompt_template(model: str | Path, revision: str | None) -> str | None:
+    """Return the template over columns with which the model's training prompts were made, if it has one."""
+    return _text_of(model, PROMPT_TEMPLATE, revision)
+
+
+def processor_files(model: str | Path, revision: str | None) -> dict[str, str]:
+    """Return the texts of a multimodal model's processor configs, by their files' names."""
+    files = {}
+    for name in _PROCESSOR_FILES:
+        if text := _text_of(model, name, revision):
+            config = json.loads(text)
+            # A template in here would win over the one that burnish saves.
+            files[name] = text if config.pop("chat_template", None) is None else json.dumps(config, indent=2)
+    return files
+
+
+def _text_of(model: str | Path, name: str, revision: str | None) -> str | None:
+    path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return Path(path).read_bytes().decode() if path else None
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -74,10 +101,14 @@ def install_format(tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> list
     added: list[int] = []
     replacement = chat.template_text()
     if replacement is not None:
-        template = ChatTemplate(replacement, replacement, tokenizer.special_tokens_map)
+        template = with_its_terms(ChatTemplate(replacement, replacement, tokenizer.special_tokens_map))
         defaults = replace(defaults, write_bos=_lacks_bos(tokenizer, template))
         added = _add_markers(tokenizer, template, own_sources=list(sources.values()))
         sources = {"default": replacement}
+        tokenizer.response_template = None  # it describes the completions of the template that is replaced
+    unknown = [token for token in chat.stop_tokens if token not in tokenizer.get_vocab()]
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in unknown], True)
+    added = sorted([*added, *tokenizer.convert_tokens_to_ids(unknown)])
     _refuse_misspelt_args(chat, " ".join(sources.values()))
     defaults = replace(
         defaults,

@@ -10,7 +10,7 @@ from burnish.models.loading import context_length
 from burnish.sampling.generation import Generation, SampleRequest
 from burnish.scoring.completions import Prompt
 from burnish.scoring.functions import Rollout
-from burnish.scoring.tool_calls import calls_in
+from burnish.scoring.responses import Response, parse_response
 from burnish.scoring.tools import Toolbox, result_tokens
 from burnish.training.methods.grpo import GrpoTrainer
 from burnish.training.rl.rollouts import RolloutManager
@@ -28,6 +28,7 @@ class Episode:
     loss_mask: list[int] = field(default_factory=list)  # 1 for the model's tokens, 0 for a tool's
     turns: list[Message] = field(default_factory=list)
     call_failed: list[bool] = field(default_factory=list)  # one entry for each tool call
+    last_response: Response | None = None
 
     @property
     def tokens_left(self) -> int:
@@ -41,7 +42,7 @@ class Episode:
 
     def rollout(self) -> Rollout:
         """Return the episode as rewards read it."""
-        return Rollout(self.row, self.turns[-1]["content"], self.ids, self.turns, self.environment)
+        return Rollout(self.row, self.turns[-1]["content"], self.ids, self.turns, self.environment, self.last_response)
 
 
 class MultiTurnRollouts(RolloutManager):
@@ -108,11 +109,12 @@ class MultiTurnRollouts(RolloutManager):
         job = self.trainer.job
         ids = ids[: episode.tokens_left]
         text = job.encoder.answer(ids)
+        episode.last_response = parse_response(job.encoder, episode.row, episode.prompt_ids + episode.ids, ids)
         episode.add(ids, from_model=True)
         episode.turns.append({"role": "assistant", "content": text})
         if is_last_turn or ids[-1] not in self.stop_ids:
             return False
-        calls = calls_in(text)
+        calls = episode.last_response.calls
         if not calls:
             return False
         results = []

@@ -16,7 +16,7 @@ from burnish.sampling.packed_weights import packed_weights
 from burnish.sampling.sampler import BuiltinSampler
 from burnish.sampling.vllm.base import VllmSampler
 from burnish.sampling.vllm.start import VllmLauncher
-from burnish.scoring.completions import Prompt, rollout_row
+from burnish.scoring.completions import Prompt, rollout_of, rollout_row
 from burnish.scoring.functions import Rollout
 from burnish.scoring.scorer import Score, Scorer
 from burnish.system.storage import write_lines
@@ -142,7 +142,7 @@ class RolloutManager:
     def decode(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> list[Rollout]:
         """Pair each completion's text and tokens with its prompt's row, which is what rewards and judges read."""
         encoder = self.trainer.job.encoder
-        return [Rollout(prompt.row, encoder.answer(ids), ids) for prompt, ids in zip(prompts, completions, strict=True)]
+        return [rollout_of(prompt, ids, encoder) for prompt, ids in zip(prompts, completions, strict=True)]
 
     def score(self, prompts: Sequence[Prompt], completions: Sequence[list[int]]) -> list[Score]:
         """Run the stage's rewards on the completions."""
