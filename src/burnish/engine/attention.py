@@ -24,6 +24,7 @@ from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.varlen import Branches, varlen_fault
 
 IMPLEMENTATION = "burnish_prefix_tree"
+POSITIONS = "burnish_positions"  # the keyword under which the tokens' positions reach attention
 # Not cuDNN's, which builds a plan for each new shape. Nearly every block has a new one.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -53,6 +54,12 @@ class Kernel:
     scale: float | None
     dropout: float
     softcap: float | None
+    sinks: torch.Tensor | None = None  # for each head, the score of a key that has no value
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether PyTorch's fused kernels can do this arithmetic."""
+        return not self.softcap and self.sinks is None
 
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: torch.Tensor | None
@@ -60,9 +67,9 @@ class Kernel:
         """Attend. Tensors are [batch, heads, tokens, width]. `sees` is the mask, or None for plain causal attention."""
         groups = query.shape[1] // key.shape[1]
         # Only the CPU's fused kernel takes grouped heads together with a mask.
-        if groups > 1 and (self.softcap or (sees is not None and query.device.type != "cpu")):
+        if groups > 1 and (not self.is_fused or (sees is not None and query.device.type != "cpu")):
             key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-        if not self.softcap:
+        if self.is_fused:
             grouped = query.shape[1] != key.shape[1]
             with sdpa_kernel(_BACKENDS):
                 return scaled_dot_product_attention(
@@ -78,7 +85,11 @@ class Kernel:
         scores = products * (self.scale or width**-0.5)
         if self.softcap:
             scores = torch.tanh(scores / self.softcap) * self.softcap
-        return scores.masked_fill(~sees, -torch.inf).softmax(dim=-1, dtype=torch.float32)
+        scores = scores.masked_fill(~sees, -torch.inf)
+        if self.sinks is None:
+            return scores.softmax(dim=-1, dtype=torch.float32)
+        sinks = self.sinks.view(*scores.shape[1:-2], 1, 1).expand(*scores.shape[:-1], 1)
+        return torch.cat([scores.float(), sinks.float()], dim=-1).softmax(dim=-1)[..., :-1]
 
 
 # (kernel, query, key, value), each [1, heads, tokens, width] -> [1, tokens, heads, width]
@@ -176,8 +187,8 @@ def _why_not_varlen(
         return f"a sequence is longer than a layer's window of {rule.size} tokens"
     if rule is not causal_mask_function:
         return "the model has its own rule for which tokens see which"
-    if kernel.softcap or kernel.dropout:
-        return "the model's attention has soft-capping or dropout"
+    if not kernel.is_fused or kernel.dropout:
+        return "the model's attention has soft-capping, sinks or dropout"
     if key.shape != value.shape:
         return "the model's keys and values differ in width"
     return varlen_fault(value.device, value.dtype, query.shape[1], key.shape[1], key.shape[3])
@@ -189,7 +200,7 @@ def allowed(rule: Rule, query_positions: torch.Tensor, key_positions: torch.Tens
     return rule(zero, zero, query_positions, key_positions)
 
 
-_layout: ContextVar[AttentionLayout] = ContextVar("layout")
+_layout: ContextVar[AttentionLayout | None] = ContextVar("layout", default=None)
 
 
 @contextmanager
@@ -209,14 +220,17 @@ def _mask(
     local_size: int | None = None,
     allow_is_causal_skip: bool = False,
     **_: Any,
-) -> Attend:
+) -> Attend | None:
     """Stand in for Transformers' mask function, and return an `Attend` in place of a mask."""
+    layout = _layout.get()
+    if layout is None:
+        return None  # a multimodal model builds masks for its text model, and the engine does not use them
     if use_vmap:
         raise Unsupported("its attention mask depends on more than positions")
     # Transformers' own attention reads the same two arguments to tell when a window has no effect.
     if local_size and allow_is_causal_skip:
         mask_function = Window(mask_function, local_size)
-    return _layout.get().under(mask_function)
+    return layout.under(mask_function)
 
 
 def _attention(
@@ -233,9 +247,27 @@ def _attention(
     """Stand in for Transformers' attention function, and call the `Attend` that `_mask` made."""
     if not callable(attention_mask):
         raise Unsupported("it builds its own attention mask")
-    if options.get("s_aux") is not None or options.get("position_bias") is not None:
-        raise Unsupported("its attention has sinks or a position bias")
-    return attention_mask(Kernel(scaling, dropout, softcap), query, key, value), None
+    if options.get("position_bias") is not None:
+        raise Unsupported("its attention has a position bias")
+    if scales_by_index(module):
+        query = _scaled_by_position(module, query, options[POSITIONS])
+    return attention_mask(Kernel(scaling, dropout, softcap, options.get("s_aux")), query, key, value), None
+
+
+def scales_by_index(module: torch.nn.Module) -> bool:
+    """Return whether an attention layer scales its queries by their index in the row, as Llama 4's do.
+
+    That starts after thousands of tokens, so the probe cannot see it.
+    """
+    return bool(getattr(module, "attn_temperature_tuning", False)) and not getattr(module, "use_rope", True)
+
+
+def _scaled_by_position(module: Any, query: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def scale(places: torch.Tensor) -> torch.Tensor:
+        return torch.log1p(torch.floor((places.float() + 1) / module.floor_scale)) * module.attn_scale + 1
+
+    indices = torch.arange(query.shape[2], device=query.device)
+    return query * (scale(positions[0]) / scale(indices))[:, None].to(query.dtype)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

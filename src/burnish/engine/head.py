@@ -19,6 +19,7 @@ from burnish.engine.context_parallel import all_gather
 from burnish.engine.log_probs import summarise
 from burnish.engine.prefix_tree import sequence_cells
 from burnish.engine.shared_prefix import SharedPrefix, on_host, wrap_forward
+from burnish.models.placement import backbone_of
 
 IGNORED = -100
 LOGITS_AT_ONCE = 2**26
@@ -44,6 +45,11 @@ def serve_plain(model: PreTrainedModel, undo: ExitStack) -> None:
     That is the one layout that every architecture gets right. Packed rows leak between examples in recurrent layers,
     and left padding shifts absolute positions.
     """
+    if model.base_model is model:
+        # TRL would call Llama 4 with its head in place of the backbone. These attributes make `base_model` find it.
+        vars(model).update(base_model_prefix="backbone", backbone=backbone_of(model))
+        undo.callback(vars(model).pop, "base_model_prefix")
+        undo.callback(vars(model).pop, "backbone")
     _serve(model, partial(_plain_call, model.forward), undo)
 
 

@@ -18,6 +18,7 @@ from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.shared_prefix import SharedPrefix, wrap_forward
 from burnish.engine.tail import Call, tail_of
 from burnish.models.outputs import evaluating, tolerance
+from burnish.models.placement import backbone_of
 from burnish.models.precision import in_float32
 
 Outputs = tuple[torch.Tensor, torch.Tensor]  # the backbone's last hidden states, and the head's logits
@@ -63,6 +64,10 @@ def _branching_batch(model: PreTrainedModel) -> torch.Tensor:
     """Return three random rows that share prefixes of different lengths."""
     vocabulary = model.get_input_embeddings().weight.shape[0]
     input_ids = torch.randint(vocabulary, (3, 14), generator=torch.Generator().manual_seed(0))
+    # A multimodal model would look for an image in place of these.
+    for name, token in vars(model.config).items():
+        if isinstance(token, int) and name.startswith(("image_token", "video_token", "audio_token")):
+            input_ids[input_ids == token] = 0
     input_ids[1, :4] = input_ids[0, :4]
     input_ids[2, :9] = input_ids[1, :9]
     return input_ids.to(model.device)
@@ -71,7 +76,7 @@ def _branching_batch(model: PreTrainedModel) -> torch.Tensor:
 @torch.no_grad()
 def _plain_outputs(model: PreTrainedModel, input_ids: torch.Tensor) -> Outputs:
     hidden: list[torch.Tensor] = []
-    with model.get_decoder().register_forward_hook(lambda _module, _inputs, output: hidden.append(output[0])):
+    with backbone_of(model).register_forward_hook(lambda _module, _inputs, output: hidden.append(output[0])):
         logits = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids)).logits
     if len(hidden) != 1:
         raise Unsupported("its head does not call its backbone once")
@@ -140,10 +145,13 @@ def _calls(engine: SharedPrefix, input_ids: torch.Tensor) -> tuple[list[Call], i
         calls.append(Call(module, arguments, attentions_before[module], is_token_wise))
 
     with ExitStack() as hooks:
-        for module in list(engine.model.get_decoder().modules())[1:]:
+        for module in list(backbone_of(engine.model).modules())[1:]:
             hooks.enter_context(module.register_forward_pre_hook(record_start))
             hooks.enter_context(module.register_forward_hook(record_call, with_kwargs=True))
-        engine.run(tree.tokens, tree.positions, TreeLayout(tree, input_ids.device, count_attention))
+        for layer in engine.recurrent_layers:  # these mix tokens too
+            hooks.enter_context(layer.register_forward_hook(count_attention))
+        layout = TreeLayout(tree, input_ids.device, count_attention)
+        engine.run(tree.tokens, tree.positions, layout, recurrence=engine.recurrence_of(tree))
     return calls, attentions
 
 
@@ -161,4 +169,4 @@ def _check_isolation(engine: SharedPrefix, input_ids: torch.Tensor) -> None:
     last_branch = tree.nodes[tree.nodes[:, -1].argmax()]
     (gradient,) = torch.autograd.grad(tree.hidden[last_branch][:, 0].sum(), embedded[0])
     if gradient[0].index_fill(0, last_branch, 0).any():
-        raise Unsupported("tokens reach each other outside attention (a convolution or a recurrence)")
+        raise Unsupported("tokens reach each other outside attention and the recurrent layers that it knows")

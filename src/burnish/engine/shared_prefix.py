@@ -1,8 +1,9 @@
 """The shared-prefix engine, which runs a model's backbone on the prefix tree of each batch instead of on its rows."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,25 @@ import torch
 from transformers import PreTrainedModel
 
 from burnish.core.world import World
-from burnish.engine.attention import IMPLEMENTATION, AttentionLayout, TreeLayout, Unsupported, laid_out, to_device
+from burnish.engine.attention import (
+    IMPLEMENTATION,
+    POSITIONS,
+    AttentionLayout,
+    TreeLayout,
+    Unsupported,
+    laid_out,
+    scales_by_index,
+    to_device,
+)
 from burnish.engine.context_parallel import ContextParallelLayout
 from burnish.engine.prefix_tree import PrefixTree, sequence_cells
+from burnish.engine.recurrence import Recurrence, State, TreeRecurrence, recurrent_layers
 from burnish.engine.tail import on_rows
+from burnish.models.placement import backbone_of, is_multimodal
+
+# The keyword under which a pass's `Recurrence` reaches the layers. As an argument, it is still there when activation
+# checkpointing runs a layer again.
+_RECURRENCE = "burnish_recurrence"
 
 
 class TreePass(NamedTuple):
@@ -41,6 +57,19 @@ def wrap_forward(module: torch.nn.Module, forward: Callable[..., Any], undo: Exi
     module.forward = forward
 
 
+def _recur(
+    layer: torch.nn.Module, forward: Callable[..., torch.Tensor], hidden_states: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    """Stand in for a recurrent layer's `forward`, and have the pass's `Recurrence` call the real one."""
+    if options.get(_RECURRENCE) is None:
+        raise Unsupported("a recurrent layer cannot be told how its tokens follow each other")
+
+    def step(hidden: torch.Tensor, state: State) -> torch.Tensor:
+        return forward(hidden, cache=state)
+
+    return options[_RECURRENCE](layer, step, hidden_states)
+
+
 class SharedPrefix:
     """Run a model with each distinct prefix of a batch computed once. Its outputs stay the same. `close` undoes this.
 
@@ -50,7 +79,7 @@ class SharedPrefix:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.distinct_tokens = 0
-        backbone = model.get_decoder()
+        backbone = backbone_of(model)
         if backbone is model:
             raise Unsupported("it has no backbone apart from its head")
         self._plain_backbone = backbone.forward
@@ -68,6 +97,28 @@ class SharedPrefix:
             self.close()
             raise Unsupported("it does not use Transformers' attention interface")
         wrap_forward(backbone, self._backbone, self.undo)
+        self.recurrent_layers = recurrent_layers(backbone)
+        for layer in self.recurrent_layers:
+            wrap_forward(layer, partial(_recur, layer, layer.forward), self.undo)
+        # Gemma 4 cuts its masks to the last `logits_to_keep` tokens if that is a number, and ours are no tensors.
+        self._slices_masks = "logits_to_keep" in inspect.signature(type(backbone).forward).parameters
+        self._passes_positions = any(map(scales_by_index, backbone.modules()))
+        self._batch: tuple[Any, ...] | None = None  # what the multimodal model around the backbone was called with
+        if is_multimodal(model.config):
+            wrap_forward(model, self._remembering_batch(model.forward), self.undo)
+
+    def _remembering_batch(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a multimodal model's forward pass. Its text model gets only embeddings, and the engine needs tokens."""
+
+        @wraps(forward)
+        def remembering(input_ids: torch.Tensor, *arguments: Any, **inputs: Any) -> Any:
+            self._batch = input_ids, inputs.get("attention_mask"), inputs.get("position_ids")
+            try:
+                return forward(input_ids, *arguments, **inputs)
+            finally:
+                self._batch = None
+
+        return remembering
 
     def close(self) -> None:
         """Detach the engine, and give the model its own forward pass back."""
@@ -88,6 +139,7 @@ class SharedPrefix:
         positions: np.ndarray,
         layout: AttentionLayout,
         read: torch.Tensor | None = None,
+        recurrence: Recurrence | None = None,
         **options: Any,
     ) -> Any:
         """Run the backbone on a flat row of tokens. If `read` lists some of them, only their outputs are valid."""
@@ -98,6 +150,12 @@ class SharedPrefix:
         # reset, and the routers' loss reads every token.
         is_recomputed = self.model.is_activation_checkpointing and torch.is_grad_enabled()
         self._read = None if is_recomputed or options.get("output_router_logits") else read
+        if self.recurrent_layers:
+            options[_RECURRENCE] = recurrence
+        if self._slices_masks:
+            options["logits_to_keep"] = slice(None)
+        if self._passes_positions:
+            options[POSITIONS] = position_ids
         try:
             with laid_out(layout):
                 output = self._plain_backbone(
@@ -137,7 +195,7 @@ class SharedPrefix:
                 tree, ContextParallelLayout(layout, tree.positions, self.cp_group, device), **options
             )
         else:
-            output = self.run(tree.tokens, tree.positions, layout, wanted, **options)
+            output = self.run(tree.tokens, tree.positions, layout, wanted, self.recurrence_of(tree), **options)
         for remark in layout.remarks - self.remarks:
             self.remarks.add(remark)
             self.note(remark)
@@ -148,6 +206,10 @@ class SharedPrefix:
                 layer.flatten(0, -2).index_select(0, nodes.flatten()) for layer in output.router_logits
             )
         return TreePass(output.last_hidden_state[0], nodes, router_logits, node_of_cell)
+
+    def recurrence_of(self, tree: PrefixTree) -> Recurrence | None:
+        """Return how the model's recurrent layers run on a tree, or None if it has none."""
+        return TreeRecurrence(tree, self.model.device) if self.recurrent_layers else None
 
     def _run_context_parallel(self, tree: PrefixTree, layout: ContextParallelLayout, **options: Any) -> Any:
         output = self.run(tree.tokens[layout.own], tree.positions[layout.own], layout, **options)
@@ -170,7 +232,7 @@ class SharedPrefix:
 
     def _backbone(
         self,
-        input_ids: torch.Tensor,
+        input_ids: Any = None,
         attention_mask: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
         **options: Any,
@@ -178,7 +240,9 @@ class SharedPrefix:
         """Stand in for the backbone's `forward`: run the prefix tree, and return the output in the batch's layout."""
         if self._replayed is not None:
             return self._output_class(last_hidden_state=self._replayed)
-        if any(options.get(name) is not None for name in ("cache", "past_key_values", "inputs_embeds")):
+        if self._batch:
+            input_ids, attention_mask, position_ids = self._batch
+        if input_ids is None or any(options.get(name) is not None for name in ("cache", "past_key_values")):
             raise Unsupported("the engine takes token ids, and no cache")
         input_ids, attention_mask, position_ids = on_host(input_ids, attention_mask, position_ids)
         read = self._last_tokens(input_ids, attention_mask) if self.reads_last_token else None

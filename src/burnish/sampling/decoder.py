@@ -5,6 +5,7 @@ The trunk is the prefix that all prompts share, such as a system prompt. Its key
 
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import count, groupby
 from os.path import commonprefix
 
@@ -13,6 +14,7 @@ import torch
 
 from burnish.engine.attention import Attend, Kernel, Rule, TreeLayout, allowed, to_device
 from burnish.engine.prefix_tree import PrefixTree
+from burnish.engine.recurrence import State, Step, TreeRecurrence
 from burnish.engine.shared_prefix import SharedPrefix
 from burnish.sampling.generation import Generation
 from burnish.sampling.prompt_lookup import PromptLookup
@@ -64,7 +66,10 @@ class Decoder:
         tree = PrefixTree.of([np.array(thread[0].prompt) for thread in threads])
         layout = _Prompts(self.cache, tree, len(self.threads))
         ends = to_device(np.array([path[-1] - layout.known for path in tree.paths]), self.cache.device)
-        output = self.engine.run(tree.tokens[layout.known :], tree.positions[layout.known :], layout, read=ends)
+        recurrence = None
+        if self.engine.recurrent_layers:
+            recurrence = TreeRecurrence(tree, self.cache.device, partial(self.cache.put_state, len(self.threads)))
+        output = self.engine.run(tree.tokens[layout.known :], tree.positions[layout.known :], layout, ends, recurrence)
         self._extend(threads, self.engine.logits(output.last_hidden_state[0, ends]))
         self.threads += threads
 
@@ -77,7 +82,8 @@ class Decoder:
         tokens = self._with_drafts(leads)
         last_positions = np.array([[len(lead.prompt) + len(lead.tokens) - 1] for lead in leads])
         positions = last_positions + np.arange(tokens.shape[1])
-        output = self.engine.run(tokens.ravel(), positions.ravel(), _NextTokens(self.cache, positions))
+        layout = _NextTokens(self.cache, positions)
+        output = self.engine.run(tokens.ravel(), positions.ravel(), layout, recurrence=self.cache.step_rows)
         logits = self.engine.logits(output.last_hidden_state[0]).unflatten(0, tokens.shape)
         self._extend(self.threads, logits[:, 0])
         rows = list(range(len(leads)))
@@ -90,6 +96,8 @@ class Decoder:
         """Return [threads, width]: each thread's last token, then a draft of its next ones if the pass has room."""
         tokens_left = min(lead.budget - len(lead.tokens) for lead in leads)
         room = min(_LONGEST_DRAFT, _SPARE_TOKENS // len(leads) - 1, tokens_left)
+        if self.engine.recurrent_layers:
+            room = 0  # their state cannot be rolled back after a wrong guess
         drafts = [self.drafts.after([*lead.prompt, *lead.tokens], room) if room > 0 else [] for lead in leads]
         width = max(map(len, drafts))
         rows = []
@@ -119,6 +127,7 @@ class Decoder:
         moving = (key for key in new_threads if staying.get(key[0]) != key)
         keys = [staying.get(row) or next(moving) for row in range(len(new_threads))]
         self.cache.copy_rows({row: key[0] for row, key in enumerate(keys) if key[0] != row})
+        self.cache.keep_states([row for row, _ in keys])
         self.threads = [new_threads[key] for key in keys]
 
 
@@ -139,6 +148,22 @@ class _Cache:
         self.device = device
         self.trunk: list[States] = []  # [1, heads, trunk_length, width]
         self.own: list[States] = []  # [rows, heads, columns, width]
+        self.recurrent: dict[torch.nn.Module, State] = {}  # of a hybrid model's recurrent layers
+
+    def put_state(self, first_row: int, layer: torch.nn.Module, state: State) -> None:
+        """Keep a recurrent layer's state for the rows from `first_row` on."""
+        held = self.recurrent.setdefault(layer, State()).tensors
+        for key, new in state.tensors.items():
+            held[key] = torch.cat([held[key][:first_row], new]) if first_row else new
+
+    def step_rows(self, layer: torch.nn.Module, step: Step, hidden: torch.Tensor) -> torch.Tensor:
+        """Run a recurrent layer on one more token of each row."""
+        return step(hidden.transpose(0, 1), self.recurrent[layer]).transpose(0, 1)
+
+    def keep_states(self, rows: list[int]) -> None:
+        """Make the recurrent layers' states those of these rows, in this order."""
+        for state in self.recurrent.values():
+            state.tensors = {key: x if rows == list(range(len(x))) else x[rows] for key, x in state.tensors.items()}
 
     def own_states(self, layer: int, like: States, rows: int, columns: int) -> States:
         """Return a layer's cache, grown to at least that size.

@@ -44,7 +44,8 @@ class BuiltinSampler:
         active = [ActiveRequest(request, self._budget(request, generation)) for request in requests]
         if not active:
             return []
-        trunk = trunk_length(active) if self.engine else 0
+        # A recurrent layer keeps no state for the trunk.
+        trunk = trunk_length(active) if self.engine and not self.engine.recurrent_layers else 0
         length = max(len(request.prompt) + request.budget for request in active) - trunk
         cached_tokens = self.cached_tokens or tokens_that_fit(self.model, free_memory(self.model.device))
         rows = min(len(active), MAX_ROWS, max(1, cached_tokens // length))
