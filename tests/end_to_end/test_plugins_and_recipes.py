@@ -74,7 +74,7 @@ def test_a_recipe_runs_from_a_flow_of_the_users(shell, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.warm
-@pytest.mark.parametrize("name", ["zephyr", "tulu", "rlhf"])
+@pytest.mark.parametrize("name", ["zephyr", "tulu", "rlhf", "qwen3_5", "gemma4", "gpt_oss"])
 def test_a_recipe_for_gpus_runs_on_a_tiny_model_and_made_up_rows(shell, tiny, name):
     recipe = parse_yaml((ROOT / "params" / f"{name}.yaml").read_text()) | {"model": "tiny"}
     shutil.copytree(tiny, shell.root / "tiny")
@@ -90,7 +90,10 @@ def test_a_recipe_for_gpus_runs_on_a_tiny_model_and_made_up_rows(shell, tiny, na
             rows = [
                 {"question": f"Add 1 to {source['split']} {n}.", "answer": f"#### {n + 1}"} for n in range(len(rows))
             ]
-        write_lines(shell.root / (path := f"data/{source['hub'].replace('/', '-')}-{source['split']}.jsonl"), rows)
+        write_lines(
+            shell.root / (path := f"data/{source['hub'].replace('/', '-')}-{source['split'].partition('[')[0]}.jsonl"),
+            rows,
+        )
         return {"path": path, **({"into": source["into"]} if "into" in source else {})}
 
     for stage in recipe["stages"].values():

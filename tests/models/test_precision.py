@@ -3,6 +3,7 @@
 import copy
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,6 +144,8 @@ def test_rounding_that_outweighs_the_training_is_pointed_out(tmp_path, base, req
 
 def test_a_weight_that_is_off_in_the_files_is_caught(tmp_path, base, requests_data, monkeypatch):
     def spoil(folder):
+        if not Path(folder, "model.safetensors").exists():  # the trial before training saves no weights
+            return
         found = {name: weight.clone() for name, weight in weights(folder).items()}
         found["model.layers.1.mlp.up_proj.weight"][0, 0] *= 1.05
         save_file(found, folder / "model.safetensors", {"format": "pt"})

@@ -203,8 +203,11 @@ def test_training_that_changes_nothing_is_an_error(tmp_path, tuned, requests_dat
 @pytest.mark.parametrize(
     ("lora", "message"),
     [
-        ({"target_modules": ["embed_tokens", "q_proj"]}, "differ from the trained model's|no longer tied"),
-        ({"modules_to_save": ["lm_head"]}, "no longer tied|differ from the trained model's"),
+        ({"target_modules": ".*(embed_tokens|q_proj)"}, "differ from the trained model's|no longer tied"),
+        (
+            {"modules_to_save": ["lm_head"], "ensure_weight_tying": False},
+            "no longer tied|differ from the trained model's",
+        ),
     ],
 )
 def test_a_merge_that_breaks_tied_embeddings_is_caught(tmp_path, tuned, requests_data, lora, message):
@@ -226,7 +229,13 @@ def drop_a_weight(folder):
 
 def test_a_saved_model_that_lacks_a_weight_is_caught(tmp_path, tuned, requests_data, monkeypatch):
     save = Encoder.save
-    monkeypatch.setattr(Encoder, "save", lambda self, folder: (save(self, folder), drop_a_weight(folder)))
+
+    def save_and_drop(self, folder):
+        save(self, folder)
+        if folder == tmp_path / "out" / "model":  # and not the trial before training, which has no weights
+            drop_a_weight(folder)
+
+    monkeypatch.setattr(Encoder, "save", save_and_drop)
     with pytest.raises(BurnishError, match=r"The saved model does not load whole.*up_proj"):
         run("sft", FEW, tmp_path, base=tuned, data=requests_data)
 

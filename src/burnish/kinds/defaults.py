@@ -112,7 +112,7 @@ def _epochs(size: DataSize) -> Choice:
 
 
 def _warmup(steps: int) -> Choice:
-    return Choice(min(steps // 10, _LONGEST_WARMUP), f"a tenth of the steps, and at most {_LONGEST_WARMUP}")
+    return Choice(min(steps // 10, _LONGEST_WARMUP), f"as a tenth of the steps, and at most {_LONGEST_WARMUP}")
 
 
 def _rate(usual_rate: float, lora: Mapping[str, Any] | None, width: int, steps: int) -> Choice:

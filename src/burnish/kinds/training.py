@@ -33,6 +33,8 @@ from burnish.system import markdown
 from burnish.system.storage import read_json, write_json
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from burnish.data.tokenization.dataset import EncodedSplit
     from burnish.data.tokenization.encoder import Encoder
     from burnish.data.tokenization.packing import Packing
@@ -271,11 +273,22 @@ class TrainingStage(DatasetStage):
             )
         return remarks
 
+    def check_architecture(self, model: "PreTrainedModel", resources: Resources) -> None:
+        """Refuse what a run would, as far as that shows in the model's structure. `model` has no weights."""
+        from burnish.engine.recurrence import recurrent_layers
+        from burnish.models.placement import backbone_of, blocks_of
+
+        if resources.context_parallel > 1 and recurrent_layers(backbone_of(model)):
+            raise SettingError(("resources", "context_parallel"), "cannot split a model that has recurrent layers.")
+        if (self.quantize or resources.strategy == "fsdp") and blocks_of(model) is None:
+            raise SettingError(("model",), "has no list of blocks, so it cannot be sharded or quantised.")
+
     def warm_up(self) -> None:
         self.trainer_class()
 
     def job(self, context: Context) -> "TrainingJob":
         """Gather the settings and the context into the `TrainingJob` that the trainer gets."""
+        from burnish.data.store import read_prompt_template
         from burnish.models.loading import load_encoder
         from burnish.training.job import TrainingJob
 
@@ -284,9 +297,12 @@ class TrainingStage(DatasetStage):
         is_merged_later = self.lora is not None and (self.save == "adapter" or self.keep_checkpoints)
         # A stage goes by its name, so that the adapter's bytes do not depend on where that stage's output lies.
         base_name = self.model if location.stage else str(location.hub or location.path)
+        encoder = load_encoder(source, context.chat)
+        if self.data in context.inputs:
+            encoder.prompt_template = read_prompt_template(context.path(self.data))
         return TrainingJob(
             source=source,
-            encoder=load_encoder(source, context.chat),
+            encoder=encoder,
             batch_size=self.batch_size,
             trainer=self.trainer,
             lora=self.lora,
@@ -315,11 +331,13 @@ class TrainingStage(DatasetStage):
 
         If `rows` is None, each sequence is taken to have the `assumed_length`.
         """
+        from burnish.models.loading import require_trainable
         from burnish.training.memory.model_dims import ModelDims, adapter_weights
         from burnish.training.memory.workload import RowLengths, TrainingWorkload, Workload
         from burnish.training.reference import LiveReference
         from burnish.training.trainer import BaseTrainer
 
+        require_trainable(source)
         trainer = self.trainer_class()
         config = self.trainer_config()
         model = ModelDims.of(source, trainer.model_head)

@@ -4,9 +4,11 @@ from typing import Any, Literal
 
 import torch
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
@@ -15,12 +17,16 @@ from transformers import (
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import UserError
+from burnish.models.placement import backbone_of, is_multimodal
 from burnish.models.rounding import round_on_load
 from burnish.models.source import ModelSource
 from burnish.models.weight_files import stored_dtype
 
 # "new_score" is a reward model about to be trained, whose head may be missing. "classifier" has any labels.
-ModelHead = Literal["language", "score", "new_score", "classifier"]
+# "text" is a language model without the other parts of a multimodal one.
+ModelHead = Literal["language", "text", "score", "new_score", "classifier"]
+# The quantised formats that Transformers can turn back into plain weights as it loads them.
+_DEQUANTISED = ("mxfp4", "fp8")
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
@@ -49,10 +55,14 @@ def load_model(
     """Load a model in `dtype`, where "auto" is that of its files. A narrower type is reached by stochastic rounding."""
     # cuDNN's attention builds a plan for each new shape, and our batches hardly ever repeat one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    if getattr(_config_for(source, head), "quantization_config", None):
+    if _quantisation(_config_for(source, head)) not in (None, *_DEQUANTISED):
         return _load(source, head, dtype)[0].to(device)
     stored = stored_dtype(source)
     model, new_head = _load(source, head, stored if dtype == "auto" else dtype)
+    if _quantisation(load_config(source)) and dtype == torch.float32:
+        # Saving starts from weights that are dequantised in the files' type, so training must start from the same.
+        for weight in (weight for weight in model.parameters() if weight.dim() > 1):
+            weight.data = weight.data.to(stored).float()
     if dtype not in ("auto", stored, torch.float32):
         # Transformers has rounded to the nearest, so round the exact weights again. Loading them in their stored type
         # only maps the files, which costs nothing.
@@ -66,10 +76,14 @@ def load_model(
 
 def _load(source: ModelSource, head: ModelHead, dtype: torch.dtype | str) -> tuple[PreTrainedModel, set[str]]:
     """Return the model, and the names of the weights of its new head."""
+    config = _config_for(source, head)
+    is_dequantised = _quantisation(config) in _DEQUANTISED
+    if is_dequantised:
+        config.quantization_config = {**config.quantization_config, "dequantize": True}
     try:
-        model, loading_info = _loader(head).from_pretrained(
+        model, loading_info = _loader(head, config).from_pretrained(
             source.location,
-            config=_config_for(source, head),
+            config=config,
             dtype=dtype,
             use_safetensors=True,
             # Transformers would fetch compiled kernels from the Hub, which no recipe pins or agrees to run.
@@ -79,6 +93,10 @@ def _load(source: ModelSource, head: ModelHead, dtype: torch.dtype | str) -> tup
         )
     except (OSError, ValueError) as error:
         raise UserError(f"The model {source.location} cannot be loaded: {error}") from error
+    if is_dequantised:
+        _forget_quantisation(model)
+    if is_multimodal(model.config):
+        _freeze_other_modalities(model)
     missing = sorted(loading_info["missing_keys"])
     if head == "new_score":
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
@@ -92,15 +110,51 @@ def _load(source: ModelSource, head: ModelHead, dtype: torch.dtype | str) -> tup
 
 def empty_model(source: ModelSource, head: ModelHead) -> PreTrainedModel:
     """Build the model on the meta device, so that it has its structure and no weights."""
+    config = _config_for(source, head)
     try:
         with torch.device("meta"):
-            return _loader(head).from_config(_config_for(source, head), trust_remote_code=source.trust_remote_code)
+            return _loader(head, config).from_config(config, trust_remote_code=source.trust_remote_code)
     except ValueError as error:
         raise UserError(f"The model {source.location} cannot be built: {error}") from error
 
 
-def _loader(head: ModelHead) -> Any:
-    return AutoModelForCausalLM if head == "language" else AutoModelForSequenceClassification
+def require_trainable(source: ModelSource) -> None:
+    """Refuse a model that is quantised in a format that cannot be turned back into plain weights."""
+    method = _quantisation(load_config(source))
+    if method not in (None, *_DEQUANTISED):
+        raise UserError(
+            f"The model {source.location} is quantised with {method}, and what training learns cannot be merged into "
+            "such weights. Name its full-precision original, or a copy in FP8 or MXFP4."
+        )
+
+
+def _quantisation(config: PreTrainedConfig) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return str(settings.get("quant_method", "bitsandbytes")) if settings else None
+
+
+def _forget_quantisation(model: PreTrainedModel) -> None:
+    """Make a dequantised model a plain one, which trainers accept and which is saved as it is."""
+    vars(model.config).pop("quantization_config", None)
+    for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+        vars(model).pop(name, None)
+
+
+def _freeze_other_modalities(model: PreTrainedModel) -> None:
+    """Leave only the text model and its head to be trained. Text gives the rest no gradient."""
+    heads = [module for module in model.children() if isinstance(module, torch.nn.Linear)]
+    model.requires_grad_(False)
+    for module in filter(None, (backbone_of(model), model.get_output_embeddings(), *heads)):
+        module.requires_grad_(True)
+
+
+def _loader(head: ModelHead, config: PreTrainedConfig) -> Any:
+    """Return the class that loads the model. A multimodal one stays whole, so that it is saved as what it was."""
+    if head not in ("language", "text"):
+        return AutoModelForSequenceClassification
+    says_text_only = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    is_whole = head == "language" and not says_text_only and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
 
 
 def _config_for(source: ModelSource, head: ModelHead) -> PreTrainedConfig:

@@ -8,8 +8,9 @@ from peft import LoraConfig, PeftModel
 from peft.utils.other import TrainableTokensWrapper
 from transformers import PreTrainedModel
 
-from burnish.errors import SettingError, suggest
+from burnish.errors import SettingError
 from burnish.models.config_fields import check_fields
+from burnish.models.lora_targets import ALL_LINEAR, matches, require_matches, targets_for
 from burnish.models.outputs import distance, outputs_on
 
 OWNED = dict.fromkeys(
@@ -28,7 +29,7 @@ OWNED = dict.fromkeys(
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the LoRA options with burnish's defaults, or raise a `SettingError`. This needs no model."""
-    checked = {"target_modules": "all-linear", **check_fields(options, LoraConfig, "LoRA", OWNED)}
+    checked = {"target_modules": ALL_LINEAR, **check_fields(options, LoraConfig, "LoRA", OWNED)}
     if checked.get("r", 1) < 1:
         raise SettingError(("r",), "must be at least 1.")
     if checked.get("lora_alpha", 1) <= 0:
@@ -43,27 +44,35 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def lora_config(options: Mapping[str, Any], model: PreTrainedModel, new_token_ids: Sequence[int]) -> LoraConfig:
     """Build the PEFT config for `model`. The embeddings of `new_token_ids` are trained too."""
     checked = checked_options(options)
-    names = {module: name for name, module in model.named_modules()}
-    # PEFT accepts a list if any one of its names matches, so a typo in another would go unnoticed.
-    for setting in ("target_modules", "modules_to_save", "exclude_modules"):
+    modules = dict(model.named_modules())
+    for setting in ("modules_to_save", "exclude_modules"):
         if isinstance(checked.get(setting), list):
-            _require_modules(setting, checked[setting], names)
-    if new_token_ids and "trainable_token_indices" not in checked:
-        tables = [model.get_input_embeddings()]
-        head = model.get_output_embeddings()
-        if head is not None and head.weight is not tables[0].weight:
-            tables.append(head)
-        checked["trainable_token_indices"] = {names[table]: list(new_token_ids) for table in tables}
+            require_matches(setting, checked[setting], modules)
+    names = {module: name for name, module in modules.items()}
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_tied = head is not None and head.weight is table.weight
+    tables = [table] if head is None else [table, head]
+
+    def named(setting: str) -> list[torch.nn.Module]:
+        wanted = checked.get(setting)
+        return [layer for layer in tables if isinstance(wanted, list) and matches(names[layer], wanted)]
+
+    # TRL's losses read the head's weight itself, and would skip an adapter on it. So the head is trained whole, and so
+    # are embeddings that are the same tensor.
+    if whole := [names[layer] for layer in named("target_modules") if is_tied or layer is head]:
+        others = [name for name in checked["target_modules"] if not any(matches(one, [name]) for one in whole)]
+        if not others:
+            raise SettingError(("target_modules",), "names no layer that can have an adapter. Use `modules_to_save`.")
+        checked |= {"target_modules": others, "modules_to_save": [*(checked.get("modules_to_save") or ()), *whole]}
+    trained = named("target_modules") + named("modules_to_save")
+    checked |= targets_for(model, checked)
+    if is_tied and trained:
+        # Otherwise the two would part in training, and could not be saved as the one tensor that they are.
+        checked.setdefault("ensure_weight_tying", True)
+    rest = [] if is_tied and trained else [layer for layer in tables[: 1 if is_tied else 2] if layer not in trained]
+    if new_token_ids and rest:
+        checked.setdefault("trainable_token_indices", {names[layer]: list(new_token_ids) for layer in rest})
     return LoraConfig(task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS", **checked)
-
-
-def _require_modules(setting: str, targets: Sequence[str], names: Mapping[torch.nn.Module, str]) -> None:
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names.values()):
-            weighted = {name.rpartition(".")[2] for module, name in names.items() if hasattr(module, "weight")}
-            raise SettingError(
-                (setting,), f"names {target}, which matches no module of the model.{suggest(target, weighted)}"
-            )
 
 
 class _HeadWithNewTokens(TrainableTokensWrapper):

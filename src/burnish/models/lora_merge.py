@@ -13,7 +13,7 @@ from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import BurnishError, UserError
 from burnish.models.lazy_loading import load_mapped, weights_from_files
 from burnish.models.loading import ModelHead, grow_vocabulary, load_config
-from burnish.models.placement import block_prefixes, blocks_of, shallow_copy
+from burnish.models.placement import block_prefixes, blocks_of, is_multimodal, shallow_copy
 from burnish.models.saving import Weights, has_tied_embeddings, save_adapter, save_configs, save_weights
 from burnish.models.source import ModelSource
 from burnish.system.storage import read_json, write_json
@@ -86,6 +86,8 @@ def merge_lora(adapter: Path, base: ModelSource, base_content: str, folder: Path
     config = load_config(ModelSource(str(adapter / _REST), trust_remote_code=base.trust_remote_code))
     adapter_config = PeftConfig.from_pretrained(str(adapter), inference_mode=False)
     head: ModelHead = "new_score" if adapter_config.task_type == "SEQ_CLS" else "language"
+    if head == "language" and not is_multimodal(config):
+        head = "text"  # the first release trained and named only the text model of a multimodal base
     plain = load_mapped(base, head, torch.float32)
     grow_vocabulary(plain, config.get_text_config().vocab_size)
     model = with_adapter(plain, adapter_config)
@@ -97,5 +99,5 @@ def merge_lora(adapter: Path, base: ModelSource, base_content: str, folder: Path
     # An older adapter of a model with its own code does not hold that code.
     if plain.is_remote_code():
         custom_object_save(plain, draft)
-    save_weights(plain, Weights(MergedWeights(model, plain), config.dtype, weights_from_files(plain)), draft)
+    save_weights(plain, Weights(MergedWeights(model, plain), config.dtype, weights_from_files(plain), base), draft)
     draft.rename(folder)

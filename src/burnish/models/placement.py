@@ -4,16 +4,31 @@ import copy
 from collections.abc import Callable, Iterable
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from burnish.models.rounding import round_on_load
 
 
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    """Return whether the config is that of a text model inside a larger one, which also sees or hears."""
+    return config.get_text_config() is not config
+
+
+def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the text model without its head: the embeddings, the blocks and the last norm."""
+    backbone = model.get_decoder()
+    # Llama 4 names its parts in a way that makes Transformers stop at the model with the head.
+    inner = [module for module in backbone.children() if isinstance(module, PreTrainedModel)]
+    return inner[0] if len(inner) == 1 and backbone.get_output_embeddings() is not None else backbone
+
+
 def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList | None:
-    """Return the model's blocks (its layers), or None if it has no list of modules.
+    """Return the text model's blocks (its layers), or None if it has no list of modules.
 
     They are taken to be the list with the most weights. A list of experts lies inside a block, and so holds fewer.
     """
+    if isinstance(model, PreTrainedModel) and is_multimodal(model.config):
+        model = backbone_of(model)
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=None)
 

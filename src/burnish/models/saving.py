@@ -12,10 +12,12 @@ from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
 from burnish.models import weight_files
+from burnish.models.checkpoint_extras import unloaded_tensors
 from burnish.models.loading import fit_to_tokenizer, load_encoder, load_model
 from burnish.models.placement import block_prefixes
 from burnish.models.rounding import fingerprint, round_stochastically
@@ -35,6 +37,13 @@ class Weights:
     # The input model's weights. They seed the rounding, so each stage of a chain rounds independently of the last,
     # while two runs of one stage round alike.
     start: Mapping[str, torch.Tensor]
+    source: ModelSource | None = None  # the input model, whose tensors that Transformers does not load are kept
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, source: ModelSource | None = None) -> "Weights":
+        """Return a model's own weights, to be stored as they are."""
+        tensors = model.state_dict()
+        return cls(lambda name: tensors[name].cpu(), model.dtype, {}, source)
 
     def rounded(self, name: str) -> torch.Tensor:
         """Return a weight as it is stored: rounded stochastically to `dtype`."""
@@ -44,12 +53,9 @@ class Weights:
 
 def save_model(model: PreTrainedModel, encoder: Encoder, folder: Path, weights: Weights | None = None) -> None:
     """Save the model and its tokenizer. `weights` replace the model's own, which then only give the names."""
-    if weights is None:
-        model.config.use_cache = True
-        model.save_pretrained(folder)
-    else:
-        save_configs(model, weights.dtype, folder)
-        save_weights(model, weights, folder)
+    weights = weights or Weights.of(model)
+    save_configs(model, weights.dtype, folder)
+    save_weights(model, weights, folder)
     encoder.save(folder)
 
 
@@ -58,7 +64,7 @@ def save_configs(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> No
     folder.mkdir(parents=True, exist_ok=True)
     config = copy.deepcopy(model.config)
     # Trainers switch the cache off, and whoever loads the folder wants it.
-    config.use_cache = True
+    config.use_cache = config.get_text_config().use_cache = True
     # FSDP gives a model a class of its own.
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     _set_dtype(config, dtype)
@@ -66,7 +72,8 @@ def save_configs(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> No
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+        # `save_pretrained` would refuse settings that many published models have, such as a temperature for greedy use.
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
 
 
 def _set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:
@@ -105,8 +112,13 @@ def _rounded_blocks(model: PreTrainedModel, weights: Weights) -> Iterator[dict[s
         return next(filter(name.startswith, prefixes), None)
 
     names = [name for name in model.state_dict() if name not in skipped]
+    saved: list[str] = []
     for _, group in groupby(names, block_of):
-        yield revert_weight_conversion(model, {name: stored(name) for name in group})
+        block = revert_weight_conversion(model, {name: stored(name) for name in group})
+        saved += block
+        yield block
+    if weights.source and (unloaded := unloaded_tensors(model, weights.source, saved)):
+        yield unloaded
 
 
 def save_with_format(source: ModelSource, chat: ChatFormat, folder: Path) -> None:
@@ -114,7 +126,11 @@ def save_with_format(source: ModelSource, chat: ChatFormat, folder: Path) -> Non
     encoder = load_encoder(source, chat)
     model = load_model(source, "language", "auto", torch.device("cpu"))
     fit_to_tokenizer(model, encoder)
-    save_model(model, encoder, folder)
+    if getattr(model.config, "quantization_config", None):
+        model.save_pretrained(folder)  # only its quantiser knows how
+        encoder.save(folder)
+    else:
+        save_model(model, encoder, folder, Weights.of(model, source))
 
 
 def save_adapter(model: PeftModel, base: str, folder: Path) -> None:
@@ -123,7 +139,7 @@ def save_adapter(model: PeftModel, base: str, folder: Path) -> None:
     (folder / "README.md").unlink(missing_ok=True)
     # PEFT writes sets in an order that changes from one process to the next.
     config = read_json(folder / "adapter_config.json") | {"base_model_name_or_path": base}
-    for name in ("target_modules", "exclude_modules", "modules_to_save"):
+    for name in ("target_modules", "target_parameters", "exclude_modules", "modules_to_save"):
         if isinstance(config.get(name), list):
             config[name].sort()
     write_json(folder / "adapter_config.json", config)

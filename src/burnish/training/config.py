@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatch
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
+from transformers.training_args import OptimizerNames
 
 from burnish.errors import SettingError, suggest
 from burnish.models.config_fields import check_fields
@@ -79,6 +81,20 @@ def checked_options(options: Mapping[str, Any], config: type[TrainingArguments])
             if loss not in choices:
                 raise SettingError(("loss_type",), f"cannot be {loss!r}.{suggest(loss, choices)}")
     return {name: value for name, value in _DEFAULTS.items() if name in fields} | checked
+
+
+def require_optimizer(name: str) -> None:
+    """Raise a `SettingError` if the optimiser is unknown, or needs a package that is not installed."""
+    known = [choice.value for choice in OptimizerNames]
+    if name not in known:
+        raise SettingError(("optim",), f"is {name}, which Transformers does not have.{suggest(name, known)}")
+    arguments = TrainingArguments(optim=name, use_cpu=True, report_to="none")
+    try:
+        # Some cannot be made without a model, and are found out only in a run.
+        with suppress(ValueError, TypeError):
+            Trainer.get_optimizer_cls_and_kwargs(arguments)
+    except ImportError as error:
+        raise SettingError(("optim",), f"is {name}, which is not installed: {' '.join(str(error).split())}") from error
 
 
 def build_config(config: type[TrainingArguments], options: Mapping[str, Any], **ours: Any) -> TrainingArguments:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import torch
@@ -27,9 +28,10 @@ from burnish.models.outputs import HALF_TOLERANCE, distance, outputs_on
 from burnish.models.precision import rounded
 from burnish.models.rounding import round_on_load
 from burnish.models.save_check import Expected, check_saved
-from burnish.models.saving import Weights, WeightSource, save_adapter, save_model
+from burnish.models.saving import Weights, WeightSource, save_adapter, save_configs, save_model
 from burnish.models.weight_files import stored_dtype
 from burnish.training.distributed.state_dict import whole
+from burnish.training.job import TrainingJob
 from burnish.training.trainer import BaseTrainer
 
 T = TypeVar("T")
@@ -48,6 +50,13 @@ class ModelExporter:
         input_dtype = stored_dtype(self.job.source)
         self.dtype = input_dtype if self.job.save_dtype == "auto" else getattr(torch, self.job.save_dtype)
         self.started_rounded = self.job.hardware.dtype not in (torch.float32, input_dtype)
+
+    @staticmethod
+    def rehearse(model: PreTrainedModel, job: TrainingJob) -> None:
+        """Save all but the weights to a temporary folder, so that what cannot be saved shows before training."""
+        with TemporaryDirectory() as folder:
+            save_configs(model, torch.float32, Path(folder))
+            job.encoder.save(folder)
 
     def save_step(self, step: int) -> None:
         """Save the model as it is now among the stage's kept checkpoints."""
@@ -84,7 +93,7 @@ class ModelExporter:
             rounded_away = start[name].float() - round_on_load(start[name], self.job.hardware.dtype).float()
             return trained(name) + rounded_away
 
-        weights = Weights(exact, self.dtype, start)
+        weights = Weights(exact, self.dtype, start, self.job.source)
         save_model(self.trainer.unwrapped_model, self.job.encoder, folder, weights)
         return weights
 
@@ -100,7 +109,7 @@ class ModelExporter:
             else:
                 _check_on_rounded_base(model, expected)
             expected = replace(expected, outputs=on_exact_base)
-        weights = Weights(MergedWeights(model, self._input), self.dtype, weights_from_files(self._input))
+        weights = Weights(MergedWeights(model, self._input), self.dtype, weights_from_files(self._input), job.source)
         if not job.saves_adapter_alone:
             save_adapter(model, job.source.path or job.source.location, job.out / "adapter")
             save_model(self._input, job.encoder, job.out / "model", weights)

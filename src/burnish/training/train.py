@@ -10,12 +10,13 @@ import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, set_seed
 
-from burnish.errors import BurnishError, Interrupted, SettingError, UserError, under
+from burnish.errors import BurnishError, Interrupted, SettingError, under
 from burnish.models import lora
 from burnish.models.hardware import keep_freed_memory, return_freed_memory
 from burnish.models.lazy_loading import load_unplaced
 from burnish.models.liger import use_liger
-from burnish.models.loading import fit_to_tokenizer, load_config, load_model
+from burnish.models.loading import fit_to_tokenizer, load_model, require_trainable
+from burnish.models.lora_targets import coverage, untrained_tokens
 from burnish.models.outputs import PROBE_TOKENS, distance, outputs_on, tolerance
 from burnish.models.placement import place
 from burnish.models.save_check import Expected
@@ -25,7 +26,7 @@ from burnish.system.storage import write_json
 from burnish.training.callbacks.checkpoints import CheckpointCallback
 from burnish.training.callbacks.early_stopping import SyncStopCallback, ValidationCallback
 from burnish.training.callbacks.progress import ProgressCallback, curves
-from burnish.training.config import build_config
+from burnish.training.config import build_config, require_optimizer
 from burnish.training.distributed.deepspeed import DeepSpeedStrategy
 from burnish.training.distributed.fsdp import FsdpStrategy
 from burnish.training.distributed.strategy import Strategy
@@ -58,6 +59,9 @@ def train(
 def verify(method: type[BaseTrainer], batch_size: int, trainer: dict[str, Any], adapter: dict[str, Any] | None) -> None:
     """Refuse the settings that can be seen to be wrong without a model."""
     config_for(method, trainer, batch_size, use_cpu=True, bf16=False)
+    if "optim" in trainer:
+        with under("trainer"):
+            require_optimizer(trainer["optim"])
     if adapter is not None:
         with under("lora"):
             lora.checked_options(adapter)
@@ -87,7 +91,7 @@ def build_trainer(
     )
     config.is_placed_late = job.is_placed_late
     with under("lora"):
-        peft_config = None if job.lora is None else lora.lora_config(job.lora, model, job.encoder.added_token_ids)
+        peft_config = None if job.lora is None else lora.lora_config(job.lora, model, _tokens_to_train(job, model))
     try:
         trainer = method(
             model=model,
@@ -101,7 +105,19 @@ def build_trainer(
         raise SettingError((), f"has settings that TRL or PEFT refuses for this model: {error}") from error
     trainer.remove_callback(PrinterCallback)
     lora.show_head_bias(model)
+    if peft_config is not None:
+        job.reporter.note(coverage(trainer.model))
     return trainer
+
+
+def _tokens_to_train(job: TrainingJob, model: PreTrainedModel) -> list[int]:
+    """Return the tokens whose embeddings LoRA must train too: the template's markers that the model does not know."""
+    encoder = job.encoder
+    untrained = [token for token in untrained_tokens(model, encoder.marker_ids) if token not in encoder.added_token_ids]
+    if untrained:
+        names = ", ".join(encoder.tokenizer.convert_ids_to_tokens(untrained))
+        job.reporter.note(f"The model has never learnt {names}, so LoRA trains those embeddings too.")
+    return sorted([*encoder.added_token_ids, *untrained])
 
 
 def _train_and_save(
@@ -117,13 +133,10 @@ def _train_and_save(
         keep_freed_memory()
     else:
         return_freed_memory()
-    if getattr(load_config(job.source), "quantization_config", None):
-        raise UserError(
-            f"The model {job.source.location} is quantised, and what training learns cannot be merged into such "
-            "weights. Name its full-precision original."
-        )
+    require_trainable(job.source)
     with ExitStack() as whole_run:
         trainer, before, tied = _ready_trainer(job, method, dataset, probe_ids, arguments, whole_run)
+        ModelExporter.rehearse(trainer.unwrapped_model, job)
         if check_batches:
             check_batches(trainer)
         with ExitStack() as undo:

@@ -147,8 +147,10 @@ class BaseTrainer(Trainer):
         if engine:
             undo.callback(engine.close)
             engine.cp_group = self._cp_group
-        elif self._cp_group:
-            raise SettingError(("resources", "context_parallel"), "needs the engine, which cannot run this model.")
+        if self._cp_group and (engine is None or engine.recurrent_layers):
+            raise SettingError(
+                ("resources", "context_parallel"), "needs the engine, and a model that mixes tokens only in attention."
+            )
         head = self.head()
         if head and engine:
             serve_shared(engine, head)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from burnish.errors import UserError
 from burnish.kinds.context import Context, Location
 from burnish.kinds.stage import Estimate, Product
+from burnish.kinds.training import TrainingStage
 from burnish.recipe.graph import Graph, Job
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
@@ -190,7 +191,9 @@ class _DryRun:
                 if wanted.key[:1] == ("rewards",) and is_reward_model(load_config(source)):
                     empty_model(source, "classifier")  # the stage checks its labels
                 else:
-                    empty_model(source, "score" if wanted.accepts == (Product.reward_model,) else "language")
+                    model = empty_model(source, "score" if wanted.accepts == (Product.reward_model,) else "language")
+                    if wanted.key == ("model",) and isinstance(job.stage, TrainingStage):
+                        job.stage.check_architecture(model, context.resources)
 
     def _model_without_tokenizer(self, models: list[Location | None]) -> str | None:
         """Return the folder of a model that has no tokenizer. With --gpu-memory, a model's config is enough."""
