@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from stage_runs import painting_pairs, reward_file
+from stage_runs import ROOT, painting_pairs, reward_file
 
 from burnish.recipe.document import parse_yaml
 from burnish.system.storage import write_lines
@@ -30,7 +30,12 @@ GRPO = {"num_generations": 4, "max_completion_length": 32, "temperature": 0.7, "
 
 
 @pytest.fixture
-def imported(burnish, tiny, tmp_path):
+def imported(burnish, tiny, tmp_path, monkeypatch):
+    # The same checks, without a new process for each.
+    monkeypatch.setattr(
+        "burnish.runner.dvc.plan.verify_stages",
+        lambda graph, _: [one.stage.verify(Path.cwd()) for one in graph.recipe.entries.values()],
+    )
     shutil.copytree(tiny, "tiny")
     write_lines(Path("pairs.jsonl"), painting_pairs())
     reward_file(tmp_path, "def short(completions):\n    return [len(one[0]['content']) < 9 for one in completions]\n")
@@ -138,17 +143,10 @@ def imported(burnish, tiny, tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_imported_config_passes_check_and_lists_what_it_lost(
-    burnish, imported, kind, config, expected, lost, monkeypatch
-):
+def test_an_imported_config_passes_check_and_lists_what_it_lost(burnish, imported, kind, config, expected, lost):
     recipe, listed = imported(config, f"my-{kind}")
     assert {name: recipe["stages"][kind].get(name) for name in expected} == expected
     assert sorted(listed) == sorted(lost)
-    # The same checks, without a new process for each.
-    monkeypatch.setattr(
-        "burnish.runner.dvc.plan.verify_stages",
-        lambda graph, _: [one.stage.verify(Path.cwd()) for one in graph.recipe.entries.values()],
-    )
     said = burnish("check", f"params/my-{kind}.yaml")
     assert said.status == 0, said.err
 
@@ -174,13 +172,13 @@ def test_hub_datasets_columns_and_roles(imported):
         {
             "hub": "acme/chats",
             "config": "en",
-            "split": "train",
+            "split": "train[:10%]",
             "columns": {"messages": "turns"},
             "roles": {"human": "user"},
         },
         {"hub": "acme/more", "split": "test", "into": "validation"},
     ]
-    assert lost == ["datasets.0.type", "datasets.0.split", "datasets.0.shards", "hf_token"]
+    assert lost == ["datasets.0.type", "datasets.0.shards", "hf_token"]
     assert "secret" not in Path("params/theirs.yaml").read_text()
 
 
@@ -188,7 +186,7 @@ def test_hub_datasets_columns_and_roles(imported):
     ("config", "message"),
     [
         (TRL, "Say it with --kind"),
-        (AXOLOTL | {"rl": "simpo"}, "cannot be imported"),
+        (AXOLOTL | {"rl": "ebft"}, "cannot be imported"),
         ({"packing": True}, "names no model"),
         ([], "is not a config"),
         (AXOLOTL | {"datasets": ["a"]}, "has a value of a form"),
@@ -198,3 +196,82 @@ def test_what_cannot_be_imported_writes_nothing(burnish, imported, config, messa
     Path("theirs.yml").write_text(json.dumps(config))
     said = burnish("import", "theirs.yml")
     assert (said.status, message in said.err, list(Path("params").iterdir())) == (2, True, [])
+
+
+def at(recipe, path):
+    for key in path.split("."):
+        recipe = recipe[int(key)] if key.isdigit() else recipe.get(key)
+    return recipe
+
+
+SOURCE = "stages.data.sources.0"
+NOTES = {"hub": "example/orchard-notes", "data_files": ["pears.jsonl"], "split": "train[:2%]"}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "lost"),
+    [
+        ("tf32.yml", {"stages.sft.trainer.tf32": None}, ["tf32"]),
+        ("optimizer.yml", {"stages.sft.trainer.optim": None}, ["optimizer"]),
+        (
+            "batch_and_targets.yml",
+            {"stages.sft.batch_size": 16, "stages.sft.lora.target_modules": ["all-linear", "embed_tokens"]},
+            [],
+        ),
+        ("prm.yml", {"stages.prm.kind": "prm"}, []),
+        ("dataset_mixture_dpo.yaml", {SOURCE: {"hub": "example/fruit-pairs", "split": "train"}}, ["test_split_size"]),
+        (
+            "grpo.yaml",
+            {
+                "stages.grpo.rewards": ["math_match", "think_format"],
+                "system": "Think first, then answer.",
+                f"{SOURCE}.columns": {"prompt": "task"},
+            },
+            [],
+        ),
+        ("reasoning_grpo.yaml", {"stages.grpo.rewards": ["math_match"]}, []),
+        ("hub_subset.yml", {SOURCE: NOTES | {"columns": {"text": "body"}}, "chat_template": "qwen2_5"}, []),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_configs_that_trainers_misread(burnish, imported, name, expected, lost):
+    shutil.copytree(ROOT / "tests/recipe/configs", "configs")
+    shutil.copytree("configs", ".", dirs_exist_ok=True)
+    recipe, listed = imported(parse_yaml(Path(name).read_text()), Path(name).stem)
+    assert ({path: at(recipe, path) for path in expected}, listed) == (expected, lost)
+    if "path" in at(recipe, SOURCE):
+        said = burnish("check", f"params/{Path(name).stem}.yaml")
+        assert said.status == 0, said.err
+
+
+def test_a_spelt_out_template_and_stop_tokens_are_carried_over(burnish, imported):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|done|>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    recipe, lost = imported(TRL | {"chat_template": template, "eos_token": "<|done|>", "max_seq_length": 200})
+    assert (Path(recipe["chat_template"]).read_text(), recipe["stop_tokens"], lost) == (template, ["<|done|>"], [])
+    assert burnish("check", "params/theirs.yaml").status == 0
+
+
+def test_a_llama_factory_config_finds_its_datasets(burnish, imported):
+    rows = [{"turns": [{"from": "client", "value": f"Paint {n}"}], "good": "red", "bad": "no"} for n in range(20)]
+    write_lines(Path("data/rows.jsonl"), rows)
+    columns = {"messages": "turns", "chosen": "good", "rejected": "bad"}
+    info = {"file_name": "rows.jsonl", "ranking": True, "columns": columns, "tags": {"user_tag": "client"}}
+    Path("data/dataset_info.json").write_text(json.dumps({"mine": info}))
+    config = {"model_name_or_path": "tiny", "stage": "dpo", "pref_loss": "simpo", "dataset": "mine", "max_samples": 16}
+    recipe, lost = imported(config | {"lora_rank": 4, "cutoff_len": 200, "template": "qwen", "plot_loss": True})
+
+    assert at(recipe, SOURCE) == {
+        "path": "data/rows.jsonl",
+        "columns": columns,
+        "roles": {"client": "user"},
+        "limit": 16,
+    }
+    assert at(recipe, "stages.cpo.lora") == {"r": 4, "lora_alpha": 8, "lora_dropout": 0}
+    assert (at(recipe, "stages.cpo.trainer.loss_type"), recipe["chat_template"], lost) == (
+        "simpo",
+        "qwen2_5",
+        ["plot_loss"],
+    )
+    said = burnish("check", "params/theirs.yaml")
+    assert said.status == 0, said.err

@@ -206,7 +206,7 @@ def import_config(
         str | None, typer.Option(help="The training method, such as sft or dpo, if a TRL config does not show it.")
     ] = None,
 ) -> None:
-    """Turn an Axolotl or TRL config into a recipe.
+    """Turn a config of Axolotl, TRL or LLaMA-Factory into a recipe.
 
     It lists the settings that it could not carry over.
     """
@@ -222,9 +222,13 @@ def import_config(
     if target.exists():
         raise UserError(f"{workspace.relative(target)} exists already. Name another file with --out.")
     try:
-        imported = ConfigImport(file, workspace, kind)
+        imported = ConfigImport(file, workspace, kind, target)
     except (TypeError, AttributeError) as error:
-        raise UserError(f"{file} has a value of a form that neither Axolotl nor TRL takes: {error}.") from error
+        raise UserError(f"{file} has a value of a form that its trainer does not take: {error}.") from error
+    if imported.template_text is not None:
+        if imported.template_file.exists():
+            raise UserError(f"{imported.template_file} exists already. Name another recipe with --out.")
+        write_text(imported.template_file, imported.template_text)
     write_text(target, imported.text())
     for line in imported.account():
         print(line)

@@ -1,8 +1,6 @@
-"""Turn an Axolotl or a TRL config into a recipe, and account for each of its keys."""
+"""Turn a config of Axolotl, TRL or LLaMA-Factory into a recipe, and account for each of its keys."""
 
 import re
-from collections.abc import Callable
-from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,31 @@ from ruamel.yaml import YAML, YAMLError
 from burnish.data.tokenization.chat import named_templates
 from burnish.errors import SettingError, UserError
 from burnish.kinds.registry import load_kind
+from burnish.recipe import llama_factory
+from burnish.recipe.config_datasets import sources_of
+from burnish.recipe.config_keys import Keys, Local, without_none
 from burnish.recipe.document import parse_yaml
 from burnish.recipe.workspace import Workspace
 
-# Takes a path from the config, and returns it as the recipe must name it, or None if it is not on this machine.
-Local = Callable[[Any], str | None]
-
-KINDS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
+KINDS = ("sft", "dpo", "kto", "orpo", "cpo", "grpo", "reward", "prm")
+# Axolotl's methods that are another with certain settings.
+_VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "ipo": ("dpo", {"loss_type": "ipo"}),
+    "simpo": ("cpo", {"loss_type": "simpo"}),
+    "gdpo": ("grpo", {"multi_objective_aggregation": "normalize_then_sum"}),
+}
+# Other trainers' names for the chat templates that TRL ships.
+_TEMPLATES = {
+    "qwen_25": "qwen2_5",
+    "qwen": "qwen2_5",
+    "qwen2_vl": "qwen2_5_vl",
+    "phi_3": "phi3",
+    "phi_35": "phi3_5",
+    "mistral_v1": "mistral",
+    "deepseek_v3": "deepseekv3",
+    "deepseek3": "deepseekv3",
+    "gpt_oss": "gptoss",
+}
 # Keys that show which method a TRL config is for.
 _TELLTALE_KEYS = {
     "grpo": ("reward_funcs", "num_generations"),
@@ -56,53 +72,37 @@ _GENERATION = {
     "max_completion_length": "max_new_tokens",
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
 }
-_COLUMNS = {
-    f"field_{name}": name
-    for name in ("messages", "prompt", "chosen", "rejected", "completion", "label", "system", "tools")
-}
 _REWARDS = {
     "accuracy_reward": "math_match",
     "reasoning_accuracy_reward": "math_match",
     "think_format_reward": "think_format",
+    "accuracy": "math_match",  # these two are Open-R1's
+    "format": "think_format",
 }
-# The file loaders of Datasets, which a config may give as a dataset's `path`.
-_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 # Both tools read YAML 1.1, in which these words are booleans.
 _BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
-
-
-class Keys:
-    """A config's keys. Each ends up taken into the recipe, refused with a reason, or left."""
-
-    def __init__(self, config: dict[str, Any]) -> None:
-        self.left = dict(config)
-        self.refused: dict[str, str] = {}
-
-    def take(self, *names: str, default: Any = None) -> Any:
-        """Remove and return the value of the first of these keys that is given."""
-        for name in names:
-            if self.left.get(name) is not None:
-                return self.left.pop(name)
-        return default
-
-    def refuse(self, name: str, why: str) -> None:
-        """Record why a key cannot be carried over."""
-        self.left.pop(name, None)
-        self.refused[name] = why
 
 
 class ConfigImport:
     """The recipe made from one config file, with remarks on it and the keys that were not carried over."""
 
-    def __init__(self, file: Path, workspace: Workspace, kind: str | None = None) -> None:
+    def __init__(self, file: Path, workspace: Workspace, kind: str | None = None, target: Path | None = None) -> None:
+        """Import `file`. `target` is where the recipe will be written, by default in `params/`."""
         self.file = file
         self.workspace = workspace
+        # A chat template that the config spells out goes into a file beside the recipe.
+        self.template_file = (target or workspace.root / "params" / file.name).absolute().with_suffix(".jinja")
+        self.template_text: str | None = None
         self.keys = Keys(_read(file))
         self.is_axolotl = "base_model" in self.keys.left
-        self.kind = kind or (self._axolotl_kind() if self.is_axolotl else self._trl_kind())
+        self.is_llama_factory = llama_factory.is_llama_factory(self.keys)
+        self.kind = kind or self._kind()
         self.remarks: list[str] = []
+        sources = llama_factory.take_sources(self.keys, file, self._local) if self.is_llama_factory else []
+        if self.is_llama_factory:
+            llama_factory.rename_keys(self.keys)
         self.recipe = self._top_level()
-        data = self._prepare_stage()
+        data = self._prepare_stage(sources or sources_of(self.keys, self._local))
         self.recipe["stages"] = {"data": data, self.kind: self._training_stage(data)}
         self.not_carried = self.keys.refused | dict.fromkeys(self.keys.left, "burnish has no such setting.")
 
@@ -125,27 +125,39 @@ class ConfigImport:
         # A line break would end the comment in which a line is written.
         return [" ".join(line.splitlines()) for line in lines]
 
+    def _kind(self) -> str:
+        if self.is_axolotl:
+            return self._axolotl_kind()
+        return llama_factory.take_kind(self.keys, self.file) if self.is_llama_factory else self._trl_kind()
+
     def _axolotl_kind(self) -> str:
-        default = "reward" if self.keys.take("reward_model") else "sft"
-        method = self.keys.take("rl", default=default)
-        if method == "ipo":
-            self.keys.left.setdefault("loss_type", "ipo")
-            return "dpo"
+        keys = self.keys
+        default = "prm" if keys.take("process_reward_model") else "reward" if keys.take("reward_model") else "sft"
+        if default != "sft":
+            keys.take("num_labels")  # it follows from the kind
+        method = keys.take("rl", default=default)
+        if method in _VARIANTS:
+            method, settings = _VARIANTS[method]
+            keys.left = settings | keys.left
         if method not in KINDS:
-            raise UserError(f"{self.file}: `rl: {method}` cannot be imported. These can: {', '.join(KINDS)}.")
+            known = ", ".join([*KINDS, *_VARIANTS])
+            raise UserError(f"{self.file}: `rl: {method}` cannot be imported. These can: {known}.")
         return method
 
     def _trl_kind(self) -> str:
-        """Infer the method from the config's keys or else its file name, since a TRL config does not state it."""
-        kinds = [kind for kind, keys in _TELLTALE_KEYS.items() if any(key in self.keys.left for key in keys)]
-        if not kinds:
-            words = re.split(r"[^a-z]+", self.file.stem.lower())
-            kinds = [kind for kind in KINDS if kind in words]
-        if len(kinds) != 1:
+        """Infer the method from the config's keys or else its names, since a TRL config does not state it."""
+        left = self.keys.left
+        clues = [[kind for kind, keys in _TELLTALE_KEYS.items() if any(key in left for key in keys)]]
+        for name in (self.file.stem, self.file.absolute().parent.name, left.get("output_dir", "")):
+            clues.append([kind for kind in KINDS if kind in re.split(r"[^a-z]+", name.lower())])
+        # Of the methods without a telltale key, DPO is by far the commonest with a `beta`.
+        clues.append(["dpo"] if "beta" in left else ["sft"] if "max_seq_length" in left else [])
+        kind = next((kinds[0] for kinds in clues if len(kinds) == 1), None)
+        if kind is None:
             raise UserError(
                 f"{self.file} does not show which method it is for. Say it with --kind: {', '.join(KINDS)}."
             )
-        return kinds[0]
+        return kind
 
     def _top_level(self) -> dict[str, Any]:
         keys = self.keys
@@ -158,23 +170,42 @@ class ConfigImport:
         folder = self._local(model)
         settings = {
             "model": folder or (f"{model}@{revision}" if revision else model),
-            "system": keys.take("default_system_message"),
+            "system": keys.take("default_system_message", "system_prompt"),
             "chat_template": self._chat_template(str(self.workspace.root / folder) if folder else model, revision),
+            "template_args": keys.take("chat_template_kwargs"),
+            "stop_tokens": self._stop_tokens(model),
             "seed": keys.take("seed"),
             "trust_remote_code": keys.take("trust_remote_code"),
         }
-        return _without_none(settings)
+        return without_none(settings)
 
     def _chat_template(self, model: str, revision: str | None) -> str | None:
         """Return the recipe's `chat_template`, or None to keep the model's own."""
         template = self.keys.take("chat_template", "chat_template_path", default="tokenizer_default")
-        if template in named_templates():
-            return template
-        if str(template).endswith(".jinja") and self._local(template):
+        template = str(self.keys.take("chat_template_jinja", default=template))
+        if "{%" in template or "{{" in template:
+            self.template_text = template
+            return self.workspace.relative(self.template_file)
+        if (name := _TEMPLATES.get(template, template)) in named_templates():
+            return name
+        if template.endswith(".jinja") and self._local(template):
             return self._local(template)
-        if not str(template).startswith("tokenizer_default"):
-            self.keys.refuse("chat_template", f"burnish ships no template called {template}. Give a .jinja file.")
+        if not template.startswith("tokenizer_default"):
+            self.keys.refuse(
+                "chat_template", f"burnish ships no template called {template}, so the model's own is used."
+            )
         return None if self._has_template(model, revision) else "chatml"
+
+    def _stop_tokens(self, model: str) -> list[str] | None:
+        special = Keys(self.keys.take("special_tokens", default={}))
+        ends = [special.take("eos_token"), self.keys.take("eos_token"), *self.keys.take("eot_tokens", default=[])]
+        self.keys.refuse_rest_of(
+            "special_tokens", special, "The tokenizer's own is used, and padding is never computed."
+        )
+        if "<|end|>" in ends and "gpt-oss" in model:
+            self.keys.refuse("eot_tokens", "<|end|> also closes gpt-oss's reasoning, so it must not end a completion.")
+            ends.remove("<|end|>")
+        return list(dict.fromkeys(filter(None, ends))) or None
 
     def _has_template(self, model: str, revision: str | None) -> bool:
         from burnish.data.tokenization.tokenizer import load_tokenizer
@@ -188,13 +219,13 @@ class ConfigImport:
             self.remarks.append("The model has no chat template, so the recipe gives it chatml.")
         return has_template
 
-    def _prepare_stage(self) -> dict[str, Any]:
-        sources = sources_of(self.keys, self._local)
+    def _prepare_stage(self, sources: list[dict[str, Any]]) -> dict[str, Any]:
         if not sources:
             raise UserError(f"{self.file} names no dataset.")
-        share = self.keys.take("val_set_size", default=0)
+        key = "test_split_size" if "test_split_size" in self.keys.left else "val_set_size"
+        share = self.keys.take(key, default=0)
         if share >= 1:
-            self.keys.refuse("val_set_size", "It is a count, and `validation` is a share: 0.05 stands in.")
+            self.keys.refuse(key, "It is a count, and `validation` is a share: 0.05 stands in.")
             share = 0.05
         return {"kind": "prepare", "sources": sources, "validation": share, "test": 0}
 
@@ -218,10 +249,10 @@ class ConfigImport:
         if checkpointing is not None:
             stage["resources"] = {"gradient_checkpointing": bool(checkpointing)}
         stage["trainer"] = self._trainer() or None  # last, since it takes whatever is left
-        return _without_none(stage)
+        return without_none(stage)
 
     def _generation(self) -> dict[str, Any]:
-        given = _without_none({setting: self.keys.take(key) for key, setting in _GENERATION.items()})
+        given = without_none({setting: self.keys.take(key) for key, setting in _GENERATION.items()})
         return {"max_new_tokens": self._config_class().max_completion_length} | given
 
     def _length_settings(self) -> dict[str, Any]:
@@ -240,13 +271,14 @@ class ConfigImport:
         every = keys.take("eval_steps") if isinstance(keys.left.get("eval_steps"), int) else None
         patience = keys.take("early_stopping_patience")
         keeps_best = keys.take("load_best_model_at_end") or patience
-        return _without_none({"every": every, "patience": patience, "keep": "best" if keeps_best else "last"})
+        return without_none({"every": every, "patience": patience, "keep": "best" if keeps_best else "last"})
 
     def _batch_size(self) -> int:
         keys = self.keys
         per_device = keys.take("micro_batch_size", "per_device_train_batch_size", default=1 if self.is_axolotl else 8)
         accumulated = keys.take("gradient_accumulation_steps", default=1)
-        rows = per_device * accumulated
+        rows = keys.take("batch_size", default=per_device * accumulated)  # Axolotl's other way to say it
+        accumulated = max(1, rows // per_device)
         if "steps_per_generation" in keys.left:
             # TRL counts these in forward passes, and a recipe in optimiser steps.
             steps, remainder = divmod(keys.left["steps_per_generation"], accumulated)
@@ -263,6 +295,9 @@ class ConfigImport:
     def _supervise(self) -> str | None:
         if self.is_axolotl:
             return "all" if self.keys.take("train_on_inputs") else None
+        if self.keys.take("mask_history"):
+            self.keys.take("assistant_only_loss")
+            return "last"
         assistant_only = self.keys.take("assistant_only_loss")
         completion_only = self.keys.take("completion_only_loss")
         if assistant_only:
@@ -294,18 +329,26 @@ class ConfigImport:
         if not keys.take("adapter", "use_peft"):
             return None
         defaults = {} if self.is_axolotl else {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05}  # TRL's
-        lora = defaults | _without_none({setting: keys.take(*names) for setting, names in _LORA.items()})
-        if keys.take("lora_target_linear") or lora.get("target_modules") == ["all-linear"]:
-            lora.pop("target_modules", None)
-        elif "target_modules" not in lora:
+        lora = defaults | without_none({setting: keys.take(*names) for setting, names in _LORA.items()})
+        targets = lora.get("target_modules")
+        if keys.take("lora_target_linear") or targets in (["all-linear"], "all-linear"):
+            # A pattern cannot be joined with all-linear, and that covers a list's projections.
+            others = (
+                [name for name in targets if not name.endswith(("proj", "all-linear"))]
+                if isinstance(targets, list)
+                else []
+            )
+            lora["target_modules"] = ["all-linear", *others] if others else None
+        elif targets is None:
             self.remarks.append(
                 "LoRA targets every linear layer, where PEFT's default is a few. `lora.target_modules` narrows it."
             )
+        lora = without_none(lora)
         return lora or True
 
     def _trainer(self) -> dict[str, Any]:
         """Take every remaining key that a stage's `trainer` accepts."""
-        from burnish.training.config import checked_options
+        from burnish.training.config import checked_options, require_optimizer
 
         config_class = self._config_class()
         # The other tool's defaults, where ours differ.
@@ -314,16 +357,20 @@ class ConfigImport:
             trainer = {"lr_scheduler_type": "cosine", "num_train_epochs": 1, "warmup_steps": 0.03}
         else:
             trainer = {"learning_rate": config_class.learning_rate, "num_train_epochs": 3, "warmup_steps": 0}
+        synced = {"sync_ref_model": True} if self.keys.left.get("sync_ref_model") and self.kind != "sft" else {}
         for key, value in list(self.keys.left.items()):
             name = _TRAINER.get(key, key)
-            try:
-                checked_options({name: value}, config_class)
-            except SettingError as error:
-                if name in config_class.__dataclass_fields__:
-                    self.keys.refuse(key, f"It {error.problem}")
+            if name not in config_class.__dataclass_fields__:
                 continue
-            if name == "optim" and re.search("bit|paged", value) and not find_spec("bitsandbytes"):
-                self.keys.refuse(key, "It needs bitsandbytes, which is not installed. AdamW stands in.")
+            if name == "tf32":
+                self.keys.refuse(key, "It depends on the GPU. On Ampere or later, add `trainer: {tf32: true}`.")
+                continue
+            try:
+                checked_options({name: value} | synced, config_class)
+                if name == "optim":
+                    require_optimizer(value)
+            except SettingError as error:
+                self.keys.refuse(key, f"It {error.problem}" + (" AdamW stands in." if name == "optim" else ""))
             else:
                 trainer[name] = self.keys.take(key)
         return trainer
@@ -349,75 +396,8 @@ def _read(file: Path) -> dict[str, Any]:
     config |= config.pop("trl", None) or {}
     return {
         str(key): _BOOLEANS.get(value, value) if isinstance(value, str) else value
-        for key, value in _without_none(config).items()
+        for key, value in without_none(config).items()
     }
-
-
-def _without_none(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
-
-
-def sources_of(keys: Keys, local: Local) -> list[dict[str, Any]]:
-    """Take the config's datasets from `keys`, and return them as the sources of a `prepare` stage."""
-    datasets = {}  # by their place in the config
-    for key in ("datasets", "test_datasets"):  # Axolotl's
-        for index, dataset in enumerate(keys.take(key, default=[])):
-            datasets[f"{key}.{index}"] = dataset
-    if path := keys.take("dataset_name"):  # TRL's
-        train = {"path": path, "name": keys.take("dataset_config"), "split": keys.take("dataset_train_split")}
-        datasets["dataset_name"] = train
-        if test_split := keys.take("dataset_test_split"):
-            datasets["test_datasets"] = train | {"split": test_split}
-
-    sources = []
-    for place, dataset in datasets.items():
-        dataset_keys = Keys(_without_none(dataset))
-        into = {"into": "validation"} if place.startswith("test_datasets") else {}
-        sources += [source | into for source in _sources_of_dataset(dataset_keys, local)]
-        not_carried = dataset_keys.refused | dict.fromkeys(dataset_keys.left, "A source has no such setting.")
-        keys.refused |= {f"{place}.{name}": why for name, why in not_carried.items()}
-    return sources
-
-
-def _sources_of_dataset(dataset: Keys, local: Local) -> list[dict[str, Any]]:
-    """Return a source for each file of a local dataset, or the one source of a Hub dataset."""
-    path = str(dataset.take("path"))
-    mappings = _columns_and_roles(dataset)
-    suffixes = (".jsonl", *(f".{name}" for name in _FORMATS))
-    if path in _FORMATS or local(path) or path.endswith(suffixes):
-        # These two only told Datasets how to read a file.
-        dataset.take("ds_type")
-        if dataset.left.get("split") == "train":
-            dataset.take("split")
-        files = dataset.take("data_files", default=path) if path in _FORMATS else path
-        if isinstance(files, str):
-            files = [files]
-        return [{"path": local(file) or file, **mappings} for file in files]
-    split, _, row_slice = str(dataset.take("split", default="train")).partition("[")
-    hub = {"hub": path, "config": dataset.take("name"), "revision": dataset.take("revision"), "split": split}
-    if row_slice:
-        dataset.refuse("split", f"All of {split} is read. `limit` takes a seeded sample of it.")
-    return [_without_none(hub) | mappings]
-
-
-def _columns_and_roles(dataset: Keys) -> dict[str, Any]:
-    """Return a source's `columns` and `roles`, where the dataset's names differ from burnish's."""
-    prompt_style = dataset.take("type", default="chat_template")
-    if isinstance(prompt_style, dict):
-        dataset.left |= {name: value for name, value in prompt_style.items() if name in _COLUMNS}
-    if not str(prompt_style).startswith(("chat_template", "completion")):
-        dataset.refuse(
-            "type", "The rows' shape is read from their columns, and they are written with the chat template."
-        )
-    columns = {}
-    for key, standard_name in _COLUMNS.items():
-        column = dataset.take(key)
-        if column not in (None, standard_name):
-            columns[standard_name] = column
-    roles: dict[str, str] = {}
-    for role, speakers in dataset.take("roles", default={}).items():
-        roles |= {speaker: role for speaker in speakers if speaker != role}
-    return _without_none({"columns": columns or None, "roles": roles or None})
 
 
 def rewards_of(keys: Keys, local: Local, remarks: list[str]) -> list[Any]:
