@@ -19,10 +19,6 @@ deployments:
       - name: New data for quickstart
         expect: [burnish.data-changed]
         match: {prefect.resource.id: burnish.recipe.quickstart}
-    triggers:
-      - name: New data for quickstart
-        expect: [burnish.data-changed]
-        match: {prefect.resource.id: burnish.recipe.quickstart}
     schedules:
       - cron: "0 2 * * *"
         timezone: UTC

@@ -38,6 +38,7 @@ def whole_server(stores: Path, port: int) -> AbstractContextManager[Server]:
     """Return a context manager that runs a Prefect server with its UI and its scheduler."""
     # By default Prefect copies its pages into its own package, which may be read-only.
     ui_settings = {"PREFECT_UI_STATIC_DIRECTORY": str(stores / "prefect" / "ui"), "PREFECT_UI_API_URL": "/api"}
+    ui_settings["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"  # its sign-up form would cover the first page
     return _server(stores, port, f"prefect-{port}", ui_settings)
 
 

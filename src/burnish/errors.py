@@ -67,7 +67,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     It offers the nearest known word. If none is near, it lists up to 20 known words, and is empty if there are more.
     """
     names = sorted(known)
-    if nearest := difflib.get_close_matches(word, names, n=1):
+    longer = [name for name in names if name.startswith(f"{word}_")]
+    if nearest := longer if len(longer) == 1 else difflib.get_close_matches(word, names, n=1):
         return f" Did you mean {nearest[0]}?"
     return f" Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
 

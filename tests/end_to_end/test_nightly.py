@@ -21,7 +21,7 @@ COMMANDS = [
     for line in block.splitlines()
 ]
 # A random model needs far more training than a pretrained one.
-FOR_TINY = "sft: {kind: sft, data: data, trainer: {learning_rate: 1e-2, num_train_epochs: 12}}"
+FOR_TINY = "sft: {kind: sft, data: data, trainer: {learning_rate: 1e-2, num_train_epochs: 12, warmup_steps: 0}}"
 
 
 def append(file, rows, header=False):

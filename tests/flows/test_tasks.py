@@ -132,9 +132,10 @@ from burnish.flows.nested import run_pipeline, run_stage
 def mine():
     stages = [run_stage.submit("params/nested.yaml", name) for name in ("rows", "sft")]
     print("stages", [stage.result().metrics for stage in stages])
+    handler = signal.getsignal(signal.SIGINT)
     print("try", run_pipeline("nested", settings={"sft.beta": 0.4}, is_try=True)["sft"].metrics)
     print("whole", run_pipeline("nested", settings={"sft.beta": 0.5})["sft"].metrics)
-    print("handler", signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    print("handler", signal.getsignal(signal.SIGINT) is handler)
     try:
         run_pipeline("nested", "nothing")
     except UserError as error:

@@ -8,11 +8,12 @@ import mlflow
 import pandas as pd
 import pytest
 from mlflow.pyfunc.scoring_server import invocations
-from stage_runs import context, stage
+from stage_runs import context, run, stage
 
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
-from burnish.system.storage import read_json, write_json
+from burnish.kinds.registry import load_kind
+from burnish.system.storage import read_json, write_json, write_lines
 from burnish.tracking.flavours import save_for_mlflow
 
 GENERATION = {"max_new_tokens": 14}
@@ -61,7 +62,7 @@ def test_every_form_of_input_gets_the_completions_that_were_measured(model, meas
     requests = [request(prompts[0]), request(prompts[1], temperature=0)]
     for data in (requests, pd.DataFrame(requests)):
         assert replies(model.predict(data)) == expected[:2]
-    for data in (requests[0], requests[0]["messages"]):
+    for data in (requests[0], requests[0]["messages"], request([{"type": "text", "text": prompts[0]}])):
         assert replies(model.predict(data)) == expected[:1]
 
 
@@ -105,6 +106,32 @@ def test_a_typed_control_token_stays_text_as_in_training(model, tuned):
 
 
 def test_it_needs_no_burnish_and_keeps_the_transformers_flavour(saved):
-    (code,) = (saved / "code").glob("*.py")
-    assert not re.search(r"(?m)^\s*(from|import) burnish", code.read_text())
+    code = "".join(file.read_text() for file in (saved / "code").glob("*.py"))
+    assert "class ReleasedModel" in code
+    assert not re.search(r"(?m)^\s*(from|import) burnish\b", code)
     assert mlflow.transformers.load_model(str(saved)).task == "text-generation"
+
+
+def test_the_template_of_the_training_prompts_reaches_the_released_model(tuned, tmp_path):
+    rows = [{"Colour name": colour, "thing": "door", "reply": colour} for colour in ("red", "blue", "green", "white")]
+    write_lines(tmp_path / "rows.jsonl", rows)
+    source = {"path": "rows.jsonl", "columns": {"prompt": "Paint the {{ thing }} {{ row.colour_name }}."}}
+    prepare = load_kind("prepare").model_validate({"sources": [source], "validation": 0, "test": 0})
+    prepare.run(context(tmp_path, base=tuned))
+    ran = run(
+        "sft",
+        {"trainer": {"max_steps": 1, "warmup_steps": 0}},
+        tmp_path / "sft",
+        base=tuned,
+        data=tmp_path / "out/data",
+    )
+    save_for_mlflow(ran.out / "model", tmp_path / "saved", "# A card", json.dumps(GENERATION))
+
+    model = mlflow.pyfunc.load_model(str(tmp_path / "saved"))
+    seen = []
+    embeddings = model.get_raw_model().model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].tolist()))
+    model.predict(pd.DataFrame(rows[:1]))
+    assert "Paint the door red." in model.get_raw_model().tokenizer.decode(seen[0])
+    with pytest.raises(ValueError, match="'thing' is undefined"):
+        model.predict(["red"])

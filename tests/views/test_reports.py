@@ -57,6 +57,18 @@ def test_dvcs_tables_have_the_main_metric_and_an_experiment_can_set_a_default(sh
     assert json.loads(shell.read("out/toy/summary.json"))["grpo"] == {"test": {"accuracy": 0.1}}
 
 
+@pytest.mark.slow
+@pytest.mark.warm
+def test_a_run_of_one_stage_does_not_hide_the_change_from_the_next_evaluation(shell):
+    shell.write(RECIPE, SHORT_CHAIN + "  eval: {kind: toy-eval, models: [sft]}\n")
+    shell("burnish", "run", "--set", "sft.beta=0.25")
+    shell("burnish", "run", "--stage", "sft", "--set", "sft.beta=0.5")
+    shell("burnish", "run")
+    last = [run for run in shell.runs() if "mlflow.parentRunId" not in run.data.tags][-1]
+    assert last.data.params["changed"] == "sft.beta 0.25 → 0.5"
+    assert "change/test/accuracy" in last.data.metrics
+
+
 def test_a_failed_run_has_a_report_that_says_why(shell):
     shell.write("data/rows.txt", "<b>\nbroken\n")
     shell.write(RECIPE, SHORT_CHAIN.replace("rows.txt", "<i>.txt"))

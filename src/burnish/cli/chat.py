@@ -1,13 +1,14 @@
 """`burnish chat`: talk to a model in the terminal. Prompts are tokenised exactly as in evaluation."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
 from transformers import GenerationConfig, TextStreamer
 from transformers.utils import logging
 
+from burnish.data.row_template import columns_read, fill
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.errors import UserError
 from burnish.models.hardware import Hardware
@@ -29,13 +30,14 @@ def chat_loop(finished: FinishedModel, system: str | None, temperature: float, m
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
     model.generation_config = GenerationConfig(eos_token_id=encoder.stop_ids, pad_token_id=encoder.pad_id, **sampling)
 
+    as_prompt = _prompt_maker(encoder.prompt_template)
     opening = [] if system is None else [{"role": "system", "content": system}]
     turns = list(opening)
     for line in _input_lines():
         if line == "/reset":
             turns = list(opening)
             continue
-        messages = [*turns, {"role": "user", "content": line}]
+        messages = [*turns, {"role": "user", "content": as_prompt(line)}]
         prompt = encoder.prompt({"prompt": messages})
         room = min(max_new_tokens, (context_length(model.config) or sys.maxsize) - len(prompt))
         if room < 1:
@@ -46,6 +48,18 @@ def chat_loop(finished: FinishedModel, system: str | None, temperature: float, m
         generated = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, streamer=streamer)
         completion = encoder.answer(generated[0, len(prompt) :].tolist())
         turns = [*messages, {"role": "assistant", "content": completion}]
+
+
+def _prompt_maker(template: str | None) -> Callable[[str], str]:
+    """Return a function that puts a typed line into the template of the model's training prompts, if it has one."""
+    if template is None:
+        return str
+    columns = columns_read(template)
+    if len(columns) > 1:
+        print(f"The model was trained on prompts of the form {template!r}. Type yours alike.", file=sys.stderr)
+        return str
+    print(f"Each line goes into the model's prompt, {template!r}.", file=sys.stderr)
+    return lambda line: fill(template, {columns[0]: line})
 
 
 def _input_lines() -> Iterator[str]:

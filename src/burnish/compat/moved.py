@@ -194,7 +194,7 @@ NAMES: dict[str, dict[str, str]] = {
     "cli.main": {"init": "cli.workspace:init"},
     "cli.printing": {"print_checkup": "print_check_report", "print_litter": "print_garbage"},
     "cli.shipping": {"Engine": "ServeBackend"},
-    "data.cells": {"truth": "parse_bool", "folded": "fold_name", "quoted": "quote_value"},
+    "data.cells": {"truth": "parse_bool", "folded": "data.row_template:fold_name", "quoted": "quote_value"},
     "data.chat_defaults": {"Defaults": "ChatDefaults"},
     "data.columns": {"Layout": "ColumnMapping", "layout_of": "map_columns"},
     "data.curation": {"Curation": "PrepareSettings"},

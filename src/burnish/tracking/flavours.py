@@ -62,9 +62,11 @@ def _replace_pyfunc_flavour(folder: Path, snapshot: Path, generation: Generation
         "repetition_penalty": generation.repetition_penalty,
     }
     code = (files("burnish.tracking") / "pyfunc.py").read_text(encoding="utf-8")
+    templates = (files("burnish.data") / "row_template.py").read_text(encoding="utf-8")
     # One process may load versions from several releases, and Python imports a name only once.
-    module = f"burnish_model_{digest(code)[:8]}"
-    write_text(snapshot / "code" / f"{module}.py", code)
+    module = f"burnish_model_{digest(code, templates)[:8]}"
+    write_text(snapshot / "code" / f"{module}.py", code.replace("burnish.data.row_template", f"{module}_templates"))
+    write_text(snapshot / "code" / f"{module}_templates.py", templates)
 
     model = Model.load(snapshot)
     config = {"decoding": decoding, "stop_ids": list(encoder.stop_ids), "opening": opening, "ending": ending}

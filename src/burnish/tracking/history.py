@@ -126,13 +126,20 @@ class Run:
     history: History
 
     def baseline(self) -> "Run | None":
-        """Return the last run of the same recipe before this one, leaving out tries."""
+        """Return the last run of the same recipe before this one, leaving out tries.
+
+        One that evaluated its models is preferred to later ones that did not, such as runs of one stage.
+        """
+        is_evaluated = any(job.product == "evaluation" for job in self.record.jobs.values())
+        last = None
         for number in reversed(self.history.numbers()):
             if number < self.record.number or not self.record.number:
                 run = self.history.run(number)
                 if run.record.recipe == self.record.recipe and not run.record.is_try:
-                    return run
-        return None
+                    if run.stages("evaluation") or not is_evaluated:
+                        return run
+                    last = last or run
+        return last
 
     def stages(self, *products: str) -> list[str]:
         """Return the stages that have outputs in this run, in order. With `products`, only those that make one."""

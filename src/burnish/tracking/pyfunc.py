@@ -1,7 +1,7 @@
 """MLflow's `python_function` flavour of a released model, which decodes as the gate measured it.
 
-A copy of this file is saved with each version. It must import nothing from burnish, so that the model loads wherever
-MLflow, torch and Transformers are installed.
+A copy of this file is saved with each version. It must import nothing from burnish but `row_template`, which is
+saved beside it, so that the model loads wherever MLflow, torch and Transformers are installed.
 """
 
 import re
@@ -13,12 +13,23 @@ from typing import Any
 
 import pandas as pd
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, pipeline
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+    pipeline,
+)
+
+from burnish.data.row_template import columns_read, fill
 
 _BATCH_SIZE = 16
 # Goes into a control token that a user has typed, to split it in two. No UTF-8 text holds this lone surrogate.
 _BREAK = "\udb7e"
 _IGNORED = ("model", "stream", "custom_inputs")  # fields of a chat request that do not bear on the completion
+_UNSET = {"frequency_penalty": 0, "presence_penalty": 0, "logprobs": False}  # as clients send them by default
 
 
 class ReleasedModel:
@@ -32,7 +43,9 @@ class ReleasedModel:
         has_own_code = any(folder.glob("*.py"))
         self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=has_own_code)
         has_gpu = torch.cuda.is_available()
-        self.model = AutoModelForCausalLM.from_pretrained(
+        architecture = AutoConfig.from_pretrained(folder, trust_remote_code=has_own_code)
+        is_multimodal = type(architecture) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        self.model = (AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM).from_pretrained(
             folder,
             dtype="auto" if has_gpu else torch.float32,
             device_map="auto" if has_gpu else None,
@@ -42,6 +55,9 @@ class ReleasedModel:
         self.model.generation_config = GenerationConfig(
             eos_token_id=config["stop_ids"], pad_token_id=config["stop_ids"][0]
         )
+        # If the training prompts were made from columns by a template, so are those of `predict`.
+        template = folder / "prompt_template.jinja"
+        self._template = template.read_bytes().decode() if template.is_file() else None
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._control_starts = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'}).", re.DOTALL)
 
@@ -50,8 +66,10 @@ class ReleasedModel:
 
         `params`, and then a request's own fields, override the gate's settings.
         """
-        inputs = _as_list(data)
-        settings = {**self.config["decoding"], **(params or {})}
+        inputs = _as_list(data) if self._template is None else self._filled(data)
+        return self._predict(inputs, {**self.config["decoding"], **(params or {})})
+
+    def _predict(self, inputs: list[Any], settings: Mapping[str, Any]) -> list[Any]:
         if all(isinstance(text, str) for text in inputs):
             prompts = [self._encode([{"role": "user", "content": text}]) for text in inputs]
             return [text for text, _, _ in self._complete(prompts, settings)]
@@ -61,21 +79,44 @@ class ReleasedModel:
                     f"Input {number} is {item!r:.80}, which is neither text nor a request with `messages`."
                 )
         return [
-            self.predict(item, params)[0] if isinstance(item, str) else self._chat(item, settings) for item in inputs
+            self._predict([item], settings)[0] if isinstance(item, str) else self._chat(item, settings)
+            for item in inputs
         ]
 
     def get_raw_model(self) -> Any:
         """Return the model as a Transformers pipeline, as MLflow's own wrapper does."""
         return pipeline("text-generation", model=self.model, tokenizer=self.tokenizer)
 
+    def _filled(self, data: Any) -> list[Any]:
+        """Return the inputs, with each text or row of columns put into the template of the training prompts."""
+        assert self._template is not None
+        names = columns_read(self._template)
+        data = _as_table(data)
+        # `convert_dtypes` keeps a column of whole numbers whole when it has a gap.
+        items = data.convert_dtypes().to_dict("records") if isinstance(data, pd.DataFrame) else _as_list(data)
+        filled: list[Any] = []
+        for number, item in enumerate(items, 1):
+            if isinstance(item, Mapping) and "messages" in item:
+                filled.append(item)
+                continue
+            row = _without_gaps(item if isinstance(item, Mapping) else {names[0]: item})
+            if len(row) == len(names) == 1 and isinstance(text := next(iter(row.values())), str):
+                row = {names[0]: text}  # one column of text needs no name
+            try:
+                filled.append(fill(self._template, row))
+            except ValueError as error:
+                raise ValueError(
+                    f"The model's prompt is made of {', '.join(names)}. In input {number}, {error}."
+                ) from None
+        return filled
+
     def _chat(self, request: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        # In a DataFrame, a field that only some requests have is NaN in the others.
-        given = {name: value for name, value in request.items() if pd.isna(value) is not True}
+        given = _without_gaps(request)
         known = {*defaults, "messages", "tools", "n", "stop", *_IGNORED}
-        if unknown := [name for name, value in given.items() if name not in known and value != 0]:
+        if unknown := [name for name, value in given.items() if name not in known and _UNSET.get(name) != value]:
             raise ValueError(f"{', '.join(unknown)} is not supported. A request may have {', '.join(sorted(known))}.")
         tools = list(given["tools"]) if "tools" in given else None
-        prompt = self._encode(list(given["messages"]), tools)
+        prompt = self._encode(list(map(_with_text, given["messages"])), tools)
         completions = self._complete([prompt] * int(given.get("n", 1)), {**defaults, **given})
         tokens = sum(length for _, length, _ in completions)
         return {
@@ -136,15 +177,43 @@ class ReleasedModel:
         return text[:cut], min(end + 1, len(ids)), "stop" if has_stopped else "length"
 
 
+def _without_gaps(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the fields that have a value. In a DataFrame, one that only other rows have is NaN."""
+    values = {str(name): value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
+    return {name: value for name, value in values.items() if isinstance(value, list | dict) or not pd.isna(value)}
+
+
+def _with_text(message: Any) -> dict[str, Any]:
+    """Return a message whose content is one text, also if it came as a list of text parts."""
+    if not isinstance(message, Mapping) or "role" not in message:
+        raise ValueError(f"`messages` holds {message!r:.80}, which is not a message with a `role`.")
+    content = message.get("content")
+    if content is None or isinstance(content, str):
+        return dict(message)
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError(f"A message's content is {content!r:.80}, and the model reads only text.")
+    return {**message, "content": "".join(part["text"] for part in content)}
+
+
+def _as_table(data: Any) -> Any:
+    """Return a mapping of columns as a DataFrame, and any other input as it is."""
+    if isinstance(data, Mapping) and "messages" not in data:
+        return pd.DataFrame(
+            {name: value if pd.api.types.is_list_like(value) else [value] for name, value in data.items()}
+        )
+    return data
+
+
 def _as_list(data: Any) -> list[Any]:
     """Return the prompts or the chat requests in any form of input."""
-    if isinstance(data, Mapping) and "messages" not in data:
-        data = pd.DataFrame({name: [value] if isinstance(value, str) else value for name, value in data.items()})
+    data = _as_table(data)
     if isinstance(data, pd.DataFrame):
         if "messages" in data:
             return data.to_dict("records")
         if "prompt" not in data and len(data.columns) != 1:
             raise ValueError(f"Pass one column, or name one `prompt` or `messages`. The input has {list(data)}.")
+        if settings := data.columns.intersection(["max_tokens", "temperature", "top_p", "top_k"]).tolist():
+            raise ValueError(f"Pass {', '.join(settings)} in `params`, or in a request with `messages`.")
         return data["prompt" if "prompt" in data else data.columns[0]].tolist()
     if isinstance(data, str | Mapping):
         return [data]

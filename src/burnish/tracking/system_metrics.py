@@ -25,8 +25,9 @@ class SystemMetrics:
                 self.gpu_fault = str(error)
         self._seconds = MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL.get() or _SECONDS_BETWEEN_SAMPLES
         self._values: dict[str, float] = {}
-        self._sample()  # CPU use is measured from one sample to the next, so the first means nothing
-        self._values = {}
+        self._sampled = 0.0
+        self._sample()
+        self._values.clear()  # CPU use is measured from one sample to the next, so the first means nothing
 
     def sample_if_due(self, last_logged: float) -> dict[str, float]:
         """Return the machine's metrics, or nothing if too little time has passed since `last_logged`."""

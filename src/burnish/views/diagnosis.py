@@ -222,7 +222,8 @@ class _TrainedStage:
 
     def _unknown_labels(self) -> Finding | None:
         labels = labels_of(self.manifest.get("lineage", []))
-        texts = [line["answer"].strip() for models in self.evaluations.values() for line in models[self.name].answers]
+        lines = [line for models in self.evaluations.values() for line in models[self.name].answers]
+        texts = [(line["parts"]["reply"] if "parts" in line else line["answer"]).strip() for line in lines]
         unknown = [text for text in texts if text not in labels]
         if not labels or len(unknown) <= max(1, _MOST_UNKNOWN_LABELS * len(texts)):
             return None

@@ -120,5 +120,6 @@ def main_curves(run: Run) -> Iterator[tuple[int, dict[str, float]]]:
         steps = run.read(stage, "curves.json") or []
         for metric in _CURVES:
             points = [step for step in steps if metric in step]
-            for point in points[:: -ceil(len(points) / _MOST_POINTS) or 1]:
+            stride = max(1, ceil(len(points) / _MOST_POINTS))
+            for point in points[::-stride]:  # from the end, so that the last step is among them
                 yield point["step"], {f"{stage}/{metric}": point[metric]}

@@ -199,8 +199,10 @@ def test_the_loop_on_the_smoke_recipe(tmp_path, warm_env):
 
     # A rate too small to change a weight fails in training, and one of 0 is refused before it.
     assert computed("sweep", "grpo.trainer.learning_rate=1e-3,3e-3,1e-30,0") == sorted(
-        ["grpo", "eval--grpo"] * 2 + ["grpo"]
+        ["grpo", "eval--grpo"] * 2 + ["grpo", "eval--base", "eval--sft", "eval--dpo"]
     )
+    # The models that the sweep leaves alone are only scored again, on the validation split.
+    assert computed.said.count("Reusing 19 completions") == 3
     assert computed.said.count(" failed ") == 2
     adoption = computed.said.splitlines()[-1].split()
     sweep = next(run for run in shell.runs() if " sweep " in run.info.run_name)
@@ -232,4 +234,4 @@ def test_the_loop_on_the_smoke_recipe(tmp_path, warm_env):
     assert (shell.root / "out/smoke/grpo/model/model.safetensors").read_bytes() == first
     assert shell.stale() == ["release"]
     assert [run["run"] for run in json.loads(shell("burnish", "history", "--json"))] == [1, 2, 3, 4, 5, 6, 7]
-    assert "change from version 1" in shell("burnish", "compare", "v1", "3")
+    assert "change from version 1" in shell("burnish", "compare", "v1", "2")

@@ -46,6 +46,8 @@ def make_starter(
     _require_room(folder, [file, *copies])
     if Path(model).is_dir():
         model = os.path.relpath(model, root)
+    elif model.startswith((".", "/", "~")):
+        raise UserError(f"--model {model} is not a folder.")
     write_text(root / file, starter_recipe(data, path.as_posix(), model, columns, note))
     return _set_up(folder, recipe, copies, note)
 
@@ -74,5 +76,5 @@ def _set_up(folder: Path, recipe: str, copies: Mapping[Path, Path], note: Callab
         with chdir(root):
             write_dvc_file(read_graph(Workspace(root), file))
     except UserError as error:
-        note(f"The recipe needs your data before it can run. {error}")
+        note(f"The recipe cannot run yet. {error}")
     return file.relative_to(root).as_posix()

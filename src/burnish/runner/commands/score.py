@@ -17,6 +17,7 @@ from burnish.recipe.workspace import Workspace
 from burnish.runner.dvc.cache import fetch_past_outputs
 from burnish.runner.dvc.remote import Remote
 from burnish.scoring.functions import Rollout
+from burnish.scoring.responses import Response
 from burnish.scoring.scorer import Scorer
 from burnish.scoring.settings import Reward
 from burnish.system.storage import read_lines
@@ -71,7 +72,8 @@ def _rollout_from(line: dict[str, Any]) -> Rollout:
     if "tools" in line:
         row["tools"] = line["tools"]
     token_ids = line.get("token_ids") or [-1] * line["tokens"]
-    return Rollout(row, line["answer"], token_ids, line.get("turns", ()))
+    parsed = Response(**line["parts"], tools=row.get("tools")) if "parts" in line else None
+    return Rollout(row, line["answer"], token_ids, line.get("turns", ()), parsed=parsed)
 
 
 def _no_model(name: str) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from burnish.data.records import PROMPT_TEMPLATE
 from burnish.errors import UserError
 from burnish.runner.commands.models import FinishedModel
 from burnish.runner.launch.devices import find_devices
@@ -56,6 +57,8 @@ def serve_model(model: FinishedModel, engine: str, port: int | None, logs: Path,
             server.wait_until_up("/health", lambda: stops)
             if not stops:
                 say(f"Serving the model {name} with {engine} at {server.url}/v1. Ctrl-C stops it.")
+                if (template := model.folder / PROMPT_TEMPLATE).is_file():
+                    say(f"It was trained on prompts of the form {template.read_text('utf-8')!r}. Send yours alike.")
             while not stops:
                 server.check_alive()
                 time.sleep(0.2)

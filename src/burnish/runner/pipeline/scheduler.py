@@ -339,8 +339,8 @@ class JobRunner:
         label = self.labels[job.name]
         if job.name in self._timed_out:
             return TimedOut(
-                f"{label} was stopped after its `resources.timeout_minutes` of {job.resources.timeout_minutes:g}. "
-                "Its next run goes on from its last checkpoint."
+                f"{label} was stopped after its `resources.timeout_minutes` of {job.resources.timeout_minutes:g}."
+                + (" Its next run goes on from its last checkpoint." if job.stage.uses_device else "")
             )
         if failed := events.get("failed"):
             error_class: type[BurnishError] = BurnishError
