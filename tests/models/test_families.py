@@ -11,6 +11,7 @@ from architectures import MULTIMODAL, random_model
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from stage_runs import ROOT, context, edit_json, reward_file, run, stage, store, turn
+from worlds import gap, run_ranks
 
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.errors import UserError
@@ -105,6 +106,17 @@ def test_the_plain_pass_has_the_engines_losses(name, tmp_path):
     base = saved(name, tmp_path)
     plain = train(base, name="plain", resources={"shared_prefix": False})
     assert train(base).curve("loss") == pytest.approx(plain.curve("loss"), rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "lora"), [("qwen3_5_moe", {"r": 4}), ("nemotron_h", None)])
+def test_sharded_ranks_give_the_weights_of_one_process(name, lora, tmp_path):
+    inputs = {"base": saved(name, tmp_path), "data": store(tmp_path / "data", train=PAIRS)}
+    settings = {"batch_size": 4, "lora": lora, "trainer": {"optim": "sgd", "learning_rate": 0.1, "num_train_epochs": 1}}
+    alone = run("sft", settings, tmp_path / "alone", **inputs)
+    together = run_ranks("sft", settings, tmp_path, resources={"devices": 2, "strategy": "fsdp"}, **inputs)
+    assert not together.reporter.said("plain forward pass")
+    assert gap(together.out / "model", alone.out / "model") < 1e-4
 
 
 def test_named_targets_stay_in_the_text_model_and_their_coverage_is_reported(tmp_path):
