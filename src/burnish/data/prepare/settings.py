@@ -28,7 +28,8 @@ class Decontamination(Settings):
         for source in self.sources:
             if any((source.limit, source.fraction, source.weight, source.into)):
                 raise ValueError(
-                    f"{source.name} is protected whole and feeds no split; remove its `limit`, `weight` and `into`"
+                    f"{source.name} is protected whole and feeds no split; "
+                    "remove its `limit`, `fraction`, `weight` and `into`"
                 )
         return self
 
