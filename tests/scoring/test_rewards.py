@@ -149,3 +149,14 @@ def test_repeated_answers_to_a_prompt_do_not_narrow_the_interval():
     figure = estimate(np.repeat(scores, 4), np.repeat(range(15), 4))
     assert (figure["low"], figure["high"]) == pytest.approx(tuple(ttest_1samp(scores, 0).confidence_interval()))
     assert figure["n"] == 60
+
+
+def test_a_users_reward_keeps_the_whole_text_and_can_ask_for_its_parts(tmp_path):
+    (tmp_path / "parts.py").write_text(
+        "def score(completions, parsed_completions, **_):\n"
+        "    [[message]], [parts] = completions, parsed_completions\n"
+        "    return [100 * len(message['content']) + 10 * len(parts.reasoning) + len(parts.reply)]\n"
+    )
+    rewards = Scorer([Reward.model_validate("parts.py:score")], ROWS, tmp_path, 30, None)
+    [score] = rewards([Rollout(ROWS[0], "<think>Hm.</think>no", [0])])
+    assert score.total == 2032
