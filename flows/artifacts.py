@@ -68,7 +68,7 @@ def surviving_outage(display: Display, what: str) -> Iterator[None]:
 
 @dataclass
 class _Shown:
-    """What one task's page shows so far."""
+    """The progress bar and link already sent to Prefect for one task, so that only changes are sent again."""
 
     run_ids: dict[str, UUID]  # of the task run and its flow run
     bar: UUID | None = None

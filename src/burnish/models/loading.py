@@ -55,11 +55,12 @@ def load_model(
     """Load a model in `dtype`, where "auto" is that of its files. A narrower type is reached by stochastic rounding."""
     # cuDNN's attention builds a plan for each new shape, and our batches hardly ever repeat one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    if _quantisation(_config_for(source, head)) not in (None, *_DEQUANTISED):
+    quantisation = _quantisation(_config_for(source, head))
+    if quantisation not in (None, *_DEQUANTISED):
         return _load(source, head, dtype)[0].to(device)
     stored = stored_dtype(source)
     model, new_head = _load(source, head, stored if dtype == "auto" else dtype)
-    if _quantisation(load_config(source)) and dtype == torch.float32:
+    if quantisation and dtype == torch.float32:
         # Saving starts from weights that are dequantised in the files' type, so training must start from the same.
         for weight in (weight for weight in model.parameters() if weight.dim() > 1):
             weight.data = weight.data.to(stored).float()

@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from burnish.data.readers.expressions import as_variable
+from burnish.data.readers.masks import DETAIL_KEYS
+from burnish.data.readers.messages import REASONING_KEYS, SPEAKER_KEYS
 from burnish.recipe.config_keys import Keys, Local, without_none
 
 # A config's name for a column comes first, and the recipe's second.
@@ -19,12 +22,12 @@ _COLUMNS = {
 }
 # The settings that name a key of a message, each with the names that burnish reads anyway.
 _MESSAGE_KEYS = {
-    "message_field_role": ("role", "from", "speaker"),
+    "message_field_role": SPEAKER_KEYS,
     "message_field_content": ("content", "value", "text"),
     "message_field_training": ("train", "training", "weight", "loss"),
-    "message_field_training_detail": ("train_detail", "training_detail"),
-    "field_thinking": ("reasoning_content", "reasoning", "thinking"),
-    "template_thinking_key": ("reasoning_content", "reasoning", "thinking"),
+    "message_field_training_detail": DETAIL_KEYS,
+    "field_thinking": REASONING_KEYS,
+    "template_thinking_key": REASONING_KEYS,
 }
 # Axolotl's types whose rows are written as burnish writes them.
 _SAME_TYPES = ("chat_template", "completion", "pretrain", "bradley_terry.chat_template", "stepwise_supervised")
@@ -153,7 +156,6 @@ def _as_template(text: str, columns: dict[str, str]) -> str:
     """Turn a format such as "Q: {instruction}" into a template over the columns that its fields stand for."""
 
     def variable(match: re.Match[str]) -> str:
-        name = columns.get({"instruction": "prompt"}.get(match[1], match[1]), match[1])
-        return f"{{{{ {name if name.isidentifier() else f'row[{name!r}]'} }}}}"
+        return as_variable(columns.get({"instruction": "prompt"}.get(match[1], match[1]), match[1]))
 
     return re.sub(r"\{(\w+)\}", variable, text)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from burnish.data.readers.messages import SPEAKER_KEYS
 from burnish.errors import UserError, suggest
 from burnish.recipe.config_keys import Keys, Local, without_none
 
@@ -29,7 +30,7 @@ _ROLE_TAGS = {
     "observation_tag": "tool",
     "function_tag": "function_call",
 }
-_READ_ANYWAY = {"role_tag": ("role", "from", "speaker"), "content_tag": ("content", "value", "text")}
+_READ_ANYWAY = {"role_tag": SPEAKER_KEYS, "content_tag": ("content", "value", "text")}
 
 
 def is_llama_factory(keys: Keys) -> bool:

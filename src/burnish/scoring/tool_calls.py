@@ -72,9 +72,9 @@ _LONGEST_OPENING = 200
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
-def calls_in(text: str, tools: Tools = None) -> list[Call]:
+def calls_in(text: str) -> list[Call]:
     """Return the tool calls in a completion, ignoring any in its reasoning."""
-    return find_calls(split_reasoning(text).rest, tools)[1]
+    return find_calls(split_reasoning(text).rest)[1]
 
 
 def find_calls(text: str, tools: Tools = None) -> tuple[str, list[Call]]:

@@ -16,7 +16,7 @@ MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 
 @dataclass(frozen=True)
 class MirroredRun:
-    """What a mirror is told about a job's run."""
+    """The names and settings under which TensorBoard or Weights & Biases records a job."""
 
     uid: str  # which stays the same when the job resumes
     recipe: str

@@ -15,6 +15,11 @@ def is_template(expression: str) -> bool:
     return "{{" in expression or "{%" in expression
 
 
+def as_variable(column: str) -> str:
+    """Return the part of a template that writes a column."""
+    return f"{{{{ {column if column.isidentifier() else f'row[{column!r}]'} }}}}"
+
+
 def columns_in(expression: str) -> tuple[str, ...]:
     """Return the names of the columns that a template or a path reads."""
     return columns_read(expression) if is_template(expression) else tuple(_PATH_STEP.findall(expression)[:1])

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from burnish.data.readers.cells import as_text
+from burnish.data.readers.expressions import as_variable
 from burnish.data.records import FIELDS, Record, Shape, extra_columns, shape_of
 from burnish.data.row_template import find_column, fold_name
 
@@ -46,7 +47,7 @@ def suggested_columns(rows: Sequence[Mapping[str, Any]], prompt: str | None = No
 
 def unused_prose(record: Record, named: Mapping[str, Any]) -> dict[str, str]:
     """Return the record's other columns that hold sentences which it does not, without the columns `named`."""
-    known = {"solution", *map(fold_name, named)} if named else {"solution"}
+    known = {"solution", *map(fold_name, named)}
     prose = {
         name: value
         for name, value in extra_columns(record).items()
@@ -101,7 +102,7 @@ def _how_to_use(name: str, texts: list[str], parts: Mapping[str, str]) -> str:
         return "It names files, and burnish reads only text. "
     if "prompt" not in parts or "messages" in parts:
         return ""
-    template = f"{_as_variable(name)}\n\n{_as_variable(parts['prompt'])}"
+    template = f"{as_variable(name)}\n\n{as_variable(parts['prompt'])}"
     return f"To put it in the prompt, set `columns: {{prompt: {json.dumps(template, ensure_ascii=False)}}}`. "
 
 
@@ -111,10 +112,6 @@ def _is_prose(text: str) -> bool:
 
 def _is_bookkeeping(name: str) -> bool:
     return bool(_BOOKKEEPING.fullmatch(fold_name(name)))
-
-
-def _as_variable(column: str) -> str:
-    return f"{{{{ {column if column.isidentifier() else f'row[{column!r}]'} }}}}"
 
 
 def _as_yaml(name: str) -> str:

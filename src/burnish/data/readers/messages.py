@@ -18,11 +18,11 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "function_call"),
 }
-_SPEAKER_KEYS = ("role", "from", "speaker")
+SPEAKER_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _CALL_KEYS = ("tool_calls", "function_call")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_KNOWN_KEYS = frozenset((*_SPEAKER_KEYS, *_CONTENT_KEYS, *_CALL_KEYS, *_REASONING_KEYS, *MARK_KEYS, *DETAIL_KEYS)) | {
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_KNOWN_KEYS = frozenset((*SPEAKER_KEYS, *_CONTENT_KEYS, *_CALL_KEYS, *REASONING_KEYS, *MARK_KEYS, *DETAIL_KEYS)) | {
     "name",
     "tool_call_id",
     UNFINISHED,
@@ -73,7 +73,7 @@ def holds_messages(value: Any) -> bool:
         names = list(first) if isinstance(first, dict) else []
     # Both are needed: [{"from": "Paris", "to": "Rome"}] is an ordinary completion.
     keys = set(map(fold_name, names))
-    return not keys.isdisjoint(_SPEAKER_KEYS) and not keys.isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS))
+    return not keys.isdisjoint(SPEAKER_KEYS) and not keys.isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS))
 
 
 def is_transcript(value: Any) -> bool:
@@ -134,7 +134,7 @@ def _read_turns(item: Any, roles: Mapping[str, str], unread: set[str]) -> list[M
         return [{"role": role, "content": content}]
 
     item = {fold_name(key): value for key, value in item.items() if value is not None}
-    speaker = _first_value(item, _SPEAKER_KEYS)
+    speaker = _first_value(item, SPEAKER_KEYS)
     if speaker is None:
         return _read_exchange(item, roles, unread)
     role = roles.get(fold_name(as_text(speaker)))
@@ -194,7 +194,7 @@ def _assistant_turn(item: dict[str, Any], content: Any, *, is_call: bool) -> Mes
         turn = {"role": "assistant", "content": parts.text, "tool_calls": calls}
     else:
         turn = text_message("assistant", parts.text)
-    if reasoning := read_content(_first_value(item, _REASONING_KEYS)) or parts.reasoning:
+    if reasoning := read_content(_first_value(item, REASONING_KEYS)) or parts.reasoning:
         turn["reasoning_content"] = reasoning
     if UNFINISHED in item:
         is_unfinished = parse_bool(item[UNFINISHED])
@@ -216,7 +216,7 @@ def _assistant_turn(item: dict[str, Any], content: Any, *, is_call: bool) -> Mes
 
 
 def _is_call_turn(item: Any, roles: Mapping[str, str]) -> bool:
-    speaker = _first_value(item, _SPEAKER_KEYS) if isinstance(item, dict) else None
+    speaker = _first_value(item, SPEAKER_KEYS) if isinstance(item, dict) else None
     return isinstance(speaker, str) and roles.get(fold_name(speaker)) == "function_call"
 
 

@@ -21,7 +21,7 @@ _KNOWN_KEYS = frozenset((*_RESULT_NAMES, *_CALL_NAMES, *MARK_KEYS)).union(
 
 @dataclass
 class Parts:
-    """What a message's parts hold."""
+    """The text, reasoning, tool calls and tool results of a message whose content is a list of parts."""
 
     text: str = ""
     untrained: list[Span] = field(default_factory=list)

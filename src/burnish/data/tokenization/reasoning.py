@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 
 class ThoughtMarkers(NamedTuple):
-    """What opens and closes a reasoning block, each with the space that a template writes around it."""
+    """The text that a chat template writes before and after a model's reasoning, such as `<think>` and `</think>`.
+
+    Each marker includes the whitespace around it.
+    """
 
     opening: str
     closing: str
