@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # DVC's stages call `burnish`, and so do the tests.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-slow test-all test-wide test-cluster test-gpu test-vllm lint bench
+.PHONY: install run test test-slow test-all test-wide test-cluster test-gpu test-vllm test-gguf lint bench
 
 install: .venv/.installed
 
@@ -85,6 +85,17 @@ test-gpu: install .venv/.deepspeed
 
 test-vllm: install .venv-vllm/.installed
 	.venv-vllm/bin/python -m pytest -m vllm tests/real_vllm
+
+# Later builds of this package lack the converter.
+.venv/llama.cpp:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge llama.cpp=8646 ollama
+
+.venv/.gguf: .venv/.dependencies
+	$(BIN)/pip install --quiet --constraint constraints.txt gguf sentencepiece
+	touch $@
+
+test-gguf: install .venv/.gguf .venv/llama.cpp
+	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest -m gguf
 
 DATA ?= ../shared/data
 

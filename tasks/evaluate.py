@@ -13,9 +13,11 @@ from burnish.kinds.context import Context
 from burnish.kinds.resources import replica_context
 from burnish.kinds.stage import BASE, Input, Product, Result, Stage
 from burnish.metrics.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements, write_measurements
-from burnish.metrics.tables import changes, comparison
+from burnish.metrics.tables import by_class, changes, comparison, overall
+from burnish.sampling.endpoint import Endpoint, ModelOrEndpoint
 from burnish.system import markdown
 from burnish.system.storage import write_json
+from burnish.views.teachers import compared_with_endpoints, provenance
 
 
 class EvaluateModel(ModelEvaluation):
@@ -30,7 +32,11 @@ class EvaluateModel(ModelEvaluation):
         replica = replica_context(context)
         if replica is None:
             return Result()
-        result = _report(self, replica, {self.model: self.measure(replica)})
+        from burnish.evaluation.label_checks import label_details
+
+        measurement = self.measure(replica)
+        measurement.details |= label_details(self, replica, measurement)
+        result = _report(self, replica, {str(self.model): measurement})
         return replace(result, summary=self._summary(result.metrics))
 
     def _summary(self, metrics: dict[str, Any]) -> str:
@@ -40,7 +46,9 @@ class EvaluateModel(ModelEvaluation):
             shown.append(BENCHMARKS)
         parts = []
         for split in shown:
-            means = [f"{name} {summary['mean']:.3f}" for name, summary in metrics[split][self.model].items()]
+            means = [
+                f"{name} {summary['mean']:.3f}" for name, summary in overall(metrics[split][str(self.model)]).items()
+            ]
             parts.append(f"{split}: {', '.join(means)}")
         return "; ".join(parts)
 
@@ -52,43 +60,60 @@ class Evaluate(EvaluationStage):
     uses_device: ClassVar[bool] = False
     part_class: ClassVar[type[Stage]] = EvaluateModel
 
-    models: list[str] = Field(
-        [BASE], min_length=1, description="The language models or reward models to measure. Each is a job of its own."
+    models: list[ModelOrEndpoint] = Field(
+        [BASE],
+        min_length=1,
+        description="The language models, reward models or endpoints to measure. Each is a job of its own.",
     )
 
     @model_validator(mode="after")
     def _check_models_are_distinct(self) -> Self:
-        for name in self.models:
-            if self.models.count(name) > 1:
+        names = list(map(str, self.models))
+        for name in names:
+            if names.count(name) > 1:
                 raise ValueError(f"`models` lists {name} twice")
         return self
 
+    def endpoint_names(self) -> list[str]:
+        """Return the names of the models behind an endpoint, which cannot be released."""
+        return [str(model) for model in self.models if isinstance(model, Endpoint)]
+
     def inputs(self) -> list[Input]:
         models = [
-            Input(("models", index), name, MODELS, with_training_data=True) for index, name in enumerate(self.models)
+            Input((), BASE, MODELS)  # for its tokenizer
+            if isinstance(model, Endpoint)
+            else Input(("models", index), model, MODELS, with_training_data=True)
+            for index, model in enumerate(self.models)
         ]
         # A gate needs them all, to measure the champion in the same way.
         return [replace(stage_input, passed_on=True) for stage_input in (*super().inputs(), *models)]
 
     def check_wiring(self, stages: Mapping[str, Stage]) -> None:
+        for index, model in enumerate(self.models):
+            if isinstance(model, Endpoint) and str(model) in (BASE, *stages):
+                raise SettingError(("models", index), f"is called {model}, as a stage or `base` is. Give it a `label`.")
         if self.metric_names():
             return
         # Only reward models have metrics without being given any.
         for name in self.models:
-            if name == BASE or (name in stages and stages[name].product() is Product.model):
+            if (
+                isinstance(name, Endpoint)
+                or name == BASE
+                or (name in stages and stages[name].product() is Product.model)
+            ):
                 raise SettingError((), f"measures nothing of {name}. Give it rewards, metrics, a judge or benchmarks.")
 
-    def part(self, model: str, **changed: Any) -> EvaluateModel:
+    def part(self, model: str | Endpoint, **changed: Any) -> EvaluateModel:
         """Return this evaluation for a single model, with any settings `changed`."""
         return EvaluateModel(**self.model_dump(exclude={"models"}) | changed, model=model)
 
     def parts(self) -> dict[str, Stage]:
-        return {name: self.part(name) for name in self.models}
+        return {str(model): self.part(model) for model in self.models}
 
     def run(self, context: Context) -> Result:
         """Gather the results of the jobs that measured each model."""
         measurements = {}
-        for name in self.models:
+        for name in map(str, self.models):
             folder = context.path(name)
             measurements[name] = read_measurements(folder / SCORES, folder / ANSWERS)[name]
         return _report(self, context, measurements)
@@ -103,6 +128,7 @@ def _report(stage: EvaluationStage, context: Context, models: dict[str, Measurem
             metrics[split][name] = summaries
 
     blocks = [f"Means with 95% intervals. Every completion is in `{ANSWERS}`, and every score in `{SCORES}`."]
+    blocks += map(markdown.escape, provenance(models))
     breakdown: dict[str, Any] = defaultdict(dict)  # by split, column, model and the column's value
     for split, by_model in metrics.items():
         blocks += [f"## {split}", markdown.table(*comparison(by_model))]
@@ -111,6 +137,11 @@ def _report(stage: EvaluationStage, context: Context, models: dict[str, Measurem
             blocks.append(markdown.table(header, rows))
         if split == BENCHMARKS:
             continue
+        blocks += [markdown.table(*table) for table in compared_with_endpoints(models, split)]
+        for name, summaries in by_model.items():
+            header, rows = by_class(summaries)
+            if rows:
+                blocks += [f"### {markdown.escape(name)}, by class", markdown.table(header, rows)]
         for column in stage.by:
             groups = {name: models[name].breakdown(split, column) for name in by_model}
             breakdown[split][column] = groups

@@ -44,6 +44,9 @@ class OnlineDpo(RewardedStage):
 
         return JudgedDpoTrainer if self.judge else OnlineDpoTrainer
 
+    def pairwise_judge(self) -> Judge | None:
+        return self.judge
+
     def inputs(self) -> list[Input]:
         if not (self.judge and self.judge.model):
             return super().inputs()

@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from statistics import fmean
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -19,6 +18,7 @@ from burnish.kinds.context import Context
 from burnish.kinds.generating import check_sampler
 from burnish.kinds.resources import check_tensor_parallel
 from burnish.kinds.stage import BASE, RECEIPT, Input, Product, Result, Stage
+from burnish.metrics.classification import BY_CLASS
 from burnish.metrics.measurement import (
     ANSWERS,
     BENCHMARKS,
@@ -29,6 +29,7 @@ from burnish.metrics.measurement import (
     write_measurements,
 )
 from burnish.metrics.tables import changes, comparison, with_interval
+from burnish.sampling.generation import Generation
 from burnish.system import markdown
 from burnish.system.storage import digest, read_json, write_json
 from burnish.tasks.evaluate import Evaluate
@@ -95,13 +96,15 @@ class Promote(Stage, Gate):
         if not isinstance(evaluation, Evaluate):
             return
         known = evaluation.metric_names()
-        if not known:
-            raise SettingError(("evaluation",), f"is {self.evaluation}, which measures no language model.")
+        if not known or len(evaluation.endpoint_names()) == len(evaluation.models):
+            raise SettingError(("evaluation",), f"is {self.evaluation}, which measures no language model to release.")
         named: dict[Key, str] = {("metric",): self.metric or known[0]}
         for rule in ("min", "max", "max_drop"):
             named |= {(rule, name): name for name in getattr(self, rule)}
         for key, name in named.items():
-            if name not in known:
+            if name in BY_CLASS and name in evaluation.metrics:
+                raise SettingError(key, f"is {name}, which has a value for each class. Name one, as in {name}/LABEL.")
+            if not evaluation.measures(name):
                 raise SettingError(key, f"is {name}, which {self.evaluation} does not measure.{suggest(name, known)}")
             if name in KL_METRICS and key[0] in ("metric", "max_drop"):
                 raise SettingError(key, f"is {name}, which has no value for the champion. Limit it with `max`.")
@@ -121,7 +124,9 @@ class Promote(Stage, Gate):
         results = read_json(context.path(self.evaluation))  # by split, then by model, then by metric
         chosen_on, metric, candidate = self._choose(results, context)
         chat = [context.chat.model_dump(), context.chat.template_text()] if context.is_foreign(candidate) else None
-        identity = digest(context.content_id(candidate), chat)
+        # With another constraint, the same weights give other answers.
+        constraint = self._generation(context).constraint()
+        identity = digest(context.content_id(candidate), chat, *([constraint] if constraint else []))
         verdict = _Verdict(candidate, metric, identity, self._champion(context, name, identity))
         if verdict.outcome != "unchanged":
             self._judge(verdict, results, context, name)
@@ -141,12 +146,19 @@ class Promote(Stage, Gate):
         card = f"{markdown.escape(receipt['summary'])}\n\n{explanation}"
         return Result(_metrics(verdict, champion, scores), card, receipt["summary"], _champion_facts(verdict, context))
 
+    def _generation(self, context: Context) -> Generation:
+        """Return the settings with which the evaluation generated, which a released model keeps."""
+        evaluation = context.stages.get(self.evaluation)
+        return evaluation.resolved(context, evaluation.generation) if isinstance(evaluation, Evaluate) else Generation()
+
     def _choose(self, results: dict[str, Any], context: Context) -> tuple[str, str, str]:
         """Return the split, the metric and the best model. Choosing on validation keeps its test score unbiased."""
         evaluation = context.stages.get(self.evaluation)
         metric = self.metric or _first_metric(evaluation, results)
         for split in ("validation", "test", BENCHMARKS):
             by_model = results.get(split, {})
+            if isinstance(evaluation, Evaluate):
+                by_model = {model: by_model[model] for model in by_model if model not in evaluation.endpoint_names()}
             means = {model: metrics[metric]["mean"] for model, metrics in by_model.items() if metric in metrics}
             if not means:
                 continue
@@ -156,7 +168,7 @@ class Promote(Stage, Gate):
                 outputs = context.path(self.evaluation).parent
                 measurements = read_measurements(outputs / SCORES, outputs / ANSWERS)
                 filled = with_unscored_at_worst([measurements[model].for_gate(split)[metric] for model in means])
-                means = {model: fmean(series.values) for model, series in zip(means, filled, strict=True)}
+                means = {model: series.mean() for model, series in zip(means, filled, strict=True)}
             sign = -1 if is_cost else 1
             # A tie goes to the model listed last.
             return split, metric, max(reversed(means), key=lambda model: sign * means[model])
@@ -200,7 +212,7 @@ class Promote(Stage, Gate):
 
         split = _judged_split(evaluation, context)
         was_chosen_elsewhere = split == "test" and verdict.metric in results.get("validation", {}).get(candidate, {})
-        if len(evaluation.models) > 1 and not was_chosen_elsewhere:
+        if len(evaluation.models) - len(evaluation.endpoint_names()) > 1 and not was_chosen_elsewhere:
             context.reporter.note("The candidate is chosen and judged on the same rows, so its score is optimistic.")
         on_one_split = partial(evaluation.part, by=[], splits=["test" if split == BENCHMARKS else split])
         outputs = context.path(self.evaluation).parent
@@ -262,9 +274,8 @@ class Promote(Stage, Gate):
         tags = {versions.MODEL: candidate, versions.CONTENT: context.content_id(candidate)}
         if verdict.comparison:
             tags[versions.EXAM] = verdict.comparison.evaluation_digest
-        evaluation = context.stages.get(self.evaluation)
-        if isinstance(evaluation, Evaluate):
-            tags[versions.GENERATION] = evaluation.generation.model_dump_json(exclude_defaults=True)
+        if isinstance(context.stages.get(self.evaluation), Evaluate):
+            tags[versions.GENERATION] = self._generation(context).model_dump_json(exclude_defaults=True)
         number = registry.find(name, verdict.identity)
         if not number:
             number = registry.register(name, verdict.identity, context.served_folder(candidate), card, tags, scores)

@@ -1,45 +1,85 @@
-"""Make training data from a model's own completions: the best against the worst, or the best alone."""
+"""Make a dataset from a model's completions: the best against the worst, the best alone, or all of them."""
 
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from statistics import fmean
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from burnish.data.records import Message, Record, Shape, as_context, as_unfinished
-from burnish.errors import UserError
+from burnish.data.labels import label_blocks
+from burnish.data.records import LABELLED_BY, Message, Record, Shape, as_context, as_unfinished
+from burnish.data.sources import Split
+from burnish.errors import SettingError, UserError
+from burnish.kinds.constraints import violation
 from burnish.kinds.context import Context
 from burnish.kinds.generating import InferenceStage
 from burnish.kinds.resources import replica_context
 from burnish.kinds.stage import Product, Result
+from burnish.sampling.endpoint import Endpoint
+from burnish.sampling.generation import Generation
+from burnish.scoring.settings import Reward
 from burnish.system import markdown
 from burnish.system.storage import write_lines
 
 if TYPE_CHECKING:
+    from burnish.data.tokenization.encoder import Encoder
     from burnish.scoring.functions import Rollout
+    from burnish.scoring.scorer import Score
+
+    Group = list[tuple[Rollout, Score]]  # the completions of one prompt
+
+
+class _NothingToKeep(Exception):
+    """A prompt gives no row. The message says why."""
 
 
 class Sample(InferenceStage):
-    """Make a dataset from a model's own completions, ranked by rewards. All rows go to its train split."""
+    """Make a dataset from the completions of a model or an endpoint: all of them, or those that rewards pick."""
 
-    n: PositiveInt = Field(4, description="How many completions to generate for each prompt.")
-    keep: Literal["pairs", "best"] = Field(
+    rewards: list[Reward] = Field(
+        default_factory=list,
+        description="The rewards whose weighted sum ranks a prompt's completions. `keep: all` needs none.",
+    )
+    n: PositiveInt = Field(
+        4, description="How many completions to generate for each prompt. With `keep: all`, the default is 1."
+    )
+    splits: list[Split] = Field(
+        ["train"], min_length=1, description="The splits whose prompts are completed. Each row stays in its split."
+    )
+    keep: Literal["pairs", "best", "all"] = Field(
         "pairs",
         description="`pairs` keeps the best completion against the worst, and drops prompts whose completions tie. "
-        "`best` keeps the best one as a demonstration.",
+        "`best` keeps the best one as a demonstration. `all` keeps every distinct one, and is greedy if `n` is 1.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _label_once(cls, settings: Any) -> Any:
+        return {"n": 1} | settings if isinstance(settings, dict) and settings.get("keep") == "all" else settings
+
+    @model_serializer(mode="wrap")
+    def _always_with_n(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A spec leaves out defaults, so `n: 4` with `keep: all` would be read back as 1."""
+        return dump(self) | ({"n": self.n} if self.keep == "all" else {})
 
     @model_validator(mode="after")
     def _check_completions_can_differ(self) -> Self:
         if self.keep == "pairs" and (self.n < 2 or self.generation.temperature == 0):
             raise ValueError("pairs need completions that differ, so `n` of 2 or more and a temperature above 0")
+        if self.keep != "all" and not self.rewards:
+            raise ValueError(f"`keep: {self.keep}` needs `rewards` to rank by. `keep: all` needs none")
         return self
 
+    def decoding(self) -> Generation:
+        is_labelling = self.keep == "all" and self.n == 1
+        return self.generation.at_default_temperature(0.0) if is_labelling else super().decoding()
+
     def uses_input_names(self) -> bool:
-        return False
+        return self.keep == "all"  # each row names the model that labelled it
 
     def product(self) -> Product:
         return Product.dataset
@@ -54,66 +94,108 @@ class Sample(InferenceStage):
         replica = replica_context(context)
         return self._sample(replica) if replica else Result()
 
+    def splits_read(self, context: Context) -> list[str]:
+        from burnish.data.store import count_rows
+
+        splits: list[str] = list(dict.fromkeys(self.splits))
+        for split in splits:
+            if not count_rows(context.path(self.data), split):
+                raise SettingError(("splits",), f"has {split}, and {self.data} has no {split} rows.")
+        return splits
+
     def _sample(self, context: Context) -> Result:
         from burnish.data.store import read_prompt_template, write_prompt_template, write_splits
         from burnish.models.loading import load_encoder
         from burnish.scoring.completions import rollout_row
 
-        encoder = load_encoder(context.model(self.model), context.chat)
-        prompts = self.prompts(context, self.model, encoder)
+        encoder = load_encoder(context.model(self.local_model), context.chat)
+        by_split = {split: self.own_prompts(context, encoder, split) for split in self.splits_read(context)}
+        prompts = [prompt for split_prompts in by_split.values() for prompt in split_prompts]
+        splits = [split for split, split_prompts in by_split.items() for _ in split_prompts]
         scorer = self.scorer(context, prompts, encoder)
+        generation = self.resolved(context, self.generation)
         lines = []  # of answers.jsonl
-        records = []
+        records: dict[str, list[Record]] = {split: [] for split in by_split}
         dropped: Counter[str] = Counter()
-        for group in self.scored_rollouts(context, encoder, prompts, scorer, self.n):
+        for group, split in zip(self.scored_rollouts(context, encoder, prompts, scorer, self.n), splits, strict=True):
             lines += [rollout_row(rollout, score) for rollout, score in group]
-            if context.is_smoke:
-                # Two steps of training seldom give completions that stop or differ, and later stages need rows.
-                first, _ = group[0]
-                records.append(
-                    self._record(replace(first, text=f"{first.text} a"), replace(first, text=f"{first.text} b"), ())
+            try:
+                records[split] += (
+                    self._smoke_rows(group) if context.is_smoke else self._rows(group, encoder, generation)
                 )
-                continue
-            scored = [(rollout, score.total) for rollout, score in group if score.total is not None]
-            # Training would end a cut-off completion with a stop token, and teach the model to stop there.
-            finished = [
-                (rollout, reward)
-                for rollout, reward in scored
-                if (self.generation.fixed_length or rollout.token_ids[-1] in encoder.stop_ids)
-                and rollout.response.reply.strip()
-            ]
-            if not finished:
-                dropped["no completion was both finished and scored"] += 1
-                continue
-            best, best_reward = max(finished, key=itemgetter(1))
-            worst, worst_reward = min(scored, key=itemgetter(1))
-            if self.keep == "pairs" and (best_reward <= worst_reward or best.text == worst.text):
-                dropped["the completions tied"] += 1
-                continue
-            marks = encoder.marks_for(best.row)
-            records.append(self._record(best, worst, encoder.stop_ids, bool(marks and marks.thought)))
+            except _NothingToKeep as reason:
+                dropped[str(reason)] += 1
 
         reasons = "; ".join(f"for {count}, {reason}" for reason, count in dropped.items())
-        if not records:
-            raise UserError(
-                f"None of the {len(prompts)} prompts gave {self.keep}: {reasons}. Raise `n`, `generation.temperature` "
-                "or `generation.max_new_tokens`, or use a reward with partial credit."
-            )
-        write_splits(context.out / "data", {"train": records})
+        counts = {split: len(rows) for split, rows in records.items()}
+        if not any(counts.values()):
+            raise UserError(f"None of the {len(prompts)} prompts gave {self._aim()}: {reasons}. {self._advice()}")
+        write_splits(context.out / "data", records)
         write_prompt_template(context.out / "data", read_prompt_template(context.path(self.data)))
         write_lines(context.out / "answers.jsonl", lines)
-        metrics = {
-            "prompts": len(prompts),
-            "answers": len(lines),
-            "rows_train": len(records),
-            "reward": fmean(line["reward"] for line in lines if line["reward"] is not None),
-            "prompts_dropped": dropped.total(),
-        }
-        summary = f"{len(records)} rows from {len(prompts)} prompts"
+        metrics: dict[str, float] = {"prompts": len(prompts), "answers": len(lines)}
+        metrics |= {f"rows_{split}": count for split, count in counts.items()}
+        if rewards := [line["reward"] for line in lines if line["reward"] is not None]:
+            metrics["reward"] = fmean(rewards)
+        metrics["prompts_dropped"] = dropped.total()
+        if self.rewards:
+            metrics |= scorer.report(context.reporter)
+        summary = f"{sum(counts.values())} rows from {len(prompts)} prompts"
         if reasons:
             summary += f" ({reasons})"
-        card = f"{summary}. {markdown.escape(self.model)} wrote the completions, and the stage's rewards ranked them."
-        return Result(metrics | scorer.report(context.reporter), card, summary)
+        facts = {LABELLED_BY: {"model": self._author(), "rows": counts}}
+        return Result(metrics, self._card(summary, records), summary, facts)
+
+    def _rows(self, group: "Group", encoder: "Encoder", generation: Generation) -> list[Record]:
+        """Return the rows that one prompt's completions give, or raise `_NothingToKeep`."""
+        faults = [_fault(rollout, encoder.stop_ids, generation) for rollout, _ in group]
+        sound = [(rollout, score.total) for (rollout, score), fault in zip(group, faults, strict=True) if not fault]
+        marks = encoder.marks_for(group[0][0].row)
+        record = partial(self._record, stop_ids=encoder.stop_ids, has_reasoning_field=bool(marks and marks.thought))
+        if not sound and (self.keep == "all" or group[0][0].refusal):
+            raise _NothingToKeep(faults[0])
+        if self.keep == "all":
+            return [record(rollout, rollout) for rollout in {one.text: one for one, _ in sound}.values()]
+
+        finished = [(rollout, reward) for rollout, reward in sound if reward is not None]
+        if not finished:
+            raise _NothingToKeep("no completion was both finished and scored")
+        best, best_reward = max(finished, key=itemgetter(1))
+        scored = [(rollout, score.total) for rollout, score in group if score.total is not None]
+        worst, worst_reward = min(scored, key=itemgetter(1))
+        if self.keep == "pairs" and (best_reward <= worst_reward or best.text == worst.text):
+            raise _NothingToKeep("the completions tied")
+        return [record(best, worst)]
+
+    def _smoke_rows(self, group: "Group") -> list[Record]:
+        """Two steps of training seldom give completions that stop or differ, and later stages need rows."""
+        first, _ = group[0]
+        a, b = (replace(first, text=f"{first.text} {letter}", token_ids=first.token_ids or [0]) for letter in "ab")
+        return [self._record(a, b, ())]
+
+    def _author(self) -> str:
+        """Return the name of the model that writes the completions. An endpoint's `label` would not identify it."""
+        return self.model.name if isinstance(self.model, Endpoint) else self.model
+
+    def _aim(self) -> str:
+        return "a row" if self.keep == "all" else self.keep
+
+    def _advice(self) -> str:
+        if self.keep != "all":
+            return (
+                "Raise `n`, `generation.temperature` or `generation.max_new_tokens`, "
+                "or use a reward with partial credit."
+            )
+        return "Raise `generation.max_new_tokens` if they are cut off. An endpoint's `system` says what to answer."
+
+    def _card(self, summary: str, records: dict[str, list[Record]]) -> str:
+        ranked = "" if self.keep == "all" else ", and the stage's rewards ranked them"
+        blocks = [
+            f"{markdown.escape(summary)}. These rows are model-labelled: {markdown.escape(self._author())} wrote the "
+            f"completions{ranked}.",
+            markdown.table(("split", "rows"), [(split, len(rows)) for split, rows in records.items()]),
+        ]
+        return "\n\n".join(blocks + label_blocks(lambda split: records.get(split, ())))
 
     def _record(
         self, best: "Rollout", worst: "Rollout", stop_ids: Collection[int], has_reasoning_field: bool = False
@@ -131,6 +213,19 @@ class Sample(InferenceStage):
             return as_unfinished(messages) if goes_on else messages
 
         rest = {name: value for name, value in best.row.items() if name != "prompt"}
-        if self.keep == "best":
+        if self.keep == "all" or isinstance(self.model, Endpoint):
+            rest[LABELLED_BY] = self._author()
+        if self.keep != "pairs":
             return {**rest, "messages": as_context(best.row["prompt"]) + turns(best)}
         return {**rest, "prompt": best.row["prompt"], "chosen": turns(best), "rejected": turns(worst)}
+
+
+def _fault(rollout: "Rollout", stop_ids: Collection[int], generation: Generation) -> str | None:
+    """Return why a completion is not fit to be trained on, or None if it is."""
+    if rollout.refusal:
+        return "the endpoint refused"
+    # Training would end a cut-off completion with a stop token, and teach the model to stop there.
+    if not rollout.token_ids or not (generation.fixed_length or rollout.token_ids[-1] in stop_ids):
+        return "the completion was cut off"
+    reply = rollout.response.reply.strip()
+    return violation(reply, generation) if reply else "the completion was empty"

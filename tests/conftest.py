@@ -92,3 +92,21 @@ def inputs(tmp_path_factory, tiny, tuned, requests_data, pairs_data):
     data = dict.fromkeys(("reward", "dpo", "kto", "orpo", "cpo", "bco"), pairs_data)
     data["prm"] = store(tmp_path_factory.mktemp("steps"), train=steps)
     return lambda kind: {"base": tuned, "tiny": tiny, "data": data.get(kind, requests_data)}
+
+
+@pytest.fixture(scope="session")
+def colours_data(tmp_path_factory):
+    from labelling import colour_rows
+    from stage_runs import store
+
+    rows = colour_rows()
+    return store(tmp_path_factory.mktemp("colours"), train=rows[:104], validation=rows[104:124], test=rows[124:])
+
+
+@pytest.fixture(scope="session")
+def labeller(tmp_path_factory, tiny, colours_data):
+    """A model that names the colour in a request."""
+    from labelling import LEARNS
+    from stage_runs import run
+
+    return run("sft", LEARNS, tmp_path_factory.mktemp("labeller"), base=tiny, data=colours_data).out / "model"

@@ -112,6 +112,25 @@ class Pipeline:
             raise UserError(f"{stage} is not up to date: {'; '.join(statuses[stage]['why'])}.")
         return self._output_of(stage)
 
+    def predict(
+        self, model: str, file: str | Path, out: str | Path, *, columns: Mapping[str, str] | None = None
+    ) -> Path:
+        """Write a model's predictions for a file's rows, as `burnish predict` does, and return the file written.
+
+        Args:
+            model: `champion`, a version such as `v2`, or a stage.
+            file: The rows, in any format that `prepare` reads.
+            out: The file to write, which ends in .csv, .jsonl or .parquet.
+            columns: Names the file's columns, as in `{"prompt": "body"}`.
+        """
+        target = Path(out).absolute()
+        command = [sys.executable, "-P", "-m", "burnish", "predict", "--recipe", str(self.file), "--out", str(target)]
+        command += [f"--column={role}={name}" for role, name in (columns or {}).items()]
+        command += ["--", model, str(Path(file).absolute())]
+        done = subprocess.run(command, cwd=self.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        _require_success(done.returncode, done.stdout.splitlines())
+        return target
+
     def _output_of(self, stage: str) -> Output:
         return Output(self.root / "out" / self.file.stem / stage)
 

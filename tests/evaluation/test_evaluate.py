@@ -18,8 +18,8 @@ from burnish.kinds.stage import ORIGIN
 from burnish.models import loading
 from burnish.sampling import sampler
 from burnish.scoring.judges import read_verdict
-from burnish.scoring.memo import Memo
 from burnish.system import retries
+from burnish.system.memo import Memo
 from burnish.system.storage import read_json, write_lines
 
 ON_TEST = {"generation": SHORT, "splits": ["test"]}
@@ -178,7 +178,7 @@ def test_an_endpoint_is_asked_both_ways_again_after_a_fault_and_never_twice(
         assert (first.json["model"], first.json["temperature"], len(asked)) == ("umpire", 0, 40)
         server.requests.clear()
         duel(tmp_path, server, tiny, tuned, requests_data, args={"temperature": 0}, retries=0)
-        assert len(server.requests) == doors
+        assert server.requests == []
 
 
 def test_a_judge_that_always_takes_the_first_answer_gives_a_tie(tmp_path, tiny, tuned, requests_data):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 @contextmanager
 def listening(respond=lambda request: (200, {})):
-    """Gives its `url`, and the `requests` so far. `respond` gives a status and a JSON value."""
+    """Gives its `url`, and the `requests` so far. `respond` gives a status, a JSON value and perhaps headers."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -19,8 +19,10 @@ def listening(respond=lambda request: (200, {})):
             requests.append(
                 request := SimpleNamespace(path=self.path, headers=self.headers, json=lines[0], lines=lines)
             )
-            status, value = respond(request)
+            status, value, *headers = respond(request)
             self.send_response(status)
+            for name, text in {"Content-Type": "application/json", **dict(*headers)}.items():
+                self.send_header(name, text)
             self.send_header("Content-Length", str(len(reply := json.dumps(value).encode())))
             self.end_headers()
             self.wfile.write(reply)

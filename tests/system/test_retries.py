@@ -1,3 +1,7 @@
+import time
+from email.utils import formatdate
+from types import SimpleNamespace
+
 import pytest
 
 from burnish.errors import BurnishError
@@ -47,3 +51,24 @@ def test_other_errors_and_interruptions_are_not_retried():
     interruption.__context__ = ConnectionError()
     with pytest.raises(KeyboardInterrupt):
         with_retries(failing(interruption), "ask", print)
+
+
+def busy(retry_after):
+    error = OSError()
+    error.response = SimpleNamespace(status_code=429, headers={"retry-after": retry_after})
+    return error
+
+
+def test_a_servers_own_pauses_are_obeyed_and_use_up_no_retry():
+    slept = []
+    in_a_minute = formatdate(time.time() + 60, usegmt=True)
+    errors = [busy("45"), busy("1.5"), busy(in_a_minute), busy("soon"), busy("45")]
+    assert with_retries(failing(*errors), "ask", print, slept.append) == "done"
+    assert slept == [45, 1.5, pytest.approx(60, abs=10), 0, 45]
+
+
+def test_a_pause_of_hours_is_not_waited_for():
+    slept = []
+    with pytest.raises(BurnishError, match="left alone for 7,200 s"):
+        with_retries(failing(busy("7200")), "ask", print, slept.append)
+    assert slept == []

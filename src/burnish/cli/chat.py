@@ -1,5 +1,6 @@
 """`burnish chat`: talk to a model in the terminal. Prompts are tokenised exactly as in evaluation."""
 
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,46 +9,87 @@ import torch
 from transformers import GenerationConfig, TextStreamer
 from transformers.utils import logging
 
+from burnish.cli.app import to_stderr
+from burnish.data.records import Message
 from burnish.data.row_template import columns_read, fill
-from burnish.data.tokenization.chat import ChatFormat
 from burnish.errors import UserError
 from burnish.models.hardware import Hardware
-from burnish.models.loading import context_length, is_reward_model, load_config, load_encoder, load_model
+from burnish.models.loading import context_length, is_reward_model, load_config, load_model
 from burnish.models.source import ModelSource
+from burnish.runner.commands.local_model import LocalModel, local_model
 from burnish.runner.commands.models import FinishedModel
+from burnish.runner.commands.serve import needs_own_decoding
+from burnish.sampling.generation import Generation
+
+# Takes a conversation, prints the model's reply and returns it. It raises `UserError` for one that is too long.
+_Reply = Callable[[list[Message]], str]
 
 
 def chat_loop(finished: FinishedModel, system: str | None, temperature: float, max_new_tokens: int) -> None:
-    """Load the model, and reply to each line of standard input until that ends."""
+    """Load the model, and reply to each line of standard input until that ends.
+
+    At a terminal the lines are one conversation. Piped lines are independent, and a blank one gets a blank reply.
+    """
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     source = ModelSource(str(finished.folder), trust_remote_code=finished.trust_remote_code)
     if is_reward_model(load_config(source)):
         raise UserError(f"{finished.name} is a reward model, which scores text and cannot chat. Name a language model.")
+    generation = Generation(temperature=temperature, max_new_tokens=max_new_tokens)
+    generation = generation.with_constraint_of(finished.generation)
+    is_terminal = sys.stdin.isatty()
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    with local_model(finished, to_stderr) as model:
+        reply = (
+            _whole_replies(model, generation) if needs_own_decoding(finished) else _streamed(source, model, generation)
+        )
+        as_prompt = _prompt_maker(model.encoder.prompt_template)
+        turns = opening
+        for line in _input_lines(is_terminal):
+            if line == "/reset":
+                turns = opening
+            elif line:
+                messages = [*turns, {"role": "user", "content": as_prompt(line)}]
+                try:
+                    answered = [*messages, {"role": "assistant", "content": reply(messages)}]
+                    turns = answered if is_terminal else opening
+                except UserError as error:
+                    to_stderr(f"{error} Type /reset to start again." if is_terminal else str(error))
+                    print(flush=True)
+            elif not is_terminal:
+                print(flush=True)
+
+
+def _whole_replies(model: LocalModel, generation: Generation) -> _Reply:
+    """Decode with burnish's own samplers, which know constraints and GGUF files."""
+
+    def reply(messages: list[Message]) -> str:
+        (rollout,) = model.complete(
+            model.prompt({"prompt": messages}, generation), generation, [[secrets.randbits(63)]]
+        )
+        print(rollout.response.reply, flush=True)
+        return rollout.text
+
+    return reply
+
+
+def _streamed(source: ModelSource, local: LocalModel, generation: Generation) -> _Reply:
+    """Decode with Transformers, which prints each word as it comes."""
+    encoder = local.encoder
     hardware = Hardware.named(str(torch.accelerator.current_accelerator(check_available=True) or "cpu"))
-    encoder = load_encoder(source, ChatFormat())
     model = load_model(source, "language", hardware.dtype, hardware.device)
-    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+    sampling = {"do_sample": True, "temperature": generation.temperature, "top_k": 0} if generation.temperature else {}
     model.generation_config = GenerationConfig(eos_token_id=encoder.stop_ids, pad_token_id=encoder.pad_id, **sampling)
 
-    as_prompt = _prompt_maker(encoder.prompt_template)
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    turns = list(opening)
-    for line in _input_lines():
-        if line == "/reset":
-            turns = list(opening)
-            continue
-        messages = [*turns, {"role": "user", "content": as_prompt(line)}]
-        prompt = encoder.prompt({"prompt": messages})
-        room = min(max_new_tokens, (context_length(model.config) or sys.maxsize) - len(prompt))
-        if room < 1:
-            print("The conversation is too long for the model's context. Type /reset to start again.", file=sys.stderr)
-            continue
+    def reply(messages: list[Message]) -> str:
+        prompt = local.prompt({"prompt": messages}, generation).token_ids
+        room = min(generation.max_new_tokens, (context_length(model.config) or sys.maxsize) - len(prompt))
         ids = torch.tensor([prompt], device=model.device)
         streamer = TextStreamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
         generated = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, streamer=streamer)
-        completion = encoder.answer(generated[0, len(prompt) :].tolist())
-        turns = [*messages, {"role": "assistant", "content": completion}]
+        return encoder.answer(generated[0, len(prompt) :].tolist())
+
+    return reply
 
 
 def _prompt_maker(template: str | None) -> Callable[[str], str]:
@@ -62,15 +104,12 @@ def _prompt_maker(template: str | None) -> Callable[[str], str]:
     return lambda line: fill(template, {columns[0]: line})
 
 
-def _input_lines() -> Iterator[str]:
-    """Yield the lines of standard input that are not blank. At a terminal, prompt for each."""
-    is_terminal = sys.stdin.isatty()
+def _input_lines(is_terminal: bool) -> Iterator[str]:
+    """Yield the lines of standard input. At a terminal, prompt for each."""
     if is_terminal:
         import readline  # noqa: F401 (it gives `input` line editing)
 
         print("Type /reset to start a new conversation, or Ctrl-D to quit.")
     with suppress(EOFError):
         while True:
-            line = input("> " if is_terminal else "").strip()
-            if line:
-                yield line
+            yield input("> " if is_terminal else "").strip()

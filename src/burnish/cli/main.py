@@ -306,7 +306,7 @@ def ui(
     show(workspace.stores, mlflow_port, prefect_port, Display().say, file.stem if file else None)
 
 
-for command in (models.chat, models.serve, models.export, models.rollback, models.reconcile):
+for command in (models.chat, models.predict, models.serve, models.export, models.rollback, models.reconcile):
     app.command(rich_help_panel=_SHIP)(command)
 
 

@@ -1,9 +1,10 @@
 """The commands that use a trained model, and those that change the champion."""
 
 import sys
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -27,6 +28,13 @@ class ServeBackend(StrEnum):
     auto = "auto"
     vllm = "vllm"
     transformers = "transformers"
+
+
+class ExportFormat(StrEnum):
+    """The choices of `export --format`."""
+
+    transformers = "transformers"
+    gguf = "gguf"
 
 
 class SourceOfTruth(StrEnum):
@@ -54,7 +62,7 @@ def chat(
 ) -> None:
     """Chat with a model in the terminal.
 
-    With piped input, it replies to each line.
+    With piped input, it replies to each line by itself.
     """
     from burnish.runner.commands.models import finished_model
     from burnish.runner.display import Display
@@ -65,11 +73,50 @@ def chat(
         chat_loop(finished, system, temperature, max_new_tokens)
 
 
+def predict(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A file or folder of rows, in any format that `prepare` reads.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write: .csv, .jsonl or .parquet.")],
+    columns: Annotated[
+        list[str] | None,
+        typer.Option("--column", metavar="ROLE=NAME", help="Name a column, as in prompt=body. Repeatable."),
+    ] = None,
+    split: Annotated[str | None, typer.Option(help="The sheet, the split or the JSON key that holds the rows.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The file's encoding, if it is not UTF-8.")] = None,
+    delimiter: Annotated[str | None, typer.Option(help="The character between a table's cells, or `tab`.")] = None,
+    recipe: RecipeOption = None,
+    name: RegisteredName = None,
+) -> None:
+    """Write each row of a file again, with a model's prediction and its confidence.
+
+    It decodes as the model was measured. If it is stopped, the same command goes on from there.
+    """
+    from burnish.cli.workspace import role_and_name
+    from burnish.runner.commands.models import finished_model
+    from burnish.runner.commands.one_off import predict_file
+    from burnish.runner.display import Display
+
+    target = out.absolute()  # before `_graph_of` changes the current folder
+    source: dict[str, Any] = {"path": str(file.absolute()), "columns": dict(map(role_and_name, columns or ()))}
+    source |= {"split": split, "encoding": encoding, "delimiter": delimiter}
+    graph, display = _graph_of(recipe), Display(sys.stderr)
+    with finished_model(graph, model, name, display) as finished:
+        try:
+            result = predict_file(graph, finished, source, target, display)
+        except UserError as error:
+            hint = " With `predict`, name a column as in --column prompt=NAME." if "`columns" in str(error) else ""
+            raise UserError(f"{error}{hint}") from error
+    print(f"Wrote {result.summary} to {out}.")
+
+
 def serve(
     model: Model,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port on 127.0.0.1. By default, 8000.")] = None,
     engine: Annotated[
-        ServeBackend, typer.Option(help="The server to use. auto picks vLLM if it is installed and there is a GPU.")
+        ServeBackend,
+        typer.Option(
+            help="The server to use. auto picks vLLM on a GPU, if it is installed and the model has no constraint."
+        ),
     ] = ServeBackend.auto,
     recipe: RecipeOption = None,
     name: RegisteredName = None,
@@ -79,13 +126,13 @@ def serve(
     It listens only on 127.0.0.1, and has no authentication.
     """
     from burnish.runner.commands.models import finished_model
-    from burnish.runner.commands.serve import choose_engine, serve_model
+    from burnish.runner.commands.serve import choose_engine, needs_own_decoding, serve_model
     from burnish.runner.display import Display
 
     graph = _graph_of(recipe)
-    chosen_engine = choose_engine(engine.value)
     display = Display()
     with finished_model(graph, model, name, display) as finished:
+        chosen_engine = choose_engine(engine.value, allows_vllm=not needs_own_decoding(finished))
         serve_model(finished, chosen_engine, port, graph.recipe.workspace.state / "logs", display.say)
 
 
@@ -99,19 +146,37 @@ def export(
     ] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Export only the LoRA adapter and the tokenizer.")] = False,
     public: Annotated[bool, typer.Option("--public", help="If --hub creates the repository, make it public.")] = False,
+    file_format: Annotated[
+        ExportFormat, typer.Option("--format", help="gguf converts it for llama.cpp and Ollama, and checks the result.")
+    ] = ExportFormat.transformers,
+    quantization: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="With --format gguf, a type such as q4_k_m. By default, q8_0.")
+    ] = None,
     recipe: RecipeOption = None,
     name: RegisteredName = None,
 ) -> None:
     """Copy a model and its card to a folder or the Hugging Face Hub."""
-    from burnish.runner.commands.export import adapter_base, export_to_folder, export_to_hub
+    from burnish.runner.commands.export import adapter_base, export_to_folder, export_to_hub, require_free
     from burnish.runner.commands.models import finished_model
+    from burnish.runner.commands.one_off import as_gguf
     from burnish.runner.display import Display
     from burnish.runner.dvc.repo import git
 
     if (folder is None) == (hub is None):
         raise UserError("Say where to export the model: give either a folder or --hub ID.")
+    is_gguf = file_format is ExportFormat.gguf
+    if quantization and not is_gguf:
+        raise UserError("--quantization goes with --format gguf.")
+    if adapter and is_gguf:
+        raise UserError("--adapter does not go with --format gguf, which holds the whole model.")
     target = folder.absolute() if folder else None  # before `_graph_of` changes the current folder
-    with finished_model(_graph_of(recipe), model, name, Display(sys.stderr)) as finished:
+    if target:
+        require_free(target)
+    graph, display = _graph_of(recipe), Display(sys.stderr)
+    with ExitStack() as undo:
+        finished = undo.enter_context(finished_model(graph, model, name, display))
+        if is_gguf and (quantization or not finished.is_gguf):
+            finished = undo.enter_context(as_gguf(graph, finished, quantization, display))
         if target:
             export_to_folder(finished, target, adapter)
             destination = str(folder)

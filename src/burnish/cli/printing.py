@@ -27,6 +27,7 @@ from burnish.tracking.store import is_served
 from burnish.views.diagnosis import Finding, diagnose
 from burnish.views.effective import settings_table
 from burnish.views.gains import changes_from_input, input_models
+from burnish.views.teachers import compared_with_endpoints, provenance
 
 if TYPE_CHECKING:
     from burnish.runner.commands.check import CheckReport
@@ -128,6 +129,11 @@ def _print_evaluation(stage: str, metrics: Mapping[str, Any], display: Display, 
         if rows:
             display.say("")
             print_table(display.console, header, rows)
+        for table in compared_with_endpoints(measurements, split):
+            display.say("")
+            print_table(display.console, *table)
+    for sentence in provenance(measurements):
+        display.note(stage, sentence)
 
 
 def _verdict_line(receipt: Mapping[str, Any]) -> str:

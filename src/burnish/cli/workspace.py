@@ -42,11 +42,12 @@ def init(
     elif recipe:
         raise UserError("--data writes a recipe of its own, so it does not go with --recipe.")
     else:
-        file = make_starter(folder, data, model or _STARTER_MODEL, dict(map(_role_and_name, columns or ())))
+        file = make_starter(folder, data, model or _STARTER_MODEL, dict(map(role_and_name, columns or ())))
     print(f"Made {folder}, with the recipe {file}. Next:\n\n  cd {folder}\n  burnish run")
 
 
-def _role_and_name(column: str) -> tuple[str, str]:
+def role_and_name(column: str) -> tuple[str, str]:
+    """Split a value of --column."""
     role, _, name = column.partition("=")
     if not (role and name):
         raise UserError(f"--column {column}: write ROLE=NAME, such as prompt=text.")

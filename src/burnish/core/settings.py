@@ -135,6 +135,14 @@ class Resources(Settings):
     reward_timeout: PositiveFloat = Field(
         default=300, description="The most seconds that one call of a reward function may take."
     )
+    concurrent_requests: PositiveInt = Field(
+        default=8, description="The most requests that a job has under way at an endpoint at once."
+    )
+    token_budget: PositiveInt | None = Field(
+        default=None,
+        description="Stop a job once it has paid endpoints for this many tokens, in prompts and completions together. "
+        "Cached replies are free. If unset, there is no limit.",
+    )
     liger: bool = Field(
         default=False,
         description="Whether to use Liger's kernels for norms, MLPs and rotary embeddings. It needs CUDA.",

@@ -22,6 +22,8 @@ UNFINISHED = "unfinished"
 UNTRAINED = "untrained"
 # The column that holds a row's own variables for the chat template.
 TEMPLATE_ARGS = "chat_template_kwargs"
+# The column that names the model that wrote a row's completion.
+LABELLED_BY = "labelled_by"
 # The file, in a dataset and in the models trained on it, with the template that made the prompts from columns.
 PROMPT_TEMPLATE = "prompt_template.jinja"
 

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from burnish.evaluation.stages import HeldOut, ModelEvaluation
 from burnish.kinds.context import Context, Location
 from burnish.kinds.stage import BASE
 from burnish.metrics.measurement import ANSWERS, BENCHMARKS, SCORES, Measurement, read_measurements
+from burnish.sampling.generation import Generation
 from burnish.scoring.scorer import applies
 from burnish.system.storage import digest
 from burnish.tracking.versions import BEST, EXAM_FILE, TRAINED_PROMPTS, Version
@@ -72,7 +73,7 @@ class ChampionComparison:
             folder = registry.download(champion, Path(scratch))
             location = Location(path=str(folder), content=champion.content, has_own_format=True)
             with_champion = replace(context, inputs={**context.inputs, _CHAMPION: location}, training_data={})
-            measurement = self._measure(_CHAMPION, with_champion)
+            measurement = self._measure(_CHAMPION, with_champion, champion.generation)
         context.watch.check_inputs()
         registry.attach(champion, file, as_text(measurement))
         return measurement
@@ -116,8 +117,11 @@ class ChampionComparison:
             keys.update(prompt_keys(self.context.root / str(dataset.path), "train", earlier_turns=True))
         return sorted(keys)
 
-    def _measure(self, name: str, context: Context) -> Measurement:
+    def _measure(self, name: str, context: Context, released_with: Generation | None = None) -> Measurement:
         stage = self.measuring(name)
+        if released_with:
+            # A champion keeps the constraint with which it is served, even if there are new labels today.
+            stage = stage.model_copy(update={"generation": stage.generation.with_constraint_of(released_with)})
         # The evaluation read both splits. On one alone, a reward's `when` may match no row, so it is left out.
         rows: list[Record] = []
         if stage.rewards:
@@ -154,7 +158,11 @@ class ChampionComparison:
         context = self.context
         stage = self.measuring(BASE)
         rows = [digest(record) for record in stage.records(context, self.split)] if stage.data else []
-        scorers = [scorer.name for scorer in stage.inputs() if scorer.key not in (("model",), ("data",))]
+        scorers = [
+            scorer.name
+            for scorer in stage.inputs()
+            if scorer.key not in (("model",), ("data",)) and not scorer.dataset_type
+        ]
         files = [context.file_id(file) for file in stage.files().values()]
         for origin, package_version in plugins.origins(stage.plugin_uses()).items():
             files.append(package_version or context.file_id(origin))
@@ -167,4 +175,4 @@ class ChampionComparison:
 
 def as_text(found: Measurement) -> str:
     """Return a measurement as the JSON that is stored with a version."""
-    return json.dumps(asdict(found), allow_nan=False)
+    return json.dumps(found.as_data(), allow_nan=False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -13,10 +12,11 @@ from burnish.engine.likelihood import LikelihoodScorer, count_targets
 from burnish.engine.probe import try_attach_engine
 from burnish.errors import SettingError, UserError, suggest, under
 from burnish.evaluation.benchmarks import Harness
-from burnish.evaluation.stages import LONGER_WINS, PAIR_ACCURACY, UNREADABLE, WIN_RATE, ModelEvaluation
-from burnish.evaluation.win_rate import pairwise_results, win_share
+from burnish.evaluation.stages import KL_METRICS, LONGER_WINS, PAIR_ACCURACY, UNREADABLE, WIN_RATE, ModelEvaluation
+from burnish.evaluation.win_rate import pairwise_results
 from burnish.kinds.context import Context
 from burnish.kinds.stage import ORIGIN
+from burnish.metrics.classification import BY_CLASS, class_metrics, is_class_metric, needs_probabilities, predictions_of
 from burnish.metrics.measurement import BENCHMARKS, Measurement, Series, pass_at, row_id
 from burnish.models.hardware import release_unused_models
 from burnish.models.loading import (
@@ -27,10 +27,12 @@ from burnish.models.loading import (
     load_encoder,
     load_model,
 )
+from burnish.sampling.endpoint import Endpoint
 from burnish.scoring.completions import Prompt, rollout_row
 from burnish.scoring.functions import Rollout
-from burnish.scoring.memo import Memo
+from burnish.scoring.judges import win_share
 from burnish.scoring.scorer import Score
+from burnish.system.memo import Memo
 from burnish.system.storage import digest
 
 # A split's name, and a completion of one of its prompts.
@@ -44,16 +46,15 @@ class Evaluator:
         self.stage = stage
         self.context = context
         self.note = context.reporter.note
-        self.source = context.model(stage.model)
-        self.encoder = load_encoder(self.source, context.chat_for(stage.model))
+        self.source = context.model(stage.local_model)
+        self.encoder = load_encoder(self.source, context.chat_for(stage.local_model))
         self.splits = stage.splits_read(context)
         self.found = Measurement(groups={column: {} for column in stage.by})  # filled in by `measure`
+        self.columns = stage.check_columns(context) if stage.by else {}
 
     def measure(self) -> Measurement:
         """Measure the model, and return its scores and its completions."""
         stage = self.stage
-        if stage.by:
-            stage.check_columns(self.context)
         if is_reward_model(load_config(self.source)):
             self._measure_pair_accuracy()
             return self.found
@@ -64,13 +65,52 @@ class Evaluator:
         rollouts = self._generate_and_score() if stage.needs_completions() else []
         if stage.judge:
             self._measure_win_rate(rollouts)
-        if "loss" in stage.metrics:
-            self._measure_loss()
-        if stage.measures_kl():
-            self._measure_kl(rollouts)
-        self._run_benchmarks()
+        if stage.classifies():
+            self._measure_classes()
+        if isinstance(stage.model, Endpoint):
+            self.found.details["endpoint"] = stage.model.name
+        if isinstance(stage.model, Endpoint) or self.source.gguf:
+            self._note_what_needs_weights()
+        else:
+            if "loss" in stage.metrics:
+                self._measure_loss()
+            if stage.measures_kl():
+                self._measure_kl(rollouts)
+            self._run_benchmarks()
         self._sort_scores()
         return self.found
+
+    def _note_what_needs_weights(self) -> None:
+        stage = self.stage
+        left_out = [name for name in stage.metrics if name in ("loss", *KL_METRICS)]
+        left_out += [benchmark.name for benchmark in stage.benchmarks]
+        if not self.found.scores:
+            raise SettingError(
+                (), f"measures nothing of {stage.model}, which can only answer prompts. Give it rewards."
+            )
+        if left_out:
+            self.note(f"{stage.model} can only answer prompts, so it has no {' and no '.join(left_out)}.")
+
+    def _measure_classes(self) -> None:
+        """Record the metrics of a classifier, from the completions and their rows' solutions."""
+        stage = self.stage
+        names = list(filter(is_class_metric, stage.metrics))
+        choices = stage.resolved(self.context, stage.generation).choices
+        self.found.details["is_classifier"] = True
+        for split in self.splits:
+            predictions = predictions_of(self.found, split)
+            if names and not predictions:
+                raise SettingError(("metrics",), f"has {names[0]}, and no {split} row of {stage.data} has a label.")
+            if choices and (unknown := [one.label for one in predictions if one.label not in choices]):
+                self.note(
+                    f"{len(unknown)} {split} rows have a label outside the choices, such as {unknown[0]!r:.60}, "
+                    "so they cannot be answered correctly."
+                )
+            for name, series in class_metrics(predictions, names).items():
+                self.found.scores.setdefault(split, {})[name] = series
+        left_out = [name for name in names if needs_probabilities(name)]
+        if left_out and not any("probabilities" in line for line in self.found.answers):
+            self.note(f"{stage.model} gives no probability for each label, so it has no {' and no '.join(left_out)}.")
 
     def _sort_scores(self) -> None:
         """Put the splits and the metrics in the order in which the settings name them."""
@@ -79,15 +119,23 @@ class Evaluator:
         for split in (*self.splits, BENCHMARKS):
             if split in self.found.scores:
                 metrics = self.found.scores[split]
-                ordered[split] = {name: metrics[name] for name in names if name in metrics}
+                ordered[split] = {
+                    metric: series
+                    for name in names
+                    for metric, series in metrics.items()
+                    if metric == name or (name in BY_CLASS and metric.startswith(f"{name}/"))
+                }
         self.found.scores = ordered
 
     def _add(self, split: str, metric: str, row: Record, value: float, is_cost: bool = False) -> None:
-        """Record a metric's value for a row, and the row's group in each column of `by`."""
-        key = row_id(row)
-        self.found.series(split, metric, is_cost).add(key, prompt_key(row), value)
-        for column, groups in self.found.groups.items():
-            groups[key] = str(row.get(column, ""))
+        """Record a metric's value for a row."""
+        self.found.series(split, metric, is_cost).add(row_id(row), prompt_key(row), value)
+        self._add_groups(row)
+
+    def _add_groups(self, row: Record) -> None:
+        """Record the row's value in each column of `by`."""
+        for title, column in self.columns.items():
+            self.found.groups[title][row_id(row)] = str(row.get(column, ""))
 
     def _rows(self) -> Iterator[tuple[str, Record]]:
         for split in self.splits:
@@ -99,7 +147,7 @@ class Evaluator:
         stage, context = self.stage, self.context
         split_prompts: list[tuple[str, Prompt]] = []
         for split in self.splits:
-            split_prompts += [(split, prompt) for prompt in stage.prompts(context, stage.model, self.encoder, split)]
+            split_prompts += [(split, prompt) for prompt in stage.own_prompts(context, self.encoder, split)]
         prompts = [prompt for _, prompt in split_prompts]
         scorer = stage.scorer(context, prompts, self.encoder)
 
@@ -113,14 +161,19 @@ class Evaluator:
 
         if stage.rewards:
             scorer.report(context.reporter)
+        if scorer.agreement:
+            self.found.details["agreement"] = scorer.agreement
         for reward in stage.rewards:
             if not any(reward.metric in metrics for metrics in self.found.scores.values()):
                 raise UserError(f"The reward {reward.metric} scored none of the {len(rollouts)} completions.")
         return rollouts
 
     def _add_completion(self, split: str, row: Record, rollout: Rollout, score: Score) -> None:
-        line = {"model": self.stage.model, "split": split, "row": row_id(row), **rollout_row(rollout, score)}
+        line = {"model": str(self.stage.model), "split": split, "row": row_id(row), **rollout_row(rollout, score)}
         self.found.answers.append(line)
+        self._add_groups(row)
+        if rollout.refusal:
+            return
         values = dict(score.parts)
         if "length" in self.stage.metrics:
             values["length"] = len(rollout.token_ids)
@@ -155,7 +208,7 @@ class Evaluator:
         if uses_vllm and limit:
             limit -= 1  # vLLM adds a token to what it scores
         rows = self._encode_demonstrations(limit)
-        compute = self._losses_by_vllm if uses_vllm else self._likelihood_scorer(self.stage.model).losses
+        compute = self._losses_by_vllm if uses_vllm else self._likelihood_scorer(self.stage.local_model).losses
         all_sequences = [sequence for _, _, sequences in rows for sequence in sequences]
         losses = iter(self._across_ranks("loss", all_sequences, compute))
         for split, row, sequences in rows:
@@ -185,7 +238,7 @@ class Evaluator:
         return rows
 
     def _losses_by_vllm(self, sequences: Sequence[TokenSequence]) -> Iterator[float]:
-        launcher = self.stage.vllm_launcher(self.context, self.stage.model, self.encoder)
+        launcher = self.stage.vllm_launcher(self.context, self.stage.local_model, self.encoder)
         token_ids = [sequence.input_ids for sequence in sequences]
         sampler = launcher.start_scoring(max(map(len, token_ids)) + 1)
         assert sampler is not None, "a split model has no other sampler"
@@ -218,7 +271,7 @@ class Evaluator:
             prompt = self.encoder.prompt(rollout.row)
             completion = list(rollout.token_ids)
             sequences.append(TokenSequence(prompt + completion, [IGNORED] * len(prompt) + completion))
-        model = self._likelihood_scorer(self.stage.model)
+        model = self._likelihood_scorer(self.stage.local_model)
         origin = self._likelihood_scorer(ORIGIN)
         totals = self._across_ranks("kl", sequences, partial(model.divergences, origin))
         for (split, rollout), total in zip(rollouts, totals, strict=True):
@@ -232,7 +285,7 @@ class Evaluator:
             raise SettingError(
                 ("data",), f"must hold preference pairs, to measure the reward model {self.stage.model}."
             )
-        model = self.stage.reward_model(self.context, self.stage.model)
+        model = self.stage.reward_model(self.context, self.stage.local_model)
         rows = list(self._rows())
         sides = [Rollout(row, turn_text(row[side][-1]), ()) for _, row in rows for side in ("chosen", "rejected")]
         scores = model(sides, {})
@@ -249,8 +302,8 @@ class Evaluator:
 
     def _run_benchmarks(self) -> None:
         stage, context = self.stage, self.context
-        vllm = stage.vllm_launcher(context, stage.model, self.encoder)
-        with closing(Harness(partial(self._load, stage.model), vllm, context.root, context.seed)) as harness:
+        vllm = stage.vllm_launcher(context, stage.local_model, self.encoder)
+        with closing(Harness(partial(self._load, stage.local_model), vllm, context.root, context.seed)) as harness:
             # The harness runs a task as a whole, so the ranks share out the tasks and not their rows.
             results = context.world.share(
                 range(len(stage.benchmarks)), lambda indices: [self._run_benchmark(harness, index) for index in indices]
@@ -263,10 +316,10 @@ class Evaluator:
         stage, context = self.stage, self.context
         benchmark = stage.benchmarks[index]
         context.reporter.progress(index, len(stage.benchmarks), benchmark.name)
-        model_key = digest(context.content_id(stage.model), self.encoder.digest)
+        model_key = digest(context.content_id(stage.local_model), self.encoder.digest)
         memo = Memo(context.cache / "benchmarks" / f"{model_key}.jsonl")
         files = [context.file_id(file) for file in (*benchmark.files(), *stage.deps)]
-        machine = [context.device, version("lm_eval"), *stage.precision_key(context, stage.model)]
+        machine = [context.device, version("lm_eval"), *stage.precision_key(context, stage.local_model)]
         if context.resources.samples_with_vllm(context.device):
             machine.append("vllm")
         settings = benchmark.model_dump(exclude={"metric", "label", "allow_code_execution"})
@@ -275,7 +328,7 @@ class Evaluator:
             if key not in memo.known:
                 metrics = harness.run(benchmark)
                 context.watch.check_inputs()
-                memo.add(key, {name: asdict(series) for name, series in metrics.items()})
+                memo.add(key, {name: vars(series) for name, series in metrics.items()})
             known = memo.known[key]
             metric = benchmark.metric or next(iter(known))
             if metric not in known:

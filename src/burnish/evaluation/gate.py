@@ -5,7 +5,6 @@ The rival is the model that the candidate is judged against: the champion, or `b
 """
 
 from collections.abc import Iterator, Mapping
-from statistics import fmean
 from typing import NamedTuple
 
 from pydantic import Field, NonNegativeFloat
@@ -93,7 +92,7 @@ class Gate(Settings):
 
 
 def _mean(ours: Series, theirs: Series | None, is_max: bool) -> float:
-    return ours.worst_mean(theirs, is_max) if isinstance(ours, GateSeries) else fmean(ours.values)
+    return ours.worst_mean(theirs, is_max) if isinstance(ours, GateSeries) else ours.mean()
 
 
 def _check_bound(name: str, mean: float | None, limit: float, is_max: bool) -> Check:

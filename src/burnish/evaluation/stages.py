@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -11,9 +11,11 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from burnish.core.settings import Resources
 from burnish.data.records import DatasetType, prompt_key, questions
 from burnish.errors import Key, SettingError, UserError, suggest, under
+from burnish.evaluation.columns import column_for, renamed_columns
 from burnish.kinds.context import Context
 from burnish.kinds.generating import InferenceStage, ScoringStage
-from burnish.kinds.stage import ORIGIN, Estimate, Input, Product
+from burnish.kinds.stage import ORIGIN, Estimate, Input, Product, Stage
+from burnish.metrics.classification import BY_CLASS, CLASS_METRICS, is_class_metric, needs_probabilities
 from burnish.metrics.measurement import ANSWERS, SCORES, Measurement
 from burnish.scoring.settings import SOLUTION, Benchmark, Judge, Reward
 
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 HeldOut = Literal["validation", "test"]
 MODELS = (Product.model, Product.reward_model)
-# What `metrics` may list, besides pass@k.
+# What `metrics` may list, besides pass@k and the metrics of a classifier.
 METRICS = ("loss", "length", "stops", "kl", "total_kl")
 # The divergence from the model that this one was trained from: the mean over a completion's tokens, and the sum.
 KL_METRICS = ("kl", "total_kl")
@@ -46,7 +48,8 @@ class EvaluationStage(ScoringStage):
     )
     metrics: list[str] = Field(
         default_factory=list,
-        description="Further metrics, out of `loss`, `length`, `stops`, `kl`, `total_kl` and `pass@K`.",
+        description="Further metrics, out of `loss`, `length`, `stops`, `kl`, `total_kl` and `pass@K`, and for "
+        "labels `macro_f1`, `precision`, `recall`, `calibration_error` and `accuracy@PERCENT`.",
     )
     judge: Judge | None = Field(
         None, description="A judge that compares each completion with a rival's, which gives the metric `win_rate`."
@@ -54,7 +57,11 @@ class EvaluationStage(ScoringStage):
     benchmarks: list[Benchmark] = Field(
         default_factory=list, description="Tasks of lm-evaluation-harness to run. They need the `benchmarks` extra."
     )
-    by: list[str] = Field(default_factory=list, description="Columns by which every metric is broken down.")
+    by: list[str] | dict[str, str] = Field(
+        default_factory=list,
+        description="Columns by which every metric is broken down, under their names in the data or in its files. A "
+        "mapping gives each a title, as in `{topic: solution}`.",
+    )
     splits: list[HeldOut] = Field(
         ["validation", "test"], min_length=1, description="The splits to measure on. `limit` applies to each."
     )
@@ -64,9 +71,14 @@ class EvaluationStage(ScoringStage):
         "`generation.temperature` is set, which more than one needs.",
     )
 
-    @field_validator("by", "metrics", mode="before", json_schema_input_type=str | list[str])
+    @field_validator("metrics", mode="before", json_schema_input_type=str | list[str])
     @classmethod
-    def _accept_single_name(cls, value: Any) -> Any:
+    def _accept_single_metric(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("by", mode="before", json_schema_input_type=str | list[str] | dict[str, str])
+    @classmethod
+    def _accept_single_column(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
@@ -77,9 +89,11 @@ class EvaluationStage(ScoringStage):
         if needs_data and not self.data:
             raise ValueError("`data` is missing, and only `benchmarks` do without it")
         for name in self.metrics:
-            if name not in METRICS and name not in self.passes():
-                hint = suggest(name, [*METRICS, "pass@1"])
+            if name not in METRICS and name not in self.passes() and not is_class_metric(name):
+                hint = suggest(name, [*METRICS, "pass@1", *CLASS_METRICS, "accuracy@80"])
                 raise ValueError(f"{name} is not a metric.{hint} Rewards go in `rewards`")
+            if needs_probabilities(name) and not self.generation.choices:
+                raise ValueError(f"{name} needs a probability for each label, so set `generation.choices`")
         for name, k in self.passes().items():
             if k > self.n or not self.rewards:
                 raise ValueError(f"{name} needs `n` of at least {k}, and a first reward that says what passes")
@@ -104,6 +118,26 @@ class EvaluationStage(ScoringStage):
         if self.judge:
             names += [WIN_RATE, UNREADABLE]
         return names + self.metrics + [benchmark.name for benchmark in self.benchmarks]
+
+    def measures(self, metric: str) -> bool:
+        """Return whether it has a metric of this name. `precision` and `recall` stand for one metric for each class."""
+        kind, slash, _ = metric.partition("/")
+        if kind in BY_CLASS and kind in self.metrics:
+            return bool(slash)
+        return metric in self.metric_names()
+
+    def classifies(self) -> bool:
+        """Return whether the completions are labels."""
+        return bool(self.generation.choices) or any(map(is_class_metric, self.metrics))
+
+    def wired(self, name: str, stages: Mapping[str, Stage]) -> Self:
+        """Map each name under `by` that a source's `columns` has renamed to its name in the dataset."""
+        if isinstance(self.by, dict) or not (renamed := renamed_columns(self.by, self.data, stages)):
+            return self
+        return self.model_copy(update={"by": {title: renamed.get(title, title) for title in self.by}})
+
+    def pairwise_judge(self) -> Judge | None:
+        return self.judge
 
     def measures_validation(self) -> bool:
         """Return whether anything is measured on the validation split. Benchmarks have their own rows."""
@@ -131,7 +165,7 @@ class EvaluationStage(ScoringStage):
             inputs.append(Input(("data",), self.data, (Product.dataset,), dataset_type))
         if self.judge and self.judge.model:
             inputs.append(Input(("judge", "model"), self.judge.model, MODELS))
-        if self.judge and self.judge.against != SOLUTION:
+        if self.judge and isinstance(self.judge.against, str) and self.judge.against != SOLUTION:
             inputs.append(Input(("judge", "against"), self.judge.against, (Product.model,)))
         return inputs
 
@@ -167,7 +201,7 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
     roles: ClassVar = {"judge": "afterwards"}
 
     def inputs(self) -> list[Input]:
-        model = Input(("model",), self.model, MODELS, with_training_data=True, with_origin=self.measures_kl())
+        model = Input(("model",), self.local_model, MODELS, with_training_data=True, with_origin=self.measures_kl())
         return [model if inherited.key == ("model",) else inherited for inherited in super().inputs()]
 
     @abstractmethod
@@ -189,7 +223,7 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
         """
         from burnish.models.weight_files import stored_dtype
 
-        if model not in (self.model, ORIGIN, self.judge and self.judge.against):
+        if model not in (self.local_model, ORIGIN, self.judge and self.judge.against):
             return context.hardware()
         return context.hardware().for_measuring(stored_dtype(context.model(model)), context.resources.precision)
 
@@ -211,23 +245,24 @@ class ModelEvaluation(EvaluationStage, InferenceStage):
     def estimate_on_data(self, context: Context) -> Estimate:
         if self.data in context.inputs:
             self.check_columns(context)
-        if self.judge and self.judge.endpoint:
-            from burnish.scoring.judges import Endpoint
-
-            Endpoint(self.judge, context.reporter.note)  # raises if its key is missing
         return super().estimate_on_data(context) if self.needs_completions() else self.estimate_from_config(context)
 
     def asked(self, prompts: int, longest: int) -> "RolloutSize | None":
         return super().asked(prompts, longest) if self.needs_completions() else None
 
-    def check_columns(self, context: Context) -> None:
-        """Raise a `SettingError` if `by` names a column that the rows lack."""
+    def check_columns(self, context: Context) -> dict[str, str]:
+        """Return the column for each name under `by`. Raise a `SettingError` if the rows lack one."""
         from burnish.scoring.functions import columns_of
 
         columns = columns_of([record for split in self.splits_read(context) for record in self.records(context, split)])
-        for index, column in enumerate(self.by):
-            if column not in (*columns, SOLUTION):
-                raise SettingError(("by", index), f"is {column}, which the data lacks.{suggest(column, columns)}")
+        found = {}
+        for index, title in enumerate(self.by):
+            name = self.by[title] if isinstance(self.by, dict) else title
+            column = column_for(name, columns)
+            if column is None:
+                raise SettingError(("by", index), f"is {name}, which the data lacks.{suggest(name, columns)}")
+            found[title] = column
+        return found
 
     def _refuse_leaks(self, context: Context, split: str) -> None:
         """Raise a `UserError` if the model was trained on any prompt of this split."""

@@ -10,17 +10,19 @@ from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import SettingError
 from burnish.evaluation.stages import ModelEvaluation
 from burnish.kinds.context import Context
+from burnish.kinds.endpoints import client_for
 from burnish.kinds.generating import ScoringStage
 from burnish.metrics.measurement import row_id
 from burnish.models.loading import context_length, is_reward_model, load_config, load_encoder
+from burnish.sampling.endpoint import Endpoint
 from burnish.sampling.generation import Sampler, SampleRequest
 from burnish.sampling.sampler import load_sampler
-from burnish.scoring.completions import encode_prompts
+from burnish.scoring.completions import encode_prompts, text_prompts
 from burnish.scoring.functions import Rollout
-from burnish.scoring.judges import Ask, CompletionPair, Endpoint, PairwiseJudge, wins
-from burnish.scoring.memo import Memo
+from burnish.scoring.judges import Ask, CompletionPair, PairwiseJudge, ask_endpoint, win_share, wins
 from burnish.scoring.reward_model import ModelReward
 from burnish.scoring.settings import SOLUTION, Judge
+from burnish.system.memo import Memo
 from burnish.system.storage import digest
 
 # Opens a sampler, given a model's name, its encoder, and the most tokens in a question with its reply.
@@ -36,6 +38,7 @@ def pairwise_results(stage: ModelEvaluation, context: Context, ours: Sequence[Ro
     judge = stage.judge
     assert judge is not None
     rivals = _rivals(stage, judge, context, ours)
+    rivals = {index: rival for index, rival in rivals.items() if not (rival.refusal or ours[index].refusal)}
     differing = [
         index for index, rival in rivals.items() if rival.response.reply.strip() != ours[index].response.reply.strip()
     ]
@@ -59,10 +62,14 @@ def _rivals(stage: ModelEvaluation, judge: Judge, context: Context, ours: Sequen
             raise SettingError(("judge", "against"), f"is {SOLUTION}, and no row of {stage.data} has one.")
         return rivals
 
-    source = context.model(judge.against)
-    encoder = load_encoder(source, context.chat_for(judge.against))
+    name = stage.local_model if isinstance(judge.against, Endpoint) else judge.against
+    source = context.model(name)
+    encoder = load_encoder(source, context.chat_for(name))
     rows = (rollout.row for rollout in ours[:: stage.n])
-    prompts = encode_prompts(rows, encoder, context_length(load_config(source)), context.reporter)
+    if isinstance(judge.against, Endpoint):
+        prompts = text_prompts(rows)
+    else:
+        prompts = encode_prompts(rows, encoder, context_length(load_config(source)), context.reporter)
     by_row = defaultdict(list)
     for chunk in stage.answers(context, judge.against, encoder, prompts, stage.n):
         for rollout in chunk:
@@ -107,11 +114,6 @@ def _pairwise_judge(stage: ScoringStage, judge: Judge, context: Context, open_sa
     return lambda pairs: context.world.broadcast(partial(verdicts, pairs))
 
 
-def win_share(ours: float, theirs: float) -> float:
-    """Return 1 if our score is the higher, 0.5 for a tie, and otherwise 0."""
-    return 0.5 if ours == theirs else float(ours > theirs)
-
-
 def _compare_by_reward(model: ModelReward, pairs: list[tuple[Rollout, Rollout]]) -> list[float | None]:
     scores = model([side for pair in pairs for side in pair], {})
     paired = zip(scores[::2], scores[1::2], strict=True)
@@ -121,7 +123,7 @@ def _compare_by_reward(model: ModelReward, pairs: list[tuple[Rollout, Rollout]])
 def _ask_function(judge: Judge, context: Context, open_sampler: OpenSampler) -> Ask:
     """Return a function that puts questions to the judge. One that is too long for it gets an empty reply."""
     if judge.model is None:
-        return Endpoint(judge, context.reporter.note)
+        return partial(ask_endpoint, client_for(context, judge.as_endpoint()))
     model = judge.model
     source = context.model(model)
     # The recipe's system prompt is for the model under test, so the judge keeps its own chat format.

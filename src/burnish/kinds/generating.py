@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,24 +14,25 @@ from pydantic import Field, model_validator
 
 from burnish.core.settings import Resources
 from burnish.errors import Key, SettingError, under
+from burnish.kinds import constraints
 from burnish.kinds.context import Context
 from burnish.kinds.dataset import DatasetStage
 from burnish.kinds.resources import check_tensor_parallel
 from burnish.kinds.stage import BASE, Estimate, Input, Product
 from burnish.plugins import Use
-from burnish.sampling.generation import Finished, Generation, Sampler, SampleRequest
-from burnish.scoring.settings import Reward
+from burnish.sampling.endpoint import Endpoint, ModelOrEndpoint
+from burnish.sampling.generation import Generation, Sampler
+from burnish.scoring.settings import Judge, Reward
 from burnish.system.storage import digest
 
 if TYPE_CHECKING:
     from burnish.data.tokenization.encoder import Encoder
     from burnish.models.hardware import Hardware
     from burnish.sampling.vllm.start import VllmLauncher
-    from burnish.scoring.classifier import ClassifierReward
     from burnish.scoring.completions import Prompt
     from burnish.scoring.functions import Rollout
     from burnish.scoring.reward_model import ModelReward
-    from burnish.scoring.scorer import Score, Scorer
+    from burnish.scoring.scorer import RewardFunction, Score, Scorer
     from burnish.training.memory.workload import RolloutSize
 
 
@@ -69,8 +70,23 @@ class GeneratingStage(DatasetStage):
         """Return the `generation` settings, with the kind's default temperature filled in."""
         return self.generation.at_default_temperature(self.default_temperature)
 
+    def resolved(self, context: Context, generation: Generation) -> Generation:
+        """Return `generation` with its labels read from the stage's dataset, and its schema from its file."""
+        dataset = context.path(self.data) if self.data in context.inputs else None
+        return constraints.resolved(generation, context.root, dataset, context.is_smoke)
+
     def inputs(self) -> list[Input]:
         return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), "prompts")]
+
+    def files(self) -> dict[Key, str]:
+        return super().files() | constraints.files_of(self.generation)
+
+    def needs_verifying(self) -> bool:
+        return super().needs_verifying() or bool(self.generation.constraint())
+
+    def verify(self, root: Path) -> None:
+        constraints.verify(self.generation, root)
+        super().verify(root)
 
     def extra_devices(self, resources: Resources, device_type: str) -> int:
         return super().extra_devices(resources, device_type) + check_sampler(resources, device_type)
@@ -81,18 +97,9 @@ class GeneratingStage(DatasetStage):
 
     def vllm_launcher(self, context: Context, model: str, encoder: "Encoder") -> "VllmLauncher":
         """Return a launcher that can start vLLM for a model. Nothing is started yet."""
-        from burnish.sampling.vllm.start import VllmLauncher
+        from burnish.kinds.samplers import launcher_for
 
-        return VllmLauncher(
-            context.model(model),
-            encoder,
-            self.hardware_for(context, model),
-            context.resources,
-            context.extra_devices,
-            context.scratch,
-            context.reporter,
-            context.world,
-        )
+        return launcher_for(context, model, encoder, self.hardware_for(context, model))
 
     def prompts(self, context: Context, model: str, encoder: "Encoder", split: str = "train") -> "list[Prompt]":
         """Tokenise a split's prompts, dropping those that the model cannot take."""
@@ -126,6 +133,12 @@ class ScoringStage(GeneratingStage):
             for index, reward in enumerate(self.rewards)
             if reward.model
         ]
+        for index, reward in enumerate(self.rewards):
+            if reward.judge and reward.judge.model:
+                models.append(Input(("rewards", index, "judge", "model"), reward.judge.model, (Product.model,)))
+            if reward.labelled:
+                key = ("rewards", index, "labelled")
+                models.append(Input(key, reward.labelled, (Product.dataset,), "unpaired", is_trained_on=False))
         return [*super().inputs(), *models]
 
     def files(self) -> dict[Key, str]:
@@ -168,10 +181,13 @@ class ScoringStage(GeneratingStage):
             context.world,
         )
 
-    def classifier(self, context: Context, reward: Reward) -> "ClassifierReward":
-        """Load the classifier of a reward with `probability_of`."""
+    def grader(self, context: Context, reward: Reward) -> "RewardFunction":
+        """Load a reward that is a rubric, or a classifier."""
+        from burnish.kinds.rubrics import load_rubric
         from burnish.scoring.classifier import ClassifierReward
 
+        if reward.rubric:
+            return load_rubric(context, reward)
         name = str(reward.model)
         return ClassifierReward(reward, context.model(name), self.hardware_for(context, name), context.world)
 
@@ -194,21 +210,44 @@ class ScoringStage(GeneratingStage):
     def scorer(
         self, context: Context, prompts: "Sequence[Prompt]", encoder: "Encoder", with_models: bool = True
     ) -> "Scorer":
-        """Load the stage's rewards and run their self-test. Without `with_models`, reward models are left out."""
+        """Load the stage's rewards and run their self-test. Without `with_models`, only functions are loaded."""
+        from burnish.kinds.rubrics import measure_agreement
         from burnish.scoring.responses import require_readable_calls
         from burnish.scoring.scorer import Scorer
 
         self.check_labels(context)
-        rewards = [reward for reward in self.rewards if with_models or not reward.model]
+        rewards = [reward for reward in self.rewards if with_models or reward.name]
         rows = [prompt.row for prompt in prompts]
         load_model = partial(self.reward_model, context)
-        load_classifier = partial(self.classifier, context)
+        graders = {
+            reward.metric: self.grader(context, reward) for reward in rewards if reward.rubric or reward.probability_of
+        }
         timeout = context.resources.reward_timeout
-        scorer = Scorer(rewards, rows, context.root, timeout, load_model, context.world, load_classifier)
+        scorer = Scorer(
+            rewards, rows, context.root, timeout, load_model, context.world, lambda one: graders[one.metric]
+        )
         scorer.self_test(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False))
         if any(reward.name == "tool_call_match" for reward in rewards) and any("tools" in row for row in rows):
             require_readable_calls(encoder)
+        for reward in rewards:
+            if reward.rubric and (agreement := measure_agreement(context, reward, graders[reward.metric], self.data)):
+                scorer.agreement[reward.metric] = agreement
         return scorer
+
+    def pairwise_judge(self) -> Judge | None:
+        """Return the judge that compares the stage's completions in pairs, if it has one."""
+        return None
+
+    def judging_notes(self, context: Context, prompts: "Sequence[Prompt]", completions: int) -> tuple[str, ...]:
+        """Say what judging that many completions will ask of endpoints. Raise if one's key is missing."""
+        from burnish.kinds.endpoints import judging_note
+
+        questions = [(reward.judge, len(reward.rubric)) for reward in self.rewards] + [(self.pairwise_judge(), 2)]
+        return tuple(
+            judging_note(context, judge.as_endpoint(), prompts, count * completions, self.generation.max_new_tokens)
+            for judge, count in questions
+            if judge and judge.endpoint
+        )
 
 
 class InferenceStage(ScoringStage):
@@ -217,9 +256,16 @@ class InferenceStage(ScoringStage):
     shares_work: ClassVar[bool] = True
     checks_training_data: ClassVar[bool] = False  # whether it needs the datasets on which its model was trained
 
-    model: str = Field(BASE, min_length=1, description="The model that generates the completions.")
+    model: ModelOrEndpoint = Field(BASE, description="The model or the endpoint that generates the completions.")
+
+    @property
+    def local_model(self) -> str:
+        """The name of `model` among the inputs. An endpoint has `base` in its place, whose tokenizer counts tokens."""
+        return BASE if isinstance(self.model, Endpoint) else self.model
 
     def inputs(self) -> list[Input]:
+        if isinstance(self.model, Endpoint):
+            return [*super().inputs(), Input((), BASE, (Product.model,))]
         model = Input(("model",), self.model, (Product.model,), with_training_data=self.checks_training_data)
         return [*super().inputs(), model]
 
@@ -240,25 +286,38 @@ class InferenceStage(ScoringStage):
         """Return the splits whose prompts the stage reads."""
         return ["train"]
 
+    def own_prompts(self, context: Context, encoder: "Encoder", split: str) -> "list[Prompt]":
+        """Return a split's prompts for the stage's own `model`. An endpoint takes them without tokens."""
+        from burnish.scoring.completions import text_prompts
+
+        if isinstance(self.model, Endpoint):
+            return text_prompts(self.records(context, split))
+        return self.prompts(context, self.model, encoder, split)
+
     def estimate_from_config(self, context: Context) -> Estimate:
         from burnish.scoring.completions import COMPLETIONS_AT_ONCE
 
         return self._with_workload(Estimate(), context, COMPLETIONS_AT_ONCE * context.resources.ranks, ASSUMED_PROMPT)
 
     def estimate_on_data(self, context: Context) -> Estimate:
+        from burnish.kinds.endpoints import answering_note
         from burnish.models.loading import load_encoder
 
         if self.data not in context.inputs:
             return self.estimate_from_config(context)
-        encoder = load_encoder(context.model(self.model), context.chat)
+        encoder = load_encoder(context.model(self.local_model), context.chat)
         prompts: list[Prompt] = []
         for split in self.splits_read(context):
-            prompts += self.prompts(context, self.model, encoder, split)
+            prompts += self.own_prompts(context, encoder, split)
         self.scorer(context, prompts, encoder, with_models=False)  # for its self-test
+        generation, n = self.resolved(context, self.decoding()), getattr(self, "n", 1)
+        notes = self.judging_notes(context, prompts, n * len(prompts))
+        if isinstance(self.model, Endpoint):
+            return Estimate(len(prompts), notes=(answering_note(context, self.model, prompts, n, generation), *notes))
         lengths = [len(prompt.token_ids) for prompt in prompts]
         # Without the engine, the sampler takes the prompts of one length at a time.
         at_once = len(prompts) if context.resources.shared_prefix else max(Counter(lengths).values())
-        return self._with_workload(Estimate(len(prompts), sum(lengths)), context, at_once, max(lengths))
+        return self._with_workload(Estimate(len(prompts), sum(lengths), notes=notes), context, at_once, max(lengths))
 
     def asked(self, prompts: int, longest: int) -> "RolloutSize | None":
         """Describe the generation for that many prompts of up to `longest` tokens. None means that there is none."""
@@ -272,6 +331,8 @@ class InferenceStage(ScoringStage):
         from burnish.sampling.vllm.start import check_heads
         from burnish.training.memory.workload import Workload
 
+        if isinstance(self.model, Endpoint):
+            return estimate
         source = context.model(self.model)
         check_heads(source, context.resources.tensor_parallel)
         is_measured = self.product() is Product.evaluation
@@ -295,15 +356,19 @@ class InferenceStage(ScoringStage):
                 yield scored[start : start + n]
 
     def answers(
-        self, context: Context, model: str, encoder: "Encoder", prompts: "Sequence[Prompt]", n: int
+        self, context: Context, model: str | Endpoint, encoder: "Encoder", prompts: "Sequence[Prompt]", n: int
     ) -> "Iterator[list[Rollout]]":
         """Generate `n` completions for each prompt, and yield them in chunks.
 
         They are cached without their scores, so that an edit of a reward generates nothing again.
         """
+        from burnish.kinds.endpoints import endpoint_rollouts
         from burnish.scoring.completions import generate_rollouts
 
-        generation = self.decoding()
+        generation = self.resolved(context, self.decoding())
+        if isinstance(model, Endpoint):
+            yield from endpoint_rollouts(context, model, prompts, n, generation, encoder)
+            return
         key = digest(
             _SAMPLING_REVISION,
             context.content_id(model),
@@ -313,7 +378,7 @@ class InferenceStage(ScoringStage):
             context.resources.samples_with_vllm(context.device),
             *self.precision_key(context, model),
         )
-        longest = max(len(prompt.token_ids) for prompt in prompts) + generation.max_new_tokens
+        longest = max(len(prompt.token_ids) for prompt in prompts) + constraints.most_tokens(generation, encoder)
         cache_folder = context.cache / "answers" / key
         with self.sampler(context, model, encoder, longest) as sampler:
             yield from generate_rollouts(
@@ -329,34 +394,10 @@ class InferenceStage(ScoringStage):
                 context.world,
             )
 
-    @contextmanager
-    def sampler(self, context: Context, model: str, encoder: "Encoder", longest: int) -> Iterator[Sampler]:
-        """Open a sampler for sequences of up to `longest` tokens.
+    def sampler(
+        self, context: Context, model: str, encoder: "Encoder", longest: int
+    ) -> AbstractContextManager[Sampler]:
+        """Open a sampler for sequences of up to `longest` tokens."""
+        from burnish.kinds.samplers import open_sampler
 
-        The model is loaded at the first request, so it never is if all completions are cached.
-        """
-        from burnish.models.hardware import keep_freed_memory, release_unused_models
-        from burnish.sampling.sampler import load_sampler
-
-        keep_freed_memory()
-
-        @cache
-        def loaded() -> Sampler:
-            release_unused_models()
-            vllm = self.vllm_launcher(context, model, encoder).start(longest)
-            if vllm:
-                undo.callback(vllm.close)
-            hardware = self.hardware_for(context, model)
-            shared_prefix = context.resources.shared_prefix
-            sampler = vllm or load_sampler(context.model(model), encoder, hardware, shared_prefix, context.reporter)
-            context.watch.start_working()
-            return sampler
-
-        def sample(
-            requests: Sequence[SampleRequest], generation: Generation, finished: Finished = lambda *_: None
-        ) -> list[list[int]]:
-            return loaded()(requests, generation, finished) if requests else []
-
-        with ExitStack() as undo:
-            undo.callback(loaded.cache_clear)
-            yield sample
+        return open_sampler(self.vllm_launcher(context, model, encoder), longest, context.watch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import ceil
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import model_validator
@@ -53,6 +54,11 @@ class OnlineStage(GeneratingStage, TrainingStage):
     def _check_temperature(self) -> Self:
         if self.generation.temperature == 0:
             raise ValueError("at `generation.temperature: 0` a prompt's completions are all alike; raise it")
+        for name in self.generation.constraint():
+            raise ValueError(
+                f"`generation.{name}` is not for training, whose loss needs rollouts of the unconstrained model; "
+                "reward the format instead"
+            )
         return self
 
     def check_resources(self, resources: Resources, device_type: str) -> list[str]:
@@ -168,6 +174,17 @@ class RewardedStage(ScoringStage, OnlineStage):
 
     def check_before_training(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> None:
         self.scorer(context, prompts, job.encoder, with_models=False)  # for its self-test
+
+    def estimate_on_data(self, context: Context) -> Estimate:
+        from burnish.scoring.completions import text_prompts
+
+        estimate = super().estimate_on_data(context)
+        if not (estimate.steps and estimate.workload and estimate.workload.answers):
+            return estimate
+        config = self.trainer_config()
+        steps_per_batch = (getattr(config, "steps_per_generation", None) or 1) * getattr(config, "num_iterations", 1)
+        completions = estimate.workload.answers.total * ceil(estimate.steps / steps_per_batch)
+        return replace(estimate, notes=self.judging_notes(context, text_prompts(self.records(context)), completions))
 
 
 def with_rollouts(work: "Workload", stage: TrainingStage, new_tokens: int) -> "Workload":

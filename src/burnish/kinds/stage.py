@@ -68,6 +68,7 @@ class Input:
     passed_on: bool = False  # also give this input to stages that read this stage
     with_settings: bool = False  # also give the stage the settings, files and other outputs of the input's stage
     with_origin: bool = False  # also give the stage, as `ORIGIN`, the model from which this model was trained
+    is_trained_on: bool = True  # whether a dataset counts as training data of the model that the stage makes
 
 
 class HubDataset(NamedTuple):
@@ -105,6 +106,7 @@ class Estimate:
     disk: int = 0
     workload: "Workload | None" = None  # lets `check` estimate the memory for other resources and devices
     settings: EffectiveSettings = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # such as what it will ask of an endpoint
 
 
 class Stage(Settings):
@@ -197,6 +199,10 @@ class Stage(Settings):
     def always_runs(self) -> bool:
         """Return whether the stage runs every time, even when nothing has changed."""
         return False
+
+    def wired(self, name: str, stages: "Mapping[str, Stage]") -> Self:
+        """Return the stage, which is called `name`, with the settings filled in that it takes from other stages."""
+        return self
 
     def check_wiring(self, stages: "Mapping[str, Stage]") -> None:
         """Raise a `SettingError` if a setting does not suit the stages that this one reads."""

@@ -25,13 +25,25 @@ def estimate(scores: Sequence[float], prompts: Sequence[int], is_cost: bool = Fa
         effective_size = min(mean * (1 - mean) / variance, len(values)) if variance > _NO_VARIANCE else clusters
         low, high = _wilson(mean, effective_size)
     elif clusters > 1:
-        margin = _student_margin(variance, clusters)
+        margin = student_margin(variance, clusters)
         low, high = mean - margin, mean + margin
         if _are_proportions(values) and not is_cost and variance > _NO_VARIANCE:
             # The sample size at which a proportion would have Student's margin.
             effective_size = mean * (1 - mean) * (float(ndtri(0.975)) / margin) ** 2
             low, high = _wilson(mean, effective_size)
     return {"mean": mean, "low": low, "high": high, "n": len(values)}
+
+
+def from_variance(value: float, variance: float, clusters: int, rows: int, is_cost: bool) -> dict[str, float | None]:
+    """Return a statistic from 0 to 1 with its interval, given its variance: Student's for a cost, else Wilson's."""
+    low = high = None
+    if clusters > 1 and is_cost:
+        margin = student_margin(variance, clusters)
+        low, high = max(0.0, value - margin), min(1.0, value + margin)
+    elif clusters > 1:
+        varies = variance > _NO_VARIANCE and 0 < value < 1
+        low, high = _wilson(value, min(value * (1 - value) / variance, rows) if varies else clusters)
+    return {"mean": value, "low": low, "high": high, "n": rows}
 
 
 def paired(
@@ -58,7 +70,7 @@ def paired(
         differences = np.append(differences, [1, -1] * rows_per_prompt)
         cluster_ids = np.append(cluster_ids, [-1, -2] * rows_per_prompt)
     centre = float(differences.mean())
-    margin = _student_margin(*_clustered_variance(differences, cluster_ids))
+    margin = student_margin(*_clustered_variance(differences, cluster_ids))
     low, high = min(mean, centre - margin), max(mean, centre + margin)
     if are_proportions:
         low, high = max(low, -1.0), min(high, 1.0)
@@ -80,7 +92,7 @@ def _clustered_variance(values: np.ndarray, prompts: np.ndarray) -> tuple[float,
     return float((residuals**2).sum()) / len(values) ** 2, len(residuals)
 
 
-def _student_margin(variance: float, clusters: int) -> float:
+def student_margin(variance: float, clusters: int) -> float:
     """Return half the width of Student's 95% interval."""
     return float(stdtrit(clusters - 1, 0.975)) * (variance * clusters / (clusters - 1)) ** 0.5
 

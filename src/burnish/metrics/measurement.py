@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from math import comb
 from pathlib import Path
 from statistics import fmean
@@ -20,6 +20,11 @@ BENCHMARKS = "benchmarks"  # takes the place of a split's name for the benchmark
 MetricSummary = dict[str, Any]  # mean, low, high and n
 
 
+def is_by_class(metric: str) -> bool:
+    """Return whether a metric is one class's, such as `recall/billing`. Tables show those apart from the rest."""
+    return metric.startswith(("precision/", "recall/"))
+
+
 def row_id(row: Record) -> str:
     """Return the id by which a dataset's row is matched between two models. It depends only on the row's content."""
     return digest(row)[:16]
@@ -33,9 +38,14 @@ class Series:
     prompts: list[int] = field(default_factory=list)  # prompt keys, by which the intervals are clustered
     values: list[float] = field(default_factory=list)
     is_cost: bool = False  # lower is better
+    # For a metric that is not a mean over fixed rows: its name in `metrics.statistics`, and what it reads of a row.
+    statistic: str | None = field(default=None, kw_only=True)
+    outcomes: list[Any] = field(default_factory=list, kw_only=True)
 
-    def add(self, row: str, prompt: int, value: float) -> None:
+    def add(self, row: str, prompt: int, value: float, outcome: Any = None) -> None:
         """Append one value."""
+        if self.statistic:
+            self.outcomes.append(outcome)
         self.rows.append(row)
         self.prompts.append(prompt)
         self.values.append(float(value))
@@ -47,12 +57,23 @@ class Series:
             prompts=[self.prompts[index] for index in indices],
             values=[self.values[index] for index in indices],
             is_cost=self.is_cost,
+            statistic=self.statistic,
+            outcomes=[self.outcomes[index] for index in indices] if self.statistic else [],
         )
+
+    def mean(self) -> float:
+        """Return the metric's value over all rows."""
+        from burnish.metrics import statistics
+
+        return statistics.value(self) if self.statistic else fmean(self.values)
 
     def summary(self) -> MetricSummary:
         """Return the mean with its 95% interval."""
-        from burnish.metrics.intervals import estimate  # SciPy is slow to import
+        from burnish.metrics import statistics  # SciPy is slow to import
+        from burnish.metrics.intervals import estimate
 
+        if self.statistic:
+            return statistics.summary(self)
         return estimate(self.values, self.prompts, self.is_cost)
 
     def by_row(self) -> dict[str, float]:
@@ -64,8 +85,13 @@ class Series:
 
     def minus(self, other: "Series") -> MetricSummary | None:
         """Return the paired difference on the rows that both series have, or None if they have none in common."""
+        from burnish.metrics import statistics
         from burnish.metrics.intervals import paired
 
+        if self.statistic == "subset":
+            return statistics.difference(self, other)
+        if self.statistic:
+            return statistics.difference(self._on_rows_of(other), other._on_rows_of(self))
         ours, theirs = self.by_row(), other.by_row()
         rows = [row for row in ours if row in theirs]
         if not rows:
@@ -74,6 +100,10 @@ class Series:
         return paired(
             [ours[row] for row in rows], [theirs[row] for row in rows], [prompts[row] for row in rows], self.is_cost
         )
+
+    def _on_rows_of(self, other: "Series") -> "Series":
+        rows = set(other.rows)
+        return self.at([index for index, row in enumerate(self.rows) if row in rows])
 
 
 @dataclass
@@ -87,7 +117,7 @@ class GateSeries(Series):
 
     def worst_mean(self, rival: Series | None, is_high_bad: bool) -> float:
         """Return the mean with each unscored completion at the bad end of the scale."""
-        return fmean(_filled(self, rival or Series(), is_high_bad, needs_rivals_rows=True).values)
+        return _filled(self, rival or Series(), is_high_bad, needs_rivals_rows=True).mean()
 
     def minus(self, other: Series) -> MetricSummary | None:
         """Return the paired difference on the rival's rows, with both sides' unscored completions at their worst."""
@@ -111,6 +141,8 @@ def _filled(series: Series, rival: Series, is_high_bad: bool, needs_rivals_rows:
 
     With `needs_rivals_rows`, a row that only the rival has is missing too, such as one too long for this model.
     """
+    if series.statistic:
+        return _with_missing_as_wrong(series, rival if needs_rivals_rows else Series())
     seen = [*series.values, *rival.values]
     worst = max(1, *seen) if is_high_bad else min(0, *seen)
     prompts = dict(zip(rival.rows + series.rows, rival.prompts + series.prompts, strict=True))
@@ -121,6 +153,16 @@ def _filled(series: Series, rival: Series, is_high_bad: bool, needs_rivals_rows:
     filled = series.at(range(len(series.rows)))
     for row in missing:
         filled.add(row, _prompt_of(row, prompts), worst)
+    return filled
+
+
+def _with_missing_as_wrong(series: Series, rival: Series) -> Series:
+    """Return a copy of a statistic in which, for macro-F1, each row that only the rival has is predicted wrongly."""
+    filled, attempted = series.at(range(len(series.rows))), set(series.rows)
+    if series.statistic == rival.statistic == "macro_f1":
+        for row, prompt, (label, _) in zip(rival.rows, rival.prompts, rival.outcomes, strict=True):
+            if row not in attempted:
+                filled.add(row, prompt, 0, [label, None])
     return filled
 
 
@@ -141,6 +183,8 @@ class Measurement:
     scores: dict[str, dict[str, Series]] = field(default_factory=dict)  # by split, then by metric
     answers: list[dict[str, Any]] = field(default_factory=list)  # the lines of answers.jsonl
     groups: dict[str, dict[str, str]] = field(default_factory=dict)  # for each column under `by`, each row's value
+    # Further findings for cards and the report. docs/reference/outputs.md lists the keys.
+    details: dict[str, Any] = field(default_factory=dict)
 
     def series(self, split: str, metric: str, is_cost: bool = False) -> Series:
         """Return a metric's series on a split, adding an empty one if there is none yet."""
@@ -160,7 +204,7 @@ class Measurement:
         metrics = {}
         for name, series in (split_metrics | self.scores.get(BENCHMARKS, {})).items():
             unscored = [line["row"] for line in lines if line["scores"].get(name, 0) is None]
-            metrics[name] = GateSeries(series.rows, series.prompts, series.values, series.is_cost, unscored)
+            metrics[name] = GateSeries(**vars(series), unscored=unscored)
         # The evaluation took pass@k from the first reward's scored completions only, so count the unscored ones now.
         for name in split_metrics:
             if re.fullmatch(r"pass@\d+", name):
@@ -191,7 +235,14 @@ class Measurement:
         scores = {}
         for split, metrics in data["scores"].items():
             scores[split] = {metric: Series(**fields) for metric, fields in metrics.items()}
-        return cls(scores, data["answers"], data["groups"])
+        return cls(scores, data["answers"], data["groups"], data.get("details", {}))
+
+    def as_data(self) -> dict[str, Any]:
+        """Return the JSON form. It has the fields that the first release lacked only where they are set."""
+        newer = ("statistic", "outcomes", "details")
+        return asdict(
+            self, dict_factory=lambda items: {key: value for key, value in items if value or key not in newer}
+        )
 
 
 def _pass_at_series(k: int, reward: GateSeries) -> GateSeries:
@@ -210,7 +261,7 @@ def write_measurements(folder: Path, models: Mapping[str, Measurement]) -> None:
     """Write the models' completions to answers.jsonl, and their scores to scores.json."""
     lines = (line | {"model": name} for name, model in models.items() for line in model.answers)
     write_lines(folder / ANSWERS, lines)
-    scores = {name: asdict(Measurement(model.scores, [], model.groups)) for name, model in models.items()}
+    scores = {name: replace(model, answers=[]).as_data() for name, model in models.items()}
     write_text(folder / SCORES, json.dumps({"format": 1, "models": scores}, allow_nan=False) + "\n")
 
 

@@ -3,7 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-from burnish.metrics.measurement import Series
+from burnish.metrics.measurement import Series, is_by_class
+
+
+def overall(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the metrics without those of single classes, which would make a table too wide."""
+    return {name: value for name, value in metrics.items() if not is_by_class(name)}
+
+
+def by_class(summaries: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Return the header and rows of a table of one model's precision and recall, with a row for each class."""
+    names = [name.split("/", 1) for name in summaries if is_by_class(name)]
+    kinds = sorted({kind for kind, _ in names})
+    rows = []
+    for label in sorted({label for _, label in names}):
+        found = [summaries.get(f"{kind}/{label}") for kind in kinds]
+        rows.append([label, *(f"{with_interval(one)} of {one['n']}" if one else "" for one in found)])
+    return ["class", *kinds], rows
 
 
 def comparison(models: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
@@ -11,6 +27,7 @@ def comparison(models: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list
 
     The last column, `n`, is the number of scores. If that differs between metrics, it lists each number once.
     """
+    models = {model: overall(summaries) for model, summaries in models.items()}
     metrics = list(dict.fromkeys(metric for summaries in models.values() for metric in summaries))
     rows = []
     for model, summaries in models.items():
@@ -22,7 +39,7 @@ def comparison(models: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list
 
 def changes(models: Mapping[str, Mapping[str, Series]]) -> tuple[list[str], list[list[str]]]:
     """Return the header and rows of a table of each later model's paired difference from the first."""
-    (baseline_name, baseline), *others = models.items()
+    (baseline_name, baseline), *others = ((model, overall(series)) for model, series in models.items())
     rows = []
     for model, series in others:
         if series.keys() & baseline.keys():

@@ -77,6 +77,10 @@ def load_model(
 
 def _load(source: ModelSource, head: ModelHead, dtype: torch.dtype | str) -> tuple[PreTrainedModel, set[str]]:
     """Return the model, and the names of the weights of its new head."""
+    if source.gguf:
+        raise UserError(
+            f"{source.path or source.location} is a GGUF model, which can only answer prompts. Name its original here."
+        )
     config = _config_for(source, head)
     is_dequantised = _quantisation(config) in _DEQUANTISED
     if is_dequantised:

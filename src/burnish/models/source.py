@@ -1,7 +1,11 @@
 """Where a model's files are."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+# The weights of a model that llama.cpp runs. Its folder also has the config and the tokenizer of its original.
+GGUF_FILE = "model.gguf"
 
 
 @dataclass(frozen=True)
@@ -17,3 +21,9 @@ class ModelSource:
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `from_pretrained`."""
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
+
+    @property
+    def gguf(self) -> Path | None:
+        """The file with the weights, if they are in llama.cpp's format."""
+        file = Path(self.location, GGUF_FILE)
+        return file if file.is_file() and not any(file.parent.glob("*.safetensors")) else None

@@ -117,10 +117,14 @@ def build_graph(recipe: Recipe, pins: Pins) -> Graph:
 
 def locate_model(graph: Graph, name: str, pins: Pins) -> Location:
     """Return the location that a stage would get if it named this model."""
+    return locate_input(graph, Input((), name, (Product.model, Product.reward_model)), pins)
+
+
+def locate_input(graph: Graph, wanted: Input, pins: Pins) -> Location:
+    """Return the location that a stage would get for this input."""
     builder = _Builder(graph.recipe, pins)
     builder.graph()  # which finds every stage's inputs, as `with_base` needs
-    location = builder.locate(name, Input((), name, (Product.model, Product.reward_model)))
-    return builder.with_base(location)
+    return builder.with_base(builder.locate(wanted.name, wanted))
 
 
 @dataclass
@@ -142,7 +146,8 @@ class _Builder:
     def __init__(self, recipe: Recipe, pins: Pins) -> None:
         self.recipe = recipe
         self.pins = pins
-        self.stages = {name: entry.stage for name, entry in recipe.entries.items()}
+        written = {name: entry.stage for name, entry in recipe.entries.items()}
+        self.stages = {name: stage.wired(name, written) for name, stage in written.items()}
         self.references: list[HubReference] = []
         self.inputs: dict[str, dict[str, Location]] = {}  # by stage, then by the input's name
         self.lineages: dict[str, list[str]] = {}
@@ -343,7 +348,10 @@ class _Builder:
         for name in self._lineage(model.stage):
             if self.stages[name].product().output != "model":
                 continue
-            for location in self.inputs[name].values():
+            for wanted in self.stages[name].inputs():
+                location = self.inputs[name][wanted.name]
+                if not wanted.is_trained_on:
+                    continue
                 datasets |= self.past_data.get(str(location.path), {})
                 if location.stage and self.stages[location.stage].product() is Product.dataset:
                     datasets[location.stage] = location

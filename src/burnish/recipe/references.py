@@ -43,7 +43,8 @@ def resolve(recipe: Recipe, wanted: Input) -> Location:
     if past_runs.is_past(name) and set(wanted.accepts) & set(_MODELS):
         return Location(path=f"{past_runs.FOLDER}/{name}")
     known = [*recipe.entries, BASE]
-    if not set(wanted.accepts) <= set(_MODELS):  # only a model can come from outside the recipe
+    # Only a model can come from outside the recipe. A release stands for its champion.
+    if wanted.accepts == (Product.release,) or not set(wanted.accepts) <= {*_MODELS, Product.release}:
         hint = suggest(name, known) if difflib.get_close_matches(name, known) else f" {_choices(recipe, wanted)}"
         raise SettingError(wanted.key, f"is {name}, which is not a stage.{hint}")
     return _outside_model(recipe, wanted, known)

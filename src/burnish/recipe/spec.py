@@ -17,6 +17,7 @@ from burnish.system.storage import as_json
 from burnish.user_code.imports import refuse_untracked_imports
 
 PLANNED_BY_ANOTHER_VERSION = "Another version of burnish planned this stage. Run `burnish plan`, then try again."
+_ORDERED = ("args", "template_args", "json_schema")
 
 
 class Spec(Settings):
@@ -99,9 +100,9 @@ class Spec(Settings):
 def _sorted(value: Any, keep_order: bool = False) -> Any:
     """Sort the keys of nested data, so that reordering a recipe's keys reruns nothing.
 
-    `args` and `template_args` keep their order, since rewards and templates may depend on it.
+    Those of `_ORDERED` keep their order, since rewards, templates and constrained completions depend on it.
     """
     if isinstance(value, dict):
         names = list(value) if keep_order else sorted(value)
-        return {name: _sorted(value[name], keep_order or name in ("args", "template_args")) for name in names}
+        return {name: _sorted(value[name], keep_order or name in _ORDERED) for name in names}
     return [_sorted(item, keep_order) for item in value] if isinstance(value, list) else value

@@ -89,7 +89,10 @@ def _trained_and_released(data: Path, shape: Shape, records: list[Record], note:
     lines = ["", f"  {kind}: {{kind: {kind}, data: data{rewarded}}}", ""]
     lines += ["  eval:", "    kind: evaluate", f"    models: [base, {kind}]", "    data: data"]
     lines.append(f"    rewards: [{rewards}]" if rewards else "    metrics: [loss]")
-    if rewards and kind == "sft":
+    if what == "labels":
+        lines.append("    metrics: [macro_f1, precision, recall, calibration_error]")
+        lines.append("    generation: {choices: labels}")
+    elif rewards and kind == "sft":
         # A token holds at least one byte, and a few more tokens end the turn.
         lines.append(f"    generation: {{max_new_tokens: {max(len(text.encode()) for text in texts) + 8}}}")
     lines += ["", "  release: {kind: promote, evaluation: eval}"]

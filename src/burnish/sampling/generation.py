@@ -1,11 +1,20 @@
 """The settings for generating completions, and the interface of a sampler."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from pydantic import Field
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from burnish.core.settings import Settings
+
+# The settings that restrict what a completion can be.
+CONSTRAINTS = ("choices", "json_schema", "regex")
+# The value of `choices` that stands for the labels of the training rows.
+LABELS = "labels"
+# The file, in an exported model's folder, with the settings that it was measured with.
+GENERATION_FILE = "burnish_generation.json"
 
 
 class Generation(Settings):
@@ -39,10 +48,55 @@ class Generation(Settings):
         description="Whether completions are meant to end at `max_new_tokens`, as continuations of plain text are. "
         "They then do not count as cut off. The model may still end one earlier.",
     )
+    choices: list[str] | Literal["labels"] | None = Field(
+        default=None,
+        description="The only completions that are allowed, each of which gets a probability. `labels` takes them from "
+        "the training rows of the stage's `data`.",
+    )
+    json_schema: dict[str, JsonValue] | str | None = Field(
+        default=None, description="A JSON Schema that every completion must meet, or the file that holds one."
+    )
+    regex: str | None = Field(
+        default=None, min_length=1, description="A regular expression that the whole of every completion must match."
+    )
+
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _check_choices(cls, choices: Any) -> Any:
+        if choices is None or choices == LABELS:
+            return choices
+        if not isinstance(choices, list) or not all(type(choice) in (str, int) for choice in choices):
+            raise ValueError("give `labels`, or a list of texts. Put a choice such as true or 1.5 in quotes")
+        texts = [str(choice).strip() for choice in choices]
+        if len(texts) < 2 or len(set(texts)) < len(texts) or "" in texts:
+            raise ValueError("give at least two choices, all different and none empty")
+        return texts
+
+    @model_validator(mode="after")
+    def _check_single_constraint(self) -> Self:
+        if len(self.constraint()) > 1:
+            raise ValueError("give only one of `choices`, `json_schema` and `regex`")
+        return self
+
+    @classmethod
+    def saved_in(cls, folder: Path) -> "Generation | None":
+        """Return the settings that an exported model's folder holds, if it holds any."""
+        file = folder / GENERATION_FILE
+        return cls.model_validate_json(file.read_bytes()) if file.is_file() else None
+
+    def constraint(self) -> dict[str, Any]:
+        """Return the one of `choices`, `json_schema` and `regex` that is set, by its name, or else nothing."""
+        return self.model_dump(include=set(CONSTRAINTS), exclude_none=True)
+
+    def with_constraint_of(self, other: "Generation") -> "Generation":
+        """Return these settings with another's constraint, or with none if that has none."""
+        return self.model_copy(update=other.model_dump(include=set(CONSTRAINTS)))
 
     def sampling(self) -> dict[str, Any]:
-        """Return the settings that decide which tokens are generated."""
-        return self.model_dump(exclude={"fixed_length"})
+        """Return the settings that decide which tokens are generated, for a cache's key."""
+        # As text, since the order of a schema's properties is the order in which they are generated.
+        constraint = {name: json.dumps(value) for name, value in self.constraint().items()}
+        return self.model_dump(exclude={"fixed_length", *CONSTRAINTS}) | constraint
 
     def at_default_temperature(self, temperature: float) -> "Generation":
         """Return these settings, with `temperature` filled in if the recipe left it out."""
@@ -56,12 +110,31 @@ class SampleRequest(NamedTuple):
     seed: Sequence[int]
 
 
+class Completion(list[int]):
+    """The tokens of a completion, with how sure the model is of them.
+
+    `confidence` is the completion's probability. With `generation.choices`, `probabilities` has that of every choice.
+    """
+
+    def __init__(
+        self, tokens: Iterable[int] = (), confidence: float | None = None, probabilities: dict[str, float] | None = None
+    ) -> None:
+        super().__init__(tokens)
+        self.confidence = confidence
+        self.probabilities = probabilities
+
+    @classmethod
+    def of(cls, tokens: Sequence[int]) -> "Completion":
+        """Return tokens as a `Completion`, which they may be already."""
+        return tokens if isinstance(tokens, cls) else cls(tokens)
+
+
 # A callback for each finished completion. It takes the request's index and the completion's tokens.
 Finished = Callable[[int, list[int]], None]
 
 
 class Sampler(Protocol):
-    """Anything that generates completions: the built-in sampler, or vLLM."""
+    """Anything that generates completions: the built-in sampler, vLLM or llama.cpp."""
 
     def __call__(
         self,
@@ -69,4 +142,4 @@ class Sampler(Protocol):
         generation: Generation,
         finished: Finished = ...,
     ) -> list[list[int]]:
-        """Return each request's completion, with its stop token if it has one. `finished` is called as each ends."""
+        """Return each request's `Completion`, with its stop token if it has one. `finished` is called as each ends."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import log2
 
 import torch
@@ -16,8 +17,10 @@ from burnish.models.hardware import Hardware, free_memory
 from burnish.models.loading import context_length, fit_to_tokenizer, load_model
 from burnish.models.outputs import evaluating
 from burnish.models.source import ModelSource
+from burnish.sampling.choices import choice_log_probs, choose
 from burnish.sampling.decoder import Decoder, trunk_length
 from burnish.sampling.generation import Finished, Generation, SampleRequest
+from burnish.sampling.grammar import new_matcher
 from burnish.sampling.token_sampling import ActiveRequest, sample_next_tokens
 
 MAX_ROWS = 128
@@ -32,6 +35,7 @@ class BuiltinSampler:
     stop_ids: Collection[int]
     # How many tokens' keys and values may be held at once. None is as many as the GPU has room for.
     cached_tokens: int | None
+    encoder: Encoder | None = None  # for a `generation` with a constraint
 
     @torch.no_grad()
     def __call__(
@@ -41,13 +45,24 @@ class BuiltinSampler:
         finished: Finished = lambda *_: None,
     ) -> list[list[int]]:
         """Return each request's completion. `finished` is called as each one ends."""
-        active = [ActiveRequest(request, self._budget(request, generation)) for request in requests]
-        if not active:
+        if not requests:
             return []
+        cached_tokens = self.cached_tokens or tokens_that_fit(self.model, free_memory(self.model.device))
+        matcher = None
+        if generation.constraint():
+            assert self.encoder is not None, "a constraint needs the model's tokenizer"
+            if generation.choices:
+                score = partial(choice_log_probs, self.model, self.engine, cached_tokens // 8)
+                with evaluating(self.model):
+                    return choose(requests, generation, self.encoder, score, finished)
+            matcher = new_matcher(self.encoder, generation)
+        active = [
+            ActiveRequest(request, self._budget(request, generation), matcher.deep_copy() if matcher else None)
+            for request in requests
+        ]
         # A recurrent layer keeps no state for the trunk.
         trunk = trunk_length(active) if self.engine and not self.engine.recurrent_layers else 0
         length = max(len(request.prompt) + request.budget for request in active) - trunk
-        cached_tokens = self.cached_tokens or tokens_that_fit(self.model, free_memory(self.model.device))
         rows = min(len(active), MAX_ROWS, max(1, cached_tokens // length))
         with evaluating(self.model):
             if self.engine:
@@ -57,8 +72,8 @@ class BuiltinSampler:
             pending = dict(enumerate(active))
             for _ in steps:
                 for index in [index for index, request in pending.items() if request.done]:
-                    finished(index, pending.pop(index).tokens)
-        return [request.tokens for request in active]
+                    finished(index, pending.pop(index).completion())
+        return [request.completion() for request in active]
 
     def _budget(self, request: SampleRequest, generation: Generation) -> int:
         """Return the most tokens that the completion may have, within the model's context."""
@@ -127,4 +142,4 @@ def load_sampler(
     model = load_model(source, "language", hardware.dtype, hardware.device)
     fit_to_tokenizer(model, encoder)
     engine = try_attach_engine(model, reporter) if shared_prefix else None
-    return BuiltinSampler(model, engine, encoder.stop_ids, hardware.cached_tokens)
+    return BuiltinSampler(model, engine, encoder.stop_ids, hardware.cached_tokens, encoder)

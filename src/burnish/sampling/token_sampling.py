@@ -1,33 +1,53 @@
 """Sample the next token of each unfinished completion from its logits."""
 
 from collections.abc import Collection, Sequence
+from math import exp
 
 import numpy as np
 import torch
+from llguidance import LLMatcher
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from burnish.errors import BurnishError
-from burnish.sampling.generation import Generation, SampleRequest
+from burnish.sampling.generation import Completion, Generation, SampleRequest
+from burnish.sampling.grammar import mask_logits
 
 
 class ActiveRequest:
-    """A request whose completion is being generated. `budget` is the most tokens that it may get."""
+    """A request whose completion is being generated.
 
-    def __init__(self, request: SampleRequest, budget: int) -> None:
+    `budget` is the most tokens that it may get, and `matcher` says which tokens a grammar allows next.
+    """
+
+    def __init__(self, request: SampleRequest, budget: int, matcher: LLMatcher | None = None) -> None:
         self.prompt = request.prompt
         self.budget = budget
         self.random = np.random.default_rng(list(request.seed))
+        self.matcher = matcher
         self.tokens: list[int] = []
+        self.log_prob = 0.0  # of its tokens so far, at temperature 1
         self.done = False
+
+    def completion(self) -> Completion:
+        """Return the tokens so far, with their probability."""
+        return Completion(self.tokens, exp(self.log_prob))
 
 
 def sample_next_tokens(
     answers: Sequence[ActiveRequest], logits: torch.Tensor, generation: Generation, stop_ids: Collection[int]
 ) -> None:
     """Add one token to each request's completion, sampled from its row of `logits`."""
-    for request, token in zip(answers, _pick(answers, logits.float(), generation), strict=True):
+    logits = logits.float()
+    if matchers := [request.matcher for request in answers if request.matcher]:
+        logits = mask_logits(logits, matchers)
+    tokens = _pick(answers, logits, generation)
+    log_probs = (logits[range(len(tokens)), tokens] - logits.logsumexp(dim=1)).tolist()
+    for request, token, log_prob in zip(answers, tokens, log_probs, strict=True):
         request.tokens.append(token)
+        request.log_prob += log_prob
         request.done = token in stop_ids or len(request.tokens) >= request.budget
+        if request.matcher and not request.done:
+            request.matcher.consume_token(token)
 
 
 def _pick(requests: Sequence[ActiveRequest], logits: torch.Tensor, generation: Generation) -> list[int]:

@@ -10,6 +10,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from burnish.data.records import normalise
@@ -114,7 +115,7 @@ def tool_call_match(
     # A turn with both text and calls has its calls in `solution_calls`.
     rows = zip(solution_calls or [None] * len(solution), solution, strict=True)
     for response, (row_calls, row_solution) in zip(_responses(completions, parsed_completions), rows, strict=True):
-        expected = Response(_solution_text(row_calls or row_solution), tools=response.tools)
+        expected = Response(solution_text(row_calls or row_solution), tools=response.tools)
         scores.append(
             float(response.is_finished and not response.has_malformed_call and calls(response) == calls(expected))
         )
@@ -126,6 +127,40 @@ def math_match(
 ) -> list[float]:
     """Score 1 if the final results are equal. Either side may mark its result as `#### n` or `\\boxed{n}`."""
     return _compare(_responses(completions, parsed_completions), solution, same_result)
+
+
+def token_f1(
+    completions: list[CompletionMessages], solution: list[Any], parsed_completions: Parsed = None, **_: Any
+) -> list[float]:
+    """Score SQuAD's F1, which is ROUGE-1 over words without case, punctuation and English articles."""
+    return _rouge(_responses(completions, parsed_completions), solution, "rouge1", _bare_words)
+
+
+def rouge(
+    completions: list[CompletionMessages],
+    solution: list[Any],
+    parsed_completions: Parsed = None,
+    *,
+    variant: str = "rougeL",
+    **_: Any,
+) -> list[float]:
+    """Score the F-measure of ROUGE between the reply and the solution, without stemming."""
+    if not re.fullmatch(r"rouge([1-9]|L|Lsum)", variant):
+        raise ValueError("`variant` must be rouge1, rouge2, rougeL or rougeLsum")
+    # The library's own tokenizer gives the same words for English, and drops every letter outside a to z.
+    responses = _responses(completions, parsed_completions)
+    return _rouge(responses, solution, variant, lambda text: re.findall(r"[^\W_]+", text.lower()))
+
+
+def chrf(
+    completions: list[CompletionMessages], solution: list[Any], parsed_completions: Parsed = None, **_: Any
+) -> list[float]:
+    """Score sacreBLEU's chrF between the reply and the solution, on a scale from 0 to 1."""
+    from sacrebleu import CHRF
+
+    metric = CHRF()
+    responses = _responses(completions, parsed_completions)
+    return _compare(responses, solution, lambda text, expected: metric.sentence_score(text, [expected]).score / 100)
 
 
 def think_format(completions: list[CompletionMessages], parsed_completions: Parsed = None, **_: Any) -> list[float]:
@@ -159,6 +194,9 @@ _ALL: tuple[Callable[..., list[float]], ...] = (
     json_fields,
     tool_call_match,
     math_match,
+    token_f1,
+    rouge,
+    chrf,
     think_format,
     length_penalty,
 )
@@ -170,12 +208,19 @@ def _responses(completions: list[CompletionMessages], parsed: Parsed) -> list[Re
     return parsed or [Response.of_text(completion[-1]["content"]) for completion in completions]
 
 
-def _compare(responses: list[Response], solutions: list[Any], is_right: Callable[[str, str], bool]) -> list[float]:
+def _compare(responses: list[Response], solutions: list[Any], score: Callable[[str, str], float]) -> list[float]:
     """Score each reply against its solution. Unfinished reasoning has no answer."""
     return [
-        float(is_right(response.reply.strip(), _solution_text(solution)) and response.is_finished)
+        float(score(response.reply.strip(), solution_text(solution)) * response.is_finished)
         for response, solution in zip(responses, solutions, strict=True)
     ]
+
+
+def _rouge(responses: list[Response], solutions: list[Any], variant: str, words: Callable[[str], list[str]]) -> list[float]:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer([variant], tokenizer=SimpleNamespace(tokenize=words))
+    return _compare(responses, solutions, lambda text, expected: scorer.score(expected, text)[variant].fmeasure)
 
 
 def _bare_words(text: str) -> list[str]:
@@ -195,7 +240,8 @@ def _without_punctuation(text: str) -> str:
     return "".join(character for character in text if not unicodedata.category(character).startswith("P"))
 
 
-def _solution_text(solution: Any) -> str:
+def solution_text(solution: Any) -> str:
+    """Return a row's solution as the text with which a reply is compared."""
     if solution is None:
         raise ValueError("the row has no `solution`")
     if not isinstance(solution, str):
@@ -210,7 +256,7 @@ def _compare_json(responses: list[Response], solutions: list[Any], compare: Call
     """
     scores = []
     for response, solution in zip(responses, solutions, strict=True):
-        text = _solution_text(solution)
+        text = solution_text(solution)
         try:
             expected = _parse(text)
         except ValueError as error:

@@ -15,11 +15,11 @@ from burnish.core.world import World
 from burnish.data.records import Record, convert_record, extra_columns, prompt_key
 from burnish.data.tokenization.encoder import Encoder, Unencodable
 from burnish.errors import UserError
-from burnish.sampling.generation import Generation, Sampler, SampleRequest
+from burnish.sampling.generation import Completion, Generation, Sampler, SampleRequest
 from burnish.scoring.functions import Rollout
-from burnish.scoring.memo import Memo
 from burnish.scoring.responses import parse_response
 from burnish.scoring.scorer import Score
+from burnish.system.memo import Memo
 from burnish.system.storage import digest
 
 # For each rank. Completions are scored a chunk at a time, so that a faulty reward shows early.
@@ -57,6 +57,14 @@ def encode_prompts(
     return prompts
 
 
+def text_prompts(records: Iterable[Record]) -> list[Prompt]:
+    """Return the records' prompts without tokens, as an endpoint takes them."""
+    prompts = [Prompt(convert_record(record, "prompts")[0], []) for record in records]
+    if not prompts:
+        raise UserError("No prompt is left: check `limit`, `skip` and the size of the split.")
+    return prompts
+
+
 def generate_rollouts(
     prompts: Sequence[Prompt],
     completions_each: int,
@@ -79,14 +87,14 @@ def generate_rollouts(
     requests = _sample_requests(repeated, seed)
     keys = [digest(*request)[:32] for request in requests]
     memo = Memo(kept / "answers.jsonl")
-    completions = {index: memo.known[key] for index, key in enumerate(keys) if key in memo.known}
+    completions = {index: _from_cache(memo.known[key]) for index, key in enumerate(keys) if key in memo.known}
     cached = len(completions)
     if cached:
         reporter.note(f"Reusing {cached} completions that an earlier run finished.")
 
     def on_finished(indices: list[int], position: int, token_ids: list[int]) -> None:
         completions[indices[position]] = token_ids
-        memo.add(keys[indices[position]], token_ids)
+        memo.add(keys[indices[position]], {"tokens": token_ids, **vars(Completion.of(token_ids))})
         # The other ranks' progress is unknown here, so assume that they are as fast as this one.
         done = cached + (len(completions) - cached) * world.size
         reporter.progress(min(len(requests), done), len(requests), "completions")
@@ -102,6 +110,11 @@ def generate_rollouts(
         chunk_ids = world.share(chunk, complete, key=lambda index: index // completions_each)
         watch.check_inputs()
         yield [rollout_of(repeated[index], ids, encoder) for index, ids in zip(chunk, chunk_ids, strict=True)]
+
+
+def _from_cache(stored: list[int] | dict[str, Any]) -> list[int]:
+    """The first release stored only the tokens."""
+    return Completion(**stored) if isinstance(stored, dict) else Completion(stored)
 
 
 def rollout_of(prompt: Prompt, ids: list[int], encoder: Encoder) -> Rollout:
@@ -137,6 +150,11 @@ def rollout_row(rollout: Rollout, score: Score) -> dict[str, Any]:
     }
     if (response := rollout.response).reasoning is not None:
         line["parts"] = {name: getattr(response, name) for name in _SAVED_PARTS}
+    if probabilities := Completion.of(rollout.token_ids).probabilities:
+        # Rounded, since the last digits depend on which other rows were in the batch.
+        line["probabilities"] = {choice: round(value, 4) for choice, value in probabilities.items()}
+    if rollout.refusal:
+        line["refusal"] = rollout.refusal
     if rollout.turns:
         line["turns"] = list(rollout.turns)
     if "tools" in rollout.row:

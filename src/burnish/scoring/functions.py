@@ -40,6 +40,7 @@ class Rollout:
     turns: Sequence[Message] = ()  # with tools: the model's turns and the tools' results. `text` is the last.
     environment: Any = None
     parsed: Response | None = None  # the last turn, as parsed with the model's chat template
+    refusal: str | None = None  # why an endpoint gave no completion. Such a rollout has no text, tokens or score.
 
     @cached_property
     def response(self) -> Response:

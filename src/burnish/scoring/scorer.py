@@ -37,7 +37,10 @@ class Score(NamedTuple):
 
 
 class Scorer:
-    """A stage's rewards, loaded and checked against the rows that they will score."""
+    """A stage's rewards, loaded and checked against the rows that they will score.
+
+    `reward_model` loads a reward model by its name, and `load_grader` loads a classifier or a rubric's judge.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class Scorer:
         timeout: float,
         reward_model: Callable[[str], RewardFunction],
         world: World | None = None,
-        classifier: Callable[[Reward], RewardFunction] | None = None,
+        load_grader: Callable[[Reward], RewardFunction] | None = None,
     ) -> None:
         self._world = world or World()
         self.rewards = rewards
@@ -66,14 +69,21 @@ class Scorer:
                 raise UserError(f"The reward {reward.metric} applies to no row: none has {reward.when}.")
         self._functions: list[RewardFunction] = []
         for reward in rewards:
-            if reward.probability_of:
-                assert classifier is not None, "this scorer cannot load classifiers"
-                self._functions.append(classifier(reward))
+            if reward.reference and reward.reference not in columns:
+                raise UserError(
+                    f"The reward {reward.metric} has `reference: {reward.reference}`, which the data lacks."
+                    f"{suggest(reward.reference, columns)}"
+                )
+            if reward.probability_of or reward.rubric:
+                assert load_grader is not None, "this scorer cannot load classifiers or judges"
+                self._functions.append(load_grader(reward))
             elif reward.model:
                 self._functions.append(reward_model(reward.model))
             else:
                 self._functions.append(FunctionReward(reward, root, columns, timeout))
         self._unscored: Counter[str] = Counter()
+        # For each rubric that has labelled rows, its agreement with them: a mean with its interval.
+        self.agreement: dict[str, dict[str, Any]] = {}
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
         # The arguments that TRL gives a reward besides the data. A trainer replaces them with its own.
         self.extras: dict[str, Any] = {
@@ -109,6 +119,9 @@ class Scorer:
         parts: list[dict[str, float | None]] = [{} for _ in rollouts]
         for reward, function in zip(self.rewards, self._functions, strict=True):
             indices = [index for index, rollout in enumerate(rollouts) if applies(reward, rollout.row)]
+            for index in indices:
+                parts[index][reward.metric] = None
+            indices = [index for index in indices if not rollouts[index].refusal]
             if indices:
                 score_all = partial(function, [rollouts[index] for index in indices], self.extras)
                 # A model divides the work among the ranks itself. A function may compare the completions or have
@@ -133,6 +146,7 @@ class Scorer:
         if timeouts := self.timeouts:
             reporter.note(f"{timeouts} completions scored 0, since a verifier reached its time limit on them.")
         logged = {name: fmean(values) for name, values in self._logged.items()}
+        logged |= {f"{name}/agreement": summary["mean"] for name, summary in self.agreement.items()}
         return {**logged, "unscored": self._unscored.total(), "verifier_timeouts": timeouts}
 
     def _total(self, parts: dict[str, float | None]) -> float | None:

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from burnish import plugins
 from burnish.core.settings import Shorthand
 from burnish.errors import suggest
+from burnish.sampling.endpoint import Endpoint, ModelOrEndpoint
 from burnish.sampling.generation import Generation
 from burnish.scoring.builtin import BUILTINS
 
@@ -23,20 +24,93 @@ def named_rewards() -> dict[str, Callable[..., Any]]:
     return plugins.with_built_in("reward", BUILTINS)
 
 
+class Judge(Shorthand):
+    """A model or an endpoint that decides which of two completions is the better, or grades one by a rubric."""
+
+    bare_field: ClassVar[str] = "model"
+
+    model: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A reward model or a language model to run locally: a stage, a folder or a Hub id. Give either "
+        "this or `endpoint`.",
+    )
+    generation: Generation = Field(
+        default=Generation(), description="How a local language model decodes its replies. For an endpoint, use `args`."
+    )
+    endpoint: str | None = Field(
+        default=None,
+        pattern=r"^https?://",
+        description="The base URL of an OpenAI-compatible server, without `/chat/completions`. Give either this or "
+        "`model`.",
+    )
+    name: str | None = Field(
+        default=None,
+        description="The name of the endpoint's model, which an endpoint requires. Verdicts are cached by it, so name "
+        "a fixed version.",
+    )
+    key_variable: str | None = Field(
+        default=None,
+        description="The environment variable that holds the endpoint's API key. Leaving it unset sends no key.",
+    )
+    args: dict[str, JsonValue] = Field(
+        default_factory=dict, description="Further fields for each request to the endpoint, such as `temperature`."
+    )
+    against: ModelOrEndpoint = Field(
+        default="base",
+        description="What an evaluated model is compared with: another model, an endpoint, or `solution` for the "
+        "rows' own solutions.",
+    )
+    criteria: str = Field(
+        default="Prefer the one that is more correct, more helpful and closer to what was asked.",
+        description="A sentence that tells a language model what makes a completion better.",
+    )
+    retries: NonNegativeInt = Field(
+        default=2,
+        description="How many more times to ask after a reply without a readable verdict. Network errors are retried "
+        "separately.",
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.model is None) == (self.endpoint is None):
+            raise ValueError("give one of `model` and `endpoint`")
+        if self.endpoint and (not self.name or self.generation != Generation()):
+            raise ValueError("an endpoint needs its model's `name`, and takes decoding settings in `args`")
+        if self.model and (self.name or self.key_variable or self.args):
+            raise ValueError("`name`, `key_variable` and `args` belong to an `endpoint`")
+        if self.generation.constraint():
+            raise ValueError("a judge's `generation` takes no constraint")
+        return self
+
+    def as_endpoint(self) -> Endpoint:
+        """Return the settings of a judge that is behind an endpoint."""
+        return Endpoint(**self.model_dump(include={"endpoint", "name", "key_variable", "args"}))
+
+
+class Criterion(Shorthand):
+    """One line of a rubric, which a completion meets or does not."""
+
+    bare_field: ClassVar[str] = "criterion"
+
+    criterion: str = Field(min_length=1, description="A statement that is true of a good completion.")
+    weight: PositiveFloat = Field(default=1.0, description="Its weight, relative to the rubric's other criteria.")
+
+
 class Reward(Shorthand):
-    """One reward: a function or a reward model."""
+    """One reward: a function, a reward model or a rubric."""
 
     bare_field: ClassVar[str] = "name"
 
     name: str | None = Field(
         default=None,
-        description="The reward function: the name of a built-in or of a plugin's, or `file.py:function`. Give either "
-        "this or `model`.",
+        description="The reward function: the name of a built-in or of a plugin's, or `file.py:function`. Give this, "
+        "`model` or `rubric`.",
     )
     model: str | None = Field(
         default=None,
         min_length=1,
-        description="A reward model or a text classifier: a stage, a folder or a Hub id. Give either this or `name`.",
+        description="A reward model or a text classifier: a stage, a folder or a Hub id.",
     )
     probability_of: str | None = Field(
         default=None,
@@ -46,6 +120,28 @@ class Reward(Shorthand):
     with_prompt: bool = Field(
         default=False,
         description="Whether a classifier reads the prompt's last turn in front of the completion, as one text.",
+    )
+    rubric: list[Criterion] = Field(
+        default_factory=list,
+        description="Criteria by which `judge` grades a completion. The score is the weighted share that it meets.",
+    )
+    judge: Judge | None = Field(
+        default=None, description="For a `rubric`: the language model or the endpoint that grades."
+    )
+    reference: str | None = Field(
+        default=None,
+        min_length=1,
+        description="For a `rubric`: a column, such as `solution`, that the judge sees as a reference answer.",
+    )
+    labelled: str | None = Field(
+        default=None,
+        min_length=1,
+        description="For a `rubric`: a stage with preference pairs or unpaired labels, with which the judge's "
+        "agreement is reported. Leaving it unset uses the stage's own `data`, if that holds pairs.",
+    )
+    labelled_limit: NonNegativeInt = Field(
+        default=100,
+        description="For a `rubric`: on how many labelled rows its agreement is measured. 0 turns that off.",
     )
     args: dict[str, JsonValue] = Field(
         default_factory=dict, description="Further keyword arguments for the function. A reward model takes none."
@@ -69,10 +165,16 @@ class Reward(Shorthand):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if (self.name is None) == (self.model is None):
-            raise ValueError("give one of `name` and `model`")
-        if self.model is not None and self.args:
-            raise ValueError("a reward model takes no `args`")
+        if sum(map(bool, (self.name, self.model, self.rubric))) != 1:
+            raise ValueError("give one of `name`, `model` and `rubric`")
+        if self.name is None and self.args:
+            raise ValueError(f"a {'rubric' if self.rubric else 'reward model'} takes no `args`")
+        if self.rubric and not self.judge:
+            raise ValueError("a `rubric` needs a `judge`")
+        if not self.rubric and (self.judge or self.reference or self.labelled):
+            raise ValueError("`judge`, `reference` and `labelled` belong to a `rubric`")
+        if self.judge and self.judge.model_dump(include={"against", "criteria", "generation"}, exclude_defaults=True):
+            raise ValueError("a rubric's judge takes no `against`, `criteria` or `generation`")
         if self.probability_of and self.model is None:
             raise ValueError("`probability_of` needs a `model`")
         if self.with_prompt and not self.probability_of:
@@ -107,66 +209,7 @@ class Reward(Shorthand):
     @property
     def metric(self) -> str:
         """The name under which the scores are reported."""
-        return self.label or self.function or self.probability_of or PurePath(str(self.model)).name
-
-
-class Judge(Shorthand):
-    """A model or an endpoint that decides which of two completions is the better."""
-
-    bare_field: ClassVar[str] = "model"
-
-    model: str | None = Field(
-        default=None,
-        min_length=1,
-        description="A reward model or a language model to run locally: a stage, a folder or a Hub id. Give either "
-        "this or `endpoint`.",
-    )
-    generation: Generation = Field(
-        default=Generation(), description="How a local language model decodes its replies. For an endpoint, use `args`."
-    )
-    endpoint: str | None = Field(
-        default=None,
-        pattern=r"^https?://",
-        description="The base URL of an OpenAI-compatible server, without `/chat/completions`. Give either this or "
-        "`model`.",
-    )
-    name: str | None = Field(
-        default=None,
-        description="The name of the endpoint's model, which an endpoint requires. Verdicts are cached by it, so name "
-        "a fixed version.",
-    )
-    key_variable: str | None = Field(
-        default=None,
-        description="The environment variable that holds the endpoint's API key. Leaving it unset sends no key.",
-    )
-    args: dict[str, JsonValue] = Field(
-        default_factory=dict, description="Further fields for each request to the endpoint, such as `temperature`."
-    )
-    against: str = Field(
-        default="base",
-        min_length=1,
-        description="What an evaluated model is compared with: another model, or `solution` for the rows' own "
-        "solutions.",
-    )
-    criteria: str = Field(
-        default="Prefer the one that is more correct, more helpful and closer to what was asked.",
-        description="A sentence that tells a language model what makes a completion better.",
-    )
-    retries: NonNegativeInt = Field(
-        default=2,
-        description="How many more times to ask after a reply without a readable verdict. Network errors are retried "
-        "separately.",
-    )
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if (self.model is None) == (self.endpoint is None):
-            raise ValueError("give one of `model` and `endpoint`")
-        if self.endpoint and (not self.name or self.generation != Generation()):
-            raise ValueError("an endpoint needs its model's `name`, and takes decoding settings in `args`")
-        if self.model and (self.name or self.key_variable or self.args):
-            raise ValueError("`name`, `key_variable` and `args` belong to an `endpoint`")
-        return self
+        return self.label or self.function or self.probability_of or PurePath(self.model or "rubric").name
 
 
 class Benchmark(Shorthand):

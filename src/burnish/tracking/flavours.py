@@ -7,32 +7,33 @@ from pathlib import Path
 from typing import Any
 
 from burnish.data.tokenization.chat import ChatFormat
+from burnish.models.source import ModelSource
 from burnish.sampling.generation import Generation
 from burnish.system.storage import digest, write_text
 from burnish.tracking.versions import CARD
 
 
 def save_for_mlflow(folder: Path, snapshot: Path, card: str, generation: str | None) -> None:
-    """Copy a model's folder into `snapshot`. A plugin's model that is not Transformers' gets no flavour.
+    """Copy a model's folder into `snapshot`. A GGUF model, or a plugin's that is not Transformers', gets no flavour.
 
     `generation` is the gate's settings as JSON. A version from an earlier release has none, and decodes greedily.
     """
-    if (folder / "config.json").is_file():
-        _save_transformers_flavour(folder, snapshot, card)
-        _replace_pyfunc_flavour(folder, snapshot, Generation.model_validate_json(generation or "{}"))
+    if (folder / "config.json").is_file() and not ModelSource(str(folder)).gguf:
+        settings = Generation.model_validate_json(generation or "{}")
+        _save_transformers_flavour(folder, snapshot, card, bool(settings.constraint() and not settings.choices))
+        _replace_pyfunc_flavour(folder, snapshot, settings)
     else:
         shutil.copytree(folder, snapshot / "model")
     # MLflow's own copy of the card lacks the front matter.
     (snapshot / CARD).write_text(card, encoding="utf-8")
 
 
-def _save_transformers_flavour(folder: Path, snapshot: Path, card: str) -> None:
+def _save_transformers_flavour(folder: Path, snapshot: Path, card: str, has_grammar: bool) -> None:
     import mlflow.transformers
     from huggingface_hub import ModelCard
 
-    requirements = [
-        f"{name}=={installed_version(name).partition('+')[0]}" for name in ("torch", "transformers", "accelerate")
-    ]
+    libraries = ["torch", "transformers", "accelerate"] + (["llguidance"] if has_grammar else [])
+    requirements = [f"{name}=={installed_version(name).partition('+')[0]}" for name in libraries]
     mlflow.transformers.save_model(
         str(folder),
         str(snapshot),
@@ -50,6 +51,8 @@ def _replace_pyfunc_flavour(folder: Path, snapshot: Path, generation: Generation
     from mlflow.types import ParamSchema, ParamSpec
 
     from burnish.data.tokenization.encoder import Encoder
+    from burnish.sampling.choices import answer_ids
+    from burnish.sampling.grammar import lark_grammar
 
     encoder = Encoder.load(str(folder), ChatFormat(), trust_remote_code=any(folder.glob("*.py")))
     opening, ending = encoder.around_answer()
@@ -70,6 +73,10 @@ def _replace_pyfunc_flavour(folder: Path, snapshot: Path, generation: Generation
 
     model = Model.load(snapshot)
     config = {"decoding": decoding, "stop_ids": list(encoder.stop_ids), "opening": opening, "ending": ending}
+    if generation.choices:
+        config["choices"] = [answer_ids(encoder, choice) for choice in generation.choices]
+    elif generation.constraint():
+        config["grammar"] = lark_grammar(encoder, generation)
     model.flavors["python_function"] |= {"loader_module": module, "code": "code", "config": config}
     # A schema of inputs would allow only one form of them.
     params = [

@@ -45,7 +45,8 @@ def record_outputs(journal: Journal, folder: Path) -> None:
     if completions.exists() and completions.stat().st_size:
         stride = 1 + sum(1 for _ in read_lines(completions)) // _SAMPLE_COMPLETIONS
         rows = [_table_row(row) for row in islice(read_lines(completions), 0, None, stride)]
-        journal.write("table", name="answers.json", columns={name: [row[name] for row in rows] for name in rows[0]})
+        names = [name for name in rows[0] if all(name in row for row in rows)]
+        journal.write("table", name="answers.json", columns={name: [row[name] for row in rows] for name in names})
 
 
 def record_defaults(journal: Journal, settings: EffectiveSettings) -> None:
@@ -77,5 +78,5 @@ def record_curves(journal: Journal, folder: Path) -> None:
 
 def _table_row(row: dict[str, Any]) -> dict[str, Any]:
     texts = {"prompt": row["prompt"][-1]["content"], "scores": json.dumps(row["scores"])}
-    shown = {name: value for name, value in row.items() if name not in ("token_ids", "tools", "row")}
+    shown = {name: value for name, value in row.items() if name not in ("token_ids", "tools", "row", "probabilities")}
     return shown | texts | {"columns": json.dumps(row["columns"], ensure_ascii=False)}

@@ -8,6 +8,7 @@ import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,8 @@ _UNSET = {"frequency_penalty": 0, "presence_penalty": 0, "logprobs": False}  # a
 class ReleasedModel:
     """A model that completes plain prompts and OpenAI-style chat requests.
 
-    `config` has the gate's settings under "decoding", and the chat template's "stop_ids", "opening" and "ending".
+    `config` has the gate's settings under "decoding", and the chat template's "stop_ids", "opening" and "ending". A
+    model with a constraint also has the tokens of its "choices", or a "grammar" for llguidance.
     """
 
     def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
@@ -152,6 +154,8 @@ class ReleasedModel:
             options |= {"do_sample": True, "top_k": int(settings["top_k"])}
         stop = settings.get("stop", ())
         stop_texts = [stop] if isinstance(stop, str) else list(stop)
+        if "choices" in self.config:
+            return [self._decode(self._choose(prompt, settings["temperature"]), stop_texts) for prompt in prompts]
         # The penalty would count the padding as tokens that have appeared.
         size = _BATCH_SIZE if settings["repetition_penalty"] == 1 else 1
         completions = []
@@ -166,7 +170,45 @@ class ReleasedModel:
         pad = self.config["stop_ids"][0]
         ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=self.model.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
-        return self.model.generate(ids, attention_mask=mask, **options)[:, width:].tolist()
+        processors = [self._follow_grammar(len(prompts), width)] if "grammar" in self.config else None
+        return self.model.generate(ids, attention_mask=mask, logits_processor=processors, **options)[:, width:].tolist()
+
+    @torch.no_grad()
+    def _choose(self, prompt: list[int], temperature: float) -> list[int]:
+        """Score every choice after the prompt, and return the tokens of the likeliest or of a sampled one."""
+        choices, scores = self.config["choices"], []
+        for start in range(0, len(choices), _BATCH_SIZE):
+            batch = choices[start : start + _BATCH_SIZE]
+            width = max(map(len, batch))
+            # Padding on the right changes nothing before it.
+            rows = [prompt + choice + choice[-1:] * (width - len(choice)) for choice in batch]
+            logits = self.model(torch.tensor(rows, device=self.model.device)).logits[:, len(prompt) - 1 :]
+            for log_probs, choice in zip(logits.float().log_softmax(dim=2), batch, strict=True):
+                scores.append(log_probs[range(len(choice)), choice].sum())
+        totals = torch.stack(scores)
+        return choices[int((totals / temperature).softmax(dim=0).multinomial(1) if temperature else totals.argmax())]
+
+    @cached_property
+    def _matcher(self) -> Any:
+        from llguidance import LLMatcher, LLTokenizer
+
+        vocabulary = LLTokenizer(self.tokenizer.backend_tokenizer.to_str(), eos_token=self.config["stop_ids"])
+        return LLMatcher(vocabulary, self.config["grammar"], log_level=0)
+
+    def _follow_grammar(self, rows: int, prompt_width: int) -> Any:
+        """Return a logits processor that leaves each row only the tokens that the grammar allows next."""
+        matchers = [self._matcher.deep_copy() for _ in range(rows)]
+
+        def allowed_only(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            masked = torch.full_like(scores, -torch.inf)
+            for row, matcher in enumerate(matchers):
+                if ids.shape[1] > prompt_width and not matcher.is_stopped():
+                    matcher.consume_token(int(ids[row, -1]))
+                allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8).nonzero()[:, 0]
+                masked[row, allowed] = scores[row, allowed]
+            return masked
+
+        return allowed_only
 
     def _decode(self, ids: list[int], stop_texts: list[str]) -> tuple[str, int, str]:
         end = next((index for index, token in enumerate(ids) if token in self.config["stop_ids"]), len(ids))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from burnish.sampling.generation import Generation
+
 ALIAS = "champion"
 
 # Tags that never change. A version from an early release of burnish has only the first two.
@@ -55,6 +57,11 @@ class Version:
     def content(self) -> str:
         """An id of the model's content. A version without that tag falls back on its digest, then on its source."""
         return self.tags.get(CONTENT) or self.digest or self.source
+
+    @property
+    def generation(self) -> Generation:
+        """The settings with which the gate generated. A version from an early release has the defaults."""
+        return Generation.model_validate_json(self.tags.get(GENERATION) or "{}")
 
     @property
     def is_rejected(self) -> bool:

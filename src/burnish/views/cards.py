@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from burnish.core.settings import FROM_RECIPE
+from burnish.data.records import LABELLED_BY
 from burnish.metrics.tables import with_interval
 from burnish.system.markdown import escape, table
 from burnish.views.lineage import Link
@@ -97,6 +98,14 @@ def _sections(stages: list[Link], is_timed: bool) -> Iterator[str]:
     if inputs:
         yield "## Datasets and files"
         yield table(("input", "commit or hash"), inputs.items())
+    labelled = [
+        (link["stage"], found["model"], ", ".join(f"{count:,} in {split}" for split, count in found["rows"].items()))
+        for link in stages
+        if (found := link.get("facts", {}).get(LABELLED_BY))
+    ]
+    if labelled:
+        yield "## Model-labelled rows"
+        yield table(("stage", "labelled by", "rows"), labelled)
     yield "## Settings"
     for link in reversed(stages):
         yield f"### {escape(link['stage'])}"

@@ -112,6 +112,42 @@ def whiskers(title: str, figures: Mapping[str, Mapping[str, Any]]) -> Chart:
         return Chart(title, _svg(axes))
 
 
+def line(title: str, points: Sequence[tuple[float, float]], across: str, up: str) -> Chart:
+    """Draw a line through points, with a name for each axis."""
+    with _axes(width=2.3, height=1.8) as axes:
+        axes.plot(*zip(*points, strict=True), color=_MARK, linewidth=1.2, marker="o", markersize=3, markevery=[-1])
+        axes.set(xlabel=across, ylabel=up)
+        axes.locator_params(nbins=5)
+        return Chart(title, _svg(axes))
+
+
+def reliability(title: str, bins: Sequence[tuple[float, float, float]]) -> Chart:
+    """Draw accuracy against confidence. Each bin has its mean confidence, its accuracy and its share of the rows."""
+    confidences, accuracies, shares = zip(*bins, strict=True)
+    with _axes(width=1.8, height=1.8) as axes:
+        axes.plot([0, 1], [0, 1], color=_RULE, linewidth=1, linestyle="--")
+        axes.scatter(confidences, accuracies, s=[8 + 200 * share for share in shares], color=_MARK, clip_on=False)
+        axes.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1.03), ylim=(0, 1.03))
+        return Chart(title, _svg(axes))
+
+
+def confusion_matrix(title: str, labels: Sequence[str], predicted: Sequence[str], counts: list[list[int]]) -> Chart:
+    """Draw how often each label got each prediction. A cell's shade is its share of its row."""
+    shares = [[count / max(1, sum(row)) for count in row] for row in counts]
+    with _axes(width=0.34 * len(predicted), height=0.26 * len(labels)) as axes:
+        # Not `imshow`, whose embedded picture the page's content policy would block.
+        axes.pcolormesh(range(len(predicted)), range(len(labels)), shares, cmap="Blues", vmin=0, vmax=1)
+        for y, row in enumerate(counts):
+            for x, count in enumerate(row):
+                if count:
+                    axes.text(x, y, str(count), ha="center", va="center", color="white" if shares[y][x] > 0.5 else _INK)
+        axes.set_xticks(range(len(predicted)), [text[:30] for text in predicted], rotation=40, ha="right")
+        axes.set_yticks(range(len(labels)), [text[:30] for text in labels])
+        axes.set(xlabel="predicted", ylabel="label")
+        axes.invert_yaxis()
+        return Chart(title, _svg(axes))
+
+
 @contextmanager
 def _axes(width: float, height: float) -> Iterator["Axes"]:
     """Yield new axes of this size in inches, in the report's style, whatever the user's matplotlibrc says."""

@@ -9,8 +9,9 @@ from math import ceil
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
+from burnish.metrics.classification import reply_of
 from burnish.metrics.measurement import Measurement, MetricSummary, Series
-from burnish.metrics.tables import as_change
+from burnish.metrics.tables import as_change, overall
 from burnish.sampling.generation import Generation
 from burnish.tracking.history import Run
 from burnish.views.gains import input_models
@@ -123,7 +124,7 @@ class _TrainedStage:
         for models in self.evaluations.values():
             before = models.get(self.source, Measurement())
             for split, metrics in models[self.name].scores.items():
-                for metric, series in metrics.items():
+                for metric, series in overall(metrics).items():
                     # Only SFT and distillation set out to lower the loss on demonstrations.
                     is_aim = metric not in _DESCRIPTIVE and (metric != "loss" or self.kind in ("sft", "distill"))
                     summary = series.minus(before.scores.get(split, {}).get(metric, Series())) if is_aim else None
@@ -207,7 +208,7 @@ class _TrainedStage:
             if lines := models[self.name].answers:
                 shares[stage] = fmean(line["tokens"] >= self._generation(stage).max_new_tokens for line in lines)
         for stage, share in shares.items():
-            if share > _MOST_CUT_OFF and not self._generation(stage).fixed_length:
+            if share > _MOST_CUT_OFF and not (self._generation(stage).fixed_length or self._generation(stage).choices):
                 return Finding(
                     self.name,
                     "completions cut off",
@@ -223,7 +224,7 @@ class _TrainedStage:
     def _unknown_labels(self) -> Finding | None:
         labels = labels_of(self.manifest.get("lineage", []))
         lines = [line for models in self.evaluations.values() for line in models[self.name].answers]
-        texts = [(line["parts"]["reply"] if "parts" in line else line["answer"]).strip() for line in lines]
+        texts = list(map(reply_of, lines))
         unknown = [text for text in texts if text not in labels]
         if not labels or len(unknown) <= max(1, _MOST_UNKNOWN_LABELS * len(texts)):
             return None
@@ -232,7 +233,8 @@ class _TrainedStage:
             "completions that are not labels",
             f"{len(unknown) / len(texts):.0%} of its completions are none of the {len(labels)} labels that it was "
             f"trained on, such as {unknown[0][:60]!r}. "
-            f"{'Raise' if self.kind == 'sft' else 'Lower'} {self._setting('learning_rate')}, or {self._duration()}.",
+            f"{'Raise' if self.kind == 'sft' else 'Lower'} {self._setting('learning_rate')}, or {self._duration()}. "
+            "To allow only labels, give the evaluation `generation: {choices: labels}`.",
         )
 
     def _length_bias(self) -> Finding | None:

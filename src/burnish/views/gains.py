@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from burnish.metrics.measurement import Series
-from burnish.metrics.tables import as_change
+from burnish.metrics.tables import as_change, overall
 from burnish.tracking.history import Run
 
 
@@ -20,7 +20,7 @@ def changes_from_input(
 
     `models` has each model's scores on one split. A kept step, `STAGE/step-N`, has the input of its stage.
     """
-    metrics = list(dict.fromkeys(metric for series in models.values() for metric in series))
+    metrics = list(dict.fromkeys(metric for series in models.values() for metric in overall(series)))
     rows = []
     for model, series in models.items():
         source = inputs.get(model.partition("/")[0], "")

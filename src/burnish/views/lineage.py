@@ -67,7 +67,8 @@ def labels_of(lineage: list[Link]) -> dict[str, int]:
 
 def _base_model(spec: Mapping[str, Any], inputs: Mapping[str, list[Link]]) -> dict[str, Any]:
     """Return the base model of the model that a stage starts from. For a merge, that is the first model merged."""
-    start = inputs.get(spec["settings"].get("model", "base"))
+    model = spec["settings"].get("model", "base")
+    start = inputs.get(model) if isinstance(model, str) else None  # an endpoint is a mapping
     if not start and spec["kind"] == "merge":
         start = inputs[spec["settings"]["models"][0]["model"]]
     return start[-1]["base"] if start else {"name": f"made by the stage {spec['stage']}"}

@@ -9,15 +9,17 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined, Template
 
 from burnish.metrics.measurement import BENCHMARKS, Measurement, MetricSummary
-from burnish.metrics.tables import changes, comparison
+from burnish.metrics.tables import changes, comparison, overall
 from burnish.system.secrets import redact
 from burnish.tracking.history import Run
 from burnish.tracking.outputs import at_step_zero
 from burnish.views import charts
+from burnish.views.classes import classes_section
 from burnish.views.completions import side_by_side
 from burnish.views.diagnosis import diagnose
 from burnish.views.effective import settings_table
 from burnish.views.gains import changes_from_input, input_models
+from burnish.views.teachers import compared_with_endpoints, provenance
 
 _CURVES = ("loss", "reward", "accuracy", "rewards/accuracies", "kl", "validation/loss", "validation/reward")
 # The sections that a page may leave out.
@@ -28,6 +30,7 @@ _OPTIONAL_SECTIONS = (
     "findings",
     "differences",
     "results",
+    "classes",
     "curves",
     "settings",
     "completions",
@@ -53,6 +56,7 @@ def run_report(run: Run) -> str:
         findings=diagnose(run),
         graph=charts.graph(record.jobs),
         results=list(_results(run)),
+        classes=list(filter(None, _classes(run, receipts))),
         curves=list(_curves(run)),
         settings=settings_table(run.effective_settings()),
         completions=_completions(run, receipts),
@@ -75,7 +79,7 @@ def results_section(
     summaries = {}
     by_metric: dict[str, dict[str, MetricSummary]] = defaultdict(dict)
     for name, metrics in series.items():
-        summaries[name] = {metric: values.summary() for metric, values in metrics.items()}
+        summaries[name] = {metric: values.summary() for metric, values in overall(metrics).items()}
         for metric, summary in summaries[name].items():
             by_metric[metric][name] = summary
 
@@ -84,6 +88,7 @@ def results_section(
     if any(source != next(iter(series)) for _, source, *_ in rows):  # or else the table above says the same
         tables.append((header, rows))
     if split != BENCHMARKS:
+        tables += compared_with_endpoints(models, split)
         first_model = next(iter(models.values()))
         for column in first_model.groups:
             groups = {}
@@ -93,6 +98,7 @@ def results_section(
             tables.append(comparison(groups))
     return {
         "title": f"{title}: {split}",
+        "notes": provenance(models),
         "charts": [charts.whiskers(metric, by_model) for metric, by_model in by_metric.items()],
         "tables": [(header, rows) for header, rows in tables if rows],
     }
@@ -131,6 +137,16 @@ def _results(run: Run) -> Iterator[dict[str, Any]]:
         splits = dict.fromkeys(split for model in models.values() for split in model.scores)
         for split in splits:
             yield results_section(stage, split, models, input_models(run))
+
+
+def _classes(run: Run, receipts: dict[str, Any]) -> Iterator[dict[str, Any] | None]:
+    """Yield a section for each evaluation, on the model that a gate picked or else the last one that is no endpoint."""
+    candidates = [receipt.get("candidate") for receipt in receipts.values()]
+    for stage in run.stages("evaluation"):
+        models = run.measurements(stage)
+        if models:
+            name = max(reversed(models), key=lambda name: (name in candidates, "endpoint" not in models[name].details))
+            yield classes_section(stage, name, models[name])
 
 
 def _curves(run: Run) -> Iterator[charts.Chart]:

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from worlds import SGD, gap, largest_update, on_ranks, run_ranks, tensor_gap
 
 from burnish.errors import BurnishError, SettingError
-from burnish.scoring.memo import Memo
+from burnish.system.memo import Memo
 from burnish.training.batching import partition
 
 ONLINE = {"rewards": ["json_fields"], "generation": SHORT, "batch_size": 3}

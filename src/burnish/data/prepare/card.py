@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,9 @@ class PrepareReport:
     chosen_longer_share: float | None
     tokens: TokenCounts | None
     warnings: list[str]
+    label_section: Sequence[str] = ()  # blocks of Markdown
+    # The rows whose completion a model wrote, by that model's name and the split.
+    model_labelled: Mapping[tuple[str, str], int] = field(default_factory=dict)
 
     @property
     def drop_reasons(self) -> Counter[DropReason]:
@@ -105,6 +108,10 @@ class PrepareReport:
     def card(self) -> str:
         """Return the data card, as Markdown."""
         blocks = [*map(escape, self.warnings), "## Sources", self._source_table(), "## Steps", self._drop_table()]
+        blocks += self.label_section
+        if self.model_labelled:
+            rows = [(*key, count) for key, count in self.model_labelled.items()]
+            blocks += ["## Model-labelled rows", _table(("labelled by", "split", "rows"), rows)]
         if self.rejections:
             blocks += ["## Bad rows", "`rejected.jsonl` lists them all."]
             blocks.append(_table(("rows", "first of them"), self.rejections))

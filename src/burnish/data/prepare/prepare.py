@@ -1,6 +1,7 @@
 """Turn sources into a dataset: read, split, remove duplicates and overlap, mix, write."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from burnish.core.reporter import Reporter
+from burnish.data.labels import label_blocks
 from burnish.data.prepare.card import PrepareReport, SourceCounts
 from burnish.data.prepare.decontaminate import drop_contaminated
 from burnish.data.prepare.dedup import drop_exact_duplicates, drop_near_duplicates
@@ -18,9 +20,9 @@ from burnish.data.prepare.row_index import DropReason, RecordSpool, RowIndex
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.prepare.token_counts import count_tokens
 from burnish.data.readers.expressions import columns_in, is_template
-from burnish.data.records import DESCRIPTIONS
+from burnish.data.records import DESCRIPTIONS, LABELLED_BY
 from burnish.data.sources import Source
-from burnish.data.store import SPLITS, read_prompt_template, write_prompt_template
+from burnish.data.store import SPLITS, read_prompt_template, read_split, write_prompt_template
 from burnish.errors import UserError
 
 if TYPE_CHECKING:
@@ -79,6 +81,8 @@ def prepare(
         chosen_longer_share=float((longer_side[longer_side != 0] > 0).mean()) if longer_side.any() else None,
         tokens=tokens,
         warnings=warnings,
+        label_section=label_blocks(partial(read_split, out / "data")),
+        model_labelled=_model_labelled(out / "data", source_stats),
     )
     if not row_index.kept.any():
         raise UserError(f"No row is left. {report.summary()} Loosen the setting that drops them.")
@@ -86,6 +90,14 @@ def prepare(
     for message in (report.summary(), *warnings):
         reporter.note(message)
     return report
+
+
+def _model_labelled(dataset: Path, source_stats: list[SourceStats]) -> Counter[tuple[str, str]]:
+    """Count the rows that name the model that labelled them, by that name and the split."""
+    if not any(LABELLED_BY in stats.other_columns for stats in source_stats):
+        return Counter()
+    rows = ((record.get(LABELLED_BY), split) for split in SPLITS for record in read_split(dataset, split))
+    return Counter((str(model), split) for model, split in rows if model)
 
 
 def _prompt_template(curation: PrepareSettings, locate: Locate) -> str | None:

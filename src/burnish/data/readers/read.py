@@ -92,7 +92,7 @@ def parse_chunk(chunk: RawChunk) -> Iterator[ParsedRow]:
     reported: set[str] = set()
     for number, raw in chunk.rows:
         try:
-            fields = _row_fields(raw, chunk.source)
+            fields = row_fields(raw, chunk.source)
             if not where or _passes_where(fields, where):
                 record = fields if chunk.is_prepared else normalizer.record(fields)
                 if len(normalizer.unread_keys) > len(reported):
@@ -127,7 +127,7 @@ def _batched(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
         yield chunk
 
 
-def _row_fields(raw: str | bytes | BadRow, source: Source) -> dict[str, Any]:
+def row_fields(raw: str | bytes | BadRow, source: Source) -> dict[str, Any]:
     """Return a row's columns, after the source's `shape` plugin, if any, has rewritten them."""
     fields = _parse_row(raw)
     if source.shape is None:
@@ -163,12 +163,12 @@ def _survey(file: SourceFile, rows: list[RawRow], source: Source) -> tuple[Shape
     by_shape: dict[Shape, list[tuple[dict[str, Any], Record]]] = {}
     for _, raw in rows:
         with suppress(BadRow):
-            parsed.append(fields := _row_fields(raw, source))
+            parsed.append(fields := row_fields(raw, source))
             if _passes_where(fields, source.where):
                 record = normalizer.record(fields)
                 by_shape.setdefault(shape_of(record), []).append((fields, record))
     if parsed:
-        _check_named_columns(file.name, parsed, source)
+        check_named_columns(file.name, parsed, source)
     if not by_shape:
         if parsed:
             _check_any_part(file.name, parsed, normalizer)
@@ -187,7 +187,7 @@ def accounted_for(source: Source) -> dict[str, None]:
     return dict.fromkeys([*source.columns, *read, *source.where])
 
 
-def _check_named_columns(file: str, rows: list[dict[str, Any]], source: Source) -> None:
+def check_named_columns(file: str, rows: list[dict[str, Any]], source: Source) -> None:
     """Refuse a file that lacks a column that the source names."""
     columns = dict.fromkeys(name for row in rows for name in row)
     for setting, expressions in (("columns", source.columns.values()), ("where", source.where)):

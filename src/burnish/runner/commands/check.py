@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from burnish.errors import UserError
 from burnish.kinds.context import Context, Location
+from burnish.kinds.releases import is_release
 from burnish.kinds.stage import Estimate, Product
 from burnish.kinds.training import TrainingStage
 from burnish.recipe.graph import Graph, Job
@@ -119,9 +120,9 @@ class _DryRun:
         inputs = self._available(job.spec.inputs)
         waits_for = sorted({str(location.stage) for name, location in job.spec.inputs.items() if name not in inputs})
         context = self._context(job, inputs)
-        models = [
-            wanted.name for wanted in stage.inputs() if Product.model in wanted.accepts and not wanted.dataset_type
-        ]
+        model_first = sorted(stage.inputs(), key=lambda wanted: wanted.key != ("model",))
+        models = [wanted.name for wanted in model_first if Product.model in wanted.accepts and not wanted.dataset_type]
+        models = [name for name in models if not is_release(job.spec.inputs[name])]
         check_datasets(stage, context)
         self._check_outside_models(job, context)
         without_tokenizer = self._model_without_tokenizer([inputs.get(name) for name in models])
@@ -143,6 +144,7 @@ class _DryRun:
             if models and stage.uses_device and stage.product().output == Product.model.output:
                 self.stand_ins[job.name] = inputs[models[0]]
         self.report.estimates[job.name] = estimate
+        self.report.notes += [(job.name, note) for note in estimate.notes]
 
         if estimate.rows is None:
             self._explain_missing_rows(job, without_tokenizer, waits_for)

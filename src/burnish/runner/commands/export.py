@@ -8,20 +8,27 @@ from typing import Any
 
 from burnish.errors import BurnishError, UserError
 from burnish.runner.commands.models import FinishedModel
+from burnish.sampling.generation import GENERATION_FILE
 from burnish.system.retries import refusal_cause, with_retries
 from burnish.system.storage import read_json, write_text
 
 
-def export_to_folder(model: FinishedModel, target: Path, as_adapter: bool) -> None:
-    """Copy a model into a new or empty folder. The folder appears whole or not at all."""
+def require_free(target: Path) -> None:
+    """Raise a `UserError` unless `target` is a new or empty folder."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Name a new or empty folder.")
+
+
+def export_to_folder(model: FinishedModel, target: Path, as_adapter: bool) -> None:
+    """Copy a model into a new or empty folder. The folder appears whole or not at all."""
+    require_free(target)
     files = _files(model, as_adapter)
-    card = _card(model, as_adapter)
+    texts = _texts(model, as_adapter)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
         draft = Path(scratch, "model")
-        write_text(draft / "README.md", card)
+        for name, text in texts.items():
+            write_text(draft / name, text)
         for name, file in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, draft / name)
@@ -34,7 +41,8 @@ def export_to_hub(
     """Upload a model in one commit, and return that commit's URL. A new repository is private unless `is_public`."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-    contents: dict[str, Any] = {**_files(model, as_adapter), "README.md": _card(model, as_adapter).encode()}
+    contents: dict[str, Any] = _files(model, as_adapter)
+    contents |= {name: text.encode() for name, text in _texts(model, as_adapter).items()}
 
     def upload() -> str:
         api = HfApi()
@@ -70,6 +78,14 @@ def _files(model: FinishedModel, as_adapter: bool) -> dict[str, Path]:
         return files
     tokenizer_files = {name: file for name, file in files.items() if not _is_weights(name) and name != "config.json"}
     return tokenizer_files | {file.name: file for file in _adapter(model).iterdir() if file.is_file()}
+
+
+def _texts(model: FinishedModel, as_adapter: bool) -> dict[str, str]:
+    """Return the files that an export adds: the card, and the constraint if the model has one."""
+    texts = {"README.md": _card(model, as_adapter)}
+    if model.generation.constraint():
+        texts[GENERATION_FILE] = model.generation.model_dump_json(exclude_defaults=True)
+    return texts
 
 
 def _card(model: FinishedModel, as_adapter: bool) -> str:

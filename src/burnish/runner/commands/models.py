@@ -1,19 +1,23 @@
-"""Find the model that `chat`, `serve` or `export` is given, and provide it as a plain Transformers folder."""
+"""Find the model that a command such as `chat` is given, and provide it as a plain Transformers folder."""
 
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from burnish.core.watch import Watch
 from burnish.errors import SettingError, UserError
+from burnish.evaluation.lookup import evaluation_of
+from burnish.kinds import constraints
 from burnish.kinds.context import Context, Location
-from burnish.kinds.stage import BASE
+from burnish.kinds.stage import BASE, Product
+from burnish.models.source import ModelSource
 from burnish.recipe import past_runs
 from burnish.recipe.graph import Graph, locate_model
 from burnish.recipe.pins import Pins, read_pins
+from burnish.recipe.references import stage_folder
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
 from burnish.runner.dvc.cache import fetch_past_outputs
@@ -23,6 +27,7 @@ from burnish.runner.dvc.shared_weights import require_intact_cache
 from burnish.runner.job.execute import JobReporter
 from burnish.runner.records.history import describe_run, record_run_outputs, whole_card
 from burnish.runner.release.versions import find_version, is_version
+from burnish.sampling.generation import Generation
 from burnish.tracking.history import History
 from burnish.tracking.versions import ADAPTER, CARD
 from burnish.views.cards import model_card
@@ -38,6 +43,14 @@ class FinishedModel:
     card: str
     adapter: Path | None
     trust_remote_code: bool
+    generation: Generation = field(default_factory=Generation)  # with which it was measured, constraint and all
+    content: str | None = None  # an id of its weights, for caches
+    stage: str | None = None  # for a released version, the gate that releases under its name
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether its weights are in llama.cpp's format."""
+        return ModelSource(str(self.folder)).gguf is not None
 
 
 @contextmanager
@@ -46,14 +59,14 @@ def finished_model(graph: Graph, model: str, name: str | None, display: Display)
 
     `name` is the registered model's, where the recipe has several.
     """
-    with tempfile.TemporaryDirectory(prefix="model-", dir=_scratch_space(graph.recipe.workspace)) as scratch:
+    with tempfile.TemporaryDirectory(prefix="model-", dir=scratch_space(graph.recipe.workspace)) as scratch:
         if is_version(graph, model):
             yield _from_registry(graph, model, name, Path(scratch), display)
         else:
             yield _from_recipe(graph, model, Path(scratch), display)
 
 
-def _scratch_space(workspace: Workspace) -> Path | None:
+def scratch_space(workspace: Workspace) -> Path | None:
     """Return a folder on the workspace's disk, which has room for weights, or None if that is read-only."""
     if workspace.is_read_only() or not os.access(workspace.root, os.W_OK):
         return None
@@ -68,7 +81,12 @@ def _from_registry(graph: Graph, model: str, name: str | None, scratch: Path, di
     # MLflow keeps the card beside the model.
     card_file = registry.fetch(version, CARD, scratch) or folder.with_name(CARD)
     card = card_file.read_text(encoding="utf-8") if card_file.exists() else ""
-    return FinishedModel(model, folder, card, adapter, graph.recipe.trust_remote_code)
+    recipe = graph.recipe
+    gates = [job.name for job in graph.gates() if (job.stage.registered_name() or recipe.name) == version.name]
+    gate = gates[0] if gates else None
+    return FinishedModel(
+        model, folder, card, adapter, recipe.trust_remote_code, version.generation, version.content, gate
+    )
 
 
 def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> FinishedModel:
@@ -86,7 +104,23 @@ def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> F
     context = replace(
         context, watch=watch, inputs={model: location}, chat=recipe.chat, trust_remote_code=recipe.trust_remote_code
     )
-    return FinishedModel(model, context.served_folder(model), card, context.adapter(model), recipe.trust_remote_code)
+    folder = context.served_folder(model)
+    generation = _generation_of(graph, model, location)
+    content = location.content or location.commit or Hasher(root)(root / str(location.path))
+    return FinishedModel(model, folder, card, context.adapter(model), recipe.trust_remote_code, generation, content)
+
+
+def _generation_of(graph: Graph, model: str, location: Location) -> Generation:
+    """Return the settings that the model's folder holds, or else those of its evaluation. `base` has neither."""
+    recipe = graph.recipe
+    root = recipe.workspace.root
+    if location.path and (saved := Generation.saved_in(root / location.path)):
+        return saved
+    evaluation = evaluation_of(model, {name: entry.stage for name, entry in recipe.entries.items()})
+    if evaluation is None or model == BASE:
+        return Generation()
+    dataset = root / stage_folder(recipe, evaluation.data) / Product.dataset.output
+    return constraints.resolved(evaluation.generation, root, dataset)
 
 
 def _locate(graph: Graph, model: str, display: Display) -> tuple[Location, Pins]:

@@ -73,7 +73,7 @@ def _rollout_from(line: dict[str, Any]) -> Rollout:
         row["tools"] = line["tools"]
     token_ids = line.get("token_ids") or [-1] * line["tokens"]
     parsed = Response(**line["parts"], tools=row.get("tools")) if "parts" in line else None
-    return Rollout(row, line["answer"], token_ids, line.get("turns", ()), parsed=parsed)
+    return Rollout(row, line["answer"], token_ids, line.get("turns", ()), parsed=parsed, refusal=line.get("refusal"))
 
 
 def _no_model(name: str) -> Any:

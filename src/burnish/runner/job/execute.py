@@ -36,6 +36,7 @@ from burnish.runner.processes.events import NO_REMOTE, Listener
 from burnish.runner.records.mlflow_runs import open_job_run
 from burnish.runner.release.registry import ProjectRegistry
 from burnish.runner.release.versions import reconcile_stage
+from burnish.sampling.endpoint_client import Usage
 from burnish.system.retries import with_retries
 from burnish.system.storage import digest, read_json, write_text
 from burnish.tracking.journal import Journal, new_uid
@@ -251,7 +252,15 @@ class Execution:
             "ranks": context.resources.ranks,
             "precision": context.resources.precision,
         }
-        return result, hardware | {"seconds": round(time.monotonic() - started, 1), "waited": waited}
+        facts = hardware | {"seconds": round(time.monotonic() - started, 1), "waited": waited}
+        if usage := Usage.of_job(work.scratch):
+            facts["endpoint_usage"] = usage
+            journal.metrics({"endpoint": usage})
+            reporter.note(
+                f"It paid for {usage['requests']:,} requests, with {usage['prompt_tokens']:,} prompt tokens and "
+                f"{usage['completion_tokens']:,} completion tokens."
+            )
+        return result, facts
 
     def _require_inputs(self) -> None:
         """Raise if an input is missing. Which checkpoints a stage keeps is known only once it has run."""

@@ -3,15 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import exp
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from burnish.core.world import World
+from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import BurnishError
 from burnish.models.hardware import Hardware
 from burnish.models.source import ModelSource
-from burnish.sampling.generation import Finished, Generation, SampleRequest
+from burnish.sampling.choices import choose
+from burnish.sampling.generation import CONSTRAINTS, Completion, Finished, Generation, SampleRequest
+from burnish.sampling.grammar import lark_grammar
 
 T = TypeVar("T")
 
@@ -47,6 +51,10 @@ class VllmOutput(NamedTuple):
     tokens: list[int]  # the completion's, or the likeliest at each of the prompt's positions
     log_probs: list[float]  # of the completion's tokens, or of the prompt's
 
+    def completion(self) -> Completion:
+        """Return the tokens with their probability."""
+        return Completion(self.tokens, exp(sum(self.log_probs)))
+
     @classmethod
     def of_prompt(cls, prompt: Sequence[int], choices: Sequence[Mapping[int, float]]) -> "VllmOutput":
         """Read the log-probabilities that vLLM gives for some tokens at each position after the first."""
@@ -70,6 +78,7 @@ class VllmArgs:
     tensor_parallel: int = 1  # for a server
     sleeps: bool = False  # whether it gives its memory back to a trainer between batches of rollouts
     has_other_ranks: bool = False
+    encoder: Encoder | None = None  # for a `generation` with a constraint
 
     def engine_arguments(self) -> dict[str, Any]:
         """Return the arguments of vLLM's `LLM`, which are also its server's options."""
@@ -92,6 +101,8 @@ class VllmArgs:
             "generation_config": "vllm",
             # Log-probabilities are taken after the temperature is applied, as the trainer's are.
             "logprobs_mode": "processed_logprobs",
+            # The built-in sampler's library, so that one grammar serves both.
+            "structured_outputs_config": {"backend": "guidance"},
         }
 
 
@@ -113,7 +124,18 @@ class VllmSampler(ABC):
         self, requests: Sequence[SampleRequest], generation: Generation, finished: Finished = lambda *_: None
     ) -> list[list[int]]:
         """Return each request's completion. `finished` is called as each one ends."""
-        return [reply.tokens for reply in self.sample_with_log_probs(requests, generation, finished)]
+        if generation.choices:
+            return choose(requests, generation, self._encoder(), self._choice_log_probs, finished)
+        return [reply.completion() for reply in self.sample_with_log_probs(requests, generation, finished)]
+
+    def _encoder(self) -> Encoder:
+        assert self.launch.encoder is not None, "a constraint needs the model's tokenizer"
+        return self.launch.encoder
+
+    def _choice_log_probs(self, prompts: Sequence[list[int]], choices: list[list[int]]) -> Iterator[list[float]]:
+        replies = self.score([prompt + choice for prompt in prompts for choice in choices])
+        for _ in prompts:
+            yield [sum(next(replies).log_probs[-len(choice) :]) for choice in choices]
 
     def sample_with_log_probs(
         self,
@@ -123,12 +145,14 @@ class VllmSampler(ABC):
         stop_texts: Sequence[str] = (),
     ) -> list[VllmOutput]:
         """Return each request's completion with its tokens' log-probabilities. Any of `stop_texts` also ends one."""
-        common = generation.model_dump(exclude={"max_new_tokens", "fixed_length"}, exclude_none=True) | {
+        common = generation.model_dump(exclude={"max_new_tokens", "fixed_length", *CONSTRAINTS}, exclude_none=True) | {
             # Stop at our stop tokens only, and not at the tokenizer's as well.
             "stop_token_ids": list(self.launch.stop_ids),
             "ignore_eos": True,
             "logprobs": 0,
         }
+        if generation.constraint():
+            common["structured_outputs"] = {"grammar": lark_grammar(self._encoder(), generation)}
         if stop_texts:
             common |= {"stop": list(stop_texts), "skip_special_tokens": False}
         vllm_requests = []
@@ -155,7 +179,7 @@ class VllmSampler(ABC):
             if not np.isfinite(reply.log_probs).all():
                 raise BurnishError("The model's logits are not finite, so nothing can be sampled from it.")
             replies[index] = reply
-            finished(index, reply.tokens)
+            finished(index, reply.completion())
 
         self.serve(vllm_requests, replied)
         return [replies[index] for index in range(len(vllm_requests))]

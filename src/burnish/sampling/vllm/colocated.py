@@ -64,6 +64,10 @@ class ColocatedVllm(VllmSampler):
         for index, (prompt, fields) in enumerate(orders):
             name = str(next(self._ids))
             index_of[name] = index
+            if "structured_outputs" in fields:
+                from vllm.sampling_params import StructuredOutputsParams
+
+                fields = fields | {"structured_outputs": StructuredOutputsParams(**fields["structured_outputs"])}
             params = SamplingParams(**fields, detokenize="stop" in fields, output_kind=RequestOutputKind.FINAL_ONLY)
             engine.add_request(name, {"prompt_token_ids": prompt}, params)
         while engine.has_unfinished_requests():

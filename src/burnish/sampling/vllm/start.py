@@ -155,6 +155,7 @@ class VllmLauncher:
             self.tensor_parallel,
             sleeps=is_beside_trainer and is_cuda,
             has_other_ranks=self.world.size > 1,
+            encoder=self.encoder,
         )
 
     def _gpu_share(self, longest: int, completions: int, reserved: int) -> float:

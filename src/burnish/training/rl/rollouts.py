@@ -215,7 +215,8 @@ class RolloutManager:
         self.scorer.report(self.trainer.job.reporter)
         # The history also has the steps from before a resume.
         history = self.trainer.state.log_history
-        return {name: round(sum(step.get(name, 0) for step in history)) for name in ("unscored", "verifier_timeouts")}
+        counts = {name: round(sum(step.get(name, 0) for step in history)) for name in ("unscored", "verifier_timeouts")}
+        return counts | {f"{name}/agreement": summary["mean"] for name, summary in self.scorer.agreement.items()}
 
     def _scorer(self) -> Scorer:
         assert self.scorer is not None, "this trainer was given no rewards"

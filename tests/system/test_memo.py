@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from diskcache import Cache
 
 from burnish.scoring.judges import CompletionPair, wins
-from burnish.scoring.memo import Memo
 from burnish.scoring.settings import Judge
+from burnish.system.memo import Memo
 
 JUDGE = Judge(endpoint="http://127.0.0.1/v1", name="umpire")
 PAIR = CompletionPair([{"role": "user", "content": "2 + 2?"}], "4", "5")
@@ -52,7 +52,7 @@ def test_values_survive_from_processes_that_write_at_once_and_are_killed(tmp_pat
     program = (
         "import os, signal, sys\n"
         "from pathlib import Path\n"
-        "from burnish.scoring.memo import Memo\n"
+        "from burnish.system.memo import Memo\n"
         "memo = Memo(Path(sys.argv[1]))\n"
         "for number in range(50):\n"
         "    memo.add(f'{sys.argv[2]} {number}', [number])\n"

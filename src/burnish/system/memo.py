@@ -1,4 +1,4 @@
-"""Keep results that are costly to compute on disk: completions, a judge's verdicts and benchmark scores."""
+"""Keep costly results on disk: completions, an endpoint's replies, verdicts and benchmark scores."""
 
 import json
 import sqlite3

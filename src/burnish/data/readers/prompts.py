@@ -1,0 +1,115 @@
+"""Read every row of a source as a prompt, for predictions. A row that is none is kept, with the reason."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from burnish.data.readers.cells import BadRow
+from burnish.data.readers.expressions import columns_in, is_template
+from burnish.data.readers.files import SourceFile, source_files
+from burnish.data.readers.normalize import RowNormalizer
+from burnish.data.readers.read import check_named_columns, row_fields
+from burnish.data.records import TEMPLATE_ARGS, Record, prompt_of
+from burnish.data.row_template import columns_read, fill, find_column
+from burnish.data.sources import Source
+from burnish.errors import UserError
+
+# The parts of a record that a prompt does not need. In a file to be labelled, their cells are often empty.
+_NOT_READ = dict.fromkeys(("completion", "chosen", "rejected", "label", "completions", "labels", "solution"))
+_ROWS_SURVEYED = 1000
+
+
+class InputRow(NamedTuple):
+    """One row of a file, with its prompt or the reason why it has none."""
+
+    place: str  # its file and number
+    fields: dict[str, Any]
+    prompt: Record | None
+    error: str | None
+
+
+def read_prompts(source: Source, root: Path, template: str | None, usual: Mapping[str, str]) -> Iterator[InputRow]:
+    """Yield every row, in order.
+
+    `template` made the model's training prompts from columns. `usual` is the `columns` setting of its training data,
+    which applies where this source has the same columns.
+    """
+    # A table's header is recognised by the names that the source mentions.
+    names = [*usual.values(), *(columns_read(template) if template else ())]
+    mentioning = source.model_copy(update={"columns": {f"usual {name}": name for name in names} | source.columns})
+    for file in source_files(mentioning, root, None):
+        rows = _fields_of(file, source)
+        head = list(islice(rows, _ROWS_SURVEYED))
+        if sound := [fields for _, fields in head if isinstance(fields, dict)]:
+            check_named_columns(file.name, sound, source)
+        reader = _PromptReader(file, source, sound, template, usual)
+        for number, fields in chain(head, rows):
+            place = f"{file.name} row {number}"
+            if isinstance(fields, BadRow):
+                yield InputRow(place, {}, None, f"{place}: {fields}")
+                continue
+            try:
+                yield InputRow(place, fields, reader.prompt(fields), None)
+            except (BadRow, ValueError) as error:
+                yield InputRow(place, fields, None, f"{place}: {error}")
+
+
+def _fields_of(file: SourceFile, source: Source) -> Iterator[tuple[int, dict[str, Any] | BadRow]]:
+    for number, raw in file.rows:
+        try:
+            yield number, row_fields(raw, source)
+        except BadRow as error:
+            yield number, error
+
+
+class _PromptReader:
+    """Turns the columns of one file's rows into prompts, as the model's training prompts were made."""
+
+    def __init__(
+        self,
+        file: SourceFile,
+        source: Source,
+        head: list[dict[str, Any]],
+        template: str | None,
+        usual: Mapping[str, str],
+    ) -> None:
+        columns = dict.fromkeys(name for row in head for name in row)
+
+        def is_present(expression: str) -> bool:
+            return any(find_column(name, columns) for name in (expression, *columns_in(expression)))
+
+        mapping: dict[str, str | None] = {part: column for part, column in usual.items() if is_present(column)}
+        if template and is_present(template):
+            mapping["prompt"] = template
+        mapping |= source.columns
+        is_filled = is_template(mapping.get("prompt") or "") or file.is_prepared or "messages" in columns
+        self._template = None if is_filled else template  # for a text that still has to go into it
+        if self._template and head and len(names := columns_read(self._template)) > 1:
+            raise UserError(
+                f"{file.name}: the model's prompt is made of the columns {', '.join(names)}, which it lacks."
+            )
+        self._is_prepared = file.is_prepared
+        self._prompt_only = RowNormalizer(source.model_copy(update={"columns": mapping | _NOT_READ}))
+        self._whole = RowNormalizer(source.model_copy(update={"columns": mapping}))
+
+    def prompt(self, fields: dict[str, Any]) -> Record:
+        """Return the row's prompt, with its tools and its variables for the chat template, or raise `BadRow`."""
+        record = fields if self._is_prepared else self._record(fields)
+        turns = (
+            record["messages"]
+            if record.get("messages", [{}])[-1].get("role") in ("user", "tool")
+            else prompt_of(record)
+        )
+        if self._template:
+            text = fill(self._template, {columns_read(self._template)[0]: turns[-1]["content"]})
+            turns = [*turns[:-1], turns[-1] | {"content": text}]
+        return {"prompt": turns} | {name: record[name] for name in ("tools", TEMPLATE_ARGS) if record.get(name)}
+
+    def _record(self, fields: dict[str, Any]) -> Record:
+        try:
+            return self._prompt_only.record(fields)
+        except BadRow:
+            if "chosen" not in self._whole.layout(fields).parts:
+                raise
+            return self._whole.record(fields)  # a pair whose prompt is inside its two sides
