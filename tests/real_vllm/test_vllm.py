@@ -182,3 +182,20 @@ def test_each_rank_has_a_vllm_of_its_own(tmp_path, model, requests_data):
     ran = run_ranks("grpo", settings, tmp_path, resources=resources, **given)
     assert sum(ran.curve("reward")[-5:]) > sum(ran.curve("reward")[:5]) + 0.5
     assert max(ran.curve("sampler_gap")) < 1e-4
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_constraints_give_what_the_built_in_sampler_gives(tmp_path, model, requests_data, mode):
+    schema = {"type": "object", "properties": {"thing": {"enum": ["door", "gate"]}}, "required": ["thing"]}
+    constraints = [
+        {"choices": ['{"thing": "door", "colour": "red"}', '{"thing": "door", "colour": "blue"}', "no"]},
+        {"json_schema": schema | {"additionalProperties": False}},
+    ]
+    for constraint in constraints:
+        settings = {"rewards": ["json_valid"], "generation": SHORT | constraint, "splits": ["test"], "limit": 8}
+        given = {"base": model, "data": requests_data}
+        ours = run("evaluate", settings, tmp_path, resources={"sampler": "builtin"}, **given).answers
+        theirs = run("evaluate", settings, tmp_path, resources=MODES[mode], **given).answers
+        assert [line["answer"] for line in theirs] == [line["answer"] for line in ours]
+        for line, expected in zip(theirs, ours, strict=True):
+            assert line.get("probabilities", {}) == pytest.approx(expected.get("probabilities", {}), abs=1e-3)

@@ -5,7 +5,7 @@ import json
 from stage_runs import painting_rows, turn
 
 COLOURS = ["black", "blue", "green", "grey", "red", "white"]
-LEARNS = {"trainer": {"learning_rate": 1e-2, "num_train_epochs": 12, "warmup_steps": 0}}
+LEARNS = {"trainer": {"learning_rate": 3e-3, "num_train_epochs": 12}}
 
 
 def colour_rows():

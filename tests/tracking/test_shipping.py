@@ -2,10 +2,11 @@ import base64
 import shutil
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 from loopback import listening
-from openai import OpenAI
+from openai import BadRequestError, OpenAI
 from stage_runs import turn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workspaces import Shell, wait_until
@@ -45,16 +46,29 @@ def test_chat_serve_and_an_export_give_the_same_answer_in_the_recipes_format(she
     port = free_port()
     server = shell.start("burnish", "serve", "base", "--port", str(port))
     try:
-        typed = f"{REQUEST[0]['content']}\n/reset\n{REQUEST[0]['content']}\n"
+        typed = f"{REQUEST[0]['content']}\n\n/reset\n" + f"{REQUEST[0]['content']}\n" * 3
         chat = subprocess.run(
             ["burnish", "chat", "base"], cwd=shell.root, input=typed, capture_output=True, text=True, check=True
         )
-        assert chat.stdout == f"{expected}\n" * 2
+        assert chat.stdout == f"{expected}\n\n" + f"{expected}\n" * 3
         assert f"at http://127.0.0.1:{port}/v1" in server.stdout.readline()
         client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
         assert [model.id for model in client.models.list()] == ["base"]
         reply = client.chat.completions.create(model="base", messages=REQUEST, temperature=0, max_tokens=24)
         assert reply.choices[0].message.content == expected
+        ask = partial(client.chat.completions.create, model="base", messages=REQUEST, max_tokens=24)
+        assert "".join(part.choices[0].delta.content or "" for part in ask(stream=True, temperature=0)) == expected
+
+        assert [choice.message.content for choice in ask(n=2, temperature=0).choices] == [expected] * 2
+        assert len({choice.message.content for choice in ask(n=8, temperature=2, seed=1).choices}) > 2
+        schema = {"type": "json_schema", "json_schema": {"name": "flag", "schema": {"type": "boolean"}}}
+        (chunk,) = ask(response_format=schema, stream=True)
+        assert chunk.choices[0].delta.content.strip() in ("true", "false")
+        for field in ({"logprobs": True}, {"n": 2, "stop": "x"}, {"response_format": {"type": "yaml"}}):
+            with pytest.raises(BadRequestError, match=list(field)[-1]):
+                ask(**field)
+        with pytest.raises(BadRequestError, match="`n`"):
+            client.completions.create(model="base", prompt="Paint", n=2)
     finally:
         server.send_signal(signal.SIGTERM)
     shell.finish(server)

@@ -33,7 +33,7 @@ def label_details(stage: ModelEvaluation, context: Context, measurement: Measure
     labelled_by = {}
     suspects = {}
     if stage.classifies():
-        suspects["train"] = _training_suspects(stage, context)
+        suspects["train"] = _cached_training_suspects(stage, context)
     for split in stage.filled_splits(context, stage.splits):
         # A `solution` column was there before the model answered, and is what the row is scored against.
         rows = [row for row in stage.records(context, split) if row.get(LABELLED_BY) and "solution" not in row]
@@ -72,7 +72,7 @@ def _held_out_suspects(measurement: Measurement, split: str) -> dict[str, Any] |
     return _ranked(list(rows.values()))
 
 
-def _training_suspects(stage: ModelEvaluation, context: Context) -> dict[str, Any] | None:
+def _cached_training_suspects(stage: ModelEvaluation, context: Context) -> dict[str, Any] | None:
     """Return the suspects among the training rows. They are cached, since every model's job asks for them."""
     texts, labels = [], []
     for record in read_split(context.path(stage.data), "train", limit=_MOST_TRAINING_ROWS):
@@ -84,9 +84,13 @@ def _training_suspects(stage: ModelEvaluation, context: Context) -> dict[str, An
         return None
     memo, key = Memo(context.cache / "suspects" / "labels.jsonl"), digest(texts, labels)
     if key not in memo.known:
-        probabilities = _out_of_fold_probabilities(texts, labels)
-        memo.add(key, _ranked(list(map(_suspect, texts, labels, probabilities))))
+        memo.add(key, training_suspects(texts, labels))
     return memo.known[key]
+
+
+def training_suspects(texts: list[str], labels: list[str]) -> dict[str, Any] | None:
+    """Return the texts whose labels a classifier that has not seen them doubts most, or None if it doubts none."""
+    return _ranked(list(map(_suspect, texts, labels, _out_of_fold_probabilities(texts, labels))))
 
 
 def _out_of_fold_probabilities(texts: list[str], labels: list[str]) -> list[dict[str, float]]:

@@ -216,7 +216,9 @@ def _compare(responses: list[Response], solutions: list[Any], score: Callable[[s
     ]
 
 
-def _rouge(responses: list[Response], solutions: list[Any], variant: str, words: Callable[[str], list[str]]) -> list[float]:
+def _rouge(
+    responses: list[Response], solutions: list[Any], variant: str, words: Callable[[str], list[str]]
+) -> list[float]:
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer([variant], tokenizer=SimpleNamespace(tokenize=words))

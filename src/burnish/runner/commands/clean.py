@@ -19,7 +19,8 @@ from burnish.tracking.history import History
 from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import ship_leftovers
 
-_CACHES = ("answers", "benchmarks", "reference", "tokens", "verdicts", "verified")
+# Not "endpoints", whose replies were paid for.
+_CACHES = ("answers", "benchmarks", "predictions", "reference", "suspects", "tokens", "verdicts", "verified")
 _SCRATCH = re.compile(r"(check|snapshot)-\w{8}")  # as `tempfile` names them
 
 

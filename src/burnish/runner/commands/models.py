@@ -44,7 +44,7 @@ class FinishedModel:
     adapter: Path | None
     trust_remote_code: bool
     generation: Generation = field(default_factory=Generation)  # with which it was measured, constraint and all
-    content: str | None = None  # an id of its weights, for caches
+    content: str | None = None  # an id of its weights for caches, if one is known without hashing them
     stage: str | None = None  # for a released version, the gate that releases under its name
 
     @property
@@ -106,8 +106,7 @@ def _from_recipe(graph: Graph, model: str, scratch: Path, display: Display) -> F
     )
     folder = context.served_folder(model)
     generation = _generation_of(graph, model, location)
-    content = location.content or location.commit or Hasher(root)(root / str(location.path))
-    return FinishedModel(model, folder, card, context.adapter(model), recipe.trust_remote_code, generation, content)
+    return FinishedModel(model, folder, card, context.adapter(model), recipe.trust_remote_code, generation)
 
 
 def _generation_of(graph: Graph, model: str, location: Location) -> Generation:
