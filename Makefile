@@ -88,14 +88,18 @@ test-vllm: install .venv-vllm/.installed
 
 # Later builds of this package lack the converter.
 .venv/llama.cpp:
-	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge llama.cpp=8646 ollama
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge llama.cpp=8646
+
+# Apart from llama.cpp, whose libraries it would load in place of its own.
+.venv/ollama:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge 'ollama=*=cpu*'
 
 .venv/.gguf: .venv/.dependencies
 	$(BIN)/pip install --quiet --constraint constraints.txt gguf sentencepiece
 	touch $@
 
-test-gguf: install .venv/.gguf .venv/llama.cpp
-	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest -m gguf
+test-gguf: install .venv/.gguf .venv/llama.cpp .venv/ollama
+	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin:$(CURDIR)/.venv/ollama/bin" $(BIN)/pytest -m gguf
 
 DATA ?= ../shared/data
 

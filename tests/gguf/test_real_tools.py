@@ -60,8 +60,11 @@ def test_ollama_gives_the_prompt_tokens_and_the_replies_of_the_original(tmp_path
         subprocess.run(["ollama", "create", "small", "--file", folder / "Modelfile"], env=environment, check=True)
 
         def chat(*messages, **options):
-            body = {"model": "small", "messages": messages, "stream": False, "options": {"num_thread": 1} | options}
-            reply = httpx.post(f"{server.url}/api/chat", json=body, timeout=300, trust_env=False).json()
+            options |= {"num_thread": 1}
+            body = {"model": "small", "messages": messages, "stream": False, "options": options}
+            reply = (
+                httpx.post(f"{server.url}/api/chat", json=body, timeout=300, trust_env=False).raise_for_status().json()
+            )
             assert reply["prompt_eval_count"] == len(encoder.prompt({"prompt": list(messages)}))
             return reply
 
@@ -93,7 +96,7 @@ def test_a_file_with_another_template_is_refused(tmp_path, model, data, monkeypa
 def test_the_gate_judges_a_gguf_stage_and_the_commands_run_it(tmp_path):
     Shell(tmp_path)("burnish", "init", "workspace")
     shell = Shell(tmp_path / "workspace")
-    rows = [{"prompt": f"What is the capital of {name}?", "solution": f"The capital of {name}"} for name in COUNTRIES]
+    rows = [{"prompt": f"What is the capital of {name}?", "completion": f"The capital of {name}"} for name in COUNTRIES]
     write_lines(shell.root / "data/rows.jsonl", rows)
     shell.write(
         "params/small.yaml",

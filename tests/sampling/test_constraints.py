@@ -45,7 +45,7 @@ def log_prob(model, prompt, answer):
 
 @pytest.mark.parametrize("shared_prefix", [True, False])
 def test_each_choice_gets_the_probability_that_a_plain_pass_gives_it(labeller, shared_prefix):
-    encoder, sampler, completions = sampled(labeller, {"choices": CHOICES}, shared_prefix=shared_prefix)
+    encoder, _, completions = sampled(labeller, {"choices": CHOICES}, shared_prefix=shared_prefix)
     model = AutoModelForCausalLM.from_pretrained(labeller)
     for row, completion in zip(ROWS, completions, strict=True):
         totals = [log_prob(model, *encoder.completion(row, [turn("assistant", choice)])) for choice in CHOICES]
