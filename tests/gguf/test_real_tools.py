@@ -7,8 +7,10 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from stage_runs import context, run, stage, store, turn
+from transformers import AutoModelForCausalLM
 from workspaces import Shell
 
 from burnish.data.tokenization.chat import ChatFormat
@@ -77,7 +79,9 @@ def test_ollama_gives_the_prompt_tokens_and_the_replies_of_the_original(tmp_path
             turn("assistant", "Paris."),
             turn("user", "And Spain?"),
         ]
-        assert "Madrid" in chat(*conversation)["message"]["content"]
+        prompt = torch.tensor([encoder.prompt({"prompt": conversation})])
+        original = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).generate(prompt, **SHORT)
+        assert chat(*conversation)["message"]["content"] == encoder.answer(original[0, prompt.shape[1] :].tolist())
 
 
 def test_a_type_that_ruins_the_model_is_refused(tmp_path, model, data):
