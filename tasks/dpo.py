@@ -16,6 +16,7 @@ class Dpo(PairStage):
     """Train on preference pairs with direct preference optimisation (DPO)."""
 
     token_format: ClassVar = "pairs"
+    takes_images: ClassVar = True
     defaults: ClassVar = Defaults(rate=2e-6, warms_up=True)
 
     @model_validator(mode="after")

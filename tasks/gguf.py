@@ -96,6 +96,8 @@ class Gguf(InferenceStage):
         source = context.model(self.model)
         if source.gguf or is_reward_model(load_config(source)):
             raise UserError(f"{self.model} is {'a GGUF model already' if source.gguf else 'a reward model'}.")
+        if context.images.has_images:
+            raise UserError(f"{self.data} has images, and a GGUF file would hold only the model's text part.")
         generation = own_generation if own_generation and self.generation == Generation() else self.generation
         generation = self.resolved(context, generation)
         refuse_regex(generation)

@@ -28,6 +28,7 @@ _DEFAULT_TURNS = 4
 class Grpo(RewardedStage):
     """Train with GRPO: several scored rollouts of each prompt, which may call tools."""
 
+    takes_images: ClassVar = True
     defaults: ClassVar = Defaults(rate=2e-6)
 
     tools: list[InFile] = Field(

@@ -15,6 +15,7 @@ class Kto(OfflineStage):
 
     dataset_type: ClassVar = "unpaired"
     token_format: ClassVar = "unpaired"
+    takes_images: ClassVar = True
     defaults: ClassVar = Defaults(rate=2e-6, warms_up=True)
 
     def method(self) -> "type[BaseTrainer]":

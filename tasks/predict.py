@@ -20,6 +20,7 @@ from burnish.kinds import constraints
 from burnish.kinds.context import Context
 from burnish.kinds.dataset import SMOKE_ROWS
 from burnish.kinds.generating import check_sampler
+from burnish.kinds.images import image_folders
 from burnish.kinds.releases import model_inputs, with_champion
 from burnish.kinds.stage import Input, Product, Result, Stage
 from burnish.plugins import Use
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 # The columns that are added. One of the input's with such a name gets the prefix `original_`.
 _ADDED = {"prediction": "", "confidence": 0.0, "error": ""}
-_PROMPT_PARTS = ("prompt", "input", "system", "history", "messages", "tools")
+_PROMPT_PARTS = ("prompt", "input", "system", "history", "messages", "tools", "image", "images")
 
 
 class Predict(Stage):
@@ -98,6 +99,10 @@ class Predict(Stage):
             paths = {"path": self.source.path, "paired_with": self.source.paired_with}
             files |= {("source", setting): path for setting, path in paths.items() if path}
         return files
+
+    def found_files(self, root: Path, cache: Path) -> dict[Key, str]:
+        folders = image_folders(self.source, root, cache, self.usual_columns)
+        return {("source", "path", index): folder for index, folder in enumerate(folders)}
 
     def plugin_uses(self) -> list[Use]:
         return [("shape", self.source.shape)] if self.source.shape else []
@@ -202,7 +207,9 @@ class _Prediction:
         context, model, encoder = self.context, self.stage.model, self.encoder
         hardware = context.hardware().for_measuring(stored_dtype(self.source), context.resources.precision)
         machine = [context.device, str(hardware.dtype), context.resources.samples_with_vllm(context.device)]
-        key = digest(context.content_id(model), encoder.stop_ids, self.generation.sampling(), *machine)
+        key = digest(
+            context.content_id(model), encoder.stop_ids, self.generation.sampling(), *machine, *encoder.image_settings
+        )
         cache = context.cache / "predictions" / key
         launcher = launcher_for(context, model, encoder, hardware)
         with open_sampler(launcher, longest + self.new_tokens, context.watch) as sampler:
@@ -224,7 +231,9 @@ class _Prediction:
         from burnish.data.tokenization.encoder import Unencodable
 
         template, usual = self.encoder.prompt_template, self.stage.usual_columns or {}
-        rows: Iterable[InputRow] = read_prompts(self.stage.source, self.root, template, usual)
+        rows: Iterable[InputRow] = read_prompts(
+            self.stage.source, self.root, template, usual, self.context.image_reader()
+        )
         for row in islice(rows, SMOKE_ROWS if self.context.is_smoke else None):
             try:
                 token_ids = self.encoder.prompt(row.prompt) if row.prompt else []

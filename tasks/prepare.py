@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import ClassVar
 
+from burnish.data.images import IMAGES_FOLDER, ImageStore
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.sources import Source
 from burnish.errors import Key
 from burnish.kinds.context import Context
+from burnish.kinds.images import image_folders
 from burnish.kinds.stage import BASE, HubDataset, Input, Product, Result, Stage
 from burnish.plugins import Use
 
@@ -37,6 +39,10 @@ class Prepare(Stage, PrepareSettings):
         }
         return super().files() | paths
 
+    def found_files(self, root: Path, cache: Path) -> dict[Key, str]:
+        folders = [(key, folder) for key, source in self.all_sources() for folder in image_folders(source, root, cache)]
+        return {(*key, "path", index): folder for index, (key, folder) in enumerate(folders)}
+
     def plugin_uses(self) -> list[Use]:
         return [("shape", source.shape) for _, source in self.all_sources() if source.shape]
 
@@ -60,6 +66,7 @@ class Prepare(Stage, PrepareSettings):
             return folder, None
 
         base = context.model(BASE)
-        encoder = Encoder.load(base.location, context.chat, **base.options)
-        report = prepare(self, locate, context.out, context.seed, encoder, context.reporter)
+        own_images = ImageStore((context.out / "data" / IMAGES_FOLDER,))
+        encoder = Encoder.load(base.location, context.chat, images=own_images, **base.options)
+        report = prepare(self, locate, context.out, context.seed, encoder, context.reporter, context.image_reader())
         return Result(report.metrics(), report.card())

@@ -14,6 +14,7 @@ class RewardModel(PairStage):
     """Train a Bradley-Terry reward model on preference pairs, from a language model or another reward model."""
 
     token_format: ClassVar = "scored_pairs"
+    takes_images: ClassVar = True
     defaults: ClassVar = Defaults(rate=5e-6, warms_up=True)
     starts_from: ClassVar = (Product.model, Product.reward_model)
 

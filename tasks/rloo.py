@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 class Rloo(RewardedStage):
     """Train with RLOO: a REINFORCE loss on several scored rollouts of each prompt."""
 
+    takes_images: ClassVar = True
     defaults: ClassVar = Defaults(rate=2e-6)
 
     def method(self) -> "type[BaseTrainer]":

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import Field, PositiveInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from burnish.data.labels import label_blocks
-from burnish.data.records import LABELLED_BY, Message, Record, Shape, as_context, as_unfinished
+from burnish.data.records import LABELLED_BY, Message, Record, Shape, as_context, as_unfinished, images_of
 from burnish.data.sources import Split
 from burnish.errors import SettingError, UserError
 from burnish.kinds.constraints import violation
@@ -131,6 +131,8 @@ class Sample(InferenceStage):
         if not any(counts.values()):
             raise UserError(f"None of the {len(prompts)} prompts gave {self._aim()}: {reasons}. {self._advice()}")
         write_splits(context.out / "data", records)
+        names = (name for rows in records.values() for record in rows for name in images_of(record))
+        context.images.copy_to(context.out / "data", names)
         write_prompt_template(context.out / "data", read_prompt_template(context.path(self.data)))
         write_lines(context.out / "answers.jsonl", lines)
         metrics: dict[str, float] = {"prompts": len(prompts), "answers": len(lines)}

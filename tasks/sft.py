@@ -21,6 +21,7 @@ class Sft(OfflineStage):
 
     dataset_type: ClassVar = "demonstrations"
     token_format: ClassVar = "demonstrations"
+    takes_images: ClassVar = True
     defaults: ClassVar = Defaults(rate=5e-5, warms_up=True, repeats=True)
 
     supervise: Supervise = Field(

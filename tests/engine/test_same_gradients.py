@@ -8,32 +8,15 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig
 from stage_runs import ROOT, SHORT, context, painting_pairs, painting_rows, stage, store, turn
-from transformers import TrainerCallback, set_seed
+from two_steps import PLAIN, TWO_STEPS, assert_same, fresh_model, trained
 
 from burnish.data.tokenization.dataset import encode_split
 from burnish.engine.log_probs import summarise
-from burnish.models.loading import fit_to_tokenizer, load_model
 from burnish.scoring.builtin import json_fields
 from burnish.training.methods.orpo_cpo import CPOConfig, CPOTrainer, ORPOConfig, ORPOTrainer
 from burnish.training.rl.rollouts import prompt_dataset
 from burnish.training.train import build_trainer
 
-# The second step starts from changed weights, so LoRA's A matrices and the log-ratios are in play too.
-TWO_STEPS = {
-    "max_steps": 2,
-    "optim": "sgd",
-    "learning_rate": 0.02,
-    "lr_scheduler_type": "constant",
-    "max_grad_norm": 0,
-}
-PLAIN = {
-    "use_cpu": True,
-    "bf16": False,
-    "activation_checkpointing": False,
-    "report_to": "none",
-    "save_strategy": "no",
-}
-PLAIN |= {"logging_steps": 1, "disable_tqdm": True, "seed": 0, "gradient_accumulation_steps": 2}
 VARIANTS = {
     "full": (None, {}),
     "uneven micro-batches": (None, {"micro_batch": 3}),
@@ -41,35 +24,6 @@ VARIANTS = {
     "checkpointing": (None, {"gradient_checkpointing": True}),
     "without the engine": (None, {"micro_batch": 3, "shared_prefix": False}),
 }
-
-
-class Steps(TrainerCallback):
-    def __init__(self):
-        self.gradients = []
-
-    def on_pre_optimizer_step(self, args, state, control, model, **_):
-        self.gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
-
-
-def trained(trainer):
-    trainer.add_callback(steps := Steps())
-    trainer.train()
-    return [log["loss"] for log in trainer.state.log_history if "loss" in log], steps.gradients
-
-
-def assert_same(ours, theirs):
-    assert len(ours[1]) == len(theirs[1]) == 2
-    assert ours[0] == pytest.approx(theirs[0], rel=1e-5, abs=1e-6)
-    for our_gradient, their_gradient in zip(ours[1], theirs[1], strict=True):
-        assert their_gradient.norm() > 1e-3
-        assert (our_gradient - their_gradient).norm() / their_gradient.norm() <= 1e-5
-
-
-def fresh_model(job, head):
-    set_seed(0)
-    model = load_model(job.source, head, torch.float32, torch.device("cpu"))
-    fit_to_tokenizer(model, job.encoder)
-    return model
 
 
 def our_steps(kind, job, dataset, prepare=None, **arguments):

@@ -8,13 +8,16 @@ from contextlib import chdir
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.text import Text
 
 from burnish.cli.app import to_stderr
+from burnish.data.images import IMAGES_FOLDER, ImageStore, is_image_token
 from burnish.data.readers.files import encoding_notes
+from burnish.data.readers.images import ImageReader
 from burnish.data.readers.read import ParsedRow, read_source
 from burnish.data.records import DESCRIPTIONS, FIELDS, Record, extra_columns, shape_of, turn_text
 from burnish.data.sources import Source, matching_files
@@ -24,7 +27,7 @@ from burnish.models.source import ModelSource
 from burnish.recipe.validation import validated
 
 if TYPE_CHECKING:
-    from burnish.data.tokenization.encoder import Encoder
+    from burnish.data.tokenization.encoder import Encoder, TokenSequence
     from burnish.recipe.graph import Graph
 
 _ROWS_SHOWN = 10
@@ -38,6 +41,7 @@ class _Options:
     model: ModelSource | None = None
     chat: ChatFormat = field(default_factory=ChatFormat)
     supervise: Supervise = "assistant"
+    root: Path = field(default_factory=Path.cwd)  # the workspace
 
 
 def show_rows(
@@ -61,7 +65,9 @@ def show_rows(
         options.model = _parse_model(model)
     if max_length and not options.model:
         raise UserError("--max-length counts a model's tokens. Give --model too.")
-    encoder = _load_encoder(options)
+    scratch = TemporaryDirectory()  # removed when this function returns
+    images = ImageReader((Path.cwd(), options.root), Path(scratch.name, IMAGES_FOLDER) if options.model else None)
+    encoder = _load_encoder(options, ImageStore((Path(scratch.name, IMAGES_FOLDER),)))
     for note in encoding_notes(options.source, Path.cwd()):
         to_stderr(f"{note} To try one here, pass --encoding.")
 
@@ -70,7 +76,7 @@ def show_rows(
     limit = rows or (math.inf if as_json else _ROWS_SHOWN)
     counts: Counter[str] = Counter()
     warned: set[str] = set()
-    for index, row in enumerate(read_source(options.source, Path.cwd())):
+    for index, row in enumerate(read_source(options.source, Path.cwd(), images=images)):
         if as_json and index >= limit:
             break
         for note in row.notes:
@@ -119,7 +125,7 @@ def _options_from_recipe(recipe: Path, file: str) -> _Options:
     with chdir(workspace.root):
         graph = read_graph(workspace, recipe)
 
-    options = _Options(Source(path=file), chat=graph.recipe.chat)
+    options = _Options(Source(path=file), chat=graph.recipe.chat, root=workspace.root)
     if template := options.chat.template_file():
         options.chat = options.chat.model_copy(update={"chat_template": str(workspace.root / template)})
     # In reverse, so that the earliest job wins.
@@ -151,13 +157,13 @@ def _resolved_files(root: Path, pattern: str) -> set[Path]:
     return {path.resolve() for path in matching_files(root, pattern)}
 
 
-def _load_encoder(options: _Options) -> "Encoder | None":
+def _load_encoder(options: _Options, images: ImageStore) -> "Encoder | None":
     if options.model is None:
         return None
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from burnish.data.tokenization.encoder import Encoder
 
-    return Encoder.load(options.model.location, options.chat, **options.model.options)
+    return Encoder.load(options.model.location, options.chat, images=images, **options.model.options)
 
 
 def _inspect_row(
@@ -180,7 +186,14 @@ def _inspect_row(
         longest = max(len(sequence.input_ids) for sequence in sequences)
         if longest > max_length:
             return {"row": row.number, "rejected": f"it has {longest} tokens, more than max_length ({max_length})"}
-    return {"row": row.number, "record": row.record, "sequences": [sequence._asdict() for sequence in sequences]}
+    return {"row": row.number, "record": row.record, "sequences": [_as_shown(one, encoder) for one in sequences]}
+
+
+def _as_shown(sequence: "TokenSequence", encoder: "Encoder") -> dict[str, Any]:
+    """Return a sequence with the model's own placeholders for its images, and their number if it has any."""
+    shown: dict[str, Any] = {"input_ids": encoder.with_placeholders(sequence.input_ids), "labels": sequence.labels}
+    count = sum(map(is_image_token, sequence.input_ids))
+    return shown | {"image_tokens": count} if count else shown
 
 
 def _print_row(console: Console, row: ParsedRow, result: dict[str, Any], encoder: "Encoder | None") -> None:
@@ -211,15 +224,16 @@ def _print_record(console: Console, record: Record) -> None:
             console.print(Text.assemble((f"{name}: ", "cyan"), str(value)))
 
 
-def _mark_trained_tokens(sequence: dict[str, list[int]], encoder: "Encoder", has_colour: bool) -> Text:
+def _mark_trained_tokens(sequence: dict[str, Any], encoder: "Encoder", has_colour: bool) -> Text:
     """Return a sequence's text, with the trained tokens in green or, without colour, between ⟦ and ⟧."""
     text = Text()
     tokens_and_labels = zip(sequence["input_ids"], sequence["labels"], strict=True)
     for is_trained, run in groupby(tokens_and_labels, lambda pair: pair[1] >= 0):
-        words = encoder.decode(token for token, _ in run)
+        words = encoder.readable(token for token, _ in run)
         if is_trained:
             text.append(words if has_colour else f"⟦{words}⟧", "bold green")
         else:
             text.append(words, "dim")
     trained = sum(label >= 0 for label in sequence["labels"])
-    return text.append(f"\n{len(sequence['input_ids'])} tokens, {trained} trained", "cyan")
+    of_images = f", {sequence['image_tokens']} of images" if "image_tokens" in sequence else ""
+    return text.append(f"\n{len(sequence['input_ids'])} tokens, {trained} trained{of_images}", "cyan")

@@ -143,6 +143,11 @@ class Resources(Settings):
         description="Stop a job once it has paid endpoints for this many tokens, in prompts and completions together. "
         "Cached replies are free. If unset, there is no limit.",
     )
+    image_cache_gb: NonNegativeFloat = Field(
+        default=10,
+        description="The most gigabytes on disk for the features that a frozen vision tower has made of images. "
+        "0 encodes an image again each time that it is used.",
+    )
     liger: bool = Field(
         default=False,
         description="Whether to use Liger's kernels for norms, MLPs and rotary embeddings. It needs CUDA.",

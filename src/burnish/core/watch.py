@@ -1,11 +1,14 @@
 """Stop a running stage when it gets a signal, or when one of its inputs is edited."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from burnish.errors import Interrupted
+
+_QUICK_CHECK = 0.05  # seconds
 
 
 class Watch:
@@ -23,10 +26,12 @@ class Watch:
         self._stop_reason: str | None = None
         self._deferring = False
         self._is_loaded = False
+        self._next_check = 0.0
         self.on_working: Callable[[], None] | None = None
 
     def start_working(self) -> None:
         """Mark the inputs as loaded. Call this before saving any work."""
+        self._next_check = 0
         self.check()
         self._is_loaded = True
         if self.on_working:
@@ -52,7 +57,11 @@ class Watch:
         """Raise `Interrupted` if the stage was asked to stop, or if an input was edited."""
         if self._stop_reason is not None:
             raise Interrupted(self._stop_reason)
-        self.check_inputs()
+        if (started := time.monotonic()) >= self._next_check:
+            self.check_inputs()
+            # A folder of many images takes long to list. An edit is then noticed some steps later.
+            if (seconds := time.monotonic() - started) > _QUICK_CHECK:
+                self._next_check = started + 50 * seconds
 
     def check_inputs(self) -> None:
         """Raise `Interrupted` if an input was edited. Only files whose size or time has changed are hashed again."""

@@ -6,10 +6,12 @@ A record uses TRL's conversational names. Any other key is a column of the user'
 import hashlib
 import unicodedata
 from enum import StrEnum
+from itertools import zip_longest
 from typing import Any, Literal
 
 import orjson
 
+from burnish.data.hashing import stable_hash
 from burnish.errors import UserError
 
 Record = dict[str, Any]
@@ -20,6 +22,9 @@ DatasetType = Literal["demonstrations", "pairs", "prompts", "steps", "unpaired"]
 UNFINISHED = "unfinished"
 # The key of an assistant's message that lists slices of its text, as [start, end], which are not trained on.
 UNTRAINED = "untrained"
+# The key of a user's message that lists the names of its images. Its text has the mark once for each, in that order.
+IMAGES = "images"
+IMAGE_MARK = "<image>"
 # The column that holds a row's own variables for the chat template.
 TEMPLATE_ARGS = "chat_template_kwargs"
 # The column that names the model that wrote a row's completion.
@@ -169,6 +174,28 @@ def _last_completion_index(messages: list[Message]) -> int:
     raise UserError("A conversation has no assistant turn to learn from. Add one, or remove the row.")
 
 
+def images_of(record: Record) -> list[str]:
+    """Return the names of a record's images, in order."""
+    return [name for turn in record.get("messages") or record.get("prompt") or () for name in turn.get(IMAGES, ())]
+
+
+def parts_of(turn: Message) -> list[dict[str, str]]:
+    """Return a turn that has images as a list of parts, each some text or the name of an image."""
+    parts = []
+    for text, name in zip_longest(turn["content"].split(IMAGE_MARK), turn[IMAGES]):
+        if text:
+            parts.append({"type": "text", "text": text})
+        if name:
+            parts.append({"type": "image", "name": name})
+    return parts
+
+
+def image_key(record: Record) -> int:
+    """Return a 63-bit hash of a record's images, or 0 if it has none."""
+    names = images_of(record)
+    return stable_hash(" ".join(names).encode()) if names else 0
+
+
 def normalise(text: str) -> str:
     """Return `text` with its case, spacing and Unicode form made uniform, for comparing prompts."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
@@ -187,11 +214,12 @@ def questions(record: Record) -> list[str]:
 
 
 def turn_keys(record: Record) -> list[int]:
-    """Return a hash of the prompt up to each of the user's turns. The last one is the `prompt_key`."""
+    """Return a hash of the prompt, with its images, up to each of the user's turns. The last is the `prompt_key`."""
     digest = hashlib.blake2b(digest_size=8)
     keys = []
-    for question in questions(record):
-        digest.update(normalise(question).encode() + b"\n")
+    user_turns = [turn for turn in prompt_of(record) if turn["role"] == "user"]
+    for turn in user_turns or [{"content": questions(record)[0]}]:
+        digest.update("\0".join([normalise(turn["content"]), *turn.get(IMAGES, ())]).encode() + b"\n")
         keys.append(int.from_bytes(digest.digest()) >> 1)
     return keys
 

@@ -70,7 +70,7 @@ def in_tree_order(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
     """Yield the sequences' indices in lexicographic order, each with the tokens that it shares with the one before."""
     previous = np.empty(0, dtype=np.int64)
     # Big-endian bytes sort in the same order as the tokens.
-    for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes()):
+    for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes()):
         yield index, shared_length(previous, sequences[index])
         previous = sequences[index]
 

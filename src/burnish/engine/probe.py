@@ -14,12 +14,14 @@ from transformers import PreTrainedModel
 from burnish.core.reporter import Reporter
 from burnish.engine.attention import TreeLayout, Unsupported
 from burnish.engine.fused_cpu import fused_forward
+from burnish.engine.image_probe import batch_with_image, plain_hidden_states
 from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.shared_prefix import SharedPrefix, wrap_forward
 from burnish.engine.tail import Call, tail_of
 from burnish.models.outputs import evaluating, tolerance
 from burnish.models.placement import backbone_of
 from burnish.models.precision import in_float32
+from burnish.models.vision import image_inputs_of
 
 Outputs = tuple[torch.Tensor, torch.Tensor]  # the backbone's last hidden states, and the head's logits
 
@@ -43,10 +45,15 @@ def attach(model: PreTrainedModel) -> SharedPrefix:
     with evaluating(model):
         with in_float32(model):
             expected = _plain_outputs(model, input_ids)
+            if images := image_inputs_of(model):
+                with_image = batch_with_image(images, input_ids[0])
+                expected_with_image = plain_hidden_states(images, with_image)
         engine = SharedPrefix(model)
         try:
-            with in_float32(model):
+            with in_float32(model), torch.no_grad():
                 _compare(engine, input_ids, expected)
+                if images:
+                    _require_close(engine, engine.run_batch(with_image).hidden[None], expected_with_image)
                 _add_shortcuts(engine, input_ids, expected)
             _check_isolation(engine, input_ids)
         except (Unsupported, torch.OutOfMemoryError):
@@ -97,11 +104,15 @@ def _compare(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outputs, e
         scores = engine.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids)).logits
         # A score may be near 0. Appending a 1 keeps its relative error from blowing up.
         pairs.append((pad(scores, (0, 1), value=1), pad(logits, (0, 1), value=1)))
-    exact = engine.model.dtype == torch.float32 and not torch.is_autocast_enabled(input_ids.device.type)
     for on_engine, plain in pairs:
-        error = float((on_engine.float() - plain.float()).abs().max() / plain.float().abs().max())
-        if not error <= tolerance(exact):
-            raise Unsupported(f"its outputs differ from the plain pass by {error:.1e}")
+        _require_close(engine, on_engine, plain)
+
+
+def _require_close(engine: SharedPrefix, on_engine: torch.Tensor, plain: torch.Tensor) -> None:
+    exact = engine.model.dtype == torch.float32 and not torch.is_autocast_enabled(plain.device.type)
+    error = float((on_engine.float() - plain.float()).abs().max() / plain.float().abs().max())
+    if not error <= tolerance(exact):
+        raise Unsupported(f"its outputs differ from the plain pass by {error:.1e}")
 
 
 @torch.no_grad()

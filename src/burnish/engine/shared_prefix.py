@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from burnish.core.world import World
+from burnish.data.images import is_image_token
 from burnish.engine.attention import (
     IMPLEMENTATION,
     POSITIONS,
@@ -26,6 +27,7 @@ from burnish.engine.prefix_tree import PrefixTree, sequence_cells
 from burnish.engine.recurrence import Recurrence, State, TreeRecurrence, recurrent_layers
 from burnish.engine.tail import on_rows
 from burnish.models.placement import backbone_of, is_multimodal
+from burnish.models.vision import image_inputs_of
 
 # The keyword under which a pass's `Recurrence` reaches the layers. As an argument, it is still there when activation
 # checkpointing runs a layer again.
@@ -91,8 +93,10 @@ class SharedPrefix:
         self.reads_last_token = False  # as a reward model's head does
         self.cp_group: World | None = None  # the ranks that run each batch together, for context parallelism
         self.undo = ExitStack()
-        self.undo.callback(model.set_attn_implementation, model.config._attn_implementation)
-        model.set_attn_implementation(IMPLEMENTATION)
+        self.images = image_inputs_of(model)
+        attending = backbone if self.images else model  # a vision tower keeps its own attention
+        self.undo.callback(attending.set_attn_implementation, attending.config._attn_implementation)
+        attending.set_attn_implementation(IMPLEMENTATION)
         if backbone.config._attn_implementation != IMPLEMENTATION:
             self.close()
             raise Unsupported("it does not use Transformers' attention interface")
@@ -106,6 +110,9 @@ class SharedPrefix:
         self._batch: tuple[Any, ...] | None = None  # what the multimodal model around the backbone was called with
         if is_multimodal(model.config):
             wrap_forward(model, self._remembering_batch(model.forward), self.undo)
+        if self.images:
+            self.images.is_on_engine = True
+            self.undo.callback(setattr, self.images, "is_on_engine", False)
 
     def _remembering_batch(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a multimodal model's forward pass. Its text model gets only embeddings, and the engine needs tokens."""
@@ -156,10 +163,13 @@ class SharedPrefix:
             options["logits_to_keep"] = slice(None)
         if self._passes_positions:
             options[POSITIONS] = position_ids
+        if self.images and is_image_token(tokens.max()):
+            options["inputs_embeds"] = self.images.embeddings(input_ids)
+        else:
+            options["input_ids"] = input_ids
         try:
             with laid_out(layout):
                 output = self._plain_backbone(
-                    input_ids=input_ids,
                     attention_mask=attention_mask,
                     position_ids=position_ids,
                     use_cache=False,

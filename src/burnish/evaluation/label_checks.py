@@ -74,6 +74,8 @@ def _held_out_suspects(measurement: Measurement, split: str) -> dict[str, Any] |
 
 def _cached_training_suspects(stage: ModelEvaluation, context: Context) -> dict[str, Any] | None:
     """Return the suspects among the training rows. They are cached, since every model's job asks for them."""
+    if context.images.has_images:
+        return None  # their labels depend on more than their words
     texts, labels = [], []
     for record in read_split(context.path(stage.data), "train", limit=_MOST_TRAINING_ROWS):
         row = convert_record(record, "prompts")[0] if can_convert(shape_of(record), "prompts") else {}

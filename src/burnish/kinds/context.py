@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,6 +12,7 @@ from burnish.core.reporter import Reporter
 from burnish.core.settings import Resources, Settings
 from burnish.core.watch import Watch
 from burnish.core.world import World
+from burnish.data.images import IMAGES_FOLDER, ImageStore
 from burnish.data.sources import matching_files
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.models.source import ModelSource
@@ -19,6 +21,7 @@ from burnish.tracking.versions import Version
 from burnish.user_code.imports import imported_by
 
 if TYPE_CHECKING:
+    from burnish.data.readers.images import ImageReader
     from burnish.kinds.stage import Stage
     from burnish.models.hardware import Hardware
 
@@ -145,7 +148,21 @@ class Context:
 
     def _source(self, location: Location) -> ModelSource:
         id_or_folder = location.hub or str(self._path(location))
-        return ModelSource(id_or_folder, location.commit, self.trust_remote_code, location.path)
+        return ModelSource(id_or_folder, location.commit, self.trust_remote_code, location.path, self.images)
+
+    @cached_property
+    def images(self) -> ImageStore:
+        """The images of the stage's datasets, and those that it has itself put into `scratch`."""
+        inputs = [self.root / location.path for location in self.inputs.values() if location.path]
+        datasets = [folder for folder in inputs if (folder / "train.parquet").is_file()]
+        folders = tuple(folder / IMAGES_FOLDER for folder in (*datasets, self.scratch))
+        return ImageStore(folders, self.cache / "image_features", round(self.resources.image_cache_gb * 1e9))
+
+    def image_reader(self) -> "ImageReader":
+        """Return a reader for the images that the rows of the user's files name. It stores them in `scratch`."""
+        from burnish.data.readers.images import ImageReader
+
+        return ImageReader((self.root,), self.scratch / IMAGES_FOLDER, tuple(self.watch.hashes))
 
     def _content_id(self, location: Location) -> str:
         return location.content or location.commit or self.file_id(str(location.path))

@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from burnish.data.records import Message, Record, normalise, turn_text
+from burnish.data.image_files import data_url
+from burnish.data.images import ImageStore
+from burnish.data.records import IMAGES, Message, Record, normalise, parts_of, turn_text
 from burnish.data.tokenization.encoder import Encoder
 from burnish.kinds.context import Context
 from burnish.sampling.endpoint import Endpoint
@@ -20,6 +23,7 @@ from burnish.scoring.responses import Response
 from burnish.system.storage import digest
 
 # The tokens of a judge's instructions, besides the prompt and the completion.
+_LONGEST_SIDE = 2048  # of an image that is sent, in pixels
 _JUDGE_INSTRUCTIONS = 80
 
 
@@ -100,7 +104,7 @@ def _requests(context: Context, model: Endpoint, rows: Sequence[Record], generat
     requests = []
     for row in rows:
         body = {
-            "messages": openai_messages(row["prompt"], model.system, context.chat.system),
+            "messages": openai_messages(row["prompt"], model.system, context.chat.system, context.images),
             "tools": row.get("tools"),
         }
         occurrences[key := digest(body)] += 1
@@ -109,13 +113,20 @@ def _requests(context: Context, model: Endpoint, rows: Sequence[Record], generat
 
 
 def openai_messages(
-    prompt: list[Message], own_system: str | None = None, recipes_system: str | None = None
+    prompt: list[Message],
+    own_system: str | None = None,
+    recipes_system: str | None = None,
+    images: ImageStore | None = None,
 ) -> list[Message]:
     """Return a prompt in OpenAI's form, in which tool calls have ids and their arguments are text."""
     messages: list[Message] = []
     unanswered: list[str] = []
     for index, turn in enumerate(prompt):
         message = {"role": turn["role"], "content": turn["content"]}
+        if images and IMAGES in turn:
+            message["content"] = [
+                part if part["type"] == "text" else _image_part(images.path(part["name"])) for part in parts_of(turn)
+            ]
         for number, call in enumerate(turn.get("tool_calls") or ()):
             function = {"name": call["function"]["name"], "arguments": json.dumps(call["function"]["arguments"])}
             unanswered.append(f"call_{index}_{number}")
@@ -131,6 +142,10 @@ def openai_messages(
     else:
         system = (recipes_system if own_system is None else own_system) or ""
     return [{"role": "system", "content": system}, *messages] if system else messages
+
+
+def _image_part(file: Path) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": data_url(file, _LONGEST_SIDE)}}
 
 
 def _rollout(row: Record, reply: Reply, generation: Generation, encoder: Encoder) -> Rollout:

@@ -17,6 +17,7 @@ from burnish.errors import Key, SettingError, under
 from burnish.kinds import constraints
 from burnish.kinds.context import Context
 from burnish.kinds.dataset import DatasetStage
+from burnish.kinds.images import image_notes
 from burnish.kinds.resources import check_tensor_parallel
 from burnish.kinds.stage import BASE, Estimate, Input, Product
 from burnish.plugins import Use
@@ -218,6 +219,8 @@ class ScoringStage(GeneratingStage):
         self.check_labels(context)
         rewards = [reward for reward in self.rewards if with_models or reward.name]
         rows = [prompt.row for prompt in prompts]
+        if context.images.has_images and (self.pairwise_judge() or any(reward.rubric for reward in rewards)):
+            context.reporter.note("A judge reads only the text of a row, and does not see its images.")
         load_model = partial(self.reward_model, context)
         graders = {
             reward.metric: self.grader(context, reward) for reward in rewards if reward.rubric or reward.probability_of
@@ -314,6 +317,7 @@ class InferenceStage(ScoringStage):
         notes = self.judging_notes(context, prompts, n * len(prompts))
         if isinstance(self.model, Endpoint):
             return Estimate(len(prompts), notes=(answering_note(context, self.model, prompts, n, generation), *notes))
+        notes += image_notes(token for prompt in prompts for token in prompt.token_ids)
         lengths = [len(prompt.token_ids) for prompt in prompts]
         # Without the engine, the sampler takes the prompts of one length at a time.
         at_once = len(prompts) if context.resources.shared_prefix else max(Counter(lengths).values())
@@ -377,6 +381,7 @@ class InferenceStage(ScoringStage):
             context.device,
             context.resources.samples_with_vllm(context.device),
             *self.precision_key(context, model),
+            *encoder.image_settings,
         )
         longest = max(len(prompt.token_ids) for prompt in prompts) + constraints.most_tokens(generation, encoder)
         cache_folder = context.cache / "answers" / key

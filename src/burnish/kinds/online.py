@@ -13,6 +13,7 @@ from burnish.errors import SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.defaults import DataSize
 from burnish.kinds.generating import ASSUMED_PROMPT, GeneratingStage, ScoringStage
+from burnish.kinds.images import image_notes
 from burnish.kinds.stage import Estimate, Result
 from burnish.kinds.training import TrainingStage
 from burnish.sampling.generation import Generation
@@ -128,7 +129,8 @@ class OnlineStage(GeneratingStage, TrainingStage):
         lengths = [len(prompt.token_ids) for prompt in prompts]
         longest = max(lengths) + self.generation.max_new_tokens
         estimate = self.estimate(job, len(prompts), sum(lengths), longest, self._steps_in_epoch(len(prompts)))
-        return with_aux_models(estimate, self, context)
+        notes = image_notes(token for prompt in prompts for token in prompt.token_ids)
+        return with_aux_models(replace(estimate, notes=notes), self, context)
 
     def require_same_tokens(self, context: Context, job: "TrainingJob", setting: str) -> None:
         """Raise unless the model that `setting` names has the policy's vocabulary, whose token ids it will read."""
@@ -184,7 +186,8 @@ class RewardedStage(ScoringStage, OnlineStage):
         config = self.trainer_config()
         steps_per_batch = (getattr(config, "steps_per_generation", None) or 1) * getattr(config, "num_iterations", 1)
         completions = estimate.workload.answers.total * ceil(estimate.steps / steps_per_batch)
-        return replace(estimate, notes=self.judging_notes(context, text_prompts(self.records(context)), completions))
+        notes = self.judging_notes(context, text_prompts(self.records(context)), completions)
+        return replace(estimate, notes=(*estimate.notes, *notes))
 
 
 def with_rollouts(work: "Workload", stage: TrainingStage, new_tokens: int) -> "Workload":

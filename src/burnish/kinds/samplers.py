@@ -6,6 +6,7 @@ from functools import cache
 
 from burnish.core.watch import Watch
 from burnish.data.tokenization.encoder import Encoder
+from burnish.errors import UserError
 from burnish.kinds.context import Context
 from burnish.models.hardware import Hardware, keep_freed_memory, release_unused_models
 from burnish.sampling import sampler as builtin
@@ -40,6 +41,8 @@ def open_sampler(launcher: VllmLauncher, longest: int, watch: Watch) -> Iterator
     def load() -> Sampler:
         source, encoder = launcher.source, launcher.encoder
         if source.gguf:
+            if encoder.images:
+                raise UserError("The data has images, and a GGUF file holds only the model's text part.")
             server = undo.enter_context(llama_server(source.gguf, longest, launcher.scratch))
             return LlamaCppSampler(server, encoder)
         if vllm := launcher.start(longest):

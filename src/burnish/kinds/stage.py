@@ -145,6 +145,10 @@ class Stage(Settings):
         """Return the user's files, folders and globs that the stage reads, by the setting that names each."""
         return {("deps", index): path for index, path in enumerate(self.deps)}
 
+    def found_files(self, root: Path, cache: Path) -> dict[Key, str]:
+        """Return further files and folders that it reads, which only the content of its `files` names."""
+        return {}
+
     def plugin_uses(self) -> list[Use]:
         """Return the rewards, shapes and callbacks that it names. A plugin behind one is part of its identity."""
         return []

@@ -26,6 +26,7 @@ from burnish.errors import SettingError, UserError, suggest, under
 from burnish.kinds.context import Context, Location
 from burnish.kinds.dataset import SMOKE_ROWS, DatasetStage
 from burnish.kinds.defaults import REVISIONS, Choice, DataSize, Defaults, choose, count_steps
+from burnish.kinds.images import image_notes
 from burnish.kinds.registry import kind_names, load_kind
 from burnish.kinds.resources import check_quantising, check_training
 from burnish.kinds.stage import BASE, Estimate, Input, Product, Result
@@ -61,6 +62,7 @@ class TrainingStage(DatasetStage):
     shares_work: ClassVar[bool] = True
     dataset_type: ClassVar[DatasetType]  # how it reads its dataset
     starts_from: ClassVar[tuple[Product, ...]] = (Product.model,)  # what `model` may be
+    takes_images: ClassVar[bool] = False  # true only if its loss reads no token of a prompt as a target
     defaults: ClassVar[Defaults | None] = None  # without them, its config's own defaults and PEFT's apply
 
     model: str = Field(
@@ -79,6 +81,11 @@ class TrainingStage(DatasetStage):
     lora: dict[str, JsonValue] | None = Field(
         None,
         description="Train a LoRA adapter: `true`, or fields of PEFT's `LoraConfig`. Without it every weight trains.",
+    )
+    train_vision: bool = Field(
+        False,
+        description="Also train a vision-language model's vision tower and projector. Each image is then encoded "
+        "again at every step. It needs data with images, and no `lora`.",
     )
     quantize: Literal["nf4", "fp4"] | None = Field(
         None, description="Hold the frozen weights in this 4-bit format while training (QLoRA). It needs `lora`."
@@ -126,6 +133,8 @@ class TrainingStage(DatasetStage):
             raise ValueError("`save: adapter` needs `lora`")
         if self.quantize and self.lora is None:
             raise ValueError("`quantize` needs `lora`, since quantised weights cannot be trained")
+        if self.train_vision and self.lora is not None:
+            raise ValueError("`train_vision` trains every weight, so it cannot go with `lora`")
         return self
 
     @abstractmethod
@@ -300,6 +309,7 @@ class TrainingStage(DatasetStage):
         encoder = load_encoder(source, context.chat)
         if self.data in context.inputs:
             encoder.prompt_template = read_prompt_template(context.path(self.data))
+            self._check_images(context)
         return TrainingJob(
             source=source,
             encoder=encoder,
@@ -324,7 +334,15 @@ class TrainingStage(DatasetStage):
             quantize=self.quantize,
             world=context.world,
             save_dtype=self.save_dtype,
+            trains_vision=self.train_vision,
         )
+
+    def _check_images(self, context: Context) -> None:
+        if context.images.has_images and not self.takes_images:
+            kinds = [name for name in kind_names() if getattr(load_kind(name), "takes_images", False)]
+            raise SettingError(("data",), f"has images, which only these kinds train on: {', '.join(kinds)}.")
+        if self.train_vision and not context.images.has_images:
+            raise SettingError(("train_vision",), f"needs images, and {self.data} has none.")
 
     def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
         """Describe what the stage holds in memory, apart from auxiliary models.
@@ -419,6 +437,17 @@ class OfflineStage(TrainingStage):
         description="What happens to a row that is longer than `max_length`. `drop` leaves it out, and `truncate` "
         "cuts off its end, stop token included.",
     )
+    group_by_image: bool = Field(
+        False,
+        description="Shuffle images instead of rows, so that an image's rows meet in one step and its tokens are "
+        "computed once. That is faster, but a step sees fewer distinct images.",
+    )
+
+    @model_validator(mode="after")
+    def _check_grouping(self) -> Self:
+        if self.group_by_image and (self.layout()[1] or "train_sampling_strategy" in self.trainer):
+            raise ValueError("`group_by_image` sets the order of rows, as `packing` and a sampling strategy do")
+        return self
 
     def inputs(self) -> list[Input]:
         return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), self.dataset_type)]
@@ -520,6 +549,8 @@ class OfflineStage(TrainingStage):
         estimate = self.estimate(
             job, encoded.rows, encoded.tokens, lengths.longest, batches, lengths, completion_tokens
         )
+        if job.encoder.images:
+            estimate = replace(estimate, notes=image_notes(encoded.prompt_tokens()))
         return with_aux_models(estimate, self, context)
 
 
@@ -572,7 +603,8 @@ def encode_rows(
         limit=stage.limit,
         skip=stage.skip,
         seed=context.seed,
-        keyed=stage.keeps_prompts_together(),
+        keyed=stage.keeps_prompts_together() or stage.group_by_image,
+        keyed_by_image=stage.group_by_image,
     )
     _check_refusals(stage, context, encoded.faults, split)
     rows = "rows" if split == "train" else f"{split} rows"

@@ -6,6 +6,7 @@ import torch
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -13,6 +14,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
@@ -20,6 +22,7 @@ from burnish.errors import UserError
 from burnish.models.placement import backbone_of, is_multimodal
 from burnish.models.rounding import round_on_load
 from burnish.models.source import ModelSource
+from burnish.models.vision import accept_images
 from burnish.models.weight_files import stored_dtype
 
 # "new_score" is a reward model about to be trained, whose head may be missing. "classifier" has any labels.
@@ -46,7 +49,7 @@ def is_reward_model(config: PreTrainedConfig) -> bool:
 
 def load_encoder(source: ModelSource, chat: ChatFormat) -> Encoder:
     """Load a model's tokenizer, with the recipe's chat format."""
-    return Encoder.load(source.location, chat, **source.options)
+    return Encoder.load(source.location, chat, images=source.images, **source.options)
 
 
 def load_model(
@@ -146,7 +149,7 @@ def _forget_quantisation(model: PreTrainedModel) -> None:
 
 
 def _freeze_other_modalities(model: PreTrainedModel) -> None:
-    """Leave only the text model and its head to be trained. Text gives the rest no gradient."""
+    """Leave only the text model and its head to be trained. A stage may then unfreeze the vision tower."""
     heads = [module for module in model.children() if isinstance(module, torch.nn.Linear)]
     model.requires_grad_(False)
     for module in filter(None, (backbone_of(model), model.get_output_embeddings(), *heads)):
@@ -156,16 +159,34 @@ def _freeze_other_modalities(model: PreTrainedModel) -> None:
 def _loader(head: ModelHead, config: PreTrainedConfig) -> Any:
     """Return the class that loads the model. A multimodal one stays whole, so that it is saved as what it was."""
     if head not in ("language", "text"):
-        return AutoModelForSequenceClassification
+        return _scorer_class(config) if _lacks_scorer(config) else AutoModelForSequenceClassification
     says_text_only = any(name.endswith("ForCausalLM") for name in config.architectures or ())
     is_whole = head == "language" and not says_text_only and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
 
 
+def _lacks_scorer(config: PreTrainedConfig) -> bool:
+    """Return whether this is a vision-language model to which Transformers' generic head for scores can be added."""
+    kind = type(config)
+    if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return False
+    return kind in MODEL_MAPPING and MODEL_MAPPING[kind] is not MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
+
+
+def _scorer_class(config: PreTrainedConfig) -> Any:
+    """Return the class that Transformers would have for this architecture with a head for scores."""
+    inner = MODEL_MAPPING[type(config)]
+    family = next(base for base in inner.__mro__ if base.__name__.endswith("PreTrainedModel"))
+    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    members = {"__module__": family.__module__, "from_config": classmethod(lambda cls, config, **_: cls(config))}
+    return type(name, (GenericForSequenceClassification, family), members)
+
+
 def _config_for(source: ModelSource, head: ModelHead) -> PreTrainedConfig:
     config = load_config(source)
     if head == "new_score":
-        if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not getattr(config, "auto_map", None):
+        has_head = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or getattr(config, "auto_map", None)
+        if not (has_head or _lacks_scorer(config)):
             raise UserError(
                 f"Transformers has no head for scores on {config.model_type} models, so {source.location} cannot "
                 "start a reward model. Name a model of another architecture."
@@ -177,7 +198,9 @@ def _config_for(source: ModelSource, head: ModelHead) -> PreTrainedConfig:
 
 
 def fit_to_tokenizer(model: PreTrainedModel, encoder: Encoder) -> None:
-    """Give the model the encoder's tokens: room for new ones, the pad token and the stop tokens."""
+    """Give the model the encoder's tokens: room for new ones, the pad token, the stop tokens and image tokens."""
+    if encoder.images:
+        accept_images(model, encoder.images)
     if encoder.added_token_ids:
         grow_vocabulary(model, len(encoder.tokenizer))
     model.config.get_text_config().pad_token_id = encoder.pad_id

@@ -1,8 +1,10 @@
 """Where a model's files are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from burnish.data.images import ImageStore
 
 # The weights of a model that llama.cpp runs. Its folder also has the config and the tokenizer of its original.
 GGUF_FILE = "model.gguf"
@@ -16,6 +18,7 @@ class ModelSource:
     commit: str | None = None  # set for a Hub id
     trust_remote_code: bool = False
     path: str | None = None  # a folder as the recipe sees it, which outputs can name
+    images: ImageStore | None = field(default=None, compare=False)  # those that the model's job may give it
 
     @property
     def options(self) -> dict[str, Any]:

@@ -281,6 +281,7 @@ class _Builder:
     def _reads(self, name: str, stage: Stage) -> _Reads:
         inputs = {wanted.name: self.inputs[name][wanted.name] for wanted in stage.inputs()}
         reads = _Reads(inputs, dict(stage.files()), self._plugin_uses(name, stage))
+        reads.files |= stage.found_files(self.recipe.workspace.root, self.recipe.workspace.cache)
         for wanted in stage.inputs():
             location = reads.inputs[wanted.name]
             if wanted.with_training_data:

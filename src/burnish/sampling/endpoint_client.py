@@ -25,6 +25,7 @@ _TIMEOUT_SECONDS = 300
 _REFUSALS = (400, 413, 422)
 # If at least this many requests are refused, and more than are answered, the fault is in the settings.
 _MANY_REFUSALS = 10
+_IMAGE_TOKENS = 1000
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -46,7 +47,14 @@ class Reply(NamedTuple):
 
 def estimated_tokens(messages: Sequence[Message]) -> int:
     """Guess how many tokens a server's own tokenizer makes of some messages."""
-    return sum(4 + len(str(message.get("content") or "")) // _CHARACTERS_PER_TOKEN for message in messages)
+    tokens = 0
+    for message in messages:
+        content = message.get("content") or ""
+        parts = content if isinstance(content, list) else [{"text": content}]
+        tokens += 4 + sum(
+            len(part["text"]) // _CHARACTERS_PER_TOKEN if "text" in part else _IMAGE_TOKENS for part in parts
+        )
+    return tokens
 
 
 class Usage:

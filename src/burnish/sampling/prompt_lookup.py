@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Sequence
 
+from burnish.data.images import without_images
+
 _LONGEST_MATCH = 3
 _COMPLETIONS_REMEMBERED = 32
 
@@ -31,4 +33,4 @@ class PromptLookup:
 
 
 def _as_text(tokens: Sequence[int]) -> str:
-    return "".join(map(chr, tokens))
+    return "".join(map(chr, without_images(tokens)))

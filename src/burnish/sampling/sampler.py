@@ -17,6 +17,7 @@ from burnish.models.hardware import Hardware, free_memory
 from burnish.models.loading import context_length, fit_to_tokenizer, load_model
 from burnish.models.outputs import evaluating
 from burnish.models.source import ModelSource
+from burnish.models.vision import image_inputs_of
 from burnish.sampling.choices import choice_log_probs, choose
 from burnish.sampling.decoder import Decoder, trunk_length
 from burnish.sampling.generation import Finished, Generation, SampleRequest
@@ -111,9 +112,10 @@ class BuiltinSampler:
         stop_ids = list(self.stop_ids)
         model_config = self.model.generation_config
         self.model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])
+        images = image_inputs_of(self.model)
         try:
             self.model.generate(
-                input_ids=input_ids,
+                **(images.model_inputs(input_ids) if images else {"input_ids": input_ids}),
                 attention_mask=torch.ones_like(input_ids),
                 max_new_tokens=requests[0].budget,
                 use_cache=True,

@@ -8,6 +8,7 @@ import torch
 from llguidance import LLMatcher
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from burnish.data.images import without_images
 from burnish.errors import BurnishError
 from burnish.sampling.generation import Completion, Generation, SampleRequest
 from burnish.sampling.grammar import mask_logits
@@ -55,7 +56,7 @@ def _pick(requests: Sequence[ActiveRequest], logits: torch.Tensor, generation: G
     if penalty != 1:
         logits = logits.clone()
         for row, request in zip(logits, requests, strict=True):
-            seen = [*request.prompt, *request.tokens]
+            seen = [*without_images(request.prompt), *request.tokens]
             row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
     best = logits.max(dim=1)
     if not best.values.isfinite().all():

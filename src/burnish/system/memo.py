@@ -21,7 +21,7 @@ class Memo:
     """
 
     def __init__(self, file: Path) -> None:
-        self.known = _open_cache(file.with_suffix(".cache"))
+        self.known = _open_cache(file.with_suffix(".cache"), disk=JSONDisk, eviction_policy="none")
         if file.exists():
             self._import_json_lines(file)
 
@@ -45,12 +45,17 @@ class Memo:
         self.add(marker, True)
 
 
+def bounded_cache(folder: Path, size: int) -> Cache:
+    """Open a cache for bytes that processes can share. Beyond `size` bytes, it drops what it stored first."""
+    return _open_cache(folder, size_limit=size, eviction_policy="least-recently-stored", cull_limit=2)
+
+
 def _is_busy(error: BaseException) -> bool:
     return isinstance(error, sqlite3.OperationalError) and "database is locked" in str(error)
 
 
 # One statement in diskcache's constructor does not wait for another process's write, as all the others do.
 @retry(retry=retry_if_exception(_is_busy), wait=wait_random(0, 0.05), stop=stop_after_delay(120), reraise=True)
-def _open_cache(folder: Path) -> Cache:
+def _open_cache(folder: Path, **settings: Any) -> Cache:
     # SQLite's write-ahead log and memory mapping do not work on a volume that several machines share.
-    return Cache(folder, disk=JSONDisk, eviction_policy="none", sqlite_journal_mode="truncate", sqlite_mmap_size=0)
+    return Cache(folder, sqlite_journal_mode="truncate", sqlite_mmap_size=0, **settings)

@@ -12,6 +12,9 @@ from burnish.sampling.generation import Generation
 from burnish.system.storage import digest, write_text
 from burnish.tracking.versions import CARD
 
+# The modules that `pyfunc.py` imports.
+_HELPERS = ("image_files", "row_template")
+
 
 def save_for_mlflow(folder: Path, snapshot: Path, card: str, generation: str | None) -> None:
     """Copy a model's folder into `snapshot`. A GGUF model, or a plugin's that is not Transformers', gets no flavour.
@@ -32,7 +35,7 @@ def _save_transformers_flavour(folder: Path, snapshot: Path, card: str, has_gram
     import mlflow.transformers
     from huggingface_hub import ModelCard
 
-    libraries = ["torch", "transformers", "accelerate"] + (["llguidance"] if has_grammar else [])
+    libraries = ["torch", "transformers", "accelerate", "pillow"] + (["llguidance"] if has_grammar else [])
     requirements = [f"{name}=={installed_version(name).partition('+')[0]}" for name in libraries]
     mlflow.transformers.save_model(
         str(folder),
@@ -65,11 +68,12 @@ def _replace_pyfunc_flavour(folder: Path, snapshot: Path, generation: Generation
         "repetition_penalty": generation.repetition_penalty,
     }
     code = (files("burnish.tracking") / "pyfunc.py").read_text(encoding="utf-8")
-    templates = (files("burnish.data") / "row_template.py").read_text(encoding="utf-8")
+    helpers = {name: (files("burnish.data") / f"{name}.py").read_text(encoding="utf-8") for name in _HELPERS}
     # One process may load versions from several releases, and Python imports a name only once.
-    module = f"burnish_model_{digest(code, templates)[:8]}"
-    write_text(snapshot / "code" / f"{module}.py", code.replace("burnish.data.row_template", f"{module}_templates"))
-    write_text(snapshot / "code" / f"{module}_templates.py", templates)
+    module = f"burnish_model_{digest(code, helpers)[:8]}"
+    write_text(snapshot / "code" / f"{module}.py", code.replace("from burnish.data.", f"from {module}_"))
+    for name, text in helpers.items():
+        write_text(snapshot / "code" / f"{module}_{name}.py", text)
 
     model = Model.load(snapshot)
     config = {"decoding": decoding, "stop_ids": list(encoder.stop_ids), "opening": opening, "ending": ending}

@@ -1,7 +1,7 @@
 """MLflow's `python_function` flavour of a released model, which decodes as the gate measured it.
 
-A copy of this file is saved with each version. It must import nothing from burnish but `row_template`, which is
-saved beside it, so that the model loads wherever MLflow, torch and Transformers are installed.
+A copy of this file is saved with each version. It must import nothing from burnish but `image_files` and
+`row_template`, which are saved beside it, so that the model loads wherever its requirements are installed.
 """
 
 import re
@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -19,11 +19,13 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoProcessor,
     AutoTokenizer,
     GenerationConfig,
     pipeline,
 )
 
+from burnish.data.image_files import BadImage, data_url_content, read_image
 from burnish.data.row_template import columns_read, fill
 
 _BATCH_SIZE = 16
@@ -31,6 +33,13 @@ _BATCH_SIZE = 16
 _BREAK = "\udb7e"
 _IGNORED = ("model", "stream", "custom_inputs")  # fields of a chat request that do not bear on the completion
 _UNSET = {"frequency_penalty": 0, "presence_penalty": 0, "logprobs": False}  # as clients send them by default
+
+
+class _Prompt(NamedTuple):
+    """A prompt's tokens, and what else the processor gives the model if the prompt has images."""
+
+    token_ids: list[int]
+    image_inputs: Mapping[str, torch.Tensor] = {}
 
 
 class ReleasedModel:
@@ -42,11 +51,13 @@ class ReleasedModel:
 
     def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
         self.config = config
-        has_own_code = any(folder.glob("*.py"))
+        self._folder = folder
+        self._has_own_code = has_own_code = any(folder.glob("*.py"))
         self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=has_own_code)
         has_gpu = torch.cuda.is_available()
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=has_own_code)
         is_multimodal = type(architecture) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        self._takes_images = is_multimodal and any(folder.glob("*processor_config.json"))
         self.model = (AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM).from_pretrained(
             folder,
             dtype="auto" if has_gpu else torch.float32,
@@ -66,10 +77,18 @@ class ReleasedModel:
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> list[Any]:
         """Return a text for each plain prompt, or a chat completion for each request with `messages`.
 
-        `params`, and then a request's own fields, override the gate's settings.
+        A table may have a column `image`, of bytes or data URLs. `params`, and then a request's own fields, override
+        the gate's settings.
         """
+        settings = {**self.config["decoding"], **(params or {})}
+        data, images = _as_table(data), None
+        if isinstance(data, pd.DataFrame) and "image" in data and self._takes_images:
+            data, images = data.drop(columns="image"), data["image"].tolist()
         inputs = _as_list(data) if self._template is None else self._filled(data)
-        return self._predict(inputs, {**self.config["decoding"], **(params or {})})
+        if images is None:
+            return self._predict(inputs, settings)
+        prompts = [self._encode([_with_image(text, image)]) for text, image in zip(inputs, images, strict=True)]
+        return [text for text, _, _ in self._complete(prompts, settings)]
 
     def _predict(self, inputs: list[Any], settings: Mapping[str, Any]) -> list[Any]:
         if all(isinstance(text, str) for text in inputs):
@@ -120,33 +139,58 @@ class ReleasedModel:
         tools = list(given["tools"]) if "tools" in given else None
         prompt = self._encode(list(map(_with_text, given["messages"])), tools)
         completions = self._complete([prompt] * int(given.get("n", 1)), {**defaults, **given})
-        tokens = sum(length for _, length, _ in completions)
+        tokens, read = sum(length for _, length, _ in completions), len(prompt.token_ids)
         return {
             "id": str(uuid.uuid4()),
             "object": "chat.completion",
             "created": int(time.time()),
             "model": given.get("model", ""),
-            "usage": {"prompt_tokens": len(prompt), "completion_tokens": tokens, "total_tokens": len(prompt) + tokens},
+            "usage": {"prompt_tokens": read, "completion_tokens": tokens, "total_tokens": read + tokens},
             "choices": [
                 {"index": index, "finish_reason": reason, "message": {"role": "assistant", "content": text}}
                 for index, (text, _, reason) in enumerate(completions)
             ],
         }
 
-    def _encode(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> list[int]:
+    def _encode(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> _Prompt:
         """Return a prompt's tokens. A control token in a message stays plain text, as it did in training."""
-        marked = [
-            {**message, "content": self._control_starts.sub(rf"\g<0>{_BREAK}", message["content"])}
-            if isinstance(message.get("content"), str)
-            else message
-            for message in messages
-        ]
+        marked = [{**one, "content": self._marked(one["content"])} if "content" in one else one for one in messages]
         text = self.tokenizer.apply_chat_template(marked, tools=tools, add_generation_prompt=True, tokenize=False)
+        parts = [
+            part for message in messages if isinstance(message.get("content"), list) for part in message["content"]
+        ]
+        images = [part["image"] for part in parts if "image" in part]
+        return self._with_images(text, images) if images else _Prompt(self._token_ids(text))
+
+    def _marked(self, content: Any) -> Any:
+        if isinstance(content, list):
+            return [part | {"text": self._marked(part["text"])} if "text" in part else part for part in content]
+        return self._control_starts.sub(rf"\g<0>{_BREAK}", content) if isinstance(content, str) else content
+
+    def _token_ids(self, text: str) -> list[int]:
         return [
             token for piece in text.split(_BREAK) for token in self.tokenizer.encode(piece, add_special_tokens=False)
         ]
 
-    def _complete(self, prompts: list[list[int]], settings: Mapping[str, Any]) -> list[tuple[str, int, str]]:
+    @cached_property
+    def _processor(self) -> Any:
+        if not self._takes_images:
+            raise ValueError("A message has an image, and the model reads only text.")
+        return AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._has_own_code)
+
+    def _with_images(self, text: str, images: list[Any]) -> _Prompt:
+        """Have the processor expand each placeholder. It does not get the text, whose marks it could not read."""
+        placeholder, options = self._processor.image_token, {"return_text_replacement_offsets": True}
+        inputs = self._processor(images=[images], text=[placeholder * len(images)], return_tensors="pt", **options)
+        first, *rest = text.split(placeholder)
+        places = zip(inputs.pop("text_replacement_offsets")[0], rest, strict=True)
+        token_ids = self._token_ids(first + "".join(place["replacement"] + after for place, after in places))
+        del inputs["input_ids"], inputs["attention_mask"]
+        is_image = torch.tensor([token_ids]) == self._processor.image_token_ids[0]
+        inputs.update({name: is_image.long() for name in inputs if name.endswith("token_type_ids")})
+        return _Prompt(token_ids, dict(inputs.to(self.model.dtype).to(self.model.device)))
+
+    def _complete(self, prompts: list[_Prompt], settings: Mapping[str, Any]) -> list[tuple[str, int, str]]:
         """Return each prompt's completion, its number of tokens, and why it ended: "stop" or "length"."""
         options = {"max_new_tokens": int(settings["max_tokens"]), "repetition_penalty": settings["repetition_penalty"]}
         if settings["temperature"]:
@@ -157,7 +201,8 @@ class ReleasedModel:
         if "choices" in self.config:
             return [self._decode(self._choose(prompt, settings["temperature"]), stop_texts) for prompt in prompts]
         # The penalty would count the padding as tokens that have appeared.
-        size = _BATCH_SIZE if settings["repetition_penalty"] == 1 else 1
+        is_batched = settings["repetition_penalty"] == 1 and not any(prompt.image_inputs for prompt in prompts)
+        size = _BATCH_SIZE if is_batched else 1
         completions = []
         for start in range(0, len(prompts), size):
             completions += [
@@ -165,7 +210,8 @@ class ReleasedModel:
             ]
         return completions
 
-    def _generate(self, prompts: list[list[int]], options: dict[str, Any]) -> list[list[int]]:
+    def _generate(self, batch: list[_Prompt], options: dict[str, Any]) -> list[list[int]]:
+        prompts, options = [prompt.token_ids for prompt in batch], options | dict(batch[0].image_inputs)
         width = max(map(len, prompts))
         pad = self.config["stop_ids"][0]
         ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=self.model.device)
@@ -174,15 +220,20 @@ class ReleasedModel:
         return self.model.generate(ids, attention_mask=mask, logits_processor=processors, **options)[:, width:].tolist()
 
     @torch.no_grad()
-    def _choose(self, prompt: list[int], temperature: float) -> list[int]:
+    def _choose(self, whole: _Prompt, temperature: float) -> list[int]:
         """Score every choice after the prompt, and return the tokens of the likeliest or of a sampled one."""
-        choices, scores = self.config["choices"], []
-        for start in range(0, len(choices), _BATCH_SIZE):
-            batch = choices[start : start + _BATCH_SIZE]
+        choices, scores, prompt = self.config["choices"], [], whole.token_ids
+        size = 1 if whole.image_inputs else _BATCH_SIZE
+        for start in range(0, len(choices), size):
+            batch = choices[start : start + size]
             width = max(map(len, batch))
             # Padding on the right changes nothing before it.
             rows = [prompt + choice + choice[-1:] * (width - len(choice)) for choice in batch]
-            logits = self.model(torch.tensor(rows, device=self.model.device)).logits[:, len(prompt) - 1 :]
+            others = {
+                name: torch.nn.functional.pad(value, (0, width)) if name.endswith("token_type_ids") else value
+                for name, value in whole.image_inputs.items()
+            }
+            logits = self.model(torch.tensor(rows, device=self.model.device), **others).logits[:, len(prompt) - 1 :]
             for log_probs, choice in zip(logits.float().log_softmax(dim=2), batch, strict=True):
                 scores.append(log_probs[range(len(choice)), choice].sum())
         totals = torch.stack(scores)
@@ -226,15 +277,45 @@ def _without_gaps(row: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _with_text(message: Any) -> dict[str, Any]:
-    """Return a message whose content is one text, also if it came as a list of text parts."""
+    """Return a message whose content is one text or, if it has images, a list of parts with those decoded."""
     if not isinstance(message, Mapping) or "role" not in message:
         raise ValueError(f"`messages` holds {message!r:.80}, which is not a message with a `role`.")
     content = message.get("content")
     if content is None or isinstance(content, str):
         return dict(message)
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError(f"A message's content is {content!r:.80}, and the model reads only text.")
-    return {**message, "content": "".join(part["text"] for part in content)}
+    parts = []
+    for part in content:
+        match part:
+            case {"text": str(text)}:
+                parts.append({"type": "text", "text": text})
+            case {"image_url": {"url": image}} | {"image_url": image} | {"image": image}:
+                parts.append({"type": "image", "image": _decoded(image)})
+            case _:
+                raise ValueError(f"A message has the part {part!r:.80}, which is neither text nor an image.")
+    if all("text" in part for part in parts):
+        return {**message, "content": "".join(part["text"] for part in parts)}
+    return {**message, "content": parts}
+
+
+def _with_image(text: Any, image: Any) -> dict[str, Any]:
+    """Return the user's message for a row of a table, with its image first or where its text has `<image>`."""
+    if not isinstance(text, str):
+        raise ValueError("A column `image` goes with plain prompts. In `messages`, give an image as a part.")
+    if pd.isna(image):
+        return {"role": "user", "content": text}
+    before, _, after = text.partition("<image>") if "<image>" in text else ("", "", text)
+    parts = [{"text": before}, {"image": image}, {"text": after}]
+    return _with_text({"role": "user", "content": [part for part in parts if part != {"text": ""}]})
+
+
+def _decoded(image: Any) -> Any:
+    """Decode an image's bytes or its data URL. A path or an address would let a client read what the server can."""
+    if not (isinstance(image, bytes) or (isinstance(image, str) and image.startswith("data:"))):
+        raise ValueError(f"The image {image!r:.80} is neither bytes nor a data URL.")
+    try:
+        return read_image(image if isinstance(image, bytes) else data_url_content(image))
+    except BadImage as error:
+        raise ValueError(f"An image {error}.") from None
 
 
 def _as_table(data: Any) -> Any:

@@ -45,6 +45,7 @@ class TrainingJob:
     quantize: str | None = None
     world: World = field(default_factory=World)
     save_dtype: SaveDtype = "auto"
+    trains_vision: bool = False
 
     @property
     def weights_dtype(self) -> torch.dtype:

@@ -24,7 +24,7 @@ def first_kept(
         if all(len(sequence.input_ids) <= max_length for sequence in sequences):
             return sequences[0]
         if cuts:
-            cut = [TokenSequence(ids[:max_length], labels[:max_length]) for ids, labels in sequences]
+            cut = [sequence.cut(max_length) for sequence in sequences]
             return cut[0] if cut[0].has_targets() and cut.count(cut[0]) == 1 else None
     return None
 

@@ -10,6 +10,7 @@ import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, set_seed
 
+from burnish.data.images import without_images
 from burnish.errors import BurnishError, Interrupted, SettingError, under
 from burnish.models import lora
 from burnish.models.hardware import keep_freed_memory, return_freed_memory
@@ -21,6 +22,7 @@ from burnish.models.outputs import PROBE_TOKENS, distance, outputs_on, tolerance
 from burnish.models.placement import place
 from burnish.models.save_check import Expected
 from burnish.models.saving import has_tied_embeddings
+from burnish.models.vision import image_inputs_of
 from burnish.sampling.vllm.base import VllmFailure
 from burnish.system.storage import write_json
 from burnish.training.callbacks.checkpoints import CheckpointCallback
@@ -50,7 +52,8 @@ def train(
     `probe_ids` are a real row's tokens, on which models are compared before and after. `check_batches` may inspect the
     trainer before training starts. `arguments` go to the trainer's constructor.
     """
-    metrics = _train_and_save(job, method, dataset, probe_ids[-PROBE_TOKENS:], check_batches, arguments)
+    probe_ids = without_images(probe_ids)[-PROBE_TOKENS:]
+    metrics = _train_and_save(job, method, dataset, probe_ids, check_batches, arguments)
     # A trainer and its callbacks refer to each other, and hold the model and the optimiser.
     gc.collect()
     return metrics
@@ -191,6 +194,8 @@ def _ready_trainer(
     else:
         model = load_model(job.source, method.model_head, job.weights_dtype, torch.device("cpu"))
     fit_to_tokenizer(model, job.encoder)
+    if job.trains_vision and (images := image_inputs_of(model)):
+        images.train_tower()
     if not job.is_placed_late:
         _move_to_device(model, job)
     tied = has_tied_embeddings(model)

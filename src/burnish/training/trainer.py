@@ -151,6 +151,8 @@ class BaseTrainer(Trainer):
             raise SettingError(
                 ("resources", "context_parallel"), "needs the engine, and a model that mixes tokens only in attention."
             )
+        if self._cp_group and self.job.encoder.images:
+            raise SettingError(("resources", "context_parallel"), "cannot divide sequences that have images.")
         head = self.head()
         if head and engine:
             serve_shared(engine, head)

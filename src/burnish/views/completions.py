@@ -1,10 +1,11 @@
 """Put two models' completions of the same prompts side by side."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.data.records import questions
+from burnish.data.records import images_of, questions
 from burnish.metrics.measurement import Measurement
 
 
@@ -17,6 +18,7 @@ class SideBySide:
     answers: tuple[list[str], list[str]]
     scores: tuple[float | None, float | None]
     gain: float  # below 0 for a regression, and 0 if either side has no score
+    images: Sequence[str] = ()  # their names
 
 
 def side_by_side(before: Measurement, after: Measurement, split: str, metric: str) -> list[SideBySide]:
@@ -40,7 +42,8 @@ def side_by_side(before: Measurement, after: Measurement, split: str, metric: st
         gain = 0.0 if old_score is None or new_score is None else sign * (new_score - old_score)
         prompt = questions({"prompt": lines[0]["prompt"]})[-1]
         solution = lines[0]["columns"].get("solution")
-        changed.append(SideBySide(prompt, solution, (old_texts, new_texts), (old_score, new_score), gain))
+        images = images_of({"prompt": lines[0]["prompt"]})
+        changed.append(SideBySide(prompt, solution, (old_texts, new_texts), (old_score, new_score), gain, images))
     return sorted(changed, key=lambda pair: (pair.gain == 0, pair.gain > 0, -abs(pair.gain)))
 
 

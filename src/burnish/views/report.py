@@ -8,6 +8,8 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
+from burnish.data.image_files import data_url
+from burnish.data.images import IMAGES_FOLDER, ImageStore
 from burnish.metrics.measurement import BENCHMARKS, Measurement, MetricSummary
 from burnish.metrics.tables import changes, comparison, overall
 from burnish.system.secrets import redact
@@ -34,9 +36,11 @@ _OPTIONAL_SECTIONS = (
     "curves",
     "settings",
     "completions",
+    "thumbnails",
 )
 # How many worse, better and tied completions are shown, of each.
 _MOST_OF_A_KIND = 40
+_THUMBNAIL_PIXELS = 128
 
 
 def run_report(run: Run) -> str:
@@ -48,6 +52,7 @@ def run_report(run: Run) -> str:
         commit = f"commit {record.git['commit'][:10]}"
         if record.git["is_dirty"]:
             commit += ", with uncommitted changes"
+    completions = _completions(run, receipts)
     return page(
         title=f"{record.recipe}, run {record.number}" if record.number else record.recipe,
         facts=[record.started.replace("T", " "), record.command, commit, record.status],
@@ -59,7 +64,8 @@ def run_report(run: Run) -> str:
         classes=list(filter(None, _classes(run, receipts))),
         curves=list(_curves(run)),
         settings=settings_table(run.effective_settings()),
-        completions=_completions(run, receipts),
+        completions=completions,
+        thumbnails=_thumbnails(completions, run),
     )
 
 
@@ -129,6 +135,15 @@ def completions_section(title: str, sides: dict[str, Measurement], metric: str |
         "counts": [len(worse), len(better), len(tied)],
         "rows": worse[:_MOST_OF_A_KIND] + better[:_MOST_OF_A_KIND] + tied[:_MOST_OF_A_KIND],
     }
+
+
+def _thumbnails(sections: list[dict[str, Any]], run: Run) -> dict[str, str]:
+    """Return a data URL for each image in these sections of completions that the run's datasets still hold."""
+    root = run.history.stores.parent
+    datasets = [root / run.record.jobs[name].folder / "data" for name in run.stages("dataset")]
+    store = ImageStore(tuple(dataset / IMAGES_FOLDER for dataset in datasets))
+    names = {name for section in sections for row in section["rows"] for name in row.images}
+    return {name: data_url(file, _THUMBNAIL_PIXELS) for name in names if (file := store.find(name))}
 
 
 def _results(run: Run) -> Iterator[dict[str, Any]]:

@@ -70,6 +70,7 @@ class PrepareReport:
     label_section: Sequence[str] = ()  # blocks of Markdown
     # The rows whose completion a model wrote, by that model's name and the split.
     model_labelled: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    images: int = 0  # distinct ones
 
     @property
     def drop_reasons(self) -> Counter[DropReason]:
@@ -89,6 +90,8 @@ class PrepareReport:
         }
         values |= {f"rows_{split}": count for split, count in self.splits.items()}
         values |= {f"dropped_{drop_reason.name}": self.drop_reasons[drop_reason] for drop_reason in DROPS}
+        if self.images:
+            values["images"] = self.images
         if self.chosen_longer_share is not None:
             values["chosen_longer_share"] = self.chosen_longer_share
         if self.tokens is not None and self.tokens.tokens:
@@ -103,6 +106,8 @@ class PrepareReport:
         kept = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
         dropped = ", ".join(f"{counts[reason]:,} {label}" for reason, label in DROPS.items() if counts[reason])
         sentence = f"Of {counts.total():,} rows, kept {kept}"
+        if self.images:
+            sentence += f", with {self.images:,} distinct images"
         return f"{sentence}; dropped {dropped}." if dropped else f"{sentence}."
 
     def card(self) -> str:

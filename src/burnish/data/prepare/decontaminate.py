@@ -14,8 +14,9 @@ from burnish.data.prepare.ngrams import ngrams_of, texts_of, words_of
 from burnish.data.prepare.rejections import Rejections
 from burnish.data.prepare.row_index import TEST, TRAIN, VALIDATION, DropReason, Mask, RecordSpool, RowIndex
 from burnish.data.prepare.settings import PrepareSettings
-from burnish.data.readers.read import read_source
-from burnish.data.records import Record, prompt_key, questions
+from burnish.data.readers.images import ImageReader
+from burnish.data.readers.read import ParsedRow, read_source
+from burnish.data.records import Record, image_key, prompt_key, questions
 from burnish.data.sources import Source
 from burnish.data.store import from_batch
 from burnish.errors import UserError
@@ -33,7 +34,12 @@ class _Protected:
 
 
 def drop_contaminated(
-    row_index: RowIndex, spool: RecordSpool, curation: PrepareSettings, locate: Locate, rejections: Rejections
+    row_index: RowIndex,
+    spool: RecordSpool,
+    curation: PrepareSettings,
+    locate: Locate,
+    rejections: Rejections,
+    images: ImageReader | None = None,
 ) -> dict[str, int]:
     """Drop rows that overlap a protected set of prompts, and return how many rows each set has removed.
 
@@ -59,18 +65,22 @@ def drop_contaminated(
         return _Protected(row_index["prompt_key"][rows], np.empty(0, np.uint64))
 
     for source in curation.decontaminate.sources:
-        records = _read_protected(source, locate, rejections, curation.max_rejected)
+        records = _read_protected(
+            source, read_source(source, *locate(source), images), rejections, curation.max_rejected
+        )
         drop(source.name, _protect(records, ngram_size), ~row_index["is_benchmark"])
     drop("the test split", prompts_in(TEST), row_index["split"] != TEST)
     drop("the validation split", prompts_in(VALIDATION), row_index["split"] == TRAIN)
     return dropped
 
 
-def _read_protected(source: Source, locate: Locate, rejections: Rejections, max_rejected: float) -> Iterator[Record]:
+def _read_protected(
+    source: Source, parsed: Iterable[ParsedRow], rejections: Rejections, max_rejected: float
+) -> Iterator[Record]:
     """Yield the records of a source under `decontaminate`. Too many bad rows, or no good one, is an error."""
     rows = 0
     rejected = rejections.apart()
-    for row in read_source(source, *locate(source)):
+    for row in parsed:
         rows += 1
         if row.record is None:
             rejected.add([row])
@@ -86,7 +96,7 @@ def _protect(records: Iterable[Record], size: int | None) -> _Protected:
     prompts: dict[int, NDArray[np.uint64]] = {}
     no_ngrams = np.empty(0, np.uint64)
     for record in records:
-        prompts[prompt_key(record)] = no_ngrams if size is None else _ngrams(questions(record), size)
+        prompts[prompt_key(record)] = no_ngrams if size is None else _ngrams(questions(record), size, record)
     keys = np.array(list(prompts), np.int64)
     return _Protected(keys, _distinctive_ngrams(list(prompts.values()), size) if size and prompts else no_ngrams)
 
@@ -115,14 +125,15 @@ def _is_in(sorted_ngrams: NDArray[np.uint64], ngrams: NDArray[np.uint64]) -> Mas
     return sorted_ngrams.take(sorted_ngrams.searchsorted(ngrams), mode="clip") == ngrams
 
 
-def _ngrams(texts: Iterable[str], size: int) -> NDArray[np.uint64]:
-    return ngrams_of(words_of("\n".join(texts)), size)
+def _ngrams(texts: Iterable[str], size: int, record: Record) -> NDArray[np.uint64]:
+    """Return the n-grams of a record's texts. They match another record's only if its images are the same."""
+    return ngrams_of(words_of("\n".join(texts)), size) ^ np.uint64(image_key(record))
 
 
 def _rows_with_ngrams(protected: NDArray[np.uint64], size: int, batch: pa.RecordBatch) -> Mask:
     """Return which rows have a protected n-gram in any turn."""
     matches = np.zeros(len(batch), dtype=bool)
     for row, record in enumerate(from_batch(batch)):
-        ngrams = _ngrams((text for _, text in texts_of(record)), size)
+        ngrams = _ngrams((text for _, text in texts_of(record)), size, record)
         matches[row] = _is_in(protected, ngrams).any()
     return matches

@@ -16,7 +16,7 @@ from burnish.data.hashing import stable_hash
 from burnish.data.parallel import map_on_all_cores
 from burnish.data.prepare.ngrams import ngrams_of, texts_of, words_of
 from burnish.data.prepare.row_index import DropReason, RecordSpool, RowIndex
-from burnish.data.records import Record, Shape, shape_of
+from burnish.data.records import Record, Shape, images_of, shape_of
 from burnish.data.store import from_batch
 
 _SHINGLE_WORDS = 3
@@ -98,6 +98,7 @@ def _signature(record: Record) -> tuple[NDArray[np.uint16], NDArray[np.uint16], 
         if role == "assistant":
             completion_shingles += shingles
     labels: list[Any] = [shape, record.get("label"), record.get("labels"), record.get("solution")]
+    labels += images_of(record)
     if not row_shingles:
         # With no text to compare, only an identical record is a duplicate.
         labels.append(record)

@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from burnish.data.hashing import stable_hash
+from burnish.data.images import image_token
 from burnish.data.parallel import map_on_all_cores
 from burnish.data.prepare.rejections import Rejections
 from burnish.data.prepare.row_index import FACTS, TRAIN, UNDECIDED, DropReason, RecordSpool, RowIndex
@@ -21,8 +22,9 @@ from burnish.data.prepare.token_counts import length_of
 from burnish.data.readers.cells import BadRow, as_text
 from burnish.data.readers.expressions import value_of
 from burnish.data.readers.hints import unused_prose
+from burnish.data.readers.images import ImageReader
 from burnish.data.readers.read import ParsedRow, RawChunk, accounted_for, no_rows_error, parse_chunk, read_chunks
-from burnish.data.records import FIELDS, TEMPLATE_ARGS, Record, Shape, extra_columns, shape_of, turn_text
+from burnish.data.records import FIELDS, TEMPLATE_ARGS, Record, Shape, extra_columns, images_of, shape_of, turn_text
 from burnish.data.sources import Source
 from burnish.data.store import SPLITS, to_batch
 from burnish.errors import UserError
@@ -47,6 +49,7 @@ class _IngestedChunk(NamedTuple):
     filtered: int
     columns: set[str]
     notes: list[str]
+    image_links: list[tuple[int, int]]  # the tokens of two images that are in one row
 
 
 @dataclass
@@ -59,16 +62,22 @@ class SourceStats:
 
 
 def ingest(
-    curation: PrepareSettings, locate: Locate, encoder: "Encoder | None", spool: RecordSpool, rejections: Rejections
+    curation: PrepareSettings,
+    locate: Locate,
+    encoder: "Encoder | None",
+    spool: RecordSpool,
+    rejections: Rejections,
+    images: ImageReader | None = None,
 ) -> tuple[RowIndex, list[SourceStats]]:
     """Parse every source into `spool`, on all cores. Return the row index and each source's statistics."""
     stats = [SourceStats() for _ in curation.sources]
     facts = []
     earlier_keys = []
     earlier_rows = []
+    image_links = []
     rows_read = 0
     ingester = _ChunkIngester(curation.split_by, curation.max_length, encoder)
-    with spool.writer() as writer, closing(map_on_all_cores(ingester, _chunks(curation, locate))) as chunks:
+    with spool.writer() as writer, closing(map_on_all_cores(ingester, _chunks(curation, locate, images))) as chunks:
         for chunk in chunks:
             writer.write_batch(chunk.batch)
             rejections.add(chunk.rejected)
@@ -78,6 +87,7 @@ def ingest(
                 {DropReason.rejected: len(chunk.rejected), DropReason.filtered: chunk.filtered}
             )
             facts.append(chunk.facts)
+            image_links += chunk.image_links
             # Copies, since a view would keep the whole batch alive.
             earlier_keys.append(np.array(chunk.batch["earlier_keys"].flatten()))
             earlier_rows.append(np.array(chunk.batch["earlier_keys"].value_parent_indices()) + rows_read)
@@ -86,10 +96,24 @@ def ingest(
     if not facts:
         raise no_rows_error(curation.sources[0])
     row_index = RowIndex(np.concatenate(facts), np.concatenate(earlier_keys), np.concatenate(earlier_rows))
+    _join_image_groups(row_index, image_links)
+    if curation.split_by is None:
+        np.copyto(row_index["split_key"], row_index["image_group"], where=row_index["image_group"] != 0)
     for index, source in enumerate(curation.sources):
         if index not in row_index["source"]:
             _check_empty_source(source, stats[index], rejections)
     return row_index, stats
+
+
+def _join_image_groups(row_index: RowIndex, links: list[tuple[int, int]]) -> None:
+    """Give all rows that are linked by images the same group: the least of those images' tokens."""
+    if links:
+        import networkx  # slow to import, and few datasets need it
+
+        least = {}
+        for group in networkx.connected_components(networkx.Graph(links)):
+            least |= dict.fromkeys(group, min(group))
+        row_index["image_group"][:] = [least.get(token, token) for token in row_index["image_group"].tolist()]
 
 
 def _check_empty_source(source: Source, stats: SourceStats, rejections: Rejections) -> None:
@@ -103,9 +127,9 @@ def _check_empty_source(source: Source, stats: SourceStats, rejections: Rejectio
         raise no_rows_error(source)
 
 
-def _chunks(curation: PrepareSettings, locate: Locate) -> Iterator[tuple[int, RawChunk]]:
+def _chunks(curation: PrepareSettings, locate: Locate, images: ImageReader | None) -> Iterator[tuple[int, RawChunk]]:
     for index, source in enumerate(curation.sources):
-        for chunk in read_chunks(source, *locate(source)):
+        for chunk in read_chunks(source, *locate(source), images):
             yield index, chunk
 
 
@@ -144,6 +168,8 @@ class _ChunkIngester:
         facts["is_benchmark"] = facts["split"] > TRAIN
         facts["prompt_key"] = batch["prompt_key"].to_numpy()
         facts["split_key"] = facts["prompt_key"] if split_by is None else group_keys
+        tokens = [list(map(image_token, images_of(record))) for record in records]
+        facts["image_group"] = [row[0] if row else 0 for row in tokens]
         named = accounted_for(chunk.source)
         facts["prose_key"] = [_prose_key(record, named) for record in records]
         facts["content_key"] = np.array(list(map(_content_key, records, shapes)), np.int64) ^ facts["prose_key"]
@@ -156,7 +182,8 @@ class _ChunkIngester:
             facts["drop_reason"][facts["longest"] > self.max_length] = DropReason.too_long
         filtered = len(chunk.rows) - len(records) - len(rejected)
         columns = {name for record in records for name in extra_columns(record)}
-        return _IngestedChunk(source, batch, facts, rejected, filtered, columns, notes)
+        links = [(row[0], other) for row in tokens for other in row[1:]]
+        return _IngestedChunk(source, batch, facts, rejected, filtered, columns, notes, links)
 
 
 def _group_key(name: str, columns: Record) -> int:

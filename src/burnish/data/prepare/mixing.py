@@ -53,6 +53,7 @@ def apply_weights(row_index: RowIndex, curation: PrepareSettings, seed: int) -> 
 
 
 def _keep_sample(count: int, among: Mask, row_index: RowIndex, seed: int, drop_reason: DropReason) -> None:
-    """Keep a seeded sample of `count` rows from `among`, and drop the rest."""
+    """Keep a seeded sample of `count` rows from `among`, and drop the rest. An image's rows are drawn together."""
     rows = np.flatnonzero(among)
-    row_index.drop(rows[seeded_order(row_index["prompt_key"][rows], seed, "mixture")[count:]], drop_reason)
+    keys = np.where(row_index["image_group"] != 0, row_index["image_group"], row_index["prompt_key"])
+    row_index.drop(rows[seeded_order(keys[rows], seed, "mixture")[count:]], drop_reason)

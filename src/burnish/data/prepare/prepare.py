@@ -1,6 +1,7 @@
 """Turn sources into a dataset: read, split, remove duplicates and overlap, mix, write."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from burnish.core.reporter import Reporter
+from burnish.data.images import IMAGES_FOLDER
 from burnish.data.labels import label_blocks
 from burnish.data.prepare.card import PrepareReport, SourceCounts
 from burnish.data.prepare.decontaminate import drop_contaminated
@@ -16,11 +18,12 @@ from burnish.data.prepare.dedup import drop_exact_duplicates, drop_near_duplicat
 from burnish.data.prepare.ingest import SHAPES, Locate, SourceStats, ingest
 from burnish.data.prepare.mixing import apply_limits, apply_weights, assign_splits
 from burnish.data.prepare.rejections import Rejections
-from burnish.data.prepare.row_index import DropReason, RecordSpool, RowIndex
+from burnish.data.prepare.row_index import TRAIN, DropReason, RecordSpool, RowIndex
 from burnish.data.prepare.settings import PrepareSettings
 from burnish.data.prepare.token_counts import count_tokens
 from burnish.data.readers.expressions import columns_in, is_template
-from burnish.data.records import DESCRIPTIONS, LABELLED_BY
+from burnish.data.readers.images import ImageReader
+from burnish.data.records import DESCRIPTIONS, LABELLED_BY, images_of
 from burnish.data.sources import Source
 from burnish.data.store import SPLITS, read_prompt_template, read_split, write_prompt_template
 from burnish.errors import UserError
@@ -32,19 +35,27 @@ _PHASES = 4
 
 
 def prepare(
-    curation: PrepareSettings, locate: Locate, out: Path, seed: int, encoder: "Encoder | None", reporter: Reporter
+    curation: PrepareSettings,
+    locate: Locate,
+    out: Path,
+    seed: int,
+    encoder: "Encoder | None",
+    reporter: Reporter,
+    images: ImageReader | None = None,
 ) -> PrepareReport:
     """Write `out/data/` and `out/rejected.jsonl`, and return a report of what was kept and dropped.
 
     The dataset holds no tokens. `encoder` is used only for `max_length` and for the card's token counts.
     """
     out.mkdir(parents=True, exist_ok=True)
+    image_folder = out / "data" / IMAGES_FOLDER
+    images = replace(images or ImageReader((Path.cwd(),)), store=image_folder)
     # The spool goes beside the output, since the system's temporary folder is often small or held in memory.
     with TemporaryDirectory(prefix=".spool", dir=out) as scratch, (out / "rejected.jsonl").open("wb") as file:
         spool = RecordSpool(Path(scratch) / "records.arrow")
         rejections = Rejections(file)
         reporter.progress(0, _PHASES, "reading")
-        row_index, source_stats = ingest(curation, locate, encoder, spool, rejections)
+        row_index, source_stats = ingest(curation, locate, encoder, spool, rejections, images)
         assign_splits(row_index, curation, seed)
 
         reporter.progress(1, _PHASES, "removing duplicates")
@@ -54,12 +65,13 @@ def prepare(
             drop_near_duplicates(row_index, spool, curation.similarity)
 
         reporter.progress(2, _PHASES, "decontaminating")
-        contaminated = drop_contaminated(row_index, spool, curation, locate, rejections)
+        contaminated = drop_contaminated(row_index, spool, curation, locate, rejections, replace(images, store=None))
         apply_limits(row_index, curation, seed)
         apply_weights(row_index, curation, seed)
 
         reporter.progress(3, _PHASES, "writing")
         spool.write_splits(out / "data", row_index)
+        image_count = _keep_used_images(image_folder, spool, row_index)
         write_prompt_template(out / "data", _prompt_template(curation, locate))
         warnings = [note for stats in source_stats for note in stats.notes] + _warnings(curation, row_index, rejections)
         tokens = None
@@ -83,6 +95,7 @@ def prepare(
         warnings=warnings,
         label_section=label_blocks(partial(read_split, out / "data")),
         model_labelled=_model_labelled(out / "data", source_stats),
+        images=image_count,
     )
     if not row_index.kept.any():
         raise UserError(f"No row is left. {report.summary()} Loosen the setting that drops them.")
@@ -90,6 +103,19 @@ def prepare(
     for message in (report.summary(), *warnings):
         reporter.note(message)
     return report
+
+
+def _keep_used_images(folder: Path, spool: RecordSpool, row_index: RowIndex) -> int:
+    """Delete the stored images that no kept row has, and return how many are left."""
+    if not folder.is_dir():
+        return 0
+    used = {name for record in spool.records(row_index.kept) for name in images_of(record)}
+    for file in folder.iterdir():
+        if file.name not in used:
+            file.unlink()
+    if not used:
+        folder.rmdir()
+    return len(used)
 
 
 def _model_labelled(dataset: Path, source_stats: list[SourceStats]) -> Counter[tuple[str, str]]:
@@ -142,6 +168,13 @@ def _warnings(curation: PrepareSettings, row_index: RowIndex, rejections: Reject
         warnings.append(
             f"In {empty_pairs:,} pairs the rejected completion is empty, which teaches only not to stop at once. "
             "Check that those completions were not lost."
+        )
+    groups, is_train = row_index["image_group"], row_index["split"] == TRAIN
+    with_images = row_index.kept & (groups != 0)
+    if seen := np.isin(groups[with_images & ~is_train], groups[with_images & is_train]).sum():
+        warnings.append(
+            f"{seen:,} held-out rows share an image with the train split, since `into` or `split_by` placed them. "
+            "Their scores do not show how a model does on new images."
         )
     if any(source.into is None for source in curation.sources):
         shares = (1 - (curation.validation + curation.test), curation.validation, curation.test)

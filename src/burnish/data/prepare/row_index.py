@@ -44,8 +44,10 @@ FACTS = np.dtype(
         # The user put the row into the validation or the test split.
         ("is_benchmark", np.bool_),
         ("prompt_key", np.int64),
-        # The split is drawn from this: the prompt's key, or a hash of the `split_by` value.
+        # The split is drawn from this: a hash of the `split_by` value, else `image_group`, else the prompt's key.
         ("split_key", np.int64),
+        # Equal for rows that share an image, directly or through other rows. 0 for a row without images.
+        ("image_group", np.int64),
         # Equal for exact duplicates.
         ("content_key", np.int64),
         # A hash of the sentences in columns that the record does not use. Duplicates must agree in it.

@@ -57,7 +57,8 @@ class PrepareSettings(Settings):
     split_by: str | None = Field(
         default=None,
         description="A column, such as a customer's id, whose equal values keep rows in the same split; a row without "
-        "a value is rejected. Leaving it unset keeps rows with the same prompt together.",
+        "a value is rejected. Leaving it unset keeps rows with the same prompt together, and rows that share "
+        "an image.",
     )
     max_rejected: float = Field(
         default=0.05,

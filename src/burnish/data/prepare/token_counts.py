@@ -87,7 +87,7 @@ def _text_runs(sequence: "TokenSequence", encoder: "Encoder") -> list[tuple[bool
     runs = []
     tokens = zip(sequence.input_ids, sequence.labels, strict=True)
     for is_supervised, run in groupby(tokens, key=lambda token: token[1] != IGNORED):
-        text = encoder.decode(token_id for token_id, _ in run)
+        text = encoder.readable(token_id for token_id, _ in run)
         runs.append((is_supervised, _shortened(text)))
     return runs
 

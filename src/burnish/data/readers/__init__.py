@@ -5,7 +5,8 @@ Start at `read.py`. It asks `files.py` for a source's files, each of which `json
 
 - `vendors.py`, `expressions.py` and `columns.py`, which find the columns that hold its parts;
 - `messages.py`, `parts.py` and `masks.py`, which read a conversation;
+- `images.py`, which checks and stores its images;
 - `cells.py`, which parses single values.
 
-`hints.py` warns about columns that are left unused.
+`hints.py` warns about columns that are left unused. `image_folders.py` finds the folders that DVC must watch.
 """

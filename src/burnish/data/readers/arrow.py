@@ -110,6 +110,11 @@ def _chosen_split(names: list[str], source: Source) -> str:
 
 
 def _decode_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
+    if "bytes: binary" in str(dataset.data.schema.types):
+        # Datasets would decode the images, and fail on the first broken one.
+        for table in dataset.with_format("arrow").iter(batch_size=64):
+            yield from table.to_pylist()
+        return
     for batch in dataset.with_format(None).iter(batch_size=1024):
         for values in zip(*batch.values(), strict=True):
             yield dict(zip(batch, values, strict=True))

@@ -1,6 +1,7 @@
 """Parse single values as users write them (JSON, booleans, names), and enforce the limits on a row."""
 
 import ast
+import base64
 import datetime
 import json
 import re
@@ -11,6 +12,8 @@ import orjson
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 100
+# A row is JSON text, so bytes from a Parquet file become a data URL that starts like this.
+BYTES = "data:application/octet-stream;base64,"
 
 TOO_LARGE = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters. Cut it into smaller rows."
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
@@ -83,6 +86,8 @@ def _as_json_text(value: Any) -> str:
         return value.isoformat()
     if isinstance(value, Decimal | datetime.timedelta):
         return str(value)
+    if isinstance(value, bytes):
+        return BYTES + base64.b64encode(value).decode()
     raise TypeError
 
 

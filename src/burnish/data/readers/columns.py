@@ -27,6 +27,7 @@ PARTS: dict[str, tuple[tuple[str, ...], ...]] = {
     "history": (("history",),),
     "tools": (("tools",), ("functions",)),
     "solution": (("solution",),),
+    "images": (("images",), ("image",)),
 }
 # Alpaca and Dolly keep the text that an instruction refers to in a column of its own.
 _INPUT_NAMES = (("input",), ("context",))
@@ -44,6 +45,8 @@ class ColumnMapping:
 
 def map_columns(columns: tuple[str, ...], mapping: Mapping[str, str | None]) -> ColumnMapping:
     """Match a row's columns to the parts of a record. `mapping`, the `columns` setting, overrides the usual names."""
+    if "image" in mapping:  # either name will do, also to say that no column holds images
+        mapping = {"images": mapping["image"]} | {name: one for name, one in mapping.items() if name != "image"}
     mapped: dict[str, str] = {}
     for name, wanted in mapping.items():
         if wanted is not None and (column := find_column(wanted, columns)) is not None:

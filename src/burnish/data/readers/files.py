@@ -13,6 +13,7 @@ from xml.etree.ElementTree import ParseError
 
 from burnish.data.readers import arrow, tables
 from burnish.data.readers.cells import RawRow, as_raw_row
+from burnish.data.readers.images import IMAGE_SUFFIX
 from burnish.data.readers.json import json_rows
 from burnish.data.readers.text import UTF8, BadFile, format_suffix, guess_encoding, paired_rows, read_head, text_rows
 from burnish.data.sources import Source, matching_files, shown_path
@@ -25,7 +26,7 @@ _PLAIN_SUFFIXES = (".txt", ".md")
 _TEXT_SUFFIXES = (*_JSON_SUFFIXES, *_DELIMITED_SUFFIXES, *_PLAIN_SUFFIXES)
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)(\..*)?|.*\.dvc|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success"
-    r"|prompt_template\.jinja",
+    rf"|prompt_template\.jinja|.*{IMAGE_SUFFIX}|[0-9a-f]{{16}}",  # the last is an image in a prepared dataset
     re.IGNORECASE,
 )
 _DAMAGED_FILE_ERRORS = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, ParseError)

@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish.data.readers.cells import as_text
 from burnish.data.readers.expressions import as_variable
+from burnish.data.readers.images import IMAGE_FILE
 from burnish.data.records import FIELDS, Record, Shape, extra_columns, shape_of
 from burnish.data.row_template import find_column, fold_name
 
@@ -99,7 +100,8 @@ def notes_on(
 
 def _how_to_use(name: str, texts: list[str], parts: Mapping[str, str]) -> str:
     if _MEDIA_FILE.fullmatch(texts[0]):
-        return "It names files, and burnish reads only text. "
+        is_image = IMAGE_FILE.fullmatch(texts[0])
+        return f"To show it these images, set `columns: {{image: {_as_yaml(name)}}}`. " if is_image else ""
     if "prompt" not in parts or "messages" in parts:
         return ""
     template = f"{as_variable(name)}\n\n{as_variable(parts['prompt'])}"

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.data.readers.cells import BadRow, as_text, parse_bool, parse_cell, parse_json, quote_value
+from burnish.data.readers.images import listed_images
 from burnish.data.readers.masks import DETAIL_KEYS, MARK_KEYS, has_trained_text, is_trained, own_spans, untrained_spans
-from burnish.data.readers.parts import Parts, is_parts, is_result, read_parts, result_text
-from burnish.data.records import UNFINISHED, UNTRAINED, Message, is_supervised_turn
+from burnish.data.readers.parts import IMAGE_OUT_OF_PLACE, Parts, is_parts, is_result, read_parts, result_text
+from burnish.data.records import IMAGE_MARK, IMAGES, UNFINISHED, UNTRAINED, Message, is_supervised_turn
 from burnish.data.row_template import fold_name
 
 # The role for each name that datasets give a speaker.
@@ -25,6 +26,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _KNOWN_KEYS = frozenset((*SPEAKER_KEYS, *_CONTENT_KEYS, *_CALL_KEYS, *REASONING_KEYS, *MARK_KEYS, *DETAIL_KEYS)) | {
     "name",
     "tool_call_id",
+    IMAGES,
     UNFINISHED,
     UNTRAINED,
 }
@@ -82,7 +84,11 @@ def is_transcript(value: Any) -> bool:
 
 
 def text_message(role: str, value: Any) -> Message:
-    """Return a message with this role and text, or raise `BadRow` if the text is blank."""
+    """Return a message with this role and text, or raise `BadRow` if the text is blank. A user's may have images."""
+    if role == "user" and is_parts(value):
+        parts = read_parts(value)
+        if parts.images and not (parts.reasoning or parts.calls or parts.results):
+            return {"role": role, "content": parts.text, IMAGES: parts.images}
     content = read_content(value)
     if not content or content.isspace():
         raise BadRow(f"the {role}'s turn is empty. Fill it in, or remove the row.")
@@ -101,6 +107,8 @@ def read_content(value: Any) -> str:
         parts = read_parts(value)
         if parts.reasoning or parts.calls or parts.results:
             raise BadRow("a turn has reasoning, a tool call or a result where only text can be. Correct its role.")
+        if parts.images:
+            raise BadRow(IMAGE_OUT_OF_PLACE)
         return parts.text
     if isinstance(value, dict | list):
         raise BadRow(f"a turn is {quote_value(value)}, which is not text. Write it as one string.")
@@ -149,14 +157,26 @@ def _read_turns(item: Any, roles: Mapping[str, str], unread: set[str]) -> list[M
     elif role != "system" and is_parts(content) and any(map(is_result, content)):
         # Anthropic, Gemini and Bedrock send the results of tools as parts of the user's turn.
         parts = read_parts(content)
-        return [*parts.results, text_message("user", parts.text)] if parts.text.strip() else parts.results
+        rest = [part for part in content if not is_result(part)] if parts.images else parts.text
+        return [*parts.results, text_message("user", rest)] if parts.text.strip() else parts.results
     elif role == "tool":
         turn = {"role": role, "content": result_text(content)}
     elif role == "system":
         turn = {"role": role, "content": read_content(content)}
     else:
         turn = text_message(role, content)
+    if item.get(IMAGES):
+        _add_own_images(turn, listed_images(item[IMAGES]))
     return [turn | {key: as_text(item[key]) for key in ("name", "tool_call_id") if item.get(key, "") != ""}]
+
+
+def _add_own_images(turn: Message, images: list[Any]) -> None:
+    """Add the images that a message lists under a key. They come first, unless its text marks their places."""
+    if turn["role"] != "user":
+        raise BadRow(IMAGE_OUT_OF_PLACE)
+    if IMAGE_MARK not in turn["content"]:
+        turn["content"] = IMAGE_MARK * len(images) + turn["content"]
+    turn[IMAGES] = [*filter(None, turn.get(IMAGES, ())), *images]
 
 
 def _read_exchange(item: dict[str, Any], roles: Mapping[str, str], unread: set[str]) -> list[Message]:
@@ -187,6 +207,8 @@ def _assistant_turn(item: dict[str, Any], content: Any, *, is_call: bool) -> Mes
     else:
         parts = read_parts(content) if is_parts(content) else Parts(read_content(content))
         calls = _read_calls(parts.calls) + _read_calls(_first_value(item, _CALL_KEYS))
+    if parts.images:
+        raise BadRow(IMAGE_OUT_OF_PLACE)
     if parts.results:
         raise BadRow("an assistant's turn holds a tool's result. Move it to a turn of its own.")
     turn: Message

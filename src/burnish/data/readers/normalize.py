@@ -7,9 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from burnish.data.readers.cells import BadRow, parse_bool, parse_cell, parse_json, quote_value
+from burnish.data.readers.cells import BYTES, BadRow, as_text, parse_bool, parse_cell, parse_json, quote_value
 from burnish.data.readers.columns import ColumnMapping, map_columns, unknown_columns
 from burnish.data.readers.expressions import value_of
+from burnish.data.readers.images import ImageReader, is_image, listed_images, place_images
 from burnish.data.readers.messages import (
     ROLES,
     holds_messages,
@@ -22,6 +23,9 @@ from burnish.data.readers.messages import (
 from burnish.data.readers.vendors import with_usual_names
 from burnish.data.records import (
     DESCRIPTIONS,
+    FIELDS,
+    IMAGE_MARK,
+    IMAGES,
     TEMPLATE_ARGS,
     Message,
     Record,
@@ -35,15 +39,19 @@ from burnish.data.sources import Source
 
 # A leftover column with one of these names would change the record's shape, so it gets the prefix `original_`.
 _RESERVED = ("messages", "prompt", "chosen", "rejected", "completion", "completions", "tools")
+_CONVERSATIONS = ("messages", "prompt", "chosen", "rejected", "completion")
 _MAX_CACHED_LAYOUTS = 1000
-_MEDIA_COLUMNS = frozenset(("images", "videos", "audios", "image", "video", "audio"))
-_MEDIA_PLACEHOLDER = re.compile(r"<(image|video|audio)>")
+_MEDIA_COLUMNS = frozenset(("videos", "audios", "video", "audio"))
+_MEDIA_PLACEHOLDER = re.compile(r"<(video|audio)>")
+_MEDIA_FILE = re.compile(r"[^\n]*\.(mp4|mov|mkv|avi|webm|wav|mp3|flac|ogg|m4a)", re.IGNORECASE)
+_INLINE_MEDIA = re.compile(r'"data:(image|audio|video|application)/[\w.+-]+;base64,')
 
 
 class RowNormalizer:
     """The converter from one file's rows to records. Given a `shape`, it rejects rows of any other shape."""
 
-    def __init__(self, source: Source, shape: Shape | None = None) -> None:
+    def __init__(self, source: Source, shape: Shape | None = None, images: ImageReader | None = None) -> None:
+        self._images = images or ImageReader()
         self._mapping = source.columns
         self._roles = ROLES | {fold_name(speaker): role for speaker, role in source.roles.items()}
         self._shape = shape
@@ -86,6 +94,7 @@ class RowNormalizer:
             tools = read_tools(row.take("tools"))
             if tools:
                 record["tools"] = tools
+        self._add_images(record, row)
         if row.has("solution"):
             record["solution"] = row.take("solution")
         for name, column in layout.renamed.items():
@@ -103,6 +112,35 @@ class RowNormalizer:
             self._check_other_columns(record)
         return record
 
+    def _add_images(self, record: Record, row: "_Row") -> None:
+        """Read the images of the row's column and of its turns' parts."""
+        turns = [turn for name in _CONVERSATIONS for turn in record.get(name, ())]
+        column = None
+        if row.has_column(IMAGES):
+            # A column `image` may also hold text, such as the name of a container's image.
+            is_meant = not self._mapping.keys().isdisjoint(("image", IMAGES))
+            value = row.peek(IMAGES)
+            is_listed = isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
+            if is_meant or is_listed or is_image(value) or any(IMAGE_MARK in turn["content"] for turn in turns):
+                column = listed_images(row.take(IMAGES))
+        if column is not None or any(IMAGES in turn for turn in turns):
+            place_images(record, column, self._images)
+
+    def refuse_unread_media(self, record: Record) -> None:
+        """Raise `BadRow` if the record still holds bytes or a data URL. Remove those that `columns` leaves out."""
+        fields = FIELDS[shape_of(record)]
+        for name, value in list(record.items()):
+            if name in fields and f'"{BYTES}' in as_text([value]):
+                raise BadRow("a turn is bytes, and not text. Save that column as text.")
+            if name in fields or not _INLINE_MEDIA.search(as_text([value])):
+                continue
+            if name not in self._mapping:
+                raise BadRow(
+                    f"the column `{name}` holds a file, which the model would not see. If it is an image, set "
+                    f"`columns: {{image: {name}}}`. To leave it out, set `columns: {{{name}: null}}`."
+                )
+            del record[name]
+
     def _check_other_columns(self, record: Record) -> None:
         """Check and convert, in place, those of the user's columns that bear on training."""
         if record.get(TEMPLATE_ARGS) is not None:
@@ -113,11 +151,11 @@ class RowNormalizer:
             record["margin"] = _margin(record["margin"])
         for name in _MEDIA_COLUMNS.intersection(record):
             is_listed = isinstance(record[name], list if name.endswith("s") else dict)
-            is_needed = is_listed or _MEDIA_PLACEHOLDER.search(str(record))
+            is_needed = is_listed or _MEDIA_FILE.fullmatch(str(record[name])) or _MEDIA_PLACEHOLDER.search(str(record))
             if record[name] and is_needed and name not in self._mapping:
                 raise BadRow(
-                    f"the row has `{name}`, and burnish reads only text. Remove the row or, if its text stands "
-                    f"alone, set `columns: {{{name}: null}}`."
+                    f"the row has `{name}`, and burnish reads only text and images. Remove the row or, if its text "
+                    f"stands alone, set `columns: {{{name}: null}}`."
                 )
 
 
@@ -135,6 +173,14 @@ class _Row:
     def has(self, part: str) -> bool:
         """Return whether the row has a value for this part."""
         return part in self._columns and self._fields[self._columns[part]] is not None
+
+    def has_column(self, part: str) -> bool:
+        """Return whether a column stands for this part, even if it is empty in this row."""
+        return part in self._columns
+
+    def peek(self, part: str) -> Any:
+        """Return a part's value, without marking its column as used."""
+        return self._fields[self._columns[part]]
 
     def take(self, part: str) -> Any:
         """Return a part's value, or None if it has no column, and mark that column as used."""

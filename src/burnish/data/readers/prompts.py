@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from burnish.data.readers.cells import BadRow
 from burnish.data.readers.expressions import columns_in, is_template
 from burnish.data.readers.files import SourceFile, source_files
+from burnish.data.readers.images import ImageReader
 from burnish.data.readers.normalize import RowNormalizer
 from burnish.data.readers.read import check_named_columns, row_fields
-from burnish.data.records import TEMPLATE_ARGS, Record, prompt_of
+from burnish.data.records import IMAGE_MARK, IMAGES, TEMPLATE_ARGS, Record, prompt_of
 from burnish.data.row_template import columns_read, fill, find_column
 from burnish.data.sources import Source
 from burnish.errors import UserError
@@ -29,7 +30,9 @@ class InputRow(NamedTuple):
     error: str | None
 
 
-def read_prompts(source: Source, root: Path, template: str | None, usual: Mapping[str, str]) -> Iterator[InputRow]:
+def read_prompts(
+    source: Source, root: Path, template: str | None, usual: Mapping[str, str], images: ImageReader
+) -> Iterator[InputRow]:
     """Yield every row, in order.
 
     `template` made the model's training prompts from columns. `usual` is the `columns` setting of its training data,
@@ -43,7 +46,7 @@ def read_prompts(source: Source, root: Path, template: str | None, usual: Mappin
         head = list(islice(rows, _ROWS_SURVEYED))
         if sound := [fields for _, fields in head if isinstance(fields, dict)]:
             check_named_columns(file.name, sound, source)
-        reader = _PromptReader(file, source, sound, template, usual)
+        reader = _PromptReader(file, source, sound, template, usual, images.beside(file.path))
         for number, fields in chain(head, rows):
             place = f"{file.name} row {number}"
             if isinstance(fields, BadRow):
@@ -73,6 +76,7 @@ class _PromptReader:
         head: list[dict[str, Any]],
         template: str | None,
         usual: Mapping[str, str],
+        images: ImageReader,
     ) -> None:
         columns = dict.fromkeys(name for row in head for name in row)
 
@@ -90,19 +94,24 @@ class _PromptReader:
                 f"{file.name}: the model's prompt is made of the columns {', '.join(names)}, which it lacks."
             )
         self._is_prepared = file.is_prepared
-        self._prompt_only = RowNormalizer(source.model_copy(update={"columns": mapping | _NOT_READ}))
-        self._whole = RowNormalizer(source.model_copy(update={"columns": mapping}))
+        self._prompt_only = RowNormalizer(source.model_copy(update={"columns": mapping | _NOT_READ}), images=images)
+        self._whole = RowNormalizer(source.model_copy(update={"columns": mapping}), images=images)
+        self._images = images
 
     def prompt(self, fields: dict[str, Any]) -> Record:
         """Return the row's prompt, with its tools and its variables for the chat template, or raise `BadRow`."""
-        record = fields if self._is_prepared else self._record(fields)
+        record = self._images.copy_stored(fields) if self._is_prepared else self._record(fields)
         turns = (
             record["messages"]
             if record.get("messages", [{}])[-1].get("role") in ("user", "tool")
             else prompt_of(record)
         )
         if self._template:
-            text = fill(self._template, {columns_read(self._template)[0]: turns[-1]["content"]})
+            # Images come first, as they did in training, unless the template marks their places.
+            marks = IMAGE_MARK * len(turns[-1].get(IMAGES, ()))
+            bare = turns[-1]["content"].replace(IMAGE_MARK, "") if marks else turns[-1]["content"]
+            text = fill(self._template, {columns_read(self._template)[0]: bare})
+            text = text if IMAGE_MARK in text else marks + text
             turns = [*turns[:-1], turns[-1] | {"content": text}]
         return {"prompt": turns} | {name: record[name] for name in ("tools", TEMPLATE_ARGS) if record.get(name)}
 

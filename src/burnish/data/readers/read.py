@@ -16,6 +16,7 @@ from burnish.data.readers.columns import unknown_columns
 from burnish.data.readers.expressions import columns_in, is_template, value_of
 from burnish.data.readers.files import SourceFile, source_files
 from burnish.data.readers.hints import notes_on, suggested_columns
+from burnish.data.readers.images import ImageReader, UnreadImages
 from burnish.data.readers.normalize import RowNormalizer
 from burnish.data.records import Record, Shape, shape_of
 from burnish.data.row_template import find_column
@@ -52,12 +53,15 @@ class RawChunk:
     shape: Shape | None  # that every row must have; None if it is not known
     rows: list[RawRow]
     notes: tuple[str, ...] = ()
+    images: ImageReader = field(default_factory=ImageReader)
 
 
-def read_source(source: Source, root: Path, commit: str | None = None) -> Iterator[ParsedRow]:
+def read_source(
+    source: Source, root: Path, commit: str | None = None, images: ImageReader | None = None
+) -> Iterator[ParsedRow]:
     """Yield the rows that pass `where`, in file order. `limit` and `weight` are left for `prepare` to apply."""
     chunk = None
-    for chunk in read_chunks(source, root, commit):
+    for chunk in read_chunks(source, root, commit, images):
         yield from parse_chunk(chunk)
     if chunk is None:
         raise no_rows_error(source)
@@ -68,8 +72,11 @@ def no_rows_error(source: Source) -> UserError:
     return UserError(f"{source.name} holds no rows. Add some, or remove the source.")
 
 
-def read_chunks(source: Source, root: Path, commit: str | None) -> Iterator[RawChunk]:
+def read_chunks(
+    source: Source, root: Path, commit: str | None, images: ImageReader | None = None
+) -> Iterator[RawChunk]:
     """Yield a source's raw rows in chunks. The first chunk of each file decides that file's shape."""
+    images = images or ImageReader((root,))
     for file in source_files(source, root, commit):
         if file.is_prepared and (source.columns or source.roles):
             raise UserError(
@@ -81,12 +88,14 @@ def read_chunks(source: Source, root: Path, commit: str | None) -> Iterator[RawC
             notes: list[str] = []
             if shape is None and not file.is_prepared:
                 shape, notes = _survey(file, rows, source)
-            yield RawChunk(source, file.name, file.is_prepared, file.into, shape, rows, tuple(notes))
+            yield RawChunk(
+                source, file.name, file.is_prepared, file.into, shape, rows, tuple(notes), images.beside(file.path)
+            )
 
 
 def parse_chunk(chunk: RawChunk) -> Iterator[ParsedRow]:
     """Yield a record or a rejection for each row of a chunk, leaving out the rows that `where` filters."""
-    normalizer = RowNormalizer(chunk.source, chunk.shape)
+    normalizer = RowNormalizer(chunk.source, chunk.shape, chunk.images)
     where = chunk.source.where
     notes = chunk.notes
     reported: set[str] = set()
@@ -94,7 +103,9 @@ def parse_chunk(chunk: RawChunk) -> Iterator[ParsedRow]:
         try:
             fields = row_fields(raw, chunk.source)
             if not where or _passes_where(fields, where):
-                record = fields if chunk.is_prepared else normalizer.record(fields)
+                record = chunk.images.copy_stored(fields) if chunk.is_prepared else normalizer.record(fields)
+                if _has_base64(raw) and not chunk.is_prepared:
+                    normalizer.refuse_unread_media(record)
                 if len(normalizer.unread_keys) > len(reported):
                     notes += tuple(_unread_note(chunk.file, key) for key in sorted(normalizer.unread_keys - reported))
                     reported |= normalizer.unread_keys
@@ -102,6 +113,10 @@ def parse_chunk(chunk: RawChunk) -> Iterator[ParsedRow]:
                 notes = ()
         except BadRow as error:
             yield ParsedRow(chunk.file, number, None, str(error))
+
+
+def _has_base64(raw: str | bytes | BadRow) -> bool:
+    return b";base64," in raw if isinstance(raw, bytes) else ";base64," in str(raw)
 
 
 def _unread_note(file: str, key: str) -> str:
@@ -158,7 +173,7 @@ def _survey(file: SourceFile, rows: list[RawRow], source: Source) -> tuple[Shape
 
     If each row had a shape of its own, a row that has lost its completion or its label would pass as another shape.
     """
-    normalizer = RowNormalizer(source)
+    normalizer = RowNormalizer(source, images=UnreadImages())
     parsed = []
     by_shape: dict[Shape, list[tuple[dict[str, Any], Record]]] = {}
     for _, raw in rows:

@@ -20,7 +20,7 @@ SET_FOR_EACH_CONVERSATION = ("messages", "tools", "documents", "add_generation_p
 
 
 class ChatFormat(Settings):
-    """How conversations are written out for a model. All of it is saved in the trained model's chat template."""
+    """How conversations are written out for a model. All of it is saved with the trained model."""
 
     system: str | None = Field(
         default=None,
@@ -38,6 +38,11 @@ class ChatFormat(Settings):
     stop_tokens: list[str] = Field(
         default_factory=list,
         description="Further tokens that end a completion. Those of the chat template and of the model always do.",
+    )
+    image_processor: dict[str, JsonValue] = Field(
+        default_factory=dict,
+        description="Settings of a vision-language model's processor, which decide the size of images and whether "
+        "they are split, such as `{do_image_splitting: false}`.",
     )
 
     def template_file(self) -> Path | None:
@@ -104,8 +109,11 @@ class ChatDefaults:
     write_bos: bool = False
 
 
-def with_defaults(template: str, defaults: ChatDefaults) -> str:
-    """Return `template` with a preamble that applies `defaults`. A caller's own system turn or argument still wins."""
+def with_defaults(template: str, defaults: ChatDefaults, needs_parts: bool = False) -> str:
+    """Return `template` with a preamble that applies `defaults`. A caller's own system turn or argument still wins.
+
+    `needs_parts` says that the template reads a message's content only as a list of parts.
+    """
     if defaults == ChatDefaults():
         return template
     # The comment is what `split_defaults` reads back. A "#" inside it could end it early.
@@ -113,7 +121,8 @@ def with_defaults(template: str, defaults: ChatDefaults) -> str:
     lines = [_OPENING + stored + " #}"]
     # Python's repr of a JSON value is also a Jinja literal, on one line.
     if defaults.system is not None:
-        turn = {"role": "system", "content": defaults.system}
+        content = [{"type": "text", "text": defaults.system}] if needs_parts else defaults.system
+        turn = {"role": "system", "content": content}
         lines.append(_set_if("messages[0]['role'] != 'system'", "messages", f"[{turn!r}] + messages"))
     for name, value in sorted(defaults.template_args.items()):
         lines.append(_set_if(f"{name} is not defined", name, repr(value)))

@@ -50,6 +50,13 @@ class EncodedSplit:
     dropped: dict[str, int]  # by reason
     faults: dict[str, int]  # those of `dropped` that `max_length` does not explain
 
+    def prompt_tokens(self) -> Iterator[int]:
+        """Yield every token of the columns that hold prompts, as often as `tokens` counts it."""
+        table = self.dataset().data.table
+        sides = [name for name in table.column_names if name.endswith("_ids") and name != "prompt_ids"]
+        for name in sides:
+            yield from flat(table, "prompt_ids" if "prompt_ids" in table.column_names else name).tolist()
+
     def dataset(self) -> "Dataset":
         """Open the rows as a memory-mapped `Dataset`."""
         from datasets import Dataset  # slow to import, and `check` needs only the counts
@@ -57,7 +64,7 @@ class EncodedSplit:
         dataset = Dataset.from_file(str(self.folder / _ROWS_FILE))
         if MARGIN_BITS not in dataset.column_names:
             return dataset
-        margins = flat(dataset.data.table, MARGIN_BITS).view(np.float32)
+        margins = flat(dataset.data.table, MARGIN_BITS).astype(np.int32).view(np.float32)
         dataset = dataset.remove_columns(MARGIN_BITS)
         return dataset.add_column("margin", margins) if margins.any() else dataset
 
@@ -77,20 +84,24 @@ def encode_split(
     skip: int = 0,
     seed: int = 0,
     keyed: bool = False,
+    keyed_by_image: bool = False,
 ) -> EncodedSplit:
     """Tokenise a split on all cores, or find it in `cache`. It is an error if no row is left.
 
-    `limit`, `skip` and `seed` choose rows as in `read_split`. `keyed` adds a column that identifies each row's prompt.
+    `limit`, `skip` and `seed` choose rows as in `read_split`. `keyed` adds a column that identifies each row's prompt,
+    or with `keyed_by_image` its images.
     """
     if packing is not None and token_format != "demonstrations":
         raise UserError("Only demonstrations can be packed. Remove `packing` from this stage.")
+    if packing == "wrapped" and encoder.images:
+        raise UserError("`packing: wrapped` would cut images in two. Use `packing: bfd`.")
     stored = count_rows(folder, split)
     with (folder / f"{split}.parquet").open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()
     sample = [limit, skip, seed] if limit is not None or skip else None
     key = [_REVISION, content, sample, encoder.digest, token_format, max_length, overlong, supervise, packing]
     if keyed:
-        key.append("keyed")
+        key.append("keyed by image" if keyed_by_image else "keyed")
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
     entry = cache / digest
@@ -100,14 +111,14 @@ def encode_split(
         if not ((entry / _COUNTS_FILE).is_file() and (entry / _ROWS_FILE).is_file()):
             # Wrapped packing splits long examples across rows, so none is too long for it.
             example_limit = None if packing == "wrapped" else max_length
-            row_encoder = RowEncoder(encoder, token_format, example_limit, overlong, supervise, keyed)
+            row_encoder = RowEncoder(encoder, token_format, example_limit, overlong, supervise, keyed, keyed_by_image)
             records = read_split(folder, split, limit=limit, skip=skip, seed=seed)
             draft = entry.with_suffix(".draft")
             draft.mkdir(exist_ok=True)
             try:
                 batches = _in_chunks(records)
                 with closing(map_on_all_cores(row_encoder, batches)) as chunks:
-                    counts = _write_rows(draft / _ROWS_FILE, chunks, row_encoder.columns, packing, max_length)
+                    counts = _write_rows(draft / _ROWS_FILE, chunks, row_encoder, packing, max_length)
                 if not counts["rows"]:
                     raise UserError(_why_nothing_is_left(folder, split, stored, counts["dropped"]))
                 (draft / _COUNTS_FILE).write_text(json.dumps(counts))
@@ -124,7 +135,7 @@ def _in_chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
 
 
 def _write_rows(
-    path: Path, chunks: Iterable[EncodedChunk], columns: Iterable[str], packing: Packing | None, max_length: int
+    path: Path, chunks: Iterable[EncodedChunk], row_encoder: RowEncoder, packing: Packing | None, max_length: int
 ) -> dict[str, Any]:
     """Pack the chunks if asked, write them to an Arrow file, and return the counts of an `EncodedSplit`."""
     counts = Counter(rows=0, tokens=0, supervised_tokens=0, truncated=0)
@@ -138,15 +149,16 @@ def _write_rows(
             faults.update(chunk.faults)
             yield chunk.table
 
-    names = list(columns)
+    names = list(row_encoder.columns)
     final_tables = tables()
     if packing:
         names.append("seq_lengths")
         final_tables = pack(final_tables, packing, max_length)
-    with pa.ipc.new_stream(path, pa.schema((name, pa.list_(pa.int32())) for name in names)) as writer:
+    schema = pa.schema((name, pa.list_(pa.int64() if row_encoder.has_images else pa.int32())) for name in names)
+    with pa.ipc.new_stream(path, schema) as writer:
         for table in final_tables:
             if len(table):
-                writer.write_table(table)
+                writer.write_table(table.cast(schema))
                 tokens, supervised = _count_tokens(table)
                 counts.update(rows=len(table), tokens=tokens, supervised_tokens=supervised)
     return {**counts, "dropped": dict(dropped.most_common()), "faults": dict(faults.most_common())}

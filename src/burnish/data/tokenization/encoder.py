@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +13,9 @@ from typing import Any, NamedTuple, Self
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
+from burnish.data.images import ImageStore, is_image_token
 from burnish.data.records import (
+    IMAGES,
     PROMPT_TEMPLATE,
     TEMPLATE_ARGS,
     UNFINISHED,
@@ -21,9 +24,11 @@ from burnish.data.records import (
     Record,
     Shape,
     is_supervised_turn,
+    parts_of,
     shape_of,
 )
 from burnish.data.tokenization.chat import SET_FOR_EACH_CONVERSATION, ChatFormat, Supervise, split_defaults
+from burnish.data.tokenization.image_tokens import ImageTokenizer, with_settings
 from burnish.data.tokenization.partial_masks import masked
 from burnish.data.tokenization.reasoning import split_reasoning
 from burnish.data.tokenization.renderer import Renderer
@@ -60,6 +65,14 @@ class TokenSequence(NamedTuple):
         """Return whether any token is supervised. The first does not count, since nothing predicts it."""
         return max(self.labels[1:], default=IGNORED) != IGNORED
 
+    def cut(self, length: int) -> "TokenSequence":
+        """Return at most the first `length` tokens. If the same image has tokens on both sides, stop before it."""
+        left_out = set(filter(is_image_token, self.input_ids[length:]))
+        while cut_images := left_out.intersection(self.input_ids[:length]):
+            length = min(map(self.input_ids.index, cut_images))
+            left_out.update(filter(is_image_token, self.input_ids[length:]))
+        return TokenSequence(self.input_ids[:length], self.labels[:length])
+
 
 class TokenPair(NamedTuple):
     """The tokens of a preference pair's prompt and of its two completions."""
@@ -73,7 +86,7 @@ class Encoder:
     """A model's tokenizer and chat template, as functions from records to tokens.
 
     A control token that a user typed stays plain text. Methods raise `Unencodable` for a record that cannot be given
-    the right tokens.
+    the right tokens. An image becomes image tokens, which `data/images.py` explains.
     """
 
     @classmethod
@@ -84,12 +97,16 @@ class Encoder:
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        images: ImageStore | None = None,
     ) -> Self:
-        """Load the tokenizer of a Hub id or a folder, and give it the chat format."""
+        """Load the tokenizer of a Hub id or a folder, and give it the chat format. `images` has the records' images."""
         tokenizer = load_tokenizer(model, revision, trust_remote_code)
         encoder = cls(tokenizer, chat, name=str(model), configured_stops=configured_stop_ids(model, revision))
         encoder.prompt_template = saved_prompt_template(model, revision)
-        encoder._processor_files = processor_files(model, revision)
+        encoder._processor_files = with_settings(processor_files(model, revision), chat.image_processor)
+        if images and encoder._processor_files:
+            loading = {"revision": revision, "trust_remote_code": trust_remote_code}
+            encoder._images = ImageTokenizer(model, loading, chat.image_processor, images)
         return encoder
 
     def __init__(
@@ -112,7 +129,8 @@ class Encoder:
         self._renderers_by_args: dict[str, Renderer] = {}
         # The template over columns that made the training prompts. It is only carried along, and saved.
         self.prompt_template: str | None = None
-        self._processor_files: dict[str, str] = {}  # of a multimodal model, likewise
+        self._processor_files: dict[str, str] = {}  # of a multimodal model
+        self._images: ImageTokenizer | None = None
 
         turn_ends = tokenizer.convert_tokens_to_ids(list(self._renderer.marks.stops)) if self._renderer else []
         self.stop_ids: list[int] = list(dict.fromkeys([*turn_ends, *declared_stops]))
@@ -132,12 +150,22 @@ class Encoder:
         self._text_tokenizer = TextTokenizer(self._backend, separators, self._sample)
         self._system = split_defaults(self._renderer.template.source)[1].system if self._renderer else None
 
+    @property
+    def images(self) -> ImageTokenizer | None:
+        """What turns the job's images into tokens, or None if it has no images or the model takes none."""
+        return self._images if self._images and self._images.store.has_images else None
+
+    @property
+    def image_settings(self) -> list[str]:
+        """What decides the pixels that the model gets, for cache keys. It is empty without images."""
+        return list(self._processor_files.values()) if self.images else []
+
     @cached_property
     def digest(self) -> str:
         """A hash of everything that decides the tokens, for cache keys."""
         # The sample catches what the template's text does not show, such as today's date.
         parts = [_REVISION, self._backend.to_str(), self.tokenizer.chat_template, self._sample]
-        parts += [self.tokenizer.special_tokens_map, self.stop_ids, self._leading_ids]
+        parts += [self.tokenizer.special_tokens_map, self.stop_ids, self._leading_ids, *self.image_settings]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     @cached_property
@@ -149,13 +177,16 @@ class Encoder:
     def prompt(self, record: Record) -> list[int]:
         """Return the tokens of the record's prompt, as the model is given them at inference."""
         text = self._chat(record.get(TEMPLATE_ARGS)).prompt(*self._defused(record["prompt"], record.get("tools")))
-        return self._text_tokenizer.encode(text)
+        token_ids = self._encode(text, record["prompt"])
+        if token_ids and is_image_token(token_ids[-1]):
+            raise Unencodable("the chat template ends its prompt in an image")
+        return token_ids
 
     def conversation(
         self, messages: list[Message], tools: Tools = None, template_args: dict[str, Any] | None = None
     ) -> list[int]:
         """Return the tokens of a whole conversation, as a reward model reads it."""
-        return self._text_tokenizer.encode(self._chat(template_args).whole(*self._defused(messages, tools)))
+        return self._encode(self._chat(template_args).whole(*self._defused(messages, tools)), messages)
 
     def demonstration(self, record: Record, supervise: Supervise = "assistant") -> list[TokenSequence]:
         """Return the training sequences of a conversation or of raw text.
@@ -186,7 +217,10 @@ class Encoder:
             new_prompt_ids = prompt_ids[shared:]
             ids, labels = sequences[-1]
             ids.extend(new_prompt_ids + completion_ids)
-            labels.extend(new_prompt_ids if supervise == "all" else [IGNORED] * len(new_prompt_ids))
+            if supervise == "all":
+                labels.extend(IGNORED if is_image_token(token) else token for token in new_prompt_ids)
+            else:
+                labels.extend([IGNORED] * len(new_prompt_ids))
             labels.extend(self._labels(record, index - len(messages), prompt_ids, completion_ids))
         if not all(sequence.has_targets() for sequence in sequences):
             raise Unencodable("the chat template leaves it no token to learn from")
@@ -234,7 +268,22 @@ class Encoder:
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """Return the text of these tokens."""
-        return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        return self._backend.decode(self.with_placeholders(ids), skip_special_tokens=skip_special_tokens)
+
+    def readable(self, ids: Iterable[int]) -> str:
+        """Return the text of these tokens, with each run of an image's placeholders written once and counted."""
+        text = self.decode(ids)
+        if not self.images:
+            return text
+        placeholder = self.decode([self.images.placeholder_id])
+        runs = re.compile(f"(?:{re.escape(placeholder)} ?){{2,}}")
+        return runs.sub(lambda run: f"{placeholder}*{run[0].count(placeholder)}", text)
+
+    def with_placeholders(self, ids: Iterable[int]) -> list[int]:
+        """Return the tokens as the model's processor would give them, with its placeholder for each image token."""
+        if self._images is None:
+            return list(ids)
+        return [self._images.placeholder_id if is_image_token(token) else token for token in ids]
 
     def answer(self, ids: Iterable[int]) -> str:
         """Return a sampled completion as a message's text, without its stop token or what the template adds."""
@@ -305,7 +354,20 @@ class Encoder:
         # The template would add it too, but then it would be neither defused nor checked for being left out.
         if self._system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
+        messages = [self._with_parts(turn) if IMAGES in turn else turn for turn in messages]
         return self._text_tokenizer.escape_control_tokens(messages), self._text_tokenizer.escape_control_tokens(tools)
+
+    def _with_parts(self, turn: Message) -> Message:
+        """Return a turn that has images with its content as a list of parts, which is how templates take them."""
+        if self._images is None:
+            raise UserError(f"The data has images, and {self._name} reads only text. Use a vision-language model.")
+        return {key: value for key, value in turn.items() if key != IMAGES} | {"content": parts_of(turn)}
+
+    def _encode(self, text: str, messages: list[Message]) -> list[int]:
+        """Return the tokens of the text that the template has made of these messages."""
+        if not (self._images and (names := _image_names(messages))):
+            return self._text_tokenizer.encode(text)
+        return self._images.identified(self._text_tokenizer.encode(self._images.expanded(text, names)), names)
 
     def _labels(self, record: Record, index: int, prompt_ids: list[int], completion_ids: list[int]) -> list[int]:
         """Return the labels of the tokens of one of a record's turns, without the parts not to be trained on."""
@@ -327,8 +389,12 @@ class Encoder:
     def _turn(self, messages: list[Message], tools: Tools, record: Record) -> tuple[list[int], list[int]]:
         """Return the tokens of the prompt, and those of the last message up to its stop token."""
         prompt, completion = self._chat(record.get(TEMPLATE_ARGS)).turn(messages, tools)
+        if self._images and (names := _image_names(messages)):
+            prompt = self._images.expanded(prompt, names)
         prompt_ids = self._text_tokenizer.encode(prompt)
         completion_ids = self._text_tokenizer.encode_after(prompt, prompt_ids, completion)
+        if self._images and names:
+            prompt_ids = self._images.identified(prompt_ids, names)
         if not completion_ids or completion_ids[-1] not in self.stop_ids:
             raise Unencodable("the tokenizer does not read the end of its completion as a stop token")
         if messages[-1].get(UNFINISHED):
@@ -349,6 +415,15 @@ class Encoder:
             raise Unencodable("its text is empty")
         ids = [*self._leading_ids, *body, self._end_of_text]
         return TokenSequence(ids, list(ids))
+
+
+def _image_names(messages: list[Message]) -> list[str]:
+    """Return the names of the images in messages, whether or not their content has been made into parts."""
+    names = []
+    for turn in messages:
+        parts = turn["content"] if isinstance(turn.get("content"), list) else ()
+        names += [*turn.get(IMAGES, ()), *(part["name"] for part in parts if part["type"] == "image")]
+    return names
 
 
 def _turns_to_encode(messages: list[Message], supervise: Supervise) -> list[int]:

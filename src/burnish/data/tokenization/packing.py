@@ -65,7 +65,7 @@ def flat(table: pa.Table, column: str) -> np.ndarray:
 
 def list_column(values: np.ndarray, bounds: np.ndarray) -> pa.ListArray:
     """Return a column of lists, in which row `i` is `values[bounds[i]:bounds[i + 1]]`."""
-    return pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), pa.array(values, pa.int32()))
+    return pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), pa.array(values))
 
 
 def bounds_of(lengths: Iterable[int]) -> np.ndarray:

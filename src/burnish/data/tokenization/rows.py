@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from burnish.data.records import TEMPLATE_ARGS, Record, convert_record, prompt_key
+from burnish.data.records import TEMPLATE_ARGS, Record, convert_record, image_key, prompt_key
 from burnish.data.tokenization.chat import Supervise
-from burnish.data.tokenization.encoder import IGNORED, Encoder, TokenSequence, Unencodable
+from burnish.data.tokenization.encoder import IGNORED, Encoder, Unencodable
 from burnish.data.tokenization.packing import bounds_of, list_column
 
 TokenFormat = Literal["demonstrations", "pairs", "scored_pairs", "steps", "unpaired"]
@@ -56,6 +56,12 @@ class RowEncoder:
     overlong: Overlong
     supervise: Supervise
     keyed: bool = False
+    keyed_by_image: bool = False
+
+    @property
+    def has_images(self) -> bool:
+        """Whether rows may have image tokens, which need 64 bits."""
+        return self.encoder.images is not None
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -66,7 +72,7 @@ class RowEncoder:
     def __call__(self, records: list[Record]) -> EncodedChunk:
         """Encode the records. One that cannot be encoded is dropped, and counted by its reason."""
         names = self.columns
-        values = [array("i") for _ in names]
+        values = [array("q" if self.has_images else "i") for _ in names]
         lengths: list[list[int]] = [[] for _ in names]
         truncated = 0
         dropped: Counter[str] = Counter()
@@ -82,7 +88,8 @@ class RowEncoder:
             if was_truncated:
                 truncated += 1
             if self.keyed:
-                key = array("i", prompt_key(record).to_bytes(8)).tolist()
+                whole_key = (self.keyed_by_image and image_key(record)) or prompt_key(record)
+                key = array("i", whole_key.to_bytes(8)).tolist()
                 rows = [(*row, key) for row in rows]
             for row in rows:
                 for column, tokens in enumerate(row):
@@ -119,7 +126,7 @@ class RowEncoder:
         cut_at = self._truncation_length(max(len(sequence.input_ids) for sequence in sequences))
         if cut_at is None:
             return list(sequences), False
-        cut = [TokenSequence(ids[:cut_at], labels[:cut_at]) for ids, labels in sequences]
+        cut = [sequence.cut(cut_at) for sequence in sequences]
         kept: list[Row] = [sequence for sequence in cut if sequence.has_targets()]
         if not kept:
             raise self._nothing_left()

@@ -31,6 +31,7 @@ class ChatTemplate:
     reasoning_key: str = "reasoning_content"
     has_text_arguments: bool = False
     needs_tool_list: bool = False  # even an empty one
+    needs_parts: bool = False  # even for a message that is only text
 
     def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
         """Return what `apply_chat_template` would, without its work on the tokenizer at every call.
@@ -38,7 +39,7 @@ class ChatTemplate:
         `as_prompt` adds the generation prompt, which opens the assistant's next turn.
         """
         try:
-            if tools or self.needs_tool_list or not all(map(_is_plain, messages)):
+            if tools or self.needs_tool_list or self.needs_parts or not all(map(_is_plain, messages)):
                 return self._render_any(messages, tools, as_prompt)
             return self._render_plain(messages, as_prompt)
         # A template is a program, so a row that it does not expect can raise Python's own errors too.
@@ -62,6 +63,8 @@ class ChatTemplate:
             for key, value in turn.items()
             if value is not None
         }
+        if self.needs_parts and isinstance(turn.get("content"), str):
+            turn["content"] = [{"type": "text", "text": turn["content"]}]
         if self.has_text_arguments and "tool_calls" in turn:
             turn["tool_calls"] = list(map(_with_text_arguments, turn["tool_calls"]))
         return turn

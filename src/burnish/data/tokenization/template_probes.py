@@ -113,15 +113,23 @@ def sample_renderings(template: ChatTemplate) -> list[str]:
     return texts
 
 
+def shows(template: ChatTemplate, part: str, outlines: tuple[MessageOutline, ...], tools: Tools = None) -> bool:
+    """Return whether the template writes the tag `part` for a conversation with these outlines."""
+    with suppress(Unencodable):
+        return part in template.render(probe_conversation(*outlines), tools)
+    return False
+
+
+def needs_parts(template: ChatTemplate) -> bool:
+    """Return whether the template reads a message's content only as a list of parts, as LLaVA's does."""
+    question = tag("text", 0)
+    return not shows(template, question, (USER,)) and shows(replace(template, needs_parts=True), question, (USER,))
+
+
 def with_its_terms(template: ChatTemplate) -> ChatTemplate:
     """Return the template, set to get messages in the form that it reads. Templates differ in a few details."""
-
-    def shows(candidate: ChatTemplate, part: str, outlines: tuple[MessageOutline, ...], tools: Tools = None) -> bool:
-        with suppress(Unencodable):
-            return part in candidate.render(probe_conversation(*outlines), tools)
-        return False
-
     question, argument, reasoning = tag("text", 0), tag("call0x", 1), tag("reasoning", 1)
+    template = replace(template, needs_parts=needs_parts(template))
     if not shows(template, question, (USER,)) and shows(replace(template, needs_tool_list=True), question, (USER,)):
         template = replace(template, needs_tool_list=True)
     as_text = replace(template, has_text_arguments=True)

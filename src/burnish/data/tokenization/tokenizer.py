@@ -14,7 +14,13 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 from burnish.data.records import PROMPT_TEMPLATE
 from burnish.data.tokenization.chat import ChatDefaults, ChatFormat, split_defaults, with_defaults
 from burnish.data.tokenization.template import ChatTemplate, Unencodable
-from burnish.data.tokenization.template_probes import USER, probe_conversation, sample_renderings, with_its_terms
+from burnish.data.tokenization.template_probes import (
+    USER,
+    needs_parts,
+    probe_conversation,
+    sample_renderings,
+    with_its_terms,
+)
 from burnish.errors import SettingError, UserError
 
 # How control tokens are spelled: <|im_end|>, <start_of_turn>, [INST], and the same with full-width bars.
@@ -115,7 +121,10 @@ def install_format(tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> list
         system=defaults.system if chat.system is None else chat.system,
         template_args=defaults.template_args | chat.template_args,
     )
-    installed = {name: with_defaults(source, defaults) for name, source in sources.items()}
+    installed = {
+        name: with_defaults(source, defaults, needs_parts(ChatTemplate(source, source, tokenizer.special_tokens_map)))
+        for name, source in sources.items()
+    }
     tokenizer.chat_template = installed["default"] if list(installed) == ["default"] else installed or None
     return added
 

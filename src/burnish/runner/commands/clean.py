@@ -20,7 +20,10 @@ from burnish.tracking.journal import Outbox
 from burnish.tracking.shipping import ship_leftovers
 
 # Not "endpoints", whose replies were paid for.
-_CACHES = ("answers", "benchmarks", "predictions", "reference", "suspects", "tokens", "verdicts", "verified")
+_CACHES = (
+    *("answers", "benchmarks", "image_features", "image_folders", "predictions"),
+    *("reference", "suspects", "tokens", "verdicts", "verified"),
+)
 _SCRATCH = re.compile(r"(check|snapshot)-\w{8}")  # as `tempfile` names them
 
 

@@ -1,15 +1,19 @@
 """The web app of `burnish serve` without vLLM. Importing this imports torch.
 
 `transformers serve` ignores some fields of a request, and knows no constraint. So this app stands in front of it. It
-answers the requests that need `n`, `response_format` or the model's own constraint, refuses what neither can honour,
-and passes the rest on.
+answers the requests that have images or need `n`, `response_format` or the model's own constraint, refuses what neither
+can honour, and passes the rest on.
 """
 
 import json
 import secrets
+import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -20,9 +24,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from burnish.data.images import IMAGES_FOLDER, ImageStore
 from burnish.data.readers.cells import BadRow
+from burnish.data.readers.images import ImageReader
 from burnish.data.readers.normalize import RowNormalizer
-from burnish.data.records import TEMPLATE_ARGS
+from burnish.data.records import TEMPLATE_ARGS, Record, images_of
 from burnish.data.sources import Source
 from burnish.errors import BurnishError, UserError
 from burnish.recipe.validation import validated
@@ -32,6 +38,7 @@ from burnish.sampling.grammar import check_grammar
 
 _CHAT = "/v1/chat/completions"
 _MOST_COMPLETIONS = 128
+_FEATURE_BYTES = 10**9
 # With these values, a field asks for nothing. So does null.
 _NEUTRAL = {
     "n": 1,
@@ -60,12 +67,52 @@ _HONOURED = (
 )
 
 
+class RequestImages:
+    """A temporary folder for the images of the requests that are under way, and a cache of their features."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / IMAGES_FOLDER
+        self._folder.mkdir()
+        self.store = ImageStore((self._folder,), folder / "features", _FEATURE_BYTES)
+        self._in_use: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def read(self, fields: dict[str, Any]) -> Iterator[Record]:
+        """Yield a request's prompt as a record. Its images are stored until the block ends."""
+        with self._lock:
+            try:
+                row = RowNormalizer(Source(path="request"), images=ImageReader(store=self._folder)).record(fields)
+                self._in_use.update(images_of(row))
+            except BadRow as error:
+                raise UserError(f"`messages` cannot be read: {error}") from error
+            finally:
+                for file in self._folder.iterdir():
+                    if file.name not in self._in_use:
+                        file.unlink()
+        try:
+            yield row
+        finally:
+            with self._lock:
+                self._in_use -= Counter(images_of(row))
+
+
 class Gateway:
     """Serves one model. `upstream` is the URL of `transformers serve`, or None if every request is answered here."""
 
-    def __init__(self, name: str, model: LocalModel, generation: Generation, upstream: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: LocalModel,
+        generation: Generation,
+        upstream: str | None,
+        model_for_images: LocalModel,
+        images: RequestImages,
+    ) -> None:
         self.name = name
         self.model = model
+        self.model_for_images = model_for_images
+        self.images = images
         self.generation = generation.at_default_temperature(0)
         self.upstream = httpx.AsyncClient(base_url=upstream, timeout=None, trust_env=False) if upstream else None
 
@@ -85,7 +132,14 @@ class Gateway:
         path = request.url.path.rstrip("/")
         is_completion = request.method == "POST" and path in (_CHAT, "/v1/completions", "/v1/responses")
         asked = _fields_asked(await request.body()) if is_completion else {}
-        if is_completion and path == _CHAT and (not self.upstream or asked.keys() & {"n", "response_format"}):
+        has_media = _has_media(asked)
+        if has_media and path != _CHAT:
+            raise UserError(f"Images are served only at {_CHAT}.")
+        if (
+            is_completion
+            and path == _CHAT
+            and (has_media or not self.upstream or asked.keys() & {"n", "response_format"})
+        ):
             _refuse([name for name in asked if name not in _HONOURED])
             reply = await run_in_threadpool(self._chat, asked)
             if asked.get("stream"):
@@ -122,13 +176,10 @@ class Gateway:
         if type(n) is not int or not 1 <= n <= _MOST_COMPLETIONS or type(seed) is not int:
             raise UserError(f"`n` must be a whole number from 1 to {_MOST_COMPLETIONS}, and `seed` a whole number.")
         generation = self._generation_for(asked)
-        try:
-            fields = {"prompt": asked.get("messages") or "", TEMPLATE_ARGS: asked.get(TEMPLATE_ARGS)}
-            row = RowNormalizer(Source(path="request")).record(fields)
-        except BadRow as error:
-            raise UserError(f"`messages` cannot be read: {error}") from error
-        prompt = self.model.prompt(row, generation)
-        rollouts = self.model.complete(prompt, generation, [(abs(seed), index) for index in range(n)])
+        with self.images.read({"prompt": asked.get("messages") or "", TEMPLATE_ARGS: asked.get(TEMPLATE_ARGS)}) as row:
+            model = self.model_for_images if images_of(row) else self.model
+            prompt = model.prompt(row, generation)
+            rollouts = model.complete(prompt, generation, [(abs(seed), index) for index in range(n)])
         choices = [
             {
                 "index": index,
@@ -182,6 +233,18 @@ def _fields_asked(body: bytes) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise UserError("The request is not a JSON object.")
     return {name: value for name, value in fields.items() if value is not None and value != _NEUTRAL.get(name)}
+
+
+def _has_media(asked: dict[str, Any]) -> bool:
+    """Return whether a request has more than text. `transformers serve` would fetch any address or path in it."""
+    messages = asked.get("messages") or asked.get("input")
+    for message in messages if isinstance(messages, list) else ():
+        match message:
+            case {"images": [_, *_]}:
+                return True
+            case {"content": list(parts)} if not all(isinstance(part, dict) and "text" in part for part in parts):
+                return True
+    return False
 
 
 def _refuse(names: list[str]) -> None:

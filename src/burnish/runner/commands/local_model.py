@@ -10,6 +10,7 @@ from pathlib import Path
 
 from burnish.core.settings import Resources
 from burnish.core.watch import Watch
+from burnish.data.images import ImageStore
 from burnish.data.records import Record
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder, Unencodable
@@ -91,9 +92,11 @@ class _Notes:
 
 
 @contextmanager
-def local_model(model: FinishedModel, say: Callable[[str], None]) -> Iterator[LocalModel]:
+def local_model(
+    model: FinishedModel, say: Callable[[str], None], images: ImageStore | None = None
+) -> Iterator[LocalModel]:
     """Yield the model on the best device. Its weights are loaded at the first request."""
-    source = ModelSource(str(model.folder), trust_remote_code=model.trust_remote_code)
+    source = ModelSource(str(model.folder), trust_remote_code=model.trust_remote_code, images=images)
     encoder = load_encoder(source, ChatFormat())
     limit = context_length(load_config(source))
     if source.gguf:

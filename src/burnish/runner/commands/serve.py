@@ -98,11 +98,14 @@ def _gateway(
     """Run the gateway in a thread of this process."""
     import uvicorn
 
-    from burnish.runner.commands.gateway import Gateway
+    from burnish.runner.commands.gateway import Gateway, RequestImages
     from burnish.runner.commands.local_model import local_model
 
-    with local_model(model, say) as local:
-        app = Gateway(name, local, model.generation, upstream.url if upstream else None).app()
+    with ExitStack() as undo:
+        images = RequestImages(Path(undo.enter_context(tempfile.TemporaryDirectory())))
+        # Two, since a model that is ready for images may be unable to use the engine. Each loads when first asked.
+        for_text, for_images = (undo.enter_context(local_model(model, say, store)) for store in (None, images.store))
+        app = Gateway(name, for_text, model.generation, upstream.url if upstream else None, for_images, images).app()
         server = uvicorn.Server(uvicorn.Config(app, HOST, port, log_level="warning", timeout_graceful_shutdown=5))
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()

@@ -88,6 +88,11 @@ class VllmLauncher:
         """
         if not self.resources.samples_with_vllm(self.hardware.device.type):
             return None
+        if self.encoder.images:
+            if self.resources.sampler == "vllm" or self.resources.sampler_devices or self.tensor_parallel > 1:
+                raise SettingError(("resources", "sampler"), "must be builtin, since burnish gives vLLM no images.")
+            self.reporter.note("It uses the built-in sampler, since burnish gives vLLM no images.")
+            return None
         check_heads(self.source, self.tensor_parallel)
         check_sampler_devices(self.source, self.resources, self.hardware.device.type)
         world = self.world if follow else World()
