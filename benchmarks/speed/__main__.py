@@ -21,15 +21,18 @@ import torch
 from arithmetic import step_arithmetic
 from meter import Task, gradient_error
 from theirs import Options
-from workloads import ANSWERS_EACH, WORKLOADS, Workload, snips, typical
+from workloads import ANSWERS_EACH, IMAGE_PROCESSOR, SEEING_MODEL, WORKLOADS, Workload, snips, typical
 
+from burnish.data.images import IMAGES_FOLDER, ImageStore, image_name
 from burnish.data.records import convert_record
+from burnish.data.store import write_splits
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
 from burnish.data.tokenization.rows import RowEncoder
 from burnish.system import markdown
-from burnish.system.storage import digest, read_json, write_json
+from burnish.system.storage import digest, read_json, write_bytes, write_json
 
+DATASETS = ("snips", "gsm8k", "pandalm", "qa_feedback", "easy_vqa")
 FORMS = {"sft": "demonstrations", "dpo": "pairs", "reward": "scored_pairs"}
 # Rows and batch size. Random weights have the language to learn too.
 TUNING, TUNING_FROM_RANDOM = (320, 8), (12800, 128)
@@ -41,6 +44,8 @@ def say(message: str) -> None:
 
 def make_task(workload: Workload, arguments: argparse.Namespace) -> Task:
     model, device, records = arguments.model, arguments.device, workload.rows(arguments.data, arguments.scale)
+    if workload.model:
+        return image_task(workload, records, arguments)
     if arguments.random_weights:
         model = str(arguments.work / f"random-{digest(model)[:8]}")
         if not Path(model, "tokenizer_config.json").exists():
@@ -62,6 +67,19 @@ def make_task(workload: Workload, arguments: argparse.Namespace) -> Task:
         if workload.kind == "grpo":
             rollouts = fresh.call("rollouts", model, device, [row["prompt_ids"] for row in rows])
     return Task(workload.kind, model, device, workload.batch_size, records, rows, rollouts, list(encoder.stop_ids))
+
+
+def image_task(workload: Workload, records: list[dict], arguments: argparse.Namespace) -> Task:
+    dataset = arguments.work / "pictures"
+    for turn in (record["messages"][0] for record in records):
+        (content,) = turn["images"]
+        turn["images"] = [image_name(content)]
+        write_bytes(dataset / IMAGES_FOLDER / image_name(content), content)
+    write_splits(dataset, {"train": records})
+    store = ImageStore((dataset / IMAGES_FOLDER,))
+    encoder = Encoder.load(workload.model, ChatFormat(image_processor=IMAGE_PROCESSOR), images=store)
+    rows = RowEncoder(encoder, "demonstrations", None, "drop", "assistant")(records).table.to_pylist()
+    return Task("sft", workload.model, arguments.device, workload.batch_size, records, rows, [], [], str(dataset))
 
 
 def try_options(task: Task, workload: Workload, work: Path) -> tuple[Options, dict[Options, float]]:
@@ -103,7 +121,7 @@ def try_options(task: Task, workload: Workload, work: Path) -> tuple[Options, di
     if task.device == "cuda":
         first = Options(whole, without_cudnn=True)
     best = climb(first)
-    if task.kind == "sft":
+    if task.kind == "sft" and not task.dataset:  # TRL has no padding-free pass for images
         climb(replace(first, micro_batch=max(2, first.micro_batch), padding_free=True), least=2)
     # On a GPU it would turn the weights that GRPO trains into bfloat16 for good.
     paged = replace(best, micro_batch=best.micro_batch if task.kind == "grpo" else whole, continuous_batching=True)
@@ -136,7 +154,7 @@ def compare(task: Task, best: Options, runs: int) -> dict:
         result["answers_that_differ"] = sum(a != b for a, b in zip(ours["answers"], theirs["answers"], strict=True))
     elif task.kind == "grpo":
         result["groups_without_variance"] = ours["groups_without_variance"]
-    else:
+    elif not task.dataset:
         steps = step_arithmetic(task)
         result |= {name: sum(step[name] for step in steps) for name in ("tokens", "distinct_tokens")}
         # DPO's reference makes one more forward pass.
@@ -162,8 +180,8 @@ def measure(name: str, arguments: argparse.Namespace) -> dict:
         "speedup_over_padded": plain and plain / median(result["burnish_seconds"]),
         "trl_options": str(best),
         "trl_trial_seconds": {str(options): round(seconds, 2) for options, seconds in tried.items()},
-        "model": arguments.model,
-        "weights": "random" if arguments.random_weights else "published",
+        "model": workload.model or arguments.model,
+        "weights": "random" if arguments.random_weights and not workload.model else "published",
         "batch_size": task.batch_size,
         "rows": len(task.rows),
         "hardware": hardware_name(task.device),
@@ -200,7 +218,7 @@ def table(results: list[dict]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"by default all: {', '.join(WORKLOADS)}")
-    parser.add_argument("--data", type=Path, required=True, help="holds snips/, gsm8k/, pandalm/ and qa_feedback/")
+    parser.add_argument("--data", type=Path, required=True, help=f"holds {', '.join(DATASETS)}")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-weights", action="store_true", help="take only the model's shape and tokenizer")
@@ -212,7 +230,9 @@ def main() -> None:
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
     if missing := [
-        name for name in ("snips", "gsm8k", "pandalm", "qa_feedback") if not (arguments.data / name).is_dir()
+        name
+        for name in ("snips", "gsm8k", "pandalm", "qa_feedback", "easy_vqa")
+        if not (arguments.data / name).is_dir()
     ]:
         parser.error(f"{arguments.data} has no folder {missing[0]}; docs/results.md says what it holds")
     arguments.scale = arguments.scale or (1 if arguments.device == "cpu" else 16)
@@ -221,9 +241,10 @@ def main() -> None:
     earlier = read_json(arguments.out) if arguments.out.exists() else []
     results = {(one["device"], one["model"], one["workload"]): one for one in earlier}
     for name in arguments.workloads or WORKLOADS:
-        results[arguments.device, arguments.model, name] = measure(name, arguments)
+        results[arguments.device, WORKLOADS[name].model or arguments.model, name] = measure(name, arguments)
         write_json(arguments.out, list(results.values()))
-    print(table([one for key, one in results.items() if key[:2] == (arguments.device, arguments.model)]))
+    shown = [(arguments.device, model) for model in (arguments.model, SEEING_MODEL)]
+    print(table([one for key, one in results.items() if key[:2] in shown]))
 
 
 if __name__ == "__main__":

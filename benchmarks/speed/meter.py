@@ -24,6 +24,7 @@ class Task:
     rows: list[dict]  # the records' tokens, in TRL's columns
     rollouts: list[list[int]]  # what GRPO trains on, whatever it has sampled
     stop_ids: list[int]
+    dataset: str | None = None  # the folder that has the records' images, if they have any
 
     def first_step(self) -> "Task":
         return replace(self, records=self.records[: self.batch_size], rows=self.rows[: self.batch_size])
@@ -72,7 +73,8 @@ class Meter(TrainerCallback):
                 paused = self.now()
                 with self.gradient_file.open("wb") as file:
                     for weight in model.parameters():
-                        weight.grad.float().cpu().numpy().tofile(file)
+                        if weight.requires_grad:
+                            weight.grad.float().cpu().numpy().tofile(file)
                 self.started += self.now() - paused
             return clip(model)
 

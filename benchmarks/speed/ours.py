@@ -1,13 +1,14 @@
 """burnish's side: its trainers and its sampler, with default resources."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from datasets import Dataset
 from meter import OPTIMISER, Meter, Task, fix_rollouts, peak_flops
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
-from workloads import ANSWERS_EACH, MAX_NEW_TOKENS
+from workloads import ANSWERS_EACH, IMAGE_PROCESSOR, MAX_NEW_TOKENS
 
 from burnish.core.settings import Resources
 from burnish.data.store import write_splits
@@ -82,6 +83,9 @@ def _evaluate(task: Task, meter: Meter) -> dict:
 
 def _train(task: Task, meter: Meter, folder: Path) -> dict:
     context = _context(task.model, task.device, folder)
+    if task.dataset:
+        inputs = {**context.inputs, "data": Location(path=task.dataset)}
+        context = replace(context, inputs=inputs, chat=ChatFormat(image_processor=IMAGE_PROCESSOR))
     settings = {"trainer": OPTIMISER | {"train_sampling_strategy": "sequential"}}
     if task.kind == "grpo":
         settings = {

@@ -9,14 +9,19 @@ from datasets import Dataset
 from meter import OPTIMISER, Meter, Task, fix_rollouts
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    AutoProcessor,
     AutoTokenizer,
     ContinuousBatchingConfig,
     GenerationConfig,
     set_seed,
 )
-from workloads import ANSWERS_EACH, MAX_NEW_TOKENS
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+from workloads import ANSWERS_EACH, IMAGE_PROCESSOR, MAX_NEW_TOKENS
 
+from burnish.data.image_files import read_image
+from burnish.data.images import FIRST_IMAGE_TOKEN, IMAGES_FOLDER, image_token
 from burnish.models.hardware import Hardware
 from burnish.scoring.builtin import json_fields
 
@@ -46,6 +51,10 @@ def run(task: Task, meter: Meter, folder: Path, options: Options) -> dict:
     dtype = hardware.dtype if task.kind == "evaluate" else torch.float32
     if task.kind == "reward":
         model = AutoModelForSequenceClassification.from_pretrained(task.model, dtype=dtype, num_labels=1)
+    elif task.dataset:
+        model = AutoModelForImageTextToText.from_pretrained(task.model, dtype=dtype).requires_grad_(False)
+        for trained in (model.get_decoder(), model.get_output_embeddings()):
+            trained.requires_grad_(True)
     else:
         model = AutoModelForCausalLM.from_pretrained(task.model, dtype=dtype)
     _warm_up(model.to(task.device))
@@ -112,10 +121,29 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
         def _precompute_ref_logps(self, *arguments):
             return meter.as_reference(super()._precompute_ref_logps)(*arguments)
 
+    if task.dataset:
+        return _on_pixels(task, model, config_class(**common), OnTokens)
     rows = task.rows if options.is_plain else _grouped_by_length(task.rows, task.batch_size)
     return OnTokens(
         model, args=config_class(**common, **own), train_dataset=Dataset.from_list(rows), processing_class=tokenizer
     )
+
+
+def _on_pixels(task: Task, model, config, method):
+    """The processor runs before the clock does, and once for each image."""
+    processor = AutoProcessor.from_pretrained(task.model, **IMAGE_PROCESSOR)
+    pixels = {}
+    for file in Path(task.dataset, IMAGES_FOLDER).iterdir():
+        pixels[image_token(file.name)] = processor.image_processor([[read_image(file)]], return_tensors="pt")
+    pad = DataCollatorForLanguageModeling(processor.tokenizer.pad_token_id)
+
+    def collate(rows: list[dict]) -> dict:
+        batch = pad(rows)
+        own = [pixels[max(row["input_ids"])] for row in rows]
+        batch["input_ids"][batch["input_ids"] >= FIRST_IMAGE_TOKEN] = processor.image_token_id
+        return batch | {name: torch.cat([one[name] for one in own]) for name in own[0] if name.startswith("pixel_")}
+
+    return method(model, config, collate, Dataset.from_list(task.rows), processing_class=processor.tokenizer)
 
 
 def _grouped_by_length(rows: list[dict], batch_size: int) -> list[dict]:
