@@ -229,11 +229,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
-    if missing := [
-        name
-        for name in ("snips", "gsm8k", "pandalm", "qa_feedback", "easy_vqa")
-        if not (arguments.data / name).is_dir()
-    ]:
+    if missing := [name for name in DATASETS if not (arguments.data / name).is_dir()]:
         parser.error(f"{arguments.data} has no folder {missing[0]}; docs/results.md says what it holds")
     arguments.scale = arguments.scale or (1 if arguments.device == "cpu" else 16)
     arguments.work = arguments.work.absolute()
