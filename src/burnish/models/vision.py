@@ -131,7 +131,7 @@ class ImageInputs:
         names = []
         for token in tokens:
             names.append(name_of_token(token))
-            others = self.images.layout(names[-1]).count - 1
+            others = self.images.layout(names[-1]).places - 1
             if list(islice(tokens, others)) != [token] * others:
                 raise BurnishError("A sequence holds only a part of an image's tokens.")
         features = {name: self.features(name) for name in dict.fromkeys(names)}
@@ -147,9 +147,9 @@ class ImageInputs:
         is_list = not torch.is_tensor(output.pooler_output)
         pieces = list(output.pooler_output) if is_list else [output.pooler_output]
         features = Features(pieces, is_list, set(output.keys()) <= _USUAL_OUTPUTS)
-        if len(features.rows()) != layout.count:
+        if len(features.rows()) != layout.places:
             raise UserError(
-                f"The model's processor writes {layout.count} tokens for an image of which its vision tower makes "
+                f"The model's processor writes {layout.places} tokens for an image of which its vision tower makes "
                 f"{len(features.rows())}. Make the `image_processor` settings agree with each other."
             )
         return features
@@ -176,7 +176,7 @@ class ImageInputs:
         """A hash of all that decides an image's features. Models that differ only in their text model share it."""
         weights = hashlib.sha256()
         for weight in self._tower_weights().values():
-            weights.update(weight.detach().float().cpu().contiguous().numpy())
+            weights.update(weight.detach().float().cpu().contiguous().numpy().data)
         config = {name: value for name, value in self.model.config.to_dict().items() if name.startswith("vision_")}
         # These record how the model was saved and loaded.
         config["vision_config"] = {

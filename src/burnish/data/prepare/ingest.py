@@ -110,7 +110,7 @@ def _join_image_groups(row_index: RowIndex, links: list[tuple[int, int]]) -> Non
     if links:
         import networkx  # slow to import, and few datasets need it
 
-        least = {}
+        least: dict[int, int] = {}
         for group in networkx.connected_components(networkx.Graph(links)):
             least |= dict.fromkeys(group, min(group))
         row_index["image_group"][:] = [least.get(token, token) for token in row_index["image_group"].tolist()]

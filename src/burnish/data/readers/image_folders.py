@@ -26,7 +26,7 @@ def possible_folders(source: Source, root: Path, usual: Mapping[str, str]) -> li
 
     Those inside the workspace count from `root`. `usual` are further `columns`, which the files need not have.
     """
-    folders = set()
+    folders: set[Path] = set()
     for file in source_files(source, root, None):
         assert file.path is not None
         written = {IMAGES_FOLDER} if file.is_prepared else _written_folders(file, source, {**usual, **source.columns})
@@ -40,7 +40,7 @@ def possible_folders(source: Source, root: Path, usual: Mapping[str, str]) -> li
 def _written_folders(file: SourceFile, source: Source, columns: Mapping[str, str | None]) -> set[str]:
     expressions = list(filter(None, map(columns.get, _COLUMNS)))
     left_out = [name for name, column in columns.items() if column is None]
-    folders = set()
+    folders: set[str] = set()
     for _, raw in file.rows:
         text = raw.decode() if isinstance(raw, bytes) else raw
         if isinstance(text, str) and (expressions or source.shape or _MAY_NAME_IMAGES.search(text)):

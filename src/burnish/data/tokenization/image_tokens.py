@@ -25,7 +25,7 @@ class ImageLayout(NamedTuple):
 
     text: str  # which replaces the template's placeholder
     token_ids: list[int]  # of that text
-    count: int  # how many of them the image's features replace
+    places: int  # how many of them the image's features replace
     type_keys: tuple[str, ...]  # the model's inputs that have a 1 for each of those, and else a 0
     grids: dict[str, Any]  # its other inputs that describe the image, such as `image_grid_thw`
 
@@ -78,7 +78,7 @@ class ImageTokenizer:
 
     def identified(self, token_ids: list[int], names: Sequence[str]) -> list[int]:
         """Return the tokens of `expanded` text, with each placeholder replaced by its image's own token."""
-        own = [token for name in names for token in [image_token(name)] * self.layout(name).count]
+        own = [token for name in names for token in [image_token(name)] * self.layout(name).places]
         placeholder = self.placeholder_id
         if token_ids.count(placeholder) != len(own):
             raise Unencodable("its text holds the model's token for images")
