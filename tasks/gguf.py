@@ -154,6 +154,7 @@ class Gguf(InferenceStage):
     ) -> dict[str, dict[str, Series]]:
         """Return the scores of the original and then of the converted model, by reward."""
         scorer = self.scorer(context, prompts, encoder)
+        costs = [reward.metric for reward in self.rewards if reward.weight < 0]
         scores: dict[str, dict[str, Series]] = {}
         for name in (self.model, _CONVERTED):
             by_reward = scores[name] = {}
@@ -161,7 +162,7 @@ class Gguf(InferenceStage):
                 for rollout, score in zip(rollouts, scorer(rollouts), strict=True):
                     for metric, value in score.parts.items():
                         if value is not None:
-                            by_reward.setdefault(metric, Series()).add(
+                            by_reward.setdefault(metric, Series(is_cost=metric in costs)).add(
                                 row_id(rollout.row), prompt_key(rollout.row), value
                             )
         scorer.report(context.reporter)
@@ -173,7 +174,7 @@ class Gguf(InferenceStage):
         change = converted.minus(original)
         if change is None:
             raise UserError(f"The GGUF file is refused: {metric} scored no row for both it and its original.")
-        if change["high"] is not None and change["high"] < 0:
+        if change["high"] is not None and (change["low"] > 0 if original.is_cost else change["high"] < 0):
             raise UserError(
                 f"The GGUF file is refused: its {metric} is {converted.mean():.3f}, against {original.mean():.3f} for "
                 f"{self.model}. That is a change of {as_change(change)} on {change['n']} rows. Choose a larger type "

@@ -1,7 +1,7 @@
 """Run a model on every row of a file, and write the rows again with its predictions."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -128,7 +128,7 @@ class Predict(Stage):
         file.parent.mkdir(parents=True, exist_ok=True)
         write_rows(file, self.format, columns, job.predicted_chunks(longest))
 
-        summary = f"{job.total:,} rows"
+        summary = f"{job.total:,} {'row' if job.total == 1 else 'rows'}"
         if job.errors:
             summary += f", {job.errors.total():,} of them with an error"
             context.reporter.note(f"{summary}, which the column `error` gives. The first: {job.first_error}")
@@ -188,7 +188,7 @@ class _Prediction:
         for note in encoding_notes(self.stage.source, self.root):
             self.context.reporter.note(note)
         columns, longest, error = Columns(), 0, None
-        for row, token_ids in self._rows():
+        for row, token_ids in self._rows(self.context.reporter.note):
             self.total += 1
             columns.add(_kept(row.fields))
             longest = max(longest, len(token_ids))
@@ -225,14 +225,14 @@ class _Prediction:
                 self.reused += len(prompts) - reporter.generated
                 start += len(chunk)
 
-    def _rows(self) -> "Iterator[tuple[InputRow, list[int]]]":
+    def _rows(self, note: Callable[[str], None] = lambda _: None) -> "Iterator[tuple[InputRow, list[int]]]":
         """Yield each row with its prompt's tokens. One that the model cannot take has an error, and no prompt."""
         from burnish.data.readers.prompts import read_prompts
         from burnish.data.tokenization.encoder import Unencodable
 
         template, usual = self.encoder.prompt_template, self.stage.usual_columns or {}
         rows: Iterable[InputRow] = read_prompts(
-            self.stage.source, self.root, template, usual, self.context.image_reader()
+            self.stage.source, self.root, template, usual, self.context.image_reader(), note
         )
         for row in islice(rows, SMOKE_ROWS if self.context.is_smoke else None):
             try:

@@ -11,14 +11,18 @@ from loopback import listening
 from stage_runs import SHORT, context, painting_pairs, run, stage, store, turn
 from transformers import AutoModelForCausalLM
 
+from burnish.core.settings import Resources
 from burnish.data.store import read_split
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import BurnishError, UserError
+from burnish.kinds.constraints import notes_on_choices, violation
 from burnish.kinds.registry import load_kind
 from burnish.kinds.rubrics import load_rubric
 from burnish.metrics.measurement import read_measurements
-from burnish.sampling.endpoint_client import Usage
+from burnish.sampling.endpoint import Endpoint
+from burnish.sampling.endpoint_client import ChatRequest, EndpointClient, Usage
+from burnish.sampling.generation import Generation
 from burnish.scoring.functions import Rollout
 from burnish.scoring.rubric import RubricReward, read_yes
 from burnish.scoring.settings import Reward
@@ -250,6 +254,10 @@ def test_a_judge_without_verdicts_gives_no_score(tmp_path, tuned, requests_data)
         ("The answer is no.", 0),
         ("No errors, so it is met.", None),
         ("Yes or No", None),
+        ("Yes/No", None),
+        ("No-one could fault it; it is met.", None),
+        ("No it does not.", 0),
+        ("Yes the answer meets it", 1),
         ("Yes. On second thoughts: no", None),
     ],
 )
@@ -270,3 +278,56 @@ def test_reading_a_rubrics_verdict(text, verdict):
 def test_mistakes_in_the_settings(kind, settings, message):
     with pytest.raises(ValueError, match=message):
         load_kind(kind).model_validate({"data": "data", **settings})
+
+
+def ask(server, folder, count):
+    client = EndpointClient(Endpoint(**endpoint(server)), folder, folder, Resources(), print)
+    return client.ask([ChatRequest({"messages": [turn("user", str(number))]}) for number in range(count)])
+
+
+def test_a_reply_that_was_broken_off_is_asked_for_again(tmp_path):
+    replies = [reply("The answer"), reply("The ans", "abort")]
+    with listening(lambda _: replies.pop()) as server:
+        assert ask(server, tmp_path, 1)[0].refusal == "it broke the reply off"
+        assert ask(server, tmp_path, 1)[0].text == "The answer"
+
+
+def test_cached_refusals_count_too(tmp_path):
+    with listening(lambda _: reply("", "content_filter")) as server:
+        for _ in range(2):
+            with pytest.raises(UserError, match=r"refused 10 of 10 requests.*stopped the reply\.$"):
+                ask(server, tmp_path, 30)
+
+
+def test_json_in_a_code_fence_meets_the_schema(tmp_path, tuned, requests_data):
+    with listening(lambda _: reply('```json\n{"a": 1}\n```')) as server:
+        settings = {
+            "model": endpoint(server),
+            "keep": "all",
+            "limit": 2,
+            "generation": {"json_schema": {"type": "object"}},
+        }
+        ran = run("sample", settings, tmp_path, base=tuned, data=requests_data)
+    assert [row["messages"][-1]["content"] for row in read_split(ran.out / "data", "train")] == ['{"a": 1}'] * 2
+
+
+@pytest.mark.parametrize("regex", [r"\p{L}+", "(?<c>red)", "[[:alpha:]]+"])
+def test_a_reply_is_checked_in_the_dialect_that_constrains_decoding(regex):
+    assert violation("red", Generation(regex=regex)) is None
+    assert all(violation(text, Generation(regex=regex)) for text in ("red!", ""))
+
+
+def test_check_says_when_the_choices_leave_solutions_out():
+    rows = [{"solution": "yes"}, {"solution": "No"}, {}]
+    assert notes_on_choices(Generation(choices=["yes", "No"]), rows) == []
+    assert (
+        "1 of 3 rows are none of the choices, such as 'yes'"
+        in notes_on_choices(Generation(choices=["Yes", "No"]), rows)[0]
+    )
+
+
+def test_a_reward_with_a_negative_weight_is_a_cost(tmp_path, tuned, requests_data):
+    settings = {"rewards": [{"name": "exact_match", "weight": -1}, "json_match"], "generation": SHORT, "limit": 2}
+    ran = run("evaluate", settings, tmp_path, base=tuned, data=requests_data)
+    (measured,) = read_measurements(ran.out / "scores.json", ran.out / "answers.jsonl").values()
+    assert [measured.scores["test"][name].is_cost for name in ("exact_match", "json_match")] == [True, False]

@@ -119,3 +119,28 @@ def test_columns_go_into_the_template_that_the_model_was_trained_with(tmp_path, 
     assert confidences("Paint the door {{ colour }}.", ["text"], ["red"]) == whole
     with pytest.raises(UserError, match="made of the columns colour, thing"):
         confidences("Paint the {{ thing }} {{ colour }}.", ["text"], ["red"])
+
+
+def test_a_ragged_row_keeps_its_id_and_a_system_column_is_announced(tmp_path, labeller):
+    (tmp_path / "rows.csv").write_text(f"id,prompt,system\n1,{TEXTS[0]},SAP\n2,Paint it, red.,SAP\n")
+    rows = predict(tmp_path, labeller, "rows.csv", reporter := Recorder())
+    assert rows[1]["id"] == "2" and "more cells" in rows[1]["error"]
+    assert reporter.said("is shown the column `system`")
+
+
+def test_a_prompt_that_was_the_same_for_every_row_is_used_again(tmp_path, labeller, expected):
+    write_lines(tmp_path / "rows.jsonl", [{"id": 1}])
+    (row,) = predict(tmp_path, labeller, "rows.jsonl", usual_columns={"prompt": f"{{{{ {TEXTS[0]!r} }}}}"})
+    assert row["prediction"] == expected[0]["answer"]
+
+
+def test_a_mistyped_column_is_named(tmp_path, labeller):
+    write_csv(tmp_path / "rows.csv", [("id", "body"), (1, TEXTS[0])])
+    with pytest.raises(UserError, match=r"names `bdy`.*Did you mean body"):
+        predict(tmp_path, labeller, {"path": "rows.csv", "columns": {"prompt": "bdy"}})
+
+
+def test_parquet_keeps_a_long_integer_beside_a_float(tmp_path, labeller):
+    write_lines(tmp_path / "rows.jsonl", [{"prompt": TEXTS[0], "id": 2**60 + 1, "n": n} for n in (2**60 + 1, 1.5)])
+    table = pq.read_table(predict(tmp_path, labeller, "rows.jsonl", format="parquet")).to_pydict()
+    assert (table["id"], table["n"]) == ([2**60 + 1] * 2, [str(2**60 + 1), "1.5"])

@@ -25,6 +25,7 @@ from burnish.data.sources import Source
 from burnish.data.store import SPLITS, read_split
 from burnish.errors import UserError
 from burnish.kinds.images import image_folders
+from burnish.runner.commands import init
 from burnish.system.storage import write_bytes, write_lines
 
 RED, GREEN = picture("r"), picture("g")
@@ -55,6 +56,7 @@ FORMS = {
     "from the workspace": QA | {"images": ["data/pics/red.png"]},
     "from Windows": QA | {"Image": "pics\\red.png"},
     "a list in a cell": QA | {"images": "['pics/red.png']"},
+    "bare base64": QA | {"image": RED_64},
     "a data URL": QA | {"image": as_url(RED)},
     "a placeholder": {"prompt": "<image>Colour?", "completion": "red", "image": {"path": "pics/red.png"}},
     "TRL": chat({"type": "image", "text": None}, images=["pics/red.png"]),
@@ -113,6 +115,31 @@ def test_text_that_only_looks_like_an_image_stays_text(root):
     assert images_of(left_out.record) == []
 
 
+def test_a_column_of_images_has_no_mere_text(root):
+    write_bytes(root / "data" / "pics" / "green", GREEN)
+    rows = [QA | {"image": name} for name in ("pics/red.png", "pics/green", "scan.pdf")]
+    _, bare, scan, marked = read(root, *rows, QA | {"prompt": "<image>Colour?"})
+    assert images_of(bare.record) == [image_name(GREEN)]
+    assert "neither beside" in scan.rejected and "0 image(s), and 1 place(s)" in marked.rejected
+
+    rows = read(root, *(QA | {"image": f"[{name}]", "page": f'<img src="{as_url(RED)}">'} for name in "abc"))
+    assert all(row.record for row in rows) and "`columns: {image: image}`" in rows[0].notes[0]
+
+
+def test_a_folder_of_captions_is_told_how_to_be_read(root):
+    rows = read(root, *({"file_name": f"pics/{name}.png", "text": f"It is {name}."} for name in ("red", "green")))
+    assert """`columns: {image: file_name, prompt: "{{ 'Describe it.' }}", completion: text}`""" in rows[0].notes[0]
+
+
+def test_init_takes_the_images_along_and_chooses_a_model_that_sees(root, monkeypatch):
+    monkeypatch.setattr(init, "write_dvc_file", lambda _: None)
+    monkeypatch.setattr(init, "read_graph", lambda *_: None)  # which would ask the Hub for the model's commit
+    read(root, QA | {"image": "pics/red.png"})
+    recipe = init.make_starter(root / "new", root / "data" / "rows.jsonl", None, {})
+    assert "SmolVLM" in (root / "new" / recipe).read_text()
+    assert [file.name for file in (root / "new" / "data" / "pics").iterdir()] == ["red.png"]
+
+
 def huge_png():
     """A header that claims more pixels than are allowed, and no pixels."""
     header = b"IHDR" + struct.pack(">II", 9000, MAX_PIXELS // 8000) + RED[24:29]
@@ -134,10 +161,11 @@ def moving_gif():
         (QA | {"image": as_url(huge_png())}, "more than 64,000,000 pixels"),
         (QA | {"image": as_url(moving_gif())}, "several frames"),
         (QA | {"image": "https://example.com/a.png"}, "is on the web"),
+        (QA | {"image": "https://example.com/a?w=200"}, "set `columns: {image: null}`"),
         (QA | {"images": [7]}, "neither a path nor a data URL"),
-        (QA | {"prompt": "<image><image>", "image": "pics/red.png"}, "1 images, and 2 places"),
-        (QA | {"prompt": "<image>", "image": None}, "0 images, and 1 places"),
-        (chat({"type": "image"}), "0 images, and 1 places"),
+        (QA | {"prompt": "<image><image>", "image": "pics/red.png"}, "1 image(s), and 2 place(s)"),
+        (QA | {"prompt": "<image>", "image": None}, "0 image(s), and 1 place(s)"),
+        (chat({"type": "image"}), "0 image(s), and 1 place(s)"),
         (QA | {"completion": [{"type": "image", "path": "pics/red.png"}]}, "outside the user's turns"),
         ({"text": "A red square.", "image": "pics/red.png"}, "an image and no prompt"),
         (QA | {"photo": as_url(RED)}, "set `columns: {image: photo}`"),

@@ -19,7 +19,7 @@ from burnish.data.images import IMAGES_FOLDER, ImageStore, is_image_token
 from burnish.data.readers.files import encoding_notes
 from burnish.data.readers.images import ImageReader
 from burnish.data.readers.read import ParsedRow, read_source
-from burnish.data.records import DESCRIPTIONS, FIELDS, Record, extra_columns, shape_of, turn_text
+from burnish.data.records import DESCRIPTIONS, FIELDS, IMAGES, Record, extra_columns, shape_of, turn_text
 from burnish.data.sources import Source, matching_files
 from burnish.data.tokenization.chat import ChatFormat, Supervise
 from burnish.errors import SettingError, UserError
@@ -219,7 +219,8 @@ def _print_record(console: Console, record: Record) -> None:
         if isinstance(value, list) and isinstance(value[0], dict):
             for turn in value:
                 label = turn["role"] if name in ("messages", "prompt") else name
-                console.print(Text.assemble((f"{label}: ", "cyan"), turn_text(turn)))
+                images = f"  [{len(turn[IMAGES])} image(s)]" if IMAGES in turn else ""
+                console.print(Text.assemble((f"{label}: ", "cyan"), turn_text(turn), (images, "dim")))
         else:
             console.print(Text.assemble((f"{name}: ", "cyan"), str(value)))
 

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -154,7 +155,7 @@ def run(
     burnish run --stage sft
     burnish run --try --set dpo.trainer.beta=0.3
     """
-    from burnish.cli.printing import print_results
+    from burnish.cli.printing import print_evaluations, print_results
     from burnish.runner.display import Display
     from burnish.runner.notifications import Hooks
     from burnish.runner.pipeline.experiments import Experiments
@@ -171,7 +172,16 @@ def run(
         workspace, file = enter_workspace(recipe)
         _run_variant(Experiments(workspace, file, display, in_prefect, stage, remote, wait), assignments or (), smoke)
         return
-    request = RunRequest(stage, force, assignments or (), refresh or (), hooks, remote, wait)
+    request = RunRequest(
+        stage,
+        force,
+        assignments or (),
+        refresh or (),
+        hooks,
+        remote,
+        wait,
+        after_failure=partial(print_evaluations, display=display),
+    )
     workspace, file = enter_workspace(recipe)
     graph = run_recipe(workspace, file, request, display, in_prefect)
     print_results(graph, display)

@@ -106,7 +106,7 @@ def predict(
         except UserError as error:
             hint = " With `predict`, name a column as in --column prompt=NAME." if "`columns" in str(error) else ""
             raise UserError(f"{error}{hint}") from error
-    print(f"Wrote {result.summary} to {out}.")
+    print(f"Wrote {out}: {result.summary}.")
 
 
 def serve(

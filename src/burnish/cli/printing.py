@@ -92,6 +92,13 @@ def print_results(graph: Graph, display: Display) -> None:
     display.say("\n" + "\n".join(lines))
 
 
+def print_evaluations(graph: Graph, display: Display) -> None:
+    """Print the results of a run that failed, if it got as far as an evaluation. They often explain the failure."""
+    current = [graph.jobs[name] for name in Freshness(graph).current() if name in graph.recipe.entries]
+    if any(job.stage.product() is Product.evaluation for job in current):
+        print_results(graph, display)
+
+
 def mlflow_line(stores: Path, recipe: str) -> str:
     """Return the line with the link to a recipe's runs in MLflow."""
     return f"MLflow{'' if is_served(stores) else ', while `burnish ui` runs'}: {runs_link(stores, recipe)}"

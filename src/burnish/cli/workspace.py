@@ -8,8 +8,6 @@ import typer
 from burnish.cli.app import RecipeArgument, enter_workspace, load_graph, to_stderr
 from burnish.errors import UserError
 
-_STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make the workspace in.")],
@@ -20,7 +18,8 @@ def init(
         Path | None, typer.Option(metavar="FILE", help="Start from your own data file, with a recipe that suits it.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help=f"With --data, the model to train. By default {_STARTER_MODEL}.")
+        str | None,
+        typer.Option(help="With --data, the model to train. By default SmolLM2-135M, or SmolVLM-256M for images."),
     ] = None,
     columns: Annotated[
         list[str] | None,
@@ -42,16 +41,16 @@ def init(
     elif recipe:
         raise UserError("--data writes a recipe of its own, so it does not go with --recipe.")
     else:
-        file = make_starter(folder, data, model or _STARTER_MODEL, dict(map(role_and_name, columns or ())))
+        file = make_starter(folder, data, model, dict(map(role_and_name, columns or ())))
     print(f"Made {folder}, with the recipe {file}. Next:\n\n  cd {folder}\n  burnish run")
 
 
-def role_and_name(column: str) -> tuple[str, str]:
-    """Split a value of --column."""
+def role_and_name(column: str) -> tuple[str, str | None]:
+    """Split a value of --column. The name `null` says that no column has the role."""
     role, _, name = column.partition("=")
     if not (role and name):
         raise UserError(f"--column {column}: write ROLE=NAME, such as prompt=text.")
-    return role, name
+    return role, None if name == "null" else name
 
 
 def default(

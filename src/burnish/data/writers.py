@@ -16,7 +16,15 @@ Rows = Sequence[Mapping[str, Any]]
 # A spreadsheet runs a cell that starts with one of these, unless it is a plain number.
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?%?")
+
+
+class _LongInt(int):
+    """The type of an integer that a float cannot hold."""
+
+
 _ARROW_TYPES = {
+    frozenset({_LongInt}): pa.int64(),
+    frozenset({int, _LongInt}): pa.int64(),
     frozenset({int}): pa.int64(),
     frozenset({float}): pa.float64(),
     frozenset({int, float}): pa.float64(),
@@ -35,8 +43,8 @@ class Columns:
         for name, value in row.items():
             types = self.types.setdefault(name, set())
             if value is not None:
-                is_too_large = isinstance(value, int) and abs(value) >= 2**63
-                types.add(str if is_too_large else type(value))
+                size = abs(value) if isinstance(value, int) else 0
+                types.add(str if size >= 2**63 else _LongInt if size > 2**53 else type(value))
 
     def schema(self) -> pa.Schema:
         """Return the Parquet types. A column that is nested, or mixes types, holds text or JSON."""

@@ -42,6 +42,7 @@ def plain_hidden_states(images: ImageInputs, input_ids: torch.Tensor) -> torch.T
 
     hidden = run(0)
     # Only a model that is told which tokens are an image's can mask them differently.
-    if images.images.layout(PROBE_IMAGE).type_keys and not run(10)[0, :last].equal(hidden[0, :last]):
+    tokenizer = images.images
+    if tokenizer.layout(PROBE_IMAGE).type_keys and not run(10)[0, :last].equal(hidden[0, :last]):
         raise Unsupported("an image's tokens also attend to those after them")
     return hidden

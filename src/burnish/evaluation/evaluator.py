@@ -179,9 +179,10 @@ class Evaluator:
             values["length"] = len(rollout.token_ids)
         if "stops" in self.stage.metrics:
             values["stops"] = rollout.token_ids[-1] in self.encoder.stop_ids
+        costs = [reward.metric for reward in self.stage.rewards if reward.weight < 0]
         for metric, value in values.items():
             if value is not None:
-                self._add(split, metric, row, value)
+                self._add(split, metric, row, value, metric in costs)
 
     def _add_pass_rates(self, split: str, row: Record, scores: Sequence[Score]) -> None:
         """Record pass@k for one prompt. A completion passes if the first reward gives it at least 1."""

@@ -1,11 +1,11 @@
 """Complete a stage's constraint with what it refers to: the labels of a dataset, or a schema's file."""
 
 import json
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from burnish.data.records import convert_record
+from burnish.data.records import Record, convert_record
 from burnish.errors import Key, SettingError, under
 from burnish.sampling.generation import LABELS, Generation
 from burnish.scoring import builtin
@@ -52,12 +52,26 @@ def most_tokens(generation: Generation, encoder: "Encoder") -> int:
     return 1 + max(len(answer_ids(encoder, choice)) for choice in generation.choices)  # vLLM adds one as it scores
 
 
+def notes_on_choices(generation: Generation, rows: Sequence[Record]) -> list[str]:
+    """Warn if some rows have a solution that the model is not allowed to give."""
+    solutions = [builtin.solution_text(row["solution"]) for row in rows if row.get("solution") not in (None, "")]
+    outside = [text for text in solutions if generation.choices and text not in generation.choices]
+    if not outside:
+        return []
+    return [
+        f"The solutions of {len(outside):,} of {len(rows):,} rows are none of the choices, such as {outside[0]!r:.60}."
+    ]
+
+
 def violation(reply: str, generation: Generation) -> str | None:
     """Say how a reply breaks the constraint, as an endpoint's can. Return None if it does not."""
     if generation.choices and reply not in generation.choices:
         return "the completion was none of the choices"
-    if generation.regex and not re.fullmatch(generation.regex, reply):
-        return "the completion did not match the regular expression"
+    if generation.regex:
+        from burnish.sampling.grammar import matches
+
+        if not matches(reply, generation):
+            return "the completion did not match the regular expression"
     schema = generation.json_schema
     if schema is not None and builtin.json_schema([[{"content": reply}]], schema=schema) != [1]:
         return "the completion did not meet the schema"

@@ -1,6 +1,7 @@
 """Have a model behind an endpoint complete a stage's prompts, and estimate what that will cost."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,8 +23,9 @@ from burnish.scoring.functions import Rollout
 from burnish.scoring.responses import Response
 from burnish.system.storage import digest
 
-# The tokens of a judge's instructions, besides the prompt and the completion.
 _LONGEST_SIDE = 2048  # of an image that is sent, in pixels
+_CODE_FENCE = re.compile(r"\s*```(?:json)?\s*(.*?)\s*```\s*", re.DOTALL)
+# The tokens of a judge's instructions, besides the prompt and the completion.
 _JUDGE_INSTRUCTIONS = 80
 
 
@@ -152,6 +154,8 @@ def _rollout(row: Record, reply: Reply, generation: Generation, encoder: Encoder
     if reply.refusal:
         return Rollout(row, "", [], refusal=reply.refusal)
     text = _as_choice(reply.text, generation.choices) if isinstance(generation.choices, list) else reply.text
+    if generation.json_schema is not None and (fenced := _CODE_FENCE.fullmatch(text)):
+        text = fenced[1]
     turns, parsed = [], None
     with suppress(ValueError):  # a call whose arguments are not JSON is no call
         if calls := [(call["name"], json.loads(call["arguments"])) for call in reply.tool_calls]:

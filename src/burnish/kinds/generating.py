@@ -214,11 +214,12 @@ class ScoringStage(GeneratingStage):
         """Load the stage's rewards and run their self-test. Without `with_models`, only functions are loaded."""
         from burnish.kinds.rubrics import measure_agreement
         from burnish.scoring.responses import require_readable_calls
-        from burnish.scoring.scorer import Scorer
+        from burnish.scoring.scorer import Scorer, check_references
 
         self.check_labels(context)
         rewards = [reward for reward in self.rewards if with_models or reward.name]
         rows = [prompt.row for prompt in prompts]
+        check_references(self.rewards, rows)
         if context.images.has_images and (self.pairwise_judge() or any(reward.rubric for reward in rewards)):
             context.reporter.note("A judge reads only the text of a row, and does not see its images.")
         load_model = partial(self.reward_model, context)
@@ -315,6 +316,7 @@ class InferenceStage(ScoringStage):
         self.scorer(context, prompts, encoder, with_models=False)  # for its self-test
         generation, n = self.resolved(context, self.decoding()), getattr(self, "n", 1)
         notes = self.judging_notes(context, prompts, n * len(prompts))
+        notes = (*notes, *constraints.notes_on_choices(generation, [prompt.row for prompt in prompts]))
         if isinstance(self.model, Endpoint):
             return Estimate(len(prompts), notes=(answering_note(context, self.model, prompts, n, generation), *notes))
         notes += image_notes(token for prompt in prompts for token in prompt.token_ids)

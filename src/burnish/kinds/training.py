@@ -518,7 +518,8 @@ class OfflineStage(TrainingStage):
             "rows_truncated": encoded.truncated,
         }
         result = self.result({**counts, **metrics}, context.out)
-        return replace(result, facts={"settings": settings, **self.data_facts(context)})
+        images = {"has_images": True} if context.images.has_images else {}
+        return replace(result, facts={"settings": settings, **images, **self.data_facts(context)})
 
     def _size_of(self, encoded: "EncodedSplit") -> DataSize:
         return DataSize(ceil(encoded.rows / self.batch_size), encoded.supervised_tokens / encoded.rows)

@@ -8,25 +8,31 @@ from pathlib import Path
 
 from burnish.data.labels import count_labels
 from burnish.data.readers.read import no_rows_error, read_source
-from burnish.data.records import DESCRIPTIONS, Record, Shape, convert_record, shape_of
+from burnish.data.records import DESCRIPTIONS, Record, Shape, convert_record, images_of, shape_of
 from burnish.data.sources import Source
 from burnish.errors import SettingError, UserError
 from burnish.recipe.validation import validated
 
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ROWS_READ = 5000
 _KINDS = {Shape.pair: "dpo", Shape.unpaired: "kto", Shape.steps: "prm"}
 
 
-def starter_recipe(data: Path, path: str, model: str, columns: Mapping[str, str], note: Callable[[str], None]) -> str:
+def starter_recipe(
+    data: Path, path: str, model: str | None, columns: Mapping[str, str | None], note: Callable[[str], None]
+) -> str:
     """Return the text of a recipe that trains `model` on the file `data`, which the workspace has at `path`."""
     records = _first_records(data, columns, note)
     shape = Counter(map(shape_of, records)).most_common(1)[0][0]
     records = [record for record in records if shape_of(record) is shape]
     source = {"path": path, "columns": dict(columns)} if columns else {"path": path}
     share = 0.1 if len(records) < _ROWS_READ else 0.05
+    model = model or (_SEEING_MODEL if any(map(images_of, records)) else _MODEL)
     lines = [
         "# yaml-language-server: $schema=recipe.schema.json",
         f"model: {json.dumps(model, ensure_ascii=False)}",
+        *(["image_processor: {do_image_splitting: false}"] if model == _SEEING_MODEL else []),
         "",
         "stages:",
         "  data:",
@@ -45,7 +51,7 @@ def starter_recipe(data: Path, path: str, model: str, columns: Mapping[str, str]
     return "\n".join(lines) + "\n"
 
 
-def _first_records(data: Path, columns: Mapping[str, str], note: Callable[[str], None]) -> list[Record]:
+def _first_records(data: Path, columns: Mapping[str, str | None], note: Callable[[str], None]) -> list[Record]:
     try:
         source = validated(Source, {"path": data.name, "columns": dict(columns)}, "source")
         rows = list(islice(read_source(source, data.parent.absolute()), _ROWS_READ))

@@ -25,6 +25,7 @@ _TIMEOUT_SECONDS = 300
 _REFUSALS = (400, 413, 422)
 # If at least this many requests are refused, and more than are answered, the fault is in the settings.
 _MANY_REFUSALS = 10
+_BROKEN_OFF = ("abort", "error", "insufficient_system_resource")  # values of `finish_reason`
 _IMAGE_TOKENS = 1000
 _CHARACTERS_PER_TOKEN = 4
 
@@ -116,9 +117,12 @@ class EndpointClient:
         """Return the replies in order. `progress` is told how many requests are still open."""
         missing = self.uncached(requests)
         keys = list(map(self._key, requests))
-        self._outcomes[False] += len(set(keys)) - len(missing)
-        fresh = self._fetch_all(missing, progress) if missing else {}
-        return [fresh.get(key) or Reply(**self._memo.known[key]) for key in keys]
+        replies = {key: Reply(**self._memo.known[key]) for key in keys if key not in missing}
+        for reply in sorted(replies.values(), key=lambda reply: reply.refusal is not None):
+            self._count(reply)
+        if missing:
+            replies |= self._fetch_all(missing, progress)
+        return [replies[key] for key in keys]
 
     def _body(self, request: ChatRequest) -> dict[str, Any]:
         body = {"model": self.model.name} | request.body | self.model.args
@@ -156,9 +160,10 @@ class EndpointClient:
         self._outcomes[reply.refusal is not None] += 1
         refused, answered = self._outcomes[True], self._outcomes[False]
         if reply.refusal and refused >= _MANY_REFUSALS and refused > answered:
+            advice = " If it rejects a field, remove that with a null in `args`, as in `args: {temperature: null}`."
             raise UserError(
-                f"{self.model} refused {refused} of {refused + answered} requests. The last time, {reply.refusal}. "
-                "If it rejects a field, remove that with a null in `args`, as in `args: {temperature: null}`."
+                f"{self.model} refused {refused} of {refused + answered} requests. The last time, {reply.refusal}."
+                + (advice if reply.refusal.startswith("it answered") else "")
             )
 
     def _connect(self) -> Callable[[dict[str, Any]], Any]:
@@ -217,7 +222,10 @@ class EndpointClient:
             raise UserError(
                 f"The endpoint {self.model.endpoint} sent a reply that is not a chat completion: {data!r:.200}"
             ) from error
-        self._memo.add(key, reply._asdict())
+        if data["choices"][0].get("finish_reason") in _BROKEN_OFF:
+            reply = Reply(refusal="it broke the reply off")  # not cached, so the next run may ask again
+        else:
+            self._memo.add(key, reply._asdict())
         usage.add(*self._tokens(data.get("usage") or {}, request, reply))
         return reply
 

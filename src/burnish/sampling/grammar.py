@@ -30,6 +30,12 @@ def check_grammar(generation: Generation) -> None:
         raise SettingError((key,), f"cannot be enforced: {cause.removeprefix('error: ')}.")
 
 
+def matches(text: str, generation: Generation) -> bool:
+    """Return whether a whole text meets the constraint. Python's regular expressions are of another dialect."""
+    matcher = LLMatcher(LLTokenizer("byte"), f"start: {_answer_rule(generation)}", log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
 def lark_grammar(encoder: "Encoder", generation: Generation) -> str:
     """Return the grammar of a whole completion: the answer, what the chat template puts around it, and a stop token."""
     vocabulary = _vocabulary(encoder)

@@ -30,6 +30,12 @@ Criterion: {criterion}
 
 Does the answer meet this criterion? Reply with only Yes or No."""
 _REFERENCE = "\n<reference_answer>\n{}\n</reference_answer>\n"
+# A first "no" must stand apart or start a clause: "No errors, so it is met" and "No-one could fault it" say yes.
+_VERDICT = re.compile(
+    r"\A\W*(yes|no)(?!-\w| */| or\b)(?= *[^\w ]|\Z| +(?:it|the|this|that|they|there|because|since|as|not)\b)"
+    r"|(?:[^\w /] *|\bis )(yes|no)\W*\Z",
+    re.IGNORECASE,
+)
 
 
 class RubricReward:
@@ -64,7 +70,6 @@ class RubricReward:
 def read_yes(reply: str) -> float | None:
     """Return 1 for a reply that starts or ends with yes, 0 for no, and None if it does neither or both."""
     text = Response.of_text(reply).reply
-    # "No" must stand apart, since "No errors, so it is met" says yes.
-    words = re.findall(r"\A\W*(yes|no)(?: *[^\w ]|\Z)|(?:[^\w ] *|\bis )(yes|no)\W*\Z", text, re.IGNORECASE)
+    words = _VERDICT.findall(text)
     verdicts = {(first or last).lower() == "yes" for first, last in words}
     return float(verdicts.pop()) if len(verdicts) == 1 else None

@@ -36,6 +36,17 @@ class Score(NamedTuple):
     parts: dict[str, float | None]
 
 
+def check_references(rewards: Sequence[Reward], rows: Sequence[Record]) -> None:
+    """Raise if a rubric's `reference` names no column of the rows."""
+    columns = columns_of(rows)
+    for reward in rewards:
+        if reward.reference and reward.reference not in columns:
+            raise UserError(
+                f"The reward {reward.metric} has `reference: {reward.reference}`, which the data lacks."
+                f"{suggest(reward.reference, columns)}"
+            )
+
+
 class Scorer:
     """A stage's rewards, loaded and checked against the rows that they will score.
 
@@ -69,11 +80,6 @@ class Scorer:
                 raise UserError(f"The reward {reward.metric} applies to no row: none has {reward.when}.")
         self._functions: list[RewardFunction] = []
         for reward in rewards:
-            if reward.reference and reward.reference not in columns:
-                raise UserError(
-                    f"The reward {reward.metric} has `reference: {reward.reference}`, which the data lacks."
-                    f"{suggest(reward.reference, columns)}"
-                )
             if reward.probability_of or reward.rubric:
                 assert load_grader is not None, "this scorer cannot load classifiers or judges"
                 self._functions.append(load_grader(reward))

@@ -61,7 +61,8 @@ def _flatten(results: Results) -> Iterator[_Result]:
 def _front_matter(title: str, base: Mapping[str, Any], stages: list[Link], results: list[_Result]) -> str:
     """Return the YAML header that the Hub reads."""
     is_reward_model = bool(stages) and stages[-1]["settings"]["kind"] in ("reward", "prm")
-    task = "text-classification" if is_reward_model else "text-generation"
+    has_images = any(link.get("facts", {}).get("has_images") for link in stages)
+    task = "text-classification" if is_reward_model else "image-text-to-text" if has_images else "text-generation"
     index_entries = [
         {
             "task": {"type": task},

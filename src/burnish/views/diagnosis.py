@@ -300,5 +300,5 @@ def _too_few_rows(run: Run, gate: str) -> Finding | None:
         gate,
         "too few test rows",
         f"{receipt['metric']} changed by {as_change(change)} on {change['n']} rows. Showing {sought} takes about "
-        f"{rows:,}. {advice}",
+        f"{rows:,} rows. {advice}",
     )

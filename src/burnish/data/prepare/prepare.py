@@ -179,8 +179,11 @@ def _warnings(curation: PrepareSettings, row_index: RowIndex, rejections: Reject
     if any(source.into is None for source in curation.sources):
         shares = (1 - (curation.validation + curation.test), curation.validation, curation.test)
         filled_splits = np.unique(row_index["split"][row_index.kept])
+        advice = "Raise its share, or add rows."
+        if with_images.any() and np.unique(groups[with_images], return_counts=True)[1].max() > row_index.kept.sum() / 2:
+            advice = "Most rows are linked by the images that they share. Set `split_by` to split them otherwise."
         warnings += [
-            f"The {split} split is empty: no row that was drawn for it is left. Raise its share, or add rows."
+            f"The {split} split is empty: no row that was drawn for it is left. {advice}"
             for index, split in enumerate(SPLITS)
             if shares[index] > 0 and index not in filled_splits
         ]

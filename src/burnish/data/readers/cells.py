@@ -30,6 +30,10 @@ _FALSE = {"false", "f", "no", "n", "0", "0.0", "-", "-1", "bad", "incorrect", "u
 class BadRow(Exception):
     """One row cannot be used. The message follows `FILE row N: ` and gives the cause and the fix."""
 
+    def __init__(self, message: str, fields: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.fields = fields or {}  # as far as they could be read
+
 
 # A row as a reader yields it: its number, and either its JSON text or the reason why it is rejected.
 RawRow = tuple[int, str | bytes | BadRow]

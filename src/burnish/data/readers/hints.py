@@ -8,7 +8,7 @@ from typing import Any
 
 from burnish.data.readers.cells import as_text
 from burnish.data.readers.expressions import as_variable
-from burnish.data.readers.images import IMAGE_FILE
+from burnish.data.readers.images import IMAGE_COLUMNS, IMAGE_FILE
 from burnish.data.records import FIELDS, Record, Shape, extra_columns, shape_of
 from burnish.data.row_template import find_column, fold_name
 
@@ -17,6 +17,7 @@ _LIKE_A_TARGET = re.compile(r"label|categor|class|intent|topic|tag|sentiment|sum
 # Words that are followed by a space, or the characters of scripts that have no spaces.
 _WORD = re.compile(r"[^\W\d_]{2,}[,.:;!?]?(?:\s|$)|[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{3}")
 _FEWEST_WORDS = 3
+_CAPTION_PROMPT = "\"{{ 'Describe it.' }}\""
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale", "loss_mask", "completion_mask", "mask")
 _MEDIA_FILE = re.compile(r"[^\n]*\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|wav|mp3|flac)", re.IGNORECASE)
 
@@ -27,13 +28,17 @@ def suggested_columns(rows: Sequence[Mapping[str, Any]], prompt: str | None = No
     The prompt is the column with the longest texts, unless it is given. The completion is one that is named like a
     target, or else the next longest.
     """
+    image = next((name for name in rows[0] if all(IMAGE_FILE.fullmatch(str(row.get(name))) for row in rows)), None)
     texts: dict[str, list[str]] = {}
     for row in rows:
         for name, value in row.items():
-            if isinstance(value, str | int | float) and (name == prompt or not _is_bookkeeping(name)):
+            if name != image and isinstance(value, str | int | float) and (name == prompt or not _is_bookkeeping(name)):
                 texts.setdefault(name, []).append(as_text(value))
     varying = [name for name, values in texts.items() if len(set(values)) > 1 or len(rows) == 1]
     longest_first = sorted(varying, key=lambda name: -fmean(map(len, texts[name])))
+    seen = f"image: {_as_yaml(image)}, " if image else ""
+    if image and len(varying) == 1:
+        return f"`columns: {{{seen}prompt: {_CAPTION_PROMPT}, completion: {_as_yaml(varying[0])}}}`"
     targets = [name for name in longest_first if name != prompt and _LIKE_A_TARGET.search(fold_name(name))]
     others = [name for name in longest_first if name != prompt and name not in targets]
     if prompt is None and others:
@@ -43,7 +48,7 @@ def suggested_columns(rows: Sequence[Mapping[str, Any]], prompt: str | None = No
         others = [name for name in others if any(re.search(r"[^\W\d]", text) for text in texts[name])]
     if prompt is None or not targets + others:
         return None
-    return f"`columns: {{prompt: {_as_yaml(prompt)}, completion: {_as_yaml((targets + others)[0])}}}`"
+    return f"`columns: {{{seen}prompt: {_as_yaml(prompt)}, completion: {_as_yaml((targets + others)[0])}}}`"
 
 
 def unused_prose(record: Record, named: Mapping[str, Any]) -> dict[str, str]:
@@ -81,7 +86,9 @@ def notes_on(
         media = {
             name: value
             for name, value in extra_columns(record).items()
-            if isinstance(value, str) and _MEDIA_FILE.fullmatch(value) and find_column(name, named) is None
+            if isinstance(value, str)
+            and (_MEDIA_FILE.fullmatch(value) or fold_name(name) in IMAGE_COLUMNS)
+            and find_column(name, named) is None
         }
         for name, value in (unused_prose(record, named) | media).items():
             unused.setdefault(name, []).append(value)
@@ -99,10 +106,9 @@ def notes_on(
 
 
 def _how_to_use(name: str, texts: list[str], parts: Mapping[str, str]) -> str:
-    if _MEDIA_FILE.fullmatch(texts[0]):
-        is_image = IMAGE_FILE.fullmatch(texts[0])
-        return f"To show it these images, set `columns: {{image: {_as_yaml(name)}}}`. " if is_image else ""
-    if "prompt" not in parts or "messages" in parts:
+    if IMAGE_FILE.fullmatch(texts[0]) or fold_name(name) in IMAGE_COLUMNS:
+        return f"To show it these images, set `columns: {{image: {_as_yaml(name)}}}`. "
+    if _MEDIA_FILE.fullmatch(texts[0]) or "prompt" not in parts or "messages" in parts:
         return ""
     template = f"{as_variable(name)}\n\n{as_variable(parts['prompt'])}"
     return f"To put it in the prompt, set `columns: {{prompt: {json.dumps(template, ensure_ascii=False)}}}`. "

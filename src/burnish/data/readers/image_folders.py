@@ -10,12 +10,11 @@ from burnish.data.images import IMAGES_FOLDER
 from burnish.data.readers.cells import BadRow
 from burnish.data.readers.expressions import value_of
 from burnish.data.readers.files import SourceFile, source_files
-from burnish.data.readers.images import IMAGE_SUFFIX, address_of, candidates, is_image, listed_images
+from burnish.data.readers.images import IMAGE_COLUMNS, IMAGE_SUFFIX, address_of, candidates, is_image, listed_images
 from burnish.data.readers.read import row_fields
 from burnish.data.row_template import fold_name
 from burnish.data.sources import Source
 
-_COLUMNS = ("image", "images")
 _MAY_NAME_IMAGES = re.compile(IMAGE_SUFFIX, re.IGNORECASE)
 # Beyond this many, the folders above them are watched instead.
 _MOST_FOLDERS = 20
@@ -29,7 +28,10 @@ def possible_folders(source: Source, root: Path, usual: Mapping[str, str]) -> li
     folders: set[Path] = set()
     for file in source_files(source, root, None):
         assert file.path is not None
-        written = {IMAGES_FOLDER} if file.is_prepared else _written_folders(file, source, {**usual, **source.columns})
+        if file.is_prepared:
+            written = {IMAGES_FOLDER}
+        else:
+            written = {str(path.parent) for path in written_paths(file, source, {**usual, **source.columns})}
         while len(written) > _MOST_FOLDERS and (above := set(map(_folder_above, written))) != written:
             written = above
         bases = (file.path.parent,) if file.is_prepared else (file.path.parent, root)
@@ -37,10 +39,10 @@ def possible_folders(source: Source, root: Path, usual: Mapping[str, str]) -> li
     return sorted(str(path.relative_to(root) if path.is_relative_to(root) else path) for path in folders)
 
 
-def _written_folders(file: SourceFile, source: Source, columns: Mapping[str, str | None]) -> set[str]:
-    expressions = list(filter(None, map(columns.get, _COLUMNS)))
+def written_paths(file: SourceFile, source: Source, columns: Mapping[str, str | None]) -> Iterator[PurePosixPath]:
+    """Yield the path of each image that a file's rows name, as they write it."""
+    expressions = list(filter(None, map(columns.get, IMAGE_COLUMNS)))
     left_out = [name for name, column in columns.items() if column is None]
-    folders: set[str] = set()
     for _, raw in file.rows:
         text = raw.decode() if isinstance(raw, bytes) else raw
         if isinstance(text, str) and (expressions or source.shape or _MAY_NAME_IMAGES.search(text)):
@@ -48,12 +50,11 @@ def _written_folders(file: SourceFile, source: Source, columns: Mapping[str, str
                 fields = {name: value for name, value in row_fields(raw, source).items() if name not in left_out}
                 mapped = [one for expression in expressions for one in listed_images(value_of(expression, fields))]
                 paths = [address_of(reference) for reference in (*mapped, *_images_inside(fields))]
-                folders.update(
-                    str(PurePosixPath(path.replace("\\", "/")).parent)
+                yield from (
+                    PurePosixPath(path.replace("\\", "/"))
                     for path in paths
                     if not path.startswith("data:") and "://" not in path
                 )
-    return folders
 
 
 def _images_inside(value: Any) -> Iterator[Any]:
@@ -63,7 +64,9 @@ def _images_inside(value: Any) -> Iterator[Any]:
             yield from _images_inside(item)
     elif isinstance(value, dict):
         for key, item in value.items():
-            if fold_name(key) in (*_COLUMNS, "image_url") or (value.get("type") == "image" and key in ("url", "path")):
+            if fold_name(key) in (*IMAGE_COLUMNS, "image_url") or (
+                value.get("type") == "image" and key in ("url", "path")
+            ):
                 yield from filter(is_image, listed_images(item))
             elif key != "tool_calls":
                 yield from _images_inside(item)

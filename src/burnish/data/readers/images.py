@@ -3,6 +3,7 @@
 import os
 import re
 from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,15 +12,24 @@ from burnish.data.image_files import BadImage, data_url_content, read_image, upr
 from burnish.data.images import IMAGES_FOLDER, image_name
 from burnish.data.readers.cells import BadRow, parse_cell, quote_value
 from burnish.data.records import IMAGE_MARK, IMAGES, Record, images_of
+from burnish.data.row_template import fold_name
 from burnish.errors import UserError
 from burnish.system.storage import write_bytes
 
-IMAGE_SUFFIX = r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|avif|heic)"
+IMAGE_SUFFIX = r"\.(?:png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|heic)"
 IMAGE_FILE = re.compile(rf"[^\n]*{IMAGE_SUFFIX}\s*", re.IGNORECASE)
-_WEB_ADDRESS = re.compile(r"\w+://")
+IMAGE_COLUMNS = ("image", "images")
+_WEB_ADDRESS = re.compile(r"(?!file:)\w+://")
+# How JPEG, PNG, GIF and WebP files begin in base64.
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]{40}")
+_LIST_IN_CELL = re.compile(r"""\s*\[\s*[]{'"]""")
 # The keys under which formats nest an image or its address, from the most to the least preferred.
 _NESTING_KEYS = ("bytes", "url", "path", "image_url", "image", "source", "inline_data", "inlineData", "data")
 _BASE64_KEYS = ("bytes", "data")
+
+
+class _NotAFile(BadImage):
+    """An image's address names no file."""
 
 
 @dataclass
@@ -48,7 +58,10 @@ class ImageReader:
             return self._known[address]
         except BadImage as error:
             shown = "in the row" if is_inline else quote_value(address[-40:])
-            raise BadRow(f"the image {shown} {error}, or remove the row.") from None
+            otherwise = ", or remove the row" if self.folders else ""
+            if self.folders and isinstance(error, _NotAFile):
+                otherwise = ". If the text stands alone, set `columns: {image: null}`"
+            raise BadRow(f"the image {shown} {error}{otherwise}.") from None
 
     def copy_stored(self, record: Record) -> Record:
         """Store the images of a record that comes from a prepared dataset, and return the record."""
@@ -60,15 +73,17 @@ class ImageReader:
         if not self.folders:
             raise BadImage("is not in the request. Send it as a data URL")
         if _WEB_ADDRESS.match(address):
-            raise BadImage("is on the web, where it can change. Download it and give its path")
+            raise _NotAFile("is on the web, where it can change. Download it and give its path")
         # Unlike `Path.is_file`, this takes any text, however long.
         file = next(filter(os.path.isfile, candidates(address, self.folders)), None)
         if file is None:
-            raise BadImage("is neither beside the data file nor in the workspace. Correct its path")
+            raise _NotAFile("is neither beside the data file nor in the workspace. Correct its path")
         if self.watched and not any(map(file.is_relative_to, self.watched)):
+            is_in_root = file.parent == self.folders[-1]
+            advice = "Move the images into a folder" if is_in_root else "Add its folder to the stage's `deps`"
             raise UserError(
                 f"The stage reads the image {quote_value(address[-40:])}, and would not notice a change to it. "
-                "Add its folder to the stage's `deps`."
+                f"{advice}."
             )
         upright_size(file)  # refuses a huge file before it is read
         return file.read_bytes()
@@ -101,8 +116,9 @@ def address_of(reference: Any) -> str:
         reference = reference[key]
     if not isinstance(reference, str) or not reference.strip():
         raise BadRow(f"the image {quote_value(reference)} is neither a path nor a data URL. Make it one.")
-    is_bare_base64 = key in _BASE64_KEYS and not reference.startswith("data:")
-    return f"data:;base64,{reference}" if is_bare_base64 else reference.strip()
+    if _BARE_BASE64.match(reference) or (key in _BASE64_KEYS and not reference.startswith("data:")):
+        return f"data:;base64,{reference}"
+    return reference.strip().removeprefix("file://")
 
 
 def is_image(value: Any) -> bool:
@@ -111,12 +127,26 @@ def is_image(value: Any) -> bool:
         return any(map(is_image, value))
     if isinstance(value, dict):
         return not value.keys().isdisjoint(_NESTING_KEYS)
-    return isinstance(value, str) and (value.startswith("data:") or bool(IMAGE_FILE.fullmatch(value)))
+    if not isinstance(value, str):
+        return False
+    return value.startswith(("data:", "http://", "https://")) or bool(
+        IMAGE_FILE.fullmatch(value) or _BARE_BASE64.match(value)
+    )
+
+
+def is_list(value: Any) -> bool:
+    """Return whether a column's value is a list, or a list that a table's cell holds as text."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_LIST_IN_CELL.match(value)))
+
+
+def has_image_column(rows: Iterable[Mapping[str, Any]]) -> bool:
+    """Return whether a file's column `image` is one of images, so that no value in it is mere text."""
+    return any(is_image(value) for row in rows for name, value in row.items() if fold_name(name) in IMAGE_COLUMNS)
 
 
 def listed_images(value: Any) -> list[Any]:
-    """Return the images in a column's value: one, a list, or a list that a table's cell holds as text."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
+    """Return the images in a column's value, which is one image or a list of them."""
+    if isinstance(value, str) and is_list(value):
         value = parse_cell(value, "the list of images")
     if value is None or (isinstance(value, str) and not value.strip()):
         return []
@@ -146,8 +176,10 @@ def place_images(record: Record, from_column: list[Any] | None, reader: ImageRea
     by_turn = [turn.pop(IMAGES, None) or [None] * turn["content"].count(IMAGE_MARK) for turn in turns]
     places = sum(turn["content"].count(IMAGE_MARK) for turn in turns)
     given = len(waiting) + sum(reference is not None for references in by_turn for reference in references)
-    if not places == given == sum(map(len, by_turn)):
-        raise BadRow(f"the row has {given} images, and {places} places marked for them. Make the two agree.")
+    if places != given:
+        raise BadRow(f"the row has {given} image(s), and {places} place(s) marked for one. Make the two agree.")
+    if places != sum(map(len, by_turn)):
+        raise BadRow(f"a turn has both image parts and {IMAGE_MARK} in its text. Keep one of the two.")
     for turn, references in zip(turns, by_turn, strict=True):
         if references:
             turn[IMAGES] = [reader.name_of(waiting.popleft() if one is None else one) for one in references]

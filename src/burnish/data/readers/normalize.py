@@ -10,7 +10,7 @@ from typing import Any
 from burnish.data.readers.cells import BYTES, BadRow, as_text, parse_bool, parse_cell, parse_json, quote_value
 from burnish.data.readers.columns import ColumnMapping, map_columns, unknown_columns
 from burnish.data.readers.expressions import value_of
-from burnish.data.readers.images import ImageReader, is_image, listed_images, place_images
+from burnish.data.readers.images import IMAGE_COLUMNS, ImageReader, is_image, is_list, listed_images, place_images
 from burnish.data.readers.messages import (
     ROLES,
     holds_messages,
@@ -44,13 +44,20 @@ _MAX_CACHED_LAYOUTS = 1000
 _MEDIA_COLUMNS = frozenset(("videos", "audios", "video", "audio"))
 _MEDIA_PLACEHOLDER = re.compile(r"<(video|audio)>")
 _MEDIA_FILE = re.compile(r"[^\n]*\.(mp4|mov|mkv|avi|webm|wav|mp3|flac|ogg|m4a)", re.IGNORECASE)
-_INLINE_MEDIA = re.compile(r'"data:(image|audio|video|application)/[\w.+-]+;base64,')
+# In JSON, a whole value. One inside a text, as in HTML, is after an escaped quote.
+_INLINE_MEDIA = re.compile(r'(?<!\\)"data:(image|audio|video|application)/[\w.+-]+;base64,')
 
 
 class RowNormalizer:
-    """The converter from one file's rows to records. Given a `shape`, it rejects rows of any other shape."""
+    """The converter from one file's rows to records. Given a `shape`, it rejects rows of any other shape.
 
-    def __init__(self, source: Source, shape: Shape | None = None, images: ImageReader | None = None) -> None:
+    With `has_images`, whatever a column `image` holds is read as an image.
+    """
+
+    def __init__(
+        self, source: Source, shape: Shape | None = None, images: ImageReader | None = None, has_images: bool = False
+    ) -> None:
+        self._has_images = has_images or not source.columns.keys().isdisjoint(IMAGE_COLUMNS)
         self._images = images or ImageReader()
         self._mapping = source.columns
         self._roles = ROLES | {fold_name(speaker): role for speaker, role in source.roles.items()}
@@ -118,11 +125,12 @@ class RowNormalizer:
         column = None
         if row.has_column(IMAGES):
             # A column `image` may also hold text, such as the name of a container's image.
-            is_meant = not self._mapping.keys().isdisjoint(("image", IMAGES))
             value = row.peek(IMAGES)
-            is_listed = isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
-            if is_meant or is_listed or is_image(value) or any(IMAGE_MARK in turn["content"] for turn in turns):
+            is_meant = self._has_images or is_list(value) or is_image(value)
+            if is_meant or any(IMAGE_MARK in turn["content"] for turn in turns):
                 column = listed_images(row.take(IMAGES))
+        elif self._has_images and self._mapping.keys().isdisjoint(IMAGE_COLUMNS):
+            column = []  # a mark in the text then lacks its image
         if column is not None or any(IMAGES in turn for turn in turns):
             place_images(record, column, self._images)
 

@@ -1,14 +1,15 @@
 """Read every row of a source as a prompt, for predictions. A row that is none is kept, with the reason."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from burnish.data.readers.cells import BadRow
+from burnish.data.readers.columns import PARTS
 from burnish.data.readers.expressions import columns_in, is_template
 from burnish.data.readers.files import SourceFile, source_files
-from burnish.data.readers.images import ImageReader
+from burnish.data.readers.images import ImageReader, has_image_column
 from burnish.data.readers.normalize import RowNormalizer
 from burnish.data.readers.read import check_named_columns, row_fields
 from burnish.data.records import IMAGE_MARK, IMAGES, TEMPLATE_ARGS, Record, prompt_of
@@ -31,7 +32,12 @@ class InputRow(NamedTuple):
 
 
 def read_prompts(
-    source: Source, root: Path, template: str | None, usual: Mapping[str, str], images: ImageReader
+    source: Source,
+    root: Path,
+    template: str | None,
+    usual: Mapping[str, str],
+    images: ImageReader,
+    note: Callable[[str], None] = lambda _: None,
 ) -> Iterator[InputRow]:
     """Yield every row, in order.
 
@@ -47,10 +53,12 @@ def read_prompts(
         if sound := [fields for _, fields in head if isinstance(fields, dict)]:
             check_named_columns(file.name, sound, source)
         reader = _PromptReader(file, source, sound, template, usual, images.beside(file.path))
+        for text in reader.notes:
+            note(text)
         for number, fields in chain(head, rows):
             place = f"{file.name} row {number}"
             if isinstance(fields, BadRow):
-                yield InputRow(place, {}, None, f"{place}: {fields}")
+                yield InputRow(place, fields.fields, None, f"{place}: {fields}")
                 continue
             try:
                 yield InputRow(place, fields, reader.prompt(fields), None)
@@ -80,11 +88,13 @@ class _PromptReader:
     ) -> None:
         columns = dict.fromkeys(name for row in head for name in row)
 
-        def is_present(expression: str) -> bool:
+        def applies(part: str, expression: str) -> bool:
+            if is_template(expression) and not columns_in(expression):  # the same text for every row
+                return not any(find_column(name, columns) for names in PARTS.get(part, ()) for name in names)
             return any(find_column(name, columns) for name in (expression, *columns_in(expression)))
 
-        mapping: dict[str, str | None] = {part: column for part, column in usual.items() if is_present(column)}
-        if template and is_present(template):
+        mapping: dict[str, str | None] = {part: column for part, column in usual.items() if applies(part, column)}
+        if template and applies("prompt", template):
             mapping["prompt"] = template
         mapping |= source.columns
         is_filled = is_template(mapping.get("prompt") or "") or file.is_prepared or "messages" in columns
@@ -94,9 +104,17 @@ class _PromptReader:
                 f"{file.name}: the model's prompt is made of the columns {', '.join(names)}, which it lacks."
             )
         self._is_prepared = file.is_prepared
-        self._prompt_only = RowNormalizer(source.model_copy(update={"columns": mapping | _NOT_READ}), images=images)
-        self._whole = RowNormalizer(source.model_copy(update={"columns": mapping}), images=images)
+        self._prompt_only, self._whole = (
+            RowNormalizer(source.model_copy(update={"columns": own}), None, images, has_image_column(head))
+            for own in (mapping | _NOT_READ, mapping)
+        )
         self._images = images
+        self.notes = [
+            f"{file.name}: the model is shown the column `{column}`, as part of its prompt. To leave it out, set "
+            f"`{part}` to null among the source's `columns`, or pass --column {part}=null."
+            for part in ("system", "history", "tools")
+            if part not in mapping and (column := find_column(part, columns))
+        ]
 
     def prompt(self, fields: dict[str, Any]) -> Record:
         """Return the row's prompt, with its tools and its variables for the chat template, or raise `BadRow`."""

@@ -16,7 +16,7 @@ from burnish.data.readers.columns import unknown_columns
 from burnish.data.readers.expressions import columns_in, is_template, value_of
 from burnish.data.readers.files import SourceFile, source_files
 from burnish.data.readers.hints import notes_on, suggested_columns
-from burnish.data.readers.images import ImageReader, UnreadImages
+from burnish.data.readers.images import ImageReader, UnreadImages, has_image_column
 from burnish.data.readers.normalize import RowNormalizer
 from burnish.data.records import Record, Shape, shape_of
 from burnish.data.row_template import find_column
@@ -54,6 +54,7 @@ class RawChunk:
     rows: list[RawRow]
     notes: tuple[str, ...] = ()
     images: ImageReader = field(default_factory=ImageReader)
+    has_images: bool = False  # in its column `image`
 
 
 def read_source(
@@ -83,19 +84,20 @@ def read_chunks(
                 f"{file.name} was written by a prepare stage, so it needs no mapping. "
                 "Remove the source's `columns` and `roles`."
             )
-        shape = None
+        shape, has_images = None, False
         for rows in _batched(file.rows):
             notes: list[str] = []
             if shape is None and not file.is_prepared:
-                shape, notes = _survey(file, rows, source)
+                shape, has_images, notes = _survey(file, rows, source)
+            reader = images.beside(file.path)
             yield RawChunk(
-                source, file.name, file.is_prepared, file.into, shape, rows, tuple(notes), images.beside(file.path)
+                source, file.name, file.is_prepared, file.into, shape, rows, tuple(notes), reader, has_images
             )
 
 
 def parse_chunk(chunk: RawChunk) -> Iterator[ParsedRow]:
     """Yield a record or a rejection for each row of a chunk, leaving out the rows that `where` filters."""
-    normalizer = RowNormalizer(chunk.source, chunk.shape, chunk.images)
+    normalizer = RowNormalizer(chunk.source, chunk.shape, chunk.images, chunk.has_images)
     where = chunk.source.where
     notes = chunk.notes
     reported: set[str] = set()
@@ -168,8 +170,8 @@ def _parse_row(raw: str | bytes | BadRow) -> dict[str, Any]:
     raise BadRow(f"the row is {quote_value(value)}, which has no columns. Make it a JSON object.")
 
 
-def _survey(file: SourceFile, rows: list[RawRow], source: Source) -> tuple[Shape | None, list[str]]:
-    """Check the columns of a file's first rows. Return their commonest shape, and warnings about unused columns.
+def _survey(file: SourceFile, rows: list[RawRow], source: Source) -> tuple[Shape | None, bool, list[str]]:
+    """Check a file's first rows. Return their commonest shape, whether they have images, and warnings about columns.
 
     If each row had a shape of its own, a row that has lost its completion or its label would pass as another shape.
     """
@@ -187,13 +189,14 @@ def _survey(file: SourceFile, rows: list[RawRow], source: Source) -> tuple[Shape
     if not by_shape:
         if parsed:
             _check_any_part(file.name, parsed, normalizer)
-        return None, []
+        return None, False, []
     # A tie goes to the shape that has more parts.
     richest_first = (Shape.pair, Shape.steps, Shape.unpaired, Shape.demonstration, Shape.prompt, Shape.text)
     shape = max(richest_first, key=lambda shape: len(by_shape.get(shape, ())))
     usable, records = zip(*by_shape[shape], strict=True)
     parts = normalizer.layout(normalizer.columns(usable[0])).parts
-    return shape, [f"{file.name}: {note}" for note in notes_on(usable, records, parts, accounted_for(source))]
+    notes = [f"{file.name}: {note}" for note in notes_on(usable, records, parts, accounted_for(source))]
+    return shape, has_image_column(parsed), notes
 
 
 def accounted_for(source: Source) -> dict[str, None]:

@@ -61,7 +61,9 @@ def delimited_rows(path: Path, source: Source) -> Iterator[RawRow]:
     header = headers[delimiter]
     if not header.known_names:
         tried = ", ".join(map(repr, top_rows))
-        raise BadFile(f"{_no_header(top_rows.values())} If its cells are not separated by {tried}, set `delimiter:`.")
+        raise BadFile(
+            f"{_no_header(top_rows.values(), source)} If its cells are not separated by {tried}, set `delimiter:`."
+        )
 
     names = top_rows[delimiter][header.rows_above]
     # Someone who types `prompt, completion` also puts a space after the commas of the other rows.
@@ -124,7 +126,7 @@ def workbook_rows(path: Path, source: Source) -> Iterator[RawRow]:
         headers = {name: _find_header(rows, source) for name, rows in top_rows.items()}
         with_header = [name for name, header in headers.items() if header.known_names]
         if not with_header:
-            raise BadFile(_no_header(top_rows.values()))
+            raise BadFile(_no_header(top_rows.values(), source))
         if len(with_header) > 1:
             raise BadFile(f"several sheets hold rows ({', '.join(with_header)}). Pick one with `split:`.")
         name = with_header[0]
@@ -187,10 +189,13 @@ def _find_header(top_rows: list[Cells], source: Source) -> _Header:
     return best
 
 
-def _no_header(tables: Collection[list[Cells]]) -> str:
+def _no_header(tables: Collection[list[Cells]], source: Source) -> str:
     """Return the message for a file without a header. It lists the fullest of the tables' first three rows."""
     first_rows = [cells for rows in tables for cells in rows[:3]]
     fullest = max(first_rows, key=lambda cells: sum(map(bool, cells)), default=[])
+    if named := [name for value in source.columns.values() if value for name in columns_in(value)]:
+        found = ", ".join(f"`{name[:40]}`" for name in fullest[:12])
+        return f"`columns` names `{named[-1]}`, which the header lacks (found: {found}).{suggest(named[-1], fullest)}"
     table = next((rows for rows in tables if fullest in rows[:3]), [])
     below = table[table.index(fullest) + 1 :] if table else []
     setting = suggested_columns([dict(zip(map(str.strip, fullest), cells, strict=False)) for cells in below])
@@ -213,7 +218,8 @@ def _rows_under_header(rows: Iterator[Cells | BadRow], header_index: int) -> Ite
         elif cells == header or not any(map(str.strip, cells)):
             continue
         elif any(map(str.strip, cells[len(names) :])):
-            yield number, BadRow("the row has more cells than the header. Quote the cells that hold the delimiter.")
+            problem = "the row has more cells than the header. Quote the cells that hold the delimiter."
+            yield number, BadRow(problem, {name: cell for name, cell in zip(names, cells, strict=False) if name})
         else:
             # A column without a name is a margin, or an index that pandas wrote.
             fields = {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name}

@@ -242,9 +242,13 @@ def _has_media(asked: dict[str, Any]) -> bool:
         match message:
             case {"images": [_, *_]}:
                 return True
-            case {"content": list(parts)} if not all(isinstance(part, dict) and "text" in part for part in parts):
+            case {"content": list(parts)} if not all(map(_is_text, parts)):
                 return True
     return False
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text")
 
 
 def _refuse(names: list[str]) -> None:

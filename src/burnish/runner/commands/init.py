@@ -8,6 +8,9 @@ from contextlib import chdir
 from importlib.resources import files
 from pathlib import Path
 
+from burnish.data.readers.files import source_files
+from burnish.data.readers.image_folders import written_paths
+from burnish.data.sources import Source
 from burnish.errors import UserError, suggest
 from burnish.recipe.starter import starter_recipe
 from burnish.recipe.workspace import Workspace
@@ -31,7 +34,7 @@ def make_workspace(folder: Path, recipe: str, note: Callable[[str], None] = prin
 
 
 def make_starter(
-    folder: Path, data: Path, model: str, columns: Mapping[str, str], note: Callable[[str], None] = print
+    folder: Path, data: Path, model: str | None, columns: Mapping[str, str | None], note: Callable[[str], None] = print
 ) -> str:
     """Set up git and DVC in `folder`, with the file `data` and a recipe that trains on it. Return the recipe's path."""
     if not data.is_file():
@@ -44,12 +47,26 @@ def make_starter(
     copies = {} if is_inside else {path: data}
     file = Path("params", f"{recipe}.yaml")
     _require_room(folder, [file, *copies])
-    if Path(model).is_dir():
+    if model and Path(model).is_dir():
         model = os.path.relpath(model, root)
-    elif model.startswith((".", "/", "~")):
+    elif model and model.startswith((".", "/", "~")):
         raise UserError(f"--model {model} is not a folder.")
-    write_text(root / file, starter_recipe(data, path.as_posix(), model, columns, note))
+    text = starter_recipe(data, path.as_posix(), model, columns, note)
+    if not is_inside:
+        copies |= (images := _images_of(data, columns))
+        _require_room(folder, images)
+    write_text(root / file, text)
     return _set_up(folder, recipe, copies, note)
+
+
+def _images_of(data: Path, columns: Mapping[str, str | None]) -> dict[Path, Path]:
+    """Return the images that a data file names by relative paths, each under its path in the workspace."""
+    source = Source(path=data.name, columns=dict(columns))
+    [file] = source_files(source, data.parent.absolute(), None)
+    images = {
+        Path(os.path.normpath("data" / path)): data.parent / path for path in written_paths(file, source, columns)
+    }
+    return {to: image for to, image in images.items() if image.is_file() and to.parts[0] not in ("/", "..")}
 
 
 def _require_room(folder: Path, paths: Iterable[Path]) -> None:
@@ -76,5 +93,5 @@ def _set_up(folder: Path, recipe: str, copies: Mapping[Path, Path], note: Callab
         with chdir(root):
             write_dvc_file(read_graph(Workspace(root), file))
     except UserError as error:
-        note(f"The recipe cannot run yet. {error}")
+        note(f"The recipe cannot run yet, so mend this first: {error}")
     return file.relative_to(root).as_posix()

@@ -53,6 +53,7 @@ class RunRequest:
     waits: bool = False  # whether to wait while another command holds the workspace, instead of failing
     command: str = "burnish run"  # as the history records it
     announce: Callable[[HookEvent], None] = lambda _: None  # gets every event, as the hooks do
+    after_failure: Callable[[Graph], None] = lambda _: None  # is called before a failed job's error is raised
 
 
 def run_recipe(
@@ -263,5 +264,7 @@ def _run_jobs(runner: JobRunner, request: RunRequest, schedule: Callable[[JobRun
         record_run_outputs(run, graph, runner.outcomes, error)
         publish(run, graph, journal)
         if error:
+            if not isinstance(error, Interrupted):
+                request.after_failure(graph)
             raise error
         record_summary(graph)
