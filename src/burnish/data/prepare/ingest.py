@@ -152,7 +152,7 @@ class _ChunkIngester:
             notes += row.notes
             try:
                 if row.record is None:
-                    raise BadRow(row.rejected)
+                    raise BadRow(str(row.rejected))
                 if split_by is not None:
                     group_keys.append(_group_key(split_by, row.fields | row.record))
                 records.append(row.record)
