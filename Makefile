@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # DVC's stages call `burnish`, and so do the tests.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-slow test-all test-wide test-cluster test-gpu test-vllm test-gguf lint bench
+.PHONY: install run test test-slow test-adapters test-all test-wide test-cluster test-gpu test-vllm test-gguf lint bench
 
 install: .venv/.installed
 
@@ -54,8 +54,20 @@ test: lint
 
 test-slow: install .venv/.chromium
 	$(PYTEST) -m slow -k 'not deepspeed and not wandb'
+	$(MAKE) test-adapters
 	$(MAKE) .venv/.deepspeed .venv/.wandb
 	$(PYTEST) -m slow -k 'deepspeed or wandb'
+
+# On top of .venv and not in it, since both libraries want other versions of some packages than constraints.txt has.
+.venv/adapters/.installed: .venv/.dependencies
+	$(PYTHON) -m venv .venv/adapters
+	$(BIN)/python -c "import sysconfig as s; print(f'import site; site.addsitedir({s.get_path(\"purelib\")!r})')" \
+		> "$$(echo .venv/adapters/lib/python*/site-packages)/borrowed.pth"
+	.venv/adapters/bin/pip install --quiet --no-warn-conflicts openenv==0.10.0 reasoning-gym==0.1.25
+	touch $@
+
+test-adapters: install .venv/adapters/.installed
+	.venv/adapters/bin/python -m pytest -m adapters tests/agents/test_adapters.py
 
 test-all:
 	$(MAKE) test

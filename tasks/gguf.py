@@ -35,6 +35,7 @@ class Gguf(InferenceStage):
     """Convert a model to GGUF, with a Modelfile for Ollama. The stage fails if the result is significantly worse."""
 
     shares_work: ClassVar[bool] = False
+    plays_episodes: ClassVar[bool] = False
     default_temperature: ClassVar[float] = 0.0
 
     model: str = Field(min_length=1, description="The model to convert, or a `promote` stage for its champion.")

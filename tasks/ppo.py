@@ -27,6 +27,7 @@ class Ppo(RewardedStage):
     """Train with PPO: one scored rollout of each prompt, with a value model as the baseline."""
 
     roles: ClassVar = {"value_model": "critic"}
+    plays_episodes: ClassVar = True
     defaults: ClassVar = Defaults(rate=2e-6, also=("lam", "value_learning_rate"))
 
     value_model: str | None = Field(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -11,6 +11,7 @@ from pydantic import Field, field_validator
 
 from burnish.core.reporter import Reporter
 from burnish.core.settings import Resources
+from burnish.data.records import FIELDS, TEMPLATE_ARGS
 from burnish.data.sources import Source
 from burnish.data.writers import Columns, Format, write_rows
 from burnish.errors import Key, UserError
@@ -25,6 +26,7 @@ from burnish.kinds.releases import model_inputs, with_champion
 from burnish.kinds.stage import Input, Product, Result, Stage
 from burnish.plugins import Use
 from burnish.sampling.generation import LABELS, Completion, Generation
+from burnish.scoring.agent_settings import AgentSettings
 from burnish.system import markdown
 from burnish.system.storage import digest
 
@@ -36,9 +38,10 @@ if TYPE_CHECKING:
 # The columns that are added. One of the input's with such a name gets the prefix `original_`.
 _ADDED = {"prediction": "", "confidence": 0.0, "error": ""}
 _PROMPT_PARTS = ("prompt", "input", "system", "history", "messages", "tools", "image", "images")
+_RECORD_FIELDS = {"tools", TEMPLATE_ARGS, *(name for names in FIELDS.values() for name in names)}
 
 
-class Predict(Stage):
+class Predict(AgentSettings, Stage):
     """Write each row of a file again, with a model's prediction and its confidence."""
 
     uses_device: ClassVar[bool] = True
@@ -69,7 +72,7 @@ class Predict(Stage):
         return source
 
     def wired(self, name: str, stages: Mapping[str, Stage]) -> Self:
-        """Take the settings for decoding from the model's evaluation, and the prompt's columns from the sources."""
+        """Take the decoding and the tools from the model's evaluation, and the prompt's columns from the sources."""
         evaluation = evaluation_of(self.model, stages)
         is_release = self.model in stages and stages[self.model].needs_registry()
         generation = self.generation or (evaluation.generation if evaluation and not is_release else None)
@@ -80,7 +83,10 @@ class Predict(Stage):
             sources = sources_behind([name for name in datasets if isinstance(name, str)] or list(stages), stages)
             mappings = [source.columns for source in reversed(sources)]
             usual = {part: str(one[part]) for one in mappings for part in _PROMPT_PARTS if one.get(part)}
-        return self.model_copy(update={"generation": generation, "data": data, "usual_columns": usual or None})
+        changes: dict[str, Any] = {"generation": generation, "data": data, "usual_columns": usual or None}
+        if evaluation and not self.is_multi_turn:
+            changes |= {name: getattr(evaluation, name) for name in evaluation.agent_settings()}
+        return self.model_copy(update=changes)
 
     def product(self) -> Product:
         return Product.files
@@ -94,7 +100,7 @@ class Predict(Stage):
         return inputs
 
     def files(self) -> dict[Key, str]:
-        files = super().files() | constraints.files_of(self.generation or Generation())
+        files = super().files() | constraints.files_of(self.generation or Generation()) | self.tool_files()
         if not self.source.stage:
             paths = {"path": self.source.path, "paired_with": self.source.paired_with}
             files |= {("source", setting): path for setting, path in paths.items() if path}
@@ -161,6 +167,7 @@ class _Prediction:
 
     def __init__(self, stage: Predict, context: Context, generation: Generation) -> None:
         from burnish.models.loading import context_length, is_reward_model, load_config, load_encoder
+        from burnish.scoring.tools import Toolbox
 
         self.stage = stage
         self.context = context
@@ -174,7 +181,11 @@ class _Prediction:
         self.encoder: Encoder = load_encoder(self.source, context.chat_for(stage.model))
         self.new_tokens = constraints.most_tokens(generation, self.encoder)
         # A choice must fit whole. Any other completion is cut off at the context's end.
-        self.room = (context_length(config) or float("inf")) - (self.new_tokens if generation.choices else 1)
+        self.limit = context_length(config)
+        self.tools = (
+            Toolbox.of(stage, context.root, context.resources.reward_timeout).schemas if stage.is_multi_turn else []
+        )
+        self.room = (self.limit or float("inf")) - (self.new_tokens if generation.choices else 1)
         self.root = context.path(stage.source.stage) if stage.source.stage else context.root
         self.total = self.reused = 0
         self.errors: Counter[str] = Counter()
@@ -200,6 +211,7 @@ class _Prediction:
 
     def predicted_chunks(self, longest: int) -> Iterator[list[dict[str, Any]]]:
         """Yield the output's rows. Each prediction is cached as it ends, so a run that is stopped loses none."""
+        from burnish.kinds.episodes import local_policy, played_episodes
         from burnish.kinds.samplers import launcher_for, open_sampler
         from burnish.models.weight_files import stored_dtype
         from burnish.scoring.completions import COMPLETIONS_AT_ONCE, Prompt, generate_rollouts
@@ -212,17 +224,22 @@ class _Prediction:
         )
         cache = context.cache / "predictions" / key
         launcher = launcher_for(context, model, encoder, hardware)
-        with open_sampler(launcher, longest + self.new_tokens, context.watch) as sampler:
+        limit = self.stage.episode_length(longest + self.new_tokens, self.limit)
+        with open_sampler(launcher, limit, context.watch) as sampler:
             rows, start = self._rows(), 0
             while chunk := list(islice(rows, COMPLETIONS_AT_ONCE)):
                 prompts = [Prompt(row.prompt, token_ids) for row, token_ids in chunk if row.prompt]
                 reporter = _ChunkReporter(context.reporter, start, self.total)
-                generated = generate_rollouts(
-                    prompts, 1, sampler, self.generation, encoder, context.seed, cache, reporter, context.watch
-                )
-                rollouts = (rollout for part in generated for rollout in part)
+                if self.stage.is_multi_turn:
+                    policy = local_policy(context, sampler, encoder, self.generation, limit, cache)
+                    generated = played_episodes(replace(context, reporter=reporter), self.stage, policy, prompts, 1)
+                else:
+                    generated = generate_rollouts(
+                        prompts, 1, sampler, self.generation, encoder, context.seed, cache, reporter, context.watch
+                    )
+                rollouts = iter([rollout for part in generated for rollout in part])
                 yield [self._output_row(row, next(rollouts) if row.prompt else None) for row, _ in chunk]
-                self.reused += len(prompts) - reporter.generated
+                self.reused += 0 if self.stage.is_multi_turn else len(prompts) - reporter.generated
                 start += len(chunk)
 
     def _rows(self, note: Callable[[str], None] = lambda _: None) -> "Iterator[tuple[InputRow, list[int]]]":
@@ -235,6 +252,10 @@ class _Prediction:
             self.stage.source, self.root, template, usual, self.context.image_reader(), note
         )
         for row in islice(rows, SMOKE_ROWS if self.context.is_smoke else None):
+            if row.prompt and self.stage.is_multi_turn:
+                # An environment's `reset` reads the row's other columns.
+                columns = {name: value for name, value in row.fields.items() if name not in _RECORD_FIELDS}
+                row.prompt.update(columns | ({"tools": self.tools} if self.tools else {}))
             try:
                 token_ids = self.encoder.prompt(row.prompt) if row.prompt else []
                 if len(token_ids) > self.room:
@@ -248,8 +269,11 @@ class _Prediction:
         error = row.error
         if rollout:
             prediction = rollout.response.reply
-            confidence = float(f"{Completion.of(rollout.token_ids).confidence:.4g}")
-            if not (rollout.token_ids[-1] in self.encoder.stop_ids or self.generation.fixed_length):
+            if not rollout.episode:
+                confidence = float(f"{Completion.of(rollout.token_ids).confidence:.4g}")
+            if rollout.fault:
+                error = f"{row.place}: {rollout.fault}"
+            elif not (rollout.token_ids[-1] in self.encoder.stop_ids or self.generation.fixed_length):
                 error = f"{row.place}: the prediction was cut off after {len(rollout.token_ids)} tokens."
         if error:
             self.errors["cut off" if rollout else "unread"] += 1

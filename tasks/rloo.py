@@ -13,6 +13,7 @@ class Rloo(RewardedStage):
     """Train with RLOO: a REINFORCE loss on several scored rollouts of each prompt."""
 
     takes_images: ClassVar = True
+    plays_episodes: ClassVar = True
     defaults: ClassVar = Defaults(rate=2e-6)
 
     def method(self) -> "type[BaseTrainer]":

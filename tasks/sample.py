@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
+from os.path import commonprefix
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -55,6 +56,11 @@ class Sample(InferenceStage):
         description="`pairs` keeps the best completion against the worst, and drops prompts whose completions tie. "
         "`best` keeps the best one as a demonstration. `all` keeps every distinct one, and is greedy if `n` is 1.",
     )
+    min_reward: float | None = Field(
+        None,
+        description="Keep no completion whose reward is below this, except as a pair's rejected side. If unset, "
+        "there is no such limit.",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -70,6 +76,8 @@ class Sample(InferenceStage):
     def _check_completions_can_differ(self) -> Self:
         if self.keep == "pairs" and (self.n < 2 or self.generation.temperature == 0):
             raise ValueError("pairs need completions that differ, so `n` of 2 or more and a temperature above 0")
+        if self.min_reward is not None and not self.rewards:
+            raise ValueError("`min_reward` needs `rewards`")
         if self.keep != "all" and not self.rewards:
             raise ValueError(f"`keep: {self.keep}` needs `rewards` to rank by. `keep: all` needs none")
         return self
@@ -156,8 +164,13 @@ class Sample(InferenceStage):
         record = partial(self._record, stop_ids=encoder.stop_ids, has_reasoning_field=bool(marks and marks.thought))
         if not sound and (self.keep == "all" or group[0][0].refusal):
             raise _NothingToKeep(faults[0])
+        if self.min_reward is not None and sound:
+            sound = [(rollout, reward) for rollout, reward in sound if reward is not None and reward >= self.min_reward]
+            if not sound:
+                raise _NothingToKeep("no completion reached `min_reward`")
         if self.keep == "all":
-            return [record(rollout, rollout) for rollout in {one.text: one for one, _ in sound}.values()]
+            distinct = {str(rollout.completion): (rollout, reward) for rollout, reward in sound}.values()
+            return [record(one, one) | ({"reward": reward} if self.rewards else {}) for one, reward in distinct]
 
         finished = [(rollout, reward) for rollout, reward in sound if reward is not None]
         if not finished:
@@ -165,14 +178,17 @@ class Sample(InferenceStage):
         best, best_reward = max(finished, key=itemgetter(1))
         scored = [(rollout, score.total) for rollout, score in group if score.total is not None]
         worst, worst_reward = min(scored, key=itemgetter(1))
-        if self.keep == "pairs" and (best_reward <= worst_reward or best.text == worst.text):
+        if self.keep == "pairs" and (best_reward <= worst_reward or best.completion == worst.completion):
             raise _NothingToKeep("the completions tied")
         return [record(best, worst)]
 
     def _smoke_rows(self, group: "Group") -> list[Record]:
         """Two steps of training seldom give completions that stop or differ, and later stages need rows."""
         first, _ = group[0]
-        a, b = (replace(first, text=f"{first.text} {letter}", token_ids=first.token_ids or [0]) for letter in "ab")
+        a, b = (
+            replace(first, text=f"{first.text} {letter}", token_ids=first.token_ids or [0], turns=(), episode=None)
+            for letter in "ab"
+        )
         return [self._record(a, b, ())]
 
     def _author(self) -> str:
@@ -208,6 +224,8 @@ class Sample(InferenceStage):
         """
 
         def turns(rollout: "Rollout") -> list[Message]:
+            if rollout.episode:
+                return _episode_turns(rollout.episode.messages, has_reasoning_field)
             goes_on = self.generation.fixed_length and rollout.token_ids[-1] not in stop_ids
             messages = rollout.completion
             if has_reasoning_field and (response := rollout.response).reasoning:
@@ -219,13 +237,37 @@ class Sample(InferenceStage):
             rest[LABELLED_BY] = self._author()
         if self.keep != "pairs":
             return {**rest, "messages": as_context(best.row["prompt"]) + turns(best)}
-        return {**rest, "prompt": best.row["prompt"], "chosen": turns(best), "rejected": turns(worst)}
+        prompt, chosen, rejected = best.row["prompt"], turns(best), turns(worst)
+        if best.episode:
+            # A pair has one turn on each side, so two episodes give the turn at which they part.
+            shared = len(commonprefix([list(map(str, chosen)), list(map(str, rejected))]))  # noqa: RUF071
+            parting = chosen[shared : shared + 1], rejected[shared : shared + 1]
+            if (
+                best.row["prompt"] != worst.row["prompt"]
+                or [turn["role"] for side in parting for turn in side] != ["assistant"] * 2
+            ):
+                raise _NothingToKeep("the episodes did not part at a turn of the model's")
+            prompt, (chosen, rejected) = prompt + chosen[:shared], parting
+        return {**rest, "prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+
+def _episode_turns(messages: list[Message], has_reasoning_field: bool) -> list[Message]:
+    """Return an episode's turns, with the reasoning of each in its text if the template has no other place for it."""
+    if has_reasoning_field:
+        return messages
+    turns = [dict(turn) for turn in messages]
+    for turn in turns:
+        if reasoning := turn.pop("reasoning_content", None):
+            turn["content"] = f"<think>{reasoning}</think>{turn['content']}"
+    return turns
 
 
 def _fault(rollout: "Rollout", stop_ids: Collection[int], generation: Generation) -> str | None:
     """Return why a completion is not fit to be trained on, or None if it is."""
     if rollout.refusal:
         return "the endpoint refused"
+    if rollout.fault:
+        return "the tools' process was lost"
     # Training would end a cut-off completion with a stop token, and teach the model to stop there.
     if not rollout.token_ids or not (generation.fixed_length or rollout.token_ids[-1] in stop_ids):
         return "the completion was cut off"

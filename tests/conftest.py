@@ -83,7 +83,7 @@ def tuned(tmp_path_factory, tiny, requests_data):
 @pytest.fixture(scope="session")
 def inputs(tmp_path_factory, tiny, tuned, requests_data, pairs_data):
     """For a kind. The pairs' lengths differ widely, and so do the ranks' counts of distinct tokens."""
-    from stage_runs import painting_pairs, store
+    from stage_runs import painting_pairs, painting_rows, store
 
     steps = [
         {"prompt": one["prompt"], "completions": ["Paint", one["rejected"][0]["content"]], "labels": [True, i % 2 == 0]}
@@ -91,6 +91,8 @@ def inputs(tmp_path_factory, tiny, tuned, requests_data, pairs_data):
     ]
     data = dict.fromkeys(("reward", "dpo", "kto", "orpo", "cpo", "bco"), pairs_data)
     data["prm"] = store(tmp_path_factory.mktemp("steps"), train=steps)
+    rewarded = [row | {"reward": float("red" in row["messages"][1]["content"])} for row in painting_rows()[:104]]
+    data["ilql"] = store(tmp_path_factory.mktemp("rewarded"), train=rewarded)
     return lambda kind: {"base": tuned, "tiny": tiny, "data": data.get(kind, requests_data)}
 
 

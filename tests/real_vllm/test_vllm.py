@@ -8,7 +8,9 @@ import time
 import psutil
 import pytest
 import torch
+from games import CHATML, GAME, SETTINGS, asks_to_paint, train_painter
 from harness_tasks import every_kind_of_request, row_scores
+from method_cases import stopped_after
 from openai import OpenAI
 from stage_runs import CHAT, SHORT, Recorder, reward_file, run, turn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -199,3 +201,39 @@ def test_constraints_give_what_the_built_in_sampler_gives(tmp_path, model, reque
         assert [line["answer"] for line in theirs] == [line["answer"] for line in ours]
         for line, expected in zip(theirs, ours, strict=True):
             assert line.get("probabilities", {}) == pytest.approx(expected.get("probabilities", {}), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["rloo", "ppo", "online_dpo", "distill"])
+def test_the_sampler_follows_every_online_kind(tmp_path, model, requests_data, kind):
+    reward_file(tmp_path, RED)
+    settings = {"generation": GRPO["generation"], "batch_size": 16, "trainer": {"learning_rate": 3e-3, "max_steps": 4}}
+    settings |= {"teacher": "teacher"} if kind == "distill" else {"rewards": ["rewards.py:red"]}
+    options = {"trainer": {"learning_rate": 1e-2, "max_steps": 2}}
+    teacher = run("sft", options, tmp_path / "teacher", base=model, data=requests_data).out / "model"
+    ran = run(kind, settings, tmp_path, resources=MODES["colocated"], base=model, teacher=teacher, data=requests_data)
+    gaps = [step["sampler_gap"] for step in ran.reporter.points.values() if "sampler_gap" in step]
+    assert len(gaps) >= 2 and max(gaps) < 1e-4
+
+
+def test_grpo_plays_episodes(tmp_path, model):
+    reward_file(tmp_path, GAME, "game.py")
+    given = {
+        "chat": CHATML,
+        "base": train_painter(tmp_path / "painter", model),
+        "data": asks_to_paint(tmp_path / "asks"),
+    }
+    options = {"optim": "sgd", "learning_rate": 0.25, "max_steps": 10, "num_generations": 12, "temperature": 0.6}
+    ran = run("grpo", SETTINGS | {"batch_size": 2, "trainer": options}, tmp_path, resources=MODES["colocated"], **given)
+    assert sum(ran.curve("reward")[-3:]) > sum(ran.curve("reward")[:3]) + 0.5
+    assert min(ran.curve("turns")) > 1 and max(ran.curve("sampling/sampling_logp_difference/mean")) < 1e-4
+
+
+def test_asynchronous_grpo_learns_and_resumes(tmp_path, model, requests_data):
+    reward_file(tmp_path, RED)
+    settings = GRPO | {"rewards": ["rewards.py:red"], "max_staleness": 1, "trainer": LEARNING}
+    given = {"resources": MODES["server"], "base": model, "data": requests_data}
+    stopped_after(3, "grpo", settings, tmp_path, **given)
+    ran = run("grpo", settings, tmp_path, **given)
+    assert ran.reporter.said("Resuming from step 3.") and set(ran.curve("sampled/staleness")[1:]) == {1}
+    assert sum(ran.curve("reward")[-5:]) > sum(ran.curve("reward")[:5]) + 0.5
+    assert not servers()

@@ -34,6 +34,18 @@ METHODS = {
     "distill": ("distill", {"teacher": "tiny", "generation": SHORT, "limit": 12, "batch_size": 4, "trainer": EPOCHS}),
     "online_dpo": ("online_dpo", GRPO | {"trainer": EPOCHS}),
     "ppo, reusing answers": ("ppo", GRPO | {"train_layers": 1, "trainer": EPOCHS | {"num_iterations": 3}}),
+    "xpo": ("xpo", GRPO | {"trainer": EPOCHS}),
+    "nash_md with lora": ("nash_md", GRPO | {"lora": True, "trainer": EPOCHS}),
+    "sft with bema": ("sft", {"limit": 20, "bema": True, "trainer": EPOCHS}),
+    "grpo with chosen groups": (
+        "grpo",
+        GRPO
+        | {
+            "dynamic_sampling": {"refills": 1, "skip_after": 1},
+            "replay_buffer": 4,
+            "trainer": EPOCHS | {"num_generations": 2},
+        },
+    ),
     "grpo with a reference": ("grpo", GRPO | {"trainer": EPOCHS | {"beta": 0.1}}),
     "grpo with lora, reusing answers": (
         "grpo",

@@ -16,6 +16,8 @@ OWN_SETTINGS = {
     "grpo": ONLINE | {"trainer": {"beta": 0.1, "num_generations": 3}},
     "rloo": ONLINE,
     "online_dpo": ONLINE,
+    "xpo": ONLINE,
+    "nash_md": ONLINE,
     "ppo": ONLINE,
     "distill": {"teacher": "tiny", "generation": ONLINE["generation"], "batch_size": 2},
 }

@@ -38,7 +38,7 @@ SET_FOR_TRL = {
         "eos_token_ids",
         "ref_model",
         "reward_func_names",
-        "rollout_func",
+        "importance_sampling_level",
         "use_vllm",
         "vllm_importance_sampling_mode",
     ],

@@ -20,15 +20,23 @@ from burnish.runner.commands.local_model import LocalModel, local_model
 from burnish.runner.commands.models import FinishedModel
 from burnish.runner.commands.serve import needs_own_decoding
 from burnish.sampling.generation import Generation
+from burnish.scoring.episodes import EpisodeRunner
 
 # Takes a conversation, prints the model's reply and returns it. It raises `UserError` for one that is too long.
 _Reply = Callable[[list[Message]], str]
 
 
-def chat_loop(finished: FinishedModel, system: str | None, temperature: float, max_new_tokens: int) -> None:
+def chat_loop(
+    finished: FinishedModel,
+    system: str | None,
+    temperature: float,
+    max_new_tokens: int,
+    runner: EpisodeRunner | None = None,
+) -> None:
     """Load the model, and reply to each line of standard input until that ends.
 
     At a terminal the lines are one conversation. Piped lines are independent, and a blank one gets a blank reply.
+    With a `runner`, each line starts an episode.
     """
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -40,9 +48,12 @@ def chat_loop(finished: FinishedModel, system: str | None, temperature: float, m
     is_terminal = sys.stdin.isatty()
     opening = [] if system is None else [{"role": "system", "content": system}]
     with local_model(finished, to_stderr) as model:
-        reply = (
-            _whole_replies(model, generation) if needs_own_decoding(finished) else _streamed(source, model, generation)
-        )
+        if runner:
+            reply = _episodes(model, runner, generation)
+        elif needs_own_decoding(finished):
+            reply = _whole_replies(model, generation)
+        else:
+            reply = _streamed(source, model, generation)
         as_prompt = _prompt_maker(model.encoder.prompt_template)
         turns = opening
         for line in _input_lines(is_terminal):
@@ -58,6 +69,21 @@ def chat_loop(finished: FinishedModel, system: str | None, temperature: float, m
                     print(flush=True)
             elif not is_terminal:
                 print(flush=True)
+
+
+def _episodes(model: LocalModel, runner: EpisodeRunner, generation: Generation) -> _Reply:
+    """Let the model use its tools. What passes before its last turn goes to standard error."""
+
+    def reply(messages: list[Message]) -> str:
+        rollout = model.play(runner, messages, generation, secrets.randbits(63))
+        for turn in rollout.turns[:-1]:
+            to_stderr(f"{turn['role']}: {turn['content']}")
+        if rollout.fault:
+            raise UserError(rollout.fault)
+        print(rollout.response.reply, flush=True)
+        return rollout.text
+
+    return reply
 
 
 def _whole_replies(model: LocalModel, generation: Generation) -> _Reply:

@@ -64,13 +64,14 @@ def chat(
 
     With piped input, it replies to each line by itself.
     """
-    from burnish.runner.commands.models import finished_model
+    from burnish.runner.commands.models import finished_model, tools_of
     from burnish.runner.display import Display
 
-    with finished_model(_graph_of(recipe), model, name, Display(sys.stderr)) as finished:
+    graph = _graph_of(recipe)
+    with finished_model(graph, model, name, Display(sys.stderr)) as finished, tools_of(graph, finished) as runner:
         from burnish.cli.chat import chat_loop
 
-        chat_loop(finished, system, temperature, max_new_tokens)
+        chat_loop(finished, system, temperature, max_new_tokens, runner)
 
 
 def predict(

@@ -163,7 +163,7 @@ MODULES: dict[str, str] = {
     "training.kto": "training.methods.kto",
     "training.labels": "training.label_check",
     "training.micro_batches": "training.batching",
-    "training.multi_turn": "training.methods.grpo_multi_turn",
+    "training.multi_turn": "compat.multi_turn",
     "training.online_dpo": "training.methods.online_dpo",
     "training.options": "training.config",
     "training.own": "training.trainer",

@@ -135,6 +135,11 @@ class Resources(Settings):
     reward_timeout: PositiveFloat = Field(
         default=300, description="The most seconds that one call of a reward function may take."
     )
+    concurrent_episodes: PositiveInt | None = Field(
+        default=None,
+        description="The most episodes that are open at once. If unset, it is 256, or 32 with `isolation`, which "
+        "gives each a process.",
+    )
     concurrent_requests: PositiveInt = Field(
         default=8, description="The most requests that a job has under way at an endpoint at once."
     )

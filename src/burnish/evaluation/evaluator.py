@@ -6,6 +6,8 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
+
 from burnish.data.records import Record, Shape, can_convert, convert_record, prompt_key, shape_of, turn_text
 from burnish.data.tokenization.encoder import IGNORED, TokenSequence, Unencodable
 from burnish.engine.likelihood import LikelihoodScorer, count_targets
@@ -176,13 +178,20 @@ class Evaluator:
             return
         values = dict(score.parts)
         if "length" in self.stage.metrics:
-            values["length"] = len(rollout.token_ids)
+            values["length"] = sum(rollout.episode.loss_mask) if rollout.episode else len(rollout.token_ids)
         if "stops" in self.stage.metrics:
             values["stops"] = rollout.token_ids[-1] in self.encoder.stop_ids
+        measured, first_reward = self.stage.metric_names(), next(iter(score.parts.values()), None)
+        if "success" in measured and "success" not in values and (first_reward is not None or rollout.fault):
+            values["success"] = (first_reward or 0) >= 1
         costs = [reward.metric for reward in self.stage.rewards if reward.weight < 0]
         for metric, value in values.items():
             if value is not None:
                 self._add(split, metric, row, value, metric in costs)
+        if facts := rollout.episode:
+            counts = {"turns": facts.turns, "tool_errors": facts.tool_errors, "tool_crashes": bool(facts.fault)}
+            for metric in [name for name in counts if name in measured and name not in values]:
+                self._add(split, metric, row, counts[metric], is_cost=True)
 
     def _add_pass_rates(self, split: str, row: Record, scores: Sequence[Score]) -> None:
         """Record pass@k for one prompt. A completion passes if the first reward gives it at least 1."""
@@ -270,13 +279,15 @@ class Evaluator:
         sequences = []
         for _, rollout in rollouts:
             prompt = self.encoder.prompt(rollout.row)
-            completion = list(rollout.token_ids)
-            sequences.append(TokenSequence(prompt + completion, [IGNORED] * len(prompt) + completion))
+            completion = labels = list(rollout.token_ids)
+            if rollout.episode:
+                labels = np.where(rollout.episode.loss_mask, completion, IGNORED).tolist()
+            sequences.append(TokenSequence(prompt + completion, [IGNORED] * len(prompt) + labels))
         model = self._likelihood_scorer(self.stage.local_model)
         origin = self._likelihood_scorer(ORIGIN)
         totals = self._across_ranks("kl", sequences, partial(model.divergences, origin))
-        for (split, rollout), total in zip(rollouts, totals, strict=True):
-            for name, value in (("kl", total / len(rollout.token_ids)), ("total_kl", total)):
+        for (split, rollout), sequence, total in zip(rollouts, sequences, totals, strict=True):
+            for name, value in (("kl", total / count_targets(sequence)), ("total_kl", total)):
                 if name in self.stage.metrics:
                     self._add(split, name, rollout.row, value, is_cost=True)
 

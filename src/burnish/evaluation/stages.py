@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 HeldOut = Literal["validation", "test"]
 MODELS = (Product.model, Product.reward_model)
 # What `metrics` may list, besides pass@k and the metrics of a classifier.
-METRICS = ("loss", "length", "stops", "kl", "total_kl")
+METRICS = ("loss", "length", "stops", "kl", "total_kl", "success", "turns", "tool_errors", "tool_crashes")
+# Those that only episodes have. They and `success` are measured whenever the evaluation has tools.
+EPISODE_METRICS = ("turns", "tool_errors", "tool_crashes")
 # The divergence from the model that this one was trained from: the mean over a completion's tokens, and the sum.
 KL_METRICS = ("kl", "total_kl")
 # The metrics that a judge gives.
@@ -41,6 +43,7 @@ class EvaluationStage(ScoringStage):
     """What an evaluation measures, and on which rows. Its subclasses add the model or the models."""
 
     default_temperature: ClassVar[float] = 0.0
+    plays_episodes: ClassVar[bool] = True
 
     data: str = Field("", description="The stage that made the dataset. Only `benchmarks` can do without one.")
     rewards: list[Reward] = Field(
@@ -48,7 +51,8 @@ class EvaluationStage(ScoringStage):
     )
     metrics: list[str] = Field(
         default_factory=list,
-        description="Further metrics, out of `loss`, `length`, `stops`, `kl`, `total_kl` and `pass@K`, and for "
+        description="Further metrics, out of `loss`, `length`, `stops`, `kl`, `total_kl`, `success` and "
+        "`pass@K`, and for "
         "labels `macro_f1`, `precision`, `recall`, `calibration_error` and `accuracy@PERCENT`.",
     )
     judge: Judge | None = Field(
@@ -92,6 +96,8 @@ class EvaluationStage(ScoringStage):
             if name not in METRICS and name not in self.passes() and not is_class_metric(name):
                 hint = suggest(name, [*METRICS, "pass@1", *CLASS_METRICS, "accuracy@80"])
                 raise ValueError(f"{name} is not a metric.{hint} Rewards go in `rewards`")
+            if (name in EPISODE_METRICS and not self.is_multi_turn) or (name == "success" and not self.rewards):
+                raise ValueError(f"{name} needs {'rewards' if name == 'success' else 'tools or an environment'}")
             if needs_probabilities(name) and not self.generation.choices:
                 raise ValueError(f"{name} needs a probability for each label, so set `generation.choices`")
         for name, k in self.passes().items():
@@ -117,7 +123,12 @@ class EvaluationStage(ScoringStage):
         names = [reward.metric for reward in self.rewards]
         if self.judge:
             names += [WIN_RATE, UNREADABLE]
-        return names + self.metrics + [benchmark.name for benchmark in self.benchmarks]
+        names += self.metrics
+        if self.is_multi_turn:
+            unasked = ["success"] if self.rewards else []
+            unasked += [name for name in EPISODE_METRICS if name != "tool_crashes" or self.isolation]
+            names += [name for name in unasked if name not in names]
+        return names + [benchmark.name for benchmark in self.benchmarks]
 
     def measures(self, metric: str) -> bool:
         """Return whether it has a metric of this name. `precision` and `recall` stand for one metric for each class."""
@@ -150,7 +161,7 @@ class EvaluationStage(ScoringStage):
 
     def needs_completions(self) -> bool:
         """Return whether the model must generate for the dataset's prompts, which `loss` alone does not need."""
-        return bool(self.rewards or self.judge or set(self.metrics) - {"loss"})
+        return bool(self.rewards or self.judge or self.is_multi_turn or set(self.metrics) - {"loss"})
 
     def product(self) -> Product:
         return Product.evaluation

@@ -40,7 +40,7 @@ def endpoint_rollouts(
     """Yield `n` rollouts for each prompt, a chunk at a time. `encoder` gives their tokens."""
     client = client_for(context, model)
     rows = [prompt.row for prompt in prompts for _ in range(n)]
-    requests = _requests(context, model, rows, generation)
+    requests = chat_requests(context, model, rows, generation)
     refusals: list[str] = []
 
     def progress(end: int, still_open: int) -> None:
@@ -57,14 +57,17 @@ def endpoint_rollouts(
             context.reporter.note(
                 f"{model} refused {len(refusals)} of {len(rows)} requests. The first time, {refusals[0]}."
             )
-        yield [_rollout(row, reply, generation, encoder) for row, reply in zip(rows[start:end], replies, strict=True)]
+        yield [
+            rollout_of_reply(row, reply, generation, encoder)
+            for row, reply in zip(rows[start:end], replies, strict=True)
+        ]
 
 
 def answering_note(context: Context, model: Endpoint, prompts: Sequence[Prompt], n: int, generation: Generation) -> str:
     """Say what completing the prompts will cost, without what is cached. Raise if the endpoint's key is missing."""
     client = client_for(context, model)
     rows = [prompt.row for prompt in prompts for _ in range(n)]
-    requests = client.uncached(_requests(context, model, rows, generation)).values()
+    requests = client.uncached(chat_requests(context, model, rows, generation)).values()
     if not requests:
         return f"All replies of {model} are cached, so it will be sent nothing."
     client.require_key()
@@ -90,8 +93,17 @@ def _against_budget(context: Context, tokens: int) -> str:
     return f" That is more than its `token_budget` of {budget:,}." if budget and tokens > budget else ""
 
 
-def _requests(context: Context, model: Endpoint, rows: Sequence[Record], generation: Generation) -> list[ChatRequest]:
-    """Return a request for each row. At temperature 0, rows with the same prompt share one."""
+def chat_requests(
+    context: Context,
+    model: Endpoint,
+    rows: Sequence[Record],
+    generation: Generation,
+    draws: Sequence[tuple[int, ...]] = (),
+) -> list[ChatRequest]:
+    """Return a request for each row. At temperature 0, rows with the same prompt share one.
+
+    `draws` tell apart the sampled replies to one prompt. By default they are counted.
+    """
     settings: dict[str, Any] = {
         "max_completion_tokens": generation.max_new_tokens,
         "temperature": generation.temperature,
@@ -104,13 +116,14 @@ def _requests(context: Context, model: Endpoint, rows: Sequence[Record], generat
     is_greedy = (settings | model.args)["temperature"] == 0
     occurrences: Counter[str] = Counter()
     requests = []
-    for row in rows:
+    for index, row in enumerate(rows):
         body = {
             "messages": openai_messages(row["prompt"], model.system, context.chat.system, context.images),
             "tools": row.get("tools"),
         }
         occurrences[key := digest(body)] += 1
-        requests.append(ChatRequest(body | settings, () if is_greedy else (context.seed, occurrences[key])))
+        draw = draws[index] if draws else (context.seed, occurrences[key])
+        requests.append(ChatRequest(body | settings, () if is_greedy else draw))
     return requests
 
 
@@ -150,7 +163,8 @@ def _image_part(file: Path) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": data_url(file, _LONGEST_SIDE)}}
 
 
-def _rollout(row: Record, reply: Reply, generation: Generation, encoder: Encoder) -> Rollout:
+def rollout_of_reply(row: Record, reply: Reply, generation: Generation, encoder: Encoder) -> Rollout:
+    """Return an endpoint's reply as a rollout, with the tokens that `encoder` makes of it."""
     if reply.refusal:
         return Rollout(row, "", [], refusal=reply.refusal)
     text = _as_choice(reply.text, generation.choices) if isinstance(generation.choices, list) else reply.text

@@ -1,28 +1,30 @@
 """The base classes of the kinds that generate completions for prompts, and score them with rewards."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from burnish.core.settings import Resources
-from burnish.errors import Key, SettingError, under
+from burnish.data.records import Record
+from burnish.errors import Key, SettingError, suggest, under
 from burnish.kinds import constraints
 from burnish.kinds.context import Context
 from burnish.kinds.dataset import DatasetStage
 from burnish.kinds.images import image_notes
 from burnish.kinds.resources import check_tensor_parallel
-from burnish.kinds.stage import BASE, Estimate, Input, Product
+from burnish.kinds.stage import BASE, Estimate, Input, Product, Stage
 from burnish.plugins import Use
 from burnish.sampling.endpoint import Endpoint, ModelOrEndpoint
 from burnish.sampling.generation import Generation, Sampler
+from burnish.scoring.agent_settings import AgentSettings
 from burnish.scoring.settings import Judge, Reward
 from burnish.system.storage import digest
 
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from burnish.scoring.functions import Rollout
     from burnish.scoring.reward_model import ModelReward
     from burnish.scoring.scorer import RewardFunction, Score, Scorer
+    from burnish.scoring.tools import Toolbox
     from burnish.training.memory.workload import RolloutSize
 
 
@@ -53,15 +56,47 @@ def check_sampler(resources: Resources, device_type: str) -> int:
     return resources.sampler_devices
 
 
-class GeneratingStage(DatasetStage):
+class GeneratingStage(AgentSettings, DatasetStage):
     """A stage that reads its dataset as prompts, and generates completions for them."""
 
     uses_device: ClassVar[bool] = True
     default_temperature: ClassVar[float] = 1.0
+    plays_episodes: ClassVar[bool] = False  # whether it honours `tools` and `environment`
 
     generation: Generation = Field(
         Generation(), description="How completions are sampled: length, temperature and so on."
     )
+
+    @model_validator(mode="after")
+    def _check_plays_episodes(self) -> Self:
+        if self.has_episodes and self.generation.constraint():
+            raise ValueError("a constraint in `generation` would rule out tool calls; remove it")
+        return self
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether the stage's rollouts are episodes. A plugin's kind may have a `tools` of its own."""
+        return self.plays_episodes and self.is_multi_turn
+
+    def check_wiring(self, stages: Mapping[str, Stage]) -> None:
+        given = [name for name in self.agent_settings() if name not in _own_fields(type(self))]
+        if given and not self.plays_episodes:
+            raise SettingError((given[0],), "is not for this kind, which plays no episodes.")
+        super().check_wiring(stages)
+
+    def records(self, context: Context, split: str = "train") -> Iterator[Record]:
+        """Return a split's rows. If the stage has tools, they replace a row's own."""
+        records = super().records(context, split)
+        if not self.has_episodes:
+            return records
+        schemas = self.toolbox(context.root).schemas
+        return (record | {"tools": schemas} for record in records) if schemas else records
+
+    def toolbox(self, root: Path) -> "Toolbox":
+        """Load the stage's tools and its environment's class."""
+        from burnish.scoring.tools import Toolbox
+
+        return Toolbox.of(self, root, Resources().reward_timeout)
 
     def for_smoke(self) -> Self:
         short = self.generation.model_copy(update={"max_new_tokens": min(self.generation.max_new_tokens, 32)})
@@ -80,13 +115,17 @@ class GeneratingStage(DatasetStage):
         return [*super().inputs(), Input(("data",), self.data, (Product.dataset,), "prompts")]
 
     def files(self) -> dict[Key, str]:
-        return super().files() | constraints.files_of(self.generation)
+        return (
+            super().files() | constraints.files_of(self.generation) | (self.tool_files() if self.has_episodes else {})
+        )
 
     def needs_verifying(self) -> bool:
-        return super().needs_verifying() or bool(self.generation.constraint())
+        return super().needs_verifying() or bool(self.generation.constraint()) or self.has_episodes
 
     def verify(self, root: Path) -> None:
         constraints.verify(self.generation, root)
+        if self.has_episodes:
+            self.toolbox(root).verify()
         super().verify(root)
 
     def extra_devices(self, resources: Resources, device_type: str) -> int:
@@ -111,6 +150,13 @@ class GeneratingStage(DatasetStage):
         return encode_prompts(self.records(context, split), encoder, limit, context.reporter)
 
 
+def _own_fields(kind: type) -> set[str]:
+    """Return the settings that a kind declares itself, or through any base but `AgentSettings`."""
+    return {
+        name for base in kind.__mro__ if base is not AgentSettings for name in vars(base).get("__annotations__", ())
+    }
+
+
 class ScoringStage(GeneratingStage):
     """A stage that scores its completions with rewards."""
 
@@ -120,12 +166,27 @@ class ScoringStage(GeneratingStage):
         "weighted sum.",
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_environments_reward(cls, settings: Any) -> Any:
+        if not (cls.plays_episodes and isinstance(settings, dict) and settings.get("environment")):
+            return settings
+        is_scored = (
+            "rewards" in settings or settings.get("judge") or settings.get("metrics") or settings.get("keep") == "all"
+        )
+        return settings if is_scored else settings | {"rewards": ["environment"]}
+
     @model_validator(mode="after")
     def _check_rewards_are_distinct(self) -> Self:
         names = [reward.metric for reward in self.rewards]
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"two rewards are called {name}; give one a `label`")
+        for index, reward in enumerate(self.rewards):
+            for name in reward.all_of.keys() - names[:index]:
+                raise ValueError(
+                    f"`all_of` names {name}, which is not an earlier reward.{suggest(name, names[:index])}"
+                )
         return self
 
     def inputs(self) -> list[Input]:
@@ -222,6 +283,9 @@ class ScoringStage(GeneratingStage):
         check_references(self.rewards, rows)
         if context.images.has_images and (self.pairwise_judge() or any(reward.rubric for reward in rewards)):
             context.reporter.note("A judge reads only the text of a row, and does not see its images.")
+        gives_reward = self.has_episodes and hasattr(self.toolbox(context.root).environment, "get_reward")
+        if gives_reward and self.rewards and not any(reward.name == "environment" for reward in self.rewards):
+            context.reporter.note("The environment's `get_reward` is not used, since `rewards` lacks `environment`.")
         load_model = partial(self.reward_model, context)
         graders = {
             reward.metric: self.grader(context, reward) for reward in rewards if reward.rubric or reward.probability_of
@@ -258,6 +322,7 @@ class InferenceStage(ScoringStage):
     """A stage that generates and scores the completions of one model, without training it."""
 
     shares_work: ClassVar[bool] = True
+    plays_episodes: ClassVar[bool] = True
     checks_training_data: ClassVar[bool] = False  # whether it needs the datasets on which its model was trained
 
     model: ModelOrEndpoint = Field(BASE, description="The model or the endpoint that generates the completions.")
@@ -317,6 +382,8 @@ class InferenceStage(ScoringStage):
         generation, n = self.resolved(context, self.decoding()), getattr(self, "n", 1)
         notes = self.judging_notes(context, prompts, n * len(prompts))
         notes = (*notes, *constraints.notes_on_choices(generation, [prompt.row for prompt in prompts]))
+        if isinstance(self.model, Endpoint) and self.has_episodes:
+            notes += (f"Each episode may take {self.max_turns} requests. The estimate is of the first turns alone.",)
         if isinstance(self.model, Endpoint):
             return Estimate(len(prompts), notes=(answering_note(context, self.model, prompts, n, generation), *notes))
         notes += image_notes(token for prompt in prompts for token in prompt.token_ids)
@@ -369,9 +436,14 @@ class InferenceStage(ScoringStage):
         They are cached without their scores, so that an edit of a reward generates nothing again.
         """
         from burnish.kinds.endpoints import endpoint_rollouts
+        from burnish.kinds.episodes import EndpointPolicy, local_policy, played_episodes
+        from burnish.models.loading import context_length, load_config
         from burnish.scoring.completions import generate_rollouts
 
         generation = self.resolved(context, self.decoding())
+        if isinstance(model, Endpoint) and self.has_episodes:
+            yield from played_episodes(context, self, EndpointPolicy(context, model, generation, encoder), prompts, n)
+            return
         if isinstance(model, Endpoint):
             yield from endpoint_rollouts(context, model, prompts, n, generation, encoder)
             return
@@ -387,6 +459,12 @@ class InferenceStage(ScoringStage):
         )
         longest = max(len(prompt.token_ids) for prompt in prompts) + constraints.most_tokens(generation, encoder)
         cache_folder = context.cache / "answers" / key
+        if self.has_episodes:
+            limit = self.episode_length(longest, context_length(load_config(context.model(model))))
+            with self.sampler(context, model, encoder, limit) as sampler:
+                policy = local_policy(context, sampler, encoder, generation, limit, cache_folder)
+                yield from played_episodes(context, self, policy, prompts, n)
+            return
         with self.sampler(context, model, encoder, longest) as sampler:
             yield from generate_rollouts(
                 prompts,

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from burnish.models.loading import ModelHead
     from burnish.models.source import ModelSource
     from burnish.scoring.completions import Prompt
+    from burnish.scoring.episodes import EpisodeRunner
     from burnish.training.job import TrainingJob
     from burnish.training.memory.workload import RowLengths, Workload
 
@@ -86,7 +87,15 @@ class OnlineStage(GeneratingStage, TrainingStage):
     def trainer_arguments(self, context: Context, job: "TrainingJob", prompts: "Sequence[Prompt]") -> dict[str, Any]:
         """Return the keyword arguments that this kind's trainer gets besides the common ones."""
         vllm = None if self._why_not_vllm(context.resources) else self.vllm_launcher(context, self.model, job.encoder)
-        return {"prompts": prompts, "generation": self.decoding(), "vllm": vllm}
+        runner = {"runner": self._runner(context, job)} if self.has_episodes else {}
+        return {"prompts": prompts, "generation": self.decoding(), "vllm": vllm, **runner}
+
+    def _runner(self, context: Context, job: "TrainingJob") -> "EpisodeRunner":
+        from burnish.scoring.episodes import EpisodeRunner
+
+        runner = EpisodeRunner(self, context.root, context.resources)
+        runner.check_template(job.encoder)
+        return runner
 
     def run(self, context: Context) -> Result:
         from burnish.training.rl.rollouts import prompt_dataset
@@ -125,6 +134,8 @@ class OnlineStage(GeneratingStage, TrainingStage):
             return self.estimate_from_config(context)
         prompts = self.prompts(context, self.model, job.encoder)
         self.check_before_training(context, job, prompts)
+        if self.has_episodes:
+            self._runner(context, job)  # for its check of the template
         self.on_validation(context)  # raises if there are no validation rows
         lengths = [len(prompt.token_ids) for prompt in prompts]
         longest = max(lengths) + self.generation.max_new_tokens

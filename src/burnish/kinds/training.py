@@ -20,6 +20,7 @@ from burnish.core.settings import (
     SaveDtype,
     Validation,
 )
+from burnish.core.variant_settings import Bema
 from burnish.data.records import DatasetType
 from burnish.data.tokenization.chat import Supervise
 from burnish.errors import SettingError, UserError, suggest, under
@@ -95,6 +96,9 @@ class TrainingStage(DatasetStage):
         description="Measure the model on the validation split while it trains, to keep the best step or stop early. "
         "`true` turns it on with its defaults.",
     )
+    bema: Bema | None = Field(
+        None, description="Keep a bias-corrected moving average of the weights. `true` saves it as the trained model."
+    )
     keep_checkpoints: NonNegativeInt = Field(
         0,
         description="How many evenly spaced steps to keep as models, which later stages can name as `STAGE/step-N`. "
@@ -119,7 +123,7 @@ class TrainingStage(DatasetStage):
                 raise ValueError(f"no plugin adds the callback {name}.{suggest(name, known)}")
         return names
 
-    @field_validator("lora", "validation", mode="before")
+    @field_validator("lora", "validation", "bema", mode="before")
     @classmethod
     def _accept_booleans(cls, value: Any) -> Any:
         """Read `true` as the default settings, and `false` as off."""
@@ -133,6 +137,10 @@ class TrainingStage(DatasetStage):
             raise ValueError("`save: adapter` needs `lora`")
         if self.quantize and self.lora is None:
             raise ValueError("`quantize` needs `lora`, since quantised weights cannot be trained")
+        if self.bema and self.bema.target == "weights" and self.validation and self.validation.keep == "best":
+            raise ValueError("`bema` saves the average at the last step, so it needs `validation: {keep: last}`")
+        if self.bema and self.bema.target == "reference" and not self.trainer.get("sync_ref_model"):
+            raise ValueError("`bema: {target: reference}` needs `trainer.sync_ref_model: true`")
         if self.train_vision and self.lora is not None:
             raise ValueError("`train_vision` trains every weight, so it cannot go with `lora`")
         return self
@@ -335,6 +343,7 @@ class TrainingStage(DatasetStage):
             world=context.world,
             save_dtype=self.save_dtype,
             trains_vision=self.train_vision,
+            bema=self.bema,
         )
 
     def _check_images(self, context: Context) -> None:
@@ -353,6 +362,7 @@ class TrainingStage(DatasetStage):
         from burnish.training.memory.model_dims import ModelDims, adapter_weights
         from burnish.training.memory.workload import RowLengths, TrainingWorkload, Workload
         from burnish.training.reference import LiveReference
+        from burnish.training.rl.rivals import RivalTrainer
         from burnish.training.trainer import BaseTrainer
 
         require_trainable(source)
@@ -366,7 +376,8 @@ class TrainingStage(DatasetStage):
             optimiser=config.optim.value,
             adapter=None if self.lora is None else adapter_weights(source, trainer.model_head, self.lora),
             is_quantised=self.quantize is not None,
-            has_reference=issubclass(trainer, LiveReference) and bool(getattr(config, "beta", True)),
+            has_reference=issubclass(trainer, RivalTrainer)
+            or (issubclass(trainer, LiveReference) and bool(getattr(config, "beta", True))),
             # A trainer that does not override `head` calls the model's own, which computes all logits at once.
             logits="whole" if trainer.head is BaseTrainer.head else "chunks",
             syncs_reference=getattr(config, "sync_ref_model", False),

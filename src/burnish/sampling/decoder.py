@@ -4,7 +4,7 @@ The trunk is the prefix that all prompts share, such as a system prompt. Its key
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import count, groupby
 from os.path import commonprefix
@@ -16,7 +16,7 @@ from burnish.engine.attention import Attend, Kernel, Rule, TreeLayout, allowed, 
 from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.recurrence import State, Step, TreeRecurrence
 from burnish.engine.shared_prefix import SharedPrefix
-from burnish.sampling.generation import Generation
+from burnish.sampling.generation import Generation, Memory, ResumedPrompt
 from burnish.sampling.prompt_lookup import PromptLookup
 from burnish.sampling.token_sampling import ActiveRequest, sample_next_tokens
 
@@ -37,8 +37,16 @@ class Decoder:
     """Decode with continuous batching: finished completions leave the batch, and waiting requests take their place."""
 
     def __init__(
-        self, engine: SharedPrefix, generation: Generation, stop_ids: Collection[int], rows: int, trunk: int
+        self,
+        engine: SharedPrefix,
+        generation: Generation,
+        stop_ids: Collection[int],
+        rows: int,
+        trunk: int,
+        may_keep: Callable[[Memory, int], bool] = lambda *_: False,
     ) -> None:
+        """`may_keep` says whether there is room to keep that many tokens of an episode for its next turn."""
+        self.may_keep = may_keep
         self.engine = engine
         self.generation = generation
         self.stop_ids = stop_ids
@@ -64,12 +72,13 @@ class Decoder:
         """Run the requests' prompts, fill their rows of the cache, and sample each one's first token."""
         threads = [list(same) for _, same in groupby(requests, lambda request: list(request.prompt))]
         tree = PrefixTree.of([np.array(thread[0].prompt) for thread in threads])
-        layout = _Prompts(self.cache, tree, len(self.threads))
-        ends = to_device(np.array([path[-1] - layout.known for path in tree.paths]), self.cache.device)
+        memories = [getattr(thread[0].prompt, "memory", None) for thread in threads]
+        layout = _Prompts(self.cache, tree, len(self.threads), memories)
+        ends = to_device(layout.new.searchsorted([path[-1] for path in tree.paths]), self.cache.device)
         recurrence = None
         if self.engine.recurrent_layers:
             recurrence = TreeRecurrence(tree, self.cache.device, partial(self.cache.put_state, len(self.threads)))
-        output = self.engine.run(tree.tokens[layout.known :], tree.positions[layout.known :], layout, ends, recurrence)
+        output = self.engine.run(tree.tokens[layout.new], tree.positions[layout.new], layout, ends, recurrence)
         self._extend(threads, self.engine.logits(output.last_hidden_state[0, ends]))
         self.threads += threads
 
@@ -120,6 +129,7 @@ class Decoder:
             for request in thread:
                 if request.done:
                     self.drafts.remember(request.tokens)
+                    self._keep_for_next_turn(request, row)
                 else:
                     new_threads.setdefault((row, request.tokens[-1]), []).append(request)
         # One thread of each row stays there, if that row is still in use. The others move to the free rows.
@@ -129,6 +139,14 @@ class Decoder:
         self.cache.copy_rows({row: key[0] for row, key in enumerate(keys) if key[0] != row})
         self.cache.keep_states([row for row, _ in keys])
         self.threads = [new_threads[key] for key in keys]
+
+    def _keep_for_next_turn(self, request: ActiveRequest, row: int) -> None:
+        """Copy a finished turn's keys and values to its episode. A recurrent layer's state is not kept."""
+        length = len(request.prompt) + len(request.tokens) - 1  # the last token has not been run
+        if isinstance(request.prompt, ResumedPrompt) and not self.engine.recurrent_layers:
+            memory = request.prompt.memory
+            if self.may_keep(memory, length):
+                memory.length, memory.layers = length, self.cache.whole_row(row, length)
 
 
 def _all_picked(thread: Thread, token: int) -> bool:
@@ -149,6 +167,14 @@ class _Cache:
         self.trunk: list[States] = []  # [1, heads, trunk_length, width]
         self.own: list[States] = []  # [rows, heads, columns, width]
         self.recurrent: dict[torch.nn.Module, State] = {}  # of a hybrid model's recurrent layers
+
+    def whole_row(self, row: int, length: int) -> list[States]:
+        """Return, for each layer, a copy of a row's first keys and values, with those of the trunk."""
+        columns = length - self.trunk_length
+        return [
+            tuple(torch.cat([start[0], rest[row, :, :columns]], dim=1) for start, rest in zip(trunk, own, strict=True))
+            for trunk, own in zip(self.trunk, self.own, strict=True)
+        ]
 
     def put_state(self, first_row: int, layer: torch.nn.Module, state: State) -> None:
         """Keep a recurrent layer's state for the rows from `first_row` on."""
@@ -195,13 +221,25 @@ class _Cache:
 
 
 class _Prompts:
-    """The attention layout of a prefill: the prompts' prefix tree, without the `known` nodes of a cached trunk."""
+    """The attention layout of a prefill: the prompts' prefix tree, of which only the `new` nodes are run.
 
-    def __init__(self, cache: _Cache, tree: PrefixTree, first_row: int) -> None:
+    The others' keys and values come from a cached trunk, or from the memories of episodes' earlier turns.
+    """
+
+    def __init__(self, cache: _Cache, tree: PrefixTree, first_row: int, memories: Sequence[Memory | None]) -> None:
         self.cache = cache
         self.tree = TreeLayout(tree, cache.device)
         self.layers = count()
         self.known = cache.trunk_length if cache.trunk else 0
+        self.nodes = len(tree.tokens)
+        self.remembered = []
+        is_new = np.arange(self.nodes) >= self.known
+        for path, memory in zip(tree.paths, memories, strict=True):
+            if memory and memory.length:
+                is_new[path[: memory.length]] = False
+                self.remembered.append((to_device(path[: memory.length], cache.device), memory.layers))
+        is_new[[path[-1] for path in tree.paths]] = True  # their logits are needed
+        self.new = np.flatnonzero(is_new)
         paths = [path[cache.trunk_length :] for path in tree.paths]
         self.size = first_row + len(paths), max(map(len, paths))
         # For each token past the trunk: its row and column in the cache, and its node in the tree.
@@ -214,20 +252,28 @@ class _Prompts:
         in_tree = self.tree.under(rule)
         row, column, node = self.cells
         cache = self.cache
+        new = to_device(self.new, cache.device)
+
+        def whole(x: torch.Tensor, layer: int, part: int | None) -> torch.Tensor:
+            """Add the other nodes to the new ones' keys (`part` 0), values (1) or queries, which are left as 0."""
+            full = x.new_zeros(1, x.shape[1], self.nodes, x.shape[3])
+            if part is not None:
+                if self.known:
+                    full[:, :, : self.known] = cache.trunk[layer][part]
+                for nodes, layers in self.remembered:
+                    full[0, :, nodes] = layers[layer][part].to(x.dtype)
+            return full.index_copy_(2, new, x)
 
         def attend(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             layer = next(self.layers)
+            if len(new) < self.nodes:
+                query, key, value = whole(query, layer, None), whole(key, layer, 0), whole(value, layer, 1)
             if layer == len(cache.trunk):
                 cache.trunk.append(tuple(x[:, :, : cache.trunk_length].contiguous() for x in (key.float(), value)))
-            if self.known:
-                trunk_key, trunk_value = cache.trunk[layer]
-                key = torch.cat([trunk_key.to(key.dtype), key], dim=2)
-                value = torch.cat([trunk_value, value], dim=2)
-                query = torch.nn.functional.pad(query, (0, 0, self.known, 0))
             states = key.float(), value
-            for held, new in zip(cache.own_states(layer, states, *self.size), states, strict=True):
-                held[row, :, column] = new[0].transpose(0, 1)[node]
-            return in_tree(kernel, query, key, value)[:, self.known :]
+            for held, state in zip(cache.own_states(layer, states, *self.size), states, strict=True):
+                held[row, :, column] = state[0].transpose(0, 1)[node]
+            return in_tree(kernel, query, key, value).index_select(1, new)
 
         return attend
 

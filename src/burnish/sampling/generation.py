@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
@@ -101,6 +102,22 @@ class Generation(Settings):
     def at_default_temperature(self, temperature: float) -> "Generation":
         """Return these settings, with `temperature` filled in if the recipe left it out."""
         return self if self.temperature is not None else self.model_copy(update={"temperature": temperature})
+
+
+@dataclass(eq=False)
+class Memory:
+    """The keys and values of an episode's first `length` tokens, which the built-in sampler keeps between turns."""
+
+    length: int = 0
+    layers: list[Any] = field(default_factory=list)  # for each, a pair of [heads, length, width]
+
+
+class ResumedPrompt(list[int]):
+    """A prompt that continues an earlier one and its completion, both of which `memory` may hold."""
+
+    def __init__(self, tokens: Iterable[int], memory: Memory) -> None:
+        super().__init__(tokens)
+        self.memory = memory
 
 
 class SampleRequest(NamedTuple):

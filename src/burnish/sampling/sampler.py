@@ -1,9 +1,10 @@
 """The built-in sampler. It decodes on the engine, or with Transformers' `generate` if the engine cannot."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import log2
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
@@ -20,7 +21,7 @@ from burnish.models.source import ModelSource
 from burnish.models.vision import image_inputs_of
 from burnish.sampling.choices import choice_log_probs, choose
 from burnish.sampling.decoder import Decoder, trunk_length
-from burnish.sampling.generation import Finished, Generation, SampleRequest
+from burnish.sampling.generation import Finished, Generation, Memory, SampleRequest
 from burnish.sampling.grammar import new_matcher
 from burnish.sampling.token_sampling import ActiveRequest, sample_next_tokens
 
@@ -37,6 +38,7 @@ class BuiltinSampler:
     # How many tokens' keys and values may be held at once. None is as many as the GPU has room for.
     cached_tokens: int | None
     encoder: Encoder | None = None  # for a `generation` with a constraint
+    _kept: WeakKeyDictionary[Memory, int] = field(default_factory=WeakKeyDictionary)  # the open episodes' tokens
 
     @torch.no_grad()
     def __call__(
@@ -65,9 +67,10 @@ class BuiltinSampler:
         trunk = trunk_length(active) if self.engine and not self.engine.recurrent_layers else 0
         length = max(len(request.prompt) + request.budget for request in active) - trunk
         rows = min(len(active), MAX_ROWS, max(1, cached_tokens // length))
+        may_keep = partial(self._may_keep, cached_tokens)
         with evaluating(self.model):
             if self.engine:
-                steps = Decoder(self.engine, generation, self.stop_ids, rows, trunk).steps(active)
+                steps = Decoder(self.engine, generation, self.stop_ids, rows, trunk, may_keep).steps(active)
             else:
                 steps = self._generate(active, generation, rows)
             pending = dict(enumerate(active))
@@ -75,6 +78,13 @@ class BuiltinSampler:
                 for index in [index for index, request in pending.items() if request.done]:
                     finished(index, pending.pop(index).completion())
         return [request.completion() for request in active]
+
+    def _may_keep(self, room: int, memory: Memory, length: int) -> bool:
+        """Return whether an episode's memory may grow to `length` tokens. If not, its next turn computes more again."""
+        if sum(self._kept.values()) - memory.length + length > room:
+            return False
+        self._kept[memory] = length
+        return True
 
     def _budget(self, request: SampleRequest, generation: Generation) -> int:
         """Return the most tokens that the completion may have, within the model's context."""

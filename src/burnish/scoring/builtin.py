@@ -184,7 +184,12 @@ def length_penalty(
     return get_soft_overlong_punishment(max_tokens, ramp)(completion_ids)
 
 
-_ALL: tuple[Callable[..., list[float]], ...] = (
+def environment(environment_rewards: list[float | None], **_: Any) -> list[float | None]:
+    """What the environment's own `get_reward` returned at the episode's end."""
+    return environment_rewards
+
+
+_ALL: tuple[Callable[..., Any], ...] = (
     exact_match,
     normalised_match,
     regex,
@@ -199,8 +204,9 @@ _ALL: tuple[Callable[..., list[float]], ...] = (
     chrf,
     think_format,
     length_penalty,
+    environment,
 )
-BUILTINS = {reward.__name__: reward for reward in _ALL}
+BUILTINS: dict[str, Callable[..., Any]] = {reward.__name__: reward for reward in _ALL}
 
 
 def _responses(completions: list[CompletionMessages], parsed: Parsed) -> list[Response]:

@@ -84,7 +84,7 @@ def generate_rollouts(
     """
     world = world or World()
     repeated = [prompt for prompt in prompts for _ in range(completions_each)]
-    requests = _sample_requests(repeated, seed)
+    requests = sample_requests(repeated, seed)
     keys = [digest(*request)[:32] for request in requests]
     memo = Memo(kept / "answers.jsonl")
     completions = {index: _from_cache(memo.known[key]) for index, key in enumerate(keys) if key in memo.known}
@@ -123,7 +123,7 @@ def rollout_of(prompt: Prompt, ids: list[int], encoder: Encoder) -> Rollout:
     return Rollout(prompt.row, encoder.answer(ids), ids, parsed=parsed)
 
 
-def _sample_requests(prompts: Sequence[Prompt], seed: int) -> list[SampleRequest]:
+def sample_requests(prompts: Sequence[Prompt], seed: int) -> list[SampleRequest]:
     """Return a request for each prompt, seeded by its text and by how often that has occurred so far.
 
     Equal prompts therefore get different completions, and a row's seed does not depend on unrelated rows.
@@ -157,6 +157,10 @@ def rollout_row(rollout: Rollout, score: Score) -> dict[str, Any]:
         line["refusal"] = rollout.refusal
     if rollout.turns:
         line["turns"] = list(rollout.turns)
+    if facts := rollout.episode:
+        line["episode"] = {
+            name: getattr(facts, name) for name in ("messages", "turns", "tool_calls", "tool_errors", "fault")
+        }
     if "tools" in rollout.row:
         line["tools"] = rollout.row["tools"]
     return line

@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,21 @@ class _Hung(BaseException):
     """Raised in user code that has run out of time. It is no `Exception`, which that code might catch."""
 
 
+@dataclass
+class EpisodeFacts:
+    """What is known of an episode besides its text and its tokens."""
+
+    prompt_ids: list[int] = field(default_factory=list)  # with what the environment has added to the prompt
+    loss_mask: list[int] = field(default_factory=list)  # 1 for each of the model's tokens, and 0 for the others
+    log_probs: list[float] = field(default_factory=list)  # vLLM's, and otherwise 0
+    messages: list[Message] = field(default_factory=list)  # its turns, with the tool calls parsed
+    turns: int = 0  # of the model's
+    tool_calls: int = 0
+    tool_errors: int = 0
+    reward: float | None = None  # the environment's own
+    fault: str | None = None  # why its tools' process was lost. Such an episode has no score.
+
+
 @dataclass(frozen=True)
 class Rollout:
     """One completion of one prompt."""
@@ -41,6 +56,12 @@ class Rollout:
     environment: Any = None
     parsed: Response | None = None  # the last turn, as parsed with the model's chat template
     refusal: str | None = None  # why an endpoint gave no completion. Such a rollout has no text, tokens or score.
+    episode: EpisodeFacts | None = None
+
+    @property
+    def fault(self) -> str | None:
+        """Why the episode's tools were lost, if they were."""
+        return self.episode.fault if self.episode else None
 
     @cached_property
     def response(self) -> Response:
@@ -152,6 +173,10 @@ class FunctionReward:
             arguments["parsed_completions"] = [rollout.response for rollout in rollouts]
         if any(rollout.environment is not None for rollout in rollouts):
             arguments["environments"] = [rollout.environment for rollout in rollouts]
+        if any(rollout.episode and rollout.episode.reward is not None for rollout in rollouts):
+            arguments["environment_rewards"] = [one.episode and one.episode.reward for one in rollouts]
+        elif self.reward.name == "environment":
+            raise UserError("The reward `environment` needs an `environment` whose `get_reward` returns a number.")
         for name in _named_parameters(self.function):
             if name not in arguments and self._parameters[name].default is inspect.Parameter.empty:
                 raise UserError(

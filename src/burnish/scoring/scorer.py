@@ -16,6 +16,8 @@ from burnish.scoring.settings import Reward
 
 __all__ = ["Score", "Scorer"]
 
+_REASONS_SHOWN = 8
+
 
 class RewardFunction(Protocol):
     """A loaded reward, either a function or a model. It returns a score or None for each rollout."""
@@ -78,9 +80,11 @@ class Scorer:
                 )
             if not any(applies(reward, row) for row in rows):
                 raise UserError(f"The reward {reward.metric} applies to no row: none has {reward.when}.")
-        self._functions: list[RewardFunction] = []
+        self._functions: list[Any] = []  # each a `RewardFunction`, or None for `all_of`
         for reward in rewards:
-            if reward.probability_of or reward.rubric:
+            if reward.all_of:
+                self._functions.append(None)
+            elif reward.probability_of or reward.rubric:
                 assert load_grader is not None, "this scorer cannot load classifiers or judges"
                 self._functions.append(load_grader(reward))
             elif reward.model:
@@ -127,8 +131,11 @@ class Scorer:
             indices = [index for index, rollout in enumerate(rollouts) if applies(reward, rollout.row)]
             for index in indices:
                 parts[index][reward.metric] = None
-            indices = [index for index in indices if not rollouts[index].refusal]
-            if indices:
+            indices = [index for index in indices if not (rollouts[index].refusal or rollouts[index].fault)]
+            if reward.all_of:
+                for index in indices:
+                    parts[index][reward.metric] = _all_hold(reward.all_of, parts[index])
+            elif indices:
                 score_all = partial(function, [rollouts[index] for index in indices], self.extras)
                 # A model divides the work among the ranks itself. A function may compare the completions or have
                 # side effects, so only the main process calls it, once, with all of them.
@@ -136,17 +143,20 @@ class Scorer:
                 for index, score in zip(indices, scores, strict=True):
                     parts[index][reward.metric] = score
                 self._unscored[f"{reward.metric} gave no score"] += scores.count(None)
+        self._unscored.update(
+            f"their tools' process was lost. {one.fault[:300].rstrip('.')}" for one in rollouts if one.fault
+        )
         self._unscored["no reward applies to their row"] += parts.count({})
         return [Score(self._total(scores), scores) for scores in parts]
 
     @property
     def timeouts(self) -> int:
         """How many completions have scored 0 because a verifier ran out of time."""
-        return sum(function.timeouts for function in self._functions)
+        return sum(function.timeouts for function in self._functions if function)
 
     def report(self, reporter: Reporter) -> dict[str, float]:
         """Note what went unscored or timed out. Return those counts, and the means of what the rewards logged."""
-        for reason, count in self._unscored.items():
+        for reason, count in self._unscored.most_common(_REASONS_SHOWN):
             if count:
                 reporter.note(f"{count} completions are unscored, since {reason}.")
         if timeouts := self.timeouts:
@@ -159,6 +169,14 @@ class Scorer:
         if not parts or None in parts.values():
             return None
         return sum(reward.weight * (parts.get(reward.metric) or 0.0) for reward in self.rewards)
+
+
+def _all_hold(least: dict[str, float], scores: dict[str, float | None]) -> float | None:
+    """Return 1 if each named score reaches its least. A reward that does not apply to the row sets no constraint."""
+    named = [(scores[name], bound) for name, bound in least.items() if name in scores]
+    if any(score is None for score, _ in named):
+        return None
+    return float(all(score is not None and score >= bound for score, bound in named))
 
 
 def applies(reward: Reward, row: Record) -> bool:

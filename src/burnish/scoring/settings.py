@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from burnish import plugins
 from burnish.core.settings import Shorthand
@@ -98,14 +98,14 @@ class Criterion(Shorthand):
 
 
 class Reward(Shorthand):
-    """One reward: a function, a reward model or a rubric."""
+    """One reward: a function, a reward model, a rubric, or constraints on other rewards."""
 
     bare_field: ClassVar[str] = "name"
 
     name: str | None = Field(
         default=None,
         description="The reward function: the name of a built-in or of a plugin's, or `file.py:function`. Give this, "
-        "`model` or `rubric`.",
+        "`model`, `rubric` or `all_of`.",
     )
     model: str | None = Field(
         default=None,
@@ -143,6 +143,11 @@ class Reward(Shorthand):
         default=100,
         description="For a `rubric`: on how many labelled rows its agreement is measured. 0 turns that off.",
     )
+    all_of: dict[str, float] = Field(
+        default_factory=dict,
+        description="Constraints that must all hold: earlier rewards of the stage, each with the least score that "
+        "passes. A list means 1 for each. The score is 1 or 0.",
+    )
     args: dict[str, JsonValue] = Field(
         default_factory=dict, description="Further keyword arguments for the function. A reward model takes none."
     )
@@ -163,12 +168,18 @@ class Reward(Shorthand):
         "solutions above junk. Turn it off if a good completion must look unlike its solution.",
     )
 
+    @field_validator("all_of", mode="before", json_schema_input_type=dict[str, float] | list[str])
+    @classmethod
+    def _accept_listed_constraints(cls, value: Any) -> Any:
+        is_listed = isinstance(value, list) and all(isinstance(name, str) for name in value)
+        return dict.fromkeys(value, 1) if is_listed else value
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if sum(map(bool, (self.name, self.model, self.rubric))) != 1:
-            raise ValueError("give one of `name`, `model` and `rubric`")
+        if sum(map(bool, (self.name, self.model, self.rubric, self.all_of))) != 1:
+            raise ValueError("give one of `name`, `model`, `rubric` and `all_of`")
         if self.name is None and self.args:
-            raise ValueError(f"a {'rubric' if self.rubric else 'reward model'} takes no `args`")
+            raise ValueError(f"a {'reward model' if self.model else 'rubric or `all_of`'} takes no `args`")
         if self.rubric and not self.judge:
             raise ValueError("a `rubric` needs a `judge`")
         if not self.rubric and (self.judge or self.reference or self.labelled):
@@ -209,7 +220,8 @@ class Reward(Shorthand):
     @property
     def metric(self) -> str:
         """The name under which the scores are reported."""
-        return self.label or self.function or self.probability_of or PurePath(self.model or "rubric").name
+        unnamed = "all_of" if self.all_of else "rubric"
+        return self.label or self.function or self.probability_of or PurePath(self.model or unnamed).name
 
 
 class Benchmark(Shorthand):

@@ -14,6 +14,7 @@ from burnish.tracking.journal import Journal, as_params
 from burnish.tracking.tags import DESCRIPTION
 
 _SAMPLE_COMPLETIONS = 200  # at most this many go into MLflow's table
+_TRACED_EPISODES = 25
 
 
 def record_datasets(journal: Journal, datasets: Mapping[str, tuple[str, str]]) -> None:
@@ -47,6 +48,11 @@ def record_outputs(journal: Journal, folder: Path) -> None:
         rows = [_table_row(row) for row in islice(read_lines(completions), 0, None, stride)]
         names = [name for name in rows[0] if all(name in row for row in rows)]
         journal.write("table", name="answers.json", columns={name: [row[name] for row in rows] for name in names})
+        episodes = (row for row in islice(read_lines(completions), 0, None, stride) if "episode" in row)
+        # An evaluation's own job has the episodes of the jobs that measured each model.
+        if len({row.get("model") for row in rows}) == 1:
+            for row in islice(episodes, _TRACED_EPISODES):
+                journal.write("trace", prompt=row["prompt"], scores=row["scores"], **row["episode"])
 
 
 def record_defaults(journal: Journal, settings: EffectiveSettings) -> None:
@@ -78,5 +84,9 @@ def record_curves(journal: Journal, folder: Path) -> None:
 
 def _table_row(row: dict[str, Any]) -> dict[str, Any]:
     texts = {"prompt": row["prompt"][-1]["content"], "scores": json.dumps(row["scores"])}
-    shown = {name: value for name, value in row.items() if name not in ("token_ids", "tools", "row", "probabilities")}
+    shown = {
+        name: value
+        for name, value in row.items()
+        if name not in ("token_ids", "tools", "row", "probabilities", "episode")
+    }
     return shown | texts | {"columns": json.dumps(row["columns"], ensure_ascii=False)}

@@ -21,6 +21,7 @@ from burnish.tracking.runs_view import save_runs_view
 from burnish.tracking.store import CALL_SECONDS, experiment_id, open_client, request_timeout
 from burnish.tracking.system_metrics import SystemMetrics
 from burnish.tracking.tags import STAGE
+from burnish.tracking.traces import log_episode
 
 # Longer values are cut to these numbers of characters, which MLflow accepts.
 _LONGEST_PARAM = 6000
@@ -162,6 +163,8 @@ class Shipper:
                 self.client.log_text(run_id, event["text"], event["name"])
             case "table":
                 self._log_table(run_id, event["columns"], event["name"])
+            case "trace":
+                log_episode(self.client, run_id, event)
             case "dataset":
                 dataset = Dataset(event["name"], event["digest"], "local", json.dumps({"uri": event["path"]}))
                 self.client.log_inputs(run_id, [DatasetInput(dataset)])

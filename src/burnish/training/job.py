@@ -9,6 +9,7 @@ import torch
 
 from burnish.core.reporter import Reporter
 from burnish.core.settings import Resources, SaveDtype, Validation
+from burnish.core.variant_settings import Bema
 from burnish.core.watch import Watch
 from burnish.core.world import World
 from burnish.data.tokenization.encoder import Encoder
@@ -46,6 +47,7 @@ class TrainingJob:
     world: World = field(default_factory=World)
     save_dtype: SaveDtype = "auto"
     trains_vision: bool = False
+    bema: Bema | None = None
 
     @property
     def weights_dtype(self) -> torch.dtype:

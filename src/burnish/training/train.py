@@ -25,6 +25,7 @@ from burnish.models.saving import has_tied_embeddings
 from burnish.models.vision import image_inputs_of
 from burnish.sampling.vllm.base import VllmFailure
 from burnish.system.storage import write_json
+from burnish.training.callbacks.bema import BemaCallback
 from burnish.training.callbacks.checkpoints import CheckpointCallback
 from burnish.training.callbacks.early_stopping import SyncStopCallback, ValidationCallback
 from burnish.training.callbacks.progress import ProgressCallback, curves
@@ -241,6 +242,8 @@ def _check_trained(job: TrainingJob, before: torch.Tensor, after: torch.Tensor) 
 
 def _run(trainer: BaseTrainer, job: TrainingJob) -> ValidationCallback:
     """Add the callbacks and train, from the newest checkpoint if there is one."""
+    if job.bema:
+        trainer.add_callback(BemaCallback(trainer, job.bema))
     checkpoints = CheckpointCallback(trainer)
     trainer.add_callback(checkpoints)
     validation = ValidationCallback(trainer, checkpoints)

@@ -62,6 +62,7 @@ class BaseTrainer(Trainer):
     optimizer: Any
     engine: SharedPrefix | None
     micro_batcher: MicroBatcher
+    callback_state: dict[str, torch.Tensor]  # like `further_state`, for callbacks
 
     # What a method overrides.
 
@@ -165,6 +166,7 @@ class BaseTrainer(Trainer):
     def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
         """Prepare to train. The model is still the stage's input here, even if training then resumes."""
         self.job = job
+        self.callback_state = {}
         if "strategy" not in vars(self):
             self.strategy = Strategy(job, undo)
         undo.callback(self.strategy.release_buckets)
@@ -394,7 +396,7 @@ class BaseTrainer(Trainer):
         return trained | buffers
 
     def _checkpointed_tensors(self) -> dict[str, torch.Tensor]:
-        return self.changing_in_model() | self.further_state()
+        return self.changing_in_model() | self.further_state() | self.callback_state
 
     @override
     def _save(self, output_dir: str, state_dict: Any = None) -> None:

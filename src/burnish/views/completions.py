@@ -1,5 +1,6 @@
 """Put two models' completions of the same prompts side by side."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,8 +35,8 @@ def side_by_side(before: Measurement, after: Measurement, split: str, metric: st
     for row, lines in _lines_by_row(after, split).items():
         if row not in old_lines:
             continue
-        old_texts = [line["answer"] for line in old_lines[row]]
-        new_texts = [line["answer"] for line in lines]
+        old_texts = list(map(_text_of, old_lines[row]))
+        new_texts = list(map(_text_of, lines))
         if old_texts == new_texts:
             continue
         old_score, new_score = old_scores.get(row), new_scores.get(row)
@@ -45,6 +46,20 @@ def side_by_side(before: Measurement, after: Measurement, split: str, metric: st
         images = images_of({"prompt": lines[0]["prompt"]})
         changed.append(SideBySide(prompt, solution, (old_texts, new_texts), (old_score, new_score), gain, images))
     return sorted(changed, key=lambda pair: (pair.gain == 0, pair.gain > 0, -abs(pair.gain)))
+
+
+def _text_of(line: dict[str, Any]) -> str:
+    """Return a completion or, for an episode, a line for each turn and each tool call."""
+    if "episode" not in line:
+        return line["answer"]
+    lines = []
+    for turn in line["episode"]["messages"]:
+        if turn["content"].strip():
+            lines.append(f"{turn.get('name') or turn['role']}: {turn['content'].strip()}")
+        for call in turn.get("tool_calls", ()):
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            lines.append(f"assistant calls {call['function']['name']} {arguments}")
+    return "\n".join([*lines, *filter(None, [line["episode"]["fault"]])])
 
 
 def _lines_by_row(measurement: Measurement, split: str) -> dict[str, list[dict[str, Any]]]:

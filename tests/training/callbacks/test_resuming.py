@@ -21,7 +21,15 @@ def inputs(tmp_path, tiny, tuned, requests_data, pairs_data):
     return lambda kind: {"base": base, "tiny": tiny, "data": pairs_data if kind in on_pairs else requests_data}
 
 
-QUICK = ("sft with lora", "reward", "dpo", "ppo, reusing answers", "grpo with a reference")
+QUICK = (
+    "sft with lora",
+    "reward",
+    "dpo",
+    "ppo, reusing answers",
+    "grpo with a reference",
+    "grpo with chosen groups",
+    "sft with bema",
+)
 
 
 @pytest.mark.parametrize("method", [x if x in QUICK else pytest.param(x, marks=pytest.mark.wide) for x in METHODS])

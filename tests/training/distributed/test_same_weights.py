@@ -38,6 +38,9 @@ METHODS = {
     "online_dpo": ("online_dpo", ONLINE | {"batch_size": 7}),
     "distill": ("distill", {"teacher": "tiny", "generation": SHORT, "batch_size": 5}),
     "ppo": ("ppo", ONLINE),
+    "grpo refilled": ("grpo", ONLINE | {"dynamic_sampling": True, "replay_buffer": 4}),
+    **{kind: (kind, ONLINE) for kind in ("xpo", "nash_md")},
+    "ilql": ("ilql", {"batch_size": 7}),
 }
 LAYOUTS = {
     "ddp": {"devices": 2},
@@ -57,7 +60,7 @@ CASES = [
     pytest.param(method, layout, marks=MARKS.get((method, layout), pytest.mark.wide))
     for method in METHODS
     for layout in LAYOUTS
-    if method != "ppo" or "strategy" not in LAYOUTS[layout]
+    if method not in ("ppo", "xpo", "nash_md", "ilql") or "strategy" not in LAYOUTS[layout]
 ]
 
 

@@ -21,7 +21,7 @@ from burnish.data.store import count_rows, read_split
 from burnish.data.tokenization.chat import Supervise
 from burnish.data.tokenization.encoder import IGNORED, Encoder
 from burnish.data.tokenization.packing import Packing, bounds_of, flat, pack, row_lengths
-from burnish.data.tokenization.rows import MARGIN_BITS, EncodedChunk, Overlong, RowEncoder, TokenFormat
+from burnish.data.tokenization.rows import MARGIN_BITS, REWARD_BITS, EncodedChunk, Overlong, RowEncoder, TokenFormat
 from burnish.errors import UserError
 
 if TYPE_CHECKING:
@@ -62,6 +62,9 @@ class EncodedSplit:
         from datasets import Dataset  # slow to import, and `check` needs only the counts
 
         dataset = Dataset.from_file(str(self.folder / _ROWS_FILE))
+        if REWARD_BITS in dataset.column_names:
+            rewards = flat(dataset.data.table, REWARD_BITS).astype(np.int32).view(np.float32)
+            return dataset.remove_columns(REWARD_BITS).add_column("reward", rewards)
         if MARGIN_BITS not in dataset.column_names:
             return dataset
         margins = flat(dataset.data.table, MARGIN_BITS).astype(np.int32).view(np.float32)

@@ -2,8 +2,9 @@
 
 from array import array
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,15 +14,16 @@ from burnish.data.tokenization.chat import Supervise
 from burnish.data.tokenization.encoder import IGNORED, Encoder, Unencodable
 from burnish.data.tokenization.packing import bounds_of, list_column
 
-TokenFormat = Literal["demonstrations", "pairs", "scored_pairs", "steps", "unpaired"]
+TokenFormat = Literal["demonstrations", "pairs", "rewarded", "scored_pairs", "steps", "unpaired"]
 Overlong = Literal["drop", "truncate"]
 Row = tuple[list[int], ...]
 
-# A pair's margin as the 32 bits of its float, since every column is a list of such integers.
-MARGIN_BITS = "margin_bits"
+# A pair's margin and a row's reward, each as the 32 bits of its float, since every column is a list of such integers.
+MARGIN_BITS, REWARD_BITS = "margin_bits", "reward_bits"
 COLUMNS: dict[TokenFormat, tuple[str, ...]] = {
     "demonstrations": ("input_ids", "labels"),
     "pairs": ("prompt_ids", "chosen_ids", "rejected_ids"),
+    "rewarded": ("input_ids", "labels", REWARD_BITS),
     "scored_pairs": ("chosen_ids", "rejected_ids", MARGIN_BITS),
     "steps": ("input_ids", "labels"),
     "unpaired": ("prompt_ids", "completion_ids", "is_good"),
@@ -104,6 +106,9 @@ class RowEncoder:
         """Return the rows of one record, and whether any was truncated."""
         if self.token_format == "demonstrations":
             return self._demonstration(*convert_record(record, "demonstrations"))
+        if self.token_format == "rewarded":
+            rows, was_truncated = self._demonstration(*convert_record(record, "demonstrations"))
+            return [(*row, _float_bits(record.get("reward"), "reward")) for row in rows], was_truncated
         if self.token_format == "steps":
             return self._steps(*convert_record(record, "steps"))
         if self.token_format == "unpaired":
@@ -119,7 +124,7 @@ class RowEncoder:
             for side in ("chosen", "rejected")
         ]
         sides, was_truncated = self._fitted_sides(sides, 0)
-        return [(*sides, _margin_bits(record))], was_truncated
+        return [(*sides, _float_bits(record.get("margin") or 0, "margin"))], was_truncated
 
     def _demonstration(self, record: Record) -> tuple[list[Row], bool]:
         sequences = self.encoder.demonstration(record, self.supervise)
@@ -185,8 +190,8 @@ class RowEncoder:
         return TooLong(f"its prompt alone fills max_length ({self.max_length})")
 
 
-def _margin_bits(pair: Record) -> list[int]:
-    try:
-        return np.array([pair.get("margin") or 0], np.float32).view(np.int32).tolist()
-    except (TypeError, ValueError):
-        raise Unencodable("its `margin` is not a number") from None
+def _float_bits(value: Any, column: str) -> list[int]:
+    with suppress(TypeError, ValueError):
+        if np.isfinite(number := np.array([float(value)], np.float32)).all():
+            return number.view(np.int32).tolist()
+    raise Unencodable(f"its `{column}` is not a number")

@@ -11,7 +11,7 @@ from pathlib import Path
 from burnish.core.settings import Resources
 from burnish.core.watch import Watch
 from burnish.data.images import ImageStore
-from burnish.data.records import Record
+from burnish.data.records import Message, Record
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder, Unencodable
 from burnish.errors import UserError
@@ -25,6 +25,7 @@ from burnish.runner.launch.devices import find_devices
 from burnish.sampling.generation import Generation, Sampler, SampleRequest
 from burnish.sampling.vllm.start import VllmLauncher
 from burnish.scoring.completions import Prompt, rollout_of
+from burnish.scoring.episodes import EpisodeRunner, TokenPolicy
 from burnish.scoring.functions import Rollout
 
 # llama.cpp reserves its cache in advance.
@@ -61,6 +62,17 @@ class LocalModel:
             if not future.done():
                 self._run_batch(generation)
         return [rollout_of(prompt, token_ids, self.encoder) for token_ids in future.result()]
+
+    def play(self, runner: EpisodeRunner, messages: list[Message], generation: Generation, seed: int) -> Rollout:
+        """Play one episode that starts with these messages."""
+        tools = {"tools": runner.toolbox.schemas} if runner.toolbox.schemas else {}
+        prompt = self.prompt({"prompt": messages, **tools}, generation)
+
+        def sample(requests: Sequence[SampleRequest], settings: Generation) -> list[tuple[list[int], None]]:
+            return [(ids, None) for ids in self._sampler(requests, settings)]
+
+        with self._model_lock:
+            return runner.play([prompt], [(seed,)], TokenPolicy(sample, self.encoder, generation, self._limit))[0]
 
     def _run_batch(self, generation: Generation) -> None:
         key = generation.sampling()

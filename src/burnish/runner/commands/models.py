@@ -3,9 +3,10 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from burnish.core.watch import Watch
 from burnish.errors import SettingError, UserError
@@ -32,6 +33,9 @@ from burnish.tracking.history import History
 from burnish.tracking.versions import ADAPTER, CARD
 from burnish.views.cards import model_card
 from burnish.views.lineage import lineage_of
+
+if TYPE_CHECKING:
+    from burnish.scoring.episodes import EpisodeRunner
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,20 @@ def finished_model(graph: Graph, model: str, name: str | None, display: Display)
             yield _from_registry(graph, model, name, Path(scratch), display)
         else:
             yield _from_recipe(graph, model, Path(scratch), display)
+
+
+@contextmanager
+def tools_of(graph: Graph, model: FinishedModel) -> "Iterator[EpisodeRunner | None]":
+    """Yield the tools with which the recipe evaluates a model, ready to play, or None if it has none."""
+    recipe = graph.recipe
+    evaluation = evaluation_of(model.stage or model.name, {name: entry.stage for name, entry in recipe.entries.items()})
+    if not (evaluation and evaluation.is_multi_turn):
+        yield None
+        return
+    from burnish.scoring.episodes import EpisodeRunner
+
+    with closing(EpisodeRunner(evaluation, recipe.workspace.root, recipe.resources)) as runner:
+        yield runner
 
 
 def scratch_space(workspace: Workspace) -> Path | None:

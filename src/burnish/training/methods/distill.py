@@ -10,9 +10,12 @@ from trl import DistillationConfig, DistillationTrainer
 from typing_extensions import override
 
 from burnish.engine.positions import completion_positions
+from burnish.models.loading import context_length
 from burnish.sampling.generation import Generation
+from burnish.scoring.completions import rollout_of
 from burnish.training.batching import Batch, Example, rollout_examples
 from burnish.training.job import TrainingJob
+from burnish.training.rl.rollouts import Trajectory
 from burnish.training.rl.trainer import OnlineTrainer
 from burnish.training.trainer import BaseTrainer
 
@@ -22,7 +25,10 @@ class DistillTrainer(OnlineTrainer, DistillationTrainer, BaseTrainer):
 
     config_class = DistillationConfig
 
-    def __init__(self, args: Any, generation: Generation, teacher: PreTrainedModel, **arguments: Any) -> None:
+    def __init__(
+        self, args: Any, generation: Generation, teacher: PreTrainedModel, dataset_share: float = 0, **arguments: Any
+    ) -> None:
+        self.dataset_share = dataset_share
         args.temperature = generation.temperature
         args.max_completion_length = generation.max_new_tokens
         super().__init__(args=args, generation=generation, teacher_model=teacher, **arguments)
@@ -39,10 +45,27 @@ class DistillTrainer(OnlineTrainer, DistillationTrainer, BaseTrainer):
         return rollout_examples(batch)
 
     def example_weights(self, batch: Batch) -> np.ndarray:
-        return batch["completion_mask"].sum(dim=1).cpu().numpy()
+        return _targets(batch).sum(dim=1).cpu().numpy()
+
+    def play(self, rows: list[int]) -> list[Trajectory]:
+        """Use the dataset's own completion for a seeded share of the prompts, as GKD does."""
+        if not self.dataset_share:
+            return super().play(rows)
+        step = self.state.global_step if self.model.training else 0
+        is_stored = np.random.default_rng([self.args.seed, step]).random(len(rows)) < self.dataset_share
+        self.record(dataset_share=is_stored.mean())
+        sampled = iter(super().play(np.array(rows)[~is_stored].tolist()) if not is_stored.all() else ())
+        return [self._stored(row) if stored else next(sampled) for row, stored in zip(rows, is_stored, strict=True)]
+
+    def _stored(self, row: int) -> Trajectory:
+        prompt, encoder = self.rollouts.prompts[row], self.job.encoder
+        _, ids = encoder.completion(prompt.row, [{"role": "assistant", "content": str(prompt.row["solution"])}])
+        room = (context_length(self.unwrapped_model.config) or np.inf) - len(prompt.token_ids)
+        ids = ids[: int(min(room, self.rollouts.generation.max_new_tokens))]
+        return Trajectory(rollout_of(prompt, ids, encoder), prompt.token_ids, [1] * len(ids), None)
 
     def micro_batch_loss(self, model: torch.nn.Module, part: Batch, share: float) -> torch.Tensor:
-        return super().micro_batch_loss(model, part | {"num_items_in_batch": part["completion_mask"].sum()}, share)
+        return super().micro_batch_loss(model, part | {"num_items_in_batch": _targets(part).sum()}, share)
 
     @override
     def _get_last_hidden_state(
@@ -54,3 +77,8 @@ class DistillTrainer(OnlineTrainer, DistillationTrainer, BaseTrainer):
         ids, mask = (torch.nn.functional.pad(x, (0, 1)) for x in (ids, mask))
         hidden = super()._get_last_hidden_state(model, ids, mask, ids.shape[1] - 1)
         return hidden.take_along_dim(cells[..., None], dim=1)
+
+
+def _targets(batch: Batch) -> torch.Tensor:
+    """Return the mask of the tokens that are trained on, which leaves out the results of tools."""
+    return batch["completion_mask"] * batch.get("tool_mask", 1)

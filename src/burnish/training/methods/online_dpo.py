@@ -16,6 +16,7 @@ from burnish.scoring.completions import Prompt
 from burnish.scoring.judges import PairwiseJudge
 from burnish.training.batching import Batch
 from burnish.training.methods.dpo import LiveDpoTrainer
+from burnish.training.rl.rollouts import padded
 from burnish.training.rl.trainer import OnlineTrainer
 
 
@@ -27,7 +28,6 @@ class _OnlineDpo(OnlineTrainer, LiveDpoTrainer):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         # The data loader yields plain lists of prompts. `_prepare_inputs` makes the pairs and collates them.
-        self.collate_pairs = self.data_collator
         self.data_collator = list
 
     @classmethod
@@ -42,7 +42,7 @@ class _OnlineDpo(OnlineTrainer, LiveDpoTrainer):
     def _prepare_inputs(self, rows: list[dict[str, Any]]) -> Batch:
         self.rollouts.check_learning()
         prompts = [self.rollouts.prompts[row["row"]] for row in rows for _ in range(2)]
-        completions = self.rollouts.generate([prompt.token_ids for prompt in prompts]).completions
+        completions = self.rollouts.play(prompts)
         margins = np.nan_to_num(self.margins(prompts, completions))
         self.rollouts.record_lengths(completions)
         self.record(frac_reward_zero_std=np.mean(margins == 0))
@@ -52,9 +52,10 @@ class _OnlineDpo(OnlineTrainer, LiveDpoTrainer):
             chosen, rejected = completions[2 * index : 2 * index + 2]
             if margins[index] < 0:
                 chosen, rejected = rejected, chosen
-            pairs.append({"prompt_ids": prompts[2 * index].token_ids, "chosen_ids": chosen, "rejected_ids": rejected})
-        weights = torch.full((len(pairs),), float(margins.any()))
-        return super()._prepare_inputs(self.collate_pairs(pairs)) | {"weights": weights}
+            pairs.append((chosen, rejected))
+        batch = padded([side for sides in zip(*pairs, strict=True) for side in sides], self.job.encoder.pad_id)
+        batch["completion_mask"] = batch.pop("is_target").long()
+        return super()._prepare_inputs(batch) | {"weights": torch.full((len(pairs),), float(margins.any()))}
 
     def example_weights(self, batch: Batch) -> np.ndarray:
         return batch["weights"].numpy()

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import PreTrainedModel, TrainingArguments
-from trl.trainer.utils import pad
 from typing_extensions import override
 
 from burnish.engine.positions import Predictions, predictions, token_scores
@@ -24,6 +23,7 @@ from burnish.training.methods.ppo_reference import (
     SharedTrunkReference,
     train_only_top,
 )
+from burnish.training.rl.rollouts import padded
 from burnish.training.rl.trainer import OnlineTrainer
 from burnish.training.trainer import CustomTrainer
 
@@ -165,7 +165,7 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
 
     def _scored_rollouts(self, prompts: Sequence[Prompt]) -> Batch:
         """Generate and score a completion for each prompt, and return the scored ones as a padded batch."""
-        completions = self.rollouts.generate([prompt.token_ids for prompt in prompts]).completions
+        completions = self.rollouts.play(prompts)
         scores = self.rollouts.total_rewards(prompts, completions)
         scores -= [0.0 if ids[-1] in self.eos_token_ids else self.args.missing_eos_penalty for ids in completions]
         self.rollouts.record_lengths(completions)
@@ -173,13 +173,9 @@ class PpoTrainer(OnlineTrainer, CustomTrainer):
         self.record(frac_reward_zero_std=not is_scored.any())
         # If none is scored, one is kept with a weight of 0, so that the step still has a loss.
         scored = np.flatnonzero(is_scored).tolist() or [0]
-        rows = [torch.tensor(prompts[index].token_ids + completions[index]) for index in scored]
-        starts = torch.tensor([[len(prompts[index].token_ids)] for index in scored])
-        mask = pad([torch.ones_like(row) for row in rows], 0)
-        batch = {
-            "input_ids": pad(rows, self.processing_class.pad_token_id),
-            "attention_mask": mask,
-            "is_supervised_turn": mask.bool() & (torch.arange(mask.shape[1]) >= starts),
+        batch = padded([completions[index] for index in scored], self.processing_class.pad_token_id)
+        batch |= {
+            "is_supervised_turn": batch.pop("is_target"),
             "scores": torch.tensor(np.nan_to_num(scores[scored]), dtype=torch.float32),
             "is_scored": torch.tensor(is_scored[scored]),
         }
@@ -257,13 +253,15 @@ def advantages_of(
     """Return each token's advantage, by generalised advantage estimation.
 
     All tensors are [completions, columns]. After a completion's last token the value is 0.
+    A tool's tokens are passed over.
     """
-    values = values * is_supervised_turn
-    td_errors = (rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values) * is_supervised_turn
-    advantages = torch.zeros_like(td_errors)
-    later = torch.zeros_like(td_errors[:, 0])
+    advantages = torch.zeros_like(values)
+    next_value, later = torch.zeros_like(values[:, 0]), torch.zeros_like(values[:, 0])
     for column in reversed(is_supervised_turn.any(dim=0).nonzero().flatten().tolist()):
-        advantages[:, column] = later = td_errors[:, column] + gamma * lam * later
+        is_own = is_supervised_turn[:, column]
+        td_errors = rewards[:, column] + gamma * next_value - values[:, column]
+        advantages[:, column] = later = torch.where(is_own, td_errors + gamma * lam * later, later)
+        next_value = torch.where(is_own, values[:, column], next_value)
     return advantages * is_supervised_turn
 
 

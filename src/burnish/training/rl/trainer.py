@@ -5,25 +5,28 @@ In a trainer's list of bases these come before TRL's class, and `BaseTrainer` af
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import islice
 from math import ceil
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
-from trl.trainer.utils import RepeatSampler
+from trl.trainer.utils import RepeatSampler, pad
 from typing_extensions import override
 
 from burnish.errors import SettingError
 from burnish.sampling.generation import Generation
 from burnish.sampling.vllm.start import VllmLauncher
 from burnish.scoring.completions import Prompt
+from burnish.scoring.episodes import EpisodeRunner
 from burnish.scoring.scorer import Scorer
 from burnish.training.batching import Batch, Example, examples_of, rollout_examples
 from burnish.training.config import checked_options
 from burnish.training.job import TrainingJob
 from burnish.training.reference import LiveReference
-from burnish.training.rl.rollouts import RolloutManager, prompt_dataset
+from burnish.training.rl.rollouts import RolloutManager, Trajectory, prompt_dataset
 from burnish.training.trainer import BaseTrainer
 
 __all__ = ["OnlineTrainer"]
@@ -41,9 +44,12 @@ class OnlineTrainer(BaseTrainer):
         generation: Generation,
         vllm: VllmLauncher | None = None,
         scorer: Scorer | None = None,
+        runner: EpisodeRunner | None = None,
         **arguments: Any,
     ) -> None:
         self.rollouts = self.create_rollouts(prompts, generation, vllm, scorer)
+        self.rollouts.runner = runner
+        self.played: list[Trajectory] = []  # the batch that TRL is being given
         super().__init__(**arguments)
 
     def create_rollouts(
@@ -93,6 +99,18 @@ class OnlineTrainer(BaseTrainer):
     def finish(self) -> dict[str, float]:
         return super().finish() | self.rollouts.finish()
 
+    def play(self, rows: list[int]) -> list[Trajectory]:
+        """Return a rollout for each of these rows of the prompts, for one of TRL's trainers."""
+        return self.rollouts.play([self.rollouts.prompts[row] for row in rows])
+
+    def rows_at(self, step: int) -> list[int]:
+        """Return the rows of the prompts that a step's batch will have, each once."""
+        sampler = self._get_train_sampler()
+        sampler.step = lambda: step
+        size = sampler.batch_size * sampler.mini_repeat_count
+        start = step % (len(sampler) // size) * size
+        return list(islice(sampler, start, start + size, sampler.mini_repeat_count))
+
     @override
     def _get_train_sampler(self, dataset: Dataset | None = None) -> RepeatSampler:
         sampler = EpochSeededSampler(
@@ -111,18 +129,23 @@ class OnlineTrainer(BaseTrainer):
     @override
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
         batch = super()._generate_and_score_completions(inputs)
+        if self.rollouts.runner:
+            batch["tool_mask"] = pad([torch.tensor(one.loss_mask) for one in self.played], 1).to(self.args.device)
+            batch["num_items_in_batch"] = (batch["completion_mask"] * batch["tool_mask"]).sum()
+            self._metrics["train"]["completions/mean_length"][-1:] = [fmean(sum(one.loss_mask) for one in self.played)]
         # TRL shuffles the batch next, and a sampler or a reward may have drawn other random numbers on each rank.
         self.sync_random_state()
         return batch
 
     @override
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        """Look up the prompts' tokens. What TRL takes for their text is their row numbers."""
-        return [self.rollouts.prompts[int(row)].token_ids for row in prompts], None, {}
+        """Play the rollouts already, since an environment may add to a prompt. TRL's prompts are row numbers."""
+        self.played = self.play(list(map(int, prompts)))
+        return [trajectory.prompt_ids for trajectory in self.played], None, {}
 
     @override
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> Any:
-        return self.rollouts.generate(prompt_ids).completions
+        return self.played
 
 
 class GroupTrainer(OnlineTrainer, LiveReference):
