@@ -1,4 +1,4 @@
-"""TRL's side, and for evaluation Transformers'. It gets the same tokens, and nothing of burnish's but the reward."""
+"""TRL's side, and for evaluation Transformers'. It gets the same tokens, and burnish's reward and allocator setting."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ from workloads import ANSWERS_EACH, IMAGE_PROCESSOR, MAX_NEW_TOKENS
 
 from burnish.data.image_files import read_image
 from burnish.data.images import FIRST_IMAGE_TOKEN, IMAGES_FOLDER, image_token
-from burnish.models.hardware import Hardware
+from burnish.models.hardware import Hardware, keep_freed_memory
 from burnish.scoring.builtin import json_fields
 
 
@@ -34,7 +34,7 @@ def _paged(answers: int) -> dict:
 @dataclass(frozen=True)
 class Options:
     micro_batch: int
-    is_plain: bool = False  # no grouping by length, and a reference model instead of its log-probabilities
+    is_plain: bool = False  # as TRL ships: no grouping by length, no precomputed reference, no allocator setting
     padding_free: bool = False
     continuous_batching: bool = False
     without_cudnn: bool = False  # its attention makes a plan for each new shape
@@ -46,6 +46,8 @@ class Options:
 
 def run(task: Task, meter: Meter, folder: Path, options: Options) -> dict:
     hardware = Hardware.named(task.device)
+    if not options.is_plain:
+        keep_freed_memory()
     set_seed(0)
     torch.backends.cuda.enable_cudnn_sdp(not options.without_cudnn)
     dtype = hardware.dtype if task.kind == "evaluate" else torch.float32
