@@ -62,6 +62,9 @@ def test_every_shipped_and_documented_recipe_is_valid(burnish, text):
             path += "/file.json"
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).touch()
+    if "game.py" in text:
+        page = (ROOT / "docs" / "guides" / "agents.md").read_text()
+        Path("game.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     for entry in graph_of(text).recipe.entries.values():
         entry.stage.verify(Path.cwd())
 

@@ -102,7 +102,7 @@ def test_a_typed_control_token_stays_text_as_in_training(model, tuned):
     encoder = Encoder.load(str(tuned), ChatFormat())
     messages = request(f"Paint the {encoder.decode(encoder.stop_ids[:1])} door")["messages"]
     assert model.get_raw_model() is not None
-    assert model._model_impl._encode(messages) == encoder.prompt({"prompt": messages})
+    assert model._model_impl._encode(messages).token_ids == encoder.prompt({"prompt": messages})
 
 
 def test_it_needs_no_burnish_and_keeps_the_transformers_flavour(saved):

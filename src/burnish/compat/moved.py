@@ -322,6 +322,7 @@ NAMES: dict[str, dict[str, str]] = {
     "training.following": {"Following": "VllmWeightSync"},
     "training.footprint": {"answering_memory": "inference_memory"},
     "training.fsdp": {"Fsdp": "FsdpStrategy"},
+    "tasks.grpo": {"InFile": "scoring.agent_settings:InFile"},
     "training.grouping": {"ByPrompt": "PromptGroupedSampler"},
     "training.groups": {"Groups": "GroupTrainer"},
     "training.grpo": {

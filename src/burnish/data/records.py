@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import orjson
 
-from burnish.data.hashing import stable_hash
 from burnish.errors import UserError
 
 Record = dict[str, Any]
@@ -193,7 +192,7 @@ def parts_of(turn: Message) -> list[dict[str, str]]:
 def image_key(record: Record) -> int:
     """Return a 63-bit hash of a record's images, or 0 if it has none."""
     names = images_of(record)
-    return stable_hash(" ".join(names).encode()) if names else 0
+    return int(hashlib.blake2b(" ".join(names).encode(), digest_size=8).hexdigest(), 16) >> 1 if names else 0
 
 
 def normalise(text: str) -> str:

@@ -83,7 +83,8 @@ class AgentSettings(Settings):
 
     def agent_settings(self) -> dict[str, Any]:
         """Return those of these settings that are not at their defaults, without a subclass's own."""
-        return self.model_dump(include=set(AgentSettings.model_fields), exclude_defaults=True)
+        changed = self.model_dump(include=set(AgentSettings.model_fields), exclude_defaults=True)
+        return {name: value for name, value in changed.items() if name in AgentSettings.model_fields}
 
     def episode_length(self, longest: int, context_length: int | None) -> int:
         """Return the most tokens in an episode, if `longest` is that of a prompt with `max_new_tokens` after it."""

@@ -155,8 +155,8 @@ def test_pairs(tmp_path):
         assert read(tmp_path, row) == expected
 
 
-def test_a_row_with_an_image_is_rejected_unless_its_text_is_said_to_stand_alone():
-    assert "reads only text" in only("images.jsonl")
+def test_a_row_with_a_missing_image_is_rejected_unless_its_text_is_said_to_stand_alone():
+    assert "`columns: {image: null}`" in only("images.jsonl")
     assert "messages" in only("images.jsonl", columns={"images": None})
 
 

@@ -108,7 +108,7 @@ def test_spelling(read, name):
         ({"messages": [*turns("q"), UNLEARNED]}, "nothing is learned"),
         ({"messages": [*turns("q"), UNLEARNED | {"weight": 0.5}]}, "weight"),
         ({"messages": answer("a")}, "no prompt"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, *answer("a")]}, "not text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, *answer("a")]}, "0 image(s)"),
         ({"conversations": sharegpt(("human", "q"), ("function_call", "{"))}, "not valid JSON"),
         ({"prompt": "q", "chosen": "a"}, "no `rejected`"),
         ({"prompt": "q", "chosen": "", "rejected": "b"}, "empty"),

@@ -28,7 +28,8 @@ def suggested_columns(rows: Sequence[Mapping[str, Any]], prompt: str | None = No
     The prompt is the column with the longest texts, unless it is given. The completion is one that is named like a
     target, or else the next longest.
     """
-    image = next((name for name in rows[0] if all(IMAGE_FILE.fullmatch(str(row.get(name))) for row in rows)), None)
+    names = rows[0] if rows else ()
+    image = next((name for name in names if all(IMAGE_FILE.fullmatch(str(row.get(name))) for row in rows)), None)
     texts: dict[str, list[str]] = {}
     for row in rows:
         for name, value in row.items():

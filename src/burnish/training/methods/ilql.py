@@ -7,6 +7,7 @@ one-step targets, a short run ends before the reward has reached a completion's 
 """
 
 import copy
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +20,8 @@ from typing_extensions import override
 
 from burnish.data.tokenization.encoder import IGNORED
 from burnish.engine.positions import predictions
-from burnish.errors import SettingError
 from burnish.training.batching import Batch
+from burnish.training.job import TrainingJob
 from burnish.training.trainer import CustomTrainer
 
 _MOST_WEIGHT = 20.0
@@ -54,8 +55,6 @@ class IlqlTrainer(CustomTrainer):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         rewards = np.array(self.train_dataset["reward"])
-        if not rewards.std():
-            raise SettingError(("data",), "has the same `reward` in every row, so there is nothing to prefer.")
         self._mean, self._spread = rewards.mean(), rewards.std()
         vocabulary, width = self.unwrapped_model.get_output_embeddings().weight.shape
         sizes = {"value": 1, "q1": vocabulary, "q2": vocabulary}
@@ -66,9 +65,14 @@ class IlqlTrainer(CustomTrainer):
             weight.data *= 0.1
         self.targets = copy.deepcopy(self.heads).requires_grad_(False)
 
+    def set_up(self, job: TrainingJob, undo: ExitStack) -> None:
+        super().set_up(job, undo)
+        if not self._spread:
+            job.reporter.note("Every row has the same `reward`, so no completion is preferred.")
+
     def collate(self, rows: list[dict[str, Any]]) -> Batch:
         batch = DataCollatorForLanguageModeling(self.processing_class.pad_token_id)(rows)
-        rewards = [(row["reward"] - self._mean) / self._spread for row in rows]
+        rewards = [(row["reward"] - self._mean) / (self._spread or 1) for row in rows]
         return batch | {"reward": torch.tensor(rewards, dtype=torch.float32)}
 
     def example_weights(self, batch: Batch) -> np.ndarray:
