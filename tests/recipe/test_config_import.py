@@ -219,7 +219,11 @@ NOTES = {"hub": "example/orchard-notes", "data_files": ["pears.jsonl"], "split":
             [],
         ),
         ("prm.yml", {"stages.prm.kind": "prm"}, []),
-        ("dataset_mixture_dpo.yaml", {SOURCE: {"hub": "example/fruit-pairs", "split": "train"}}, ["test_split_size"]),
+        (
+            "dataset_mixture_dpo.yaml",
+            {SOURCE: {"hub": "example/fruit-pairs", "split": "train"}},
+            ["dataset_mixture.datasets.0.columns", "test_split_size"],
+        ),
         (
             "grpo.yaml",
             {
@@ -275,3 +279,13 @@ def test_a_llama_factory_config_finds_its_datasets(burnish, imported):
     )
     said = burnish("check", "params/theirs.yaml")
     assert said.status == 0, said.err
+
+
+def test_a_llama_factory_dataset_keeps_its_images_and_lists_what_it_loses(imported):
+    columns = {"messages": "turns", "images": "photos", "videos": "clips"}
+    info = {"hf_hub_url": "org/rows", "ms_hub_url": "org/copy", "columns": columns}
+    Path("data").mkdir(exist_ok=True)
+    Path("data/dataset_info.json").write_text(json.dumps({"mine": info}))
+    recipe, lost = imported({"model_name_or_path": "tiny", "stage": "sft", "dataset": "mine"})
+    assert at(recipe, SOURCE)["columns"] == {"messages": "turns", "images": "photos"}
+    assert sorted(lost) == ["dataset_info.mine.columns.videos", "dataset_info.mine.ms_hub_url"]

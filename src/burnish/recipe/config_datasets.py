@@ -43,6 +43,8 @@ def sources_of(keys: Keys, local: Local) -> list[dict[str, Any]]:
         dataset_keys = Keys(without_none(dataset))
         into = {"into": "validation"} if place.startswith("test_datasets") else {}
         sources += [source | into for source in _sources_of_dataset(dataset_keys, local)]
+        if "columns" in dataset:
+            dataset_keys.refuse("columns", "burnish picks the columns itself. `burnish inspect` shows which.")
         keys.refuse_rest_of(place, dataset_keys, "A source has no such setting.")
     return sources
 
@@ -52,8 +54,7 @@ def _datasets(keys: Keys) -> Iterator[tuple[str, dict[str, Any]]]:
     for key in ("datasets", "pretraining_dataset", "test_datasets"):
         listed = keys.take(key, default=[])
         for index, dataset in enumerate([{"path": listed}] if isinstance(listed, str) else listed):
-            # TRL's own `datasets` list the columns to keep, which burnish finds by itself.
-            yield f"{key}.{index}", {name: value for name, value in dataset.items() if name != "columns"}
+            yield f"{key}.{index}", dataset
 
     columns = {"field_prompt": keys.take("dataset_prompt_column"), "field": keys.take("dataset_text_field")}
     if path := keys.take("dataset_name"):
@@ -66,7 +67,7 @@ def _datasets(keys: Keys) -> Iterator[tuple[str, dict[str, Any]]]:
         mixture_keys = Keys(without_none(mixture))
         for index, dataset in enumerate(mixture_keys.take("datasets", default=[])):
             names = {"id": "path", "config": "name", "weight": "fraction"}
-            renamed = {names.get(name, name): value for name, value in dataset.items() if name != "columns"}
+            renamed = {names.get(name, name): value for name, value in dataset.items()}
             yield f"dataset_mixture.datasets.{index}", renamed | columns
         if size := mixture_keys.take("test_split_size"):
             keys.left["test_split_size"] = size

@@ -21,7 +21,7 @@ _KEYS = {
     "dpo_label_smoothing": "label_smoothing",
 }
 _COLUMNS = {"query": "input", "response": "completion", "kto_tag": "label"} | {
-    name: name for name in ("prompt", "history", "system", "messages", "chosen", "rejected", "tools")
+    name: name for name in ("prompt", "history", "system", "messages", "chosen", "rejected", "tools", "images")
 }
 _ROLE_TAGS = {
     "user_tag": "user",
@@ -123,9 +123,10 @@ def take_sources(keys: Keys, file: Path, local: Local) -> list[dict[str, Any]]:
 
 
 def _origin(entry: Keys, folder: Path, local: Local) -> dict[str, Any]:
-    # The other hubs hold copies, and the rows' shape shows in their columns.
-    for key in ("ms_hub_url", "om_hub_url", "formatting", "ranking"):
+    for key in ("formatting", "ranking"):  # the rows' shape shows in their columns
         entry.take(key)
+    for key in sorted(entry.left.keys() & {"ms_hub_url", "om_hub_url"}):
+        entry.refuse(key, "burnish reads only files and the Hugging Face Hub.")
     if hub := entry.take("hf_hub_url"):
         files = [f"{inside}/**"] if (inside := entry.take("folder")) else None
         split = entry.take("split", default="train")
@@ -141,7 +142,7 @@ def _columns_and_roles(entry: Keys, is_raw_text: bool) -> dict[str, Any]:
         columns["text"] = columns.pop("prompt", "instruction")
     elif columns.get("prompt", "instruction") != "instruction" and "input" not in columns:
         columns["instruction"] = columns.pop("prompt")  # under this name, a column `input` is appended to it
-    entry.refuse_rest_of("columns", named, "burnish reads only text, and rejects the rows that have more.")
+    entry.refuse_rest_of("columns", named, "burnish reads text and images, and rejects the rows that have more.")
     tags = Keys(without_none(entry.take("tags", default={})))
     roles = {speaker: role for key, role in _ROLE_TAGS.items() if (speaker := tags.take(key)) not in (None, role)}
     for key, names in _READ_ANYWAY.items():
