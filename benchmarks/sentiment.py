@@ -1,9 +1,9 @@
 """Run params/sentiment.yaml, and plot each method's reward against its KL divergence.
 
-    python benchmarks/sentiment.py run DATA WORKSPACE [--seed 1]    # add a seed's results to sentiment.jsonl
-    python benchmarks/sentiment.py show                             # print them, and draw docs/sentiment.png
+    python benchmarks/sentiment.py run DATA WORKSPACE [STAGE ...] [--seed 1]    # add results to sentiment.jsonl
+    python benchmarks/sentiment.py show                                         # print them, and draw the plot
 
-DATA holds imdb. Seeds other than 0 run only the online methods.
+DATA holds imdb. Without a STAGE, every method runs.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from math import exp
 from pathlib import Path
 from statistics import fmean
 
+import yaml
 from matplotlib.figure import Figure
 
 from burnish import api
@@ -25,18 +26,17 @@ from burnish.system.storage import read_lines, write_lines
 
 RESULTS = Path(__file__).with_suffix(".jsonl")
 PLOT = Path(__file__).parents[1] / "docs" / "sentiment.png"
-ONLINE = ["ppo", "grpo", "rloo", "online_dpo"]
+RECIPE = yaml.safe_load((Path(__file__).parents[1] / "params" / "sentiment.yaml").read_text())["stages"]
+MODELS = RECIPE["eval"]["models"]
 
 
-def run(data, workspace, seed, precision):
+def run(data, workspace, stages, seed, precision):
     recipe = workspace / "params" / "sentiment.yaml"
     if not recipe.exists():
         subprocess.run([sys.executable, "-m", "burnish", "init", workspace, "--recipe", "sentiment"], check=True)
         shutil.copytree(data / "imdb", workspace / "data" / "imdb")
-    settings = {"seed": seed, "resources.precision": precision}
-    if seed:
-        settings["eval.models"] = ["base", *ONLINE]
-    outputs = api.load(recipe).run("eval" if seed else None, settings=settings)
+    settings = {"seed": seed, "resources.precision": precision, "eval.models": ["base", *stages] if stages else MODELS}
+    outputs = api.load(recipe).run("eval" if stages else None, settings=settings)
 
     folder = outputs["eval"].folder
     models = {name: one.scores["test"] for name, one in read_measurements(folder / SCORES, folder / ANSWERS).items()}
@@ -45,8 +45,8 @@ def run(data, workspace, seed, precision):
         | {metric: series.summary() for metric, series in scores.items()}
         for name, scores in models.items()
     ]
-    others = [line for line in read_lines(RESULTS) if line["seed"] != seed] if RESULTS.exists() else []
-    write_lines(RESULTS, sorted(others + lines, key=lambda line: line["seed"]))
+    latest = {(MODELS.index(line["model"]), line["seed"]): line for line in [*read_lines(RESULTS), *lines]}
+    write_lines(RESULTS, [latest[key] for key in sorted(latest)])
 
 
 def error_bars(summaries):
@@ -68,7 +68,7 @@ def show():
             [one["mean"] for one in rewards],
             error_bars(rewards),
             error_bars(divergences),
-            fmt="o" if name in ONLINE else "D" if name in ("base", "rlhf") else "s",
+            fmt="o" if "rewards" in RECIPE.get(name, {}) else "s",
             color="black" if name == "base" else f"C{index - 1}",
             elinewidth=1,
             label=f"{name} ({perplexity:.0f})",
@@ -92,6 +92,7 @@ def main() -> None:
     running.set_defaults(command=run)
     running.add_argument("data", type=Path)
     running.add_argument("workspace", type=Path)
+    running.add_argument("stages", nargs="*", metavar="STAGE")
     running.add_argument("--seed", type=int, default=0)
     running.add_argument("--precision", choices=("bfloat16", "float32"), default="bfloat16")
     arguments = vars(parser.parse_args())
