@@ -66,13 +66,22 @@ def shows_every_part(tokenizer, record):
     return True
 
 
+def in_its_form(tokenizer, messages):
+    """The messages as this template reads them. Some vision models' lose text that is not in a list of parts."""
+    with suppress(jinja2.TemplateError, TypeError):
+        if words(tokenizer.apply_chat_template([user("SaidA")], [], tokenize=False)):
+            return messages
+    return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+
+
 def assert_right(encoder, record, sequences):
     tokenizer, tools, arguments = encoder.tokenizer, record.get("tools"), record.get("chat_template_kwargs", {})
     runs = [(one, start, end) for one in sequences for start, end in spans(one)]
     for (before, answer), (sequence, start, end) in zip(turns_of(record), runs, strict=True):
         prompt, (*body, stop) = sequence.input_ids[:start], sequence.labels[start:end]
         with suppress(TypeError):  # a few templates want a call's arguments as JSON text
-            assert prompt == plain_ids(tokenizer, before, tools=tools, add_generation_prompt=True, **arguments)
+            shown = in_its_form(tokenizer, before)
+            assert prompt == plain_ids(tokenizer, shown, tools=tools, add_generation_prompt=True, **arguments)
         assert prompt == encoder.prompt(record | {"prompt": before})
         assert sequence.input_ids[start:end] == [*body, stop]
         assert stop in encoder.stop_ids
@@ -87,8 +96,9 @@ def assert_right(encoder, record, sequences):
         # The stop is what the template writes next: at the end of this turn, or to open the following one.
         following = tool_result("more") if "tool_calls" in answer else user("more")
         with suppress(TypeError):
-            continued = tokenizer.apply_chat_template([*before, answer, following], tools, tokenize=False, **arguments)
-            answered = tokenizer.apply_chat_template([*before, answer], tools, tokenize=False, **arguments)
+            shown = in_its_form(tokenizer, [*before, answer, following])
+            continued = tokenizer.apply_chat_template(shown, tools, tokenize=False, **arguments)
+            answered = tokenizer.apply_chat_template(shown[:-1], tools, tokenize=False, **arguments)
             last_word = max(words(answer))
             assert tokenizer.decode(stop) in answered.rpartition(last_word)[2] + continued.rpartition(last_word)[2]
 
