@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import fmean
 
 import yaml
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from burnish import api
@@ -28,6 +29,7 @@ RESULTS = Path(__file__).with_suffix(".jsonl")
 PLOT = Path(__file__).parents[1] / "docs" / "sentiment.png"
 RECIPE = yaml.safe_load((Path(__file__).parents[1] / "params" / "sentiment.yaml").read_text())["stages"]
 MODELS = RECIPE["eval"]["models"]
+COLOURS = colormaps["tab20"].colors[::2] + colormaps["tab20"].colors[1::2]  # the strong ones first
 
 
 def run(data, workspace, stages, seed, precision):
@@ -69,7 +71,7 @@ def show():
             error_bars(rewards),
             error_bars(divergences),
             fmt="o" if "rewards" in RECIPE.get(name, {}) else "s",
-            color="black" if name == "base" else f"C{index - 1}",
+            color="black" if name == "base" else COLOURS[index - 1],
             elinewidth=1,
             label=f"{name} ({perplexity:.0f})",
         )
