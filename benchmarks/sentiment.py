@@ -76,7 +76,7 @@ def show():
             label=f"{name} ({perplexity:.0f})",
         )
         positive = ", ".join(f"{one['mean']:.2f}" for one in rewards)
-        kl = ", ".join(f"{one['mean']:.1f}" for one in divergences)
+        kl = ", ".join(f"{one['mean']:.2f}" for one in divergences)
         least_gain = min((line["gain"] for line in lines), key=lambda gain: gain["mean"])
         rows.append([name, positive, kl, as_change(least_gain), f"{perplexity:.0f}"])
     axes.set(xlabel="KL divergence from GPT-2, nats a completion", ylabel="probability of a positive tone")

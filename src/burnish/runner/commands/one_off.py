@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
+from transformers.utils import logging
+
 from burnish.data.writers import Format
 from burnish.errors import SettingError, UserError
 from burnish.kinds.context import Context, Location
@@ -53,6 +55,7 @@ def _ran(
     graph: Graph, kind: str, model: FinishedModel, settings: dict[str, Any], display: Display
 ) -> Iterator[tuple[Path, Result]]:
     """Run a kind as if it were a stage of the recipe, and yield its temporary output folder with its result."""
+    logging.disable_progress_bar()
     recipe, workspace = graph.recipe, graph.recipe.workspace
     name = model.stage or model.name
     settings = settings | {"model": name, "generation": model.generation}
