@@ -110,6 +110,7 @@ def measure(arguments, root):
         "model": arguments.model,
         "rows": trained.metrics["rows"],
         "lora": arguments.lora,
+        "precision": arguments.precision,
         "seed": arguments.seed,
         "is_default": not trainer,
         "rate": trained.facts["settings"]["trainer.learning_rate"]["value"],
