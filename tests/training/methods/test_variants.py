@@ -9,6 +9,7 @@ import fake_vllm
 import pytest
 import torch
 from method_cases import LIKES_RED, LORA, stopped_after
+from peft import PeftModel
 from safetensors.torch import load_file
 from stage_runs import SHORT, Recorder, painting_rows, reward_file, run, stage, store, turn
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -58,19 +59,23 @@ def token_log_probs(model, ids, is_target):
 
 def gradient_norm(loss, model):
     loss.backward()
-    return float(torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm())
+    return float(torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad]).norm())
 
 
-def second_step(train, tuned, kind, options):
+def second_step(train, tuned, kind, lora, options):
     """Return a run of two steps, the model after its first, and that model's and the reference's log-probabilities."""
-    first, ran = (train(kind, ONLINE | {"trainer": SGD | options | {"max_steps": n}}, str(n)) for n in (1, 2))
-    model, reference = map(AutoModelForCausalLM.from_pretrained, (first.out / "model", tuned))
+    settings = ONLINE | {"lora": lora}
+    first, ran = (train(kind, settings | {"trainer": SGD | options | {"max_steps": n}}, str(n)) for n in (1, 2))
+    model, reference = map(AutoModelForCausalLM.from_pretrained, (tuned if lora else first.out / "model", tuned))
+    if lora:
+        model = PeftModel.from_pretrained(model, first.out / "adapter", is_trainable=True)
     rows = ran.batches[1]["input_ids"], ran.batches[1]["is_target"]
     return ran, model, token_log_probs(model, *rows), token_log_probs(reference, *rows).detach()
 
 
-def test_xpos_loss_is_dpos_with_a_term_that_explores(train, tuned):
-    ran, model, own, reference = second_step(train, tuned, "xpo", {"beta": 0.5, "alpha": 0.02})
+@pytest.mark.parametrize("lora", [None, LORA], ids=str)
+def test_xpos_loss_is_dpos_with_a_term_that_explores(train, tuned, lora):
+    ran, model, own, reference = second_step(train, tuned, "xpo", lora, {"beta": 0.5, "alpha": 0.02})
     batch, losses = ran.batches[1], []
     rewards = (batch["input_ids"] * batch["is_target"]).sum(dim=1)
     ratios = (own - reference).sum(dim=1)
@@ -83,8 +88,9 @@ def test_xpos_loss_is_dpos_with_a_term_that_explores(train, tuned):
     assert ran.curve("grad_norm")[1] == pytest.approx(gradient_norm(loss, model), rel=1e-3)
 
 
-def test_nash_mds_gradient_follows_the_preference_less_the_kl(train, tuned):
-    ran, model, own, reference = second_step(train, tuned, "nash_md", {"beta": 0.3})
+@pytest.mark.parametrize("lora", [None, LORA], ids=str)
+def test_nash_mds_gradient_follows_the_preference_less_the_kl(train, tuned, lora):
+    ran, model, own, reference = second_step(train, tuned, "nash_md", lora, {"beta": 0.3})
     preference = ran.batches[1]["preference"]
     assert (preference != 0.5).any()
     loss = (0.3 * ((own - reference).detach() * own).sum(dim=1) - (preference - 0.5) * own.sum(dim=1)).mean()
@@ -102,18 +108,27 @@ def test_the_mixture_decodes_from_the_weighted_mean_of_two_models_logits(tuned, 
         assert (0.7 * first + 0.3 * second).argmax(dim=1).tolist() == completion
 
 
-@pytest.mark.parametrize(
-    ("kind", "lora"), [("xpo", None), ("nash_md", None), ("xpo", LORA), ("nash_md", LORA)], ids=str
-)
-def test_the_reward_rises(train, kind, lora):
-    options = {
-        "learning_rate": 6e-3 if lora else 3e-3,
-        "max_steps": 30 if lora else 18,
-        **({"beta": 0} if kind == "nash_md" else {}),
-    }
-    rewards = train(
-        kind, ONLINE | {"rewards": ["rewards.py:red"], "batch_size": 24, "lora": lora, "trainer": options}
-    ).curve("reward")
+def test_under_lora_the_rivals_reference_is_the_model_without_its_adapter(train):
+    def second_batch(kind, lora, **options):
+        settings = {"lora": lora, "trainer": SGD | {"learning_rate": 1, "max_steps": 2} | options}
+        batch = train(kind, ONLINE | settings, f"{kind}-{bool(lora)}-{options}").batches[1]
+        return batch, ((batch["input_ids"] * batch["is_target"]).sum(dim=1) / 1000).tolist()
+
+    def rivals_rewards(mixture_coef):
+        batch, own = second_batch("nash_md", LORA, mixture_coef=mixture_coef)
+        return (torch.tensor(own) - batch["preference"].logit()).tolist()
+
+    of_reference = pytest.approx(second_batch("xpo", None)[1][4:], abs=1e-4)
+    assert second_batch("xpo", LORA)[1][4:] == of_reference
+    assert rivals_rewards(mixture_coef=1) == of_reference
+    assert rivals_rewards(mixture_coef=0) != of_reference
+
+
+@pytest.mark.parametrize("kind", ["xpo", "nash_md"])
+def test_the_reward_rises(train, kind):
+    options = {"learning_rate": 3e-3, "max_steps": 18, **({"beta": 0} if kind == "nash_md" else {})}
+    settings = ONLINE | {"rewards": ["rewards.py:red"], "batch_size": 24, "trainer": options}
+    rewards = train(kind, settings).curve("reward")
     assert fmean(rewards[-4:]) > fmean(rewards[:4]) + 0.15
 
 
