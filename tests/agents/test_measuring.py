@@ -7,7 +7,7 @@ import pytest
 from games import CHATML, GAME
 from labelling import endpoint, reply
 from loopback import listening
-from stage_runs import context, reward_file, run, stage
+from stage_runs import context, reward_file, run, stage, store, turn
 
 from burnish.data.store import read_split
 from burnish.engine.shared_prefix import SharedPrefix
@@ -32,6 +32,20 @@ def test_an_evaluation_plays_episodes_and_counts_their_turns_and_errors(tmp_path
     assert 0 < scores["success"]["mean"] == scores["environment"]["mean"] == reds < 1
     assert scores["tool_errors"]["mean"] == sum("Error" in text for text in results) / 16 > 0
     assert scores["turns"]["mean"] == fmean(line["episode"]["turns"] for line in ran.answers)
+
+
+@pytest.mark.parametrize(("environment", "kept_turns"), [("Judged", 3), ("Talking", 1)])
+def test_a_demonstrated_episode_is_played_from_its_start(tmp_path, given, environment, kept_turns):
+    reward_file(tmp_path, GAME + "class Talking(Judged):\n    def user_reply(self, reply): ...\n", "game.py")
+    call = {"type": "function", "function": {"name": "paint", "arguments": {"colour": "red"}}}
+    chat = [turn("user", "Hello."), turn("assistant", "ok"), turn("user", "Paint.")]
+    acting = [turn("assistant", "") | {"tool_calls": [call]}, turn("tool", "done"), turn("assistant", "ok")]
+    data = store(tmp_path / "episodes", test=[{"messages": chat + acting}])
+    settings = JUDGED | {"environment": f"game.py:{environment}", "splits": ["test"]}
+    (line,) = run("evaluate", settings, tmp_path, **given | {"data": data}).answers
+    assert [one["content"].removesuffix(" Go.") for one in line["prompt"]] == [
+        one["content"] for one in chat[:kept_turns]
+    ]
 
 
 def test_a_turn_computes_no_earlier_turn_again_and_samples_the_same(tmp_path, given, monkeypatch):

@@ -161,6 +161,21 @@ def prompt_of(record: Record) -> list[Message]:
     return record["prompt"]
 
 
+def episode_opening(record: Record, is_user_played: bool) -> Record:
+    """Return the prompt with which a recorded episode began, so that a model can play it from the start.
+
+    That ends at the user's last turn, or at the first if an environment answers as the user. A row that is a prompt
+    already stays as it is.
+    """
+    if shape_of(record) is Shape.prompt:
+        return record
+    (row,) = convert_record(record, "prompts")
+    roles = [turn["role"] for turn in row["prompt"]]
+    asked = 0 if is_user_played else max((index for index, role in enumerate(roles) if role == "user"), default=0)
+    end = roles.index("assistant", asked) if "assistant" in roles[asked:] else len(roles)
+    return row | {"prompt": row["prompt"][:end]}
+
+
 def _last_completion(record: Record) -> Message:
     turns = record["messages"] if "messages" in record else record["chosen"]
     return turns[_last_completion_index(turns)]

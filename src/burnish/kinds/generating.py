@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from burnish.core.settings import Resources
-from burnish.data.records import Record
+from burnish.data.records import Record, episode_opening
 from burnish.errors import Key, SettingError, suggest, under
 from burnish.kinds import constraints
 from burnish.kinds.context import Context
@@ -92,6 +92,14 @@ class GeneratingStage(AgentSettings, DatasetStage):
         schemas = self.toolbox(context.root).schemas
         return (record | {"tools": schemas} for record in records) if schemas else records
 
+    def prompt_records(self, context: Context, split: str = "train") -> Iterator[Record]:
+        """Return the rows whose prompts the model is given. A recorded episode is played again from its start."""
+        records = self.records(context, split)
+        if not self.has_episodes:
+            return records
+        is_user_played = hasattr(self.toolbox(context.root).environment, "user_reply")
+        return (episode_opening(record, is_user_played) for record in records)
+
     def toolbox(self, root: Path) -> "Toolbox":
         """Load the stage's tools and its environment's class."""
         from burnish.scoring.tools import Toolbox
@@ -147,7 +155,7 @@ class GeneratingStage(AgentSettings, DatasetStage):
         from burnish.scoring.completions import encode_prompts
 
         limit = context_length(load_config(context.model(model)))
-        return encode_prompts(self.records(context, split), encoder, limit, context.reporter)
+        return encode_prompts(self.prompt_records(context, split), encoder, limit, context.reporter)
 
 
 def _own_fields(kind: type) -> set[str]:
@@ -360,7 +368,7 @@ class InferenceStage(ScoringStage):
         from burnish.scoring.completions import text_prompts
 
         if isinstance(self.model, Endpoint):
-            return text_prompts(self.records(context, split))
+            return text_prompts(self.prompt_records(context, split))
         return self.prompts(context, self.model, encoder, split)
 
     def estimate_from_config(self, context: Context) -> Estimate:
