@@ -269,7 +269,7 @@ def _fault(rollout: "Rollout", stop_ids: Collection[int], generation: Generation
     if rollout.fault:
         return "the tools' process was lost"
     # Training would end a cut-off completion with a stop token, and teach the model to stop there.
-    if not rollout.token_ids or not (generation.fixed_length or rollout.token_ids[-1] in stop_ids):
+    if not rollout.token_ids or not (generation.fixed_length or rollout.has_stopped(stop_ids)):
         return "the completion was cut off"
     reply = rollout.response.reply.strip()
     return violation(reply, generation) if reply else "the completion was empty"

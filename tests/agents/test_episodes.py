@@ -8,7 +8,7 @@ from stage_runs import reward_file
 from burnish.errors import UserError
 
 WORLD = '''
-import asyncio, os, time
+import asyncio, datetime, os, time
 
 SEEN = []
 
@@ -49,6 +49,23 @@ class Guess:
     def get_reward(self):
         return float(self.is_done())
 
+class Echo:
+    def user_reply(self, reply):
+        return reply if "arguments" in reply else None
+
+class Holder:
+    def hold(self, fails: bool):
+        """Hold.
+
+        Args:
+            fails: Whether it does.
+        """
+        return {}[0] if fails else datetime.date(2020, 1, 2)
+
+    def __exit__(self, *_):
+        with open(os.path.join(os.path.dirname(__file__), "freed"), "a") as file:
+            file.write("x")
+
 class AsInTrl:
     def reset(self, **kwargs):
         self.counter = 0
@@ -60,6 +77,10 @@ class AsInTrl:
             step: By how much.
         """
         self.counter += step
+        return self.counter
+
+class Rewarded(AsInTrl):
+    def get_reward(self):
         return self.counter
 '''
 
@@ -87,6 +108,37 @@ def test_a_class_for_trls_environment_factory_runs_unchanged(root):
     (rollout,) = play(root, script, environment="world.py:AsInTrl")
     assert (told(rollout)[:2], rollout.environment.counter) == (["2", "5"], 5)
     assert (rollout.episode.tool_calls, rollout.episode.tool_errors) == (3, 1)
+
+
+@pytest.mark.parametrize(("environment", "counted"), [("AsInTrl", 1), ("Rewarded", 2)])
+def test_a_call_in_the_last_turn_is_made_if_it_may_earn_a_reward(root, environment, counted):
+    (rollout,) = play(root, Script([call("increment", step=1)] * 2), environment=f"world.py:{environment}", max_turns=2)
+    assert rollout.environment.counter == rollout.episode.tool_calls == counted
+
+
+def test_without_tools_a_reply_in_the_form_of_a_call_goes_to_the_environment(root):
+    action = call("echo", text="hello")
+    (rollout,) = play(root, Script([action, "Done."]), environment="world.py:Echo")
+    assert [message["content"] for message in rollout.episode.messages] == [action, action, "Done."]
+
+
+def test_a_result_that_json_cannot_hold_is_told_as_text(root):
+    (rollout,) = play(root, Script([call("hold", fails=False), "Done."]), environment="world.py:Holder")
+    assert "2020-01-02" in told(rollout)[0]
+
+
+def test_an_error_frees_every_open_environment(root):
+    with pytest.raises(UserError, match="KeyError"):
+        play(root, Script([call("hold", fails=False)], [call("hold", fails=True)]), environment="world.py:Holder")
+    assert (root / "freed").read_text() == "xx"
+
+
+def test_an_episode_whose_result_does_not_fit_has_not_stopped(root):
+    script = Script([call("count")], ["Done."])
+    script.read = lambda *_: False
+    script.begin = lambda episode, _: episode.add([7], from_model=True)
+    cut_off, whole = play(root, script, tools=["world.py:count"])
+    assert (cut_off.has_stopped([7]), whole.has_stopped([7])) == (False, True)
 
 
 def test_a_slow_tool_holds_up_no_other_episode(root):

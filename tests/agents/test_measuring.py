@@ -34,6 +34,12 @@ def test_an_evaluation_plays_episodes_and_counts_their_turns_and_errors(tmp_path
     assert scores["turns"]["mean"] == fmean(line["episode"]["turns"] for line in ran.answers)
 
 
+def test_success_needs_all_of_the_constraints(tmp_path, given):
+    rewards = ["game.py:length", "environment", {"all_of": {"length": 1, "environment": 1}}]
+    (scores,) = run("evaluate", JUDGED | {"n": 16, "rewards": rewards}, tmp_path, **given).metrics["test"].values()
+    assert 0 < scores["success"]["mean"] == scores["environment"]["mean"] < 1
+
+
 @pytest.mark.parametrize(("environment", "kept_turns"), [("Judged", 3), ("Talking", 1)])
 def test_a_demonstrated_episode_is_played_from_its_start(tmp_path, given, environment, kept_turns):
     reward_file(tmp_path, GAME + "class Talking(Judged):\n    def user_reply(self, reply): ...\n", "game.py")

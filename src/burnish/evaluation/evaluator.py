@@ -180,10 +180,10 @@ class Evaluator:
         if "length" in self.stage.metrics:
             values["length"] = sum(rollout.episode.loss_mask) if rollout.episode else len(rollout.token_ids)
         if "stops" in self.stage.metrics:
-            values["stops"] = rollout.token_ids[-1] in self.encoder.stop_ids
-        measured, first_reward = self.stage.metric_names(), next(iter(score.parts.values()), None)
-        if "success" in measured and "success" not in values and (first_reward is not None or rollout.fault):
-            values["success"] = (first_reward or 0) >= 1
+            values["stops"] = rollout.has_stopped(self.encoder.stop_ids)
+        measured, verdict = self.stage.metric_names(), self._verdict(score)
+        if "success" in measured and "success" not in values and (verdict is not None or rollout.fault):
+            values["success"] = (verdict or 0) >= 1
         costs = [reward.metric for reward in self.stage.rewards if reward.weight < 0]
         for metric, value in values.items():
             if value is not None:
@@ -192,6 +192,11 @@ class Evaluator:
             counts = {"turns": facts.turns, "tool_errors": facts.tool_errors, "tool_crashes": bool(facts.fault)}
             for metric in [name for name in counts if name in measured and name not in values]:
                 self._add(split, metric, row, counts[metric], is_cost=True)
+
+    def _verdict(self, score: Score) -> float | None:
+        """Return the reward that decides `success`: the last `all_of`, which follows its parts, or else the first."""
+        combined = [reward.metric for reward in self.stage.rewards if reward.all_of]
+        return score.parts.get(combined[-1]) if combined else next(iter(score.parts.values()), None)
 
     def _add_pass_rates(self, split: str, row: Record, scores: Sequence[Score]) -> None:
         """Record pass@k for one prompt. A completion passes if the first reward gives it at least 1."""

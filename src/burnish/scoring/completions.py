@@ -158,8 +158,8 @@ def rollout_row(rollout: Rollout, score: Score) -> dict[str, Any]:
     if rollout.turns:
         line["turns"] = list(rollout.turns)
     if facts := rollout.episode:
-        line["episode"] = {
-            name: getattr(facts, name) for name in ("messages", "turns", "tool_calls", "tool_errors", "fault")
+        line["episode"] = {"messages": facts.messages + facts.unread} | {
+            name: getattr(facts, name) for name in ("turns", "tool_calls", "tool_errors", "fault")
         }
     if "tools" in rollout.row:
         line["tools"] = rollout.row["tools"]

@@ -6,6 +6,7 @@ Every kind that plays episodes does so here. A `Policy` says who takes the model
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -49,11 +50,17 @@ class Episode:
     is_cut_off: bool = False
     refusal: str | None = None
     memory: Memory = field(default_factory=Memory)
+    has_tools: bool = True  # without any, a reply in the form of a call is an action for the environment
 
     @property
     def tokens_left(self) -> int:
         """How many more tokens the episode may take."""
         return self.max_tokens - len(self.ids)
+
+    @property
+    def has_called(self) -> bool:
+        """Whether the model's last turn calls tools."""
+        return self.has_tools and self.last_response is not None and bool(self.last_response.calls)
 
     def add(self, ids: Sequence[int], from_model: bool, log_probs: Sequence[float] | None = None) -> None:
         """Append tokens. Those of the model are the ones that are trained on, and are never tokenised again."""
@@ -65,8 +72,8 @@ class Episode:
         """Record what the model has said."""
         self.last_response, self.is_cut_off = response, is_cut_off
         self.turns.append({"role": "assistant", "content": text})
-        message: Message = {"role": "assistant", "content": response.content if response.calls else response.reply}
-        if response.calls:
+        message: Message = {"role": "assistant", "content": response.content if self.has_called else response.reply}
+        if self.has_called:
             message["tool_calls"] = response.tool_calls
         if response.reasoning:
             message["reasoning_content"] = response.reasoning
@@ -176,16 +183,26 @@ class EpisodeRunner:
 
         Every rank makes this call. The tools and the environments live in the main process, as reward functions do.
         """
-        world = world or World()
+        with closing(_Sessions(self.toolbox, self._pool)) as sessions:
+            return self._play(prompts, seeds, policy, world or World(), sessions)
+
+    def _play(
+        self,
+        prompts: Sequence[Prompt],
+        seeds: Sequence[Sequence[int]],
+        policy: Policy,
+        world: World,
+        sessions: "_Sessions",
+    ) -> list[Rollout]:
         waiting = deque(range(len(prompts)))
         episodes: dict[int, Episode] = {}  # those that are open
-        sessions = _Sessions(self.toolbox, self._pool)
         rollouts: dict[int, Rollout] = {}
         ready: list[int] = []  # for the model's next turn
 
         while waiting or episodes:
             for index in [waiting.popleft() for _ in range(min(len(waiting), self._most_open - len(episodes)))]:
-                episode = episodes[index] = Episode(*prompts[index], tuple(seeds[index]))
+                episode = Episode(*prompts[index], tuple(seeds[index]), has_tools=bool(self.toolbox.schemas))
+                episodes[index] = episode
                 if opening := world.broadcast(partial(sessions.open, index, episode.row)):
                     *earlier, last = episode.row["prompt"]
                     episode.row = episode.row | {"prompt": [*earlier, last | {"content": last["content"] + opening}]}
@@ -193,22 +210,26 @@ class EpisodeRunner:
                 ready.append(index)
             if ready:
                 policy.take_turns([episodes[index] for index in ready])
-            answered = {index: episodes[index].last_response for index in ready if self._is_answered(episodes[index])}
+            answered = {index: episodes[index] for index in ready if self._is_answered(episodes[index])}
             ended = [index for index in ready if index not in answered]
             ready = []
             for index, observation in world.broadcast(partial(sessions.exchange, answered)).items():
                 (ready if self._goes_on(episodes[index], observation, policy) else ended).append(index)
             for index in ended:
                 rollouts[index] = episodes.pop(index).rollout(
-                    sessions.close(index) if world.is_main_process else Outcome()
+                    sessions.end(index) if world.is_main_process else Outcome()
                 )
         return [rollouts[index] for index in range(len(prompts))]
 
     def _is_answered(self, episode: Episode) -> bool:
-        """Return whether the last turn goes to the tools or the environment. No tool is called for nothing."""
+        """Return whether the last turn goes to the tools or the environment.
+
+        The model cannot read the result of a call in its final turn, so that is made only if it may earn a reward.
+        """
         if episode.last_response is None or episode.is_cut_off or episode.refusal:
             return False
-        return not episode.last_response.calls or episode.facts.turns < self.max_turns
+        has_reward = hasattr(self.toolbox.environment, "get_reward")
+        return not episode.has_called or episode.facts.turns < self.max_turns or has_reward
 
     def _goes_on(self, episode: Episode, observation: Observation, policy: Policy) -> bool:
         """Add what has followed a turn, and return whether the model gets another."""
@@ -217,7 +238,9 @@ class EpisodeRunner:
         facts.tool_errors += observation.errors
         facts.fault = observation.fault
         is_over = observation.is_done or not observation.messages or facts.turns >= self.max_turns
-        if is_over or not policy.read(episode, observation.messages):
+        facts.is_out_of_tokens = not is_over and not policy.read(episode, observation.messages)
+        if is_over or facts.is_out_of_tokens:
+            facts.unread = observation.messages
             return False
         episode.turns += observation.messages
         facts.messages += observation.messages
@@ -236,11 +259,13 @@ class _Sessions:
         self._open[index] = self._new(row)
         return self._open[index].opening
 
-    def exchange(self, turns: dict[int, Any]) -> dict[int, Observation]:
-        """Start acting on these turns. Return the observations that are ready, after waiting for at least one."""
-        for index, response in turns.items():
-            self._open[index].act(response.calls, response.reply)
-        self._acting += turns
+    def exchange(self, episodes: dict[int, Episode]) -> dict[int, Observation]:
+        """Start acting on their last turns. Return the observations that are ready, after waiting for at least one."""
+        for index, episode in episodes.items():
+            response = episode.last_response
+            assert response is not None
+            self._open[index].act(response.calls if episode.has_called else (), response.reply)
+        self._acting += episodes
         while self._acting and not self._done():
             pending = [future for index in self._acting for future in self._open[index].pending if not future.done()]
             wait(pending, return_when=FIRST_COMPLETED)
@@ -250,8 +275,14 @@ class _Sessions:
         self._acting = [index for index in self._acting if index not in done]
         return {index: self._open[index].observe() for index in done}
 
-    def close(self, index: int) -> Outcome:
+    def end(self, index: int) -> Outcome:
         return self._open.pop(index).close()
+
+    def close(self) -> None:
+        """Free the sessions that an error has left open. That error is the one to report, and not theirs."""
+        for session in self._open.values():
+            with suppress(UserError):
+                session.release()
 
     def _done(self) -> list[int]:
         return [index for index in self._acting if all(future.done() for future in self._open[index].pending)]

@@ -6,7 +6,7 @@ import math
 import re
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -43,6 +43,8 @@ class EpisodeFacts:
     tool_errors: int = 0
     reward: float | None = None  # the environment's own
     fault: str | None = None  # why its tools' process was lost. Such an episode has no score.
+    unread: list[Message] = field(default_factory=list)  # the answer to its last turn, which the model never saw
+    is_out_of_tokens: bool = False  # whether it ended because that answer did not fit
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class Rollout:
     def fault(self) -> str | None:
         """Why the episode's tools were lost, if they were."""
         return self.episode.fault if self.episode else None
+
+    def has_stopped(self, stop_ids: Collection[int]) -> bool:
+        """Return whether it came to an end by itself, and not for want of tokens."""
+        return self.token_ids[-1] in stop_ids and not (self.episode and self.episode.is_out_of_tokens)
 
     @cached_property
     def response(self) -> Response:

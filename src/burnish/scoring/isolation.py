@@ -58,9 +58,10 @@ class _Worker:
 
     def end(self) -> int:
         """Kill the process and those that it has started, and return its exit status."""
-        with suppress(psutil.Error):
-            for child in psutil.Process(self._process.pid).children(recursive=True):
-                child.kill()
+        if self._process.returncode is None:  # once it has been waited for, its id may be another process's
+            with suppress(psutil.Error):
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
         self._process.kill()
         self._connection.close()
         return self._process.wait()
@@ -118,6 +119,10 @@ class IsolatedSession:
         self._pool.idle.append(self._worker)
         attributes, reward = fields
         return Outcome(None if attributes is None else SimpleNamespace(**attributes), reward)
+
+    def release(self) -> None:
+        """End the worker, which may be in the middle of a call."""
+        self._worker.end()
 
     def _ask(self, *message: Any) -> Any:
         try:

@@ -195,11 +195,17 @@ class Session:
 
     def close(self) -> Outcome:
         """Ask the environment for its reward, and let it free what it holds."""
-        reward = self._hook("get_reward").result()
+        try:
+            reward = self._hook("get_reward").result()
+        finally:
+            self.release()
         if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(reward)):
             raise UserError(f"The environment's reward is {reward!r:.40}, and no number, for {describe(self._row)}.")
-        self._hook("__aexit__" if hasattr(self._environment, "__aexit__") else "__exit__", None, None, None).result()
         return Outcome(self._environment, None if reward is None else float(reward))
+
+    def release(self) -> None:
+        """Let the environment free what it holds."""
+        self._hook("__aexit__" if hasattr(self._environment, "__aexit__") else "__exit__", None, None, None).result()
 
     def _hook(self, name: str, *arguments: Any) -> Future[Any]:
         return self._toolbox.start_hook(self._row, self._environment, name, *arguments)
@@ -220,7 +226,7 @@ def _finished(result: Any) -> Future[Any]:
 
 
 def _as_text(result: Any) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
 def result_tokens(encoder: "Encoder", results: list[Message]) -> list[int]:
