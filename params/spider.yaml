@@ -13,7 +13,7 @@ stages:
   # Most queries have two wordings, which must not end up in different splits.
   data:
     kind: prepare
-    sources: [{stage: convert, path: episodes.jsonl}]
+    sources: [{stage: convert, path: episodes.jsonl, columns: {same_query: null}}]
     split_by: same_query
     validation: 0
     test: 0.25

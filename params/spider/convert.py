@@ -40,7 +40,7 @@ def failed_try(db: str, sql: str, chance: random.Random) -> list[dict[str, Any]]
     word = chance.choice(used)
     wrong = sql[: word.start()] + chance.choice(columns) + sql[word.end() :]
     database = Database()
-    database.reset(db, sql)
+    database.reset([{"role": "user", "content": f"{db}:"}])
     try:
         database.query(wrong)
     except ToolError as error:

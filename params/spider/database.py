@@ -42,11 +42,13 @@ def hint(db: str, sql: str) -> str:
 
 
 class Database:
-    """An episode ends with the first query that finds rows. It succeeds if they are those of the row's own `sql`."""
+    """An episode ends with the first query that finds rows. It succeeds if they are those of the row's own `sql`.
 
-    def reset(self, db: str, sql: str, **_: Any) -> None:
-        self.db, self.expected = db, select(db, sql)
-        self.is_ordered = "order by" in sql.lower()
+    A prompt is `DATABASE: QUESTION`. A row without `sql`, as in `predict` and `chat`, gets no reward.
+    """
+
+    def reset(self, prompt: list[dict[str, Any]], sql: str | None = None, **_: Any) -> None:
+        self.db, self.sql = prompt[-1]["content"].partition(":")[0], sql
         self.found: list[tuple[Any, ...]] = []
 
     def query(self, sql: str) -> str:
@@ -64,7 +66,10 @@ class Database:
     def is_done(self) -> bool:
         return bool(self.found)
 
-    def get_reward(self) -> float:
-        if self.is_ordered:
-            return float(self.found == self.expected)
-        return float(Counter(self.found) == Counter(self.expected))
+    def get_reward(self) -> float | None:
+        if self.sql is None:
+            return None
+        expected = select(self.db, self.sql)
+        if "order by" in self.sql.lower():
+            return float(self.found == expected)
+        return float(Counter(self.found) == Counter(expected))

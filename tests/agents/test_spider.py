@@ -16,7 +16,7 @@ from burnish.scoring.episodes import EpisodeRunner
 from burnish.system.storage import read_lines, write_lines
 
 FOLDER = ROOT / "params" / "spider"
-ENVIRONMENT = AgentSettings(environment="params/spider/database.py:Database")
+ENVIRONMENT = AgentSettings(environment="params/spider/database.py:Database", max_turns=2)
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def database(tmp_path, monkeypatch):
 def play(sql, *tries):
     """Return the episode in which the model tries these queries, for a question whose answer is `sql`."""
     script = Script([*(call("query", sql=one) for one in tries), "I give up."])
-    row = {"prompt": [{"role": "user", "content": "?"}], "who": 0, "db": "zoo", "sql": sql}
+    row = {"prompt": [{"role": "user", "content": "zoo: ?"}], "who": 0, "sql": sql}
     with closing(EpisodeRunner(ENVIRONMENT, ROOT, Resources())) as runner:
         script.tools = runner.toolbox.schemas
         return runner.play([Prompt(row, [])], [(0,)], script)[0].episode
@@ -52,6 +52,11 @@ def play(sql, *tries):
 def test_the_reward_is_for_the_right_rows_and_their_order_counts_only_if_asked_for(sql, tried, reward):
     episode = play(sql, tried)
     assert (episode.reward, episode.turns) == (reward, 1)
+
+
+def test_a_question_without_a_known_answer_gets_no_reward():
+    episode = play(None, "SELECT age FROM pets")
+    assert (episode.reward, episode.unread[0]["content"]) == (None, "2 rows.")
 
 
 def test_an_error_names_the_columns_and_the_model_may_try_again():
