@@ -1,10 +1,11 @@
 """On-policy distillation: the model generates, and learns the teacher's distribution at each of its own tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from burnish.data.records import Record, Shape, shape_of
 from burnish.errors import SettingError
 from burnish.kinds.context import Context
 from burnish.kinds.defaults import Defaults
@@ -50,6 +51,12 @@ class Distill(OnlineStage):
 
     def inputs(self) -> list[Input]:
         return [*super().inputs(), Input(("teacher",), self.teacher, (Product.model,))]
+
+    def records(self, context: Context, split: str = "train") -> Iterator[Record]:
+        """Return the rows, without a `solution` column that `dataset_share` would take in place of a completion."""
+        for record in super().records(context, split):
+            is_hidden = self.dataset_share and shape_of(record) is not Shape.prompt
+            yield {name: value for name, value in record.items() if not (is_hidden and name == "solution")}
 
     def workload(self, source: "ModelSource", rows: "RowLengths | None") -> "Workload":
         return super().workload(source, rows).trained_with(logits="tiles")

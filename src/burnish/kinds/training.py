@@ -382,6 +382,7 @@ class TrainingStage(DatasetStage):
             logits="whole" if trainer.head is BaseTrainer.head else "chunks",
             syncs_reference=getattr(config, "sync_ref_model", False),
             save_dtype=self.save_dtype,
+            is_averaged=self.bema is not None,
         )
         return Workload(model, training)
 

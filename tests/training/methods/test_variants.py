@@ -237,6 +237,18 @@ def test_bema_saves_the_corrected_average(train, tuned):
     )
 
 
+def test_bemas_validation_score_is_that_of_the_saved_average(train):
+    settings = {"limit": 8, "validation": {"keep": "last"}, "trainer": SGD | {"max_steps": 2}}
+    averaged = train("sft", settings | {"bema": True})
+    following = train("sft", settings, "following", base=averaged.out / "model")
+    assert averaged.metrics["validation/loss"] == pytest.approx(following.metrics["validation/initial_loss"], rel=1e-5)
+
+
+def test_ilql_keeps_no_step_by_its_loss():
+    with pytest.raises(ValueError, match="keep: last"):
+        stage("ilql", {"validation": True})
+
+
 def test_bema_can_be_the_reference(train, pairs_data):
     """With both powers at their extremes, the average is the model itself, whose DPO loss is log 2."""
     options = SGD | {"max_steps": 3, "sync_ref_model": True, "ref_model_sync_steps": 1}
@@ -248,14 +260,15 @@ def test_bema_can_be_the_reference(train, pairs_data):
     assert abs(lagging.curve("loss")[2] - log(2)) > 1e-3
 
 
-def test_distill_can_take_the_datasets_completions(train, tiny, tuned):
+def test_distill_can_take_the_datasets_completions(tmp_path, train, tiny, tuned):
+    data = store(tmp_path / "solved", train=[row | {"solution": "42"} for row in painting_rows()])
     settings = {
         "teacher": "teacher",
         "generation": {"max_new_tokens": 30},
         "batch_size": 8,
         "trainer": SGD | {"max_steps": 1},
     }
-    ran = train("distill", settings | {"dataset_share": 0.5}, base=tiny, teacher=tuned)
+    ran = train("distill", settings | {"dataset_share": 0.5}, base=tiny, teacher=tuned, data=data)
     texts = AutoTokenizer.from_pretrained(tiny).batch_decode(ran.batches[0]["completion_ids"], skip_special_tokens=True)
     stored = {row["messages"][1]["content"] for row in painting_rows()}
     assert 0 < fmean(text in stored for text in texts) == ran.curve("dataset_share")[0] < 1

@@ -58,8 +58,9 @@ class ValidationCallback(TrainerCallback):
             control.should_training_stop = True
 
     def on_train_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """Validate the last step too, if another callback has stopped training between two validations."""
-        if self.job.validation and state.global_step not in self._scores():
+        """Validate the last weights, if training was stopped between two validations or BEMA has replaced them."""
+        is_averaged = self.job.bema is not None and self.job.bema.target == "weights"
+        if self.job.validation and (is_averaged or state.global_step not in self._scores()):
             state.log_history.append({"step": state.global_step, self.name: self._validate()})
 
     def _validate(self) -> float:

@@ -62,7 +62,8 @@ class RankMemory:
 
     def between_steps(self) -> float:
         """Return what the rank holds all the time: the models and the optimiser's state."""
-        return self.weights() + self.aux_models_in() + self.optimiser()
+        averages = self._own_shard(2 * 4 * self.trained) if self.plan.is_averaged else 0
+        return self.weights() + self.aux_models_in() + self.optimiser() + averages + self.plan.head_bytes
 
     def saving(self) -> float:
         """Return the main process's peak while it saves. The saving happens in RAM, so it counts only on a CPU."""

@@ -58,6 +58,8 @@ class TrainingWorkload:
     logits: Literal["chunks", "whole", "tiles"] = "chunks"  # how the loss reads the head
     syncs_reference: bool = False
     save_dtype: SaveDtype = "auto"
+    is_averaged: bool = False  # whether BEMA holds the trained weights' start and their average
+    head_bytes: int = 0  # of heads that are trained beside the model
 
 
 @dataclass(frozen=True)
