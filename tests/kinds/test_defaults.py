@@ -132,3 +132,10 @@ def test_a_models_dropout_is_off_and_stays_in_its_config(tmp_path, inputs, kind)
     other = run(kind, settings, tmp_path / "b", **given | {"base": dropping})
     assert other.curve("grad_norm") == pytest.approx(plain.curve("grad_norm"), rel=1e-4)
     assert read_json(other.out / "model" / "config.json")["attention_dropout"] == 0.3
+
+
+def test_the_reason_warns_of_an_optimiser_that_the_rule_is_not_for():
+    def reason(optim):
+        return choose(Defaults(5e-5), {"optim": optim}, None, lambda: 2000, DataSize(9))["trainer.learning_rate"].reason
+
+    assert "AdamW" in reason("sgd") and "AdamW" not in reason("adamw_8bit")

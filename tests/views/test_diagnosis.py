@@ -81,6 +81,13 @@ def test_a_low_rate_underfits_and_gives_completions_that_are_not_labels(trained,
     assert "sft: underfitting" in run_report(run)
 
 
+def test_a_high_rate_diverges_and_no_finding_says_to_raise_it(trained, tuned):
+    run = trained(tuned, colour_rows(), sft=sft(learning_rate=3, max_steps=4), eval=evaluation(["sft"], "exact_match"))
+    found = problems(run)
+    assert "Lower sft.trainer.learning_rate (now 3)" in found["sft", "training diverged"]
+    assert "Raise" not in found["sft", "completions that are not labels"]
+
+
 def test_learning_random_completions_by_heart_overfits(trained, tuned):
     pick = random.Random(0)
     rows = [{"prompt": row["prompt"], "completion": " ".join(pick.choices(COLOURS, k=6))} for row in colour_rows()]
@@ -136,12 +143,16 @@ def test_pairs_whose_longer_side_always_wins_bias_a_reward_model(trained, tuned,
     assert list(found) == [("reward", "biased towards length")] * is_biased
 
 
-def test_a_gain_on_a_few_test_rows_cannot_be_shown(trained, tiny):
+@pytest.mark.parametrize(
+    ("trainer", "text"),
+    [(ENOUGH, "on 3 rows. Showing a gain of 1.000 takes about"), ({"max_steps": 2}, "3 rows can hardly show a gain")],
+)
+def test_a_gain_on_a_few_test_rows_cannot_be_shown(trained, tiny, trainer, text):
     gate = {"kind": "promote", "evaluation": "eval"}
     few = evaluation(["sft"], "exact_match") | {"limit": 3}
-    run = trained(tiny, colour_rows(), sft=sft(**ENOUGH), eval=few, release=gate)
+    run = trained(tiny, colour_rows(), sft=sft(**trainer), eval=few, release=gate)
     assert run.read("release", "receipt.json")["outcome"] == "refused"
-    assert "on 3 rows. Showing a gain of 1.000 takes about" in problems(run)["release", "too few test rows"]
+    assert text in problems(run)["release", "too few test rows"]
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """The rules that choose a learning rate, warm-up, epochs and LoRA alpha where a recipe sets none.
 
 The rate starts from tinker-cookbook's rule for Llama models, and from "LoRA Without Regret": it falls with the model's
-width, and under LoRA with an alpha of 32 it is ten times as high. docs/concepts/defaults.md has the reasons.
+width, and under LoRA with an alpha of 32 it is ten times as high. Each kind in tasks/ has the rate to start from.
+docs/concepts/defaults.md has the reasons.
 """
 
 from collections.abc import Callable, Mapping
@@ -45,7 +46,7 @@ class Defaults:
     rate: float  # for full weights, a width of 2,000 and a run of 1,000 steps or more
     warms_up: bool = False
     repeats: bool = False  # whether a small dataset gets several epochs
-    also: tuple[str, ...] = ()  # further `trainer` fields in `REVISIONS` that the kind has
+    also: tuple[str, ...] = ()  # fields in `REVISIONS` whose defaults are constants of the kind's config
 
     def left_out(self, trainer: Mapping[str, Any], lora: Mapping[str, Any] | None) -> list[str]:
         """Return the dotted names of the settings that a stage leaves to these rules."""
@@ -94,7 +95,10 @@ def choose(
     if "trainer.warmup_steps" in left_out:
         choices["trainer.warmup_steps"] = _warmup(steps) if steps else unknown
     if "trainer.learning_rate" in left_out:
-        choices["trainer.learning_rate"] = _rate(defaults.rate, lora, width(), steps) if steps else unknown
+        rate = _rate(defaults.rate, lora, width(), steps) if steps else unknown
+        if "adam" not in str(trainer.get("optim", "adamw")).lower():
+            rate = rate._replace(reason=f"{rate.reason}, by a rule for AdamW that may not suit this `optim`")
+        choices["trainer.learning_rate"] = rate
     return choices
 
 

@@ -22,7 +22,7 @@ _DESCRIPTIVE = ("length", "stops", "kl", "total_kl", "unreadable", "longer_wins"
 # Underfitting: the last two fifths of the steps, with a sixth of the learning rate's sum, still lowered the validation
 # loss by this share of its whole fall, or by this many nats.
 _LATE_SHARE, _LATE_FALL = 0.1, 0.15
-# Overfitting: the validation loss ended this many times its lowest, and at least this many nats above it.
+# A loss has risen if it is this many times what it was, and at least this many nats above that.
 _RISE_FACTOR, _RISE = 1.1, 0.1
 _MOST_CUT_OFF = 0.1
 _MOST_UNKNOWN_LABELS = 0.05
@@ -30,6 +30,7 @@ _MOST_PREFERRING_LONGER = 0.8
 _FEWEST_PAIRS = 10
 _MOST_LABEL_SHIFT = 0.15  # the share of rows that would need another label
 _GAIN_WORTH_SHOWING = 0.02
+_FEWEST_TEST_ROWS = 10
 # Twice the rows at which a true gain is just significant give it a chance of 80% to be shown.
 _ROWS_FOR_POWER = 2
 
@@ -91,8 +92,10 @@ class _TrainedStage:
 
     def findings(self) -> Iterator[Finding]:
         """Yield the first of the problems of learning, which explain each other, and then any of the rest."""
-        learning = self._overfitting() or self._reward_hacking() or self._underfitting() or self._no_gain()
-        yield from filter(None, (learning, self._cut_off(), self._unknown_labels(), self._length_bias()))
+        checks = (self._divergence, self._overfitting, self._reward_hacking, self._underfitting, self._no_gain)
+        learning = next(filter(None, (check() for check in checks)), None)
+        labels = self._unknown_labels(is_explained=learning is not None)
+        yield from filter(None, (learning, self._cut_off(), labels, self._length_bias()))
 
     def _setting(self, field: str) -> str:
         """Name a `trainer` field as --set takes it, with its effective value if the stage recorded one."""
@@ -132,13 +135,25 @@ class _TrainedStage:
                         changes.append(_Change(metric, split, summary, -1 if series.is_cost else 1))
         return changes
 
+    def _divergence(self) -> Finding | None:
+        losses = self._validated("loss")
+        first, last = self._ends("loss")
+        if not losses or not _has_risen(losses[0], losses[max(losses)]) or fmean(last) < fmean(first):
+            return None
+        return Finding(
+            self.name,
+            "training diverged",
+            f"The training loss rose from {fmean(first):.3f} to {fmean(last):.3f}, and the validation loss from "
+            f"{losses[0]:.3f} to {losses[max(losses)]:.3f}. Lower {self._setting('learning_rate')}.",
+        )
+
     def _overfitting(self) -> Finding | None:
         losses = self._validated("loss")
         if not losses:
             return None
         best, final = min(losses, key=losses.__getitem__), losses[max(losses)]
         first, last = self._ends("loss")
-        if final < max(_RISE_FACTOR * losses[best], losses[best] + _RISE) or fmean(last) >= fmean(first):
+        if not _has_risen(losses[best], final) or fmean(last) >= fmean(first):
             return None
         return Finding(
             self.name,
@@ -221,19 +236,21 @@ class _TrainedStage:
     def _generation(self, stage: str) -> Generation:
         return Generation(**self.run.read(stage, "manifest.json")["spec"]["settings"].get("generation", {}))
 
-    def _unknown_labels(self) -> Finding | None:
+    def _unknown_labels(self, is_explained: bool) -> Finding | None:
+        """`is_explained` says that another finding has advised on the training, which this must not contradict."""
         labels = labels_of(self.manifest.get("lineage", []))
         lines = [line for models in self.evaluations.values() for line in models[self.name].answers]
         texts = list(map(reply_of, lines))
         unknown = [text for text in texts if text not in labels]
         if not labels or len(unknown) <= max(1, _MOST_UNKNOWN_LABELS * len(texts)):
             return None
+        way = "Raise" if self.kind == "sft" else "Lower"
+        advice = f"{way} {self._setting('learning_rate')}, or {self._duration()}. "
         return Finding(
             self.name,
             "completions that are not labels",
             f"{len(unknown) / len(texts):.0%} of its completions are none of the {len(labels)} labels that it was "
-            f"trained on, such as {unknown[0][:60]!r}. "
-            f"{'Raise' if self.kind == 'sft' else 'Lower'} {self._setting('learning_rate')}, or {self._duration()}. "
+            f"trained on, such as {unknown[0][:60]!r}. {'' if is_explained else advice}"
             "To allow only labels, give the evaluation `generation: {choices: labels}`.",
         )
 
@@ -248,6 +265,10 @@ class _TrainedStage:
             f"does in {self.metrics['length/longer_is_chosen']:.0%}. A model that is trained against it will ramble. "
             f"Add pairs whose shorter side is chosen to {self.name}.data, or reward with length_penalty too.",
         )
+
+
+def _has_risen(earlier: float, loss: float) -> bool:
+    return loss >= max(_RISE_FACTOR * earlier, earlier + _RISE)
 
 
 def _label_shift(run: Run, gate: str) -> Finding | None:
@@ -292,7 +313,8 @@ def _too_few_rows(run: Run, gate: str) -> Finding | None:
     gain = -change["mean"] if is_cost else change["mean"]
     margin = run.record.settings.get(f"{gate}.margin")
     if gain < (_GAIN_WORTH_SHOWING if not margin else 0):
-        return None
+        hopeless = Finding(gate, "too few test rows", f"{change['n']} rows can hardly show a gain. {advice}")
+        return hopeless if change["n"] < _FEWEST_TEST_ROWS else None
     half_width = (change["high"] - change["low"]) / 2
     rows = ceil(_ROWS_FOR_POWER * change["n"] * (half_width / (gain + (margin or 0))) ** 2)
     sought = f"that any loss is within the margin of {margin:g}" if margin else f"a gain of {gain:.3f}"
