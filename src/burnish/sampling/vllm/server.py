@@ -40,14 +40,14 @@ class VllmServer(VllmSampler):
         options = launch.engine_arguments() | {"host": "127.0.0.1", "port": port, "uvicorn_log_level": "warning"}
         options["tensor_parallel_size"] = launch.tensor_parallel
         if launch.hardware.device.type == "cuda":
-            options |= {"tensor_parallel_size": len(devices), "weight_transfer_config": json.dumps({"backend": "nccl"})}
+            options |= {"tensor_parallel_size": len(devices), "weight_transfer_config": {"backend": "nccl"}}
         command: list[Any] = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", options.pop("model")]
         for name, value in options.items():
             flag = f"--{name.replace('_', '-')}"
             if value is True:
                 command.append(flag)
             elif value:
-                command += [flag, str(value)]
+                command += [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
         # Set in this process, since the trainer's end of the weight transfer reads it too.
         unproxied = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
         os.environ["no_proxy"] = f"{unproxied},127.0.0.1".lstrip(",")
