@@ -1,13 +1,23 @@
 """The adapters, against a real OpenEnv server on loopback and the real reasoning-gym: `make test-adapters`."""
 
+import subprocess
+import sys
 import threading
+from contextlib import closing
 
 import pytest
 import uvicorn
-from games import Script, play
+from games import Script, call, play
+from stage_runs import ROOT, turn
 from workspaces import wait_until
 
+from burnish.core.settings import Resources
+from burnish.recipe.document import parse_yaml
+from burnish.scoring.agent_settings import AgentSettings
+from burnish.scoring.completions import Prompt
+from burnish.scoring.episodes import EpisodeRunner
 from burnish.system.servers import free_port
+from burnish.system.storage import read_lines
 
 pytestmark = pytest.mark.adapters
 
@@ -60,3 +70,16 @@ def test_reasoning_gym_poses_a_rows_problem_and_scores_the_answer(tmp_path):
     (right,) = play(tmp_path, Script([f"So <answer>{problem['answer']}</answer>"]), **settings)
     assert right.row["prompt"][0]["content"] == f"Go.\n{problem['question']}"
     assert (wrong.episode.reward, right.episode.reward) == (0, 1)
+
+
+def test_the_calculator_recipes_demonstrations_agree_with_its_environment_and_its_tool(tmp_path):
+    subprocess.run([sys.executable, "-B", ROOT / "params/calculator/generate.py", "--out", tmp_path], check=True)
+    question, calling, result, answer = next(iter(read_lines(tmp_path / "demonstrations.jsonl")))["messages"]
+    recipe = parse_yaml((ROOT / "params/calculator.yaml").read_text())["stages"]["grpo"]
+    settings = AgentSettings(**{name: recipe[name] for name in ("environment", "environment_args", "tools")})
+    script = Script([call("calculate", **calling["tool_calls"][0]["function"]["arguments"]), answer["content"]])
+    row = {"prompt": [turn("user", "Problem 0.")], "seed": 0, "who": 0}
+    with closing(EpisodeRunner(settings, ROOT, Resources())) as runner:
+        script.tools = runner.toolbox.schemas
+        (rollout,) = runner.play([Prompt(row, [])], [(0,)], script)
+    assert (rollout.row["prompt"], rollout.turns[1], rollout.episode.reward) == ([question], result, 1)

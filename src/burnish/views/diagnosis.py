@@ -18,7 +18,7 @@ from burnish.views.gains import input_models
 from burnish.views.lineage import labels_of
 
 # Metrics that describe a model, and do not say whether it is better.
-_DESCRIPTIVE = ("length", "stops", "kl", "total_kl", "unreadable", "longer_wins")
+_DESCRIPTIVE = ("length", "turns", "stops", "kl", "total_kl", "unreadable", "longer_wins")
 # Underfitting: the last two fifths of the steps, with a sixth of the learning rate's sum, still lowered the validation
 # loss by this share of its whole fall, or by this many nats.
 _LATE_SHARE, _LATE_FALL = 0.1, 0.15
