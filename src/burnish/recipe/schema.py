@@ -82,7 +82,7 @@ def _complete_kind(name: str, kind: type[Stage], properties: dict[str, Any], def
 
 
 def _training_properties(kind: type[TrainingStage], definitions: dict[str, Any]) -> dict[str, Any]:
-    """Return the schemas of `validation`, `trainer` and `lora`, with the keys of the installed TRL and PEFT."""
+    """Return the schemas of `validation`, `bema`, `trainer` and `lora`, with the keys of TRL and PEFT."""
     from peft import LoraConfig
 
     from burnish.models.lora import OWNED
@@ -92,6 +92,7 @@ def _training_properties(kind: type[TrainingStage], definitions: dict[str, Any])
     definitions["Lora"] = {"type": ["object", "boolean", "null"], "properties": _settable(LoraConfig, OWNED)}
     return {
         "validation": {"anyOf": [{"$ref": "#/$defs/Validation"}, {"type": ["boolean", "null"]}]},
+        "bema": {"anyOf": [{"$ref": "#/$defs/Bema"}, {"type": ["boolean", "null"]}]},
         "trainer": {"type": "object", "properties": _settable(config, owned_fields(config))},
         "lora": {"$ref": "#/$defs/Lora"},
     }
