@@ -14,6 +14,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from burnish.system.cores import usable_cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -30,8 +32,7 @@ def map_on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) 
     """
     items = iter(items)
     first = list(islice(items, ITEMS_WITHOUT_WORKERS + 1))
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    if len(first) <= ITEMS_WITHOUT_WORKERS or cores == 1:
+    if len(first) <= ITEMS_WITHOUT_WORKERS or (cores := usable_cores()) == 1:
         yield from map(function, chain(first, items))
         return
     # A forked worker shares the parent's imports; a spawned one spends seconds and 100s of MB on its own.

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from burnish.core.settings import Precision
+from burnish.system.cores import usable_cores
 
 # The numbers of `mallopt`'s options.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -73,6 +75,12 @@ def release_unused_models() -> None:
     """Free the models that are no longer used. A model and its engine refer to each other, so only `gc` can."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def limit_threads() -> None:
+    """Use no more threads than a container's CPU limit has cores, unless the user has set their number."""
+    if "OMP_NUM_THREADS" not in os.environ and usable_cores() < torch.get_num_threads():
+        torch.set_num_threads(usable_cores())
 
 
 def keep_freed_memory() -> None:

@@ -19,6 +19,8 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import UserError
+from burnish.models.hardware import limit_threads
+from burnish.models.onednn import prefer_onednn
 from burnish.models.placement import backbone_of, is_multimodal
 from burnish.models.rounding import round_on_load
 from burnish.models.source import ModelSource
@@ -58,6 +60,8 @@ def load_model(
     """Load a model in `dtype`, where "auto" is that of its files. A narrower type is reached by stochastic rounding."""
     # cuDNN's attention builds a plan for each new shape, and our batches hardly ever repeat one.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    prefer_onednn()
+    limit_threads()
     quantisation = _quantisation(_config_for(source, head))
     if quantisation not in (None, *_DEQUANTISED):
         return _load(source, head, dtype)[0].to(device)

@@ -24,6 +24,15 @@ def turn_off_usage_reports() -> None:
         os.environ.setdefault(name, value)
 
 
+def shorten_spin_waits() -> None:
+    """Have OpenMP's idle threads sleep sooner, unless the user has chosen. It must run before torch is imported.
+
+    They spin for milliseconds by default. On a busy machine, that keeps the thread that they wait for off its core.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
 @contextmanager
 def environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
     """Set each variable that is not already set, and unset it again when the block ends."""

@@ -14,7 +14,8 @@ from burnish.kinds.stage import Result, Stage
 from burnish.recipe.spec import Spec
 from burnish.runner.launch import devices, ray_cluster
 from burnish.runner.launch.ray_local import local_ray
-from burnish.runner.launch.supervisor import local_ranks, supervise, usable_cores, worker_args_for
+from burnish.runner.launch.supervisor import local_ranks, supervise, worker_args_for
+from burnish.system.cores import usable_cores
 
 
 class LaunchedStage(NamedTuple):

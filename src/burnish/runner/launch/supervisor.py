@@ -16,6 +16,7 @@ from burnish.kinds.context import Context
 from burnish.kinds.stage import Result
 from burnish.recipe.spec import Spec
 from burnish.runner.launch.worker import Event, Exchange, Failure, Rendezvous, WorkerArgs
+from burnish.system.cores import usable_cores
 from burnish.system.servers import HOST
 
 PAUSE = 0.1  # seconds between two polls of the ranks
@@ -41,11 +42,6 @@ def _interface_with(address: str) -> str | None:
         if any(entry.address == address for entry in entries):
             return name
     return None
-
-
-def usable_cores() -> int:
-    """Return the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def worker_args_for(spec: Spec, context: Context) -> WorkerArgs:

@@ -1,0 +1,50 @@
+"""Multiply float32 matrices with oneDNN on the CPUs where PyTorch's usual library, MKL, runs at half their speed."""
+
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+
+# In a product of fewer multiplications, the call through Python costs more than oneDNN saves.
+LEAST_MULTIPLICATIONS = 2**22
+
+
+@cache
+def prefer_onednn() -> torch.library.Library | None:
+    """Use oneDNN from now on if this is an AMD CPU with AVX-512, since MKL keeps those instructions for Intel's."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    is_amd = has_avx512 and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+    return replace_products() if is_amd else None
+
+
+def replace_products() -> torch.library.Library:
+    """Replace the CPU's kernels of `mm` and `addmm`, which linear layers use, for as long as the result is held."""
+    usual_mm, usual_addmm = (torch.library.get_kernel(f"aten::{name}", "CPU") for name in ("mm", "addmm"))
+
+    def mm(keys: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return _product(a, b, None) if _suits(a, b) else usual_mm.call_boxed(keys, a, b)
+
+    def addmm(keys: Any, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: float) -> torch.Tensor:
+        if _suits(a, b) and not factors and bias.shape == b.shape[1:] and bias.dtype == b.dtype:
+            return _product(a, b, bias.contiguous())
+        return usual_addmm.call_boxed(keys, bias, a, b, **factors)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+        library.impl("mm", mm, "CPU", with_keyset=True)
+        library.impl("addmm", addmm, "CPU", with_keyset=True)
+    return library
+
+
+def _suits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if not (a.dtype == b.dtype == torch.float32 and a.dim() == b.dim() == 2 and a.shape[1] == len(b)):
+        return False
+    # oneDNN copies `a` if it is transposed, which only many columns of `b` repay. It has no fast kernel for a `b`
+    # with gaps, and with few rows in `a` it spends its time packing `b`.
+    is_dense = (a.is_contiguous() or b.shape[1] >= 64) and (b.is_contiguous() or b.T.is_contiguous())
+    return is_dense and len(a) >= 16 and len(a) * b.numel() >= LEAST_MULTIPLICATIONS
+
+
+def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
