@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from architectures import ARCHITECTURES, branching_sequences, gradient, padded, random_model
+from peft import LoraConfig, get_peft_model
 from stage_runs import ROOT, Recorder
 from transformers import AutoModelForSequenceClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -174,7 +175,7 @@ def test_a_model_that_the_lean_modules_would_change_keeps_its_own_and_says_so(mo
     assert_close(model(**batch, use_cache=False).logits, expected)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
 def test_repacked_weights_give_the_same_answers_and_do_not_outlast_the_sampling(name, monkeypatch):
     monkeypatch.setattr(packed_weights, "LEAST_WEIGHTS", 1)
     model, requests = random_model(name), [SampleRequest(ids, [0]) for ids in branching_sequences()]
@@ -188,6 +189,44 @@ def test_repacked_weights_give_the_same_answers_and_do_not_outlast_the_sampling(
         answers = sampler(requests, generation)
     assert "forward" not in vars(model.lm_head)
     assert answers == sampler(requests, generation)
+
+
+def adapted(name, **options):
+    return get_peft_model(
+        random_model(name), LoraConfig(target_modules="all-linear", init_lora_weights=False, **options)
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("bfloat16", [False, True])
+@torch.no_grad()
+def test_packed_weights_keep_what_an_adapter_adds(name, bfloat16, monkeypatch):
+    monkeypatch.setattr(packed_weights, "LEAST_WEIGHTS", 1)
+    model, batch, calls = adapted(name).eval(), padded(branching_sequences()[:1]), []
+    down = next(one for label, one in model.named_modules() if label.endswith("lora_A.default"))
+    with torch.autocast("cpu", enabled=bfloat16):
+        expected = model(**batch).logits
+        with packed_weights.packed_weights(model), down.register_forward_hook(lambda *_: calls.append(1)):
+            assert (model(**batch).logits - expected).norm() <= (2e-2 if bfloat16 else 1e-5) * expected.norm()
+    assert bool(calls) == bfloat16  # merged only in float32
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": "all"}, {"use_dora": True}, {"lora_bias": True}], ids=str)
+def test_fused_lora_layers_give_pefts_gradients_and_can_be_turned_off(options):
+    model, batch = adapted("qwen2", **options), padded(branching_sequences()[:1])
+
+    def outcome():
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(model(**batch, use_cache=False).logits.square().sum(), trained)
+        with model.disable_adapter():
+            return torch.cat([one.flatten() for one in gradients]), model(**batch, use_cache=False).logits
+
+    expected = outcome()
+    assert try_attach_engine(model.get_base_model(), Recorder())
+    is_fused = "forward" in vars(model.get_decoder().layers[0].self_attn.q_proj)
+    assert is_fused == (options in ({}, {"bias": "all"}))
+    for ours, plain in zip(outcome(), expected, strict=True):
+        assert (ours - plain).norm() < 1e-5 * plain.norm()
 
 
 def test_closing_the_engine_gives_the_model_back():

@@ -1,15 +1,16 @@
-"""Fused RMS norms and gated MLPs for float32 on a CPU, which save less for the backward pass and read it less often.
+"""Fused RMS norms, gated MLPs and LoRA layers for float32 on a CPU, which make fewer passes over the activations.
 
 A module is replaced only if a trial shows that it computes the same thing, whatever its class is called.
 """
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from peft.tuners import lora
 from torch.distributed.tensor import DTensor
-from torch.nn.functional import silu
+from torch.nn.functional import linear, silu
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
@@ -45,6 +46,53 @@ class _Gate(torch.autograd.Function):
         grad_gate = grad * up
         torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
         return grad_gate, silu(gate).mul_(grad)
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter, which adds `scale * up(down(x))` to its layer's output."""
+
+    down: torch.nn.Linear
+    up: torch.nn.Linear
+    scale: float
+
+
+def plain_adapter(module: Any) -> Adapter | None:
+    """Return the module's adapter, if it is a LoRA layer that has just one in use, without a variant or a bias."""
+    if type(module) is not lora.Linear or module.disable_adapters or module.merged or module.lora_variant:
+        return None
+    name, *others = module.active_adapters
+    if others or name not in module.lora_A or module.lora_bias[name]:
+        return None
+    return Adapter(module.lora_A[name], module.lora_B[name], module.scaling[name])
+
+
+class _Lora(torch.autograd.Function):
+    """A frozen linear layer with its adapter, whose products are added in place in both directions."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, base: torch.nn.Linear, down: torch.Tensor, up: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        narrow = (x @ down.T).mul_(scale)
+        ctx.save_for_backward(x, base.weight, down, up, narrow)
+        ctx.scale = scale
+        return linear(x, base.weight, base.bias).addmm_(narrow, up.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight, down, up, narrow = ctx.saved_tensors
+        grad_narrow = (grad @ up).mul_(ctx.scale)
+        grad_x = (grad @ weight).addmm_(grad_narrow, down) if ctx.needs_input_grad[0] else None
+        return grad_x, None, grad_narrow.T @ x, (narrow.T @ grad).T, None
+
+
+def _lora(module: Any, x: torch.Tensor) -> torch.Tensor:
+    adapter, base = plain_adapter(module), module.base_layer
+    # The reference's pass turns the adapter off, and `lora.bias` trains the layer's own bias.
+    if adapter is None or any(weight.requires_grad for weight in base.parameters()):
+        return lora.Linear.forward(module, x)
+    output = _Lora.apply(x.flatten(0, -2), base, adapter.down.weight, adapter.up.weight, adapter.scale)
+    return output.unflatten(0, x.shape[:-1])
 
 
 def _rms_norm(module: Any, eps: float, x: torch.Tensor) -> torch.Tensor:
@@ -90,3 +138,6 @@ def _candidates(module: torch.nn.Module, width: int) -> Iterator[Forward]:
     # Any other child or number may be a dropout, which a trial outside training would not show.
     if children.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"} and not numbers:
         yield partial(_gated_mlp, module)
+    has_dropout = any(isinstance(inner, torch.nn.Dropout) for inner in module.modules())
+    if plain_adapter(module) and type(module.base_layer) is torch.nn.Linear and not has_dropout:
+        yield partial(_lora, module)

@@ -1,14 +1,18 @@
 """Run linear layers on weights that oneDNN has packed in advance.
 
-With few rows, as in decoding, a CPU's usual matrix product spends half its time packing the weights.
+With few rows, as in decoding, a CPU's usual matrix product spends half its time packing the weights. Under autocast it
+would also round them again for each token.
 """
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
+from burnish.engine.fused_cpu import plain_adapter
 from burnish.engine.shared_prefix import wrap_forward
 
 LEAST_WEIGHTS = 2**16  # a smaller layer gains nothing
@@ -18,25 +22,36 @@ _USUAL_ROWS = 16
 
 @contextmanager
 def packed_weights(model: torch.nn.Module) -> Iterator[None]:
-    """Use packed weights within this context, where possible. It is for passes without gradients or updates."""
-    layers = [
+    """Use packed weights within this context, where possible. It is for passes without gradients or updates.
+
+    In float32, a LoRA adapter is merged into its layer's packed copy. Bfloat16 would round much of it away.
+    """
+    layers: list[Any] = [
         layer
         for layer in model.modules()
-        if type(layer) is torch.nn.Linear and "forward" not in vars(layer) and layer.weight.numel() >= LEAST_WEIGHTS
+        if type(layer) in (torch.nn.Linear, Conv1D)
+        and "forward" not in vars(layer)
+        and layer.weight.numel() >= LEAST_WEIGHTS
     ]
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
     is_worthwhile = (
         torch.backends.mkldnn.is_available()
-        and not torch.is_autocast_enabled("cpu")
-        and all(layer.weight.is_cpu and layer.weight.dtype == torch.float32 for layer in layers)
-        and sum(layer.weight.nbytes for layer in layers) <= MOST_REPACKED_BYTES
+        and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        and all(layer.weight.is_cpu and layer.weight.dtype in (torch.float32, dtype) for layer in layers)
+        and sum(layer.weight.numel() for layer in layers) * dtype.itemsize <= MOST_REPACKED_BYTES
     )
+    adapted = {one.base_layer: one for one in model.modules() if dtype == torch.float32 and plain_adapter(one)}
     with ExitStack() as undo:
-        if is_worthwhile:
-            for layer in layers:
-                packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS)
-                wrap_forward(layer, partial(_linear, packed, layer.bias), undo)
+        for layer in layers if is_worthwhile else ():
+            weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
+            outer = adapted.get(layer, layer)
+            if adapter := plain_adapter(outer):
+                weight = weight.addmm(adapter.up.weight.detach(), adapter.down.weight.detach(), alpha=adapter.scale)
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype).contiguous(), _USUAL_ROWS)
+            bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+            wrap_forward(outer, partial(_linear, packed, bias), undo)
         yield
 
 
 def _linear(packed: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(x.to(packed.dtype), packed, bias, "none", [], "")
