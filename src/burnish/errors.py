@@ -21,6 +21,12 @@ class Interrupted(BurnishError):
     """A stage was told to stop, or one of its inputs was edited. Its work so far is still good."""
 
 
+class Pruned(Interrupted):
+    """A sweep stopped a stage whose validation score was hopeless."""
+
+    is_worth_retrying = False
+
+
 class UserError(BurnishError):
     """The user's input is wrong. The message names the place, the cause and the fix."""
 

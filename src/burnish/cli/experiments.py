@@ -28,18 +28,24 @@ def sweep(
         typer.Argument(
             metavar="[RECIPE] KEY=a,b,c...",
             help="The recipe, unless it is the default one, and then each setting with the values to try. "
-            "With --random, KEY=LOW..HIGH gives a range.",
+            "With --random or --search, KEY=LOW..HIGH gives a range.",
         ),
     ],
     random: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Run N random trials instead of every combination.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="The seed with which --random draws its trials.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed with which --random and --search draw their trials.")] = 0,
     metric: Annotated[
         str | None,
         typer.Option(help="The metric to rank by. By default, the promote stage's, or else the evaluation's first."),
     ] = None,
     remote: UsesRemote = True,
+    search: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Run N trials, each chosen from the earlier ones' scores.")
+    ] = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Stop a trial's training once it is behind most finished ones.")
+    ] = False,
 ) -> None:
     """Try many settings, and rank them on the validation split.
 
@@ -49,6 +55,7 @@ def sweep(
     """
     from burnish.cli.printing import mlflow_line, print_table
     from burnish.recipe.sweeps import trials_of
+    from burnish.runner.commands.sweep import search as run_search
     from burnish.runner.commands.sweep import sweep as run_sweep
     from burnish.runner.display import Display
     from burnish.runner.pipeline.experiments import Experiments
@@ -57,11 +64,17 @@ def sweep(
         recipe, axes = None, arguments
     else:
         recipe, axes = Path(arguments[0]), arguments[1:]
-    variants = trials_of(axes, random, seed)
+    if random and search:
+        raise UserError("Give either --random or --search.")
+    variants = [] if search else trials_of(axes, random, seed)
     display = Display()
     workspace, file = enter_workspace(recipe)
-    experiments = Experiments(workspace, file, display, in_prefect, uses_remote=remote)
-    ranking = run_sweep(experiments, variants, metric, shlex.join(["burnish", "sweep", *arguments]))
+    experiments = Experiments(workspace, file, display, in_prefect, uses_remote=remote, prunes=prune)
+    command = shlex.join(["burnish", "sweep", *arguments])
+    if search:
+        ranking = run_search(experiments, axes, search, seed, metric, command)
+    else:
+        ranking = run_sweep(experiments, variants, metric, command)
     display.say("\nThe trials, best first. Means and paired differences, with 95% intervals:")
     print_table(display.console, ranking.header, ranking.rows)
     display.say(f"\n{mlflow_line(workspace.stores, file.stem)}")

@@ -235,3 +235,22 @@ def test_the_loop_on_the_smoke_recipe(tmp_path, warm_env):
     assert shell.stale() == ["release"]
     assert [run["run"] for run in json.loads(shell("burnish", "history", "--json"))] == [1, 2, 3, 4, 5, 6, 7]
     assert "change from version 1" in shell("burnish", "compare", "v1", "2")
+
+
+@pytest.mark.slow
+def test_a_search_draws_its_trials_in_rounds_and_pruning_stops_the_hopeless_one(shell):
+    shell("burnish", "init", ".", "--recipe", "smoke")
+    shell.write(
+        "params/short.yaml",
+        "extends: params/smoke.yaml\n"
+        "stages: {pairs: null, reward: null, dpo: null, grpo: null, eval: {models: [sft]}}\n",
+    )
+    sweep = ("burnish", "sweep", "params/short.yaml", "--prune", "--search", "3")
+    said = " ".join(shell(*sweep, "sft.trainer.learning_rate=1e-2,8e-3,1e-5", "--seed", "1").split())
+    assert said.count("jobs to run") == 2
+    assert "sft (sft.trainer.learning_rate=1e-5): At step" in said
+    assert "eval--sft (sft.trainer.learning_rate=1e-5): started" not in said
+    assert "1e-5 stopped early" in said.partition("best first")[2]
+    history = json.loads(shell("burnish", "history", "--json"))
+    assert [run["status"] for run in history] == ["finished", "finished", "stopped"]
+    assert len([run for run in shell.runs() if " sweep " in run.info.run_name]) == 1

@@ -1,15 +1,18 @@
 """`burnish sweep`: run the trials, and rank them on the validation split."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from burnish.errors import BurnishError, UserError, suggest
+from optuna.samplers import TPESampler
+
+from burnish.errors import BurnishError, Pruned, UserError, suggest
 from burnish.evaluation.stages import EvaluationStage
 from burnish.metrics.measurement import GateSeries, Series, with_unscored_at_worst
 from burnish.metrics.tables import as_change, with_interval
 from burnish.recipe.graph import Graph
+from burnish.recipe.sweeps import Search
 from burnish.runner.pipeline.experiments import Experiments, Trial
 from burnish.system.markdown import table
 from burnish.tracking.outputs import record_card
@@ -17,6 +20,7 @@ from burnish.tracking.outputs import record_card
 _SPLIT = "validation"
 # What an evaluation measures on preference pairs, without the recipe naming it.
 _PAIR_METRIC = "pair_accuracy"
+_RANDOM_TRIALS = 5  # the most with which a search starts
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,33 @@ class _Measured(NamedTuple):
         return -mean if self.series.is_cost else mean
 
 
-def sweep(trying: Experiments, variants: Sequence[Sequence[str]], metric: str | None, command: str) -> Ranking:
+def search(
+    trying: Experiments, axes: Sequence[str], budget: int, seed: int, metric: str | None, command: str
+) -> Ranking:
+    """Run a sweep of `budget` trials. The first are random, and Optuna's TPE chooses the others one at a time."""
+    at_first = min(_RANDOM_TRIALS, (budget + 1) // 2)
+    searching = Search(axes, TPESampler(n_startup_trials=at_first, seed=seed))
+    ended: list[Trial] = []
+
+    def more(trials: list[Trial]) -> list[list[str]]:
+        ended.extend(trials)
+        merits = {id(best.trial): best.merit() for best in _best_models(ended, metric)}
+        for trial in trials:
+            searching.tell(trial.assignments, merits.get(id(trial)))
+        return searching.ask(min(1, budget - len(ended)))
+
+    return sweep(trying, searching.ask(at_first), metric, command, more)
+
+
+def sweep(
+    trying: Experiments,
+    variants: Sequence[Sequence[str]],
+    metric: str | None,
+    command: str,
+    more: Callable[[list[Trial]], Sequence[Sequence[str]]] | None = None,
+) -> Ranking:
     """Run a trial for each variant's `--set` assignments, rank the trials, and log the ranking to MLflow."""
-    with trying.many(variants, command, lambda graph: _ranked_by(graph, metric)) as (trials, journal):
+    with trying.many(variants, command, lambda graph: _ranked_by(graph, metric), more) as (trials, journal):
         ranked = sorted(_best_models(trials, metric), key=_Measured.merit, reverse=True)
         failed = [trial for trial in trials if trial.error]
         if not ranked:
@@ -59,7 +87,8 @@ def sweep(trying: Experiments, variants: Sequence[Sequence[str]], metric: str | 
             gap = as_change(series.minus(best.series)) if rank > 1 else ""
             rows.append([str(rank), *_identify(trial), model, with_interval(series.summary()), gap])
         for trial in failed:
-            rows.append(["", *_identify(trial), "", "failed", str(trial.error)[:200]])
+            outcome = "stopped early" if isinstance(trial.error, Pruned) else "failed"
+            rows.append(["", *_identify(trial), "", outcome, str(trial.error)[:200]])
 
         adoption = shlex.join(["burnish", "run", best.trial.graph.recipe.document.name, *best.trial.flags])
         columns = zip(*rows, strict=True)

@@ -53,6 +53,7 @@ class JobReporter:
     listener: Listener
     journal: Journal | None = None  # None while the job is only being checked
     mirrors: Sequence[Mirror] = ()
+    send: Callable[..., None] | None = None  # sends an event to the flow
 
     def note(self, message: str) -> None:
         """Show a message to the user, and write it to the job's log."""
@@ -70,6 +71,8 @@ class JobReporter:
             self.journal.metrics(values, step)
         for mirror in self.mirrors:
             mirror.log(values, step)
+        if self.send and any(name.startswith("validation/") for name in values):
+            self.send("validated", logs={**values, "step": step})
 
 
 def context_for(workspace: Workspace, spec: Spec, resources: Resources, **rest: Any) -> Context:
@@ -138,7 +141,7 @@ class Execution:
         with open_job_run(self.workspace, self.spec, uid, self.parent_run, hashes, self.label) as journal:
             # MLflow may take a while to create the run, and must not hold the job up.
             threading.Thread(target=self._send_run_id, args=[journal], daemon=True).start()
-            reporter = JobReporter(self.spec.name, self.listener, journal)
+            reporter = JobReporter(self.spec.name, self.listener, journal, send=self.send)
             if work.finished.exists() and self._can_use_finished_work(stage, work, side_effects):
                 reporter.note("An earlier run had finished this work, and was stopped before DVC recorded it.")
             else:

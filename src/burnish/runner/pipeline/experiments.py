@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from burnish.errors import BurnishError, UserError
+from burnish.errors import BurnishError, Pruned, UserError
 from burnish.recipe.editing import with_setting
 from burnish.recipe.graph import Graph, Job, build_graph
 from burnish.recipe.loading import load_recipe, read_document
 from burnish.recipe.pins import Pins
+from burnish.recipe.spec import Spec
 from burnish.recipe.variants import for_smoke, for_sweep, place_variant
 from burnish.recipe.workspace import Workspace
 from burnish.runner.display import Display
@@ -96,6 +98,26 @@ class VariantRunner(JobRunner):
     """
 
     is_experiment = True
+    rivals: Sequence[Spec] = ()  # a training job is stopped if it does worse than these have done
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._steps: dict[str, int] = {}  # how many each job has in all
+
+    def _receive(self, name: str, event: dict[str, Any]) -> None:
+        super()._receive(name, event)
+        if event["event"] == "progress":
+            self._steps[name] = event["total"]
+        elif event["event"] == "validated" and self.rivals and event["logs"]["step"]:
+            from burnish.runner.pipeline.pruning import is_hopeless
+
+            logs, steps, root = event["logs"], self._steps[name], self.graph.recipe.workspace.root
+            if is_hopeless(self.graph.jobs[name].spec, logs, steps, self.rivals, root):
+                message = (
+                    f"At step {logs['step']} of {steps}, it did worse on validation than half of the finished trials."
+                )
+                self.display.note(self.labels[name], message)
+                self._stop_job(name, Pruned(message))
 
     def _is_due(self, job: Job) -> bool:
         return True
@@ -123,6 +145,7 @@ class Experiments:
     stage: str | None = None  # run only this stage and what it needs
     uses_remote: bool = True
     waits: bool = False  # whether to wait while another command holds the workspace, instead of failing
+    prunes: bool = False  # whether a sweep stops hopeless trials
 
     def one(self, assignments: Sequence[str]) -> Trial:
         """Run one variant, as `burnish run --try` does, and record it in the history and in MLflow."""
@@ -156,56 +179,89 @@ class Experiments:
 
     @contextmanager
     def many(
-        self, variants: Sequence[Sequence[str]], command: str, check: Callable[[Graph], object]
+        self,
+        variants: Sequence[Sequence[str]],
+        command: str,
+        check: Callable[[Graph], object],
+        more: Callable[[list[Trial]], Sequence[Sequence[str]]] | None = None,
     ) -> Iterator[tuple[list[Trial], Journal]]:
         """Run a sweep, and yield its trials and the journal of the MLflow run that holds them.
 
         `check` is called on each trial's graph before anything runs. A trial that fails does not end the others.
+        `more` is given the trials that have just ended, and returns further variants to run, or none.
         """
-        with self._planned(variants, for_sweep) as trials:
-            valid = [trial for trial in trials if trial.graph]
-            for trial in valid:
-                assert trial.graph is not None
-                check(trial.graph)
-            recipe_name = self.file.stem
-            sweep_uid = new_uid()
-            for trial in valid:
-                trial.run = self._add_to_history(trial, sweep_uid)
-            numbers = [trial.run.record.number for trial in valid if trial.run]
-            title = f"{recipe_name} sweep #{numbers[0]} to #{numbers[-1]}"
-            with open_pipeline_run(self.workspace, recipe_name, sweep_uid, {}, command, title) as sweep_journal:
-                runner = self._runner(valid, sweep_uid, title)
-                runner.keeps_going = True
-                run_error = self._run(runner)
-                for trial in valid:
-                    assert trial.run is not None and trial.graph is not None
-                    try:
-                        with self._mlflow_run(trial.run, trial.graph, sweep_uid) as journal:
-                            self._finish(trial, runner, run_error, journal)
-                    except BurnishError as error:
-                        trial.error = error
-                if run_error:
-                    raise run_error
-                yield trials, sweep_journal
+        with self._locked() as remote:
+            trials = self._plan(variants, remote, for_sweep)
+            _require_a_valid_trial(trials)
+            uid = new_uid()
+            numbers = self._admit(trials, check, uid)
+            title = f"{self.file.stem} sweep " + (f"from #{numbers[0]}" if more else f"#{numbers[0]} to #{numbers[-1]}")
+            with open_pipeline_run(self.workspace, self.file.stem, uid, {}, command, title) as journal:
+                latest = list(trials)
+                while latest:
+                    self._run_round([trial for trial in latest if trial.graph], trials, uid, title)
+                    further = more(latest) if more else ()
+                    latest = self._plan(further, remote, for_sweep) if further else []
+                    self._admit(latest, check, uid)
+                    trials += latest
+                yield trials, journal
+
+    def _admit(self, trials: list[Trial], check: Callable[[Graph], object], sweep: str) -> list[int]:
+        """Check the trials that can run, add them to the history, and return their numbers there."""
+        for trial in trials:
+            if trial.graph is None:
+                self.display.say(f"{' '.join(trial.assignments)} cannot run: {trial.error}")
+        valid = [(trial, trial.graph) for trial in trials if trial.graph]
+        for _, graph in valid:
+            check(graph)
+        for trial, _ in valid:
+            trial.run = self._add_to_history(trial, sweep)
+        return [trial.run.record.number for trial in trials if trial.run]
+
+    def _run_round(self, trials: list[Trial], whole_sweep: list[Trial], uid: str, title: str) -> None:
+        if not trials:
+            return
+        runner = self._runner(trials, uid, title)
+        runner.keeps_going = True
+        runner.labels = _labels(whole_sweep, runner.graph.jobs)
+        if self.prunes:
+            runner.rivals = [job.spec for trial in whole_sweep if trial.graph for job in trial.graph.jobs.values()]
+        run_error = self._run(runner)
+        for trial in trials:
+            assert trial.run is not None and trial.graph is not None
+            try:
+                with self._mlflow_run(trial.run, trial.graph, uid) as journal:
+                    self._finish(trial, runner, run_error, journal)
+            except BurnishError as error:
+                trial.error = error
+        if run_error:
+            raise run_error
 
     @contextmanager
     def _planned(self, variants: Sequence[Sequence[str]], cut_down: CutDown | None = None) -> Iterator[list[Trial]]:
         """Lock the workspace, and yield a trial for each variant. At least one of them can run."""
+        with self._locked() as remote:
+            trials = self._plan(variants, remote, cut_down)
+            _require_a_valid_trial(trials)
+            yield trials
+
+    @contextmanager
+    def _locked(self) -> Iterator[Remote]:
         workspace, say = self.workspace, self.display.say
         with exclusive_workspace(workspace, say, self.waits):
             repo.set_up(workspace.root)
             remote = Remote(workspace, say, self.uses_remote)
             remote.pull_sources()
-            trials = [self._load_trial(assignments, remote, cut_down) for assignments in variants]
-            self._verify(trials)
-            _require_a_valid_trial(trials)
-            self._place_beside_recipe(trials, remote)
-            _require_a_valid_trial(trials)
-            for trial in trials:
-                if trial.graph is None:
-                    say(f"{' '.join(trial.assignments)} cannot run: {trial.error}")
             with shipping(Outbox(workspace.stores), say):
-                yield trials
+                yield remote
+
+    def _plan(self, variants: Sequence[Sequence[str]], remote: Remote, cut_down: CutDown | None) -> list[Trial]:
+        """Return a trial for each variant, with either a graph or an error."""
+        trials = [self._load_trial(assignments, remote, cut_down) for assignments in variants]
+        self._verify(trials)
+        if any(trial.graph for trial in trials):
+            self._place_beside_recipe(trials, remote)
+        return trials
 
     def _load_trial(self, assignments: Sequence[str], remote: Remote, cut_down: CutDown | None) -> Trial:
         """Apply the assignments to the recipe in memory. The trial gets either a graph or an error."""

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from burnish.errors import BurnishError, Interrupted, ScriptFailed, TimedOut, UserError
+from burnish.errors import BurnishError, Interrupted, Pruned, ScriptFailed, TimedOut, UserError
 from burnish.kinds.context import Location
 from burnish.recipe.dvc_file import dvc_path
 from burnish.recipe.graph import Graph, Job
@@ -70,7 +70,7 @@ class JobRunner:
         self.stop_reason: str | None = None
         self._stop_error_class = Interrupted
         self._running: dict[str, subprocess.Popen[str]] = {}
-        self._timed_out: set[str] = set()
+        self._stopped: dict[str, BurnishError] = {}  # the jobs that were stopped one by one, and the errors for that
         self._lock = threading.Lock()
         self.device_types: dict[str, str] = {}  # of the jobs to run that use a device
         self._checked: set[tuple[str, ...]] = set()  # jobs, each with the datasets against which it has passed
@@ -149,13 +149,23 @@ class JobRunner:
                     self.display.note(self.labels[name], f"Trying again in {job.resources.retry_delay_seconds:g} s.")
                 else:
                     self.failures[name] = error
-                    self.outcomes[name] = "stopped" if self.stop_reason else "failed"
+                    self.outcomes[name] = self._outcome_of(error)
                 raise
+
+    def _outcome_of(self, error: BurnishError) -> str:
+        return "stopped" if self.stop_reason or isinstance(error, Pruned) else "failed"
 
     def time_out(self, name: str) -> None:
         """Ask one job to save its work and end with a `TimedOut` error. It is killed after the grace period."""
+        job = self.graph.jobs[name]
+        message = f"{self.labels[name]} was stopped after its `resources.timeout_minutes` of "
+        message += f"{job.resources.timeout_minutes:g}."
+        advice = " Its next run goes on from its last checkpoint." if job.stage.uses_device else ""
+        self._stop_job(name, TimedOut(message + advice))
+
+    def _stop_job(self, name: str, error: BurnishError) -> None:
         if process := self._running.get(name):
-            self._timed_out.add(name)
+            self._stopped[name] = error
             _signal_group(process, signal.SIGTERM)
             _after_grace(partial(self._kill_if_running, process))
 
@@ -223,7 +233,7 @@ class JobRunner:
         status, events, output = self._run_process(job)
         if status:
             error = self._failure(job, events, output)
-            self.display.ended(label, "stopped" if self.stop_reason else "failed", "red")
+            self.display.ended(label, self._outcome_of(error), "red")
             self._clear_up(job, has_succeeded=False)
             raise error
         self._files(job).unfinished.unlink(missing_ok=True)
@@ -296,7 +306,7 @@ class JobRunner:
             errors="replace",
             start_new_session=True,
         )
-        self._timed_out.discard(job.name)
+        self._stopped.pop(job.name, None)
         self._running[job.name] = process
         events: dict[str, Any] = {}
         last_lines: deque[str] = deque(maxlen=_LINES_OF_DVC_OUTPUT)
@@ -337,11 +347,8 @@ class JobRunner:
         if self.stop_reason:
             return Interrupted(self.stop_reason)
         label = self.labels[job.name]
-        if job.name in self._timed_out:
-            return TimedOut(
-                f"{label} was stopped after its `resources.timeout_minutes` of {job.resources.timeout_minutes:g}."
-                + (" Its next run goes on from its last checkpoint." if job.stage.uses_device else "")
-            )
+        if job.name in self._stopped:
+            return self._stopped[job.name]
         if failed := events.get("failed"):
             error_class: type[BurnishError] = BurnishError
             if failed["status"] == UserError.exit_status:
