@@ -12,7 +12,7 @@ def products(monkeypatch):
     """The shapes of the products that oneDNN makes, on any CPU."""
     made, product = [], onednn._product
     monkeypatch.setattr(onednn, "_product", lambda a, b, bias: made.append(a.shape) or product(a, b, bias))
-    library = None if onednn.prefer_onednn() else onednn.replace_products()
+    library = None if onednn.set_up_onednn() else onednn.replace_products()
     yield made
     if library:
         library._destroy()

@@ -20,7 +20,7 @@ from burnish.data.tokenization.chat import ChatFormat
 from burnish.data.tokenization.encoder import Encoder
 from burnish.errors import UserError
 from burnish.models.hardware import limit_threads
-from burnish.models.onednn import prefer_onednn
+from burnish.models.onednn import set_up_onednn
 from burnish.models.placement import backbone_of, is_multimodal
 from burnish.models.rounding import round_on_load
 from burnish.models.source import ModelSource
@@ -60,7 +60,7 @@ def load_model(
     """Load a model in `dtype`, where "auto" is that of its files. A narrower type is reached by stochastic rounding."""
     # cuDNN's attention builds a plan for each new shape, and our batches hardly ever repeat one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    prefer_onednn()
+    set_up_onednn()
     limit_threads()
     quantisation = _quantisation(_config_for(source, head))
     if quantisation not in (None, *_DEQUANTISED):

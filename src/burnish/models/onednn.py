@@ -1,5 +1,6 @@
-"""Multiply float32 matrices with oneDNN on the CPUs where PyTorch's usual library, MKL, runs at half their speed."""
+"""Set up oneDNN, the library with which PyTorch multiplies bfloat16 matrices on a CPU."""
 
+import os
 import warnings
 from functools import cache
 from typing import Any
@@ -11,8 +12,14 @@ LEAST_MULTIPLICATIONS = 2**22
 
 
 @cache
-def prefer_onednn() -> torch.library.Library | None:
-    """Use oneDNN from now on if this is an AMD CPU with AVX-512, since MKL keeps those instructions for Intel's."""
+def set_up_onednn() -> torch.library.Library | None:
+    """Bound oneDNN's caches, and use it for float32 too if this is an AMD CPU with AVX-512.
+
+    PyTorch's usual library, MKL, keeps those instructions for Intel's CPUs, and so runs at half the speed.
+    """
+    # Nearly every batch has a new shape. The kernels that are kept for old ones would fragment the heap by gigabytes.
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "48")
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
     is_amd = has_avx512 and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
     return replace_products() if is_amd else None

@@ -198,7 +198,7 @@ class RolloutManager:
         """Yield a function that samples on all ranks. The weights stay as they are until the block ends."""
         world, weight_sync = self.trainer.job.world, self.weight_sync
         if sampler is not None or weight_sync is None:
-            sample = self.sample if sampler is None else partial(self.sample, sampler=sampler)
+            sample = partial(self.sample, repacks=sampler is None, sampler=sampler)
             yield lambda requests, generation: [(ids, None) for ids in sample(requests, generation)]
             return
         self.send_weights()
