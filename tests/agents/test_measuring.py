@@ -118,3 +118,13 @@ def test_predict_gives_an_episodes_last_turn(tmp_path, given):
 def test_settings_that_cannot_work_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         stage("evaluate", {"models": ["base"]} | settings)
+
+
+@pytest.mark.parametrize("is_described", [False, True])
+def test_sft_says_when_its_rows_call_tools_that_they_do_not_describe(tmp_path, painter, is_described):
+    calling = turn("assistant", "") | {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
+    tools = {"tools": [{"type": "function", "function": {"name": "f"}}]} if is_described else {}
+    data = store(tmp_path / "rows", train=[{"messages": [turn("user", "Go."), calling], **tools}])
+    given = context(tmp_path, chat=CHATML, base=painter, data=data)
+    stage("sft", {}).estimate_on_data(given)
+    assert bool(given.reporter.said("no `tools` column")) != is_described

@@ -224,7 +224,9 @@ def matching_files(root: Path, pattern: str) -> list[Path]:
         raise UserError(f"The folder {pattern} holds no files. Put the data there, or correct the path.")
     nearby = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = suggest(path.name, (name for name in nearby if not name.startswith(".")))
-    raise UserError(f"No file matches {pattern}, counted from {root}.{hint or ' Correct the path.'}")
+    raise UserError(
+        f"No file matches {pattern}, counted from {root}.{hint or ' Put the data there, or correct the path.'}"
+    )
 
 
 def _files_under(path: Path) -> list[Path]:

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
@@ -625,7 +626,21 @@ def encode_rows(
         context.reporter.note(f"Dropped {count} {rows}, each because {reason}.")
     if encoded.truncated:
         context.reporter.note(f"Cut {encoded.truncated} {rows} to {max_length} tokens.")
+    if split == "train" and _calls_undescribed_tools(context.path(stage.data)):
+        context.reporter.note(
+            "Some rows call tools and have no `tools` column, so the model learns without the tools' descriptions. "
+            "A stage that plays episodes will show it those. Add them to the rows."
+        )
     return encoded, max_length
+
+
+def _calls_undescribed_tools(dataset: Path) -> bool:
+    """Return whether one of the first training rows has a tool call and no `tools`."""
+    from burnish.data.store import read_split
+
+    rows = (row for row in islice(read_split(dataset, "train"), 200) if not row.get("tools"))
+    sides = ("messages", "completion", "chosen")
+    return any(turn.get("tool_calls") for row in rows for side in sides for turn in row.get(side) or ())
 
 
 def _check_refusals(stage: OfflineStage, context: Context, faults: dict[str, int], split: str) -> None:

@@ -29,7 +29,7 @@ from burnish.system.storage import digest
 
 # How many episodes are open at once, unless the recipe says. Each isolated one has a process.
 _OPEN, _OPEN_ISOLATED = 256, 32
-_STRAGGLER_SECONDS = 0.25
+_STRAGGLER_SECONDS = 0.25  # how long a batch of turns waits for tools that are still running
 
 # Returns each request's tokens, with their log-probabilities if the sampler gives them.
 SampleTurns = Callable[[Sequence[SampleRequest], Generation], Sequence[tuple[list[int], Sequence[float] | None]]]
@@ -210,7 +210,7 @@ class EpisodeRunner:
                 ready.append(index)
             if ready:
                 policy.take_turns([episodes[index] for index in ready])
-            answered = {index: episodes[index] for index in ready if self._is_answered(episodes[index])}
+            answered = {index: episodes[index] for index in ready if self._needs_answer(episodes[index])}
             ended = [index for index in ready if index not in answered]
             ready = []
             for index, observation in world.broadcast(partial(sessions.exchange, answered)).items():
@@ -221,7 +221,7 @@ class EpisodeRunner:
                 )
         return [rollouts[index] for index in range(len(prompts))]
 
-    def _is_answered(self, episode: Episode) -> bool:
+    def _needs_answer(self, episode: Episode) -> bool:
         """Return whether the last turn goes to the tools or the environment.
 
         The model cannot read the result of a call in its final turn, so that is made only if it may earn a reward.

@@ -132,7 +132,10 @@ class Toolbox:
                 return f"Error: {error}", True
             return await_tool(result) if inspect.iscoroutine(result) else (_as_text(result), False)
 
-        return self.start(row, f"{name}({arguments!r:.120})", run_tool)
+        advice = (
+            " To tell the model of a bad call, raise `burnish.scoring.tools.ToolError`, or set `tool_errors: tell`."
+        )
+        return self.start(row, f"{name}({arguments!r:.120})", run_tool, advice)
 
     def start_hook(self, row: Record, environment: Any, name: str, /, *arguments: Any, **keywords: Any) -> Future[Any]:
         """Call one of the environment's methods. The result is None if it has no such method."""
@@ -140,14 +143,11 @@ class Toolbox:
             return _finished(None)
         return self.start(row, name, partial(getattr(environment, name), *arguments, **keywords))
 
-    def start(self, row: Record, what: str, function: Callable[[], Any]) -> Future[Any]:
+    def start(self, row: Record, what: str, function: Callable[[], Any], advice: str = "") -> Future[Any]:
         """Run the user's code within the time limit. If it is async, it goes on in the background."""
 
         def fail(fault: object) -> UserError:
-            return UserError(
-                f"The tool or environment's {what} {fault}, for {describe(row)}. To tell the model of a bad call, "
-                "raise `burnish.scoring.tools.ToolError`, or set `tool_errors: tell`."
-            )
+            return UserError(f"The tool or environment's {what} {fault}, for {describe(row)}.{advice}")
 
         async def awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
             try:
@@ -277,4 +277,8 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return get_json_schema(function)
     except (DocstringParsingException, TypeHintParsingException) as error:
-        raise SettingError((), f"has the tool {name}, which cannot be described to the model: {error}") from error
+        raise SettingError(
+            (),
+            f"has the tool {name}, which cannot be described to the model: {error} Give it type hints and a docstring "
+            "with `Args:`. If it is a method and no tool, start its name with `_`.",
+        ) from error
