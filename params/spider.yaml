@@ -22,6 +22,7 @@ stages:
     kind: sft
     data: data
     limit: 400
+    trainer: {num_train_epochs: 2}
 
   # On questions that SFT has not seen: it has learnt its own by heart.
   grpo:
@@ -35,7 +36,7 @@ stages:
       generation: {max_new_tokens: 256}
     skip: 400
     batch_size: 12
-    trainer: {learning_rate: 3e-5, num_generations: 4}
+    trainer: {learning_rate: 5e-5, num_generations: 4}
 
   eval:
     kind: evaluate

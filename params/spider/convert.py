@@ -3,7 +3,7 @@
     python params/spider/convert.py data/spider/questions.jsonl --out FOLDER
 
 Each line of the file has `db`, `question` and `sql`. Most episodes are one call with that query. Some begin with a
-call that names a wrong column, which is not trained on, so that the model learns to read an error and try again.
+call with a wrong name in it, which is not trained on, so that the model learns to read an error and try again.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from transformers.utils import get_json_schema
 
 from burnish.scoring.tools import ToolError
 
-RETRIED_SHARE = 0.25
+RETRIED_SHARE = 0.5
 
 
 def tidy(sql: str) -> str:
@@ -31,16 +31,21 @@ def call(sql: str) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
 
 
-def failed_try(db: str, sql: str, chance: random.Random) -> list[dict[str, Any]]:
-    """Return a call with one column swapped for another of the database's, and its error. Empty if it has none."""
-    columns = sorted({column for names in columns_by_table(db).values() for column in names})
-    used = [word for word in re.finditer(r"\w+", sql) if word[0].lower() in map(str.lower, columns)]
-    if not used:
-        return []
-    word = chance.choice(used)
-    wrong = sql[: word.start()] + chance.choice(columns) + sql[word.end() :]
+def guesses(name: str, question: str) -> list[str]:
+    """Return what a model that does not know a table's or a column's name might write for it."""
+    words = re.findall(r"[a-z]{4,}", question)
+    last = re.split(r"_|(?<=[a-z])(?=[A-Z])", name)[-1]
+    return [last, name.removesuffix("s"), *words, *(f"{word}_{last.lower()}" for word in words)]
+
+
+def failed_try(prompt: list[dict[str, Any]], sql: str, chance: random.Random) -> list[dict[str, Any]]:
+    """Return a call in which one name is a guess, and its error. Empty if that guess works."""
     database = Database()
-    database.reset([{"role": "user", "content": f"{db}:"}])
+    database.reset(prompt)
+    tables = columns_by_table(database.db)
+    names = {name.lower() for table, columns in tables.items() for name in (table, *columns)}
+    name = chance.choice([word for word in re.findall(r"\w+", sql) if word.lower() in names])
+    wrong = re.sub(rf"\b{name}\b", chance.choice(guesses(name, prompt[0]["content"].partition(":")[2])), sql)
     try:
         database.query(wrong)
     except ToolError as error:
@@ -50,9 +55,10 @@ def failed_try(db: str, sql: str, chance: random.Random) -> list[dict[str, Any]]
 
 def episode(row: dict[str, str], chance: random.Random) -> dict[str, Any]:
     db, sql = row["db"], tidy(row["sql"])
-    earlier = failed_try(db, sql, chance) if chance.random() < RETRIED_SHARE else []
+    prompt = [{"role": "user", "content": f"{db}: {row['question']}"}]
+    earlier = failed_try(prompt, sql, chance) if chance.random() < RETRIED_SHARE else []
     return {
-        "prompt": [{"role": "user", "content": f"{db}: {row['question']}"}],
+        "prompt": prompt,
         "completion": [*earlier, call(sql)],
         "tools": [get_json_schema(Database.query)],
         "db": db,

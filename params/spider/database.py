@@ -30,15 +30,16 @@ def select(db: str, sql: str) -> list[tuple[Any, ...]]:
     """Return a query's rows. Raise `sqlite3.Error` if it is wrong, does more than read, or takes too long."""
     with closing(connect(db)) as connection:
         connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY)
-        connection.set_progress_handler(lambda: 1, MOST_INSTRUCTIONS)
+        connection.set_progress_handler(lambda: True, MOST_INSTRUCTIONS)  # True aborts the query
         return connection.execute(sql).fetchall()
 
 
-def hint(db: str, sql: str) -> str:
-    """Return the columns of the tables that a query names, or the tables' names if it names none."""
+def hint(db: str, sql: str, error: Exception) -> str:
+    """Return the columns of the tables that a query names, and all tables' names if it has one wrong."""
     tables, words = columns_by_table(db), set(re.findall(r"\w+", sql.lower()))
     named = [f"{table}({', '.join(columns)})" for table, columns in tables.items() if table.lower() in words]
-    return " ".join(named) or f"Tables: {', '.join(tables)}"
+    listing = [f"Tables: {', '.join(tables)}"] if "no such table" in str(error) else []
+    return " ".join(named + listing)
 
 
 class Database:
@@ -48,7 +49,9 @@ class Database:
     """
 
     def reset(self, prompt: list[dict[str, Any]], sql: str | None = None, **_: Any) -> None:
-        self.db, self.sql = prompt[-1]["content"].partition(":")[0], sql
+        self.db, self.right_sql = prompt[-1]["content"].partition(":")[0], sql
+        if not (FOLDER / f"{self.db}.sqlite").exists():
+            raise ValueError(f"write the prompt as DATABASE: QUESTION, with the name of a file in {FOLDER}")
         self.found: list[tuple[Any, ...]] = []
 
     def query(self, sql: str) -> str:
@@ -60,16 +63,18 @@ class Database:
         try:
             self.found = select(self.db, sql)
         except (sqlite3.Error, ValueError) as error:  # the second is for text that SQLite cannot be given
-            raise ToolError(f"{error}. {hint(self.db, sql)}") from error
+            raise ToolError(f"{error}. {hint(self.db, sql, error)}") from error
         return f"{len(self.found)} rows."
 
     def is_done(self) -> bool:
         return bool(self.found)
 
     def get_reward(self) -> float | None:
-        if self.sql is None:
+        if self.right_sql is None:
             return None
-        expected = select(self.db, self.sql)
-        if "order by" in self.sql.lower():
+        expected = select(self.db, self.right_sql)
+        if not expected:  # doing nothing would find the same
+            return None
+        if "order by" in self.right_sql.lower():
             return float(self.found == expected)
         return float(Counter(self.found) == Counter(expected))

@@ -84,7 +84,10 @@ def test_a_query_that_writes_or_never_ends_is_an_error_and_changes_nothing(tmp_p
 
 
 def test_a_demonstration_shows_the_error_that_the_environment_gives(tmp_path):
-    write_lines(tmp_path / "rows.jsonl", [{"db": "zoo", "question": "?", "sql": "SELECT name ,  age FROM pets;"}] * 40)
+    write_lines(
+        tmp_path / "rows.jsonl",
+        [{"db": "zoo", "question": "Whose years?", "sql": "SELECT name ,  age FROM pets;"}] * 40,
+    )
     subprocess.run([sys.executable, "-B", FOLDER / "convert.py", "rows.jsonl", "--out", "."], check=True)
     rows = list(read_lines(tmp_path / "episodes.jsonl"))
     wrong, error, right = next(row["completion"] for row in rows if len(row["completion"]) > 1)
