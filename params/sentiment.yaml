@@ -25,9 +25,10 @@ stages:
     kind: ppo
     <<: &task
       data: openings
-      generation: {max_new_tokens: 20, fixed_length: true, temperature: 1}
+      generation: &twenty_tokens {max_new_tokens: 20, fixed_length: true, temperature: 1}
       rewards:
-        - model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+        - &positive
+          model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
           probability_of: POSITIVE
           with_prompt: true
           label: positive
@@ -50,13 +51,40 @@ stages:
   online_dpo:
     kind: online_dpo
     <<: *task
-    limit: 960
-    batch_size: 24
-    trainer: {learning_rate: 4.5e-5, beta: 0.12}
+    limit: 1536
+    batch_size: 32
+    trainer: {learning_rate: 4.2e-5, beta: 0.14}
+
+  xpo:     {kind: xpo, <<: *task, limit: 480, batch_size: 24, trainer: {learning_rate: 5e-5, beta: 0.12}}
+  nash_md: {kind: nash_md, <<: *task, limit: 480, batch_size: 24, trainer: {learning_rate: 5e-5, beta: 0.005}}
+
+  # Variants of GRPO, each on fewer prompts than `grpo`.
+  gfpo:
+    <<: &variant
+      kind: grpo
+      <<: *task
+      limit: 156
+      batch_size: 12
+      trainer: &short {learning_rate: 6e-5, beta: 0.04, num_generations: 4}
+    filter: {sample: 6, by: reward_per_token}
+  gspo_token:
+    <<: *variant
+    limit: 96
+    trainer: {<<: *short, importance_sampling_level: sequence_token, loss_type: grpo, num_iterations: 2, epsilon: 3e-4}
+  bema: {<<: *variant, bema: true}
+  # A reward of 0 or 1, so that many groups tie: the tone is positive, and no line ends.
+  all_of:
+    <<: *variant
+    rewards: &strict
+      - {<<: *positive, weight: 0}
+      - {name: regex, args: {pattern: '\A[^\n]*\Z'}, weight: 0, label: one_line}
+      - all_of: {positive: 0.9, one_line: 1}
+  replay: {<<: *variant, rewards: *strict, replay_buffer: 32}
 
   # Offline methods, which learn from completions of the base model that the classifier has ranked.
   pairs: {kind: sample, <<: *task, limit: 640, n: 4, keep: pairs}
   best:  {kind: sample, <<: *task, limit: 640, n: 8, keep: best}
+  scored: {kind: sample, <<: *task, limit: 280, n: 4, keep: all}
 
   dpo:   {kind: dpo, data: pairs, trainer: {learning_rate: 3e-5}}
   kto:   {kind: kto, data: pairs, batch_size: 16, trainer: {learning_rate: 3e-5}}
@@ -64,6 +92,18 @@ stages:
   orpo:  {kind: orpo, data: pairs, trainer: {learning_rate: 5e-5, beta: 1}}
   simpo: {kind: cpo, data: pairs, trainer: {learning_rate: 2e-5, loss_type: simpo, cpo_alpha: 0, beta: 2}}
   best_of_8: {kind: sft, data: best, trainer: {learning_rate: 1e-4, num_train_epochs: 1}}
+  ilql:  {kind: ilql, data: scored, batch_size: 32, trainer: {learning_rate: 1e-4, num_train_epochs: 1}}
+
+  # GKD, with `online_dpo` as the teacher. Half of the completions are the student's own, and half the reviewers'.
+  gkd:
+    kind: distill
+    teacher: online_dpo
+    data: openings
+    limit: 384
+    dataset_share: 0.5
+    generation: *twenty_tokens
+    batch_size: 24
+    trainer: {learning_rate: 1e-4, beta: 0.5}
 
   # RLHF, which never sees the classifier: a reward model learns from people's rewrites, and GRPO from that model.
   rewrites:
@@ -88,7 +128,8 @@ stages:
   eval:
     kind: evaluate
     <<: *task
-    models: [base, ppo, grpo, rloo, online_dpo, dpo, kto, bco, orpo, simpo, best_of_8, rlhf]
+    models: [base, ppo, grpo, rloo, online_dpo, xpo, nash_md, gfpo, gspo_token, bema, all_of, replay,
+             dpo, kto, bco, orpo, simpo, best_of_8, ilql, gkd, rlhf]
     splits: [test]
     n: 2
     metrics: [total_kl, loss]
