@@ -61,7 +61,7 @@ def test_every_shipped_and_documented_recipe_is_valid(burnish, text):
         if "." not in path:
             path += "/file.json"
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).touch()
+        Path(path).write_bytes((ROOT / path).read_bytes() if (ROOT / path).is_file() else b"")
     if "game.py" in text:
         page = (ROOT / "docs" / "guides" / "agents.md").read_text()
         Path("game.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])

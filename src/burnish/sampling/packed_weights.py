@@ -26,9 +26,10 @@ def packed_weights(model: torch.nn.Module) -> Iterator[None]:
 
     In float32, a LoRA adapter is merged into its layer's packed copy. Bfloat16 would round much of it away.
     """
-    layers: list[Any] = [
+    modules: list[Any] = list(model.modules())
+    layers = [
         layer
-        for layer in model.modules()
+        for layer in modules
         if type(layer) in (torch.nn.Linear, Conv1D)
         and "forward" not in vars(layer)
         and layer.weight.numel() >= LEAST_WEIGHTS
@@ -40,7 +41,7 @@ def packed_weights(model: torch.nn.Module) -> Iterator[None]:
         and all(layer.weight.is_cpu and layer.weight.dtype in (torch.float32, dtype) for layer in layers)
         and sum(layer.weight.numel() for layer in layers) * dtype.itemsize <= MOST_REPACKED_BYTES
     )
-    adapted = {one.base_layer: one for one in model.modules() if dtype == torch.float32 and plain_adapter(one)}
+    adapted = {one.base_layer: one for one in modules if dtype == torch.float32 and plain_adapter(one)}
     with ExitStack() as undo:
         for layer in layers if is_worthwhile else ():
             weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
