@@ -70,7 +70,7 @@ def show():
             [one["mean"] for one in rewards],
             error_bars(rewards),
             error_bars(divergences),
-            fmt="o" if "rewards" in RECIPE.get(name, {}) else "s",
+            fmt="o" if "generation" in RECIPE.get(name, {}) else "s",
             color="black" if name == "base" else COLOURS[index - 1],
             elinewidth=1,
             label=f"{name} ({perplexity:.0f})",

@@ -92,7 +92,11 @@ stages:
   orpo:  {kind: orpo, data: pairs, trainer: {learning_rate: 5e-5, beta: 1}}
   simpo: {kind: cpo, data: pairs, trainer: {learning_rate: 2e-5, loss_type: simpo, cpo_alpha: 0, beta: 2}}
   best_of_8: {kind: sft, data: best, trainer: {learning_rate: 1e-4, num_train_epochs: 1}}
-  ilql:  {kind: ilql, data: scored, batch_size: 32, trainer: {learning_rate: 1e-4, num_train_epochs: 1}}
+  ilql:
+    kind: ilql
+    data: scored
+    batch_size: 32
+    trainer: {learning_rate: 1e-4, num_train_epochs: 2, head_learning_rate: 0.05, lam: 1, target_rate: 0.5}
 
   # GKD, with `online_dpo` as the teacher. Half of the completions are the student's own, and half the reviewers'.
   gkd:
