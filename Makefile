@@ -115,5 +115,5 @@ test-gguf: install .venv/.gguf .venv/llama.cpp .venv/ollama
 
 DATA ?= ../shared/data
 
-bench: install
-	$(BIN)/python benchmarks/speed --data '$(DATA)' $(if $(DEVICE),--device $(DEVICE)) $(WORKLOADS)
+bench: install $(if $(filter cuda,$(DEVICE)),,.venv/.gguf .venv/llama.cpp)
+	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/python benchmarks/speed --data '$(DATA)' $(if $(DEVICE),--device $(DEVICE)) $(WORKLOADS)

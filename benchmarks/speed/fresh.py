@@ -1,6 +1,5 @@
 """Do each run in a process of its own."""
 
-import gc
 import multiprocessing
 import os
 import tempfile
@@ -10,8 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
-from meter import Meter, Task
+from meter import Meter, Options, Task
 
 
 def call(name: str, *arguments: Any) -> Any:
@@ -19,8 +17,8 @@ def call(name: str, *arguments: Any) -> Any:
     return _in_new_process(_call, name, arguments)
 
 
-def run(task: Task, options: Any, gradient_file: Path | None = None) -> dict:
-    """TRL with these options, or without any, burnish."""
+def run(task: Task, options: Options | None, gradient_file: Path | None = None) -> dict:
+    """A peer with these options, or without any, burnish."""
     return _in_new_process(_run, task, options, gradient_file)
 
 
@@ -40,17 +38,7 @@ def _call(name: str, arguments: tuple) -> Any:
     return getattr(import_module("ours"), name)(*arguments)
 
 
-def _run(task: Task, options: Any, gradient_file: Path | None) -> dict:
-    if task.device == "cuda":
-        # A GPU loads or compiles each kernel on its first use, which would outweigh a short run's steps.
-        _timed(task.first_step(), options, Meter(task.device, None))
-        gc.collect()
-        torch.accelerator.reset_peak_memory_stats()
-    return _timed(task, options, Meter(task.device, gradient_file))
-
-
-def _timed(task: Task, options: Any, meter: Meter) -> dict:
+def _run(task: Task, options: Options | None, gradient_file: Path | None) -> dict:
+    side = import_module("ours" if options is None else "llama" if options.peer == "llama.cpp" else "theirs")
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
-        if options is None:
-            return import_module("ours").run(task, meter, Path(folder))
-        return import_module("theirs").run(task, meter, Path(folder), options)
+        return side.run(task, Meter(task, gradient_file), Path(folder), *filter(None, [options]))

@@ -2,13 +2,15 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from datasets import Dataset
-from meter import OPTIMISER, Meter, Task, fix_rollouts, peak_flops
+from meter import ANSWERS_EACH, LORA, OPTIMISER, Meter, Task, fix_rollouts, peak_flops
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
-from workloads import ANSWERS_EACH, IMAGE_PROCESSOR, MAX_NEW_TOKENS
+from workloads import IMAGE_PROCESSOR
 
 from burnish.core.settings import Resources
 from burnish.data.store import write_splits
@@ -41,18 +43,24 @@ def _context(model: str, device: str, folder: Path) -> Context:
     return Context("speed", folder, out, scratch, cache, Quiet(), inputs=inputs, device=device, resources=resources)
 
 
-def randomise(model: str, device: str, folder: Path) -> None:
-    """The model's shape and tokenizer with new weights, none of its own being read."""
+def randomise(model: str, device: str, folder: Path, design: dict | None) -> None:
+    """The model's tokenizer with new weights, in its own shape or in that of `design`."""
     set_seed(0)
+    config = AutoConfig.from_pretrained(model)
+    if design:
+        tokens = ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")
+        config = AutoConfig.for_model(**design, **{name: getattr(config, name) for name in tokens})
     with torch.device(device):
-        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(folder)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
 
 
 def tune(model: str, device: str, records: list[dict], batch_size: int, folder: Path) -> None:
     """A short SFT stage, into `folder`/out/model."""
     write_splits(folder / "data", {"train": records})
-    stage = load_kind("sft")(data="data", batch_size=batch_size, trainer={"learning_rate": 4e-4, "warmup_steps": 4})
+    stage = load_kind("sft")(
+        data="data", batch_size=batch_size, trainer={"learning_rate": 4e-4, "warmup_steps": 4, "num_train_epochs": 1}
+    )
     stage.run(_context(model, device, folder))
 
 
@@ -62,23 +70,24 @@ def _sampler(model: str, device: str):
     return load_sampler(source, load_encoder(source, ChatFormat()), Hardware.named(device), True, Quiet())
 
 
-def rollouts(model: str, device: str, prompts: list[list[int]]) -> list[list[int]]:
+def rollouts(task: Task) -> list[list[int]]:
+    prompts = [row["prompt_ids"] for row in task.rows]
     requests = [SampleRequest(prompt, (row, i)) for row, prompt in enumerate(prompts) for i in range(ANSWERS_EACH)]
-    return _sampler(model, device)(requests, Generation(max_new_tokens=MAX_NEW_TOKENS, temperature=1))
+    return _sampler(task.model, task.device)(requests, Generation(max_new_tokens=task.max_new_tokens, temperature=1))
 
 
 def run(task: Task, meter: Meter, folder: Path) -> dict:
     figures = _evaluate(task, meter) if task.kind == "evaluate" else _train(task, meter, folder)
-    return meter.figures() | figures | {"peak_flops": peak_flops(task.device, Hardware.named(task.device).dtype)}
+    return meter.figures() | figures | {"peak_flops": peak_flops(task, Hardware.named(task.device).dtype)}
 
 
 def _evaluate(task: Task, meter: Meter) -> dict:
-    sampler = _sampler(task.model, task.device)
-    requests = [SampleRequest(row["prompt_ids"], (0,)) for row in task.rows]
-    meter.on_train_begin()
-    answers = sampler(requests, Generation(max_new_tokens=MAX_NEW_TOKENS, temperature=0))
-    meter.on_step_end()
-    return {"answers": answers}
+    sampler, greedy = _sampler(task.model, task.device), Generation(max_new_tokens=task.max_new_tokens, temperature=0)
+
+    def answer(rows: list[dict]) -> list[list[int]]:
+        return sampler([SampleRequest(row["prompt_ids"], (0,)) for row in rows], greedy)
+
+    return {"answers": meter.answering(answer)}
 
 
 def _train(task: Task, meter: Meter, folder: Path) -> dict:
@@ -91,8 +100,10 @@ def _train(task: Task, meter: Meter, folder: Path) -> dict:
         settings = {
             "trainer": OPTIMISER | {"num_generations": ANSWERS_EACH, "shuffle_dataset": False},
             "rewards": ["json_fields"],
-            "generation": {"max_new_tokens": MAX_NEW_TOKENS},
+            "generation": {"max_new_tokens": task.max_new_tokens},
         }
+    if task.has_lora:
+        settings["lora"] = LORA
     stage = load_kind(task.kind).model_validate({"data": "data", "batch_size": task.batch_size, **settings})
     job, method = stage.job(context), stage.method()
     dataset, arguments = Dataset.from_list(task.rows), {"rows_digest": "speed"} if task.kind == "dpo" else {}
@@ -108,7 +119,8 @@ def _train(task: Task, meter: Meter, folder: Path) -> dict:
     trainer = build_trainer(job, method, model, dataset, **arguments)
     meter.watch(trainer)
     if task.kind == "dpo":
-        trainer._reference = meter.as_reference(trainer._reference)
+        reference = trainer._reference
+        trainer._reference = lambda rows: list(chain(*meter.reference_pass(reference, rows)))
     if task.kind == "grpo":
         fix_rollouts(trainer, task.rollouts)
     with ExitStack() as undo:
@@ -116,4 +128,4 @@ def _train(task: Task, meter: Meter, folder: Path) -> dict:
         assert trainer.engine is not None, "the engine does not run this model"
         trainer.train()
     flat = [step["frac_reward_zero_std"] for step in trainer.state.log_history if "frac_reward_zero_std" in step]
-    return {"groups_without_variance": sum(flat) / len(flat)} if flat else {}
+    return {"groups_without_variance": fmean(flat[1:])} if flat else {}

@@ -1,12 +1,15 @@
-"""TRL's side, and for evaluation Transformers'. It gets the same tokens, and burnish's reward and allocator setting."""
+"""TRL's side, and for evaluation Transformers'. It gets the same tokens, and burnish's reward and process settings."""
 
-from dataclasses import dataclass
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
 import trl
-from datasets import Dataset
-from meter import OPTIMISER, Meter, Task, fix_rollouts
+from datasets import Dataset, concatenate_datasets
+from meter import ANSWERS_EACH, LORA, OPTIMISER, Meter, Options, Task, fix_rollouts
+from peft import LoraConfig
+from torch.overrides import TorchFunctionMode
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -18,11 +21,12 @@ from transformers import (
     set_seed,
 )
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
-from workloads import ANSWERS_EACH, IMAGE_PROCESSOR, MAX_NEW_TOKENS
+from workloads import IMAGE_PROCESSOR
 
 from burnish.data.image_files import read_image
 from burnish.data.images import FIRST_IMAGE_TOKEN, IMAGES_FOLDER, image_token
 from burnish.models.hardware import Hardware, keep_freed_memory
+from burnish.models.onednn import set_up_onednn
 from burnish.scoring.builtin import json_fields
 
 
@@ -31,23 +35,22 @@ def _paged(answers: int) -> dict:
     return {"block_size": 16, "num_blocks": 20 * max(64, answers), "max_batch_tokens": 16 * max(64, answers)}
 
 
-@dataclass(frozen=True)
-class Options:
-    micro_batch: int
-    is_plain: bool = False  # as TRL ships: no grouping by length, no precomputed reference, no allocator setting
-    padding_free: bool = False
-    continuous_batching: bool = False
-    without_cudnn: bool = False  # its attention makes a plan for each new shape
+class _Float64(TorchFunctionMode):
+    """Turn each cast to float32, such as those in norms and losses, into one to float64."""
 
-    def __str__(self) -> str:
-        flags = [name.removeprefix("is_").replace("_", " ") for name, value in vars(self).items() if value is True]
-        return ", ".join([f"{self.micro_batch} at a time", *flags])
+    def __torch_function__(self, function, _types, arguments=(), options=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, arguments), **{name: widened(value) for name, value in (options or {}).items()})
 
 
 def run(task: Task, meter: Meter, folder: Path, options: Options) -> dict:
     hardware = Hardware.named(task.device)
-    if not options.is_plain:
+    if not options.as_shipped:
         keep_freed_memory()
+        set_up_onednn()
     set_seed(0)
     torch.backends.cuda.enable_cudnn_sdp(not options.without_cudnn)
     dtype = hardware.dtype if task.kind == "evaluate" else torch.float32
@@ -59,33 +62,27 @@ def run(task: Task, meter: Meter, folder: Path, options: Options) -> dict:
             trained.requires_grad_(True)
     else:
         model = AutoModelForCausalLM.from_pretrained(task.model, dtype=dtype)
-    _warm_up(model.to(task.device))
+    model.to(task.device)
     if task.kind == "evaluate":
-        answers = _evaluate(task, meter, model, options)
+        answers = meter.answering(partial(_evaluate, task, model, options))
         return meter.figures() | {"answers": answers}
     trainer = _trainer(task, meter, model, folder, options, hardware)
     meter.watch(trainer)
-    trainer.train()
+    if options.float64:
+        for held in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+            held.double()
+    with _Float64() if options.float64 else nullcontext():
+        trainer.train()
     return meter.figures()
 
 
-def _warm_up(model) -> None:
-    """burnish's probe makes a few small passes before its clock starts, which pays for the libraries' first calls."""
-    input_ids = torch.arange(3, 45, device=model.device)[None]
-    embedded = model.get_input_embeddings()(input_ids).detach().requires_grad_()
-    torch.autograd.grad(model.get_decoder()(inputs_embeds=embedded)[0].sum(), embedded)
-    with torch.no_grad():
-        model(input_ids=input_ids)
-
-
 def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, hardware: Hardware):
-    examples = task.batch_size * (ANSWERS_EACH if task.kind == "grpo" else 1)
     common = OPTIMISER | {
         "output_dir": str(folder),
         "per_device_train_batch_size": options.micro_batch,
-        "gradient_accumulation_steps": examples // options.micro_batch,
+        "gradient_accumulation_steps": task.examples // options.micro_batch,
         "use_cpu": task.device == "cpu",
-        "bf16": hardware.bfloat16,
+        "bf16": hardware.bfloat16 and not options.float64,
         "activation_checkpointing": False,
         "report_to": "none",
         "save_strategy": "no",
@@ -96,23 +93,29 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
     if task.kind == "grpo":
         paged = {
             "use_transformers_continuous_batching": True,
-            "transformers_continuous_batching_config": _paged(examples),
+            "transformers_continuous_batching_config": _paged(task.examples),
         }
         config = trl.GRPOConfig(
             num_generations=ANSWERS_EACH,
-            max_completion_length=MAX_NEW_TOKENS,
+            max_completion_length=task.max_new_tokens,
             shuffle_dataset=False,
             **common | (paged if options.continuous_batching else {}),
         )
         rows = [{"prompt": one["messages"][:-1], "solution": one["messages"][-1]["content"]} for one in task.records]
         trainer = trl.GRPOTrainer(model, json_fields, config, Dataset.from_list(rows), processing_class=tokenizer)
+        if options.float64:  # not timed, so it need not sample
+            trainer._generate_single_turn = lambda prompts, *_: (prompts,)
         fix_rollouts(trainer, task.rollouts)
         return trainer
 
     common |= {"max_length": None, "train_sampling_strategy": "sequential"}
     method, config_class, own = {
         "sft": (trl.SFTTrainer, trl.SFTConfig, {"padding_free": options.padding_free}),
-        "dpo": (trl.DPOTrainer, trl.DPOConfig, {"precompute_ref_log_probs": not options.is_plain}),
+        "dpo": (
+            trl.DPOTrainer,
+            trl.DPOConfig,
+            {"precompute_ref_log_probs": not (options.as_shipped or options.float64)},
+        ),
         "reward": (trl.RewardTrainer, trl.RewardConfig, {}),
     }[task.kind]
 
@@ -120,14 +123,18 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
         def _prepare_dataset(self, dataset, *_):
             return dataset
 
-        def _precompute_ref_logps(self, *arguments):
-            return meter.as_reference(super()._precompute_ref_logps)(*arguments)
+        def _precompute_ref_logps(self, dataset, *arguments):
+            precompute = super()._precompute_ref_logps
+            return concatenate_datasets(meter.reference_pass(lambda rows: precompute(rows, *arguments), dataset))
 
     if task.dataset:
         return _on_pixels(task, model, config_class(**common), OnTokens)
-    rows = task.rows if options.is_plain else _grouped_by_length(task.rows, task.batch_size)
     return OnTokens(
-        model, args=config_class(**common, **own), train_dataset=Dataset.from_list(rows), processing_class=tokenizer
+        model,
+        args=config_class(**common, **own),
+        train_dataset=Dataset.from_list(task.rows if options.as_shipped else task.grouped_by_length()),
+        processing_class=tokenizer,
+        peft_config=LoraConfig(**LORA, task_type="CAUSAL_LM") if task.has_lora else None,
     )
 
 
@@ -148,18 +155,11 @@ def _on_pixels(task: Task, model, config, method):
     return method(model, config, collate, Dataset.from_list(task.rows), processing_class=processor.tokenizer)
 
 
-def _grouped_by_length(rows: list[dict], batch_size: int) -> list[dict]:
-    """Within each step, so that the steps keep their rows."""
-    steps = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
-    return [row for step in steps for row in sorted(step, key=lambda row: sum(map(len, row.values())))]
-
-
-def _evaluate(task: Task, meter: Meter, model, options: Options) -> list[list[int]]:
-    prompts, pad = [row["prompt_ids"] for row in task.rows], task.stop_ids[0]
-    config = GenerationConfig(max_new_tokens=MAX_NEW_TOKENS, eos_token_id=task.stop_ids, pad_token_id=pad)
-    order = sorted(range(len(prompts)), key=lambda index: 0 if options.is_plain else len(prompts[index]))
+def _evaluate(task: Task, model, options: Options, rows: list[dict]) -> list[list[int]]:
+    prompts, pad = [row["prompt_ids"] for row in rows], task.stop_ids[0]
+    config = GenerationConfig(max_new_tokens=task.max_new_tokens, eos_token_id=task.stop_ids, pad_token_id=pad)
+    order = sorted(range(len(prompts)), key=lambda index: 0 if options.as_shipped else len(prompts[index]))
     answers = {}
-    meter.on_train_begin()
     for start in range(0, len(order), options.micro_batch):
         batch = [prompts[index] for index in order[start : start + options.micro_batch]]
         if options.continuous_batching:
@@ -172,7 +172,6 @@ def _evaluate(task: Task, meter: Meter, model, options: Options) -> list[list[in
             mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in batch], device=task.device)
             made = model.generate(input_ids, config, attention_mask=mask)[:, width:].tolist()
         answers |= zip(order[start:], made, strict=False)
-    meter.on_step_end()
     return [_up_to_stop(answers[index], task.stop_ids) for index in range(len(prompts))]
 
 

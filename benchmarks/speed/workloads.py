@@ -9,15 +9,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from burnish.system.storage import read_lines
 
 SHORT_SYSTEM = "Reply in JSON."  # that of the shipped SNIPS recipe
-ANSWERS_EACH, MAX_NEW_TOKENS = 8, 100
 SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_PROCESSOR = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 QUESTIONS_EACH = 10
+# Qwen3.5's design, with three layers of gated delta rule to each of attention. It has 136 million weights.
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 576,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [6, 5, 5]},
+    "tie_word_embeddings": True,
+}
 
 
 def turn(role: str, content: str) -> list[dict]:
@@ -73,11 +87,6 @@ def first(rows: list[dict], count: int) -> list[dict]:
     return rows[:count]
 
 
-def pictures_apart(rows: list[dict], count: int) -> list[dict]:
-    """The same rows, with each picture's first question, then each one's second, and so on."""
-    return [row for start in range(QUESTIONS_EACH) for row in rows[start:count:QUESTIONS_EACH]]
-
-
 def typical(rows: list, count: int) -> list:
     """Evenly spaced by length, so that a small sample stands for the whole, and then shuffled."""
     ranked = sorted(rows, key=lambda row: len(str(row)))
@@ -106,26 +115,38 @@ class Workload:
     target: float | None
     most_padded: int | None = None  # rows in a padded pass, where a whole batch would not fit in 24 GB
     pick: Callable[[list, int], list] = typical
-    rival: Callable[[Any], bool] = lambda options: True  # which of the options tried may be the other side
     model: str | None = None  # in place of --model
+    has_lora: bool = False
+    is_hybrid: bool = False
+    max_new_tokens: int = 100
+    rival: str | None = None  # the only peer to try
 
-    def rows(self, data: Path, scale: int) -> list[dict]:
-        return self.pick(self.source(data), self.batch_size * self.steps * scale)
+    def rows(self, data: Path, scale: int) -> tuple[list[dict], list[dict]]:
+        """Return the rows of the warm-up step, and those that are timed.
+
+        The warm-up has one long row, so that the memory is touched, and else the shortest, so that it is quick.
+        """
+        rows = self.source(data)
+        timed = self.pick(rows, self.batch_size * self.steps * scale)
+        taken = set(map(id, timed))
+        others = sorted((row for row in rows if id(row) not in taken), key=lambda row: len(str(row)))
+        count = 8 if self.kind == "evaluate" else self.batch_size
+        return [others[len(others) * 15 // 16], *others[: count - 1]], timed
 
 
 WORKLOADS = {
-    "sft-snips": Workload("sft", lambda data: snips(data, system=None), 8, 2, 4),
-    "sft-gsm8k": Workload("sft", gsm8k, 8, 2, 1.3),
+    "sft-gsm8k": Workload("sft", gsm8k, 8, 2, 1.6),
+    "sft-gsm8k-lora": Workload("sft", gsm8k, 8, 2, 1.6, has_lora=True),
+    "sft-snips": Workload("sft", lambda data: snips(data, system=None), 8, 2, 5),
     "sft-vqa": Workload("sft", easy_vqa, 8, 5, 3, pick=first, model=SEEING_MODEL),
-    "sft-vqa-apart": Workload("sft", easy_vqa, 4, 10, None, pick=pictures_apart, model=SEEING_MODEL),
-    "dpo-pandalm": Workload("dpo", lambda data: pairs(data, "pandalm"), 8, 1, 2),
+    "dpo-pandalm": Workload("dpo", lambda data: pairs(data, "pandalm"), 8, 1, 2.5),
     "dpo-qa": Workload("dpo", lambda data: pairs(data, "qa_feedback"), 4, 1, 3, 2),
-    "dpo-qa-grouped": Workload("dpo", lambda data: pairs(data, "qa_feedback"), 8, 1, 5, 2, typical_groups),
-    "reward-pandalm": Workload("reward", lambda data: pairs(data, "pandalm"), 8, 1, 1.5),
+    "dpo-qa-grouped": Workload("dpo", lambda data: pairs(data, "qa_feedback"), 8, 1, 9, 2, typical_groups),
+    "reward-pandalm": Workload("reward", lambda data: pairs(data, "pandalm"), 8, 1, 2),
     "reward-qa": Workload("reward", lambda data: pairs(data, "qa_feedback"), 4, 1, 2, 2),
-    "grpo-snips": Workload("grpo", snips, 4, 1, 3),
-    "evaluate-snips": Workload("evaluate", snips_held_out, 64, 1, 2, rival=lambda one: not one.continuous_batching),
-    "evaluate-snips-continuous": Workload(
-        "evaluate", snips_held_out, 64, 1, None, rival=lambda one: one.continuous_batching
-    ),
+    "grpo-snips": Workload("grpo", snips, 4, 1, 3.5),
+    # A random model never stops, so its limit is about the length of the tuned model's answers.
+    "grpo-hybrid": Workload("grpo", snips, 4, 1, 2, is_hybrid=True, max_new_tokens=40),
+    "evaluate-snips": Workload("evaluate", snips_held_out, 64, 1, 3),
+    "evaluate-snips-llama": Workload("evaluate", snips_held_out, 64, 1, 1, rival="llama.cpp"),
 }
