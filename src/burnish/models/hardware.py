@@ -79,8 +79,8 @@ def release_unused_models() -> None:
 
 def limit_threads() -> None:
     """Use no more threads than a container's CPU limit has cores, unless the user has set their number."""
-    if "OMP_NUM_THREADS" not in os.environ and usable_cores() < torch.get_num_threads():
-        torch.set_num_threads(usable_cores())
+    if "OMP_NUM_THREADS" not in os.environ and (cores := usable_cores()) < torch.get_num_threads():
+        torch.set_num_threads(cores)
 
 
 def keep_freed_memory() -> None:
