@@ -44,7 +44,10 @@ def failed_try(prompt: list[dict[str, Any]], sql: str, chance: random.Random) ->
     database.reset(prompt)
     tables = columns_by_table(database.db)
     names = {name.lower() for table, columns in tables.items() for name in (table, *columns)}
-    name = chance.choice([word for word in re.findall(r"\w+", sql) if word.lower() in names])
+    used = [word for word in re.findall(r"\w+", sql) if word.lower() in names]
+    if not used:
+        return []
+    name = chance.choice(used)
     wrong = re.sub(rf"\b{name}\b", chance.choice(guesses(name, prompt[0]["content"].partition(":")[2])), sql)
     try:
         database.query(wrong)
