@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from transformers import TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, TrainerCallback
 
 # Every side's trainer gets these. The warm-up step has a rate of 0, so all reach the next with the same weights.
 OPTIMISER = {
@@ -34,8 +34,9 @@ class Options:
     as_shipped: bool = False  # no grouping by length, no precomputed reference, and none of our process's settings
     padding_free: bool = False
     continuous_batching: bool = False
-    without_cudnn: bool = False  # its attention makes a plan for each new shape
-    float64: bool = False
+    flash_attention: bool = False
+    liger: bool = False
+    exact: bool = False  # for the gradient that the others are judged by: float64 on a CPU, and float32 on a GPU
 
     def __str__(self) -> str:
         flags = [name.replace("_", " ") for name, value in vars(self).items() if value is True]
@@ -58,12 +59,23 @@ class Task:
     stop_ids: list[int] = field(default_factory=list)
     rollouts: list[list[int]] = field(default_factory=list)  # what GRPO trains on, whatever it has sampled
     rewards: list[float] = field(default_factory=list)  # those of the rollouts
+    samples: bool = True
     dataset: str | None = None  # the folder that has the records' images, if they have any
 
     @property
     def examples(self) -> int:
         """The number of examples in a step."""
         return self.batch_size * (ANSWERS_EACH if self.kind == "grpo" else 1)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the model has files of weights. A large random one is quicker to draw again than to read."""
+        return not Path(self.model).is_dir() or any(Path(self.model).glob("*.safetensors"))
+
+    def drawn_model(self) -> PreTrainedModel:
+        torch.manual_seed(0)
+        with torch.device(self.device):
+            return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.model), dtype=torch.bfloat16)
 
     def first_timed_step(self) -> "Task":
         step, answers = slice(self.warm_up, self.warm_up + self.batch_size), self.warm_up * ANSWERS_EACH
@@ -162,7 +174,7 @@ def gradient_error(file: Path, exact: Path) -> float:
     difference = length = 0.0
     with safe_open(file, "pt") as ours, safe_open(exact, "pt") as theirs:
         for name in theirs.keys():  # noqa: SIM118
-            wanted = theirs.get_tensor(name)
+            wanted = theirs.get_tensor(name).double()
             difference += float((ours.get_tensor(name) - wanted).square().sum())
             length += float(wanted.square().sum())
     assert length, "the gradient is zero, so nothing was learnt or compared"

@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from meter import ANSWERS_EACH, LORA, OPTIMISER, Meter, Task, fix_rollouts, peak_flops
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
-from workloads import IMAGE_PROCESSOR
+from workloads import IMAGE_PROCESSOR, LLAMA_8B
 
 from burnish.core.settings import Resources
 from burnish.data.store import write_splits
@@ -49,9 +49,12 @@ def randomise(model: str, device: str, folder: Path, design: dict | None) -> Non
     config = AutoConfig.from_pretrained(model)
     if design:
         tokens = ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")
-        config = AutoConfig.for_model(**design, **{name: getattr(config, name) for name in tokens})
-    with torch.device(device):
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        config = AutoConfig.for_model(**{name: getattr(config, name) for name in tokens} | design)
+    if design == LLAMA_8B:
+        config.save_pretrained(folder)
+    else:
+        with torch.device(device):
+            AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
 
 
@@ -64,7 +67,7 @@ def tune(model: str, device: str, records: list[dict], batch_size: int, folder: 
     stage.run(_context(model, device, folder))
 
 
-def _sampler(model: str, device: str):
+def default_sampler(model: str, device: str):
     keep_freed_memory()
     source = ModelSource(model)
     return load_sampler(source, load_encoder(source, ChatFormat()), Hardware.named(device), True, Quiet())
@@ -73,7 +76,9 @@ def _sampler(model: str, device: str):
 def rollouts(task: Task) -> list[list[int]]:
     prompts = [row["prompt_ids"] for row in task.rows]
     requests = [SampleRequest(prompt, (row, i)) for row, prompt in enumerate(prompts) for i in range(ANSWERS_EACH)]
-    return _sampler(task.model, task.device)(requests, Generation(max_new_tokens=task.max_new_tokens, temperature=1))
+    return default_sampler(task.model, task.device)(
+        requests, Generation(max_new_tokens=task.max_new_tokens, temperature=1)
+    )
 
 
 def run(task: Task, meter: Meter, folder: Path) -> dict:
@@ -82,7 +87,10 @@ def run(task: Task, meter: Meter, folder: Path) -> dict:
 
 
 def _evaluate(task: Task, meter: Meter) -> dict:
-    sampler, greedy = _sampler(task.model, task.device), Generation(max_new_tokens=task.max_new_tokens, temperature=0)
+    sampler, greedy = (
+        default_sampler(task.model, task.device),
+        Generation(max_new_tokens=task.max_new_tokens, temperature=0),
+    )
 
     def answer(rows: list[dict]) -> list[list[int]]:
         return sampler([SampleRequest(row["prompt_ids"], (0,)) for row in rows], greedy)
@@ -114,7 +122,10 @@ def _train(task: Task, meter: Meter, folder: Path) -> dict:
 
     keep_freed_memory()
     set_seed(0)
-    model = load_model(job.source, method.model_head, torch.float32, job.hardware.device)
+    if task.has_weights:
+        model = load_model(job.source, method.model_head, job.weights_dtype, job.hardware.device)
+    else:
+        model = task.drawn_model()
     fit_to_tokenizer(model, job.encoder)
     trainer = build_trainer(job, method, model, dataset, **arguments)
     meter.watch(trainer)
@@ -122,6 +133,8 @@ def _train(task: Task, meter: Meter, folder: Path) -> dict:
         reference = trainer._reference
         trainer._reference = lambda rows: list(chain(*meter.reference_pass(reference, rows)))
     if task.kind == "grpo":
+        if not task.samples:
+            trainer.rollouts.generate = lambda prompts: (prompts, None)
         fix_rollouts(trainer, task.rollouts)
     with ExitStack() as undo:
         trainer.set_up(job, undo)

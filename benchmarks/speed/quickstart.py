@@ -9,10 +9,9 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from peers import ALLOCATOR
+from workloads import MODEL
 
 from tasks import say
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def seconds(command: list, folder: Path, **variables: str) -> float:

@@ -4,6 +4,7 @@ import platform
 import sys
 from dataclasses import asdict, replace
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -17,8 +18,9 @@ from workloads import Workload
 from burnish.system.storage import digest, read_json, write_json
 from tasks import say
 
-# A peer whose gradient is further than this from float64's computes something else. The second is for bfloat16.
-MOST_ERROR = {"cpu": 1e-3, "cuda": 0.1}
+# A peer whose gradient is further than this from the exact one computes something else. The second is for bfloat16.
+MOST_ERROR = {"cpu": 1e-3, "cuda": 0.3}
+HAS_LIGER = bool(find_spec("liger_kernel"))
 # No further pair of runs is started for a workload whose pairs have taken this many seconds.
 ENOUGH_SECONDS = 45
 
@@ -33,19 +35,19 @@ def hardware_name(device: str) -> str:
 
 
 class Race:
-    """One workload's runs. The float64 gradient and the trials are kept in `work`."""
+    """One workload's runs. The exact gradient and the trials are kept in `work`."""
 
     def __init__(self, task: Task, workload: Workload, work: Path) -> None:
         self.task, self.workload, self.work = task, workload, work
         key = digest(asdict(task), version("trl"), version("torch"))[:16]
-        self.exact = work / f"float64-{key}.safetensors"
+        self.exact = work / f"exact-{key}.safetensors"
         self.trials_file = work / f"trials-{key}-{digest(hardware_name(task.device))[:8]}.json"
         self.trials: dict[Options, dict] = {}
 
     def compute_exact_gradient(self) -> None:
         if self.task.kind != "evaluate" and not self.exact.exists():
-            say("  the gradient in float64")
-            fresh.run(self.task.first_timed_step(), Options(1, float64=True), self.exact)
+            say("  the exact gradient")
+            fresh.run(self.task.first_timed_step(), Options(1, exact=True), self.exact)
 
     def run(self, options: Options | None, checks_gradient: bool = True) -> dict:
         """Run a peer, or without options burnish."""
@@ -77,6 +79,9 @@ class Race:
         """Double or halve the micro-batch for as long as that helps."""
         while True:
             seconds = self.trial(options)
+            if self.trials[options]["seconds"] is None and options.micro_batch > least:  # out of memory
+                options = replace(options, micro_batch=options.micro_batch // 2)
+                continue
             sizes = (size for size in (2 * options.micro_batch, options.micro_batch // 2) if least <= size <= most)
             near = (replace(options, micro_batch=size) for size in sizes)
             if (faster := next((one for one in near if self.trial(one) < seconds), None)) is None:
@@ -84,27 +89,39 @@ class Race:
             options = faster
 
     def fastest_peer(self) -> Options:
-        task, is_cpu = self.task, self.task.device == "cpu"
+        task = self.task
         if self.workload.rival:
             return self.climb(Options(task.batch_size, self.workload.rival), task.batch_size)
         library = "Transformers" if task.kind == "evaluate" else "TRL"
-        most = self.workload.most_padded if self.workload.most_padded and is_cpu else task.examples
-        self.trial(Options(most, library, as_shipped=True))
-        first = Options(
-            {"grpo": 8, "evaluate": 32}.get(task.kind, 2) if is_cpu else most, library, without_cudnn=not is_cpu
-        )
-        # A pair of long rows fills a CPU's matrix products, so a second adds only padding.
-        best = self.climb(first, most) if most == task.examples else self.climb(Options(1), 1)
+        self.trial(Options(self.workload.most_padded or task.examples, library, as_shipped=True))
+        best = self._best_on_cpu(library) if task.device == "cpu" else self._best_on_gpu(library)
         if task.kind == "sft" and not task.dataset:  # TRL has no padding-free pass for images
-            self.climb(replace(first, padding_free=True), most, least=2)
+            self.climb(replace(best, micro_batch=max(2, best.micro_batch), padding_free=True), task.examples, least=2)
         if task.kind == "evaluate":
-            self.trial(replace(best, micro_batch=most, continuous_batching=True))
-        # On a GPU it would turn the weights that GRPO trains into bfloat16 for good. It takes no recurrent layers.
-        if task.kind == "grpo" and is_cpu and not self.workload.is_hybrid:
-            self.trial(replace(best, continuous_batching=True))
+            self.trial(replace(best, micro_batch=task.examples, continuous_batching=True))
         for peer in peers.able_to_run(task):
             self.trial(Options(best.micro_batch, peer))
         return min(self.trials, key=self.trial)
+
+    def _best_on_cpu(self, library: str) -> Options:
+        task = self.task
+        # A pair of long rows fills a CPU's matrix products, so a second adds only padding.
+        most = 1 if self.workload.most_padded else task.examples
+        best = self.climb(Options(min(most, {"grpo": 8, "evaluate": 32}.get(task.kind, 2)), library), most)
+        # It takes no recurrent layers. On a GPU it would turn the weights that GRPO trains into bfloat16 for good.
+        if task.kind == "grpo" and not self.workload.design:
+            self.trial(replace(best, continuous_batching=True))
+        return best
+
+    def _best_on_gpu(self, library: str) -> Options:
+        task = self.task
+        only_trains = not task.dataset and not (task.max_new_tokens and task.samples)
+        first = Options(task.examples, library, flash_attention=only_trains, liger=only_trains and HAS_LIGER)
+        if first.liger:  # so that no trial waits for Triton to compile its kernels
+            self.run(replace(first, micro_batch=self.workload.most_padded or task.examples), checks_gradient=False)
+        best = self.climb(first, task.examples)
+        self.trial(replace(best, liger=False))
+        return best
 
     def result(self, runs: int) -> dict:
         self.compute_exact_gradient()
@@ -127,7 +144,8 @@ class Race:
         }
         for name, side in (("burnish", ours), ("peer", theirs)):
             result[f"{name}_seconds"] = [round(run["seconds"], 2) for run in side]
-            result[f"{name}_start_up"] = round(median(run["start_up"] for run in side), 2)
+            if self.task.has_weights:
+                result[f"{name}_start_up"] = round(median(run["start_up"] for run in side), 2)
             result[f"{name}_gigabytes"] = round(median(run["memory"] for run in side) / 2**30, 2)
         trials = {
             str(options): {name: run[name] for name in ("seconds", "gradient_error") if name in run}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import fresh
 from meter import ANSWERS_EACH, Task
-from workloads import HYBRID, IMAGE_PROCESSOR, Workload, snips, turn, typical
+from workloads import IMAGE_PROCESSOR, Workload, snips, turn, typical
 
 from burnish.data.images import IMAGES_FOLDER, ImageStore, image_name
 from burnish.data.records import convert_record
@@ -41,18 +41,20 @@ def make_task(workload: Workload, arguments: argparse.Namespace) -> Task:
     if task.kind in FORMS:
         rows = RowEncoder(encoder, FORMS[task.kind], None, "drop", "assistant")(records).table.to_pylist()
         assert len(rows) == len(records), "some rows could not be encoded"
-        return replace(task, rows=rows)
-    task = replace(
-        task,
-        model=_tuned_model(task, arguments),
-        rows=[{"prompt_ids": encoder.prompt(convert_record(record, "prompts")[0])} for record in records],
-        max_new_tokens=workload.max_new_tokens,
-        stop_ids=list(encoder.stop_ids),
-    )
+        task = replace(task, rows=rows)
+    else:
+        task = replace(
+            task,
+            model=_tuned_model(task, arguments),
+            rows=[{"prompt_ids": encoder.prompt(convert_record(record, "prompts")[0])} for record in records],
+            max_new_tokens=workload.max_new_tokens,
+            stop_ids=list(encoder.stop_ids),
+            samples=workload.samples,
+        )
     if task.kind == "grpo":
         task = _with_rollouts(task, encoder, arguments.work)
-    # It samples at random, and learns from the tuned model's rollouts, whose rewards differ.
-    return replace(task, model=_random_model(task, arguments.work, HYBRID)) if workload.is_hybrid else task
+    # In GRPO, a random model learns from the tuned model's rollouts, whose rewards differ.
+    return replace(task, model=_random_model(task, arguments.work, workload.design)) if workload.design else task
 
 
 def _random_model(task: Task, work: Path, design: dict | None) -> str:

@@ -1,14 +1,16 @@
 """TRL's side, and for evaluation Transformers'. It gets the same tokens, and burnish's reward and process settings."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import torch
 import trl
 from datasets import Dataset, concatenate_datasets
+from flash import use_flash_attention
 from meter import ANSWERS_EACH, LORA, OPTIMISER, Meter, Options, Task, fix_rollouts
 from peft import LoraConfig
+from peft.helpers import disable_input_dtype_casting
 from torch.overrides import TorchFunctionMode
 from transformers import (
     AutoModelForCausalLM,
@@ -51,10 +53,12 @@ def run(task: Task, meter: Meter, folder: Path, options: Options) -> dict:
     if not options.as_shipped:
         keep_freed_memory()
         set_up_onednn()
+        torch.backends.cuda.enable_cudnn_sdp(False)
     set_seed(0)
-    torch.backends.cuda.enable_cudnn_sdp(not options.without_cudnn)
-    dtype = hardware.dtype if task.kind == "evaluate" else torch.float32
-    if task.kind == "reward":
+    dtype = hardware.dtype if task.kind == "evaluate" or task.has_lora else torch.float32
+    if not task.has_weights:
+        model = task.drawn_model()
+    elif task.kind == "reward":
         model = AutoModelForSequenceClassification.from_pretrained(task.model, dtype=dtype, num_labels=1)
     elif task.dataset:
         model = AutoModelForImageTextToText.from_pretrained(task.model, dtype=dtype).requires_grad_(False)
@@ -66,12 +70,19 @@ def run(task: Task, meter: Meter, folder: Path, options: Options) -> dict:
     if task.kind == "evaluate":
         answers = meter.answering(partial(_evaluate, task, model, options))
         return meter.figures() | {"answers": answers}
+    if options.flash_attention:
+        use_flash_attention(model)
     trainer = _trainer(task, meter, model, folder, options, hardware)
     meter.watch(trainer)
-    if options.float64:
-        for held in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
-            held.double()
-    with _Float64() if options.float64 else nullcontext():
+    with ExitStack() as settings:
+        if options.exact:
+            for held in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+                held.to(torch.float64 if task.device == "cpu" else torch.float32)
+            if task.device == "cpu":
+                settings.enter_context(_Float64())
+        elif not options.as_shipped:
+            # PEFT would copy each adapter's input to float32, and autocast would then copy it back.
+            settings.enter_context(disable_input_dtype_casting(trainer.model))
         trainer.train()
     return meter.figures()
 
@@ -82,14 +93,16 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
         "per_device_train_batch_size": options.micro_batch,
         "gradient_accumulation_steps": task.examples // options.micro_batch,
         "use_cpu": task.device == "cpu",
-        "bf16": hardware.bfloat16 and not options.float64,
-        "activation_checkpointing": False,
+        "bf16": hardware.bfloat16 and not options.exact,
+        "activation_checkpointing": options.exact and task.device != "cpu",
+        "use_liger_kernel": options.liger,
         "report_to": "none",
         "save_strategy": "no",
         "disable_tqdm": True,
         "seed": 0,
     }
     tokenizer = AutoTokenizer.from_pretrained(task.model)
+    adapter = LoraConfig(**LORA, task_type="CAUSAL_LM") if task.has_lora else None
     if task.kind == "grpo":
         paged = {
             "use_transformers_continuous_batching": True,
@@ -102,8 +115,10 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
             **common | (paged if options.continuous_batching else {}),
         )
         rows = [{"prompt": one["messages"][:-1], "solution": one["messages"][-1]["content"]} for one in task.records]
-        trainer = trl.GRPOTrainer(model, json_fields, config, Dataset.from_list(rows), processing_class=tokenizer)
-        if options.float64:  # not timed, so it need not sample
+        trainer = trl.GRPOTrainer(
+            model, json_fields, config, Dataset.from_list(rows), processing_class=tokenizer, peft_config=adapter
+        )
+        if options.exact or not task.samples:
             trainer._generate_single_turn = lambda prompts, *_: (prompts,)
         fix_rollouts(trainer, task.rollouts)
         return trainer
@@ -114,7 +129,7 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
         "dpo": (
             trl.DPOTrainer,
             trl.DPOConfig,
-            {"precompute_ref_log_probs": not (options.as_shipped or options.float64)},
+            {"precompute_ref_log_probs": not (options.as_shipped or options.exact)},
         ),
         "reward": (trl.RewardTrainer, trl.RewardConfig, {}),
     }[task.kind]
@@ -134,7 +149,7 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
         args=config_class(**common, **own),
         train_dataset=Dataset.from_list(task.rows if options.as_shipped else task.grouped_by_length()),
         processing_class=tokenizer,
-        peft_config=LoraConfig(**LORA, task_type="CAUSAL_LM") if task.has_lora else None,
+        peft_config=adapter,
     )
 
 

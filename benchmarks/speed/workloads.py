@@ -6,13 +6,14 @@ import runpy
 import tarfile
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
-from burnish.system.storage import read_lines
+from burnish.system.storage import read_json, read_lines
 
 SHORT_SYSTEM = "Reply in JSON."  # that of the shipped SNIPS recipe
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_PROCESSOR = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 QUESTIONS_EACH = 10
@@ -32,6 +33,7 @@ HYBRID = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [6, 5, 5]},
     "tie_word_embeddings": True,
 }
+LLAMA_8B = read_json(Path(__file__).parents[1] / "shapes" / "llama-3.1-8b" / "config.json")
 
 
 def turn(role: str, content: str) -> list[dict]:
@@ -117,8 +119,10 @@ class Workload:
     pick: Callable[[list, int], list] = typical
     model: str | None = None  # in place of --model
     has_lora: bool = False
-    is_hybrid: bool = False
+    design: dict | None = None  # the config of a random model, which gets the tokenizer of --model
     max_new_tokens: int = 100
+    samples: bool = True  # without this, only GRPO's training pass is timed
+    only_on: str | None = None  # a device
     rival: str | None = None  # the only peer to try
 
     def rows(self, data: Path, scale: int) -> tuple[list[dict], list[dict]]:
@@ -146,7 +150,20 @@ WORKLOADS = {
     "reward-qa": Workload("reward", lambda data: pairs(data, "qa_feedback"), 4, 1, 2, 2),
     "grpo-snips": Workload("grpo", snips, 4, 1, 3.5),
     # A random model never stops, so its limit is about the length of the tuned model's answers.
-    "grpo-hybrid": Workload("grpo", snips, 4, 1, 2, is_hybrid=True, max_new_tokens=40),
+    "grpo-hybrid": Workload("grpo", snips, 4, 1, 2, design=HYBRID, max_new_tokens=40),
     "evaluate-snips": Workload("evaluate", snips_held_out, 64, 1, 3),
-    "evaluate-snips-llama": Workload("evaluate", snips_held_out, 64, 1, 1, rival="llama.cpp"),
+    "evaluate-snips-llama": Workload("evaluate", snips_held_out, 64, 1, 1, rival="llama.cpp", only_on="cpu"),
 }
+# With full fine-tuning, this model's weights, gradients and moments alone would take 128 GB.
+_LARGE = {"design": LLAMA_8B, "has_lora": True, "only_on": "cuda"}
+WORKLOADS |= {
+    "sft-gsm8k-lora-8b": replace(WORKLOADS["sft-gsm8k"], target=1.2, **_LARGE),
+    "dpo-qa-lora-8b": replace(WORKLOADS["dpo-qa"], target=2.5, **_LARGE),
+    "dpo-qa-grouped-lora-8b": replace(WORKLOADS["dpo-qa-grouped"], target=2.5, **_LARGE),
+    "grpo-pass-lora-8b": replace(WORKLOADS["grpo-snips"], target=2.5, samples=False, **_LARGE),
+}
+
+
+def names_for(device: str) -> list[str]:
+    names = [name for name, workload in WORKLOADS.items() if workload.only_on in (None, device)]
+    return [*names, "quickstart"] if device == "cpu" else names

@@ -166,6 +166,31 @@ def test_guessed_tokens_save_passes_and_change_no_answer(temperature, monkeypatc
     assert with_guesses < len(passes) - with_guesses == 60
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
+def test_passes_of_a_graphs_fixed_shape_give_the_same_answers(name, monkeypatch):
+    model, recordings = random_model(name), []
+    sampler = BuiltinSampler(model, try_attach_engine(model, Recorder()), [2, 7], cached_tokens=300)
+    requests = [SampleRequest(ids, [seed]) for ids in branching_sequences() for seed in range(2)]
+    expected = sampler(requests, generation := Generation(max_new_tokens=16, temperature=0.5))
+
+    def record(function, *recorded):
+        function(*recorded)
+        cache = function.func.__self__.cache
+        recordings.append(held := cache.own[0])
+
+        def replay(*inputs):
+            assert [x.shape for x in inputs] == [x.shape for x in recorded]
+            assert cache.own[0] is held
+            return function(*inputs)
+
+        return replay
+
+    for attribute, value in {"RecordedPass": record, "_can_replay": lambda _: True, "_GRAPH_COLUMNS": 2}.items():
+        monkeypatch.setattr(decoder, attribute, value)
+    assert sampler(requests, generation) == expected
+    assert len(recordings) > 1
+
+
 def test_a_model_that_the_lean_modules_would_change_keeps_its_own_and_says_so(monkeypatch):
     monkeypatch.setattr(probe, "fused_forward", lambda module, _: torch.tanh if hasattr(module, "up_proj") else None)
     model, batch, reporter = random_model("llama"), padded(branching_sequences()[:1]), Recorder()
@@ -227,6 +252,25 @@ def test_fused_lora_layers_give_pefts_gradients_and_can_be_turned_off(options):
     assert is_fused == (options in ({}, {"bias": "all"}))
     for ours, plain in zip(outcome(), expected, strict=True):
         assert (ours - plain).norm() < 1e-5 * plain.norm()
+
+
+def test_fused_layers_in_bfloat16_are_as_near_the_exact_gradient_as_the_models_own():
+    model, batch = adapted("llama"), padded(branching_sequences()[:1])
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def gradient_in(dtype):
+        for weight in frozen:
+            weight.data = weight.data.bfloat16().to(dtype)
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            loss = model(**batch, use_cache=False).logits.float().square().sum()
+        return torch.cat([one.flatten() for one in torch.autograd.grad(loss, trained)])
+
+    exact, plain = gradient_in(torch.float32), gradient_in(torch.bfloat16)
+    assert try_attach_engine(model.get_base_model(), Recorder())
+    layer = model.get_decoder().layers[0]
+    assert all("forward" in vars(module) for module in (layer.input_layernorm, layer.mlp, layer.self_attn.q_proj))
+    assert 0 < (gradient_in(torch.bfloat16) - exact).norm() < 1.5 * (plain - exact).norm()
 
 
 def test_closing_the_engine_gives_the_model_back():

@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
+from math import log
 from statistics import fmean
 
 import pytest
@@ -24,6 +25,7 @@ from burnish.engine.varlen import Branches, varlen_fault
 from burnish.errors import BurnishError
 from burnish.kinds.stage import ORIGIN
 from burnish.models.outputs import HALF_TOLERANCE, distance
+from burnish.sampling import decoder
 from burnish.sampling.generation import Generation, SampleRequest
 from burnish.sampling.sampler import BuiltinSampler
 
@@ -86,7 +88,7 @@ def test_gradients_equal_those_of_one_row_at_a_time(name, is_half):
     assert error <= 1e-5 + 2 * plain_error
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_moe", "gpt2", "lfm2"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_greedy_answers_equal_those_of_generate(name):
     model, prompts, stops = random_model(name).to(DEVICE), branching_sequences(), [2, 7, 11, 30]
     expected = [
@@ -96,6 +98,39 @@ def test_greedy_answers_equal_those_of_generate(name):
     sampler = BuiltinSampler(model, try_attach_engine(model, Recorder()), stops, 150)
     answers = sampler([SampleRequest(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0))
     assert [[ids + answer] for ids, answer in zip(prompts, answers, strict=True)] == [x.tolist() for x in expected]
+
+
+@pytest.mark.parametrize("is_half", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gpt2"])
+def test_a_graph_replays_the_passes_and_gives_their_probabilities(name, is_half, monkeypatch):
+    """Rows are few, so that requests wait for them, and the graph is outgrown."""
+    monkeypatch.setattr(decoder, "_GRAPH_COLUMNS", 16)
+    model, passes, reporter = random_model(name).to(DEVICE), [], Recorder()
+    sampler = BuiltinSampler(model, try_attach_engine(model, reporter), [2], 300)
+    model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(None))
+    requests = [SampleRequest(ids, [seed]) for ids in branching_sequences() for seed in range(2)]
+    with bfloat16(is_half):
+        answers = sampler(requests, Generation(max_new_tokens=16, temperature=1))
+    assert not reporter.said("CUDA graph")
+    with_graph = len(passes)
+    monkeypatch.setattr(decoder, "_can_replay", lambda _: False)
+    with bfloat16(is_half):
+        plain = sampler(requests, Generation(max_new_tokens=16, temperature=1))
+    assert with_graph < (len(passes) - with_graph) / 2
+    same = [(one, other) for one, other in zip(answers, plain, strict=True) if one == other]
+    assert len(same) >= len(requests) * (0.5 if is_half else 1)
+    for one, other in same:
+        assert log(one.confidence) == pytest.approx(log(other.confidence), abs=0.2 if is_half else 1e-3)
+
+
+def test_a_model_that_reads_from_the_gpu_is_sampled_without_a_graph_and_says_so():
+    model, reporter = random_model("llama").to(DEVICE), Recorder()
+    sampler = BuiltinSampler(model, try_attach_engine(model, reporter), [2], 300)
+    arguments = [SampleRequest(ids, [0]) for ids in branching_sequences()], Generation(max_new_tokens=8, temperature=0)
+    expected = sampler(*arguments)
+    model.get_decoder().layers[1].register_forward_hook(lambda _, __, output: output * bool(output.any()))
+    assert sampler(*arguments) == expected
+    assert reporter.said("a CUDA graph cannot record this model")
 
 
 @FULL_AND_LORA

@@ -160,14 +160,16 @@ def test_layers_that_transformers_does_not_load_are_kept(save, tmp_path):
     assert all(torch.equal(before[key], after[key]) for key in before if ".layers.1." in key)
 
 
-def test_lora_learns_a_stop_token_that_the_base_never_learnt(tmp_path):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_lora_learns_a_stop_token_that_the_base_never_learnt(tmp_path, precision):
     base = saved("llama", tmp_path)
     tensors = weights(base)
     tensors["lm_head.weight"] *= 4
     for table in (tensors["lm_head.weight"], tensors["model.embed_tokens.weight"]):
         table[[2, *range(-8, 0)]] = table[1].clone()
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
-    ran = train(base, lora=True, batch_size=8, trainer={"learning_rate": 1e-2, "num_train_epochs": 60})
+    trainer = {"learning_rate": 1e-2, "num_train_epochs": 60}
+    ran = train(base, lora=True, batch_size=8, trainer=trainer, resources={"precision": precision})
 
     assert ran.reporter.said("never learnt")
     text = tokenizer().apply_chat_template(PAIRS[0]["prompt"], add_generation_prompt=True, tokenize=False) + "red"

@@ -51,7 +51,7 @@ MODULES: dict[str, str] = {
     "engine.decoder": "sampling.decoder",
     "engine.drafts": "sampling.prompt_lookup",
     "engine.generation": "sampling.generation",
-    "engine.lean": "engine.fused_cpu",
+    "engine.lean": "engine.fused",
     "engine.picking": "sampling.token_sampling",
     "engine.repacking": "sampling.packed_weights",
     "engine.sampler": "sampling.sampler",

@@ -103,9 +103,9 @@ class AttentionLayout(Protocol):
         """Return the attention function for the layers whose mask follows `rule`."""
 
 
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+def to_device(array: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy an array to the device without making the host wait."""
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    return torch.as_tensor(array).to(device, non_blocking=True)
 
 
 class TreeLayout:

@@ -105,7 +105,7 @@ def _shared_call(
     tokens = to_device(targets.numpy()[:, 1:][is_target][order], labels.device)
     cells = to_device(np.flatnonzero(is_target)[order], labels.device)
     project: Any = partial(_project, engine, head)
-    if engine.model.is_activation_checkpointing and torch.is_grad_enabled():
+    if engine.is_recomputing:
         project = partial(checkpoint, project, use_reentrant=False)
 
     # A batch without targets still needs one chunk, so that its loss has a gradient.

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from burnish.core.reporter import Reporter
 from burnish.engine.attention import TreeLayout, Unsupported
-from burnish.engine.fused_cpu import fused_forward
+from burnish.engine.fused import fused_forward
 from burnish.engine.image_probe import batch_with_image, plain_hidden_states
 from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.shared_prefix import SharedPrefix, wrap_forward

@@ -107,6 +107,7 @@ class SharedPrefix:
         # Gemma 4 cuts its masks to the last `logits_to_keep` tokens if that is a number, and ours are no tensors.
         self._slices_masks = "logits_to_keep" in inspect.signature(type(backbone).forward).parameters
         self._passes_positions = any(map(scales_by_index, backbone.modules()))
+        self._checkpointable = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
         self._batch: tuple[Any, ...] | None = None  # what the multimodal model around the backbone was called with
         if is_multimodal(model.config):
             wrap_forward(model, self._remembering_batch(model.forward), self.undo)
@@ -131,6 +132,17 @@ class SharedPrefix:
         """Detach the engine, and give the model its own forward pass back."""
         self.undo.close()
 
+    @property
+    def is_recomputing(self) -> bool:
+        """Whether the backward pass will run the layers again. Transformers' own property visits every module."""
+        return torch.is_grad_enabled() and any(module.gradient_checkpointing for module in self._checkpointable)
+
+    def remark(self, message: str) -> None:
+        """Tell the user how the model runs, once."""
+        if message not in self.remarks:
+            self.remarks.add(message)
+            self.note(message)
+
     def trim(self, tail: Sequence[torch.nn.Module], undo: ExitStack) -> None:
         """Make these modules, which follow the last attention, compute only the nodes that a pass reads."""
 
@@ -142,28 +154,30 @@ class SharedPrefix:
 
     def run(
         self,
-        tokens: np.ndarray,
-        positions: np.ndarray,
+        tokens: np.ndarray | torch.Tensor,
+        positions: np.ndarray | torch.Tensor,
         layout: AttentionLayout,
         read: torch.Tensor | None = None,
         recurrence: Recurrence | None = None,
         **options: Any,
     ) -> Any:
-        """Run the backbone on a flat row of tokens. If `read` lists some of them, only their outputs are valid."""
+        """Run the backbone on a flat row of tokens. If `read` lists some of them, only their outputs are valid.
+
+        Tokens in a tensor are taken to be text, since looking for images among them would make the host wait.
+        """
         input_ids, position_ids = (to_device(x, self.model.device)[None] for x in (tokens, positions))
         # Without a mask, Transformers would take the jumps in position for packing.
         attention_mask = torch.ones_like(input_ids)
         # Every token is computed in two cases. Activation checkpointing runs a layer again after `_read` has been
         # reset, and the routers' loss reads every token.
-        is_recomputed = self.model.is_activation_checkpointing and torch.is_grad_enabled()
-        self._read = None if is_recomputed or options.get("output_router_logits") else read
+        self._read = None if self.is_recomputing or options.get("output_router_logits") else read
         if self.recurrent_layers:
             options[_RECURRENCE] = recurrence
         if self._slices_masks:
             options["logits_to_keep"] = slice(None)
         if self._passes_positions:
             options[POSITIONS] = position_ids
-        if self.images and is_image_token(tokens.max()):
+        if self.images and isinstance(tokens, np.ndarray) and is_image_token(tokens.max()):
             options["inputs_embeds"] = self.images.embeddings(input_ids)
         else:
             options["input_ids"] = input_ids
@@ -206,9 +220,8 @@ class SharedPrefix:
             )
         else:
             output = self.run(tree.tokens, tree.positions, layout, wanted, self.recurrence_of(tree), **options)
-        for remark in layout.remarks - self.remarks:
-            self.remarks.add(remark)
-            self.note(remark)
+        for remark in layout.remarks:
+            self.remark(remark)
         nodes = to_device(node_of_cell, device)
         router_logits = None
         if output_router_logits:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+from peft.utils.other import TrainableTokensWrapper
 from transformers import PreTrainedModel
 
 from burnish.models.placement import blocks_of
@@ -35,6 +36,19 @@ def _without_tf32() -> Iterator[None]:
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
         yield
+
+
+@contextmanager
+def upcast(module: torch.nn.Module) -> Iterator[None]:
+    """Hold all of a small module's weights in float32 for a while."""
+    originals = {weight: weight.data for weight in module.parameters()}
+    try:
+        for weight, data in originals.items():
+            weight.data = data.float()
+        yield
+    finally:
+        for weight, data in originals.items():
+            weight.data = data
 
 
 def rounded(model: torch.nn.Module, weights: Iterable[torch.nn.Parameter]) -> AbstractContextManager[None]:
@@ -73,7 +87,9 @@ def swapped(model: torch.nn.Module, change: Change) -> Iterator[None]:
         for block in blocks:
             _during_calls(block, list(block.modules()), change, undo)
         for module in set(model.modules()) - inside:
-            _during_calls(module, [module], change, undo)
+            # This wrapper of the embeddings or the head reads its inner layer's weight without calling the layer.
+            holders = list(module.modules()) if isinstance(module, TrainableTokensWrapper) else [module]
+            _during_calls(module, holders, change, undo)
         yield
 
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import count, groupby
+from math import ceil
 from os.path import commonprefix
 
 import numpy as np
@@ -16,6 +17,7 @@ from burnish.engine.attention import Attend, Kernel, Rule, TreeLayout, allowed, 
 from burnish.engine.prefix_tree import PrefixTree
 from burnish.engine.recurrence import State, Step, TreeRecurrence
 from burnish.engine.shared_prefix import SharedPrefix
+from burnish.sampling.cuda_graph import NotReplayable, RecordedPass
 from burnish.sampling.generation import Generation, Memory, ResumedPrompt
 from burnish.sampling.prompt_lookup import PromptLookup
 from burnish.sampling.token_sampling import ActiveRequest, sample_next_tokens
@@ -26,11 +28,20 @@ Thread = list[ActiveRequest]
 # A pass over this many tokens takes hardly longer than over one, since reading the weights sets its pace.
 _SPARE_TOKENS = 16
 _LONGEST_DRAFT = 4
+# A CUDA graph is recorded again each time that the longest row has grown by this many tokens.
+_GRAPH_COLUMNS = 128
 
 
 def trunk_length(answers: Sequence[ActiveRequest]) -> int:
     """Return how many tokens start every prompt. Each prompt keeps at least its last token out of the trunk."""
     return len(commonprefix([list(request.prompt[:-1]) for request in answers]))  # noqa: RUF071
+
+
+def _can_replay(engine: SharedPrefix) -> bool:
+    """Return whether to decode with a CUDA graph, which cannot replace recurrent states or run hooks such as FSDP's."""
+    if engine.model.device.type != "cuda" or engine.recurrent_layers:
+        return False
+    return not any(module._forward_pre_hooks for module in engine.model.modules())
 
 
 class Decoder:
@@ -53,6 +64,9 @@ class Decoder:
         self.cache = _Cache(rows, trunk, engine.model.device)
         self.threads: list[Thread] = []  # thread i owns row i of the cache
         self.drafts = PromptLookup()
+        self.replays = _can_replay(engine)
+        self.graph: RecordedPass | None = None
+        self.graph_columns = 0
 
     def steps(self, answers: list[ActiveRequest]) -> Iterator[None]:
         """Complete the requests in place, yielding after each forward pass."""
@@ -81,6 +95,8 @@ class Decoder:
         output = self.engine.run(tree.tokens[layout.new], tree.positions[layout.new], layout, ends, recurrence)
         self._extend(threads, self.engine.logits(output.last_hidden_state[0, ends]))
         self.threads += threads
+        if layout.size[1] > self.graph_columns:  # the cache may have moved
+            self.graph = None
 
     def _decode(self) -> None:
         """Sample each thread's next token, and further ones where its draft was right.
@@ -91,9 +107,7 @@ class Decoder:
         tokens = self._with_drafts(leads)
         last_positions = np.array([[len(lead.prompt) + len(lead.tokens) - 1] for lead in leads])
         positions = last_positions + np.arange(tokens.shape[1])
-        layout = _NextTokens(self.cache, positions)
-        output = self.engine.run(tokens.ravel(), positions.ravel(), layout, recurrence=self.cache.step_rows)
-        logits = self.engine.logits(output.last_hidden_state[0]).unflatten(0, tokens.shape)
+        logits = self._logits(tokens, positions)
         self._extend(self.threads, logits[:, 0])
         rows = list(range(len(leads)))
         for column in range(1, tokens.shape[1]):
@@ -101,12 +115,40 @@ class Decoder:
             if rows:
                 self._extend([self.threads[row] for row in rows], logits[rows, column])
 
+    def _logits(self, tokens: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        """Return [threads, width, vocabulary], from a CUDA graph if the model allows one."""
+        columns = int(positions.max()) + 1 - self.cache.trunk_length
+        if self.replays:
+            try:
+                return self._replay(columns, tokens, positions)
+            except NotReplayable as reason:
+                self.replays = False
+                self.engine.remark(f"Sampling is slower, since a CUDA graph cannot record this model ({reason}).")
+        return self._pass(columns, to_device(tokens, self.cache.device), to_device(positions, self.cache.device))
+
+    def _replay(self, columns: int, tokens: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        """Run a pass as a graph. Its shapes are fixed, so the unused rows get a token too, which nothing reads."""
+        unused = ((0, self.cache.rows - len(tokens)), (0, 0))
+        inputs = [torch.from_numpy(np.pad(x, unused, mode="edge")) for x in (tokens, positions)]
+        if self.graph is None or columns > self.graph_columns:
+            self.graph, self.graph_columns = None, ceil(columns / _GRAPH_COLUMNS) * _GRAPH_COLUMNS
+            on_device = (x.to(self.cache.device) for x in inputs)
+            self.graph = RecordedPass(partial(self._pass, self.graph_columns), *on_device)
+        return self.graph(*inputs)[: len(tokens)]
+
+    def _pass(self, columns: int, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        layout = _NextTokens(self.cache, positions, columns)
+        output = self.engine.run(tokens.flatten(), positions.flatten(), layout, recurrence=self.cache.step_rows)
+        return self.engine.logits(output.last_hidden_state[0]).unflatten(0, tokens.shape)
+
     def _with_drafts(self, leads: list[ActiveRequest]) -> np.ndarray:
         """Return [threads, width]: each thread's last token, then a draft of its next ones if the pass has room."""
         tokens_left = min(lead.budget - len(lead.tokens) for lead in leads)
         room = min(_LONGEST_DRAFT, _SPARE_TOKENS // len(leads) - 1, tokens_left)
         if self.engine.recurrent_layers:
             room = 0  # their state cannot be rolled back after a wrong guess
+        if self.replays:
+            room = 0  # a graph has one width
         drafts = [self.drafts.after([*lead.prompt, *lead.tokens], room) if room > 0 else [] for lead in leads]
         width = max(map(len, drafts))
         rows = []
@@ -279,13 +321,16 @@ class _Prompts:
 
 
 class _NextTokens:
-    """The attention layout of a decoding pass. `positions` is [rows, width], and row i continues the cache's row i."""
+    """The attention layout of a decoding pass. `positions` is [rows, width], and row i continues the cache's row i.
 
-    def __init__(self, cache: _Cache, positions: np.ndarray) -> None:
+    It reads the first `columns` of each row past the trunk.
+    """
+
+    def __init__(self, cache: _Cache, positions: torch.Tensor, columns: int) -> None:
         self.cache = cache
         self.layers = count()
-        self.positions = to_device(positions, cache.device)
-        self.size = len(positions), int(positions.max()) + 1 - cache.trunk_length
+        self.positions = positions
+        self.size = len(positions), columns
 
     def under(self, rule: Rule) -> Attend:
         cache = self.cache

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from burnish.engine.fused_cpu import plain_adapter
+from burnish.engine.fused import plain_adapter
 from burnish.engine.shared_prefix import wrap_forward
 
 LEAST_WEIGHTS = 2**16  # a smaller layer gains nothing

@@ -233,7 +233,8 @@ class BaseTrainer(Trainer):
         """Compute the whole batch's gradient, summed over ranks, and return its loss."""
         # Dropout and shuffles then depend on the step alone, and a resumed run repeats an unbroken one.
         self._seed()
-        model.train()
+        if not (model.training and self.unwrapped_model.training):  # a GPU would idle while every module is visited
+            model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
         batch = self.prepare_full_batch(self._prepare_inputs(inputs))
@@ -250,9 +251,12 @@ class BaseTrainer(Trainer):
 
     def _accumulate(self, model: torch.nn.Module, batch: Batch, logged: dict[str, int]) -> torch.Tensor | None:
         """Run every micro-batch forward and backward. Return the loss, or None to try again with smaller ones."""
-        stepped = self._stepped_weights()
+        places = {weight: place for place, weight in enumerate(model.parameters())}
+        stepped = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        # In the model's order, so that DDP's buckets fill one after another.
+        stepped.sort(key=lambda weight: places.get(weight, len(places)))
         # Transformers clears only the model's gradients, and a trainer may step further weights, such as a critic's.
-        for weight in set(stepped) - set(model.parameters()):
+        for weight in set(stepped) - places.keys():
             weight.grad = None
         self.strategy.start_step(stepped)
 
@@ -301,12 +305,6 @@ class BaseTrainer(Trainer):
         micro_batches, fillers = scheduler.assign(examples, self.examples_with_gradient(batch, len(examples)))
         return micro_batches, fillers, scheduler.cp_size
 
-    def _stepped_weights(self) -> list[torch.Tensor]:
-        """List the optimiser's weights in the model's order, so that DDP's buckets fill one after another."""
-        places = {weight: place for place, weight in enumerate(self.model.parameters())}
-        stepped = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        return sorted(stepped, key=lambda weight: places.get(weight, len(places)))
-
     def _seed(self, *more: int) -> None:
         entropy = [self.args.seed, self.state.global_step, *more]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
@@ -323,6 +321,11 @@ class BaseTrainer(Trainer):
             if count:
                 metrics[name] = values[:count]
         return taken
+
+    @override
+    def floating_point_ops(self, inputs: Any) -> int:
+        """Count nothing. Transformers would add up the model's weights at each step, for a figure that is not used."""
+        return 0
 
     @override
     def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:

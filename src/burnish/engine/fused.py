@@ -1,4 +1,4 @@
-"""Fused RMS norms, gated MLPs and LoRA layers for float32 on a CPU, which make fewer passes over the activations.
+"""Fused RMS norms, gated MLPs and LoRA layers, which make fewer passes over the activations.
 
 A module is replaced only if a trial shows that it computes the same thing, whatever its class is called.
 """
@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
-from torch.distributed.tensor import DTensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear, rms_norm, silu
+
+from burnish.models.precision import upcast
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
 
 class _RmsNorm(torch.autograd.Function):
+    """RMS norm for float32 on a CPU, where PyTorch has no fused kernel of its own."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
@@ -73,6 +76,7 @@ class _Lora(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, base: torch.nn.Linear, down: torch.Tensor, up: torch.Tensor, scale: float
     ) -> torch.Tensor:
+        down, up = down.to(x.dtype), up.to(x.dtype)
         narrow = (x @ down.T).mul_(scale)
         ctx.save_for_backward(x, base.weight, down, up, narrow)
         ctx.scale = scale
@@ -91,12 +95,23 @@ def _lora(module: Any, x: torch.Tensor) -> torch.Tensor:
     # The reference's pass turns the adapter off, and `lora.bias` trains the layer's own bias.
     if adapter is None or any(weight.requires_grad for weight in base.parameters()):
         return lora.Linear.forward(module, x)
+    # Without autocast, PEFT computes a float32 adapter in float32, whatever its layer's type.
+    device = x.device.type
+    computed_in = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else adapter.down.weight.dtype
+    if not x.dtype == base.weight.dtype == computed_in:
+        return lora.Linear.forward(module, x)
     output = _Lora.apply(x.flatten(0, -2), base, adapter.down.weight, adapter.up.weight, adapter.scale)
     return output.unflatten(0, x.shape[:-1])
 
 
-def _rms_norm(module: Any, eps: float, x: torch.Tensor) -> torch.Tensor:
-    return _RmsNorm.apply(x, module.weight, eps)
+def _rms_norm(module: Any, eps: float, is_on_cpu: bool, x: torch.Tensor) -> torch.Tensor:
+    weight = module.weight
+    if x.dtype != weight.dtype:  # the models differ in which of the two types they return
+        return type(module).forward(module, x)
+    if is_on_cpu and x.dtype == torch.float32:
+        return _RmsNorm.apply(x, weight, eps)
+    with torch.autocast(x.device.type, enabled=False):
+        return rms_norm(x, weight.shape, weight, eps)
 
 
 def _gated_mlp(module: Any, x: torch.Tensor) -> torch.Tensor:
@@ -105,36 +120,30 @@ def _gated_mlp(module: Any, x: torch.Tensor) -> torch.Tensor:
 
 def fused_forward(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Forward | None:
     """Return a fused `forward` for a module that the model called with `arguments`, or None if none matches it."""
-    if len(arguments) != 1 or not torch.is_tensor(arguments[0]):
+    # A module with a `forward` of its own has been fused already, as by Liger.
+    if len(arguments) != 1 or not torch.is_tensor(arguments[0]) or "forward" in vars(module):
+        return None
+    # A quantised weight holds packed bits, and a sharded one is whole only during its block's call.
+    if any(type(weight) is not torch.nn.Parameter for weight in module.parameters()):
         return None
     x = arguments[0]
-    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-        return None
-    # A sharded module has its weights only during its block's call.
-    if any(isinstance(weight, DTensor) or weight.dtype != x.dtype for weight in module.parameters()):
-        return None
     # The trial has tiny and huge inputs too, which show where an epsilon is added and whether anything is clamped.
     row = torch.randn(x.shape[-1], generator=torch.Generator().manual_seed(0)).view(*[1] * (x.dim() - 1), -1)
-    trial = torch.cat([row * size for size in (1e-3, 1, 1e3)], dim=x.dim() - 2)
+    trial = torch.cat([row * size for size in (1e-3, 1, 1e3)], dim=x.dim() - 2).to(x.device)
     for candidate in _candidates(module, x.shape[-1]):
-        fused = candidate(trial)
-        plain = module.forward(trial)
+        with torch.autocast(x.device.type, enabled=False), upcast(module):
+            fused, plain = candidate(trial), module.forward(trial)
         if torch.is_tensor(plain) and ((fused - plain).norm(dim=-1) <= 1e-6 * plain.norm(dim=-1)).all():
-            return partial(_unless_autocast, candidate, module.forward)
+            return candidate
     return None
 
 
-def _unless_autocast(fused: Forward, plain: Forward, x: torch.Tensor) -> torch.Tensor:
-    """Leave bfloat16 to the module's own code, whose rounding is the one that a GPU has."""
-    return plain(x) if torch.is_autocast_enabled("cpu") else fused(x)
-
-
-def _candidates(module: torch.nn.Module, width: int) -> Iterator[Forward]:
+def _candidates(module: Any, width: int) -> Iterator[Forward]:
     """Yield the fused functions that the module's structure allows. Any float attribute may be a norm's epsilon."""
     children = dict(module.named_children())
     numbers = [value for value in vars(module).values() if isinstance(value, float)]
     if not children and [(name, weight.shape) for name, weight in module.named_parameters()] == [("weight", (width,))]:
-        yield from (partial(_rms_norm, module, eps) for eps in numbers)
+        yield from (partial(_rms_norm, module, eps, module.weight.is_cpu) for eps in numbers)
     # Any other child or number may be a dropout, which a trial outside training would not show.
     if children.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"} and not numbers:
         yield partial(_gated_mlp, module)
