@@ -17,7 +17,7 @@ from race import HAS_LIGER, Race, hardware_name
 from report import draw, table
 from workloads import MODEL, SEEING_MODEL, WORKLOADS, names_for
 
-from burnish.system.environment import shorten_spin_waits
+from burnish.system.environment import tune_torch_on_cpu
 from burnish.system.storage import read_json, write_json
 from tasks import make_task, say
 
@@ -51,7 +51,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict:
 
 def main() -> None:
     arguments = parse_options(__doc__)
-    shorten_spin_waits()  # as the `burnish` command does, and here for every side
+    tune_torch_on_cpu()  # as the `burnish` command does, and here for every side but TRL as shipped
     # The results of other workloads, devices and models stay.
     earlier = read_json(arguments.out) if arguments.out.exists() else []
     results = {(one["device"], one["model"], one["workload"]): one for one in earlier}

@@ -8,8 +8,11 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from meter import Meter, Options, Task
+
+TUNING = ("GOMP_SPINCOUNT", "THP_MEM_ALLOC_ENABLE")  # what `tune_torch_on_cpu` sets
 
 
 def call(name: str, *arguments: Any) -> Any:
@@ -19,16 +22,20 @@ def call(name: str, *arguments: Any) -> Any:
 
 def run(task: Task, options: Options | None, gradient_file: Path | None = None) -> dict:
     """A peer with these options, or without any, burnish."""
+    if options and options.as_shipped:
+        untuned = {name: value for name, value in os.environ.items() if name not in TUNING}
+        with patch.dict(os.environ, untuned, clear=True):
+            return _in_new_process(_run, task, options, gradient_file, method="spawn")
     return _in_new_process(_run, task, options, gradient_file)
 
 
-def _in_new_process(function: Any, *arguments: Any) -> Any:
+def _in_new_process(function: Any, *arguments: Any, method: str = "forkserver") -> Any:
     os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
     # Forked from one that has done nothing but the imports, which take longer than some runs.
     # They must not start CUDA, which a fork cannot use again, so they ask NVML whether there is a GPU.
     # GRPO's trainer is left out: it imports bitsandbytes, which starts CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context(method)
     context.set_forkserver_preload([f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "reward")])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()

@@ -17,7 +17,7 @@ from burnish.engine.head import HeadOutputs, serve_plain, serve_shared
 from burnish.engine.probe import try_attach_engine
 from burnish.sampling import decoder, packed_weights
 from burnish.sampling.generation import Generation, SampleRequest
-from burnish.sampling.sampler import BuiltinSampler
+from burnish.sampling.sampler import BuiltinSampler, use_packed_weights
 
 ROUTED = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe")
 
@@ -214,6 +214,22 @@ def test_repacked_weights_give_the_same_answers_and_do_not_outlast_the_sampling(
         answers = sampler(requests, generation)
     assert "forward" not in vars(model.lm_head)
     assert answers == sampler(requests, generation)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "deepseek_v3", "falcon_h1", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("reads_weight", [False, True])
+def test_a_sampler_packs_its_weights_for_good_unless_the_model_reads_them(name, reads_weight, monkeypatch):
+    monkeypatch.setattr(packed_weights, "LEAST_WEIGHTS", 1)
+    model, reporter = random_model(name), Recorder()
+    sampler = BuiltinSampler(model, try_attach_engine(model, reporter), [2], 1000)
+    arguments = [SampleRequest(ids, [0]) for ids in branching_sequences()], Generation(max_new_tokens=8, temperature=0)
+    expected = sampler(*arguments)
+    if reads_weight:
+        model.lm_head.register_forward_hook(lambda layer, _, output: output + 0 * layer.weight[0, 0])
+    use_packed_weights(sampler, reporter)
+    assert sampler(*arguments) == expected
+    assert bool(reporter.said("fails on packed weights")) == reads_weight
+    assert any(weight.is_mkldnn for weight in model.parameters()) != reads_weight
 
 
 def adapted(name, **options):

@@ -29,6 +29,13 @@ def test_a_linear_layer_gives_the_same_outputs_and_gradients_on_onednn(products)
     assert len(products) == 3
 
 
+def test_a_long_sum_keeps_its_small_terms(products):
+    a, b = torch.full((16, 50_000), 1e-8), torch.ones(50_000, 64)
+    a[:, 0] = 1
+    assert_close(torch.addmm(b[0], a, b), torch.full((16, 64), 2.0005), atol=1e-4, rtol=0)
+    assert products
+
+
 def test_what_onednn_does_not_take_goes_to_the_usual_kernel(products):
     a, b, bias = torch.randn(128, 256), torch.randn(256, 384), torch.randn(128, 384)
     exact = (a.double() @ b.double()).float()

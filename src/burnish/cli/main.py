@@ -30,7 +30,7 @@ from burnish.cli.app import (
 )
 from burnish.cli.pipes import surviving_closed_pipes
 from burnish.errors import BurnishError, UserError
-from burnish.system.environment import shorten_spin_waits, turn_off_usage_reports
+from burnish.system.environment import tune_torch_on_cpu, turn_off_usage_reports
 
 if TYPE_CHECKING:
     from burnish.runner.pipeline.experiments import Experiments
@@ -381,7 +381,7 @@ def main() -> None:
     # Importing torch or MLflow would otherwise set off several full garbage collections, which free nothing.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
     turn_off_usage_reports()
-    shorten_spin_waits()
+    tune_torch_on_cpu()
     # Once installed, DeepSpeed is imported with any model, and would say this in the midst of a command's output.
     logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())
     # A scheduler often runs commands in an ASCII locale, and users' text is not ASCII.

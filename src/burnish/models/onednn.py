@@ -9,6 +9,7 @@ import torch
 
 # In a product of fewer multiplications, the call through Python costs more than oneDNN saves.
 LEAST_MULTIPLICATIONS = 2**22
+_LONGEST_SUM = 4096
 
 
 @cache
@@ -54,4 +55,18 @@ def _suits(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if a.T.is_contiguous():
+        a = _transposed(a.T)
+    # oneDNN adds a sum's terms one by one. Over a whole vocabulary, that loses the many small ones beside a large one.
+    if len(b) > _LONGEST_SUM and b.is_contiguous():
+        output = _product(a[:, :_LONGEST_SUM], b[:_LONGEST_SUM], bias)
+        for start in range(_LONGEST_SUM, len(b), _LONGEST_SUM):
+            output += _product(a[:, start : start + _LONGEST_SUM], b[start : start + _LONGEST_SUM], None)
+        return output
     return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+
+
+def _transposed(x: torch.Tensor) -> torch.Tensor:
+    """Return `x.T.contiguous()` in less than half the time. Shuffling one pixel's channels is a transposition."""
+    pixel = x.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(pixel, len(x)).view(x.shape[::-1])

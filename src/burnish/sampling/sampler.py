@@ -1,6 +1,7 @@
 """The built-in sampler. It decodes on the engine, or with Transformers' `generate` if the engine cannot."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from math import log2
@@ -23,6 +24,7 @@ from burnish.sampling.choices import choice_log_probs, choose
 from burnish.sampling.decoder import Decoder, trunk_length
 from burnish.sampling.generation import Finished, Generation, Memory, SampleRequest
 from burnish.sampling.grammar import new_matcher
+from burnish.sampling.packed_weights import pack_in_place
 from burnish.sampling.token_sampling import ActiveRequest, sample_next_tokens
 
 MAX_ROWS = 128
@@ -154,4 +156,19 @@ def load_sampler(
     model = load_model(source, "language", hardware.dtype, hardware.device)
     fit_to_tokenizer(model, encoder)
     engine = try_attach_engine(model, reporter) if shared_prefix else None
-    return BuiltinSampler(model, engine, encoder.stop_ids, hardware.cached_tokens, encoder)
+    sampler = BuiltinSampler(model, engine, encoder.stop_ids, hardware.cached_tokens, encoder)
+    if engine and hardware.device.type == "cpu":
+        use_packed_weights(sampler, reporter)
+    return sampler
+
+
+def use_packed_weights(sampler: BuiltinSampler, reporter: Reporter) -> None:
+    """Pack the model's weights for good, unless it then fails because its code reads a layer's weight itself."""
+    with ExitStack() as undo:
+        pack_in_place(sampler.model, undo)
+        try:
+            sampler([SampleRequest([0, 1, 2], [0])], Generation(max_new_tokens=2, temperature=0))
+        except RuntimeError as error:
+            reporter.note(f"Sampling is slower, since the model fails on packed weights ({str(error)[:80]}).")
+        else:
+            undo.pop_all()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",  # Prefect's client
@@ -24,11 +25,12 @@ def turn_off_usage_reports() -> None:
         os.environ.setdefault(name, value)
 
 
-def shorten_spin_waits() -> None:
-    """Have OpenMP's idle threads sleep sooner, unless the user has chosen. It must run before torch is imported.
-
-    They spin for milliseconds by default. On a busy machine, that keeps the thread that they wait for off its core.
-    """
+def tune_torch_on_cpu() -> None:
+    """Set the variables that speed torch up on a CPU, unless the user has. It must run before torch is imported."""
+    # Large tensors then get huge pages, which take far fewer faults. Without them in the kernel, torch would warn.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # OpenMP's idle threads spin for milliseconds. On a busy machine, that keeps a working thread off its core.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
