@@ -94,6 +94,12 @@ def return_freed_memory() -> None:
     _tune_glibc({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**17, _TRIM_THRESHOLD: 2**17})
 
 
+def trim_heap() -> None:
+    """Have glibc give back the memory that it has kept so far."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _tune_glibc(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in options.items():

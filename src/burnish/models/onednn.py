@@ -9,7 +9,8 @@ import torch
 
 # In a product of fewer multiplications, the call through Python costs more than oneDNN saves.
 LEAST_MULTIPLICATIONS = 2**22
-_LONGEST_SUM = 4096
+# A sum of more terms than the first is taken in parts of the second.
+_LONG_SUM, _PART = 8192, 256
 
 
 @cache
@@ -58,10 +59,10 @@ def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> tor
     if a.T.is_contiguous():
         a = _transposed(a.T)
     # oneDNN adds a sum's terms one by one. Over a whole vocabulary, that loses the many small ones beside a large one.
-    if len(b) > _LONGEST_SUM and b.is_contiguous():
-        output = _product(a[:, :_LONGEST_SUM], b[:_LONGEST_SUM], bias)
-        for start in range(_LONGEST_SUM, len(b), _LONGEST_SUM):
-            output += _product(a[:, start : start + _LONGEST_SUM], b[start : start + _LONGEST_SUM], None)
+    if len(b) > _LONG_SUM and b.is_contiguous():
+        output = _product(a[:, :_PART], b[:_PART], bias)
+        for start in range(_PART, len(b), _PART):
+            output += _product(a[:, start : start + _PART], b[start : start + _PART], None)
         return output
     return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
 

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.engine.fused import plain_adapter
 from burnish.engine.shared_prefix import wrap_forward
+from burnish.models.hardware import trim_heap
 from burnish.models.placement import backbone_of
 
 LEAST_WEIGHTS = 2**16  # a smaller layer gains nothing
@@ -58,6 +59,7 @@ def pack_in_place(model: PreTrainedModel, undo: ExitStack) -> None:
             layer.weight = torch.nn.Parameter(_packed(_as_linear(layer, layer.weight.detach())), requires_grad=False)
             undo.callback(_unpack, layer)
             wrap_forward(layer, partial(_linear, layer.weight, layer.bias), undo)
+            trim_heap()  # the old weight is in the heap of a thread that loaded it, and would never be reused
 
 
 def _is_worth_packing(layer: Any) -> bool:
