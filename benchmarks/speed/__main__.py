@@ -3,7 +3,7 @@
     python benchmarks/speed --data ../shared/data --device cpu
 
 docs/speed.md has the method. What need be done only once is kept in --work: the peers' environments, a briefly tuned
-model for the SNIPS answers, the float64 gradients and the trials of the peers' options. Delete it to do those again.
+model for the SNIPS answers, the exact gradients and the trials of the peers' options. Delete it to do those again.
 """
 
 import argparse
@@ -59,8 +59,9 @@ def main() -> None:
         result = measure(name, arguments)
         results[arguments.device, result["model"], name] = result
         write_json(arguments.out, list(results.values()))
-    models = (arguments.model, SEEING_MODEL)
-    shown = [one for (device, model, _), one in results.items() if device == arguments.device and model in models]
+    models = {arguments.model, SEEING_MODEL}
+    keys = [(arguments.device, model, name) for name in names_for(arguments.device) for model in models]
+    shown = [results[key] for key in keys if key in results]
     print(table(shown))
     if arguments.out == RESULTS and (arguments.device, arguments.model) == ("cpu", MODEL):
         draw(shown, CHART)

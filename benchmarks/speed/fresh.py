@@ -51,4 +51,5 @@ def _run(task: Task, options: Options | None, gradient_file: Path | None) -> dic
         # Both sides use TRL's hash of the weights as a cache key. It is outside the timed steps, and takes a minute.
         import_module("trl.trainer.dpo_trainer").hash_module = lambda _: "random"
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
-        return side.run(task, Meter(task, gradient_file), Path(folder), *filter(None, [options]))
+        arguments = task, Meter(task, gradient_file), Path(folder)
+        return side.run(*arguments) if options is None else side.run(*arguments, options)

@@ -64,7 +64,9 @@ class Task:
 
     @property
     def examples(self) -> int:
-        """The number of examples in a step."""
+        """The number of examples in a step. An evaluation is one step."""
+        if self.kind == "evaluate":
+            return len(self.rows) - self.warm_up
         return self.batch_size * (ANSWERS_EACH if self.kind == "grpo" else 1)
 
     @property
@@ -147,7 +149,8 @@ class Meter(TrainerCallback):
         clip = getattr(owner, name)
 
         def save_and_clip(*arguments):
-            if self.gradient_file and len(self.steps) == bool(self.task.warm_up):
+            is_first_timed_step = len(self.steps) == (1 if self.task.warm_up else 0)
+            if self.gradient_file and is_first_timed_step:
                 paused = self.now()
                 gradients = {name: one.grad.cpu().contiguous() for name, one in weights.items() if one.grad is not None}
                 save_file(gradients, self.gradient_file)

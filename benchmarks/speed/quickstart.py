@@ -17,7 +17,8 @@ from tasks import say
 def seconds(command: list, folder: Path, **variables: str) -> float:
     """Run a command, and leave its output on the terminal, since it has the models' scores."""
     started = time.perf_counter()
-    subprocess.run(command, cwd=folder, env=os.environ | variables, stdout=sys.stderr, check=True)
+    on_cpu = os.environ | variables | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, cwd=folder, env=on_cpu, stdout=sys.stderr, check=True)
     return time.perf_counter() - started
 
 

@@ -67,9 +67,10 @@ class Race:
         if str(options) not in kept:
             try:
                 kept[str(options)] = self.run(options)
+                say(f"  trial of {options}: {kept[str(options)]['seconds']:.2f} s")
             except torch.OutOfMemoryError:
                 kept[str(options)] = {"seconds": None}
-            say(f"  trial of {options}: {round(kept[str(options)]['seconds'] or 0, 1) or 'out of memory'}")
+                say(f"  trial of {options}: out of memory")
             write_json(self.trials_file, kept)
         figures = self.trials[options] = kept[str(options)]
         is_right = figures["seconds"] and figures.get("gradient_error", 0) <= MOST_ERROR[self.task.device]
@@ -101,7 +102,9 @@ class Race:
             self.trial(replace(best, micro_batch=task.examples, continuous_batching=True))
         for peer in peers.able_to_run(task):
             self.trial(Options(best.micro_batch, peer))
-        return min(self.trials, key=self.trial)
+        fastest = min(self.trials, key=self.trial)
+        assert self.trial(fastest) < float("inf"), "no peer gave the right gradient"
+        return fastest
 
     def _best_on_cpu(self, library: str) -> Options:
         task = self.task
@@ -116,11 +119,13 @@ class Race:
     def _best_on_gpu(self, library: str) -> Options:
         task = self.task
         only_trains = not task.dataset and not (task.max_new_tokens and task.samples)
-        first = Options(task.examples, library, flash_attention=only_trains, liger=only_trains and HAS_LIGER)
+        has_liger = HAS_LIGER and task.kind != "evaluate" and not task.dataset
+        first = Options(task.examples, library, flash_attention=only_trains, liger=has_liger)
         if first.liger:  # so that no trial waits for Triton to compile its kernels
             self.run(replace(first, micro_batch=self.workload.most_padded or task.examples), checks_gradient=False)
         best = self.climb(first, task.examples)
         self.trial(replace(best, liger=False))
+        self.trial(replace(best, flash_attention=False))
         return best
 
     def result(self, runs: int) -> dict:
@@ -129,9 +134,11 @@ class Race:
         ours, theirs = [], []
         while len(ours) < runs and sum(run["seconds"] for run in ours + theirs) < ENOUGH_SECONDS:
             # Each goes first in turn, since a shared machine's speed drifts.
-            for side, options in [(ours, None), (theirs, best)][:: -1 if len(ours) % 2 else 1]:
+            sides = [(ours, None), (theirs, best)]
+            for side, options in reversed(sides) if len(ours) % 2 else sides:
                 side.append(self.run(options, checks_gradient=side is ours and not ours))
             say(f"  burnish {ours[-1]['seconds']:.1f} s, {best.peer} {theirs[-1]['seconds']:.1f} s")
+        assert ours[0].get("gradient_error", 0) <= MOST_ERROR[self.task.device], "burnish's gradient is wrong"
         pairs = list(zip(ours, theirs, strict=True))
         shipped = next((run for options, run in self.trials.items() if options.as_shipped), {})
         result = {

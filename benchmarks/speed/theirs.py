@@ -101,6 +101,8 @@ def _trainer(task: Task, meter: Meter, model, folder: Path, options: Options, ha
         "disable_tqdm": True,
         "seed": 0,
     }
+    if not options.as_shipped:
+        common["pad_to_multiple_of"] = None  # TRL would pad for cuDNN's attention, which is off
     tokenizer = AutoTokenizer.from_pretrained(task.model)
     adapter = LoraConfig(**LORA, task_type="CAUSAL_LM") if task.has_lora else None
     if task.kind == "grpo":

@@ -7,6 +7,7 @@ import tarfile
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -113,8 +114,8 @@ class Workload:
     kind: str
     source: Callable[[Path], list[dict]]
     batch_size: int
-    steps: int
-    target: float | None
+    target: float  # the speed-up that we aim for on two CPU cores, or on a GPU if it runs only there
+    steps: int = 1
     most_padded: int | None = None  # rows in a padded pass, where a whole batch would not fit in 24 GB
     pick: Callable[[list, int], list] = typical
     model: str | None = None  # in place of --model
@@ -138,21 +139,25 @@ class Workload:
         return [others[len(others) * 15 // 16], *others[: count - 1]], timed
 
 
+_PANDALM = {"source": partial(pairs, name="pandalm"), "batch_size": 8}
+_QA = {"source": partial(pairs, name="qa_feedback"), "most_padded": 2}
+_GRPO = {"source": snips, "batch_size": 4}
+_EVALUATION = {"source": snips_held_out, "batch_size": 64}
 WORKLOADS = {
-    "sft-gsm8k": Workload("sft", gsm8k, 8, 2, 1.6),
-    "sft-gsm8k-lora": Workload("sft", gsm8k, 8, 2, 1.6, has_lora=True),
-    "sft-snips": Workload("sft", lambda data: snips(data, system=None), 8, 2, 5),
-    "sft-vqa": Workload("sft", easy_vqa, 8, 5, 3, pick=first, model=SEEING_MODEL),
-    "dpo-pandalm": Workload("dpo", lambda data: pairs(data, "pandalm"), 8, 1, 2.5),
-    "dpo-qa": Workload("dpo", lambda data: pairs(data, "qa_feedback"), 4, 1, 3, 2),
-    "dpo-qa-grouped": Workload("dpo", lambda data: pairs(data, "qa_feedback"), 8, 1, 9, 2, typical_groups),
-    "reward-pandalm": Workload("reward", lambda data: pairs(data, "pandalm"), 8, 1, 2),
-    "reward-qa": Workload("reward", lambda data: pairs(data, "qa_feedback"), 4, 1, 2, 2),
-    "grpo-snips": Workload("grpo", snips, 4, 1, 3.5),
+    "sft-gsm8k": Workload("sft", gsm8k, batch_size=8, steps=2, target=1.6),
+    "sft-gsm8k-lora": Workload("sft", gsm8k, batch_size=8, steps=2, target=1.6, has_lora=True),
+    "sft-snips": Workload("sft", partial(snips, system=None), batch_size=8, steps=2, target=5),
+    "sft-vqa": Workload("sft", easy_vqa, batch_size=8, steps=5, target=3, pick=first, model=SEEING_MODEL),
+    "dpo-pandalm": Workload("dpo", **_PANDALM, target=2.5),
+    "dpo-qa": Workload("dpo", **_QA, batch_size=4, target=3),
+    "dpo-qa-grouped": Workload("dpo", **_QA, batch_size=8, target=9, pick=typical_groups),
+    "reward-pandalm": Workload("reward", **_PANDALM, target=2),
+    "reward-qa": Workload("reward", **_QA, batch_size=4, target=2),
+    "grpo-snips": Workload("grpo", **_GRPO, target=3.5),
     # A random model never stops, so its limit is about the length of the tuned model's answers.
-    "grpo-hybrid": Workload("grpo", snips, 4, 1, 2, design=HYBRID, max_new_tokens=40),
-    "evaluate-snips": Workload("evaluate", snips_held_out, 64, 1, 3),
-    "evaluate-snips-llama": Workload("evaluate", snips_held_out, 64, 1, 1, rival="llama.cpp", only_on="cpu"),
+    "grpo-hybrid": Workload("grpo", **_GRPO, target=2, design=HYBRID, max_new_tokens=40),
+    "evaluate-snips": Workload("evaluate", **_EVALUATION, target=3),
+    "evaluate-snips-llama": Workload("evaluate", **_EVALUATION, target=1, rival="llama.cpp", only_on="cpu"),
 }
 # With full fine-tuning, this model's weights, gradients and moments alone would take 128 GB.
 _LARGE = {"design": LLAMA_8B, "has_lora": True, "only_on": "cuda"}
@@ -166,4 +171,4 @@ WORKLOADS |= {
 
 def names_for(device: str) -> list[str]:
     names = [name for name, workload in WORKLOADS.items() if workload.only_on in (None, device)]
-    return [*names, "quickstart"] if device == "cpu" else names
+    return ["quickstart", *names] if device == "cpu" else names

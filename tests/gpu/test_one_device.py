@@ -95,9 +95,11 @@ def test_greedy_answers_equal_those_of_generate(name):
         model.generate(torch.tensor([ids], device=DEVICE), max_new_tokens=10, do_sample=False, eos_token_id=stops)
         for ids in prompts
     ]
-    sampler = BuiltinSampler(model, try_attach_engine(model, Recorder()), stops, 150)
+    sampler = BuiltinSampler(model, try_attach_engine(model, reporter := Recorder()), stops, 150)
     answers = sampler([SampleRequest(ids, [0]) for ids in prompts], Generation(max_new_tokens=10, temperature=0))
     assert [[ids + answer] for ids, answer in zip(prompts, answers, strict=True)] == [x.tolist() for x in expected]
+    # A mixture's routing reads values from the GPU.
+    assert not reporter.said("CUDA graph") or any("experts" in name for name, _ in model.named_parameters())
 
 
 @pytest.mark.parametrize("is_half", [False, True], ids=["float32", "bfloat16"])
@@ -123,14 +125,21 @@ def test_a_graph_replays_the_passes_and_gives_their_probabilities(name, is_half,
         assert log(one.confidence) == pytest.approx(log(other.confidence), abs=0.2 if is_half else 1e-3)
 
 
-def test_a_model_that_reads_from_the_gpu_is_sampled_without_a_graph_and_says_so():
+@pytest.mark.parametrize("fault", ["reads a value", "copies from the host"])
+def test_a_model_that_a_graph_cannot_record_is_sampled_without_one_and_says_so(fault):
     model, reporter = random_model("llama").to(DEVICE), Recorder()
     sampler = BuiltinSampler(model, try_attach_engine(model, reporter), [2], 300)
     arguments = [SampleRequest(ids, [0]) for ids in branching_sequences()], Generation(max_new_tokens=8, temperature=0)
     expected = sampler(*arguments)
-    model.get_decoder().layers[1].register_forward_hook(lambda _, __, output: output * bool(output.any()))
+
+    def times_one(_module, _inputs, x):
+        return x * (bool(x.any()) if fault == "reads a value" else torch.ones(1).to(x, non_blocking=True))
+
+    model.get_decoder().layers[1].register_forward_hook(times_one)
     assert sampler(*arguments) == expected
     assert reporter.said("a CUDA graph cannot record this model")
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.rand(8, device=DEVICE).any()
 
 
 @FULL_AND_LORA

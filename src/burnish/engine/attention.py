@@ -196,7 +196,7 @@ def _why_not_varlen(
 
 def allowed(rule: Rule, query_positions: torch.Tensor, key_positions: torch.Tensor) -> torch.Tensor:
     """Return the mask that a model's `rule` gives for queries and keys at these positions."""
-    zero = query_positions.new_zeros(())
+    zero = query_positions.new_zeros(1)
     return rule(zero, zero, query_positions, key_positions)
 
 

@@ -249,7 +249,9 @@ class SharedPrefix:
         self._replayed = hidden[None]
         try:
             placeholder = torch.zeros((1, len(hidden)), dtype=torch.long, device=hidden.device)
-            return type(self.model).forward(self.model, input_ids=placeholder, use_cache=False).logits.squeeze(0)
+            # Without a mask, a multimodal model would look for packed sequences, which makes the host wait.
+            inputs = {"input_ids": placeholder, "attention_mask": torch.ones_like(placeholder), "use_cache": False}
+            return type(self.model).forward(self.model, **inputs).logits.squeeze(0)
         finally:
             self._replayed = None
 

@@ -6,6 +6,7 @@ A decoding pass launches thousands of small kernels, and Python takes longer to 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -20,12 +21,10 @@ class RecordedPass:
     def __init__(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> None:
         """Run the function once, so that it allocates what it keeps, and then record it."""
         self.inputs = inputs
-        self.graph = torch.cuda.CUDAGraph()
         try:
             with _without_waiting():
                 function(*inputs)
-            # Other threads, such as NCCL's, go on using the GPU.
-            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+            with _recorder().recording() as self.graph:
                 self.output = function(*inputs)
         except torch.OutOfMemoryError:
             raise
@@ -38,6 +37,31 @@ class RecordedPass:
             recorded.copy_(new, non_blocking=True)
         self.graph.replay()
         return self.output
+
+
+class _Recorder:
+    """Record graphs into one pool of memory. `torch.cuda.graph` would empty the allocator's cache for each."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+        self.last: torch.cuda.CUDAGraph | None = None  # keeps the pool alive
+
+    @contextmanager
+    def recording(self) -> Iterator[torch.cuda.CUDAGraph]:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream):
+            # Other threads, such as NCCL's, go on using the GPU.
+            graph.capture_begin(self.last.pool() if self.last else None, capture_error_mode="thread_local")
+            try:
+                yield graph
+            finally:
+                graph.capture_end()
+                self.last = graph
+        torch.cuda.synchronize()
+
+
+_recorder = cache(_Recorder)
 
 
 @contextmanager

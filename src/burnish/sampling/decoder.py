@@ -66,11 +66,12 @@ class Decoder:
         self.drafts = PromptLookup()
         self.replays = _can_replay(engine)
         self.graph: RecordedPass | None = None
-        self.graph_columns = 0
+        self.graph_columns = self.most_columns = 0
 
     def steps(self, answers: list[ActiveRequest]) -> Iterator[None]:
         """Complete the requests in place, yielding after each forward pass."""
         waiting = deque(sorted(answers, key=lambda request: list(request.prompt)))
+        self.most_columns = max(len(request.prompt) + request.budget for request in answers) - self.cache.trunk_length
         while waiting or self.threads:
             # A row is reserved for each request, since any of them may diverge from its thread.
             free = self.cache.rows - sum(map(len, self.threads))
@@ -95,7 +96,8 @@ class Decoder:
         output = self.engine.run(tree.tokens[layout.new], tree.positions[layout.new], layout, ends, recurrence)
         self._extend(threads, self.engine.logits(output.last_hidden_state[0, ends]))
         self.threads += threads
-        if layout.size[1] > self.graph_columns:  # the cache may have moved
+        # Recording has grown the cache to all its rows and the graph's columns, so only a longer prompt can move it.
+        if layout.size[1] > self.graph_columns:
             self.graph = None
 
     def _decode(self) -> None:
@@ -131,7 +133,7 @@ class Decoder:
         unused = ((0, self.cache.rows - len(tokens)), (0, 0))
         inputs = [torch.from_numpy(np.pad(x, unused, mode="edge")) for x in (tokens, positions)]
         if self.graph is None or columns > self.graph_columns:
-            self.graph, self.graph_columns = None, ceil(columns / _GRAPH_COLUMNS) * _GRAPH_COLUMNS
+            self.graph_columns = min(ceil(columns / _GRAPH_COLUMNS) * _GRAPH_COLUMNS, self.most_columns)
             on_device = (x.to(self.cache.device) for x in inputs)
             self.graph = RecordedPass(partial(self._pass, self.graph_columns), *on_device)
         return self.graph(*inputs)[: len(tokens)]
