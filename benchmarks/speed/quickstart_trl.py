@@ -7,6 +7,7 @@ burnish it takes the two rewards and the choice of oneDNN.
 """
 
 import sys
+from itertools import cycle, islice
 
 import torch
 import trl
@@ -18,8 +19,8 @@ from burnish.models.onednn import set_up_onednn
 from burnish.scoring.builtin import json_fields, json_match
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# What burnish's split of the 640 rows comes to.
-VALIDATION, TEST = 64, 83
+# What burnish's split of the 640 rows comes to, and how many of its 64 prompts give a pair.
+VALIDATION, TEST, PAIRS = 68, 83, 51
 COMMON = {
     "use_cpu": True,
     "bf16": False,
@@ -76,7 +77,8 @@ def sample_pairs(rows):
         (least, worst), (most, best) = ranked[0], ranked[-1]
         if most > least:
             pairs.append({"prompt": row["prompt"], "chosen": assistant(best), "rejected": assistant(worst)})
-    return Dataset.from_list(pairs)
+    # Chance decides how many prompts give a pair. Both sides must train on as many.
+    return Dataset.from_list(list(islice(cycle(pairs), PAIRS)))
 
 
 def main():

@@ -10,6 +10,8 @@ from functools import cache
 
 import torch
 
+from burnish.models.outputs import HALF_TOLERANCE, distance
+
 
 class NotReplayable(Exception):
     """The pass does something that a CUDA graph cannot record."""
@@ -19,17 +21,19 @@ class RecordedPass:
     """A function of tensors, as a CUDA graph. Replaying runs none of its Python, so the inputs keep their shapes."""
 
     def __init__(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> None:
-        """Run the function once, so that it allocates what it keeps, and then record it."""
+        """Run the function once, so that it allocates what it keeps, then record it and check a replay."""
         self.inputs = inputs
         try:
             with _without_waiting():
-                function(*inputs)
+                expected = function(*inputs)
             with _recorder().recording() as self.graph:
                 self.output = function(*inputs)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise NotReplayable(str(error).splitlines()[0][:120]) from error
+        if not distance(self(*inputs), expected) <= HALF_TOLERANCE:
+            raise NotReplayable("a replay gives other outputs")
 
     def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
         """Return the function's output, which the next call overwrites."""
