@@ -10,13 +10,13 @@ COLUMNS = {
     "workload": ("workload", ""),
     "speedup": ("times the fastest peer", ".2f"),
     "fastest_peer": ("fastest peer", ""),
-    "speedup_over_shipped": ("times TRL as shipped", ".1f"),
+    "speedup_over_shipped": ("times TRL or Transformers as shipped", ".1f"),
     "memory_ratio": ("memory ratio", ".2f"),
     "gradient_error": ("gradient error", ".1e"),
-    "plain_gradient_error": ("TRL's", ".1e"),
+    "plain_gradient_error": ("TRL's gradient error", ".1e"),
     "share_of_peak": ("share of peak", ".0%"),
     "burnish_start_up": ("start-up, s", ".1f"),
-    "peer_start_up": ("the peer's", ".1f"),
+    "peer_start_up": ("the peer's start-up, s", ".1f"),
 }
 
 
