@@ -1,6 +1,6 @@
 """Time the built-in sampler on a GPU: with a CUDA graph, and without one with and without prompt-lookup drafts.
 
-    python benchmarks/speed/decoding.py --data ../shared/data
+    python benchmarks/speed/decoding.py --data ../shared/data --device cuda
 
 It takes the options of the speed benchmark, and answers the requests of `evaluate-snips` with the same tuned model.
 """

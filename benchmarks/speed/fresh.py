@@ -48,7 +48,7 @@ def _call(name: str, arguments: tuple) -> Any:
 def _run(task: Task, options: Options | None, gradient_file: Path | None) -> dict:
     side = import_module("ours" if options is None else "llama" if options.peer == "llama.cpp" else "theirs")
     if not task.has_weights:
-        # Both sides use TRL's hash of the weights as a cache key. It is outside the timed steps, and takes a minute.
+        # Both sides use TRL's hash of the weights as a cache key. It is outside the timed steps, and reads them all.
         import_module("trl.trainer.dpo_trainer").hash_module = lambda _: "random"
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         arguments = task, Meter(task, gradient_file), Path(folder)

@@ -87,10 +87,8 @@ def run(task: Task, meter: Meter, folder: Path) -> dict:
 
 
 def _evaluate(task: Task, meter: Meter) -> dict:
-    sampler, greedy = (
-        default_sampler(task.model, task.device),
-        Generation(max_new_tokens=task.max_new_tokens, temperature=0),
-    )
+    sampler = default_sampler(task.model, task.device)
+    greedy = Generation(max_new_tokens=task.max_new_tokens, temperature=0)
 
     def answer(rows: list[dict]) -> list[list[int]]:
         return sampler([SampleRequest(row["prompt_ids"], (0,)) for row in rows], greedy)

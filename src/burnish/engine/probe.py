@@ -130,9 +130,7 @@ def _add_shortcuts(engine: SharedPrefix, input_ids: torch.Tensor, expected: Outp
         _compare(engine, input_ids, expected, every=3)
     except Unsupported as reason:
         shortcuts.close()
-        engine.remarks.add(
-            f"The model keeps its own norms and MLPs and its whole last layer, since otherwise {reason}."
-        )
+        engine.remark(f"The model keeps its own norms and MLPs and its whole last layer, since otherwise {reason}.")
 
 
 def _calls(engine: SharedPrefix, input_ids: torch.Tensor) -> tuple[list[Call], int]:

@@ -38,17 +38,9 @@ def _without_tf32() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def upcast(module: torch.nn.Module) -> Iterator[None]:
+def upcast(module: torch.nn.Module) -> AbstractContextManager[None]:
     """Hold all of a small module's weights in float32 for a while."""
-    originals = {weight: weight.data for weight in module.parameters()}
-    try:
-        for weight, data in originals.items():
-            weight.data = data.float()
-        yield
-    finally:
-        for weight, data in originals.items():
-            weight.data = data
+    return _swapped_in(module.modules(), lambda weight: weight.data.float())
 
 
 def rounded(model: torch.nn.Module, weights: Iterable[torch.nn.Parameter]) -> AbstractContextManager[None]:
@@ -95,9 +87,23 @@ def swapped(model: torch.nn.Module, change: Change) -> Iterator[None]:
 
 def _during_calls(called: torch.nn.Module, holders: list[torch.nn.Module], change: Change, undo: ExitStack) -> None:
     """Swap the weights of `holders` before each call of `called`, and restore them after it."""
-    originals: list[tuple[torch.nn.Parameter, torch.Tensor]] = []
+    call = ExitStack()
 
     def swap(*_: object) -> None:
+        call.enter_context(_swapped_in(holders, change))
+
+    def restore(*_: object) -> None:
+        call.close()
+
+    # Both run inside FSDP's own hooks, since only between those does a block have its whole weights.
+    undo.enter_context(called.register_forward_pre_hook(swap))
+    undo.enter_context(called.register_forward_hook(restore, prepend=True, always_call=True))
+
+
+@contextmanager
+def _swapped_in(holders: Iterable[torch.nn.Module], change: Change) -> Iterator[None]:
+    """Replace each of the holders' own weights by `change(weight)`, unless that is None."""
+    with ExitStack() as undo:
         for holder in holders:
             # A quantised layer's weight holds packed bits, even if its type is a float's.
             if hasattr(holder, "quant_state"):
@@ -105,14 +111,6 @@ def _during_calls(called: torch.nn.Module, holders: list[torch.nn.Module], chang
             for weight in holder.parameters(recurse=False):
                 changed = change(weight)
                 if changed is not None:
-                    originals.append((weight, weight.data))
+                    undo.callback(setattr, weight, "data", weight.data)
                     weight.data = changed
-
-    def restore(*_: object) -> None:
-        while originals:
-            weight, data = originals.pop()
-            weight.data = data
-
-    # Both run inside FSDP's own hooks, since only between those does a block have its whole weights.
-    undo.enter_context(called.register_forward_pre_hook(swap))
-    undo.enter_context(called.register_forward_hook(restore, prepend=True, always_call=True))
+        yield

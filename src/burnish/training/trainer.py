@@ -233,8 +233,7 @@ class BaseTrainer(Trainer):
         """Compute the whole batch's gradient, summed over ranks, and return its loss."""
         # Dropout and shuffles then depend on the step alone, and a resumed run repeats an unbroken one.
         self._seed()
-        if not (model.training and self.unwrapped_model.training):  # a GPU would idle while every module is visited
-            model.train()
+        model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
         batch = self.prepare_full_batch(self._prepare_inputs(inputs))
